@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-pretrained test-cuda
+
+$(VENV)/installed: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(VENV)/installed-pretrained: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable ".[dev,pretrained]"
+	touch $@
+
+demo: $(VENV)/installed
+	$(BIN)/python example_projects/vqvae/demo.py
+
+test: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest --numprocesses 2
+
+test-pretrained: $(VENV)/installed-pretrained
+	$(BIN)/pytest -m pretrained
+
+test-cuda: $(VENV)/installed
+	$(BIN)/pytest -m cuda
