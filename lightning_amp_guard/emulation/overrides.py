@@ -1,0 +1,75 @@
+"""Replacing ATen kernels, and taking the replacements out again. All use of the dispatcher's private API is here."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+Kernel = Callable[..., Any]
+"""Takes the dispatch key set and then the op's arguments, less any trailing ones that are at their default."""
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+
+
+class Overrides:
+    """A set of replaced kernels. Ops are named as in `"sum.dim_IntList"`."""
+
+    def __init__(self) -> None:
+        self._library = torch.library.Library("aten", "IMPL")
+        self._ops: list[OpOverload] = []
+
+    def replace(self, name: str, key: str, build: Callable[[OpOverload, Kernel], Kernel]) -> None:
+        """Serve `name` at dispatch `key` with `build(op, original kernel)`, if this version of torch has the op."""
+        op = find_op(name)
+        if op is None:
+            return
+        kernel = build(op, torch.library.get_kernel(op, key).call_boxed)
+        _hide_from_dynamo(kernel)
+        self._library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+        self._ops.append(op)
+        op._dispatch_cache.clear()
+
+    def skip(self, name: str, key: str) -> None:
+        """Let calls of `name` pass dispatch `key` as if it had no kernel there."""
+        self._library.impl(name, torch.library.fallthrough_kernel, key, allow_override=True)
+
+    def remove(self) -> None:
+        self._library._destroy()
+        # The Python dispatcher, which torch.compile traces with, remembers which key served each op.
+        for op in self._ops:
+            op._dispatch_cache.clear()
+
+
+def find_op(name: str) -> OpOverload | None:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+@functools.cache
+def ops_with_kernel(key: str) -> frozenset[str]:
+    """The ATen ops that torch itself registers at `key`. Cached, so first ask before replacing any at that key."""
+    names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    return frozenset(n.removeprefix("aten::") for n in names if torch._C._dispatch_has_kernel_for_dispatch_key(n, key))
+
+
+def without_autocast() -> AbstractContextManager[None]:
+    """Turn CPU autocast off as its own kernels do: much cheaper than `torch.autocast`, and the cache is kept."""
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
+
+
+def is_plain_eager(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is a real one that no subclass, tracer or `torch.func` transform stands in for."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not torch._C._are_functorch_transforms_active()
+
+
+def _hide_from_dynamo(kernel: Kernel) -> None:
+    # After a graph break, Dynamo would compile a kernel's frame as if it were the user's code. Marking the code
+    # object costs nothing per call and, unlike torch.compiler.disable, does not import Dynamo.
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
