@@ -1,0 +1,105 @@
+"""Finding and replacing the tensors inside arguments, outputs and batches.
+
+`torch.utils._pytree` does not serve: it misses dataclasses, and gives one tensor passed twice two replacements,
+which breaks tests such as attention's `query is key`.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor, nn
+
+_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
+_DEEPEST = 8  # Also what ends a walk through a cycle.
+
+
+def tensors_in(tree: Any, *, objects: bool = False, _depth: int = 0) -> Iterator[Tensor]:
+    """The tensors in sequences, mappings and dataclasses; with `objects`, in the attributes of other objects too."""
+    if isinstance(tree, Tensor):
+        yield tree
+    elif type(tree) not in _PLAIN and _depth < _DEEPEST:
+        for child in (_children(tree, objects) or {}).values():
+            yield from tensors_in(child, objects=objects, _depth=_depth + 1)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any, *, objects: bool = False) -> Any:
+    """Replace each distinct tensor once.
+
+    A container is rebuilt only if a tensor in it changed, so that a callee's edits still reach its caller.
+    """
+    return _map(function, tree, objects, [], 0)
+
+
+def _map(function: Callable[[Tensor], Tensor], tree: Any, objects: bool, seen: list[Any], depth: int) -> Any:
+    if isinstance(tree, Tensor):
+        return _once(function, tree, seen)
+    children = None if type(tree) in _PLAIN or depth >= _DEEPEST else _children(tree, objects)
+    if not children:
+        return tree
+    mapped = {key: _map(function, child, objects, seen, depth + 1) for key, child in children.items()}
+    if all(mapped[key] is child for key, child in children.items()):
+        return tree
+    return _rebuild(tree, mapped)
+
+
+def _once(function: Callable[[Tensor], Tensor], tensor: Tensor, seen: list[Any]) -> Tensor:
+    # A search by `is`, since torch.compile cannot trace id() of a tensor made inside the graph.
+    for old, new in seen:
+        if old is tensor:
+            return new
+    new = function(tensor)
+    seen.append((tensor, new))
+    return new
+
+
+def copy_tree(tree: Any, replacements: Mapping[int, Tensor], _depth: int = 0) -> Any:
+    """A copy of every container in `tree`, with each tensor replaced by the one listed under its `id`."""
+    if isinstance(tree, Tensor):
+        return replacements[id(tree)]
+    if type(tree) in _PLAIN or _depth >= _DEEPEST:
+        return tree
+    children = _children(tree, objects=True)
+    if children is None:
+        return tree
+    # An object that holds no tensor, such as a tokenizer or an enum member, is not ours to copy.
+    if not isinstance(tree, (list, tuple, Mapping)) and next(tensors_in(tree, objects=True), None) is None:
+        return tree
+    return _rebuild(tree, {key: copy_tree(child, replacements, _depth + 1) for key, child in children.items()})
+
+
+def _children(tree: Any, objects: bool) -> Mapping[Any, Any] | None:
+    if isinstance(tree, (list, tuple)):
+        return dict(enumerate(tree))
+    if isinstance(tree, Mapping):
+        return tree
+    if isinstance(tree, (type, nn.Module)):
+        return None
+    if dataclasses.is_dataclass(tree):
+        return {field.name: getattr(tree, field.name, None) for field in dataclasses.fields(tree)}
+    return getattr(tree, "__dict__", None) if objects and not callable(tree) else None
+
+
+def _rebuild(tree: Any, children: dict[Any, Any]) -> Any:
+    if type(tree) is dict:
+        return children
+    if isinstance(tree, (list, tuple)):
+        values = list(children.values())
+        return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
+    if isinstance(tree, Mapping) and not isinstance(tree, MutableMapping):
+        return type(tree)(children)  # type: ignore[call-arg]
+    rebuilt = copy.copy(tree)
+    if isinstance(tree, MutableMapping) and not isinstance(tree, dict):
+        # Such a class keeps its items in a dict of its own, which a shallow copy may still share.
+        for name, store in getattr(rebuilt, "__dict__", {}).items():
+            if type(store) is dict:
+                vars(rebuilt)[name] = dict(store)
+    for key, child in children.items():
+        if isinstance(tree, MutableMapping):
+            rebuilt[key] = child
+        else:
+            object.__setattr__(rebuilt, key, child)
+    return rebuilt
