@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from . import casting, fft, kernels, rnn
+from . import casting, fft, kernels, norms, rnn
 from .overrides import Overrides
 
 _lock = threading.Lock()
@@ -48,7 +48,7 @@ def _install() -> ExitStack:
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
         overrides = Overrides()
         stack.callback(overrides.remove)
-        for part in (casting, kernels, rnn, fft):
+        for part in (casting, kernels, norms, rnn, fft):
             part.install(overrides)
         stack.enter_context(_no_attention_fast_path_under_autocast())
         stack.enter_context(_separate_compile_cache())

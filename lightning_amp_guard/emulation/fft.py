@@ -42,7 +42,7 @@ def _lengths(op: OpOverload, signal: torch.Tensor, args: tuple[Any, ...], result
     sizes = _as_list(given.get("n", given.get("s")))
     dims = _as_list(given["dim"]) or range(-(len(sizes) or signal.ndim), 0)
     lengths = [result.shape[dim] for dim in dims]
-    if not signal.is_complex():
+    if result.is_complex() and not signal.is_complex():
         # The spectrum of a real signal may be one-sided, and so shorter than the transform.
         lengths[-1] = sizes[-1] if sizes and sizes[-1] != -1 else signal.shape[dims[-1]]
     return lengths

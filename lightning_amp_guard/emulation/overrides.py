@@ -1,4 +1,4 @@
-"""Replacing ATen kernels, and taking the replacements out again. All use of the dispatcher's private API is here."""
+"""Replacing ATen kernels, and taking the replacements out again."""
 
 import functools
 from collections.abc import Callable
