@@ -58,19 +58,22 @@ def _install() -> ExitStack:
 @contextmanager
 def _no_attention_fast_path_under_autocast() -> Iterator[None]:
     """`MultiheadAttention` and `TransformerEncoder` leave their fused inference path only for CUDA's autocast."""
-    original = torch.backends.mha.get_fastpath_enabled
-
-    def get_fastpath_enabled() -> bool:
-        if torch.jit.is_scripting():
-            return True
-        else:  # noqa: RET505 - TorchScript skips a branch, but not the code after a return.
-            return original() and not torch.is_autocast_enabled("cpu")
-
-    torch.backends.mha.get_fastpath_enabled = get_fastpath_enabled
+    # The function's code is swapped, not the function: Dynamo recognises it by identity, and if it met a stand-in
+    # first it would break the graph at every attention layer for the rest of the process.
+    function = torch.backends.mha.get_fastpath_enabled
+    original = function.__code__
+    function.__code__ = _fast_path_enabled.__code__
     try:
         yield
     finally:
-        torch.backends.mha.get_fastpath_enabled = original
+        function.__code__ = original
+
+
+def _fast_path_enabled() -> bool:
+    # This runs with the globals of `torch.backends.mha`, so it may use no other name than `torch`.
+    if not torch.jit.is_scripting():
+        return torch.backends.mha._is_fastpath_enabled and not torch.is_autocast_enabled("cpu")
+    return True
 
 
 @contextmanager

@@ -23,7 +23,8 @@ def kernel_table(keys):
 
 
 def process_state():
-    return kernel_table(("CPU", "Auto")), torch.backends.mha.get_fastpath_enabled, torch.compiler.config.cache_key_tag
+    fast_path = torch.backends.mha.get_fastpath_enabled.__code__
+    return kernel_table(("CPU", "Auto")), fast_path, torch.compiler.config.cache_key_tag
 
 
 def test_nothing_is_left_after_an_exception():
@@ -68,6 +69,17 @@ def test_no_cuda_kernel_is_replaced():
     before = kernel_table(keys)
     with cuda_numerics():
         assert kernel_table(keys) == before
+
+
+def test_the_fast_path_switch_keeps_its_identity_and_its_setting():
+    switch = torch.backends.mha.get_fastpath_enabled
+    with cuda_numerics():
+        # Dynamo only traces through the function object that it saw first.
+        assert torch.backends.mha.get_fastpath_enabled is switch
+        torch.backends.mha.set_fastpath_enabled(False)
+        disabled = switch()
+        torch.backends.mha.set_fastpath_enabled(True)
+        assert (disabled, switch()) == (False, True)
 
 
 def test_fp32_is_bit_identical():
