@@ -1,0 +1,96 @@
+"""What `ActivationRangeMonitor` writes of each sample."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_amp_guard.callbacks import board
+from lightning_amp_guard.callbacks.heat_map import NON_FINITE, WIDE, HeatMap
+from lightning_amp_guard.callbacks.range_metric import Range, Sample
+from lightning_amp_guard.engine.ranges import LOWEST_EXPONENT
+
+STEPS_PER_PICTURE = 1000
+_ALARMING_BITS = 2
+
+
+class RangeCharts:
+    """Chooses the few modules that get charts of their own, and keeps the heat map."""
+
+    def __init__(self, top_k: int) -> None:
+        self._top_k = top_k
+        self._tags: dict[str, str] = {}
+        self._map = HeatMap()
+        self._picture_due = STEPS_PER_PICTURE // 10
+        self._undrawn = False
+
+    def add(self, trainer: Trainer, sample: Sample, step: int) -> None:
+        activations = {path: entry.activation for path, entry in sample.modules.items()}
+        gradients = {path: entry.gradient for path, entry in sample.modules.items() if entry.gradient is not None}
+        at_risk = sorted(_exposed(activations), key=lambda path: activations[path].headroom)[: self._top_k]
+        # Gradients are at risk from the other end, since the loss scale keeps their peak near the limit on purpose.
+        fading = [path for path in _exposed(gradients) if gradients[path].underflow_share >= 0.5]
+        fading = sorted(fading, key=lambda path: -gradients[path].underflow_share)[: min(self._top_k, 1)]
+        for path in [*at_risk, *fading]:
+            # A module keeps its chart, so that its curve is whole. Some room is held back for real trouble.
+            alarming = path in fading or activations[path].headroom < _ALARMING_BITS
+            if path not in self._tags and len(self._tags) < self._top_k * (4 if alarming else 2):
+                self._tags[path] = board.tag_for(path, list(self._tags.values()))
+        self._map.add(step, {path: _cell(activation) for path, activation in activations.items()})
+        self._undrawn = True
+
+        values = _worst(activations.values(), board.WORST_HEADROOM, board.WORST_UNDERFLOW)
+        values |= _worst(gradients.values(), board.WORST_GRADIENT_HEADROOM, board.WORST_GRADIENT_UNDERFLOW)
+        charted = {path: tag for path, tag in self._tags.items() if path in activations}
+        board.scalars(
+            trainer, values | {board.HEADROOM + tag: activations[path].headroom for path, tag in charted.items()}, step
+        )
+        for path, tag in charted.items():
+            if path in at_risk or path in fading:
+                for prefix, gradient in ((board.EXPONENTS, False), (board.GRADIENT_EXPONENTS, True)):
+                    board.histogram(
+                        trainer, prefix + tag, sample.exponents(path, gradient=gradient), LOWEST_EXPONENT, step
+                    )
+        if step >= self._picture_due:
+            self._picture_due = step + STEPS_PER_PICTURE
+            self.draw(trainer, step)
+
+    def mark_repair(self, step: int, path: str | None) -> None:
+        """The picture follows with the next sample, which shows what the repair did."""
+        self._map.mark(step, path)
+        self._picture_due = step
+        self._undrawn = True
+
+    def draw(self, trainer: Trainer, step: int) -> None:
+        if self._undrawn and (self._map.rows or self._map.marks):
+            self._undrawn = False
+            board.image(trainer, board.HEAT_MAP, self._map.draw, step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"tags": dict(self._tags), "map": dataclasses.asdict(self._map), "picture_due": self._picture_due}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._tags, self._map, self._picture_due = state["tags"], HeatMap(**state["map"]), state["picture_due"]
+
+
+def _exposed(ranges: dict[str, Range]) -> list[str]:
+    return [path for path, entry in ranges.items() if entry.exposed]
+
+
+def _worst(ranges: Iterable[Range], headroom_tag: str, underflow_tag: str) -> dict[str, float]:
+    exposed = [entry for entry in ranges if entry.exposed]
+    if not exposed:
+        return {}
+    return {
+        headroom_tag: min(entry.headroom for entry in exposed),
+        underflow_tag: max(entry.underflow_share for entry in exposed),
+    }
+
+
+def _cell(activation: Range) -> float:
+    if not activation.finite:
+        return NON_FINITE
+    return round(activation.headroom, 2) if activation.exposed else WIDE

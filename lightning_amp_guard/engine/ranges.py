@@ -1,0 +1,160 @@
+"""How much of fp16's range the tensors of one step use.
+
+A tensor is read once in full, for its extremes. All else comes from a few hundred of its values, and is worked out
+for all tensors together when the step is over. Nothing here reads from the device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+FP16_MAX = 65504.0
+SMALLEST_NORMAL_EXPONENT = -14
+LOWEST_EXPONENT = -56  # Under a loss scale of 2^16, this is still 26 bits below fp16's normal numbers.
+EXPONENTS = 88
+VALUES_PER_TENSOR = 256
+
+# The columns of `highs`. A peak is -1 where there was no such tensor.
+EXPOSED_PEAK, OTHER_PEAK, NON_FINITE = range(3)
+# `counts` has a column for each exponent, and then one for the zeros of fp16 tensors.
+ZEROS = EXPONENTS
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class _Sketch:
+    slot: int
+    exposed: bool
+    half: bool
+    low: Tensor
+    high: Tensor
+    values: Tensor
+
+
+class RangeRecorder:
+    """Collects tensors into numbered slots.
+
+    Args:
+        slots: How many there are.
+        exposed: The dtypes whose tensors are, or would be, subject to fp16's limits.
+    """
+
+    def __init__(self, slots: int, exposed: Collection[torch.dtype]) -> None:
+        self._slots = slots
+        self._exposed = exposed
+        self._sketches: list[_Sketch] = []
+
+    def record(self, slot: int, tensor: Tensor) -> None:
+        flat = _flat_reals(tensor.detach())
+        if flat is None:
+            return
+        low, high = torch.aminmax(flat)
+        # The copy is what lets the tensor be freed, or changed in place.
+        values = flat[:: _stride(flat.numel())].to(torch.float32, copy=True)
+        # Autocast leaves reductions in fp32, so a lone number such as a summed loss would not be in fp16.
+        exposed = flat.dtype in self._exposed and (tensor.dim() > 0 or flat.dtype.itemsize == 2)
+        self._sketches.append(_Sketch(slot, exposed, flat.dtype is torch.float16, low, high, values))
+
+    def summarize(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """`highs` and `counts`, with a row for each slot. Ranks combine the first by maximum, the second by sum."""
+        highs, counts = blank(self._slots, device)
+        sketches, self._sketches = self._sketches, []
+        for source in {sketch.values.device for sketch in sketches}:
+            _add([sketch for sketch in sketches if sketch.values.device == source], highs, counts)
+        return highs, counts
+
+
+def blank(slots: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The summary of no tensors."""
+    return (
+        torch.full((slots, 3), -1.0, dtype=torch.float32, device=device),
+        torch.zeros((slots, EXPONENTS + 1), dtype=torch.int32, device=device),
+    )
+
+
+def headroom(peak: float) -> float:
+    """How often `peak` can double before fp16 overflows. Forty bits span all of fp16, so that is the most."""
+    return math.log2(FP16_MAX / max(peak, FP16_MAX * 2.0**-40))
+
+
+def _flat_reals(tensor: Tensor) -> Tensor | None:
+    """This rank's stored floating-point numbers, in one dimension, and without a copy where the layout allows."""
+    if type(tensor) is not Tensor and hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()  # Reducing a DTensor would communicate.
+    if tensor.layout is torch.sparse_coo:
+        tensor = tensor._values()  # values() refuses an uncoalesced tensor.
+    elif tensor.is_nested or tensor.layout is not torch.strided:
+        tensor = tensor.values()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if tensor.dtype not in _DTYPES or tensor.is_meta or tensor.numel() == 0:
+        return None
+    if not tensor.is_contiguous():
+        # Transposed and channels-last tensors are contiguous in another order, and expanded ones repeat themselves.
+        tensor = tensor[tuple(0 if stride == 0 else slice(None) for stride in tensor.stride())]
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    return tensor.reshape(-1)
+
+
+def _stride(size: int) -> int:
+    """A stride that shares a factor with some dimension would visit only a few of its channels."""
+    stride = -(-size // VALUES_PER_TENSOR)
+    while math.gcd(stride, size) != 1:
+        stride += 1
+    return stride
+
+
+def _add(sketches: list[_Sketch], highs: Tensor, counts: Tensor) -> None:
+    values = pad_sequence([sketch.values for sketch in sketches], batch_first=True)
+    # Autocast refuses to stack some mixtures of dtypes.
+    with torch.autocast(values.device.type, enabled=False):
+        ends = torch.stack([end for sketch in sketches for end in (sketch.low, sketch.high)]).float().view(-1, 2)
+    facts = [(sketch.slot, sketch.exposed, sketch.half, len(sketch.values)) for sketch in sketches]
+    slot, exposed, half, length = torch.tensor(facts, device=highs.device).unbind(1)
+    both = torch.cat([ends, values], 1).to(highs.device)
+
+    sizes = both.abs().nan_to_num(0.0, 0.0)
+    sizes = sizes.masked_fill(_is_mask(both, sizes), 0.0)
+    peaks = sizes.amax(1)
+    # Masks are made of -inf, so only NaN and +inf tell of a failure. Both show in the maximum.
+    non_finite = ~(both[:, 1] < math.inf)
+    found = torch.stack([peaks.where(exposed == 1, -1.0), peaks.where(exposed == 0, -1.0), non_finite.float()], 1)
+    highs.scatter_reduce_(0, slot.unsqueeze(1).expand(-1, 3), found, "amax")
+
+    sizes = sizes[:, 2:]
+    exponents = (sizes.log2().floor() - LOWEST_EXPONENT).clamp(0, EXPONENTS - 1).long()
+    cells = slot.unsqueeze(1) * counts.shape[1] + exponents
+    counts.view(-1).scatter_add_(0, cells.view(-1), (sizes > 0).view(-1).int())
+    zeros = (length - (both[:, 2:] != 0).sum(1)) * half
+    counts.view(-1).scatter_add_(0, slot * counts.shape[1] + ZEROS, zeros.int())
+
+
+def _is_mask(values: Tensor, sizes: Tensor) -> Tensor:
+    """Which finite values were put there to be ignored. A row is one tensor: its extremes, then a sample of it.
+
+    A mask is one huge number, far from everything else. Scores are often added to it, so it need not be exact.
+    """
+    top = sizes.amax(1, keepdim=True)
+    at_top = sizes >= 0.98 * top
+    apart = ((sizes <= top / 4) | at_top).all(1, keepdim=True) & (top >= 9900)
+    # What people write: finfo.min or half of it, -1e4, -5e4, -1e9. Such a mask may cover too few places to be sampled.
+    decade = 10 ** top.clamp(min=1).log10().floor()
+    written = _near(top, FP16_MAX) | _near(top, FP16_MAX / 2) | _near(top, (top / decade).round() * decade)
+    plateau = (at_top[:, 2:] & (values[:, 2:] < 0)).sum(1, keepdim=True) >= 8
+    negative = (written | plateau) & apart & at_top & (values < 0)
+    # These need no gap. A tensor that has really grown past -1e9 has large positive values too.
+    negative |= (values == -FP16_MAX) | ((values <= -0.99e9) & (values[:, 1:2] < 1e6))
+    # The search for a minimum is masked with finfo.max.
+    largest = (top == FP16_MAX) | (top >= torch.finfo(torch.bfloat16).max)
+    return negative | (largest & apart & (values == top))
+
+
+def _near(value: Tensor, target: Tensor | float) -> Tensor:
+    return (value - target).abs() <= 0.01 * value
