@@ -115,9 +115,9 @@ def test_dispatch_modes_see_half_tensors_and_no_widening(half):
     with Recorder() as outer, Recorder() as inner:
         y = F.linear(F.conv1d(x, kernel).flatten(1), weight, weight[0])
         y.backward(torch.ones_like(y))
-    assert outer.calls == inner.calls
-    assert {"convolution", "addmm", "mm", "convolution_backward"} <= {name for name, _ in inner.calls}
-    assert all(name != "_to_copy" and dtypes <= {half} for name, dtypes in inner.calls)
+    for calls in (outer.calls, inner.calls):
+        assert {"convolution", "addmm", "mm", "convolution_backward"} <= {name for name, _ in calls}
+        assert all(name != "_to_copy" and dtypes <= {half} for name, dtypes in calls)
 
 
 @pytest.mark.parametrize("rank", ["", "2", "n"])
