@@ -15,13 +15,13 @@ from lightning_amp_guard.callbacks import board, options
 from lightning_amp_guard.callbacks.base import Guard, Monitor, harmless
 from lightning_amp_guard.callbacks.range_charts import RangeCharts
 from lightning_amp_guard.callbacks.range_metric import ModuleRange, RangeMetric, Sample, read_sample
-from lightning_amp_guard.engine import ranges
+from lightning_amp_guard.engine.ranges import blank
 from lightning_amp_guard.engine.taps import Taps
 from lightning_amp_guard.incident import Incident, figure, listing, module_name
 from lightning_amp_guard.plan import check_version, parent_of
 
 STATE_VERSION = 1
-LONGEST_DEFAULT_INTERVAL = 100
+LONGEST_DEFAULT_INTERVAL = 200
 
 _log = logging.getLogger("lightning_amp_guard")
 
@@ -33,7 +33,7 @@ class ActivationRangeMonitor(Monitor):
 
     Args:
         every_n_steps: Optimizer steps between samples. By default the samples start dense, when ranges change
-            fastest, and thin out to one in 100 steps.
+            fastest, and thin out to one in 200 steps.
         min_headroom_bits: Flag a module whose largest output cannot double this many times. 0 flags only what is
             already past fp16's limit.
         top_k: How many of the modules most at risk get charts and histograms of their own.
@@ -56,6 +56,7 @@ class ActivationRangeMonitor(Monitor):
         self.top_k = options.whole_number("top_k", top_k, least=0)
         self.eager_samples = options.flag("eager_samples", eager_samples)
         self._taps: Taps | None = None
+        self._metric: RangeMetric | None = None
         self._step = 0
         self._start_afresh()
 
@@ -80,6 +81,7 @@ class ActivationRangeMonitor(Monitor):
     @harmless
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
+            self._metric = None
             if trainer.global_step == 0:  # A checkpoint is loaded after this.
                 self._start_afresh()
             board.layout(trainer)
@@ -114,7 +116,7 @@ class ActivationRangeMonitor(Monitor):
             self._due = step + min(max(step // 2, 1), LONGEST_DEFAULT_INTERVAL)
         else:
             self._due = (step // self.every_n_steps + 1) * self.every_n_steps
-        sample = _collect(trainer, taps)
+        sample = self._collect(trainer, taps)
         self._ranges = sample.modules
         # All ranks have the same sample. They act on it before anything that can fail on one rank alone.
         self._flag(trainer, dict(zip(taps.paths, taps.modules, strict=True)))
@@ -134,6 +136,7 @@ class ActivationRangeMonitor(Monitor):
 
     @harmless
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._metric = None
         self._charts.draw(trainer, trainer.global_step)
 
     @harmless
@@ -152,12 +155,25 @@ class ActivationRangeMonitor(Monitor):
         self._charts.load_state_dict(state_dict["charts"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_taps": None}
+        return vars(self) | {"_taps": None, "_metric": None}
 
     def _unhook(self) -> None:
         taps, self._taps = self._taps, None
         if taps is not None:
             taps.remove()
+
+    def _collect(self, trainer: Trainer, taps: Taps) -> Sample:
+        device, slots = trainer.strategy.root_device, 2 * len(taps.paths)
+        try:
+            summary = taps.recorder.summarize(device)
+        except Exception as error:
+            # The other ranks are about to wait for this one.
+            taps.error, summary = error, blank(slots, device)
+        if self._metric is None or len(self._metric.highs) != slots:
+            self._metric = RangeMetric(slots, device, distributed=trainer.world_size > 1)
+        self._metric.reset()
+        self._metric.update(*summary)
+        return read_sample(self._metric.compute(), taps.paths, scaled=_exposed_dtypes(trainer) == (torch.float16,))
 
     def _flag(self, trainer: Trainer, modules: Mapping[str, nn.Module]) -> None:
         short = {
@@ -191,19 +207,6 @@ def _exposed_dtypes(trainer: Trainer) -> tuple[torch.dtype, ...]:
     if precision.startswith("bf16"):
         return (torch.float16, torch.bfloat16)
     return (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-def _collect(trainer: Trainer, taps: Taps) -> Sample:
-    device, slots = trainer.strategy.root_device, 2 * len(taps.paths)
-    try:
-        summary = taps.recorder.summarize(device)
-    except Exception as error:
-        # The other ranks are about to wait for this one.
-        taps.error, summary = error, ranges.blank(slots, device)
-    metric = RangeMetric(slots, device, distributed=trainer.world_size > 1)
-    metric.update(*summary)
-    scaled = _exposed_dtypes(trainer) == (torch.float16,)
-    return read_sample(metric.compute(), taps.paths, scaled=scaled)
 
 
 def _origins(peaks: Mapping[str, float], modules: Mapping[str, nn.Module]) -> dict[str, float]:

@@ -29,7 +29,7 @@ _PAGES = {
     "amp-guard: loss scale": {
         "Loss scale, as a power of two": [LOSS_SCALE],
         "Updates skipped so far": [SKIPPED],
-        "Share of FLOPs in 16 bits": [HALF_FLOP_SHARE],
+        "Share of FLOPs in 16 bits (guarded16 only)": [HALF_FLOP_SHARE],
     },
     "amp-guard: fp16 range": {
         "Bits of headroom, worst module (0 overflows)": [WORST_HEADROOM],
@@ -50,7 +50,8 @@ def scalars(trainer: Trainer, values: Mapping[str, float], step: int) -> None:
     for logger in trainer.loggers:
         with tolerated(trainer, type(logger).__name__):
             logger.log_metrics(dict(values), step=step)
-            logger.save()
+            if _summary_writer(logger) is None:  # That one saves in the background.
+                logger.save()
 
 
 def layout(trainer: Trainer) -> None:
@@ -129,10 +130,14 @@ def _to_tensorboard(trainer: Trainer, write: Callable[[Any], None]) -> None:
         return
     for logger in trainer.loggers:
         with tolerated(trainer, type(logger).__name__):
-            # By name, since Lightning has two TensorBoardLoggers, each with a choice of two SummaryWriters.
-            writer = getattr(logger, "experiment", None)
-            if any(kind.__name__ == "SummaryWriter" for kind in type(writer).__mro__):
+            if (writer := _summary_writer(logger)) is not None:
                 write(writer)
+
+
+def _summary_writer(logger: object) -> Any:
+    # By name, since Lightning has two TensorBoardLoggers, each with a choice of two SummaryWriters.
+    writer = getattr(logger, "experiment", None)
+    return writer if any(kind.__name__ == "SummaryWriter" for kind in type(writer).__mro__) else None
 
 
 def _literal(message: str) -> str:

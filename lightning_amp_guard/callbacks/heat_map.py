@@ -82,9 +82,7 @@ class HeatMap:
         bottom = top + _ROW * max(len(rows), 1)
         picture = Image.new("RGB", (left + _PLOT_WIDTH + 3 * _MARGIN, bottom + 4 * _ROW + _MARGIN), "white")
         pen = ImageDraw.Draw(picture)
-        _write(
-            pen, _MARGIN, _MARGIN, "fp16 headroom: how often a module's largest output can double before it overflows"
-        )
+        _write(pen, _MARGIN, _MARGIN, "fp16 headroom: doublings left before a module's largest output overflows")
 
         width = _PLOT_WIDTH / max(len(self.steps), 1)
         for index, (label, row) in enumerate(zip(labels, rows.values(), strict=True)):

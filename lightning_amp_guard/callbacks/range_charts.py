@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +15,9 @@ from lightning_amp_guard.callbacks.heat_map import NON_FINITE, WIDE, HeatMap
 from lightning_amp_guard.callbacks.range_metric import Range, Sample
 from lightning_amp_guard.engine.ranges import LOWEST_EXPONENT
 
-STEPS_PER_PICTURE = 1000
+# A picture takes some 40 ms to draw and write, whatever a step takes, so it goes by the clock.
+SECONDS_PER_PICTURE = 120
+_INTERESTING_BITS = 4
 _ALARMING_BITS = 2
 
 
@@ -24,7 +28,8 @@ class RangeCharts:
         self._top_k = top_k
         self._tags: dict[str, str] = {}
         self._map = HeatMap()
-        self._picture_due = STEPS_PER_PICTURE // 10
+        self._histograms: dict[str, list[int]] = {}
+        self._picture_due = time.monotonic() + SECONDS_PER_PICTURE
         self._undrawn = False
 
     def add(self, trainer: Trainer, sample: Sample, step: int) -> None:
@@ -48,32 +53,41 @@ class RangeCharts:
         board.scalars(
             trainer, values | {board.HEADROOM + tag: activations[path].headroom for path, tag in charted.items()}, step
         )
-        for path, tag in charted.items():
-            if path in at_risk or path in fading:
-                for prefix, gradient in ((board.EXPONENTS, False), (board.GRADIENT_EXPONENTS, True)):
-                    board.histogram(
-                        trainer, prefix + tag, sample.exponents(path, gradient=gradient), LOWEST_EXPONENT, step
-                    )
-        if step >= self._picture_due:
-            self._picture_due = step + STEPS_PER_PICTURE
+        self._histograms = {
+            prefix + tag: sample.exponents(path, gradient=gradient)
+            for path, tag in charted.items()
+            if path in at_risk or path in fading
+            for prefix, gradient in ((board.EXPONENTS, False), (board.GRADIENT_EXPONENTS, True))
+        }
+        if fading or (at_risk and activations[at_risk[0]].headroom < _INTERESTING_BITS):
+            self._write_histograms(trainer)
+        if time.monotonic() >= self._picture_due:
             self.draw(trainer, step)
 
     def mark_repair(self, step: int, path: str | None) -> None:
         """The picture follows with the next sample, which shows what the repair did."""
         self._map.mark(step, path)
-        self._picture_due = step
+        self._picture_due = -math.inf
         self._undrawn = True
 
     def draw(self, trainer: Trainer, step: int) -> None:
+        """Bring the heat map and the histograms up to date."""
+        self._picture_due = time.monotonic() + SECONDS_PER_PICTURE
+        self._write_histograms(trainer)
         if self._undrawn and (self._map.rows or self._map.marks):
             self._undrawn = False
             board.image(trainer, board.HEAT_MAP, self._map.draw, step)
 
+    def _write_histograms(self, trainer: Trainer) -> None:
+        for tag, counts in self._histograms.items():
+            board.histogram(trainer, tag, counts, LOWEST_EXPONENT, self._map.steps[-1])
+        self._histograms = {}
+
     def state_dict(self) -> dict[str, Any]:
-        return {"tags": dict(self._tags), "map": dataclasses.asdict(self._map), "picture_due": self._picture_due}
+        return {"tags": dict(self._tags), "map": dataclasses.asdict(self._map)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._tags, self._map, self._picture_due = state["tags"], HeatMap(**state["map"]), state["picture_due"]
+        self._tags, self._map = state["tags"], HeatMap(**state["map"])
 
 
 def _exposed(ranges: dict[str, Range]) -> list[str]:

@@ -97,6 +97,8 @@ def read_sample(table: Tensor, paths: Sequence[str], *, scaled: bool) -> Sample:
     shares = np.empty(len(host))
     shares[0::2] = _underflow_shares(counts[0::2], 0)
     shares[1::2] = _underflow_shares(counts[1::2], scale_bits)
+    # An output of all zeros is common enough. An fp16 gradient of all zeros has most likely underflowed whole.
+    shares[1::2][(peaks[1::2] == 0) & (counts[1::2, ranges.ZEROS] > 0)] = 1.0
 
     rows = list(zip(peaks.tolist(), exposed.tolist(), finite.tolist(), shares.tolist(), strict=True))
     modules, slots = {}, {}

@@ -57,7 +57,7 @@ class RangeRecorder:
             return
         low, high = torch.aminmax(flat)
         # The copy is what lets the tensor be freed, or changed in place.
-        values = flat[:: _stride(flat.numel())].to(torch.float32, copy=True)
+        values = _spread(flat).to(torch.float32, copy=True)
         # Autocast leaves reductions in fp32, so a lone number such as a summed loss would not be in fp16.
         exposed = flat.dtype in self._exposed and (tensor.dim() > 0 or flat.dtype.itemsize == 2)
         self._sketches.append(_Sketch(slot, exposed, flat.dtype is torch.float16, low, high, values))
@@ -80,7 +80,7 @@ def blank(slots: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def headroom(peak: float) -> float:
-    """How often `peak` can double before fp16 overflows. Forty bits span all of fp16, so that is the most."""
+    """How many times `peak` can double before fp16 overflows. Forty bits span all of fp16, so that is the most."""
     return math.log2(FP16_MAX / max(peak, FP16_MAX * 2.0**-40))
 
 
@@ -103,12 +103,13 @@ def _flat_reals(tensor: Tensor) -> Tensor | None:
     return tensor.reshape(-1)
 
 
-def _stride(size: int) -> int:
-    """A stride that shares a factor with some dimension would visit only a few of its channels."""
+def _spread(flat: Tensor) -> Tensor:
+    size = flat.numel()
     stride = -(-size // VALUES_PER_TENSOR)
+    # A stride that shares a factor with some dimension would visit only a few of its channels.
     while math.gcd(stride, size) != 1:
         stride += 1
-    return stride
+    return flat.as_strided([-(-size // stride)], [stride * flat.stride(0)])
 
 
 def _add(sketches: list[_Sketch], highs: Tensor, counts: Tensor) -> None:
@@ -124,15 +125,15 @@ def _add(sketches: list[_Sketch], highs: Tensor, counts: Tensor) -> None:
     sizes = sizes.masked_fill(_is_mask(both, sizes), 0.0)
     peaks = sizes.amax(1)
     # Masks are made of -inf, so only NaN and +inf tell of a failure. Both show in the maximum.
-    non_finite = ~(both[:, 1] < math.inf)
+    non_finite = (_maximum(both) < math.inf).logical_not().squeeze(1)
     found = torch.stack([peaks.where(exposed == 1, -1.0), peaks.where(exposed == 0, -1.0), non_finite.float()], 1)
     highs.scatter_reduce_(0, slot.unsqueeze(1).expand(-1, 3), found, "amax")
 
-    sizes = sizes[:, 2:]
+    sizes = _sample(sizes)
     exponents = (sizes.log2().floor() - LOWEST_EXPONENT).clamp(0, EXPONENTS - 1).long()
     cells = slot.unsqueeze(1) * counts.shape[1] + exponents
     counts.view(-1).scatter_add_(0, cells.view(-1), (sizes > 0).view(-1).int())
-    zeros = (length - (both[:, 2:] != 0).sum(1)) * half
+    zeros = (length - (_sample(both) != 0).sum(1)) * half
     counts.view(-1).scatter_add_(0, slot * counts.shape[1] + ZEROS, zeros.int())
 
 
@@ -147,13 +148,22 @@ def _is_mask(values: Tensor, sizes: Tensor) -> Tensor:
     # What people write: finfo.min or half of it, -1e4, -5e4, -1e9. Such a mask may cover too few places to be sampled.
     decade = 10 ** top.clamp(min=1).log10().floor()
     written = _near(top, FP16_MAX) | _near(top, FP16_MAX / 2) | _near(top, (top / decade).round() * decade)
-    plateau = (at_top[:, 2:] & (values[:, 2:] < 0)).sum(1, keepdim=True) >= 8
+    plateau = _sample(at_top & (values < 0)).sum(1, keepdim=True) >= 8
     negative = (written | plateau) & apart & at_top & (values < 0)
     # These need no gap. A tensor that has really grown past -1e9 has large positive values too.
-    negative |= (values == -FP16_MAX) | ((values <= -0.99e9) & (values[:, 1:2] < 1e6))
+    negative |= (values == -FP16_MAX) | ((values <= -0.99e9) & (_maximum(values) < 1e6))
     # The search for a minimum is masked with finfo.max.
     largest = (top == FP16_MAX) | (top >= torch.finfo(torch.bfloat16).max)
     return negative | (largest & apart & (values == top))
+
+
+# These two use narrow() because a CPU build of torch cannot index the fake CUDA tensors that test this file.
+def _maximum(rows: Tensor) -> Tensor:
+    return rows.narrow(1, 1, 1)
+
+
+def _sample(rows: Tensor) -> Tensor:
+    return rows.narrow(1, 2, rows.shape[1] - 2)
 
 
 def _near(value: Tensor, target: Tensor | float) -> Tensor:
