@@ -88,6 +88,17 @@ def dtype_at(plan: Mapping[str, torch.dtype], path: str) -> torch.dtype | None:
     return plan.get(path)
 
 
+def uses_fp16(plan: Mapping[str, torch.dtype]) -> bool:
+    return "" not in plan or torch.float16 in plan.values()
+
+
+def merge(*plans: Mapping[str, torch.dtype]) -> Plan:
+    """The plan that gives every module the safest dtype that any of `plans` gives it."""
+    order = [torch.float16, torch.bfloat16, torch.float32]
+    given = {path: [dtype_at(plan, path) or torch.float16 for plan in plans] for plan in plans for path in plan}
+    return Plan({path: max(dtypes, key=order.index) for path, dtypes in given.items()})
+
+
 def parent_of(path: str) -> str:
     return path.rpartition(".")[0]
 
@@ -112,7 +123,9 @@ def parse_dtype(value: object, owner: object) -> torch.dtype:
 def near_names(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests what a misspelt `name` may have meant."""
     known = [path for path in known if path]
-    near = [path for path in known if path.endswith("." + name)][:3] or difflib.get_close_matches(name, known, cutoff=0.5)
+    near = [path for path in known if path.endswith("." + name)][:3] or difflib.get_close_matches(
+        name, known, cutoff=0.5
+    )
     if near:
         return f"Did you mean {' or '.join(map(repr, near))}?"
     return f"Paths are those of model.named_modules(), such as {', '.join(map(repr, known[:3] or ['']))}."

@@ -1,0 +1,5 @@
+from lightning_amp_guard.callbacks.reporting import IncidentReporter
+
+
+class NonFiniteDetector(IncidentReporter):
+    pass

@@ -1,0 +1,161 @@
+"""A LightningModule's steps as the engine replays them: with no hooks, no logging and no optimizer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lightning_amp_guard.engine.patches import patched
+from lightning_amp_guard.engine.recorder import Recorder
+from lightning_amp_guard.engine.replay import ReplayError
+from lightning_amp_guard.engine.snapshot import Snapshot
+from lightning_amp_guard.engine.tree import tensors_in
+
+STEP_NAMES = ("training_step", "validation_step", "test_step", "predict_step")
+Calls = Iterator[tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class AutomaticStep:
+    """One accumulation window under automatic optimization. Its parts are the micro-batches."""
+
+    model: LightningModule
+
+    def __call__(self, calls: Calls, recorder: Recorder) -> None:
+        model, trainer = self.model, self.model.trainer
+        weights = weights_of(trainer.optimizers[0])
+        for part, arguments in enumerate(calls):
+            with _muted(model, []), torch.enable_grad():
+                output = _run_step(model, "training_step", arguments)
+                loss = output if output is None or isinstance(output, Tensor) else output["loss"]
+                if loss is not None:
+                    recorder.backward(loss / trainer.accumulate_grad_batches, model.backward)
+            if not recorder.check_gradients(weights, part):
+                model.zero_grad()  # So that the later micro-batches are judged on their own.
+        recorder.keep_gradients(weights)
+
+
+@dataclass(frozen=True)
+class ManualStep:
+    """Steps under manual optimization. Its parts are the calls to an optimizer's `step`, which change nothing.
+
+    `around_backward` gives the context in which the real backward passes would run under the plan being tried.
+    """
+
+    model: LightningModule
+    around_backward: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+    def __call__(self, calls: Calls, recorder: Recorder) -> None:
+        model, trainer = self.model, self.model.trainer
+        parts = 0
+
+        def backward(loss: Tensor, _optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+            with self.around_backward():
+                recorder.backward(loss, lambda scaled: model.backward(scaled, *args, **kwargs))
+            return loss.detach()
+
+        def optimizer_step(optimizer: Optimizer, closure: Callable[[], Any], *_: Any, **__: Any) -> Any:
+            nonlocal parts
+            result = closure()
+            recorder.check_gradients(weights_of(optimizer), parts)
+            recorder.keep_gradients(weights_of(optimizer))
+            parts += 1
+            return result
+
+        for arguments in calls:
+            with (
+                _muted(model, []),
+                patched(trainer.strategy, backward=backward, optimizer_step=optimizer_step),
+                patched(trainer.precision_plugin, clip_gradients=_ignore),
+            ):
+                _run_step(model, "training_step", arguments)
+        if not parts:  # The step only accumulates gradients for a later one.
+            recorder.check_gradients(model.parameters(), 0)
+            recorder.keep_gradients(model.parameters())
+
+
+@dataclass(frozen=True)
+class EvaluationStep:
+    """One validation, test or prediction step. Its results are what it returns, logs and stores."""
+
+    model: LightningModule
+    name: str
+    start: Snapshot
+
+    def __call__(self, calls: Calls, recorder: Recorder) -> None:
+        logged: list[Any] = []
+        with _muted(self.model, logged):
+            outputs = [_run_step(self.model, self.name, arguments) for arguments in calls]
+        numbers = [torch.tensor(value) if isinstance(value, float) else value for value in logged]
+        stored = [new for new, old in self.start.produced() if old is None or bool(old.isfinite().all())]
+        recorder.keep_outputs(tensors_in([outputs, numbers, stored]))
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def loop_state(trainer: Trainer) -> list[dict[Any, Any]]:
+    """What a step under manual optimization changes outside the model: the step count and the learning rates."""
+    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    for scheduler in schedulers:
+        schedulers += getattr(scheduler, "_schedulers", ())
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    return [vars(progress.total), vars(progress.current), *map(vars, schedulers), *groups]
+
+
+def _run_step(model: LightningModule, name: str, arguments: tuple[Any, ...]) -> Any:
+    # The engine's walk through the frames stops at this function, which it knows by name.
+    with model.trainer.precision_plugin.forward_context():
+        return getattr(model, name)(*arguments)
+
+
+@contextlib.contextmanager
+def _muted(model: LightningModule, logged: list[Any]) -> Iterator[None]:
+    """Collect what the step logs instead of logging it, and let no optimizer move the model's weights."""
+
+    def log(name: str, value: Any, *_: Any, **__: Any) -> None:
+        logged.append(value)
+
+    def refuse(optimizer: Optimizer, *_: Any) -> None:
+        if not set(map(id, model.parameters())).isdisjoint(map(id, weights_of(optimizer))):
+            raise ReplayError("it steps an optimizer that does not come from self.optimizers()")
+
+    trainer = model.trainer
+    loggers = trainer.loggers
+    trainer.loggers = [_Silenced(logger) for logger in loggers]  # type: ignore[misc]
+    try:
+        with patched(model, log=log, print=_ignore), register_optimizer_step_pre_hook(refuse):
+            yield
+    finally:
+        trainer.loggers = loggers
+
+
+class _Silenced:
+    """A logger or its experiment, with the methods that write switched off."""
+
+    def __init__(self, wrapped: Any) -> None:
+        self._wrapped = wrapped
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._wrapped)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._wrapped, name)
+        if name == "experiment":
+            return _Silenced(value)
+        return _ignore if callable(value) and name.startswith(("log", "add_", "save")) else value
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    pass

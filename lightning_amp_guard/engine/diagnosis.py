@@ -1,0 +1,103 @@
+"""Deciding why a step failed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from lightning_amp_guard.engine.finding import Finding, Terms
+from lightning_amp_guard.engine.origin import cause_of, origin_in_fp32, precision_origin
+from lightning_amp_guard.engine.outcome import Outcome
+from lightning_amp_guard.engine.reference import Reference
+from lightning_amp_guard.engine.repair import Repairer
+from lightning_amp_guard.engine.replay import ALL_FP32, Replayer, ReplayError
+from lightning_amp_guard.engine.scale import SEARCH_FLOOR
+from lightning_amp_guard.engine.watch import Symptom
+from lightning_amp_guard.incident import figure, listing
+
+
+def diagnose(
+    replayer: Replayer,
+    terms: Terms,
+    symptom: Symptom,
+    *,
+    runaway: tuple[float, float] | None = None,
+    earlier: Finding | None = None,
+    repair: bool = True,
+) -> Finding:
+    """Find the cause of `symptom` and, with `repair`, a remedy.
+
+    `runaway` is where the loss has come from and gone to, if it is running away. `earlier` is a fault with the same
+    symptom that could not be repaired; if this one looks the same, one replay settles it.
+    """
+    scale = terms.scale
+    if symptom == "gradient":
+        scale = min(scale, SEARCH_FLOOR)
+        if scale < terms.scale and replayer.run(terms.plan, scale, compare=False).symptom is None:
+            return Finding(cause=None, helps_down_to=scale)
+    bad_values = replayer.window.bad_values()
+    if earlier is not None and earlier.bad_values == bool(bad_values):
+        fp32 = replayer.run(ALL_FP32, scale, compare=False)
+        if fp32.symptom == earlier.fp32_symptom:
+            return _with_damage(earlier, fp32) if fp32.symptom else replace(earlier, bad_parts=None)
+
+    reference = Reference(replayer, terms, trace=True)
+    if reference.outcome.error is not None and symptom != "exception":
+        reference.spare_half_only_modules()
+        if reference.outcome.error is not None:
+            raise ReplayError(f"its fp32 replay raises {reference.outcome.error!r}")
+    if reference.outcome.symptom is not None:
+        finding = _fails_in_fp32(reference.outcome, bad_values, runaway)
+    else:
+        finding = _fails_in_half(replayer, reference, terms, scale, runaway if symptom != "exception" else None, repair)
+    return replace(finding, bad_values=bool(bad_values))
+
+
+def _fails_in_fp32(fp32: Outcome, bad_values: int, runaway: tuple[float, float] | None) -> Finding:
+    origin = origin_in_fp32(fp32.trace)
+    notes = (f"it writes non-finite values into {listing(fp32.poisoned)}",) if fp32.poisoned else ()
+    if bad_values and (origin is None or origin.kind == "data"):
+        values = "1 value in the batch is" if bad_values == 1 else f"{bad_values} values in the batch are"
+        finding = Finding(cause="data", origin=origin, notes=(f"{values} NaN or inf; check the data pipeline", *notes))
+    elif runaway:
+        finding = Finding(cause="divergence", origin=origin, notes=_runaway_note(runaway))
+    else:
+        finding = Finding(cause="model", origin=origin, notes=notes)
+    return _with_damage(finding, fp32)
+
+
+def _with_damage(finding: Finding, outcome: Outcome) -> Finding:
+    parts = frozenset(outcome.bad_parts)
+    return replace(finding, fp32_symptom=outcome.symptom, bad_parts=parts, any_gradient=outcome.any_gradient)
+
+
+def _fails_in_half(
+    replayer: Replayer,
+    reference: Reference,
+    terms: Terms,
+    scale: float,
+    runaway: tuple[float, float] | None,
+    repair: bool,
+) -> Finding:
+    failing = replayer.run(terms.plan, scale, trace=True, compare=False)
+    if failing.symptom is None:
+        raise ReplayError("a replay does not fail as the step did; it may draw on state or randomness that is hidden")
+    origin = precision_origin(failing.trace, reference.outcome.trace)
+    if runaway:
+        return Finding(cause="divergence", origin=origin, notes=_runaway_note(runaway))
+    notes = (f"the step raised {_brief(failing.error)}",) if failing.error else ()
+    if not repair:
+        return Finding(cause=cause_of(origin), origin=origin, notes=notes)
+    repairer = Repairer(replayer, reference, failing.trace, terms, origin)
+    if failing.symptom == "gradient" and (lower := repairer.lower_scale()):
+        return Finding(cause=None, helps_down_to=lower)
+    return Finding(cause=cause_of(origin), origin=origin, repair=repairer.find(), notes=notes)
+
+
+def _runaway_note(runaway: tuple[float, float]) -> tuple[str, ...]:
+    before, now = map(figure, runaway)
+    return (f"the loss had already risen from {before} to {now}; lower the learning rate or clip gradients",)
+
+
+def _brief(error: Exception) -> str:
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line[:200]}"

@@ -1,0 +1,107 @@
+"""What a step reports to while it is being replayed."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from lightning_amp_guard.engine.modules import clean_path
+from lightning_amp_guard.engine.outcome import Outcome
+from lightning_amp_guard.engine.snapshot import Snapshot
+from lightning_amp_guard.engine.state import Slot
+from lightning_amp_guard.engine.tensors import all_finite, is_measurable, local
+from lightning_amp_guard.engine.tracer import Tracer
+from lightning_amp_guard.engine.watch import poisoned_slots, top
+from lightning_amp_guard.plan import parent_of
+
+
+class Recorder:
+    """Fills an `Outcome`. With `keep_values` false it notes only what is finite."""
+
+    def __init__(self, model: nn.Module, scale: float, tracer: Tracer | None, keep_values: bool) -> None:
+        self.outcome = Outcome(scale, trace=tracer.trace) if tracer else Outcome(scale)
+        self._names = {id(parameter): clean_path(name) for name, parameter in model.named_parameters()}
+        self._tracer = tracer
+        self._keep_values = keep_values
+
+    def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
+        """Have `run` do the backward pass of the scaled `loss`."""
+        with self._aside():
+            self.outcome.losses.append(float(loss.detach().sum()))
+            if not math.isfinite(self.outcome.losses[-1]):
+                self._blame(loss)
+            scale = torch.tensor(self.outcome.scale, dtype=torch.float32, device=loss.device)
+        if self._tracer:
+            self._tracer.scaled = True
+        try:
+            run(loss * scale)
+        finally:
+            if self._tracer:
+                self._tracer.scaled = False
+
+    def check_gradients(self, parameters: Iterable[Tensor], part: int) -> bool:
+        """Whether the gradients are finite so far. If not, `part` is marked as bad."""
+        with self._aside():
+            gradients = [local(weight.grad) for weight in parameters if weight.grad is not None]
+            bad = [gradient for gradient in gradients if not all_finite(gradient)]
+            self.outcome.any_gradient |= not bad and any(bool(gradient.any()) for gradient in gradients)
+            if bad and self.outcome.symptom is None:
+                for gradient in bad:
+                    self._blame(gradient)
+        if bad:
+            self.outcome.bad_parts.add(part)
+        return not bad
+
+    def keep_gradients(self, parameters: Iterable[Tensor]) -> None:
+        """Record the gradients that an optimizer would now apply."""
+        if self._keep_values:
+            with self._aside():
+                known = [weight for weight in parameters if id(weight) in self._names]
+                gradients = {self._names[id(weight)]: weight.grad for weight in known if weight.grad is not None}
+                scale = self.outcome.scale
+                self.outcome.results.append({name: _to_host(value).div_(scale) for name, value in gradients.items()})
+
+    def keep_outputs(self, tensors: Iterable[Tensor]) -> None:
+        """Record what an evaluation step returned, logged or stored."""
+        with self._aside():
+            for tensor in filter(is_measurable, map(local, tensors)):
+                if not math.isfinite(float(top(tensor))):
+                    self.outcome.bad_output = True
+                    self._blame(tensor)
+                if self._keep_values:
+                    self.outcome.results.append({"output": _to_host(tensor)})
+
+    def keep_buffers(self, start: Snapshot, slots: list[Slot]) -> None:
+        with self._aside():
+            poisoned = poisoned_slots(start, slots)
+            if self.outcome.symptom in (None, "gradient") and poisoned:
+                self.outcome.trace.blamed = ()
+                for slot in poisoned:
+                    self._blame(slot.holder[slot.key])
+            self.outcome.poisoned = [slot.name for slot in poisoned]
+            by_module: dict[str, dict[str, Tensor]] = defaultdict(dict)
+            for name, holder, key in slots if self._keep_values else ():
+                if holder.get(key) is not None and is_measurable(local(holder[key])):
+                    by_module[parent_of(name)][key] = _to_host(local(holder[key]))
+            self.outcome.buffers = list(by_module.values())
+
+    def _blame(self, tensor: Tensor) -> None:
+        if self._tracer:
+            self._tracer.blame(tensor)
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        with self._tracer.paused() if self._tracer else contextlib.nullcontext(), torch.no_grad():
+            yield
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.full_tensor()
+    return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True).to_dense()

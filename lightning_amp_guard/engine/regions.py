@@ -1,0 +1,132 @@
+"""Making modules compute in the dtype that a plan gives them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_amp_guard.engine.modules import named_modules
+from lightning_amp_guard.engine.tree import map_tensors
+from lightning_amp_guard.engine.weights import HALF, own_tensors, set_dtype
+from lightning_amp_guard.plan import dtype_at, near_names
+
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+_FRAMEWORKS = ("torch", "torchmetrics", "lightning", "lightning_fabric", "pytorch_lightning", "builtins")
+_DEVICE_TYPES = ("cuda", "mps", "cpu")
+
+
+class Regions:
+    """A plan, attached to a model until `remove()` is called or the `with` block ends.
+
+    Each covered method is replaced on the instance by a `functools.partial`. Hooks would be ignored by a model that
+    is already compiled, a closure would make a deep copy use the original's weights, and a bound method or a swapped
+    class would break pickle.
+    """
+
+    def __init__(self, model: nn.Module, plan: Mapping[str, torch.dtype]) -> None:
+        self._replaced: list[tuple[nn.Module, str, Any]] = []
+        self._widened: list[tuple[Tensor, torch.dtype]] = []
+        modules = dict(named_modules(model, shared=True))
+        for path in plan:
+            if path not in modules:
+                raise ValueError(
+                    f"The plan names {path!r}, which {type(model).__name__} does not have. {near_names(path, modules)}"
+                )
+        done = set()
+        # A module that is registered under several paths follows the one that the plan names.
+        for path in [*plan, *modules]:
+            module, dtype = modules[path], dtype_at(plan, path)
+            if dtype is not None and id(module) not in done:
+                done.add(id(module))
+                self._attach(module, dtype, named=path in plan)
+
+    def _attach(self, module: nn.Module, dtype: torch.dtype, named: bool) -> None:
+        if dtype == torch.float32:
+            for tensor in own_tensors(module):
+                if tensor.dtype in HALF:
+                    self._widened.append((tensor, tensor.dtype))
+                    set_dtype(tensor, dtype)
+        for name in _entry_points(module, named):
+            method = getattr(module, name)
+            region = functools.partial(_call_in, dtype, method)
+            vars(region).update(__wrapped__=method, __name__=name)
+            self._replaced.append((module, name, vars(module).get(name)))
+            vars(module)[name] = region
+
+    def keep_weights(self) -> None:
+        """Let the half weights of fp32 modules stay widened when the plan is removed."""
+        self._widened.clear()
+
+    def remove(self) -> None:
+        """Leave the model as it was before the plan."""
+        while self._replaced:
+            module, name, previous = self._replaced.pop()
+            if previous is None:
+                vars(module).pop(name, None)
+            else:
+                vars(module)[name] = previous
+        while self._widened:
+            tensor, dtype = self._widened.pop()
+            if not tensor.requires_grad:
+                set_dtype(tensor, dtype)
+
+    def __enter__(self) -> Regions:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def is_region(value: object) -> bool:
+    return isinstance(value, functools.partial) and value.func is _call_in
+
+
+def has_regions(model: nn.Module) -> bool:
+    return any(is_region(value) for module in model.modules() for value in vars(module).values())
+
+
+def _entry_points(module: nn.Module, named: bool) -> Iterator[str]:
+    """`forward`, and for a module that the plan names also its other ways in, such as `encode`."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return
+    if type(module).forward is not nn.Module.forward:
+        yield "forward"
+    if not named:
+        return
+    ours = [cls for cls in type(module).__mro__ if cls.__module__.partition(".")[0] not in _FRAMEWORKS]
+    inherited = {name for cls in type(module).__mro__ if cls not in ours for name in vars(cls)}
+    yield from (name for name in _STEPS if name in inherited)
+    for name in sorted({name for cls in ours for name in vars(cls)} - inherited):
+        if not name.startswith("_") and inspect.isfunction(inspect.getattr_static(type(module), name)):
+            yield name
+
+
+def _call_in(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if dtype == torch.float32:
+        args, kwargs = map_tensors(_widen, (args, kwargs))
+    # An fp32 region is autocast switched off with its dtype set to float32. That tells it from code that runs
+    # without autocast, where a plan leaves it off, and activation checkpointing restores it along with the rest.
+    for device in _DEVICE_TYPES:
+        current = torch.get_autocast_dtype(device)
+        if torch.is_autocast_enabled(device) or current == torch.float32:
+            break
+    else:
+        return method(*args, **kwargs)
+    if dtype == torch.float32:
+        with torch.autocast(device, dtype=dtype, enabled=False):
+            return method(*args, **kwargs)
+    if dtype == current:
+        return method(*args, **kwargs)
+    with torch.autocast(device, dtype=dtype):
+        output = method(*args, **kwargs)
+    # The caller computes in another dtype, and with autocast off it would go on in whichever it is handed.
+    return map_tensors(_widen, output)
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF else tensor

@@ -1,0 +1,118 @@
+"""Finding the cheapest change that makes a step agree with fp32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from lightning_amp_guard.engine.finding import Repair, Terms
+from lightning_amp_guard.engine.layout import Layout
+from lightning_amp_guard.engine.origin import fitting_scale, gradient_peaks, near_limit, precision_origin, twins
+from lightning_amp_guard.engine.outcome import Outcome, result_error
+from lightning_amp_guard.engine.reference import Reference
+from lightning_amp_guard.engine.replay import Replayer
+from lightning_amp_guard.engine.scale import SEARCH_FLOOR
+from lightning_amp_guard.engine.search import Modules, Trial, search
+from lightning_amp_guard.engine.trace import Event, Trace
+from lightning_amp_guard.plan import Plan, parent_of, uses_fp16
+
+_WORTH_A_REPLAY = 0.02
+
+
+class Repairer:
+    """Ties the search to real replays. `failing` is the trace of the step under the plan that the run has now."""
+
+    def __init__(
+        self, replayer: Replayer, reference: Reference, failing: Trace, terms: Terms, origin: Event | None = None
+    ) -> None:
+        self._replayer = replayer
+        self._reference = reference
+        self._terms = terms
+        self._failing = failing
+        self._fp32 = reference.outcome.trace
+        half_only = [path for path in reference.plan if path]
+        self._layout = Layout.of(replayer.model, self._fp32.flops, terms.plan, [*terms.forbidden, *half_only])
+        self._peaks = gradient_peaks(failing, self._fp32, reference.outcome.scale)
+        self._repairs: dict[Modules, Repair] = {}
+        self._lines: set[str | None] = set()
+        self.origin = origin or precision_origin(failing, self._fp32)
+        overflows_in_backward = self.origin is not None and self.origin.scaled and self.origin.kind == "overflow"
+        self._lowest = min(SEARCH_FLOOR, terms.scale) if overflows_in_backward else terms.min_scale
+
+    def lower_scale(self) -> float | None:
+        """A loss scale below the usual floor at which the step is sound as it is, if there is one."""
+        scale = fitting_scale(self._peaks, ())
+        if not self._terms.min_scale <= scale < self._lowest:
+            return None
+        outcome = self._replayer.run(self._terms.plan, scale)
+        return scale if outcome.symptom is None and not self._reference.alarms(outcome, samples=1) else None
+
+    def find(self, required: Iterable[str] = ()) -> Repair | None:
+        repair = self._raise_scale() or self._promote(frozenset(required))
+        terms = self._terms
+        too_costly = repair is None or self._layout.fp32_share(repair.plan) > terms.max_fp32_share
+        if too_costly and terms.allow_bf16 and uses_fp16(terms.plan):
+            return self._try(self._layout.in_bf16(), terms.scale)[0] or repair
+        return repair
+
+    def _raise_scale(self) -> Repair | None:
+        """Gradients that underflow may need only a higher scale, and fp32 for the few modules that hold it down."""
+        origin = self.origin
+        if origin is None or origin.kind != "underflow" or not origin.scaled or not origin.magnitude:
+            return None
+        scale = 2.0 ** min(round(math.log2(self._terms.scale / origin.magnitude)), 64)
+        wide = self._overflowing_at(scale)
+        if self._layout.cost(wide) > 0.5:
+            return None
+        repair, _ = self._try(self._layout.plan(wide), scale)
+        return repair and replace(repair, needs_scale=True)
+
+    def _overflowing_at(self, scale: float) -> Modules:
+        peaks = self._peaks
+        return self._layout.promotable(path for path in peaks if fitting_scale({path: peaks[path]}, ()) < scale)
+
+    def _promote(self, required: Modules) -> Repair | None:
+        required = self._layout.promotable(required | self._near_limit(self._failing))
+        required |= self._overflowing_at(self._lowest)
+        wide = search(self._layout, self._leads(self.origin, self._failing), required, self._probe)
+        return None if wide is None else self._repairs[wide]
+
+    def _near_limit(self, trace: Trace) -> Modules:
+        return frozenset(near_limit(trace, self._fp32) if uses_fp16(self._terms.plan) else ())
+
+    def _probe(self, wide: Modules) -> Trial:
+        scale = max(min(fitting_scale(self._peaks, wide), self._terms.top_scale), self._lowest)
+        plan = self._layout.plan(wide)
+        repair, outcome = self._try(plan, scale)
+        origin = None if repair else precision_origin(outcome.trace, self._fp32)
+        if origin and origin.scaled and origin.kind == "overflow" and scale > self._lowest:
+            # The forecast missed a gradient that only exists in 16 bits.
+            repair, outcome = self._try(plan, max(scale / 256, self._lowest))
+            origin = None if repair else precision_origin(outcome.trace, self._fp32)
+        if repair:
+            self._repairs[wide] = repair
+        return Trial(repair is not None, self._leads(origin, outcome.trace))
+
+    def _try(self, plan: Plan, scale: float) -> tuple[Repair | None, Outcome]:
+        outcome = self._replayer.run(plan, scale, trace=True)
+        if not self._reference.agrees(outcome):
+            return None, outcome
+        error = result_error(outcome, self._reference.outcome)
+        return Repair(plan=plan, scale=scale, error=error, half_flop_share=outcome.trace.half_flop_share), outcome
+
+    def _leads(self, origin: Event | None, trace: Trace) -> list[Modules]:
+        if origin is None:
+            return []
+        module = origin.site.module
+        own = frozenset({module}) | self._near_limit(trace)
+        # A line that fails in a second module will fail in the rest. Overflow needs no guess: the ranges show it.
+        if origin.site.source in self._lines and (origin.kind != "overflow" or origin.masklike):
+            own |= twins(origin, self._fp32)
+        self._lines.add(origin.site.source)
+        feeders = frozenset(origin.feeders) - {module}
+        # An op that autocast leaves alone runs in fp32 as soon as its inputs come in fp32.
+        follows_inputs = origin.site not in trace.matmuls and origin.consumer is None
+        cheaper = self._layout.cost(feeders) < self._layout.cost([module]) - _WORTH_A_REPLAY
+        first = [feeders, own] if follows_inputs and cheaper else [own, feeders]
+        return [*first, frozenset({parent_of(module)}), self._layout.below(module) if module else frozenset()]

@@ -1,0 +1,175 @@
+"""Running a recorded window again under another plan, leaving no trace on the model."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import traceback
+import warnings
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from lightning_amp_guard.engine.draws import common_draws
+from lightning_amp_guard.engine.outcome import Outcome
+from lightning_amp_guard.engine.recorder import Recorder
+from lightning_amp_guard.engine.regions import Regions
+from lightning_amp_guard.engine.snapshot import Snapshot
+from lightning_amp_guard.engine.tensors import is_measurable, local
+from lightning_amp_guard.engine.tracer import Tracer
+from lightning_amp_guard.engine.tree import tensors_in
+from lightning_amp_guard.engine.window import Window
+from lightning_amp_guard.plan import Plan
+
+ALL_FP32 = Plan({"": torch.float32})
+
+
+class ReplayError(Exception):
+    """A replay could not be run. The message completes the sentence "it cannot be replayed, because ..."."""
+
+
+class Step(Protocol):
+    """The user's step, as the engine sees it."""
+
+    def __call__(self, calls: Iterator[tuple[Any, ...]], recorder: Recorder) -> None:
+        """Run the step once for each tuple of arguments, under autocast, and report to `recorder`."""
+
+
+class Replayer:
+    """Replays a window. Use it as a context manager, with no plan attached to the model."""
+
+    def __init__(self, window: Window, step: Step) -> None:
+        self.model = window.state.model
+        self.count = 0
+        self.window = window
+        self._step = step
+        self._offload = False
+
+    def __enter__(self) -> Replayer:
+        self._now = Snapshot(self.window.state, self.window.device, full=True)
+        self._weights = [(weight, weight.grad, weight.requires_grad) for weight in self.model.parameters()]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for weight, gradient, _required in self._weights:
+            weight.grad = None if gradient is None else gradient.to(weight.device)
+        if self.window.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def run(
+        self,
+        plan: Plan,
+        scale: float,
+        *,
+        trace: bool = False,
+        compare: bool = True,
+        perturb: tuple[float, int] | None = None,
+    ) -> Outcome:
+        """Replay under `plan` at the loss scale `scale`.
+
+        With `compare` the outcome holds values, and randomness does not depend on dtype; without, the step draws just
+        what it drew the first time. `perturb` is a relative change to make to every weight, and a seed for it.
+        """
+        self.count += 1
+        outcome = self._attempt(plan, scale, trace, compare, perturb)
+        if is_out_of_memory(outcome.error) and not self._offload:
+            del outcome
+            self._make_room()
+            outcome = self._attempt(plan, scale, trace, compare, perturb)
+        if is_out_of_memory(outcome.error):
+            raise ReplayError("a replay ran out of memory, even with its activations on the host")
+        if isinstance(outcome.error, ReplayError):
+            raise outcome.error
+        return outcome
+
+    def _make_room(self) -> None:
+        self._offload = True
+        for index, (weight, gradient, required) in enumerate(self._weights):
+            # A gradient that is a view belongs to one of DDP's buckets, and moving it would free nothing.
+            if type(gradient) is torch.Tensor and not gradient._is_view():
+                self._weights[index] = weight, gradient.cpu(), required
+        gc.collect()
+
+    def _attempt(
+        self, plan: Plan, scale: float, trace: bool, compare: bool, perturb: tuple[float, int] | None
+    ) -> Outcome:
+        window = self.window
+        tracer = Tracer(self.model) if trace else None
+        recorder = Recorder(self.model, scale, tracer, keep_values=compare)
+        self._clear_gradients()
+        try:
+            calls = window.rewind()
+            with Regions(self.model, plan):
+                if perturb:
+                    _perturb(self.model, *perturb)
+                self._run_step(calls, recorder, tracer, compare)
+                if self.count == 1:
+                    self._now.learn(window.keep)
+                recorder.keep_buffers(window.start, window.state.slots)
+                self._clear_gradients()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            recorder.outcome.error = MemoryError()
+        finally:
+            self._clear_gradients()
+            self._now.restore()
+            for weight, _gradient, required in self._weights:
+                weight.requires_grad = required
+        return recorder.outcome
+
+    def _run_step(
+        self, calls: Iterator[tuple[Any, ...]], recorder: Recorder, tracer: Tracer | None, compare: bool
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")  # The step has had its say once.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(torch.autograd.set_detect_anomaly(False))
+            if self._offload:
+                stack.enter_context(torch.autograd.graph.save_on_cpu())
+            if compare:
+                stack.enter_context(common_draws(self.model))
+            if tracer:
+                calls = _labelled(calls, stack.enter_context(tracer))
+            try:
+                self._step(calls, recorder)
+            except Exception as error:
+                if tracer:
+                    tracer.blame_error(error)
+                traceback.clear_frames(error.__traceback__)  # They hold the activations.
+                recorder.outcome.error = error
+
+    def _clear_gradients(self) -> None:
+        for weight in self.model.parameters():
+            weight.grad = None
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return True
+    # The host allocator, cuBLAS, cuDNN and MPS report it as a plain RuntimeError.
+    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+def _labelled(calls: Iterator[tuple[Any, ...]], tracer: Tracer) -> Iterator[tuple[Any, ...]]:
+    while True:
+        with tracer.paused():
+            arguments = next(calls, None)
+            if arguments is None:
+                return
+            tracer.label(tensors_in(arguments, objects=True), "data")
+        yield arguments
+
+
+def _perturb(model: nn.Module, size: float, seed: int) -> None:
+    """Nudge every weight as rounding would. The replay's full snapshot puts the values back."""
+    generator = torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        values = local(weight.data)
+        if is_measurable(values):
+            values.mul_(torch.randn(values.shape, generator=generator).mul_(size).add_(1).to(values.device))

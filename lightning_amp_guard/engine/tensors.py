@@ -1,0 +1,63 @@
+"""Small operations on many tensors at once, in as few kernels as possible."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+_DENSE = (Tensor, nn.Parameter)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The values that this process holds: a DTensor's shard, or what a sparse tensor stores."""
+    if type(tensor) not in _DENSE:
+        tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether `tensor` is a dense array of real values, as opposed to a lazy, meta, nested or quantized one."""
+    return (
+        tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and not isinstance(tensor, nn.parameter.UninitializedTensorMixin)
+    )
+
+
+def is_measurable(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and is_plain(tensor) and tensor.numel() > 0 and tensor.element_size() > 1
+
+
+def all_finite(tensor: Tensor) -> bool:
+    tensor = local(tensor.detach())
+    return not is_plain(tensor) or bool(tensor.isfinite().all())
+
+
+def clone_all(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+    """Detached copies by `id`, made with one dispatch for each device and dtype."""
+    copies: dict[int, Tensor] = {}
+    groups = defaultdict(list)
+    for tensor in tensors:
+        if type(tensor) is Tensor and not tensor.requires_grad and is_plain(tensor) and tensor.dtype in _FOREACH:
+            groups[tensor.device, tensor.dtype].append(tensor)
+        else:
+            copies[id(tensor)] = tensor.detach().clone()
+    for group in groups.values():
+        # Multiplying by True is exact and keeps every dtype, and unlike _foreach_clone it exists in every torch.
+        copies.update(zip(map(id, group), torch._foreach_mul(group, True), strict=True))
+    return copies
+
+
+_FOREACH = {*(torch.float16, torch.bfloat16, torch.float32, torch.float64), torch.int64, torch.int32, torch.bool}
+
+
+def read(scalars: Sequence[Tensor], device: torch.device) -> list[float]:
+    """The values of one-element tensors, fetched in a single transfer."""
+    if not scalars:
+        return []
+    with torch.no_grad():
+        flat = [value if value.ndim == 0 else value.reshape(()) for value in scalars]
+        return torch.stack([value if value.device == device else value.to(device) for value in flat]).tolist()

@@ -1,0 +1,39 @@
+"""Telling a loss that is running away from one that merely overflowed."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterable
+
+_MEMORY = 100
+_RECENT = 3
+_OVER_LOWEST = 30
+_OVER_FIRST = 10
+
+
+class LossTrend:
+    """The first loss of a run and its latest ones."""
+
+    def __init__(self, first: float | None = None, latest: Iterable[float] = ()) -> None:
+        self.first = first
+        self.latest = deque(latest, maxlen=_MEMORY)
+
+    def add(self, loss: float | None) -> None:
+        if loss is not None and math.isfinite(loss):
+            self.first = loss if self.first is None else self.first
+            self.latest.append(loss)
+
+    def runaway(self) -> tuple[float, float] | None:
+        """The level that the loss had and the one that it has now, if it has risen far above both that and its start.
+
+        Medians and maxima over a few steps keep one outlier, or a loss that passes through zero, from counting.
+        """
+        losses = list(self.latest)
+        if self.first is None or len(losses) <= _RECENT:
+            return None
+        now = statistics.median(losses[-_RECENT:])
+        sizes = [abs(loss) for loss in losses]
+        lowest = min(max(sizes[max(0, end - _RECENT) : end]) for end in range(2, len(sizes)))
+        return (lowest, now) if now > _OVER_LOWEST * lowest and now > _OVER_FIRST * abs(self.first) else None

@@ -1,0 +1,116 @@
+"""The check that every step gets: one transfer that tells whether loss, gradients and buffers are finite."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightning_amp_guard.engine.snapshot import Snapshot
+from lightning_amp_guard.engine.state import ModelState, Slot
+from lightning_amp_guard.engine.tensors import all_finite, is_measurable, local, read
+from lightning_amp_guard.engine.tree import tensors_in
+
+Symptom = Literal["exception", "loss", "buffer", "gradient", "output"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one transfer told about a step."""
+
+    scale: float
+    loss: float | None
+    gradients_finite: bool
+    poisoned: tuple[Slot, ...]
+
+    @property
+    def symptom(self) -> Symptom | None:
+        if self.loss is not None and not math.isfinite(self.loss):
+            return "loss"
+        if self.poisoned:
+            return "buffer"
+        return None if self.gradients_finite else "gradient"
+
+
+class Watch:
+    """Reads the health of a step. A buffer counts only if it was finite before, as some start at infinity."""
+
+    def __init__(self, state: ModelState, device: torch.device) -> None:
+        self._state = state
+        self._device = device
+        self._known: dict[str, str] = {}
+
+    def read(
+        self, start: Snapshot | None, losses: Sequence[Tensor], found_inf: Sequence[Tensor], scale: Tensor
+    ) -> Reading:
+        slots, norms = self.buffer_norms()
+        values = read([scale, *found_inf, *losses, *norms], self._device)
+        first_loss, first_norm = 1 + len(found_inf), len(values) - len(norms)
+        poisoned: list[Slot] = []
+        if self._known or not math.isfinite(sum(values[first_norm:])):
+            pairs = [(slot, norm) for slot, norm in zip(slots, values[first_norm:], strict=True) if not norm < math.inf]
+            # Only a change, from finite to inf or from inf to NaN, is worth a second look.
+            changed = [slot for slot, norm in pairs if self._known.get(slot.name) != str(norm)]
+            poisoned = poisoned_slots(start, changed) if start else []
+            names = {slot.name for slot in poisoned}
+            self._known = {slot.name: str(norm) for slot, norm in pairs if slot.name not in names}
+        loss = sum(values[first_loss:first_norm]) / len(losses) if losses else None
+        return Reading(values[0], loss, not any(values[1:first_loss]), tuple(poisoned))
+
+    def sound_norms(self) -> list[Tensor]:
+        """The norms of the buffers that are expected to be finite."""
+        slots, norms = self.buffer_norms()
+        return [norm for slot, norm in zip(slots, norms, strict=True) if slot.name not in self._known]
+
+    def buffer_norms(self) -> tuple[list[Slot], Sequence[Tensor]]:
+        """The watched buffers, and for each a number on the device that is finite only if the buffer is."""
+        slots, tensors = [], []
+        for slot in self._state.slots:
+            tensor = slot.holder.get(slot.key)
+            if tensor is not None and is_measurable(tensor := local(tensor)):
+                slots.append(slot)
+                tensors.append(tensor)
+        if not tensors:
+            return [], []
+        with torch.no_grad():
+            return slots, torch._foreach_norm(tensors, math.inf)
+
+
+def outputs_are_sound(output: Any, start: Snapshot, device: torch.device) -> bool:
+    """Whether what an evaluation step returned, logged and stored is finite, at the cost of one transfer."""
+    pairs = [*((tensor, None) for tensor in tensors_in(output)), *start.produced()]
+    pairs = [(local(new), old) for new, old in pairs if is_measurable(local(new))]
+    tops = read([top(new) for new, _ in pairs], device)
+    # A running mean stays NaN once it is, which says nothing about this batch.
+    return all(
+        math.isfinite(value) or not (old is None or all_finite(old))
+        for value, (_, old) in zip(tops, pairs, strict=True)
+    )
+
+
+def top(output: Tensor) -> Tensor:
+    """The number by which an output is judged. Some -inf among finite values is a mask, not a fault."""
+    return output if output.ndim == 0 else output.detach().amax()
+
+
+def poisoned_slots(start: Snapshot, slots: Iterable[Slot]) -> list[Slot]:
+    """Those of `slots` that have gained a non-finite value since `start`."""
+    return [
+        slot
+        for slot in slots
+        if (tensor := slot.holder.get(slot.key)) is not None and turned_bad(local(tensor), start.value_of(slot))
+    ]
+
+
+def turned_bad(tensor: Tensor, before: Tensor | None) -> bool:
+    if not is_measurable(tensor):
+        return False
+    if before is None or local(before).shape != tensor.shape:
+        # A new tensor may well be a mask of -inf, or a minimum that starts at inf.
+        return bool(tensor.isnan().any())
+    before = local(before).to(tensor.device)
+    return bool(((before.isfinite() & ~tensor.isfinite()) | (tensor.isnan() & ~before.isnan())).any())

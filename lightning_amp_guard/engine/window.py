@@ -1,0 +1,95 @@
+"""The batches behind one optimizer step, kept so that they can be run again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_amp_guard.engine.rng import RngState
+from lightning_amp_guard.engine.snapshot import Interlude, Snapshot
+from lightning_amp_guard.engine.state import ModelState
+from lightning_amp_guard.engine.tensors import clone_all, is_measurable
+from lightning_amp_guard.engine.tree import copy_tree, tensors_in
+
+
+@dataclass(frozen=True)
+class _Call:
+    arguments: tuple[Any, ...]
+    rng: RngState
+    interlude: Interlude | None
+
+
+class Window:
+    """A snapshot, and the arguments of every call to the user's step since.
+
+    `keep` holds the ids of tensors that going back leaves as they are, such as weights that an optimizer has moved.
+    """
+
+    def __init__(
+        self, state: ModelState, device: torch.device, *, full: bool = False, keep: Collection[int] = ()
+    ) -> None:
+        self.state = state
+        self.device = device
+        self.keep = keep
+        self.start = Snapshot(state, device, full=full)
+        self._calls: list[_Call] = []
+        self._interlude: Interlude | None = None
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def add(self, arguments: tuple[Any, ...]) -> None:
+        """Record a call that is about to be made. Its arguments are copied, since steps edit batches in place."""
+        if self._interlude is not None:
+            self._interlude.end()
+        # The data loader may have drawn random numbers since the last call.
+        rng = RngState(self.device) if self._calls else self.start.rng
+        self._calls.append(_Call(_copy(arguments), rng, self._interlude))
+        self._interlude = None
+
+    def pause(self) -> None:
+        """Note that a call has ended and another will follow."""
+        self._interlude = Interlude(self.state)
+
+    def arguments(self, index: int) -> tuple[Any, ...]:
+        return self._calls[index].arguments
+
+    def bad_values(self) -> int:
+        """How many values in the batches are not finite."""
+        tensors = [tensor for call in self._calls for tensor in tensors_in(call.arguments, objects=True)]
+        return sum(int((~tensor.isfinite()).sum()) for tensor in tensors if is_measurable(tensor))
+
+    @contextlib.contextmanager
+    def moving_on(self) -> Iterator[None]:
+        """Keep the RNG and the counters as they are now, or a fault that depends on them would strike every batch."""
+        rng, counters = RngState(self.device), self.state.counters()
+        yield
+        rng.restore()
+        for holder, values in counters:
+            holder.update({key: value for key, value in values.items() if key in holder})
+
+    def rewind(self) -> Iterator[tuple[Any, ...]]:
+        """Go back to the start, then yield fresh arguments for each call, with the state as that call found it."""
+        self.start.restore(self.keep)
+        return self._each_call()
+
+    def _each_call(self) -> Iterator[tuple[Any, ...]]:
+        for call in self._calls:
+            if call.interlude is not None:
+                call.interlude.repeat()
+            call.rng.restore()
+            yield _copy(call.arguments)
+
+
+def _copy(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    tensors: list[Tensor] = list(tensors_in(arguments, objects=True))
+    copies = clone_all(tensors)
+    for tensor in tensors:
+        if tensor.requires_grad:
+            copies[id(tensor)].requires_grad_()
+    return copy_tree(arguments, copies)

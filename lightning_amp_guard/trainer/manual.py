@@ -1,0 +1,234 @@
+"""Guarding a step under manual optimization."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_amp_guard.callbacks.base import Update
+from lightning_amp_guard.callbacks.steps import ManualStep, loop_state, weights_of
+from lightning_amp_guard.engine.finding import Finding
+from lightning_amp_guard.engine.patches import patched
+from lightning_amp_guard.engine.regions import has_regions
+from lightning_amp_guard.engine.scale import LossScale
+from lightning_amp_guard.engine.watch import Reading, Symptom
+from lightning_amp_guard.incident import counted
+from lightning_amp_guard.trainer import private
+from lightning_amp_guard.trainer.session import MOST_REPAIRS, Session
+from lightning_amp_guard.trainer.training import TrainingGuard
+
+_LONGEST_WINDOW = 128
+
+
+@dataclass
+class _Part:
+    """One call to an optimizer's `step`."""
+
+    update: Update
+    reading: Reading
+    policy: LossScale
+    """The loss scale as the call found it."""
+
+
+class ManualGuard(TrainingGuard):
+    """Lets a failing step run to its end with its optimizer steps held back, since an exception would leave
+    `toggle_optimizer` stuck. Then it runs the step again, and suppresses the updates that were already applied.
+
+    A window is a run of batches that ends with one in which an optimizer steps.
+    """
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, ManualStep(session.model, self.around_backward))
+        self.updating = False
+        """Whether the hooks before an update are running, which see unscaled gradients."""
+        self._parts: dict[int, _Part] = {}
+        self._calls = 0
+        self._holding = False
+        self._lenient = False
+        self._inside = False
+        self._trainable: list[tuple[torch.Tensor, bool]] = []
+
+    def attach(self, stack: contextlib.ExitStack) -> None:
+        strategy = self.session.trainer.strategy
+        stack.enter_context(patched(strategy, training_step=functools.partial(self._guard, strategy.training_step)))
+
+    def around_backward(self) -> contextlib.AbstractContextManager[Any]:
+        """Stock Lightning runs backward under autocast, which would undo a promotion. With none, we do the same."""
+        if has_regions(self.session.model):
+            return torch.autocast(self.session.device.type, enabled=False)
+        return contextlib.nullcontext()
+
+    def _guard(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        session = self.session
+        session.enter("train", "training_step")
+        if self._window is None or len(self._window) >= _LONGEST_WINDOW:
+            weights = [weight for optimizer in session.trainer.optimizers for weight in weights_of(optimizer)]
+            self._trainable = [(weight, weight.requires_grad) for weight in weights]
+            self._open_window(arguments, keep=set(map(id, weights)))
+        else:
+            self._window = session.record(self._window, arguments)
+        self._parts = {}
+        output = self._settle(step, lambda: self._run(step, arguments))
+        if self._parts:
+            self._learn()
+            self._window = None
+        elif self._window is not None:
+            self._window.pause()
+        return output
+
+    def _run(self, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        self._calls, self._holding = 0, False
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patched(self, _inside=True))
+            for config in self.session.trainer.lr_scheduler_configs * self.session.options.hold_scheduler_on_skip:
+                held = functools.partial(self._step_scheduler, config.scheduler.step, config.scheduler.optimizer)
+                stack.enter_context(patched(config.scheduler, step=held))
+            return step(*arguments)
+
+    def _step_scheduler(self, step: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        index = self._index(optimizer)
+        mine = [part for call, part in self._parts.items() if call < self._calls and part.update.optimizer == index]
+        if not mine or mine[-1].update.applied:
+            step(*args, **kwargs)
+
+    def _index(self, optimizer: Optimizer) -> int:
+        optimizers = self.session.trainer.optimizers
+        return next((index for index, other in enumerate(optimizers) if other is optimizer), len(optimizers))
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Any, options: dict[str, Any]) -> Any:
+        session, scaling = self.session, self.session.scaling
+        closure()
+        reading = self._read(optimizer)
+        call, self._calls = self._calls, self._calls + 1
+        if self._inside and call in self._parts and self._parts[call].update.applied:
+            return None
+        with patched(self, updating=True):
+            private.before_update(session.trainer.precision_plugin, session.model, optimizer)
+        policy = scaling.policy
+        # Gradients alone may overflow in a healthy run, and there the other optimizers must step as in stock.
+        self._holding |= reading.symptom in ("loss", "buffer") and self._inside and not self._lenient
+        apply = reading.gradients_finite and not self._holding
+        others = [w for other in session.trainer.optimizers if other is not optimizer for w in weights_of(other)]
+        result = None
+        if apply:
+            with self.around_backward():
+                result = optimizer.step(**options)
+            scaling.adopt(self._grown(), others)
+        else:
+            private.note_skipped(optimizer)
+            if not self._holding and not self._lenient:
+                scaling.adopt(policy.after_overflow(), others)
+        update = Update(self._index(optimizer), apply, policy.value, scaling.value)
+        if self._inside:
+            self._parts[call] = _Part(update, reading, policy)
+        else:  # Stepped from a hook, where there is nothing to replay.
+            self._count(update, stalled=None)
+        return result
+
+    def _settle(self, step: Callable[..., Any], run: Callable[[], Any]) -> Any:
+        session = self.session
+        redo = functools.partial(self._redo, step)
+        for attempts_left in reversed(range(MOST_REPAIRS + 1)):
+            try:
+                output = run()
+            except Exception as error:
+                self._untoggle()
+                self._repair(self._diagnose_error(error, repair=attempts_left > 0), caveats=self._caveats())
+                run = redo
+                continue
+            failed = [part for part in self._parts.values() if not part.update.applied]
+            if not failed:
+                self._finish(stalled=False)
+                return output
+            finding = self._examine(failed, repair=attempts_left > 0)
+            if not session.will_repair(finding):
+                break
+            poisoned = {slot.name for part in failed for slot in part.reading.poisoned}
+            self._repair(finding, list(poisoned), self._caveats())
+            run = redo
+        if finding.cause is None:
+            self._finish(stalled=None)
+            return output
+        return self._salvage(redo, output, finding, failed)
+
+    def _examine(self, failed: list[_Part], *, repair: bool) -> Finding:
+        """Diagnose at the loss scale that the failure met. Its back-offs stand only if they are what was needed."""
+        scaling, first = self.session.scaling, failed[0]
+        weights = [weight for weight, _ in self._trainable]
+        symptoms = [part.reading.symptom for part in failed]
+        symptom: Symptom = next((s for s in symptoms if s in ("loss", "buffer") and s), "gradient")
+        after = scaling.policy
+        with patched(scaling, policy=first.policy):
+            finding = self._diagnose(symptom, first.policy, repair=repair)
+        if finding.cause is None:
+            scaling.adopt(replace(after, helps_down_to=finding.helps_down_to))
+        else:
+            scaling.adopt(first.policy, weights)
+            for part in failed:
+                part.update = replace(part.update, scale_before=scaling.value, scale_after=scaling.value)
+        return finding
+
+    def _salvage(self, redo: Callable[[], Any], output: Any, finding: Finding, failed: list[_Part]) -> Any:
+        """Apply the updates that the fault does not touch, so that one optimizer's trouble starves no other."""
+        window = self._window
+        innocent = any(part.reading.gradients_finite for part in failed) or self.spreading
+        if window is not None and innocent and finding.cause != "divergence" and self.session.replayable:
+            with window.moving_on(), patched(self, _lenient=True, spreading=False):
+                output = redo()
+        updates = [part.update for part in self._parts.values()]
+        if window is not None and not any(update.applied for update in updates):
+            with window.moving_on(), self._keeping_loop_state():
+                for _ in window.rewind():
+                    pass
+            private.forget_logged_step(self.session.trainer)
+        else:
+            for part in self._parts.values():
+                self._undo_damage(part.reading)
+        skipped = sum(not update.applied for update in updates)
+        done = f"skipped {skipped} of {counted(len(updates), 'optimizer step')} and restored what turned non-finite"
+        self._fault = self.session.give_up(finding, "skipped" if skipped else "kept", done, self._batch(finding))
+        self._finish(stalled=True)
+        return output
+
+    @contextlib.contextmanager
+    def _keeping_loop_state(self) -> Iterator[None]:
+        """A skipped step counts towards `global_step` and the schedulers, as it does under 16-mixed."""
+        now = [(holder, dict(holder)) for holder in loop_state(self.session.trainer)]
+        yield
+        for holder, entries in now:
+            holder.update(entries)
+
+    def _redo(self, step: Callable[..., Any]) -> Any:
+        assert self._window is not None
+        self._untoggle()
+        self.session.model.zero_grad()
+        self._losses = []
+        for arguments in self._window.rewind():
+            private.begin_batch(self.session.model, arguments[0], "training_step")
+            output = self._run(step, arguments)
+        return output
+
+    def _untoggle(self) -> None:
+        for weight, trainable in self._trainable:
+            weight.requires_grad = trainable
+
+    def _caveats(self) -> tuple[str, ...]:
+        applied = sum(part.update.applied for part in self._parts.values())
+        if not applied:
+            return ()
+        return (
+            f"the replay is not exact: {counted(applied, 'optimizer step')} of this batch had already been applied",
+        )
+
+    def _finish(self, *, stalled: bool | None) -> None:
+        parts = list(self._parts.values())
+        if parts and not stalled:
+            self.session.ledger.trend.add(sum(abs(part.reading.loss or 0.0) for part in parts))
+        for part in parts:
+            self._count(part.update, stalled=False if part.update.applied else stalled)
