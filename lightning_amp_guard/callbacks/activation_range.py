@@ -65,7 +65,9 @@ class ActivationRangeMonitor(Monitor):
         self._due: int = 1 if self.every_n_steps is None else 0
         self._ranges: dict[str, ModuleRange] = {}
         self._flagged: dict[str, int] = {}
+        self._request: dict[str, float] = {}
         self._charts = RangeCharts(self.top_k)
+        self._resumed = False
         self._told_of_blindness = False
 
     @property
@@ -88,6 +90,11 @@ class ActivationRangeMonitor(Monitor):
 
     @harmless
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._request:
+            # A checkpoint can fall between the request and the step before which the plugin acts on it.
+            request, self._request = self._request, {}
+            if self._resumed and isinstance(trainer.precision_plugin, Guard):
+                trainer.precision_plugin.forewarn(request)
         if trainer.global_step >= self._due:
             self._unhook()
             self._step = trainer.global_step
@@ -100,7 +107,7 @@ class ActivationRangeMonitor(Monitor):
     @harmless
     def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
         if incident.repaired and incident.stage == "train":
-            self._charts.mark_repair(incident.step, incident.module)
+            self._charts.mark_repair(incident)
             self._due = min(self._due, incident.step + 1)
 
     @harmless
@@ -145,13 +152,19 @@ class ActivationRangeMonitor(Monitor):
         self._charts.draw(trainer, trainer.global_step)
 
     def state_dict(self) -> dict[str, Any]:
-        charts = self._charts.state_dict()
-        return {"version": STATE_VERSION, "due": self._due, "flagged": dict(self._flagged), "charts": charts}
+        return {
+            "version": STATE_VERSION,
+            "due": self._due,
+            "flagged": dict(self._flagged),
+            "request": dict(self._request),
+            "charts": self._charts.state_dict(),
+        }
 
     @harmless
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict.get("version"), STATE_VERSION, "ActivationRangeMonitor's state")
         self._due, self._flagged = state_dict["due"], state_dict["flagged"]
+        self._request, self._resumed = state_dict["request"], True
         self._charts.load_state_dict(state_dict["charts"])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -188,6 +201,7 @@ class ActivationRangeMonitor(Monitor):
             return
         self._flagged |= dict.fromkeys(peaks, self._step)
         if isinstance(trainer.precision_plugin, Guard):
+            self._request, self._resumed = peaks, False
             trainer.precision_plugin.forewarn(peaks)
         elif trainer.is_global_zero:
             worst = sorted(peaks, key=peaks.__getitem__, reverse=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -41,11 +41,13 @@ class HeatMap:
     """The first sampled step of each column."""
     rows: dict[str, list[float | None]] = field(default_factory=dict)
     marks: list[tuple[int, str | None]] = field(default_factory=list)
-    """The step and module of each repair."""
+    """The step of each repair, and the module where its fault arose."""
+    moved: list[str] = field(default_factory=list)
+    """Some of the modules in the latest plan, which get rows though they are out of danger."""
 
     def add(self, step: int, cells: Mapping[str, float]) -> None:
         """`cells` are in the model's order, which the rows keep."""
-        repaired = {path for _, path in self.marks}
+        repaired = {*self.moved, *(path for _, path in self.marks)}
         risks = {path: bits for path, bits in cells.items() if bits != WIDE or path in repaired}
         for path, row in self.rows.items():
             risks[path] = min([risks.get(path, WIDE), *(bits for bits in row if bits is not None)])
@@ -60,7 +62,8 @@ class HeatMap:
         if len(self.steps) > MOST_COLUMNS:
             self._merge_closest_columns()
 
-    def mark(self, step: int, path: str | None) -> None:
+    def mark(self, step: int, path: str | None, moved: Iterable[str] = ()) -> None:
+        self.moved = list(moved)[: MOST_ROWS // 4]
         self.marks = [*self.marks, (step, path)][-MOST_MARKS:]
 
     def _merge_closest_columns(self) -> None:

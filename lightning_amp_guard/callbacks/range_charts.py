@@ -14,6 +14,7 @@ from lightning_amp_guard.callbacks import board
 from lightning_amp_guard.callbacks.heat_map import NON_FINITE, WIDE, HeatMap
 from lightning_amp_guard.callbacks.range_metric import Range, Sample
 from lightning_amp_guard.engine.ranges import LOWEST_EXPONENT
+from lightning_amp_guard.incident import Incident
 
 # A picture takes some 40 ms to draw and write, whatever a step takes, so it goes by the clock.
 SECONDS_PER_PICTURE = 120
@@ -64,9 +65,9 @@ class RangeCharts:
         if time.monotonic() >= self._picture_due:
             self.draw(trainer, step)
 
-    def mark_repair(self, step: int, path: str | None) -> None:
+    def mark_repair(self, incident: Incident) -> None:
         """The picture follows with the next sample, which shows what the repair did."""
-        self._map.mark(step, path)
+        self._map.mark(incident.step, incident.module, incident.plan)
         self._picture_due = -math.inf
         self._undrawn = True
 

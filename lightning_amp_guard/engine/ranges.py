@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 FP16_MAX = 65504.0
 SMALLEST_NORMAL_EXPONENT = -14
@@ -25,17 +24,21 @@ EXPOSED_PEAK, OTHER_PEAK, NON_FINITE = range(3)
 # `counts` has a column for each exponent, and then one for the zeros of fp16 tensors.
 ZEROS = EXPONENTS
 
+_ROW = 2 + VALUES_PER_TENSOR
+_ROWS_PER_BLOCK = 128
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-@dataclass(frozen=True)
-class _Sketch:
-    slot: int
-    exposed: bool
-    half: bool
-    low: Tensor
-    high: Tensor
-    values: Tensor
+@dataclass
+class _Block:
+    """Room for the sketches of some tensors of one dtype. A row is a minimum, a maximum, and a sample.
+
+    Small tensors kept among a step's large ones would fragment the heap, which can cost more than the measuring.
+    """
+
+    rows: Tensor
+    facts: list[tuple[int, bool, int]]
+    """For each row in use: its slot, whether it is exposed, and the size of its sample."""
 
 
 class RangeRecorder:
@@ -49,26 +52,37 @@ class RangeRecorder:
     def __init__(self, slots: int, exposed: Collection[torch.dtype]) -> None:
         self._slots = slots
         self._exposed = exposed
-        self._sketches: list[_Sketch] = []
+        self._blocks: dict[tuple[torch.device, torch.dtype], list[_Block]] = {}
 
     def record(self, slot: int, tensor: Tensor) -> None:
         flat = _flat_reals(tensor.detach())
         if flat is None:
             return
-        low, high = torch.aminmax(flat)
-        # The copy is what lets the tensor be freed, or changed in place.
-        values = _spread(flat).to(torch.float32, copy=True)
+        block, values = self._block_for(flat), _spread(flat)
+        start = len(block.facts) * _ROW
+        torch.aminmax(flat, out=(block.rows.as_strided((), (), start), block.rows.as_strided((), (), start + 1)))
+        block.rows.as_strided(values.shape, (1,), start + 2).copy_(values)
         # Autocast leaves reductions in fp32, so a lone number such as a summed loss would not be in fp16.
         exposed = flat.dtype in self._exposed and (tensor.dim() > 0 or flat.dtype.itemsize == 2)
-        self._sketches.append(_Sketch(slot, exposed, flat.dtype is torch.float16, low, high, values))
+        block.facts.append((slot, exposed, values.numel()))
 
     def summarize(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """`highs` and `counts`, with a row for each slot. Ranks combine the first by maximum, the second by sum."""
         highs, counts = blank(self._slots, device)
-        sketches, self._sketches = self._sketches, []
-        for source in {sketch.values.device for sketch in sketches}:
-            _add([sketch for sketch in sketches if sketch.values.device == source], highs, counts)
+        blocks = [block for alike in self._blocks.values() for block in alike]
+        self._blocks = {}
+        if blocks:
+            rows = [block.rows.narrow(0, 0, len(block.facts)).to(device, torch.float32) for block in blocks]
+            facts = [(*fact, block.rows.dtype is torch.float16) for block in blocks for fact in block.facts]
+            _add(torch.cat(rows), torch.tensor(facts, dtype=torch.int64, device=device).view(-1, 4), highs, counts)
         return highs, counts
+
+    def _block_for(self, flat: Tensor) -> _Block:
+        blocks = self._blocks.setdefault((flat.device, flat.dtype), [])
+        if not blocks or len(blocks[-1].facts) == _ROWS_PER_BLOCK:
+            with torch.inference_mode(False):
+                blocks.append(_Block(torch.zeros(_ROWS_PER_BLOCK, _ROW, dtype=flat.dtype, device=flat.device), []))
+        return blocks[-1]
 
 
 def blank(slots: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -112,20 +126,13 @@ def _spread(flat: Tensor) -> Tensor:
     return flat.as_strided([-(-size // stride)], [stride * flat.stride(0)])
 
 
-def _add(sketches: list[_Sketch], highs: Tensor, counts: Tensor) -> None:
-    values = pad_sequence([sketch.values for sketch in sketches], batch_first=True)
-    # Autocast refuses to stack some mixtures of dtypes.
-    with torch.autocast(values.device.type, enabled=False):
-        ends = torch.stack([end for sketch in sketches for end in (sketch.low, sketch.high)]).float().view(-1, 2)
-    facts = [(sketch.slot, sketch.exposed, sketch.half, len(sketch.values)) for sketch in sketches]
-    slot, exposed, half, length = torch.tensor(facts, device=highs.device).unbind(1)
-    both = torch.cat([ends, values], 1).to(highs.device)
-
-    sizes = both.abs().nan_to_num(0.0, 0.0)
-    sizes = sizes.masked_fill(_is_mask(both, sizes), 0.0)
+def _add(rows: Tensor, facts: Tensor, highs: Tensor, counts: Tensor) -> None:
+    slot, exposed, length, half = facts.unbind(1)
+    sizes = rows.abs().nan_to_num(0.0, 0.0)
+    sizes = sizes.masked_fill(_is_mask(rows, sizes), 0.0)
     peaks = sizes.amax(1)
-    # Masks are made of -inf, so only NaN and +inf tell of a failure. Both show in the maximum.
-    non_finite = (_maximum(both) < math.inf).logical_not().squeeze(1)
+    # Masks are made of -inf, so only NaN and +inf tell of a failure. Either shows in the maximum.
+    non_finite = (_maximum(rows) < math.inf).logical_not().squeeze(1)
     found = torch.stack([peaks.where(exposed == 1, -1.0), peaks.where(exposed == 0, -1.0), non_finite.float()], 1)
     highs.scatter_reduce_(0, slot.unsqueeze(1).expand(-1, 3), found, "amax")
 
@@ -133,12 +140,12 @@ def _add(sketches: list[_Sketch], highs: Tensor, counts: Tensor) -> None:
     exponents = (sizes.log2().floor() - LOWEST_EXPONENT).clamp(0, EXPONENTS - 1).long()
     cells = slot.unsqueeze(1) * counts.shape[1] + exponents
     counts.view(-1).scatter_add_(0, cells.view(-1), (sizes > 0).view(-1).int())
-    zeros = (length - (_sample(both) != 0).sum(1)) * half
+    zeros = (length - (_sample(rows) != 0).sum(1)) * half
     counts.view(-1).scatter_add_(0, slot * counts.shape[1] + ZEROS, zeros.int())
 
 
 def _is_mask(values: Tensor, sizes: Tensor) -> Tensor:
-    """Which finite values were put there to be ignored. A row is one tensor: its extremes, then a sample of it.
+    """Which finite values were put there to be ignored. Each row is the sketch of one tensor.
 
     A mask is one huge number, far from everything else. Scores are often added to it, so it need not be exact.
     """

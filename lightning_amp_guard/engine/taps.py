@@ -63,7 +63,7 @@ class Taps:
 
     def _on_gradient(self, slot: int, gradient: Tensor | None) -> None:
         try:
-            if gradient is not None and not _is_transformed(gradient):
+            if gradient is not None and not _in_transform():
                 self._record(slot, gradient)
         except Exception as error:
             self.error = self.error or error
@@ -78,7 +78,7 @@ class Taps:
 
     def _is_new(self, tensor: Tensor) -> bool:
         """Values belong to the module that made them, not to the containers and reshapes that hand them on."""
-        if _is_transformed(tensor):
+        if _in_transform():
             return False
         if tensor.is_inference():
             base, version = tensor, 0
@@ -134,6 +134,6 @@ def _is_compiled(function: Any) -> bool:
     return False
 
 
-def _is_transformed(tensor: Tensor) -> bool:
-    """A tensor made under `torch.func` cannot be used after the transform has returned."""
-    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+def _in_transform() -> bool:
+    """Under `torch.func`, nothing may be written to a tensor that outlives the transform."""
+    return bool(torch._C._are_functorch_transforms_active())

@@ -241,13 +241,15 @@ def test_a_huge_model_stays_readable(tmp_path):
 
 def test_the_heat_map_is_bounded_and_forgets_no_danger():
     table = HeatMap()
-    table.mark(500, "repaired")
+    table.mark(500, "repaired", ["moved"])
     for index in range(1000):
-        cells = {f"m{module}": 5.0 + module for module in range(30)} | {"repaired": heat_map.WIDE}
+        cells = {f"m{module}": 5.0 + module for module in range(30)} | dict.fromkeys(
+            ["repaired", "moved", "norm"], heat_map.WIDE
+        )
         table.add(100 * index, cells | ({"m29": 0.5} if index == 123 else {}))
     assert len(table.steps) == heat_map.MOST_COLUMNS and len(table.rows) == heat_map.MOST_ROWS
     assert table.steps[0] == 0 and table.steps[-1] == 99_900
-    assert 0.5 in table.rows["m29"] and "repaired" in table.rows
+    assert 0.5 in table.rows["m29"] and {"repaired", "moved", "norm"} & set(table.rows) == {"repaired", "moved"}
     assert table.draw().shape[2] == 3
 
 

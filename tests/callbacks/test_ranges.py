@@ -207,9 +207,11 @@ def test_a_frozen_transformer_keeps_its_fused_kernel():
 
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")  # torchmetrics copies its defaults.
-def test_stays_on_the_device():
+def test_stays_on_the_device(monkeypatch):
     """Fake tensors raise on any read by the host, and on any mixing of devices."""
     cuda = torch.device("cuda", 0)
+    # In a CPU build of torch, the method's binding asks for a real device. The op behind it does not.
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda *args: torch.ops.aten.copy_.default(*args))
     with FakeTensorMode():
         recorder = RangeRecorder(2, FLOATS)
         recorder.record(0, torch.ones(9, 99, device=cuda, dtype=torch.float16))

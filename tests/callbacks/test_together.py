@@ -10,7 +10,6 @@ import lightning as L
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from torch import nn
@@ -117,6 +116,8 @@ def test_options_are_checked(monitor, option, value, error):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:(lightning|jsonargparse)")
 def test_options_from_yaml(tmp_path, monkeypatch):
+    from lightning.pytorch.cli import LightningCLI
+
     monkeypatch.setattr(sys, "argv", ["train.py"])
     (tmp_path / "run.yaml").write_text(f"""
 seed_everything: false
