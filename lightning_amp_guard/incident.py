@@ -96,7 +96,8 @@ def to_record(incident: Incident) -> dict[str, Any]:
 
 def from_record(record: Mapping[str, Any]) -> Incident:
     values = {entry.name: record[entry.name] for entry in dataclasses.fields(Incident) if entry.name in record}
-    return Incident(**values | {"plan": Plan(values.get("plan")), "details": tuple(values.get("details", ()))})
+    values.update(plan=Plan(values.get("plan")), details=tuple(values.get("details", ())))
+    return Incident(**values)
 
 
 def module_name(path: str) -> str:

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_amp_guard.engine.patches import patched
 from lightning_amp_guard.engine.recorder import Recorder
+from lightning_amp_guard.engine.regions import has_regions
 from lightning_amp_guard.engine.replay import ReplayError
 from lightning_amp_guard.engine.snapshot import Snapshot
 from lightning_amp_guard.engine.tree import tensors_in
@@ -45,20 +47,16 @@ class AutomaticStep:
 
 @dataclass(frozen=True)
 class ManualStep:
-    """Steps under manual optimization. Its parts are the calls to an optimizer's `step`, which change nothing.
-
-    `around_backward` gives the context in which the real backward passes would run under the plan being tried.
-    """
+    """Steps under manual optimization. Its parts are the calls to an optimizer's `step`, which change nothing."""
 
     model: LightningModule
-    around_backward: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
     def __call__(self, calls: Calls, recorder: Recorder) -> None:
         model, trainer = self.model, self.model.trainer
         parts = 0
 
         def backward(loss: Tensor, _optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-            with self.around_backward():
+            with around_backward(loss.device, promoted=has_regions(model)):
                 recorder.backward(loss, lambda scaled: model.backward(scaled, *args, **kwargs))
             return loss.detach()
 
@@ -97,6 +95,19 @@ class EvaluationStep:
         numbers = [torch.tensor(value) if isinstance(value, float) else value for value in logged]
         stored = [new for new, old in self.start.produced() if old is None or bool(old.isfinite().all())]
         recorder.keep_outputs(tensors_in([outputs, numbers, stored]))
+
+
+def around_backward(device: torch.device, *, promoted: bool) -> contextlib.AbstractContextManager[Any]:
+    """Under manual optimization Lightning runs backward inside autocast, which would undo a promotion.
+
+    Until there is one, that is left as it is, so that a healthy run equals 16-mixed.
+    """
+    return torch.autocast(device.type, enabled=False) if promoted else contextlib.nullcontext()
+
+
+def takes(step: Callable[..., Any], name: str, *, positional: int | None = None) -> bool:
+    """Whether Lightning passes this argument to a step: by its name, or as it has room for `positional` arguments."""
+    return is_param_in_hook_signature(step, name, explicit=positional is None, min_args=positional)
 
 
 def weights_of(optimizer: Optimizer) -> list[Tensor]:

@@ -96,7 +96,7 @@ def forestall(replayer: Replayer, terms: Terms, peaks: Mapping[str, float]) -> F
     sources = {
         site: forced[site]
         for site, stats in half.trace.sites.items()
-        if site.module in peaks and stats.half and not stats.scaled and forced.get(site, 0.0) > peaks[site.module] / 4
+        if site.module in peaks and stats.half and not site.scaled and forced.get(site, 0.0) > peaks[site.module] / 4
         if site in half.trace.matmuls or stats.peak > 1.25 * stats.input_peak
     }
     if not sources:

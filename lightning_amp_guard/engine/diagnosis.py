@@ -14,6 +14,14 @@ from lightning_amp_guard.engine.scale import SEARCH_FLOOR
 from lightning_amp_guard.engine.watch import Symptom
 from lightning_amp_guard.incident import figure, listing
 
+_SYMPTOMS: dict[Symptom, str] = {
+    "exception": "the step raised an exception",
+    "loss": "the loss is not finite",
+    "buffer": "a buffer is no longer finite",
+    "gradient": "the gradients are not finite, even at the lowest loss scale",
+    "output": "an output or a logged value is not finite",
+}
+
 
 def diagnose(
     replayer: Replayer,
@@ -52,6 +60,10 @@ def diagnose(
     return replace(finding, bad_values=bool(bad_values))
 
 
+def undiagnosed(symptom: Symptom, error: ReplayError) -> Finding:
+    return Finding(cause="unknown", notes=(_SYMPTOMS[symptom], f"the step cannot be replayed: {error}"))
+
+
 def _fails_in_fp32(fp32: Outcome, bad_values: int, runaway: tuple[float, float] | None) -> Finding:
     origin = origin_in_fp32(fp32.trace)
     notes = (f"it writes non-finite values into {listing(fp32.poisoned)}",) if fp32.poisoned else ()
@@ -85,12 +97,10 @@ def _fails_in_half(
     if runaway:
         return Finding(cause="divergence", origin=origin, notes=_runaway_note(runaway))
     notes = (f"the step raised {_brief(failing.error)}",) if failing.error else ()
-    if not repair:
-        return Finding(cause=cause_of(origin), origin=origin, notes=notes)
     repairer = Repairer(replayer, reference, failing.trace, terms, origin)
     if failing.symptom == "gradient" and (lower := repairer.lower_scale()):
         return Finding(cause=None, helps_down_to=lower)
-    return Finding(cause=cause_of(origin), origin=origin, repair=repairer.find(), notes=notes)
+    return Finding(cause=cause_of(origin), origin=origin, repair=repairer.find() if repair else None, notes=notes)
 
 
 def _runaway_note(runaway: tuple[float, float]) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from lightning_amp_guard.engine.weights import HALF
 @contextlib.contextmanager
 def common_draws(model: nn.Module) -> Iterator[None]:
     """Draw noise and dropout masks in fp32 whatever the dtype, and switch off the dropout inside fused kernels."""
-    attention = F.scaled_dot_product_attention
+    attention: Any = F.scaled_dot_product_attention
 
     def without_dropout(*args: Any, **kwargs: Any) -> Tensor:
         if len(args) > 4:

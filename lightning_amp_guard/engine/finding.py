@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from lightning_amp_guard.engine.trace import Event
 from lightning_amp_guard.engine.watch import Symptom
-from lightning_amp_guard.incident import Cause
+from lightning_amp_guard.incident import PRECISION_CAUSES, Cause
 from lightning_amp_guard.plan import Plan
 
 
@@ -56,3 +56,7 @@ class Finding:
     """Whether the batch holds non-finite values, harmless or not."""
     notes: tuple[str, ...] = ()
     replays: int = 0
+
+    @property
+    def is_about_precision(self) -> bool:
+        return self.cause in PRECISION_CAUSES

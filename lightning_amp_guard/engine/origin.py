@@ -27,7 +27,7 @@ def precision_origin(failing: Trace, reference: Trace | None) -> Event | None:
 
     def is_real(event: Event) -> bool:
         """Whether the values are as large in fp32, or only became so after an earlier fault."""
-        return event.scaled or not reference or reference.module_peaks.get(event.site.module, 0.0) >= NEAR_LIMIT
+        return event.site.scaled or not reference or reference.module_peaks.get(event.site.module, 0.0) >= NEAR_LIMIT
 
     blamed = sorted(filter(is_new, failing.blamed), key=lambda event: (event.masklike, event.order))
     raised = next((event for event in failing.blamed if event.kind == "raised"), None)
@@ -74,7 +74,7 @@ def near_limit(failing: Trace, reference: Trace) -> set[str]:
     return {
         site.module
         for site, stats in reference.sites.items()
-        if stats.forced_peak >= NEAR_LIMIT and not stats.scaled and site in failing.sites and failing.sites[site].half
+        if stats.forced_peak >= NEAR_LIMIT and not site.scaled and site in failing.sites and failing.sites[site].half
     }
 
 
@@ -90,7 +90,7 @@ def gradient_peaks(failing: Trace, reference: Trace, scale: float) -> dict[str, 
     peaks: dict[str, float] = {}
     for site, stats in reference.sites.items():
         half = failing.sites[site].half if site in failing.sites else site.module in in_half
-        if stats.scaled and half:
+        if site.scaled and half:
             peaks[site.module] = max(peaks.get(site.module, 0.0), stats.peak / scale)
     return peaks
 

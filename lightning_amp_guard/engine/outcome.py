@@ -71,7 +71,7 @@ def lost_gradients(got: Outcome, wanted: Outcome, negligible: float) -> set[str]
         for ours, theirs in zip(got.results, wanted.results, strict=False)
         for name, gradient in theirs.items()
         if gradient.ndim > 1 and name in ours and negligible < math.inf
-        if (size := _norm(gradient)) > max(negligible * math.sqrt(gradient.numel()), _norm(ours[name]) / _LOST)
+        if _norm(gradient) > max(negligible * math.sqrt(gradient.numel()), _norm(ours[name]) / _LOST)
     }
 
 

@@ -29,23 +29,24 @@ class Regions:
     """
 
     def __init__(self, model: nn.Module, plan: Mapping[str, torch.dtype]) -> None:
-        self._replaced: list[tuple[nn.Module, str, Any]] = []
-        self._widened: list[tuple[Tensor, torch.dtype]] = []
         modules = dict(named_modules(model, shared=True))
         for path in plan:
             if path not in modules:
                 raise ValueError(
                     f"The plan names {path!r}, which {type(model).__name__} does not have. {near_names(path, modules)}"
                 )
+        self._methods: list[tuple[nn.Module, str, Any, Any]] = []
+        self._widened: list[tuple[Tensor, torch.dtype]] = []
         done = set()
         # A module that is registered under several paths follows the one that the plan names.
         for path in [*plan, *modules]:
             module, dtype = modules[path], dtype_at(plan, path)
             if dtype is not None and id(module) not in done:
                 done.add(id(module))
-                self._attach(module, dtype, named=path in plan)
+                self._cover(module, dtype, named=path in plan)
+        self.attach()
 
-    def _attach(self, module: nn.Module, dtype: torch.dtype, named: bool) -> None:
+    def _cover(self, module: nn.Module, dtype: torch.dtype, named: bool) -> None:
         if dtype == torch.float32:
             for tensor in own_tensors(module):
                 if tensor.dtype in HALF:
@@ -55,25 +56,26 @@ class Regions:
             method = getattr(module, name)
             region = functools.partial(_call_in, dtype, method)
             vars(region).update(__wrapped__=method, __name__=name)
-            self._replaced.append((module, name, vars(module).get(name)))
+            self._methods.append((module, name, region, vars(module).get(name)))
+
+    def attach(self) -> None:
+        """Put the same regions back after `detach()`. New ones would make `torch.compile` compile again."""
+        for module, name, region, _ in self._methods:
             vars(module)[name] = region
 
-    def keep_weights(self) -> None:
-        """Let the half weights of fp32 modules stay widened when the plan is removed."""
-        self._widened.clear()
+    def detach(self) -> None:
+        """Take the regions off, and leave the half weights of fp32 modules widened."""
+        for module, name, region, previous in self._methods:
+            if vars(module).get(name) is region:
+                del vars(module)[name]
+                if previous is not None:
+                    vars(module)[name] = previous
 
     def remove(self) -> None:
         """Leave the model as it was before the plan."""
-        while self._replaced:
-            module, name, previous = self._replaced.pop()
-            if previous is None:
-                vars(module).pop(name, None)
-            else:
-                vars(module)[name] = previous
+        self.detach()
         while self._widened:
-            tensor, dtype = self._widened.pop()
-            if not tensor.requires_grad:
-                set_dtype(tensor, dtype)
+            set_dtype(*self._widened.pop())
 
     def __enter__(self) -> Regions:
         return self

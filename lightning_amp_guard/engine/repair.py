@@ -35,9 +35,9 @@ class Repairer:
         self._layout = Layout.of(replayer.model, self._fp32.flops, terms.plan, [*terms.forbidden, *half_only])
         self._peaks = gradient_peaks(failing, self._fp32, reference.outcome.scale)
         self._repairs: dict[Modules, Repair] = {}
-        self._lines: set[str | None] = set()
+        self._lines: dict[str | None, str] = {}
         self.origin = origin or precision_origin(failing, self._fp32)
-        overflows_in_backward = self.origin is not None and self.origin.scaled and self.origin.kind == "overflow"
+        overflows_in_backward = self.origin is not None and self.origin.site.scaled and self.origin.kind == "overflow"
         self._lowest = min(SEARCH_FLOOR, terms.scale) if overflows_in_backward else terms.min_scale
 
     def lower_scale(self) -> float | None:
@@ -59,7 +59,7 @@ class Repairer:
     def _raise_scale(self) -> Repair | None:
         """Gradients that underflow may need only a higher scale, and fp32 for the few modules that hold it down."""
         origin = self.origin
-        if origin is None or origin.kind != "underflow" or not origin.scaled or not origin.magnitude:
+        if origin is None or origin.kind != "underflow" or not origin.site.scaled or not origin.magnitude:
             return None
         scale = 2.0 ** min(round(math.log2(self._terms.scale / origin.magnitude)), 64)
         wide = self._overflowing_at(scale)
@@ -75,7 +75,7 @@ class Repairer:
     def _promote(self, required: Modules) -> Repair | None:
         required = self._layout.promotable(required | self._near_limit(self._failing))
         required |= self._overflowing_at(self._lowest)
-        wide = search(self._layout, self._leads(self.origin, self._failing), required, self._probe)
+        wide = search(self._layout, self._failure(self.origin, self._failing), required, self._probe)
         return None if wide is None else self._repairs[wide]
 
     def _near_limit(self, trace: Trace) -> Modules:
@@ -86,13 +86,14 @@ class Repairer:
         plan = self._layout.plan(wide)
         repair, outcome = self._try(plan, scale)
         origin = None if repair else precision_origin(outcome.trace, self._fp32)
-        if origin and origin.scaled and origin.kind == "overflow" and scale > self._lowest:
+        if origin and origin.site.scaled and origin.kind == "overflow" and scale > self._lowest:
             # The forecast missed a gradient that only exists in 16 bits.
             repair, outcome = self._try(plan, max(scale / 256, self._lowest))
             origin = None if repair else precision_origin(outcome.trace, self._fp32)
         if repair:
             self._repairs[wide] = repair
-        return Trial(repair is not None, self._leads(origin, outcome.trace))
+            return Trial(agrees=True)
+        return self._failure(origin, outcome.trace)
 
     def _try(self, plan: Plan, scale: float) -> tuple[Repair | None, Outcome]:
         outcome = self._replayer.run(plan, scale, trace=True)
@@ -101,18 +102,23 @@ class Repairer:
         error = result_error(outcome, self._reference.outcome)
         return Repair(plan=plan, scale=scale, error=error, half_flop_share=outcome.trace.half_flop_share), outcome
 
-    def _leads(self, origin: Event | None, trace: Trace) -> list[Modules]:
+    def _failure(self, origin: Event | None, trace: Trace) -> Trial:
         if origin is None:
-            return []
+            return Trial(agrees=False)
         module = origin.site.module
         own = frozenset({module}) | self._near_limit(trace)
         # A line that fails in a second module will fail in the rest. Overflow needs no guess: the ranges show it.
-        if origin.site.source in self._lines and (origin.kind != "overflow" or origin.masklike):
+        if self._lines.setdefault(origin.site.source, module) != module and (
+            origin.kind != "overflow" or origin.masklike
+        ):
             own |= twins(origin, self._fp32)
-        self._lines.add(origin.site.source)
         feeders = frozenset(origin.feeders) - {module}
         # An op that autocast leaves alone runs in fp32 as soon as its inputs come in fp32.
         follows_inputs = origin.site not in trace.matmuls and origin.consumer is None
         cheaper = self._layout.cost(feeders) < self._layout.cost([module]) - _WORTH_A_REPLAY
         first = [feeders, own] if follows_inputs and cheaper else [own, feeders]
-        return [*first, frozenset({parent_of(module)}), self._layout.below(module) if module else frozenset()]
+        if origin.site.phase == "backward" and not origin.site.scaled:
+            # The step's own torch.autograd.grad runs under autocast, which undoes a promotion in backward.
+            first.insert(1, frozenset({""}))
+        around = [frozenset({parent_of(module)}), self._layout.below(module) if module else frozenset()]
+        return Trial(agrees=False, culprit=module, leads=[*first, *around])

@@ -9,8 +9,9 @@ from lightning_amp_guard.engine.layout import Layout
 
 Modules = frozenset[str]
 
-_MOST_LEADS = 10
-_MOST_PROBES = 48
+_MOST_LEADS = 12
+_PROBES_TO_TRIM = 4
+_PROBES_TO_BISECT = 48
 _NEGLIGIBLE = 0.02
 
 
@@ -19,53 +20,62 @@ class Trial:
     """What came of one replay."""
 
     agrees: bool
+    culprit: str | None = None
+    """If it failed, the module where the fault arose."""
     leads: Sequence[Modules] = ()
-    """If it failed, modules that might help, the likeliest group first."""
+    """Modules that might help, the likeliest group first."""
 
 
-def search(
-    layout: Layout, leads: Sequence[Modules], required: Modules, probe: Callable[[Modules], Trial]
-) -> Modules | None:
+def search(layout: Layout, failure: Trial, required: Modules, probe: Callable[[Modules], Trial]) -> Modules | None:
     """Follow the leads of each failed replay, and where they run out, bisect down from all-fp32.
 
     `required` goes along in any case. Returns None if nothing that may be promoted helps.
     """
-    trials: dict[Modules, Trial] = {}
+    trials: dict[Modules, Trial] = {frozenset(): failure}
 
     def agrees(wide: Modules) -> bool:
         if wide not in trials:
-            trials[wide] = probe(wide) if len(trials) < _MOST_PROBES else Trial(agrees=False)
+            trials[wide] = probe(wide)
         return trials[wide].agrees
 
-    wide: Modules = frozenset()
+    wide, needed = required, set(required)
     for _ in range(_MOST_LEADS):
-        lead = next((group for group in map(layout.promotable, leads) if not group <= wide), None)
-        if lead is None and required <= wide:
+        options = (wide | layout.promotable(lead) for lead in [*failure.leads, frozenset()])
+        attempt = next((option for option in options if option not in trials), None)
+        if attempt is None:
             break
-        wide |= required | (lead or frozenset())
-        if agrees(wide):
-            followed_one = len(trials) == 1
-            return wide if followed_one else _shrink(layout, wide, wide - required, agrees, thorough=False)
-        leads = trials[wide].leads
+        solved = agrees(attempt)
+        moved_on = solved or trials[attempt].culprit != failure.culprit
+        if moved_on and failure.culprit in attempt - wide:
+            needed.add(failure.culprit)
+        if solved:
+            if len(trials) == 2:
+                return attempt
+            return _shrink(layout, attempt, attempt - needed, agrees, _PROBES_TO_TRIM, _NEGLIGIBLE)
+        if moved_on or failure.culprit in attempt:
+            wide, failure = attempt, trials[attempt]
     everything = layout.below("")
     if not everything or not agrees(everything):
         return None
-    return _shrink(layout, everything, everything - required, agrees, thorough=True)
+    return _shrink(layout, everything, everything - required, agrees, _PROBES_TO_BISECT, 0.0)
 
 
 def _shrink(
-    layout: Layout, wide: Modules, optional: Modules, agrees: Callable[[Modules], bool], thorough: bool
+    layout: Layout, wide: Modules, optional: Modules, agrees: Callable[[Modules], bool], probes: int, least: float
 ) -> Modules:
-    """Drop as much of `optional` as possible, the costliest first, in about 2k log n probes for k needed modules."""
-    # Each entry is a group, and whether dropping all of it is already known to fail.
-    pending = [(sorted(optional, key=lambda path: (-layout.flops.get(path, 0), path)), True)]
-    while pending:
-        group, needed = pending.pop()
-        if not group or (not thorough and layout.cost(group) < _NEGLIGIBLE):
+    """Drop as much of `optional` as `probes` allow, the costliest first. k needed modules take about 2k log n.
+
+    A group that costs less than `least` is not worth a probe.
+    """
+    pending = [sorted(optional, key=lambda path: (-layout.flops.get(path, 0), path))]
+    while pending and probes:
+        group = pending.pop()
+        if not group or layout.cost(group) < least:
             continue
-        if not needed and wide != frozenset(group) and agrees(wide.difference(group)):
+        probes -= 1
+        if agrees(wide.difference(group)):
             wide = wide.difference(group)
         elif len(group) > 1:
             middle = len(group) // 2
-            pending += [(group[middle:], False), (group[:middle], False)]
+            pending += [group[middle:], group[:middle]]
     return wide

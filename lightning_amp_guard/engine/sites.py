@@ -26,6 +26,8 @@ class Site(NamedTuple):
     source: str | None
     op: str | None
     phase: Phase
+    scaled: bool = False
+    """It ran in a backward pass of the scaled loss, and not in a `torch.autograd.grad` within the step."""
 
 
 class Locator:

@@ -116,18 +116,28 @@ class Interlude:
         self._writes = [(tensor, tensor.detach().clone()) for tensor, old in self._versions if version(tensor) != old]
         self._before, self._versions = [], []
 
-    def repeat(self) -> None:
-        for container, old, new in self._edits:
+    @contextlib.contextmanager
+    def after(self) -> Iterator[None]:
+        """Run the first step again in this block, and the interlude is repeated at its end.
+
+        A tensor or float that both of them update keeps the step's value: the other may stem from the failed run.
+        """
+        versions = [version(tensor) for tensor, _ in self._writes]
+        entries = [container.copy() for container, _, _ in self._edits]
+        yield
+        for (tensor, value), before in zip(self._writes, versions, strict=True):
+            if version(tensor) == before:
+                _restore_tensor(tensor, value)
+        for (container, old, new), earlier in zip(self._edits, entries, strict=True):
             if isinstance(container, dict):
                 for key in old.keys() | new.keys():
-                    if old.get(key, _ABSENT) is not new.get(key, _ABSENT):
+                    shared = isinstance(new.get(key), (Tensor, float)) and container.get(key) is not earlier.get(key)
+                    if old.get(key, _ABSENT) is not new.get(key, _ABSENT) and not shared:
                         _assign(container, key, new.get(key, _ABSENT))
             elif isinstance(container, list) and _same(new[: _length(old)], old):
                 container.extend(new[_length(old) :])
             else:
                 _restore_container(container, new)
-        for tensor, value in self._writes:
-            _restore_tensor(tensor, value)
 
 
 def _copy_containers(containers: list[Any], full: bool) -> list[tuple[Any, Any]]:

@@ -173,7 +173,8 @@ class ModelState:
     def _is_state(self, value: Any) -> bool:
         if isinstance(value, (Tensor, list, dict, deque, set, SimpleNamespace, *GENERATORS)):
             return True
-        return _is_users_class(type(value), self._package) and hasattr(value, "__dict__")
+        cls: type = type(value)
+        return _is_users_class(cls, self._package) and hasattr(value, "__dict__")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -38,8 +38,6 @@ class Event:
     masklike: bool = False
     """All that it lost was large negative numbers, to -inf."""
     met_zero: bool = False
-    scaled: bool = False
-    """It happened in a backward pass of the scaled loss."""
     consumer: str | None = None
     """For a cast that autocast made, the op that it was made for."""
 
@@ -55,7 +53,6 @@ class SiteStats:
     forced_peak: float = 0.0
     """The largest value that autocast would put in 16 bits here, even if all the inputs came in fp32."""
     half: bool = False
-    scaled: bool = False
     feeders: tuple[str, ...] = ()
     sample: Tensor | None = None
 

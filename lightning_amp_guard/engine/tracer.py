@@ -34,6 +34,7 @@ class _Facts(NamedTuple):
     bad: frozenset[str] = frozenset()
     events: tuple[Event, ...] = ()
     feeder: str | None = None
+    half: bool = False
 
     @property
     def peak(self) -> float:
@@ -127,7 +128,7 @@ class Tracer(TorchDispatchMode):
             forward, feeder = self._nodes.get(node._sequence_nr(), (fallback, None))
             # A gradient that is cast down belongs to the module whose output was in 16 bits.
             owner = feeder if name == "_to_copy" and feeder is not None else forward.module
-            site = Site(owner, source or forward.source, name, "backward")
+            site = Site(owner, source or forward.source, name, "backward", self.scaled)
         # Autograd numbers an op's node just before the op reaches this mode.
         newest = torch.autograd._get_sequence_nr() - 1
         if newest not in self._nodes:
@@ -160,7 +161,7 @@ class Tracer(TorchDispatchMode):
         outputs = [tensor for tensor in tensors_in(written) if is_measurable(tensor)]
         if not outputs:
             return
-        stats = self.trace.sites.setdefault(site, SiteStats(self._order, feeders=_feeders(facts), scaled=self.scaled))
+        stats = self.trace.sites.setdefault(site, SiteStats(self._order, feeders=_feeders(facts)))
         input_peak = max((fact.peak for fact in facts), default=0.0)
         stats.input_peak = max(stats.input_peak, input_peak)
         for tensor in outputs:
@@ -172,7 +173,7 @@ class Tracer(TorchDispatchMode):
             elif half and result.peak < _TINY and facts and all(fact.peak for fact in facts):
                 self._check_underflow(op, args, kwargs, site, facts, result)
             feeder = site.module if half else next(iter(_feeders(facts)), None)
-            self._store(tensor, result._replace(events=events, feeder=feeder))
+            self._store(tensor, result._replace(events=events, feeder=feeder, half=half))
             stats.half |= half
             stats.peak = max(stats.peak, result.peak)
             if flops:
@@ -197,7 +198,9 @@ class Tracer(TorchDispatchMode):
         rest = None if _fills(tensor) else self._facts.get(storage)
         if rest is not None:
             low, high = min(rest.low, facts.low), max(rest.high, facts.high)
-            facts = _Facts(low, high, rest.bad | facts.bad, _merge([rest.events, facts.events]), facts.feeder)
+            facts = facts._replace(
+                low=low, high=high, bad=rest.bad | facts.bad, events=_merge([rest.events, facts.events])
+            )
         self._facts[storage] = facts
 
     def _explain(
@@ -239,7 +242,7 @@ class Tracer(TorchDispatchMode):
 
     def _event(self, kind: Kind, site: Site, facts: list[_Facts]) -> Event:
         peak = max((fact.peak for fact in facts), default=None)
-        event = Event(kind, site, self._order, input_magnitude=peak, feeders=_feeders(facts), scaled=self.scaled)
+        event = Event(kind, site, self._order, input_magnitude=peak, feeders=_feeders(facts))
         self.trace.events.append(event)
         return event
 
@@ -271,7 +274,8 @@ def _fills(tensor: Tensor) -> bool:
 
 
 def _feeders(facts: list[_Facts]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(fact.feeder for fact in facts if fact.feeder is not None))
+    nearest = [fact for fact in facts if fact.half] or facts
+    return tuple(dict.fromkeys(fact.feeder for fact in nearest if fact.feeder is not None))
 
 
 def _merge(groups: Iterable[Iterable[Event]]) -> tuple[Event, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,15 +27,17 @@ class _Call:
 class Window:
     """A snapshot, and the arguments of every call to the user's step since.
 
-    `keep` holds the ids of tensors that going back leaves as they are, such as weights that an optimizer has moved.
+    `moving` are the weights that an optimizer may update inside the window. Going back keeps their values, and
+    restores only which of them are trainable, since such steps toggle that.
     """
 
     def __init__(
-        self, state: ModelState, device: torch.device, *, full: bool = False, keep: Collection[int] = ()
+        self, state: ModelState, device: torch.device, *, full: bool = False, moving: Sequence[Tensor] = ()
     ) -> None:
         self.state = state
         self.device = device
-        self.keep = keep
+        self.keep = set(map(id, moving))
+        self._trainable = [(weight, weight.requires_grad) for weight in moving]
         self.start = Snapshot(state, device, full=full)
         self._calls: list[_Call] = []
         self._interlude: Interlude | None = None
@@ -76,14 +78,16 @@ class Window:
     def rewind(self) -> Iterator[tuple[Any, ...]]:
         """Go back to the start, then yield fresh arguments for each call, with the state as that call found it."""
         self.start.restore(self.keep)
+        for weight, trainable in self._trainable:
+            weight.requires_grad = trainable
         return self._each_call()
 
     def _each_call(self) -> Iterator[tuple[Any, ...]]:
-        for call in self._calls:
-            if call.interlude is not None:
-                call.interlude.repeat()
+        interludes = [call.interlude for call in self._calls[1:]]
+        for call, interlude in zip(self._calls, [*interludes, None], strict=True):
             call.rng.restore()
-            yield _copy(call.arguments)
+            with interlude.after() if interlude else contextlib.nullcontext():
+                yield _copy(call.arguments)
 
 
 def _copy(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -49,13 +49,13 @@ def _what_happened(origin: Event, finding: Finding) -> str:
     if origin.kind == "overflow" and size:
         verb = "has reached" if origin.magnitude and origin.magnitude < FP16_MAX else "reaches"
         sign = "-" if origin.masklike else ""
-        return f"{where} {verb} {sign}{size}{' with the loss scale' * origin.scaled} in fp32; fp16 ends at 65504"
+        return f"{where} {verb} {sign}{size} in fp32; fp16 ends at 65504"
     if origin.kind == "singular" and finding.fp32_symptom is None:
         return f"{where} meets a value that fp16 rounded " + ("to zero" if origin.met_zero else "out of its domain")
     return {
         "overflow": f"{where} overflows",
         "singular": f"{where} turns finite values into NaN or inf" + ", and one of them is zero" * origin.met_zero,
-        "underflow": f"{where} gives at most {size}{' with the loss scale' * origin.scaled}; fp16 ends at 6e-8",
+        "underflow": f"{where} gives at most {size}{' with the loss scale' * origin.site.scaled}; fp16 ends at 6e-8",
         "data": f"{where} is the first to read them",
         "weight": f"{where} reads weights that are already NaN or inf; resume from an earlier checkpoint",
         "spread": f"{where} turns inf into NaN",

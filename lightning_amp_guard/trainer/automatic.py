@@ -16,6 +16,7 @@ from lightning_amp_guard.engine.finding import Finding
 from lightning_amp_guard.engine.patches import patched
 from lightning_amp_guard.engine.watch import Reading
 from lightning_amp_guard.trainer import private
+from lightning_amp_guard.trainer.distributed.rescue import see_through
 from lightning_amp_guard.trainer.session import MOST_REPAIRS, Session
 from lightning_amp_guard.trainer.training import TrainingGuard
 
@@ -64,17 +65,30 @@ class AutomaticGuard(TrainingGuard):
             self._window = session.record(self._window, arguments)
         self._closures.append(closure)
         try:
-            closure.loss = closure.inner()
+            closure.inner, closure.loss = self._run(closure, closure.inner, -1)
         except Exception as error:
             self._repair(self._diagnose_error(error, repair=True))
             self._redo_until_it_runs()
         if self._window is not None and private.is_accumulating(trainer):
             self._window.pause()
 
+    def _run(self, closure: _Closure, inner: Any, part: int) -> tuple[Any, Tensor | None]:
+        """Run Lightning's closure of one batch. Returns the closure that holds the result, and the loss."""
+
+        def rerun(arguments: tuple[Any, ...]) -> tuple[Any, Tensor | None]:
+            again = closure.make(arguments)
+            return again, again()
+
+        def stand_in() -> tuple[Any, Tensor | None]:
+            return inner, private.give_nan_result(self.session.trainer, inner)
+
+        return see_through(self.session, self._window, part, lambda: (inner, inner()), rerun, stand_in)
+
     def _redo_until_it_runs(self) -> None:
         for attempts_left in reversed(range(MOST_REPAIRS)):
             try:
-                return self._redo()
+                self._redo()
+                return
             except Exception as error:
                 self._repair(self._diagnose_error(error, repair=attempts_left > 0))
 
@@ -91,7 +105,7 @@ class AutomaticGuard(TrainingGuard):
                 private.begin_batch(session.model, arguments[0], "optimizer_step")
                 inner = closure.make(arguments)
                 with session.ranks.syncing(part == last and not private.is_accumulating(trainer)):
-                    closure.loss = inner()
+                    inner, closure.loss = self._run(closure, inner, part)
                 if closure is self._closures[-1]:
                     closure.inner = inner
 
@@ -105,7 +119,8 @@ class AutomaticGuard(TrainingGuard):
         self._learn()
         reading = self._read(optimizer)
         scale = scaling.value
-        apply, stalled = True, False
+        apply = True
+        stalled: bool | None = False
         if reading.symptom is None:
             session.ledger.trend.add(reading.loss)
         else:

@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard.callbacks.base import Update
-from lightning_amp_guard.callbacks.steps import ManualStep, loop_state, weights_of
+from lightning_amp_guard.callbacks.steps import ManualStep, around_backward, loop_state, weights_of
 from lightning_amp_guard.engine.finding import Finding
 from lightning_amp_guard.engine.patches import patched
-from lightning_amp_guard.engine.regions import has_regions
 from lightning_amp_guard.engine.scale import LossScale
 from lightning_amp_guard.engine.watch import Reading, Symptom
 from lightning_amp_guard.incident import counted
 from lightning_amp_guard.trainer import private
+from lightning_amp_guard.trainer.distributed.rescue import see_through
 from lightning_amp_guard.trainer.session import MOST_REPAIRS, Session
 from lightning_amp_guard.trainer.training import TrainingGuard
 
@@ -44,45 +44,47 @@ class ManualGuard(TrainingGuard):
     """
 
     def __init__(self, session: Session) -> None:
-        super().__init__(session, ManualStep(session.model, self.around_backward))
+        super().__init__(session, ManualStep(session.model))
         self.updating = False
         """Whether the hooks before an update are running, which see unscaled gradients."""
         self._parts: dict[int, _Part] = {}
+        self._batches = 0
         self._calls = 0
         self._holding = False
         self._lenient = False
         self._inside = False
-        self._trainable: list[tuple[torch.Tensor, bool]] = []
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         strategy = self.session.trainer.strategy
         stack.enter_context(patched(strategy, training_step=functools.partial(self._guard, strategy.training_step)))
 
     def around_backward(self) -> contextlib.AbstractContextManager[Any]:
-        """Stock Lightning runs backward under autocast, which would undo a promotion. With none, we do the same."""
-        if has_regions(self.session.model):
-            return torch.autocast(self.session.device.type, enabled=False)
-        return contextlib.nullcontext()
+        return around_backward(self.session.device, promoted=bool(self.session.plan))
 
     def _guard(self, step: Callable[..., Any], *arguments: Any) -> Any:
         session = self.session
         session.enter("train", "training_step")
-        if self._window is None or len(self._window) >= _LONGEST_WINDOW:
-            weights = [weight for optimizer in session.trainer.optimizers for weight in weights_of(optimizer)]
-            self._trainable = [(weight, weight.requires_grad) for weight in weights]
-            self._open_window(arguments, keep=set(map(id, weights)))
-        else:
+        # Ranks must open their windows together, even if one of them has failed to record its own.
+        if not self._batches % _LONGEST_WINDOW or (self._window is None and not session.ranks.several):
+            self._batches = 0
+            self._open_window(arguments, moving=self._weights())
+        elif self._window is not None:
             self._window = session.record(self._window, arguments)
+        self._batches += 1
         self._parts = {}
         output = self._settle(step, lambda: self._run(step, arguments))
         if self._parts:
             self._learn()
-            self._window = None
+            self._window, self._batches = None, 0
         elif self._window is not None:
             self._window.pause()
         return output
 
-    def _run(self, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    def _run(self, step: Callable[..., Any], arguments: tuple[Any, ...], call: int = -1) -> Any:
+        run = functools.partial(self._run_once, step)
+        return see_through(self.session, self._window, call, lambda: run(arguments), run)
+
+    def _run_once(self, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         self._calls, self._holding = 0, False
         with contextlib.ExitStack() as stack:
             stack.enter_context(patched(self, _inside=True))
@@ -106,15 +108,17 @@ class ManualGuard(TrainingGuard):
         closure()
         reading = self._read(optimizer)
         call, self._calls = self._calls, self._calls + 1
-        if self._inside and call in self._parts and self._parts[call].update.applied:
+        done = call in self._parts and (self._parts[call].update.applied or session.ranks.progress.repeating)
+        if self._inside and done:
             return None
         with patched(self, updating=True):
             private.before_update(session.trainer.precision_plugin, session.model, optimizer)
         policy = scaling.policy
         # Gradients alone may overflow in a healthy run, and there the other optimizers must step as in stock.
-        self._holding |= reading.symptom in ("loss", "buffer") and self._inside and not self._lenient
+        if reading.symptom is not None and self._inside and not self._lenient:
+            self._holding |= session.ranks.any(reading.symptom != "gradient" or session.ranks.raised is not None)
         apply = reading.gradients_finite and not self._holding
-        others = [w for other in session.trainer.optimizers if other is not optimizer for w in weights_of(other)]
+        others = self._weights(but=optimizer)
         result = None
         if apply:
             with self.around_backward():
@@ -138,7 +142,6 @@ class ManualGuard(TrainingGuard):
             try:
                 output = run()
             except Exception as error:
-                self._untoggle()
                 self._repair(self._diagnose_error(error, repair=attempts_left > 0), caveats=self._caveats())
                 run = redo
                 continue
@@ -160,7 +163,6 @@ class ManualGuard(TrainingGuard):
     def _examine(self, failed: list[_Part], *, repair: bool) -> Finding:
         """Diagnose at the loss scale that the failure met. Its back-offs stand only if they are what was needed."""
         scaling, first = self.session.scaling, failed[0]
-        weights = [weight for weight, _ in self._trainable]
         symptoms = [part.reading.symptom for part in failed]
         symptom: Symptom = next((s for s in symptoms if s in ("loss", "buffer") and s), "gradient")
         after = scaling.policy
@@ -169,7 +171,7 @@ class ManualGuard(TrainingGuard):
         if finding.cause is None:
             scaling.adopt(replace(after, helps_down_to=finding.helps_down_to))
         else:
-            scaling.adopt(first.policy, weights)
+            scaling.adopt(first.policy, self._weights())
             for part in failed:
                 part.update = replace(part.update, scale_before=scaling.value, scale_after=scaling.value)
         return finding
@@ -178,7 +180,8 @@ class ManualGuard(TrainingGuard):
         """Apply the updates that the fault does not touch, so that one optimizer's trouble starves no other."""
         window = self._window
         innocent = any(part.reading.gradients_finite for part in failed) or self.spreading
-        if window is not None and innocent and finding.cause != "divergence" and self.session.replayable:
+        recorded = not self.session.ranks.any(window is None)
+        if window is not None and recorded and innocent and finding.cause != "divergence" and self.session.replayable:
             with window.moving_on(), patched(self, _lenient=True, spreading=False):
                 output = redo()
         updates = [part.update for part in self._parts.values()]
@@ -206,17 +209,15 @@ class ManualGuard(TrainingGuard):
 
     def _redo(self, step: Callable[..., Any]) -> Any:
         assert self._window is not None
-        self._untoggle()
         self.session.model.zero_grad()
         self._losses = []
-        for arguments in self._window.rewind():
+        for call, arguments in enumerate(self._window.rewind()):
             private.begin_batch(self.session.model, arguments[0], "training_step")
-            output = self._run(step, arguments)
+            output = self._run(step, arguments, call)
         return output
 
-    def _untoggle(self) -> None:
-        for weight, trainable in self._trainable:
-            weight.requires_grad = trainable
+    def _weights(self, but: Optimizer | None = None) -> list[Tensor]:
+        return [weight for other in self.session.trainer.optimizers if other is not but for weight in weights_of(other)]
 
     def _caveats(self) -> tuple[str, ...]:
         applied = sum(part.update.applied for part in self._parts.values())

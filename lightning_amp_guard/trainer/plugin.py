@@ -22,6 +22,7 @@ from lightning_amp_guard.incident import Incident
 from lightning_amp_guard.plan import CHECKPOINT_KEY, FORMAT_VERSION, Plan, check_version, dtype_at, merge
 from lightning_amp_guard.trainer import checkpoints, private
 from lightning_amp_guard.trainer.automatic import AutomaticGuard
+from lightning_amp_guard.trainer.distributed.evaluation import SharedEvaluationGuard
 from lightning_amp_guard.trainer.evaluation import EvaluationGuard
 from lightning_amp_guard.trainer.ledger import Ledger
 from lightning_amp_guard.trainer.manual import ManualGuard
@@ -32,10 +33,13 @@ from lightning_amp_guard.trainer.training import TrainingGuard
 
 # Each of Lightning's namespaces needs a concrete class on its own MixedPrecision: one class on both would silently
 # skip gradient clipping.
-_Base = MixedPrecision if TYPE_CHECKING else object
+if TYPE_CHECKING:
+    _Base = MixedPrecision
+else:
+    _Base = object
 
 
-class GuardedMixin(Guard, _Base):  # type: ignore[misc, valid-type]
+class GuardedMixin(Guard, _Base):
     def __init__(
         self,
         *,
@@ -120,7 +124,7 @@ class GuardedMixin(Guard, _Base):  # type: ignore[misc, valid-type]
         if self._training is not None:
             self._training.forewarn(peaks)
 
-    def convert_module(self, module: nn.Module) -> nn.Module:
+    def convert_module(self, module: Any) -> nn.Module:
         options, ledger = self._options, self._ledger
         self._pinned = resolve_pins(module, options.pins)
         self._forbidden = tuple(p for s in options.never_promote for p in select(module, s, "never_promote"))
@@ -140,7 +144,7 @@ class GuardedMixin(Guard, _Base):  # type: ignore[misc, valid-type]
 
     def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> Any:
         self._release()
-        module = next(module for module in model.modules() if hasattr(type(module), "training_step"))
+        module: Any = next(module for module in model.modules() if hasattr(type(module), "training_step"))
         device = module.trainer.strategy.root_device
         self.device = device.type
         self._scaling.place(device)
@@ -152,7 +156,8 @@ class GuardedMixin(Guard, _Base):  # type: ignore[misc, valid-type]
                 log.warning("amp-guard: no GPU in use, so fp16 computes as it would on CUDA (emulate_cuda=True)")
         self._session = session = Session(module, self._options, self._ledger, self._scaling, self._forbidden)
         stack.callback(session.detach)
-        EvaluationGuard(session).attach(stack)
+        session.ranks.attach(stack)
+        (SharedEvaluationGuard if session.ranks.several else EvaluationGuard)(session).attach(stack)
         if module.trainer.state.fn == "fit":
             self._training = AutomaticGuard(session) if module.automatic_optimization else ManualGuard(session)
             self._training.widened_at_start(self._widened)

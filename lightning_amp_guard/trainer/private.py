@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -23,7 +24,10 @@ NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 
 _ACCELERATOR_CONNECTOR = "trainer.connectors.accelerator_connector:_AcceleratorConnector"
 _CALLBACK_CONNECTOR = "trainer.connectors.callback_connector:_CallbackConnector"
+_LAUNCHER = "strategies.launchers.multiprocessing:_MultiProcessingLauncher"
 _NEEDED = (
+    f"{_LAUNCHER}._recover_results_in_main_process",
+    "loops.evaluation_loop:_EvaluationLoop.on_run_end",
     f"{_ACCELERATOR_CONNECTOR}._lazy_init_strategy",
     f"{_CALLBACK_CONNECTOR}._attach_model_callbacks",
     "loops.optimization.automatic:_AutomaticOptimization._make_closure",
@@ -104,6 +108,60 @@ def wrap_connectors(
         callbacks._attach_model_callbacks = _attach_model_callbacks
 
 
+def wrap_launcher(namespace: str, pack: Callable[[Trainer], Any], unpack: Callable[[Trainer, Any], None]) -> None:
+    """Have what `pack` returns in a spawned rank 0, unless None, go to `unpack` in the parent ahead of the weights."""
+    launcher = find(namespace, _LAUNCHER)
+    if not hasattr(launcher, "_recover_results_in_main_process"):
+        return
+    collect, recover = launcher.get_extra_results, launcher._recover_results_in_main_process
+
+    def get_extra_results(self: Any, trainer: Trainer) -> dict[str, Any]:
+        packed = pack(trainer)
+        return collect(self, trainer) | ({} if packed is None else {"amp_guard": packed})
+
+    def _recover_results_in_main_process(self: Any, worker_output: Any, trainer: Trainer) -> None:
+        if "amp_guard" in worker_output.extra:
+            unpack(trainer, worker_output.extra["amp_guard"])
+        recover(self, worker_output, trainer)
+
+    launcher.get_extra_results = get_extra_results
+    launcher._recover_results_in_main_process = _recover_results_in_main_process
+
+
+@contextlib.contextmanager
+def before_evaluation_ends(trainer: Trainer, hook: Callable[[], None]) -> Iterator[None]:
+    """Call `hook` after the last batch of every validation, test and prediction loop, ahead of the epoch's hooks."""
+
+    def on_run_end(original: Callable[[], Any]) -> Any:
+        hook()
+        return original()
+
+    loops = trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop
+    with contextlib.ExitStack() as stack:
+        for loop in loops:
+            stack.enter_context(patched(loop, on_run_end=functools.partial(on_run_end, loop.on_run_end)))
+        yield
+
+
+def has_one_loader(trainer: Trainer) -> bool:
+    """Whether the evaluation loop that is running has a single data loader."""
+    loop = trainer.predict_loop if trainer.predicting else trainer._evaluation_loop
+    return loop.num_dataloaders == 1
+
+
+def give_nan_result(trainer: Trainer, closure: Any) -> Tensor:
+    """Let a closure that raised hand Lightning a NaN loss."""
+    loss = torch.full((), torch.nan, device=trainer.strategy.root_device)
+    closure._result = trainer.fit_loop.epoch_loop.automatic_optimization.output_result_cls(loss)
+    return loss
+
+
+def restart_static_graph(trainer: Trainer) -> None:
+    """Under manual optimization, Lightning itself ends the first step of a static graph. Have it do so again."""
+    if hasattr(trainer.strategy, "_pl_static_graph_delay_done"):
+        trainer.strategy._pl_static_graph_delay_done = False
+
+
 @contextlib.contextmanager
 def intercept_closures(trainer: Trainer, wrap: Callable[[Callable[..., Any], tuple[Any, ...]], Any]) -> Iterator[None]:
     """Under automatic optimization, run `wrap(make, arguments)` in place of each batch's closure.
@@ -153,7 +211,7 @@ def is_tuning(trainer: Trainer) -> bool:
 def logged_values(trainer: Trainer) -> list[dict[Any, Any]]:
     """The dicts that `self.log` writes to: that of all entries, then each entry's own."""
     results = None if trainer.predicting else trainer._results
-    return [] if results is None else [results, *map(vars, results.values())]
+    return [] if results is None else [results, *(entry.__dict__ for entry in results.values())]
 
 
 def first_logged(trainer: Trainer, start: Snapshot) -> list[Tensor]:
@@ -164,7 +222,7 @@ def first_logged(trainer: Trainer, start: Snapshot) -> list[Tensor]:
 
 def drop_bad_logs(trainer: Trainer, start: Snapshot) -> None:
     """Take back what was logged since `start` under the keys that are no longer finite."""
-    results = trainer._results or {}
+    results: dict[str, Any] = trainer._results or {}
     for key, entry in list(results.items()):
         if entry.is_tensor and not all_finite(entry.value):
             if start.holds(vars(entry)):

@@ -12,6 +12,7 @@ from lightning_amp_guard.callbacks.activation_range import ActivationRangeMonito
 from lightning_amp_guard.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard.callbacks.non_finite import NonFiniteDetector
 from lightning_amp_guard.trainer import private
+from lightning_amp_guard.trainer.distributed import spawn
 from lightning_amp_guard.trainer.plugin import GuardedMixin, GuardedPrecision
 
 PRECISION = "guarded16"
@@ -36,6 +37,7 @@ def register() -> None:
             trainer._knows_guarded16 = True
             choose = functools.partial(_choose_plugins, legacy=namespace != private.NAMESPACES[0])
             private.wrap_connectors(namespace, choose, _check_setting, _add_monitors)
+            private.wrap_launcher(namespace, spawn.pack, spawn.unpack)
             # LightningCLI checks its arguments against this annotation.
             annotations = inspect.unwrap(trainer.__init__).__annotations__
             annotations["precision"] = Union[annotations.get("precision"), Literal["guarded16"]]  # noqa: UP007

@@ -83,4 +83,4 @@ class Scaling:
 def _multiply(weights: Iterable[Tensor], factor: float | Tensor) -> None:
     gradients = [local(weight.grad.detach()) for weight in weights if weight.grad is not None]
     if gradients:
-        torch._foreach_mul_(gradients, factor)  # type: ignore[arg-type]
+        torch._foreach_mul_(gradients, factor)

@@ -6,16 +6,16 @@ import contextlib
 import logging
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor
 
 from lightning_amp_guard.callbacks.base import Monitor
-from lightning_amp_guard.callbacks.steps import STEP_NAMES, loop_state
-from lightning_amp_guard.engine.diagnosis import diagnose
+from lightning_amp_guard.callbacks.steps import STEP_NAMES, loop_state, takes
+from lightning_amp_guard.engine.diagnosis import diagnose, undiagnosed
 from lightning_amp_guard.engine.finding import Finding, Terms
 from lightning_amp_guard.engine.regions import Regions
 from lightning_amp_guard.engine.replay import Replayer, ReplayError, Step
@@ -24,7 +24,7 @@ from lightning_amp_guard.engine.state import ModelState
 from lightning_amp_guard.engine.watch import Symptom
 from lightning_amp_guard.engine.window import Window
 from lightning_amp_guard.engine.wording import action_of, agreement, change_made, to_incident
-from lightning_amp_guard.incident import PRECISION_CAUSES, Action, AmpGuardError, Incident
+from lightning_amp_guard.incident import Action, AmpGuardError, Incident
 from lightning_amp_guard.plan import Plan, encode
 from lightning_amp_guard.trainer import private
 from lightning_amp_guard.trainer.ledger import Ledger
@@ -54,7 +54,7 @@ class Session:
         self.stage = ""
         self._forbidden = forbidden
         self.replayable = True
-        self._regions: Regions | None = None
+        self._regions: dict[Plan, Regions] = {}
         self._attached: Plan | None = None
         self._unrepaired: dict[tuple[str, Symptom], tuple[Finding, int]] = {}
         self._warned: set[str] = set()
@@ -70,36 +70,38 @@ class Session:
 
     def enter(self, stage: str, step_name: str) -> None:
         """Get ready for a step."""
+        self.ranks.wrapper.before_step(training=stage == "train")
         if stage != self.stage:
             self.stage = stage
-            step = getattr(type(self.model), step_name)
-            self.replayable = not is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+            self.replayable = not takes(getattr(self.model, step_name), "dataloader_iter")
             self.state.scan()
         if self._attached is not self.plan:
             self.attach()
 
     def attach(self) -> None:
-        if self._attached != self.plan:
-            self.detach()
-            self._regions = Regions(self.model, self.plan)
-            self._regions.keep_weights()
+        self.detach()
+        if self.plan not in self._regions:
+            in_use = (self.ledger.plan, self.ledger.training_plan)
+            self._regions = {plan: regions for plan, regions in self._regions.items() if plan in in_use}
+            self._regions[self.plan] = Regions(self.model, self.plan)
+        self._regions[self.plan].attach()
         self._attached = self.plan
 
     def detach(self) -> None:
-        if self._regions is not None:
-            self._regions.remove()
-        self._regions = self._attached = None
+        if self._attached is not None:
+            self._regions[self._attached].detach()
+        self._attached = None
 
     @property
     def monitors(self) -> list[Monitor]:
         return [callback for callback in self.trainer.callbacks if isinstance(callback, Monitor)]  # type: ignore[attr-defined]
 
     def record(
-        self, window: Window | None, arguments: tuple[Any, ...], *, full: bool = False, keep: Collection[int] = ()
+        self, window: Window | None, arguments: tuple[Any, ...], *, full: bool = False, moving: Sequence[Tensor] = ()
     ) -> Window | None:
         """Add a call to `window`, or to a new one. Returns None if the step cannot be recorded."""
         try:
-            window = Window(self.state, self.device, full=full, keep=keep) if window is None else window
+            window = Window(self.state, self.device, full=full, moving=moving) if window is None else window
             window.add(arguments if self.replayable else (None,))
         except Exception as error:
             self.warn_once("record", f"a step could not be recorded ({error!r}), so it could not be repaired either.")
@@ -127,11 +129,11 @@ class Session:
             monitor.on_guard_replay(self.trainer)
         if not self.replayable:
             raise ReplayError("it takes dataloader_iter, so its batches are not known")
-        if window is None:
+        if self.ranks.lacks(window) or window is None:
             raise ReplayError("it could not be recorded")
         try:
-            with self._detached(), self.ranks.replaying(), Replayer(window, step) as replayer:
-                return procedure(replayer), replayer.count
+            with self._detached():
+                return self.ranks.replay(window, step, procedure)
         except ReplayError:
             raise
         except Exception as error:
@@ -160,7 +162,7 @@ class Session:
         try:
             finding, replays = self.examine(window, step, procedure)
         except ReplayError as error:
-            return Finding(cause="unknown", notes=(_SYMPTOMS[symptom], f"the step cannot be replayed: {error}"))
+            return undiagnosed(symptom, error)
         if finding.cause is not None and not self.will_repair(finding) and symptom != "exception":
             self._unrepaired[key] = finding, times + 1
         return replace(finding, replays=replays)
@@ -192,7 +194,7 @@ class Session:
             lines.append(f"a replay agrees with fp32 under GuardedPrecision(plan={encode(finding.repair.plan)})")
             if finding.repair.needs_scale:
                 lines[-1] = f"{lines[-1][:-1]}, init_scale=2.0**{round(math.log2(finding.repair.scale))})"
-        elif finding.cause in PRECISION_CAUSES:
+        elif finding.is_about_precision:
             limit = ", within what never_promote allows" if self._forbidden else ""
             lines.append(f"no plan was found that makes the step agree with fp32{limit}")
         if self.options.on_fault == "raise":
@@ -208,8 +210,11 @@ class Session:
     def announce(self, incident: Incident, batch: Any = None) -> Incident:
         incident, new = self.ledger.record(incident)
         if new:
-            if incident.action != "raised" and (self.trainer.is_global_zero or self.stage != "train"):
-                log.warning("%s", incident)
+            if incident.action != "raised" and self.trainer.is_global_zero:
+                if self.options.on_fault == "warn":
+                    warnings.warn(str(incident), stacklevel=2)
+                else:
+                    log.warning("%s", incident)
             for monitor in self.monitors:
                 monitor.on_guard_incident(self.trainer, self.model, incident, batch)
         return incident
@@ -218,12 +223,3 @@ class Session:
         if topic not in self._warned:
             self._warned.add(topic)
             warnings.warn(f"amp-guard: {message}", stacklevel=2)
-
-
-_SYMPTOMS: dict[Symptom, str] = {
-    "exception": "the step raised an exception",
-    "loss": "the loss is not finite",
-    "buffer": "a buffer is no longer finite",
-    "gradient": "the gradients are not finite, even at the lowest loss scale",
-    "output": "an output or a logged value is not finite",
-}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_amp_guard.callbacks.base import Update
+from lightning_amp_guard.callbacks.steps import weights_of
 from lightning_amp_guard.engine.audit import Audit, audit, forestall
 from lightning_amp_guard.engine.finding import Finding
 from lightning_amp_guard.engine.replay import ReplayError, Step, is_out_of_memory
@@ -20,8 +21,9 @@ from lightning_amp_guard.engine.window import Window
 from lightning_amp_guard.incident import AmpGuardError, Incident, counted
 from lightning_amp_guard.plan import uses_fp16
 from lightning_amp_guard.trainer import private
+from lightning_amp_guard.trainer.distributed.spread import Spreader
+from lightning_amp_guard.trainer.distributed.verdict import shared_verdict
 from lightning_amp_guard.trainer.half_weights import HalfWeights
-from lightning_amp_guard.trainer.ranks import combine
 from lightning_amp_guard.trainer.session import Session
 
 _FULL_SNAPSHOTS = 2
@@ -38,12 +40,12 @@ class TrainingGuard:
         """Whether a rank's failure is being passed to the others through the gradients."""
         self._step = step
         self._watch = Watch(session.state, session.device)
+        self._spreader = Spreader(self._watch)
         self._half_weights = HalfWeights(session)
         self._window: Window | None = None
         self._windows = 0
         self._epoch = -1
         self._losses: list[Tensor] = []
-        self._auditing = session.options.audit
         self._dismissed: set[str] = set()
         self._fault: Incident | None = None
 
@@ -59,9 +61,10 @@ class TrainingGuard:
 
     def before_backward(self, loss: Tensor) -> Tensor:
         self._losses.append(loss.detach())
-        return self.session.ranks.spread(loss, self._watch.sound_norms()) if self.spreading else loss
+        raised = self.session.ranks.raised is not None
+        return self._spreader.spread(loss, raised=raised) if self.spreading or raised else loss
 
-    def _open_window(self, arguments: tuple[Any, ...], keep: Collection[int] = ()) -> None:
+    def _open_window(self, arguments: tuple[Any, ...], moving: Sequence[Tensor] = ()) -> None:
         """Start a window with this call, after any audit that is due."""
         session, ledger = self.session, self.session.ledger
         self._window = None
@@ -72,23 +75,25 @@ class TrainingGuard:
             self._epoch = epoch
             session.state.scan()
         if self.forewarned:
-            self._forestall(arguments, keep)
+            self._forestall(arguments, moving)
         # While the scale is still backing off, an audit could compare nothing.
-        if self._auditing and ledger.schedule.is_due(session.scaling.value):
-            if not session.scaling.policy.backing_off_helps and not self._is_lazy():
-                self._audit(arguments, keep)
+        due = session.options.audit and ledger.schedule.is_due(session.scaling.value)
+        if due and not session.scaling.policy.backing_off_helps and not self._is_lazy():
+            self._audit(arguments, moving)
         ledger.schedule = ledger.schedule.after_step()
         self._windows += 1
-        self._window = session.record(None, arguments, full=self._windows <= _FULL_SNAPSHOTS, keep=keep)
+        if self.spreading:
+            self._spreader.start()
+        self._window = session.record(None, arguments, full=self._windows <= _FULL_SNAPSHOTS, moving=moving)
 
     def _is_lazy(self) -> bool:
         return any(isinstance(weight, nn.UninitializedParameter) for weight in self.session.model.parameters())
 
-    def _audit(self, arguments: tuple[Any, ...], keep: Collection[int]) -> None:
+    def _audit(self, arguments: tuple[Any, ...], moving: Sequence[Tensor]) -> None:
         session, ledger = self.session, self.session.ledger
         suspected = ledger.schedule.second_looks > 0
         try:
-            window = session.record(None, arguments, keep=keep)
+            window = session.record(None, arguments, moving=moving)
             result, replays = session.examine(
                 window, self._step, lambda replayer: audit(replayer, session.terms(), suspected=suspected)
             )
@@ -98,8 +103,7 @@ class TrainingGuard:
         results = session.ranks.gather(
             replace(result, finding=result.finding and replace(result.finding, replays=replays))
         )
-        findings = [result.finding for result in results if result.finding]
-        finding = combine(findings) if findings else None
+        finding = session.ranks.combine([result.finding for result in results])
         conclusive, suspicious = all(r.conclusive for r in results), any(r.suspicious for r in results)
         if finding is not None and session.will_repair(finding):
             session.repair(finding, arguments[0], "found by an audit, before the step")
@@ -112,19 +116,19 @@ class TrainingGuard:
         if self.session.options.on_fault == "repair" and not peaks.keys() <= self._dismissed:
             self.forewarned = dict(peaks)
 
-    def _forestall(self, arguments: tuple[Any, ...], keep: Collection[int]) -> None:
+    def _forestall(self, arguments: tuple[Any, ...], moving: Sequence[Tensor]) -> None:
         session = self.session
         peaks, self.forewarned = self.forewarned, {}
         finding = None
         with contextlib.suppress(ReplayError):
-            window = session.record(None, arguments, keep=keep)
+            window = session.record(None, arguments, moving=moving)
             finding, replays = session.examine(window, self._step, lambda r: forestall(r, session.terms(), peaks))
             finding = finding and replace(finding, replays=replays)
         # Values that grow because the run diverges are left to fail, so that it gets the right verdict.
         ranks = session.ranks.gather((finding, session.ledger.trend.runaway()))
-        findings = [finding for finding, _ in ranks if finding]
-        if findings and not any(runaway for _, runaway in ranks):
-            session.repair(combine(findings), arguments[0], "done ahead of the step")
+        finding = session.ranks.combine([finding for finding, _ in ranks])
+        if finding and not any(runaway for _, runaway in ranks):
+            session.repair(finding, arguments[0], "done ahead of the step")
         else:
             self._dismissed.update(peaks)
 
@@ -140,16 +144,21 @@ class TrainingGuard:
         losses, self._losses = self._losses, []
         reading = self._watch.read(self._window.start if self._window else None, losses, found_inf, scaling.tensor)
         scaling.observe(reading.scale)
-        return reading
+        if not self.session.ranks.several:
+            return reading
+        shared = self.session.ranks.align(reading, weights_of(optimizer), spreading=self.spreading)
+        if reading.symptom and not shared.symptom:
+            self._undo_damage(reading)
+        return shared
 
     def _diagnose(self, symptom: Symptom, policy: LossScale, *, repair: bool = True) -> Finding:
         """The verdict that all ranks share. `policy` is the loss scale as the step found it."""
         session = self.session
-        symptoms = session.ranks.gather(symptom)
+        symptoms = session.ranks.symptoms(symptom)
         only_gradients = all(other == "gradient" for other in symptoms)
         if only_gradients and policy.backing_off_helps:
             return Finding(cause=None, helps_down_to=policy.helps_down_to)
-        finding = combine(session.ranks.gather(session.diagnose(self._window, self._step, symptom, repair=repair)))
+        finding = shared_verdict(session, self._window, self._step, symptoms, repair=repair)
         if finding.cause == "unknown" and only_gradients and policy.value > policy.minimum:
             return Finding(cause=None, helps_down_to=policy.minimum)  # With no replay, do as GradScaler does.
         return finding
@@ -157,7 +166,8 @@ class TrainingGuard:
     def _diagnose_error(self, error: Exception, *, repair: bool) -> Finding:
         """The repair for a step that raised. Where there is none, the user's own exception goes up."""
         session = self.session
-        if is_out_of_memory(error) or isinstance(error, (AmpGuardError, StopIteration)):
+        # With several ranks, an exception that gets this far could not be told to the others.
+        if session.ranks.several or is_out_of_memory(error) or isinstance(error, (AmpGuardError, StopIteration)):
             raise error
         finding = self._diagnose("exception", session.scaling.policy, repair=repair)
         if session.will_repair(finding):

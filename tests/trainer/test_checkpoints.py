@@ -1,0 +1,88 @@
+"""Saving and resuming."""
+
+import logging
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_amp_guard import Plan
+from tests.models import Regressor, assert_identical, batches, count_updates, fit, fit_plain, only_incident
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+STEM = {"stem": torch.float32}
+
+
+def steady(half=False):
+    """Lightning does not save the RNG, so a run that is to be resumed exactly draws nothing."""
+    model = Regressor()
+    model.drop.p = 0.0
+    return model.half() if half else model
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_a_resumed_run_equals_the_unbroken_one(half):
+    def run(epochs, **kwargs):
+        return fit(
+            steady(half),
+            batches(hot=[3], nan=[5]),
+            {"growth_interval": 5, "init_scale": 64},
+            max_epochs=epochs,
+            **kwargs,
+        )
+
+    unbroken = run(2)
+    run(1).save_checkpoint("half-way.ckpt")
+    assert list(torch.load("half-way.ckpt", weights_only=True)["state_dict"]) == list(steady().state_dict())
+    resumed = run(2, ckpt_path="half-way.ckpt")
+    assert_identical(resumed.model.state_dict(), unbroken.model.state_dict())
+    assert resumed.precision_plugin.state_dict() == unbroken.precision_plugin.state_dict()
+    assert [c.state_dict() for c in resumed.callbacks] == [c.state_dict() for c in unbroken.callbacks]
+
+
+def test_a_stock_checkpoint_resumes_under_the_guard():
+    fit_plain(steady(), scaler=torch.amp.GradScaler("cpu", init_scale=512)).save_checkpoint("stock.ckpt")
+    trainer = fit(steady(), batches(hot=[3]), ckpt_path="stock.ckpt", max_epochs=2)
+    assert trainer.scaler.get_scale() == 512
+    assert only_incident(trainer).step == 11
+
+
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+def test_a_guarded_checkpoint_resumes_under_stock():
+    fit(steady(), batches(hot=[3]), {"init_scale": 512}).save_checkpoint("guarded.ckpt")
+    trainer = fit_plain(steady(), ckpt_path="guarded.ckpt", max_epochs=2)
+    assert (trainer.scaler.get_scale(), trainer.global_step) == (512, 16)
+
+
+def test_a_collapsed_scale_is_recovered_and_poisoned_state_is_named(caplog):
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**-40)
+    fit_plain(steady(), batches(hot=[3]), scaler=scaler).save_checkpoint("wrecked.ckpt")
+    with pytest.warns(UserWarning, match="norm.running_mean"), caplog.at_level(logging.WARNING):
+        trainer = fit(steady(), ckpt_path="wrecked.ckpt", max_epochs=2)
+    assert "had collapsed" in caplog.text
+    assert trainer.scaler.get_scale() == 2**16
+    assert count_updates(trainer) == [(8, 0)]
+
+
+def test_pins_are_kept_beside_a_loaded_plan():
+    fit(steady(), batches(hot=[3])).save_checkpoint("guarded.ckpt")
+    trainer = fit(steady(), options={"plan": ["head"]}, ckpt_path="guarded.ckpt", max_epochs=2)
+    assert set(trainer.precision_plugin.plan) == {"stem", "head"}
+
+
+def test_a_checkpoint_from_a_newer_release_is_refused():
+    checkpoint = torch.load(FIXTURES / "checkpoint_v1.ckpt", weights_only=True)
+    checkpoint["GuardedPrecision"]["version"] = 99
+    torch.save(checkpoint, "future.ckpt")
+    with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
+        fit(steady(), ckpt_path="future.ckpt", max_epochs=2)
+
+
+def test_a_version_1_checkpoint_opens_whole():
+    trainer = fit(steady(), batches(hot=[3]), ckpt_path=FIXTURES / "checkpoint_v1.ckpt", max_epochs=2)
+    overflow, data = trainer.precision_plugin.incidents
+    assert (overflow.step, overflow.cause, overflow.module, overflow.plan) == (3, "overflow", "stem", STEM)
+    assert (data.step, data.cause, data.count) == (5, "data", 1)
+    assert trainer.precision_plugin.plan == Plan.load(FIXTURES / "checkpoint_v1.ckpt") == STEM
+    assert trainer.scaler.get_scale() == 512
+    assert count_updates(trainer) == [(15, 1)]

@@ -1,0 +1,115 @@
+"""Sanity check, validate, test and predict."""
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+
+from tests.models import Apply, Evaluated, assert_identical, batches, fit, guarded, only_incident
+
+
+class FusedAtInference(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return x + self.layer(x) if self.training else (x + self.layer.bias).addmm_(x, self.layer.weight.T)
+
+
+@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
+@pytest.mark.parametrize(("middle", "hot", "module"), [(None, [1], "stem"), (FusedAtInference, [], "middle")])
+def test_evaluation_without_a_fit_is_repaired(stage, middle, hot, module):
+    def run(options=None):
+        torch.manual_seed(0)
+        model = Evaluated(middle and middle())
+        model.norm.running_var.fill_(1e6)
+        trainer = guarded(options)
+        return trainer, getattr(trainer, stage)(
+            model, batches(3, hot=hot), **({"verbose": False} if stage != "predict" else {})
+        )
+
+    trainer, results = run()
+    assert (only_incident(trainer).stage, only_incident(trainer).module) == (stage, module)
+    _, wanted = run({"plan": {"": "float32"}})
+    torch.testing.assert_close(results, wanted, rtol=0.01, atol=0.05, check_dtype=False)
+
+
+@pytest.mark.parametrize("sanity_steps", [0, 2])
+def test_a_fix_that_only_evaluation_needs_leaves_training_alone(sanity_steps):
+    def run(**options):
+        torch.manual_seed(0)
+        return fit(Evaluated(FusedAtInference()), val=batches(2), max_epochs=2, **options)
+
+    trainer = run(num_sanity_val_steps=sanity_steps)
+    assert only_incident(trainer).stage == ("sanity_check" if sanity_steps else "validate")
+    assert trainer.precision_plugin.plan
+    assert not trainer.precision_plugin.training_plan
+    assert trainer.callback_metrics["val_loss"].isfinite()
+
+
+def test_what_a_step_only_stores_is_checked_and_stored_once():
+    class Storing(Evaluated):
+        def validation_step(self, batch, batch_idx):
+            self.losses.append({"output": self.stem(batch[0])})
+
+        def test_step(self, batch, batch_idx):
+            self.error.update(self.stem(batch[0]).float(), torch.zeros(16, 16))
+
+    model = Storing()
+    guarded().validate(model, batches(3, hot=[1]), verbose=False)
+    assert [bool(entry["output"].isfinite().all()) for entry in model.losses] == [True] * 3
+    guarded().test(model, batches(3, hot=[1]), verbose=False)
+    assert model.error.compute().isfinite()
+    assert model.error.total == 3 * 256
+
+
+def test_a_redone_batch_counts_once_in_the_epoch_mean():
+    def run(options):
+        trainer = guarded(options)
+        return trainer.validate(Evaluated(), batches(3, hot=[0]), verbose=False), trainer.precision_plugin.plan
+
+    repaired, plan = run({})
+    assert_identical(repaired, run({"plan": plan})[0])
+
+
+def test_bad_data_is_reported_and_not_hidden():
+    trainer = guarded()
+    (results,) = trainer.validate(Evaluated(), batches(4, nan=[1]), verbose=False)
+    assert (only_incident(trainer).cause, only_incident(trainer).count) == ("data", 1)
+    assert results["val_loss"] != results["val_loss"]
+
+
+def test_masked_predictions_are_no_fault():
+    class Masking(Evaluated):
+        def predict_step(self, batch, batch_idx):
+            return self(batch[0]) + torch.tensor([0.0, -torch.inf])
+
+    trainer = guarded()
+    trainer.predict(Masking(), batches(2))
+    assert not trainer.precision_plugin.incidents
+
+
+@pytest.mark.parametrize("hook", ["on_validation_epoch_end", "on_train_epoch_end"])
+def test_a_metric_that_turns_non_finite_at_epoch_end_is_named(hook):
+    def log_total(self):
+        self.log("total", torch.full((4,), 3e4, dtype=torch.float16).sum())
+
+    with pytest.warns(UserWarning, match="'total' ended epoch"):
+        fit(type("Summing", (Evaluated,), {hook: log_total})(), batches(2), val=batches(2))
+
+
+def test_the_users_own_exception_goes_up():
+    with pytest.raises(ZeroDivisionError):
+        guarded().validate(Evaluated(Apply(lambda x: 1 // 0)), batches())
+
+
+def test_validation_in_the_middle_of_a_window_survives_its_repair():
+    class Collect(L.Callback):
+        def on_validation_end(self, trainer, pl_module):
+            pl_module.losses.append("validated")
+
+    options = {"accumulate_grad_batches": 4, "val_check_interval": 2, "num_sanity_val_steps": 0}
+    trainer = fit(Evaluated(), batches(4, hot=[3]), val=batches(1), callbacks=[Collect()], **options)
+    assert [isinstance(entry, str) for entry in trainer.model.losses] == [False, False, True] * 2
+    assert trainer.model.training

@@ -1,0 +1,179 @@
+"""Manual optimization."""
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_amp_guard import AmpGuardError
+from tests.models import (
+    Apply,
+    Regressor,
+    assert_identical,
+    batches,
+    count_updates,
+    fit,
+    fit_plain,
+    guarded,
+    is_finite,
+    only_incident,
+    outcome,
+)
+
+SCALE = {"init_scale": 256}
+
+
+class Gan(L.LightningModule):
+    """Two critic steps and a generator step a batch, with toggled optimizers, a penalty and a scheduler."""
+
+    def __init__(self, in_critic=None, in_generator=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.automatic_optimization = False
+        self.generator = nn.Sequential(nn.Linear(8, 16), in_generator or nn.Identity(), nn.Tanh(), nn.Linear(16, 2))
+        self.critic = nn.Sequential(nn.Linear(2, 16), in_critic or nn.Identity(), nn.Tanh(), nn.Linear(16, 1))
+
+    def descend(self, optimizer, loss):
+        self.toggle_optimizer(optimizer)
+        optimizer.zero_grad()
+        self.manual_backward(loss())
+        optimizer.step()
+        self.untoggle_optimizer(optimizer)
+
+    def critic_loss(self, x, real):
+        fake = self.generator(x).detach()
+        blend = torch.lerp(real, fake.float(), torch.rand(len(x), 1)).requires_grad_()
+        (slope,) = torch.autograd.grad(self.critic(blend).sum(), blend, create_graph=True)
+        return self.critic(fake).mean() - self.critic(real).mean() + (slope.norm(dim=1) - 1).square().mean()
+
+    def training_step(self, batch, batch_idx):
+        x, real = batch
+        for _ in range(2):
+            self.descend(self.optimizers()[0], lambda: self.critic_loss(x, real))
+        self.descend(self.optimizers()[1], lambda: self.generator_loss(x, real))
+        self.lr_schedulers().step()
+
+    def generator_loss(self, x, real):
+        loss = F.mse_loss(self.generator(x), real) - self.critic(self.generator(x)).mean()
+        self.log("generator_loss", loss, on_epoch=True)
+        return loss
+
+    def configure_optimizers(self):
+        optimizers = [torch.optim.Adam(net.parameters(), lr=1e-2) for net in (self.critic, self.generator)]
+        return optimizers, [torch.optim.lr_scheduler.ExponentialLR(optimizers[1], 0.9)]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+@pytest.mark.parametrize("init_scale", [2.0**8, 2.0**22], ids=["at once", "after a search for the scale"])
+def test_a_healthy_gan_equals_stock(init_scale):
+    scaler = torch.amp.GradScaler("cpu", init_scale=init_scale, growth_interval=5)
+    stock = outcome(fit_plain(Gan(), scaler=scaler))
+    trainer = fit(Gan(), options={"init_scale": init_scale, "growth_interval": 5})
+    assert_identical(outcome(trainer), stock)
+    assert not trainer.precision_plugin.incidents
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda x: x * 1e6 / 1e6, lambda x: x.masked_fill(x > 99, -1e9)], ids=["overflow", "exception"]
+)
+def test_a_repaired_gan_equals_one_that_was_given_the_plan(fault):
+    trainer = fit(Gan(in_generator=Apply(fault)), options=SCALE)
+    repaired = outcome(trainer)
+    assert only_incident(trainer).module == "generator.1"
+    assert "not exact" not in str(only_incident(trainer))
+    assert count_updates(trainer) == [(16, 0), (8, 0)]
+    assert all(weight.requires_grad for weight in trainer.model.parameters())
+    given = fit(Gan(in_generator=Apply(fault)), options=SCALE | {"plan": trainer.precision_plugin.plan})
+    assert_identical(repaired, outcome(given))
+
+
+def test_a_fault_after_an_applied_step_repeats_no_update_and_says_it_is_not_exact():
+    class Model(Gan):
+        def generator_loss(self, x, real):
+            return self.extra(super().generator_loss(x, real).to(self.generator(x).dtype))
+
+    model = Model()
+    model.extra = Apply(lambda loss: loss * 1e7 / 1e7)
+    trainer = fit(model, options=SCALE)
+    assert "not exact: 2 optimizer steps" in str(only_incident(trainer))
+    steps = [int(next(iter(optimizer.state.values()))["step"]) for optimizer in trainer.optimizers]
+    assert steps == [16, 8]
+    assert trainer.global_step == 24
+    assert trainer.optimizers[1].param_groups[0]["lr"] == pytest.approx(1e-2 * 0.9**8)
+
+
+def test_a_second_derivative_that_overflows_at_any_scale_is_repaired():
+    model = Gan(in_critic=nn.BatchNorm1d(16))
+    model.critic[0].weight.data *= 0.02
+    trainer = fit(model, options=SCALE)
+    assert (only_incident(trainer).module, only_incident(trainer).phase) == ("critic.1", "backward")
+    assert count_updates(trainer)[0][0] >= 12
+    assert is_finite(model)
+
+
+def test_an_optimizer_that_never_steps_is_diagnosed_and_starves_no_other():
+    class Model(Gan):
+        def critic_loss(self, x, real):
+            score = self.critic(real).float()
+            return super().critic_loss(x, real) + (score - score).sqrt().mean()
+
+    trainer = guarded(SCALE)
+    with pytest.raises(AmpGuardError, match="Optimizer 0 has stopped learning") as raised:
+        trainer.fit(Model(), batches(30))
+    assert raised.value.incident.cause == "model"
+    assert count_updates(trainer) == [(0, 20), (9, 0)]
+    assert trainer.scaler.get_scale() == 256
+
+
+def test_a_bad_batch_is_skipped_by_every_optimizer():
+    trainer = fit(Gan(in_generator=nn.BatchNorm1d(16)), batches(nan=[3]), SCALE)
+    assert only_incident(trainer).cause == "data"
+    assert count_updates(trainer) == [(14, 2), (7, 1)]
+    assert trainer.global_step == 24
+    assert is_finite(trainer.model)
+    assert trainer.callback_metrics["generator_loss_epoch"].isfinite()
+
+
+class TwoHalves(Regressor):
+    """One backward pass, then two optimizers that clip and step."""
+
+    def __init__(self, clip=None, algorithm="norm", every=1):
+        super().__init__()
+        self.automatic_optimization = False
+        self.clip, self.algorithm, self.every = clip, algorithm, every
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(super().training_step(batch, batch_idx))
+        for optimizer in self.optimizers() if (batch_idx + 1) % self.every == 0 else ():
+            self.clip_gradients(optimizer, self.clip, self.algorithm)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        first = [*self.stem.parameters(), *self.norm.parameters()]
+        return [torch.optim.SGD(weights, lr=0.5) for weights in (first, self.head.parameters())]
+
+
+@pytest.mark.parametrize(("clip", "algorithm"), [(None, "norm"), (0.02, "norm"), (0.002, "value")])
+def test_every_optimizer_gets_true_gradients_while_the_scale_changes(clip, algorithm):
+    trainer = fit(TwoHalves(clip, algorithm), batches(4), SCALE | {"growth_interval": 1})
+    fp32 = fit_plain(TwoHalves(clip, algorithm), batches(4), "32-true")
+    assert trainer.scaler.get_scale() == 2**16
+    torch.testing.assert_close(trainer.model.head.weight, fp32.model.head.weight, rtol=0, atol=5e-4)
+
+
+def test_clipping_by_value_does_not_hide_an_overflow():
+    trainer = fit(TwoHalves(0.002, "value"), batches(1), {"init_scale": 2.0**30})
+    assert count_updates(trainer) == [(0, 1), (0, 1)]
+
+
+def test_gradients_accumulated_by_hand_survive_a_repair():
+    repaired = outcome(fit(TwoHalves(every=3), batches(6, hot=[1]), SCALE))
+    assert_identical(repaired, outcome(fit(TwoHalves(every=3), batches(6, hot=[1]), SCALE | {"plan": ["stem"]})))
+
+
+def test_the_scheduler_can_be_held_back():
+    trainer = fit(Gan(), batches(nan=[3]), SCALE | {"hold_scheduler_on_skip": True})
+    assert trainer.optimizers[1].param_groups[0]["lr"] == pytest.approx(1e-2 * 0.9**7)
+    assert "step" not in trainer.lr_scheduler_configs[0].scheduler.state_dict()
