@@ -56,8 +56,10 @@ _FOREACH = {*(torch.float16, torch.bfloat16, torch.float32, torch.float64), torc
 
 def read(scalars: Sequence[Tensor], device: torch.device) -> list[float]:
     """The values of one-element tensors, fetched in a single transfer."""
-    if not scalars:
-        return []
+    return stack_on(scalars, device).tolist() if scalars else []
+
+
+def stack_on(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
     with torch.no_grad():
         flat = [value if value.ndim == 0 else value.reshape(()) for value in scalars]
-        return torch.stack([value if value.device == device else value.to(device) for value in flat]).tolist()
+        return torch.stack([value if value.device == device else value.to(device) for value in flat])

@@ -184,7 +184,8 @@ class TrainingGuard:
         return self._window.arguments(min(finding.bad_parts or ()) if one_part_a_batch else -1)[0]
 
     def _repair(self, finding: Finding, poisoned: Sequence[Any] = (), caveats: tuple[str, ...] = ()) -> None:
-        restored = f"restored {counted(len(poisoned), 'poisoned buffer')} and " if poisoned else ""
+        count = max(self.session.ranks.gather(len(poisoned)))
+        restored = f"restored {counted(count, 'poisoned buffer')} and " if count else ""
         self.session.repair(finding, self._batch(finding), f"{restored}redid the step", caveats)
 
     def _undo_damage(self, reading: Reading) -> None:

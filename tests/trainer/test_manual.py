@@ -104,7 +104,12 @@ def test_a_fault_after_an_applied_step_repeats_no_update_and_says_it_is_not_exac
 
 
 def test_a_second_derivative_that_overflows_at_any_scale_is_repaired():
-    model = Gan(in_critic=nn.BatchNorm1d(16))
+    class Model(Gan):
+        def manual_backward(self, loss):
+            with torch.autocast("cpu", enabled=False):  # As PyTorch's guide to AMP advises.
+                super().manual_backward(loss)
+
+    model = Model(in_critic=nn.BatchNorm1d(16))
     model.critic[0].weight.data *= 0.02
     trainer = fit(model, options=SCALE)
     assert (only_incident(trainer).module, only_incident(trainer).phase) == ("critic.1", "backward")

@@ -49,8 +49,8 @@ trainer:
     ("yaml", "paths"), [("trainer: {precision: guarded16}", {"stem"}), (PLUGIN_YAML, {"stem", "head"})]
 )
 def test_lightning_cli(yaml, paths, tmp_path, monkeypatch):
-    (tmp_path / "config.yaml").write_text(yaml)
-    monkeypatch.setattr(sys, "argv", ["train.py", "fit", "--config", "config.yaml"])
+    (tmp_path / "run.yaml").write_text(yaml)
+    monkeypatch.setattr(sys, "argv", ["train.py", "fit", "--config", "run.yaml"])
     cli = LightningCLI(
         SelfContained, seed_everything_default=0, trainer_defaults={"accelerator": "cpu", "max_epochs": 1} | QUIET
     )

@@ -85,7 +85,11 @@ def test_warn_suggests_the_plan_once_and_changes_nothing():
     with pytest.warns(UserWarning, match=r"GuardedPrecision\(plan=\{'stem': 'float32'\}\)") as caught:
         trainer = fit(Regressor(), batches(hot=[2, 3, 5]), {"on_fault": "warn"})
     incident = only_incident(trainer)
-    assert (len(caught), incident.count, incident.plan) == (1, 3, {"stem": torch.float32})
+    assert (sum("amp-guard" in str(warning.message) for warning in caught), incident.count, incident.plan) == (
+        1,
+        3,
+        {"stem": torch.float32},
+    )
     assert not trainer.precision_plugin.plan
     assert is_finite(trainer.model)
 

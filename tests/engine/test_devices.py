@@ -1,0 +1,55 @@
+"""On fake CUDA tensors, mixing devices raises, and so does any read of a value."""
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from lightning_amp_guard.engine import watch
+from lightning_amp_guard.engine.rng import RngState
+from lightning_amp_guard.engine.state import ModelState
+from lightning_amp_guard.engine.tensors import stack_on
+from lightning_amp_guard.engine.window import Window
+
+CUDA = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def cuda_rng(monkeypatch):
+    """Stands in for the GPU's generator. Holds the states that were set."""
+    restored = []
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: f"state of {device}")
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: restored.append((state, device)))
+    return restored
+
+
+def test_a_snapshot_holds_the_gpus_generator(cuda_rng):
+    RngState(CUDA).restore()
+    assert cuda_rng == [("state of cuda:0", CUDA)]
+
+
+@pytest.mark.usefixtures("cuda_rng")
+def test_a_healthy_step_stays_on_the_device_until_its_one_transfer(monkeypatch):
+    transfers = []
+
+    def read(scalars, device):
+        transfers.append(stack_on(scalars, device))
+        return [1.0, *[0.0] * (len(scalars) - 1)]
+
+    monkeypatch.setattr(watch, "read", read)
+    with FakeTensorMode(), torch.no_grad():
+        model = nn.Module()
+        for name, dtype in {"mean": torch.float32, "half": torch.float16, "count": torch.int64}.items():
+            model.register_buffer(f"{name}_buffer", torch.zeros(4, dtype=dtype, device=CUDA))
+        model.register_buffer("on_host", torch.zeros(4))
+        state = ModelState(model)
+        window = Window(state, CUDA)
+        for _ in range(2):
+            window.add(({"x": torch.ones(3, device=CUDA), "lengths": torch.ones(3, dtype=torch.int64)}, 0))
+            window.pause()
+        loss, found_inf, scale = (torch.ones((), device=CUDA) for _ in range(3))
+        reading = watch.Watch(state, CUDA).read(window.start, [loss], [found_inf], scale)
+    assert reading.symptom is None
+    assert [(vector.device, len(vector)) for vector in transfers] == [(CUDA, 6)]
+    assert [tensor.device.type for tensor in window.arguments(1)[0].values()] == ["cuda", "cpu"]
+    assert [window.start.value_of(slot).device.type for slot in state.slots] == ["cuda", "cuda", "cuda", "cpu"]

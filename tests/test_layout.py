@@ -1,0 +1,72 @@
+"""Imports point down the layers, and the package exports its contract and no more."""
+
+import ast
+import graphlib
+from pathlib import Path
+
+import lightning_amp_guard
+
+ROOT = Path(lightning_amp_guard.__file__).parent
+LAYERS = ["__init__", "trainer", "callbacks", "engine", "emulation", "incident", "plan"]
+
+
+def imports():
+    """The modules that each one imports, wherever in the file it does."""
+    graph = {}
+    for file in ROOT.rglob("*.py"):
+        names = set()
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{file} has a relative import"
+                names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+            elif isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+        graph[".".join(file.relative_to(ROOT).with_suffix("").parts)] = names
+    return graph
+
+
+def own_imports():
+    graph = imports()
+    prefix = "lightning_amp_guard."
+    stripped = {
+        module: {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+        for module, names in graph.items()
+    }
+    return {module: {name for name in names if name in graph or name in LAYERS} for module, names in stripped.items()}
+
+
+def layer(module):
+    return LAYERS.index(module.partition(".")[0])
+
+
+def test_imports_point_down():
+    upwards = [
+        (module, name) for module, names in own_imports().items() for name in names if layer(name) < layer(module)
+    ]
+    assert upwards == []
+
+
+def test_there_are_no_cycles():
+    assert list(graphlib.TopologicalSorter(own_imports()).static_order())
+
+
+def test_only_the_top_layers_know_lightning():
+    knowing = {
+        module
+        for module, names in imports().items()
+        if {"lightning", "pytorch_lightning"} & {n.partition(".")[0] for n in names}
+    }
+    assert {module.partition(".")[0] for module in knowing} == {"trainer", "callbacks"}
+
+
+def test_the_exports_are_the_contract():
+    assert sorted(lightning_amp_guard.__all__) == [
+        "ActivationRangeMonitor",
+        "AmpGuardError",
+        "GuardedPrecision",
+        "Incident",
+        "LossScaleMonitor",
+        "NonFiniteDetector",
+        "Plan",
+        "cuda_numerics",
+    ]

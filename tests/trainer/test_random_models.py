@@ -1,0 +1,94 @@
+"""Seeded random models: one planted fault is named and repaired, and without it the run equals 16-mixed."""
+
+import random
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.models import assert_identical, batches, count_updates, fit, fit_plain, is_finite, outcome
+
+WIDTH, STEPS = 16, 12
+SEEDS = range(40)
+
+# Each is the identity in fp32, for the values that occur here.
+FAULTS = {
+    "overflow": lambda x: x * 1e7 / 1e7,
+    "matmul overflow": lambda x: x @ (1e6 * torch.eye(WIDTH)) / 1e6,
+    "underflow": lambda x: x * (x * 0 + 1e-9) / (x * 0 + 1e-9),
+    "underflow in backward": lambda x: x + (x * 0 + 1e-10).sqrt(),
+    "dtype error": lambda x: x.masked_fill(x > 1e4, -1e9),
+    "silent overflow": lambda x: (x * 1e9).nan_to_num() / 1e9,
+}
+
+
+class Block(nn.Module):
+    def __init__(self, rng):
+        super().__init__()
+        self.layer = nn.Linear(WIDTH, WIDTH)
+        self.norm = rng.choice([nn.LayerNorm, nn.BatchNorm1d, nn.Identity])(WIDTH)
+        self.after = rng.choice([nn.ReLU(inplace=True), nn.GELU(), nn.Tanh(), nn.Dropout(0.2)])
+        self.residual = rng.random() < 0.5
+        self.fault = None
+
+    def forward(self, x):
+        h = self.layer(x)
+        h = self.after(self.norm(self.fault(h) if self.fault else h))
+        return x + h if self.residual else h
+
+
+def random_tree(rng, depth=0):
+    if depth == 2 or (depth and rng.random() < 0.5):
+        return Block(rng)
+    return nn.Sequential(*(random_tree(rng, depth + 1) for _ in range(rng.randint(2, 3))))
+
+
+class RandomModel(L.LightningModule):
+    def __init__(self, seed, faulty):
+        super().__init__()
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        self.stem, self.body, self.head = nn.Linear(8, WIDTH), random_tree(rng), nn.Linear(WIDTH, 2)
+        self.window = rng.choice([1, 1, 3])
+        self.optimizer_class = rng.choice([torch.optim.Adam, torch.optim.SGD])
+        self.kind = list(FAULTS)[seed % len(FAULTS)]
+        self.culprit = rng.choice([path for path, module in self.named_modules() if isinstance(module, Block)])
+        # A silent fault is found by the next audit, so it has to start before the last one.
+        self.onset = rng.randrange(5 if "silent" in self.kind else STEPS) if faulty else STEPS
+
+    def training_step(self, batch, batch_idx):
+        self.get_submodule(self.culprit).fault = FAULTS[self.kind] if batch_idx >= self.onset else None
+        loss = F.mse_loss(self.head(self.body(self.stem(batch[0]))), batch[1])
+        self.log("loss", loss, on_step=False, on_epoch=True)
+        return loss
+
+    def configure_optimizers(self):
+        return self.optimizer_class(self.parameters(), lr=1e-2)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_planted_fault_is_named_and_repaired(seed):
+    model = RandomModel(seed, faulty=True)
+    trainer = fit(model, batches(STEPS), {"init_scale": 1024}, accumulate_grad_batches=model.window)
+    (incident,) = trainer.precision_plugin.incidents
+    assert (incident.module, incident.action) == (model.culprit, "promoted")
+    assert incident.cause in model.kind
+    assert "silent" in model.kind or incident.step == model.onset // model.window
+    assert count_updates(trainer) == [(STEPS // model.window, 0)]
+    assert is_finite(model)
+    assert trainer.callback_metrics["loss"].isfinite()
+    assert all(value.isfinite().all() for state in trainer.optimizers[0].state.values() for value in state.values())
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_without_the_fault_the_run_equals_stock(seed):
+    def run(train):
+        model = RandomModel(seed, faulty=False)
+        return train(model, batches(STEPS), accumulate_grad_batches=model.window)
+
+    stock = outcome(run(fit_plain))
+    trainer = run(fit)
+    assert_identical(outcome(trainer), stock)
+    assert not trainer.precision_plugin.incidents
