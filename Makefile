@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-pretrained test-cuda
+.PHONY: demo test test-pretrained test-cuda bench
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -27,3 +27,7 @@ test-pretrained: $(VENV)/installed-pretrained
 
 test-cuda: $(VENV)/installed
 	$(BIN)/pytest -m cuda
+
+bench: $(VENV)/installed-pretrained
+	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.growth

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+
+from lightning_amp_guard.paths import dtype_at
 
 if TYPE_CHECKING:
     from lightning_amp_guard.engine.regions import Regions
@@ -60,7 +61,7 @@ class Plan(Mapping[str, torch.dtype]):
 
         Call `remove()` on the result, or use it in a `with` block, to undo it.
         """
-        # The engine is built on plans, so this convenience must not load it with the module.
+        # The one import that points up the layers. Regions takes any mapping, so it makes no cycle.
         from lightning_amp_guard.engine.regions import Regions
 
         return Regions(model, self)
@@ -81,13 +82,6 @@ class Plan(Mapping[str, torch.dtype]):
             raise ValueError(f"Cannot load a plan from {os.fspath(path)}: {error}") from error
 
 
-def dtype_at(plan: Mapping[str, torch.dtype], path: str) -> torch.dtype | None:
-    """The dtype of the innermost entry that covers `path`, if any does."""
-    while path and path not in plan:
-        path = parent_of(path)
-    return plan.get(path)
-
-
 def uses_fp16(plan: Mapping[str, torch.dtype]) -> bool:
     return "" not in plan or torch.float16 in plan.values()
 
@@ -97,14 +91,6 @@ def merge(*plans: Mapping[str, torch.dtype]) -> Plan:
     order = [torch.float16, torch.bfloat16, torch.float32]
     given = {path: [dtype_at(plan, path) or torch.float16 for plan in plans] for plan in plans for path in plan}
     return Plan({path: max(dtypes, key=order.index) for path, dtypes in given.items()})
-
-
-def parent_of(path: str) -> str:
-    return path.rpartition(".")[0]
-
-
-def is_within(path: str, ancestor: str) -> bool:
-    return not ancestor or path == ancestor or path.startswith(ancestor + ".")
 
 
 def encode(plan: Mapping[str, torch.dtype]) -> dict[str, str]:
@@ -118,17 +104,6 @@ def parse_dtype(value: object, owner: object) -> torch.dtype:
     if name not in DTYPES:
         raise ValueError(f"{owner!r} is given the dtype {value!r}. Use float32, float16 or bfloat16.")
     return DTYPES[name]
-
-
-def near_names(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests what a misspelt `name` may have meant."""
-    known = [path for path in known if path]
-    near = [path for path in known if path.endswith("." + name)][:3] or difflib.get_close_matches(
-        name, known, cutoff=0.5
-    )
-    if near:
-        return f"Did you mean {' or '.join(map(repr, near))}?"
-    return f"Paths are those of model.named_modules(), such as {', '.join(map(repr, known[:3] or ['']))}."
 
 
 def check_version(version: object, newest: int, what: str) -> None:

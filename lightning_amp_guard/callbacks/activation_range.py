@@ -18,7 +18,8 @@ from lightning_amp_guard.callbacks.range_metric import ModuleRange, RangeMetric,
 from lightning_amp_guard.engine.ranges import blank
 from lightning_amp_guard.engine.taps import Taps
 from lightning_amp_guard.incident import Incident, figure, listing, module_name
-from lightning_amp_guard.plan import check_version, parent_of
+from lightning_amp_guard.paths import parent_of
+from lightning_amp_guard.plan import check_version
 
 STATE_VERSION = 1
 LONGEST_DEFAULT_INTERVAL = 200

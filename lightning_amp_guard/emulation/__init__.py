@@ -1,5 +1,5 @@
 """Rehearse a CUDA mixed-precision run on a CPU."""
 
-from .context import cuda_numerics
+from lightning_amp_guard.emulation.context import cuda_numerics
 
 __all__ = ["cuda_numerics"]

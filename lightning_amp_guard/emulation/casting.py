@@ -6,8 +6,15 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from .overrides import Kernel, Overrides, find_op, is_plain_eager, ops_with_kernel, without_autocast
-from .policy import OVERLOAD_WITH_DTYPE, POLICY, Cast
+from lightning_amp_guard.emulation.overrides import (
+    Kernel,
+    Overrides,
+    find_op,
+    is_plain_eager,
+    ops_with_kernel,
+    without_autocast,
+)
+from lightning_amp_guard.emulation.policy import OVERLOAD_WITH_DTYPE, POLICY, Cast
 
 _CASTABLE = frozenset(
     dtype

@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from . import casting, fft, kernels, norms, rnn
-from .overrides import Overrides
+from lightning_amp_guard.emulation import casting, fft, kernels, norms, rnn
+from lightning_amp_guard.emulation.overrides import Overrides
 
 _lock = threading.Lock()
 _entries = 0

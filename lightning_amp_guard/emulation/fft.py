@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from .overrides import Kernel, Overrides
+from lightning_amp_guard.emulation.overrides import Kernel, Overrides
 
 _WIDER = {torch.float16: torch.float32, torch.complex32: torch.complex64}
 _NARROWER = {wide: half for half, wide in _WIDER.items()}

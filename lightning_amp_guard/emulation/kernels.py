@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from .overrides import HALF_DTYPES, Kernel, Overrides, find_op, without_autocast
+from lightning_amp_guard.emulation.overrides import HALF_DTYPES, Kernel, Overrides, find_op, without_autocast
 
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "addmv", "addr", "_addmm_activation", "dot", "vdot")
 

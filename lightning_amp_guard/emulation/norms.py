@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from .kernels import call_in_fp32, round_to, widen
-from .overrides import HALF_DTYPES, Kernel, Overrides
+from lightning_amp_guard.emulation.kernels import call_in_fp32, round_to, widen
+from lightning_amp_guard.emulation.overrides import HALF_DTYPES, Kernel, Overrides
 
 
 def install(overrides: Overrides) -> None:

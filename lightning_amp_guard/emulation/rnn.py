@@ -8,8 +8,8 @@ from typing import Any
 
 from torch._ops import OpOverload
 
-from .casting import is_castable
-from .overrides import Kernel, Overrides, without_autocast
+from lightning_amp_guard.emulation.casting import is_castable
+from lightning_amp_guard.emulation.overrides import Kernel, Overrides, without_autocast
 
 
 def install(overrides: Overrides) -> None:

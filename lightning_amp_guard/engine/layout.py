@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from lightning_amp_guard.engine.modules import named_modules
-from lightning_amp_guard.plan import Plan, dtype_at, is_within, parent_of
+from lightning_amp_guard.paths import dtype_at, is_within, parent_of
+from lightning_amp_guard.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from lightning_amp_guard.engine.state import Slot
 from lightning_amp_guard.engine.tensors import all_finite, is_measurable, local
 from lightning_amp_guard.engine.tracer import Tracer
 from lightning_amp_guard.engine.watch import poisoned_slots, top
-from lightning_amp_guard.plan import parent_of
+from lightning_amp_guard.paths import parent_of
 
 
 class Recorder:

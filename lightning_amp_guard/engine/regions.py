@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_amp_guard.engine.modules import named_modules
 from lightning_amp_guard.engine.tree import map_tensors
 from lightning_amp_guard.engine.weights import HALF, own_tensors, set_dtype
-from lightning_amp_guard.plan import dtype_at, near_names
+from lightning_amp_guard.paths import dtype_at, near_names
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _FRAMEWORKS = ("torch", "torchmetrics", "lightning", "lightning_fabric", "pytorch_lightning", "builtins")

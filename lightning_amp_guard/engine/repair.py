@@ -15,7 +15,8 @@ from lightning_amp_guard.engine.replay import Replayer
 from lightning_amp_guard.engine.scale import SEARCH_FLOOR
 from lightning_amp_guard.engine.search import Modules, Trial, search
 from lightning_amp_guard.engine.trace import Event, Trace
-from lightning_amp_guard.plan import Plan, parent_of, uses_fp16
+from lightning_amp_guard.paths import parent_of
+from lightning_amp_guard.plan import Plan, uses_fp16
 
 _WORTH_A_REPLAY = 0.02
 

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from lightning_amp_guard.engine.modules import clean_path, named_modules
-from lightning_amp_guard.plan import Plan, near_names, parse_dtype
+from lightning_amp_guard.paths import near_names
+from lightning_amp_guard.plan import Plan, parse_dtype
 
 Selector = str | type[nn.Module]
 

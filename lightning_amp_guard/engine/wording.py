@@ -9,7 +9,8 @@ from lightning_amp_guard.engine.finding import Finding, Repair
 from lightning_amp_guard.engine.modules import named_modules
 from lightning_amp_guard.engine.trace import FP16_MAX, Event
 from lightning_amp_guard.incident import Action, Incident, counted, figure, listing, module_name
-from lightning_amp_guard.plan import Plan, dtype_at, is_within, uses_fp16
+from lightning_amp_guard.paths import dtype_at, is_within
+from lightning_amp_guard.plan import Plan, uses_fp16
 
 
 def to_incident(

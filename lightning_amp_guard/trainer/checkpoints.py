@@ -14,7 +14,7 @@ from lightning_amp_guard.engine.modules import clean_path
 from lightning_amp_guard.engine.tensors import is_measurable, local
 from lightning_amp_guard.engine.weights import HALF, set_dtype
 from lightning_amp_guard.incident import figure, listing
-from lightning_amp_guard.plan import parent_of
+from lightning_amp_guard.paths import parent_of
 from lightning_amp_guard.trainer.scaling import Scaling
 from lightning_amp_guard.trainer.session import log
 

@@ -19,7 +19,8 @@ from lightning_amp_guard.engine.modules import named_modules
 from lightning_amp_guard.engine.selectors import check_pins, check_selectors, resolve_pins, select
 from lightning_amp_guard.engine.weights import widen_trainable
 from lightning_amp_guard.incident import Incident
-from lightning_amp_guard.plan import CHECKPOINT_KEY, FORMAT_VERSION, Plan, check_version, dtype_at, merge
+from lightning_amp_guard.paths import dtype_at
+from lightning_amp_guard.plan import CHECKPOINT_KEY, FORMAT_VERSION, Plan, check_version, merge
 from lightning_amp_guard.trainer import checkpoints, private
 from lightning_amp_guard.trainer.automatic import AutomaticGuard
 from lightning_amp_guard.trainer.distributed.evaluation import SharedEvaluationGuard

@@ -108,6 +108,16 @@ def wrap_connectors(
         callbacks._attach_model_callbacks = _attach_model_callbacks
 
 
+def check_attributes(needed: dict[Any, tuple[str, ...]]) -> None:
+    """For what only some strategies need of torch, and so is checked when they are used."""
+    missing = [f"{type(o).__name__}.{name}" for o, names in needed.items() for name in names if not hasattr(o, name)]
+    if missing:
+        raise RuntimeError(
+            f"guarded16 relies on {', '.join(missing)} under this strategy, which torch {torch.__version__} does not "
+            "have. Upgrade lightning_amp_guard, or use precision='16-mixed'."
+        )
+
+
 def wrap_launcher(namespace: str, pack: Callable[[Trainer], Any], unpack: Callable[[Trainer, Any], None]) -> None:
     """Have what `pack` returns in a spawned rank 0, unless None, go to `unpack` in the parent ahead of the weights."""
     launcher = find(namespace, _LAUNCHER)

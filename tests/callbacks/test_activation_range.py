@@ -13,8 +13,19 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from lightning_amp_guard.callbacks import board, heat_map
 from lightning_amp_guard.callbacks.activation_range import ActivationRangeMonitor
 from lightning_amp_guard.callbacks.heat_map import HeatMap
-
-from .support import Gain, Model, OpsPerStep, Shrink, batches, curve, events, fit, loud, mlp, same_weights
+from tests.callbacks.support import (
+    Gain,
+    Model,
+    OpsPerStep,
+    Shrink,
+    batches,
+    curve,
+    events,
+    fit,
+    loud,
+    mlp,
+    same_weights,
+)
 
 
 def dense(**options):

@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_amp_guard import ActivationRangeMonitor, GuardedPrecision, LossScaleMonitor, NonFiniteDetector
 from lightning_amp_guard.callbacks import board, heat_map
-
-from .support import Model, curve, events, fit, loud, same_weights
+from tests.callbacks.support import Model, curve, events, fit, loud, same_weights
 
 
 class Grows(Model):

@@ -11,8 +11,7 @@ from lightning_amp_guard.callbacks import board
 from lightning_amp_guard.callbacks.base import Update
 from lightning_amp_guard.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard.callbacks.scale_history import ScaleHistory
-
-from .support import Model, OpsPerStep, curve, events, fit, same_weights
+from tests.callbacks.support import Model, OpsPerStep, curve, events, fit, same_weights
 
 FUSED = partial(torch.optim.Adam, fused=True)
 

@@ -24,7 +24,7 @@ from tests.trainer.test_manual import Gan
         ),
         (Regressor, {"nan": [7]}, "bf16-mixed", (7, "data", "stem", "forward", "addmm")),
         (Regressor, {"nan": [7]}, "32-true", (7, "data", "stem", "forward", "addmm")),
-        (lambda: Gan(Apply(lambda x: x * 1e6 / 1e6)), {}, "16-mixed", (0, "overflow", "critic.1", "forward", "mul")),
+        (lambda: Gan(Apply(lambda x: x * 1e6 * 0 + x)), {}, "16-mixed", (0, "overflow", "critic.1", "forward", "mul")),
     ],
 )
 def test_it_names_the_fault_once_and_changes_nothing(build, loader, precision, found):

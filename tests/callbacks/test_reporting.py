@@ -13,8 +13,7 @@ from lightning_amp_guard.callbacks.base import Monitor
 from lightning_amp_guard.callbacks.reporting import IncidentReporter
 from lightning_amp_guard.incident import Incident, from_record
 from lightning_amp_guard.plan import Plan
-
-from .support import Model, batches, events, fit
+from tests.callbacks.support import Model, batches, events, fit
 
 INCIDENT = Incident(
     step=1, cause="overflow", action="promoted", module="net.0", plan=Plan({"net.0": "float32"}), details=("a", "b")

@@ -18,8 +18,7 @@ from lightning_amp_guard.callbacks import board
 from lightning_amp_guard.callbacks.activation_range import ActivationRangeMonitor
 from lightning_amp_guard.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard.callbacks.reporting import IncidentReporter
-
-from .support import Model, batches, curve, events, fit, mlp
+from tests.callbacks.support import Model, batches, curve, events, fit, mlp
 
 
 def monitors():

@@ -12,8 +12,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_amp_guard.emulation import cuda_numerics
 from lightning_amp_guard.emulation.overrides import find_op, ops_with_kernel
 from lightning_amp_guard.emulation.policy import POLICY
-
-from .policy_samples import IMAGE, LABELS, SAMPLES, VOLUME, M, materialize
+from tests.emulation.policy_samples import IMAGE, LABELS, SAMPLES, VOLUME, M, materialize
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated", "ignore:.*ComplexHalf")
 

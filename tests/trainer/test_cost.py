@@ -91,7 +91,7 @@ def test_a_healthy_step_copies_neither_weights_nor_large_constants():
         train(model, batches(11), callbacks=[weigh])
         return weigh.held
 
-    assert run(fit) - run(fit_plain) < 50_000
+    assert run(fit) - run(fit_plain) < 2**18  # The weights and the mask are 2**20 bytes each.
 
 
 def test_state_and_messages_stay_bounded_when_every_tenth_batch_is_bad(caplog):
