@@ -17,6 +17,7 @@ from sklearn.datasets import load_digits, load_sample_images
 import lightning_amp_guard  # The import teaches Trainer precision="guarded16".
 
 OUTPUTS = Path(__file__).resolve().parents[1] / "outputs"
+PRECISIONS = ("guarded16", "16-mixed", "32-true")
 
 
 def command_line(description, *, name, steps, precision=True):
@@ -24,7 +25,7 @@ def command_line(description, *, name, steps, precision=True):
     if precision:
         parser.add_argument(
             "--precision",
-            choices=["guarded16", "16-mixed", "32-true"],
+            choices=PRECISIONS,
             default="guarded16",
             help="16-mixed fails, guarded16 (the default) recovers, 32-true is the reference",
         )
