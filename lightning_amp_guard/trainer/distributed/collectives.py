@@ -24,7 +24,7 @@ def collectives_made() -> int:
     total = 0
     for group in list(dist.distributed_c10d._world.pg_map):
         with contextlib.suppress(RuntimeError):  # MPI and third-party backends keep no count.
-            total += group._get_sequence_number_for_group()
+            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return total
 
 
@@ -82,7 +82,7 @@ class LocalCollectives(TorchDispatchMode):
             _answer(op.overloadpacket.__name__, args, named)
         future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         future.set_result(_flat(args[0]))
-        work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+        work = torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
         return (None, work, (args[0], work))[len(op._schema.returns)]
 
 

@@ -24,7 +24,7 @@ from lightning_amp_guard.trainer.distributed.rescue import in_fp32, is_final
 from lightning_amp_guard.trainer.evaluation import EvaluationGuard
 from lightning_amp_guard.trainer.session import Session
 
-_INEXACT = "the results of this batch are not exact: the step's collectives had already passed on what it first gave"
+_INEXACT = "this batch's results are not exact: the step's collectives were over, so the redo answered them locally"
 
 
 @dataclass
@@ -38,7 +38,7 @@ class _Batch:
     output: Any = None
     window: Window | None = None
     failed_here: bool = True
-    incidents: list[Incident] = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)
 
 
 class _Escape(BaseException):
@@ -72,10 +72,10 @@ class SharedEvaluationGuard(EvaluationGuard):
         self._batch = batch = _Batch(self._batch.number + 1)
         run = functools.partial(self._run_together if session.ranks.together else self._run_alone, step)
         try:
-            with patched(session, announce=self._hold):
+            with patched(session, announce=self._hold, record=functools.partial(self._record, session.record)):
                 super()._guard(name, run, *arguments)
-            if batch.made and batch.window and [incident.cause for incident in batch.incidents] == ["unknown"]:
-                self._redo_without_others(name, run, batch.window)
+            if batch.made and batch.causes == ["unknown"] and session.options.on_fault == "repair":
+                self._redo_without_others(name, run)
         except _Escape as escape:
             raise escape.error from escape.error.__cause__
         except Exception as error:
@@ -91,11 +91,20 @@ class SharedEvaluationGuard(EvaluationGuard):
                 raise
         return batch.output
 
-    def _redo_without_others(self, name: str, run: Callable[..., Any], window: Window) -> None:
+    def _record(self, record: Callable[..., Window | None], *args: Any, **kwargs: Any) -> Window | None:
+        window = record(*args, **kwargs)
+        self._batch.window = None if self._session.ranks.lacks(window) else window
+        return self._batch.window
+
+    def _redo_without_others(self, name: str, run: Callable[..., Any]) -> None:
         """The step is sound in a replay, so the bad values came in through a collective."""
-        (arguments,) = window.rewind()
+        if self._batch.window is None or not self._session.replayable:
+            return
+        (arguments,) = self._batch.window.rewind()
         private.begin_batch(self._session.model, arguments[0], name)
         run(*arguments)
+        number, incident = self._held.pop()
+        self._held.append((number, replace(incident, details=(*incident.details[:-1], _INEXACT))))
 
     def _run_alone(self, step: Callable[..., Any], *arguments: Any) -> Any:
         batch, before = self._batch, collectives_made()
@@ -139,16 +148,15 @@ class SharedEvaluationGuard(EvaluationGuard):
     def _is_sound(self, window: Window, output: Any) -> bool:
         ranks, batch = self._session.ranks, self._batch
         sound = super()._is_sound(window, output)
-        batch.window = window
         if not ranks.together:
             return sound
         batch.failed_here = not sound
         return not ranks.any(not sound)
 
     def _hold(self, incident: Incident, batch: Any = None) -> Incident:
-        if self._batch.made and (incident.repaired or incident.cause == "unknown"):
+        if self._batch.made and incident.repaired:
             incident = replace(incident, details=(*incident.details, _INEXACT))
-        self._batch.incidents.append(incident)
+        self._batch.causes.append(incident.cause)
         if self._batch.failed_here:
             self._held.append((self._batch.number, incident))
             self._batches.setdefault(incident.headline, batch)
@@ -164,8 +172,8 @@ class SharedEvaluationGuard(EvaluationGuard):
         if len(set(plans)) > 1:
             ledger.plan = merge(*plans)
             session.detach()
-            with Regions(session.model, ledger.plan) as regions:
-                regions.keep_weights()  # DDP can broadcast buffers only if they have the same dtype everywhere.
+            # This widens half weights and buffers, and DDP can broadcast only what has the same dtype everywhere.
+            Regions(session.model, ledger.plan).detach()
             session.attach()
         incidents = self._announce(held, range(len(held)))
         if error is not None and text:
@@ -180,9 +188,10 @@ class SharedEvaluationGuard(EvaluationGuard):
         """Announce the incidents that each of `ranks` has held back, one for each fault however many ranks met it."""
         entries = [(number, rank, incident) for rank, own in zip(ranks, held, strict=True) for number, incident in own]
         explained = {number for number, _, incident in entries if incident.cause != "unknown"}
+        # A rank that found nothing in a batch where another found a fault has only received that rank's values.
         faults: dict[Any, tuple[Incident, set[int]]] = {}
         for number, rank, incident in sorted(entries, key=lambda entry: entry[:2]):
-            if not (incident.cause == "unknown" and _INEXACT in incident.details and number in explained):
+            if incident.cause != "unknown" or number not in explained:
                 key = incident.headline, incident.plan if incident.repaired else number
                 faults.setdefault(key, (incident, set()))[1].add(rank)
         announced = []

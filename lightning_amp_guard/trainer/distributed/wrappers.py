@@ -16,6 +16,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_amp_guard.trainer import private
 
+_NEEDED_OF_DDP = (
+    "_build_params_for_reducer",
+    "_check_sync_bufs_pre_fwd",
+    "_comm_hooks",
+    "_ddp_init_helper",
+    "_remove_autograd_hooks",
+    "_sync_buffers",
+)
+_NEEDED_OF_REDUCER = ("_get_local_used_map", "_get_zeros_like_grad_buckets", "_rebuild_buckets", "_reset_state")
+
 
 class Wrapper:
     """A model that is not wrapped, as when `trainer.validate` runs on several ranks."""
@@ -64,11 +74,16 @@ class Replicated(Wrapper):
     def __init__(self, trainer: Trainer, ddp: DistributedDataParallel) -> None:
         self._trainer = trainer
         self._ddp: Any = ddp
+        private.check_attributes({ddp: _NEEDED_OF_DDP, ddp.reducer: _NEEDED_OF_REDUCER})
         self._weights, self._sparse = self._ddp._build_params_for_reducer()
         self._ids = set(map(id, self._weights))
         self._learning_graph = ddp.static_graph
 
     def reduces(self, weights: Iterable[Tensor]) -> bool:
+        ddp = self._ddp
+        in_subgroups = any("LocalSGD" in type(state).__name__ for _, state in ddp._comm_hooks)
+        if in_subgroups or ddp.process_group.size() < self._trainer.world_size:
+            return False
         # DDP never hears of a weight that was frozen when the model was wrapped.
         return all(id(weight) in self._ids for weight in weights if weight.requires_grad)
 

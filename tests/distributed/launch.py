@@ -1,0 +1,105 @@
+"""Runs scenarios on two gloo ranks: `python -m tests.distributed.launch FOLDER MODULE[:WORD] ...`.
+
+A scenario is a function named `check_...` that both ranks run. Importing torch takes longer than most of them do, so
+many share one launch.
+"""
+
+import datetime
+import faulthandler
+import importlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SECONDS_FOR_A_SCENARIO = 90
+
+
+def run(folder, module, *arguments, timeout=600):
+    """Run a module as a script, and fail with its output unless it succeeds in time. Leaves no process behind."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "TMPDIR": str(folder)}
+    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    command = [sys.executable, "-m", f"tests.distributed.{module}", str(folder), *arguments]
+    log = Path(folder) / "output.txt"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        code = process.wait(timeout)
+    except subprocess.TimeoutExpired:
+        code = "timed out"
+    finally:
+        if process.poll() != 0:
+            try:  # noqa: SIM105
+                os.killpg(process.pid, signal.SIGKILL)
+            except ProcessLookupError:
+                pass
+            process.wait()
+    assert code == 0, log.read_text()
+    return log.read_text()
+
+
+def be_strict_and_quiet():
+    warnings.simplefilter("error")
+    for category in ("lightning.fabric.utilities.warnings", "lightning_fabric.utilities.warnings"):
+        warnings.simplefilter("ignore", importlib.import_module(category).PossibleUserWarning)
+    warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")
+    warnings.filterwarnings("ignore", ".?torch.distributed.*is deprecated")  # Lightning's own all_gather gives it.
+    warnings.filterwarnings("ignore", "The .grad attribute")  # Dynamo reads it after a graph break.
+    logging.disable(logging.WARNING)
+
+
+def _rank(rank, folder, scenarios):
+    import torch.distributed as dist
+
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT="0")
+    timeout = datetime.timedelta(seconds=2 * SECONDS_FOR_A_SCENARIO)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
+    be_strict_and_quiet()
+    failed = False
+    for name, scenario in scenarios:
+        faulthandler.dump_traceback_later(int(os.environ.get("HANG", SECONDS_FOR_A_SCENARIO)), exit=True)
+        os.makedirs(f"{folder}/{name}", exist_ok=True)
+        os.chdir(f"{folder}/{name}")
+        start = time.perf_counter()
+        try:
+            scenario()
+        except BaseException:
+            failed = True
+            print(f"FAILED {name} on rank {rank}\n{traceback.format_exc()}", flush=True)
+        else:
+            if rank == 0:
+                print(f"passed {name} in {time.perf_counter() - start:.1f} s", flush=True)
+        dist.barrier()
+    os._exit(failed)
+
+
+def main(folder, *selections):
+    import multiprocessing
+
+    import torch._dynamo  # noqa: F401  Optimizers import it, and here that is done once for both ranks.
+
+    scenarios = []
+    for selection in selections:
+        module, _, word = selection.partition(":")
+        functions = vars(importlib.import_module(f"tests.distributed.{module}"))
+        scenarios += [(name, f) for name, f in functions.items() if name.startswith("check_") and word in name]
+    assert scenarios
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=_rank, args=(rank, folder, scenarios)) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    sys.exit(any(process.exitcode for process in ranks))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,96 @@
+"""Scenarios: FSDP2 through ModelParallelStrategy."""
+
+import pytest
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+
+from lightning_amp_guard import ActivationRangeMonitor, AmpGuardError
+from tests.distributed.support import (
+    AUDITED,
+    Evaluated,
+    Net,
+    agreed,
+    assert_repaired,
+    batches,
+    fit,
+    fit_plain,
+    mixes_dtypes,
+    mixes_dtypes_in_backward,
+    normalises,
+    rank,
+    updates,
+    weights,
+)
+
+
+class Shards:
+    def configure_model(self):
+        for module in (self.left, self.right, self.hidden, self):
+            fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+
+class ShardedNet(Shards, Net):
+    pass
+
+
+class ShardedEvaluated(Shards, Evaluated):
+    pass
+
+
+def _fit(model, loader, options=None, **trainer_options):
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    return fit(model, loader, options, strategy=strategy, **trainer_options)
+
+
+def check_a_healthy_sharded_run_is_watched_and_finds_its_scale():
+    monitor = ActivationRangeMonitor()
+    trainer = _fit(ShardedNet(), batches(8), AUDITED | {"init_scale": 2.0**19}, callbacks=[monitor])
+    assert agreed(trainer) == []
+    assert all(updates(trainer)[0])
+    assert monitor.ranges["left"].activation.peak > 1
+    assert weights(trainer)["left.weight"].shape == (16, 4)
+
+
+def check_one_shard_overflows():
+    for options in ({}, {"accumulate_grad_batches": 3}):
+        loader = batches(left=[(1, 4)])
+        trainer = _fit(ShardedNet(), loader, **options)
+        assert_repaired(trainer, "left", "rank 1", like=fit_plain(Net(), loader, **options))
+
+
+def check_two_shards_overflow_in_different_modules():
+    loader = batches(left=[(0, 3)], right=[(1, 3)])
+    trainer = _fit(ShardedNet(), loader)
+    assert_repaired(trainer, "left", "ranks 0 and 1", like=fit_plain(Net(), loader))
+
+
+def check_an_audit_sees_a_fault_on_the_second_shard():
+    trainer = _fit(ShardedNet(normalises), batches(2, signal=[(1, 1)]), AUDITED)
+    assert [(incident.module, incident.action) for incident in agreed(trainer)] == [("middle", "promoted")]
+
+
+def check_bad_data_on_one_shard():
+    trainer = _fit(ShardedNet(), batches(nan=[(1, 3)]))
+    assert [incident.cause for incident in agreed(trainer)] == ["data"]
+    assert updates(trainer) == [(5, 1)]
+
+
+def check_a_dtype_error_on_all_shards():
+    for middle in (mixes_dtypes, mixes_dtypes_in_backward):
+        trainer = _fit(ShardedNet(middle), batches(signal=[(0, 3), (1, 3)]))
+        assert_repaired(trainer, "middle", "ranks 0 and 1", cause="dtype", like=fit_plain(Net(), batches()))
+
+
+def check_an_error_on_one_shard_stops_both():
+    for train, val in (([(1, 3)], []), ([], [(1, 2)])):
+        with pytest.raises(RuntimeError, match="index_add") as caught:
+            _fit(ShardedEvaluated(mixes_dtypes), batches(4, signal=train), val=batches(3, signal=val))
+        assert caught.type is (RuntimeError if rank() else AmpGuardError)
+
+
+def check_sharded_validation():
+    val = batches(4, left=[(1, 2)], signal=[(0, 3), (1, 3)])
+    trainer = _fit(ShardedEvaluated(mixes_dtypes), batches(3), val=val, max_epochs=2)
+    story = [(incident.stage, incident.module, incident.details[-1]) for incident in agreed(trainer)]
+    assert story == [("validate", "left", "it arose on rank 1"), ("validate", "middle", "it arose on ranks 0 and 1")]
+    assert trainer.callback_metrics["val_loss"].isfinite()
