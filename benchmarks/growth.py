@@ -36,7 +36,7 @@ class Block(nn.Module):
 
 
 def repair(modules: int, folder: str, *, weigh: bool) -> tuple[int, float]:
-    """Repair one overflow in the middle of a model. Returns the replays, and the seconds or the peak of Python's heap."""
+    """Repair one overflow in a model. Returns the replays, and the seconds or the peak of Python's heap."""
     torch.manual_seed(0)
     blocks = [Block(1e5 if index == modules // 8 else 1) for index in range(modules // 4)]
     plugin = GuardedPrecision(audit=False, init_scale=1024)

@@ -87,7 +87,7 @@ def measure(
     workload: Workload, steps: dict[str, int], device: str, folder: str
 ) -> tuple[dict[str, list[float]], list[str]]:
     """The seconds of each arm's steps, and the kind of each guarded step."""
-    turns = {arm: Turns(device) for arm in steps}
+    turns = {arm: Turns(device, workload.steps_a_turn) for arm in steps}
     kinds = {arm: Kinds() for arm in steps}
     fits = {arm: prepare(arm, workload, steps[arm], device, folder, kinds[arm], turns[arm]) for arm in steps}
     interleave([(turns[arm], fits[arm]) for arm in steps])
@@ -150,9 +150,8 @@ def main() -> None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    print(
-        f"torch {torch.__version__}, Lightning {L.__version__}, {torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}"
-    )
+    hardware = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    print(f"torch {torch.__version__}, Lightning {L.__version__}, {hardware}")
     others = [*CALLBACKS, *PEERS, *["fp32"] * (device == "cuda")]
     long_run: Counter[str] = Counter()
     with (

@@ -1,4 +1,4 @@
-"""Timing several Trainers side by side: each runs in its own thread, and they take turns step by step."""
+"""Timing several Trainers side by side: each runs in its own thread, and they take turns."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ import torch
 class Turns(L.Callback):
     """Times one Trainer's steps. The first includes its set-up, and one more at the end is its tear-down."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, steps_a_turn: int) -> None:
+        self._steps_a_turn = steps_a_turn
         self.seconds: list[float] = []
         self.done = False
         self._device = device
@@ -28,25 +29,22 @@ class Turns(L.Callback):
         torch.cuda.synchronize()
         return time.perf_counter()
 
-    def _wait(self) -> None:
-        self._go.acquire()
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.seconds.append(self._now() - self._started)
+        if len(self.seconds) % self._steps_a_turn == 0:
+            self._stopped.release()
+            self._go.acquire()
         self._started = self._now()
 
-    def _stop(self) -> None:
-        self.seconds.append(self._now() - self._started)
-        self._stopped.release()
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        self._stop()
-        self._wait()
-
     def run(self, fit: Callable[[], None]) -> None:
-        self._wait()
+        self._go.acquire()
+        self._started = self._now()
         try:
             fit()
         finally:
+            self.seconds.append(self._now() - self._started)
             self.done = True
-            self._stop()
+            self._stopped.release()
 
     def take_turn(self) -> None:
         self._go.release()

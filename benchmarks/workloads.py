@@ -81,6 +81,8 @@ def vectors() -> Batch:
 class Workload:
     net: Callable[[], nn.Module]
     batch: Callable[[], Batch]
+    steps_a_turn: int = 1
+    """More for a model so small that a change of threads would cost as much as its step."""
 
     def build(self) -> tuple[Classifier, Iterator[Batch]]:
         """The same model every time, and an endless supply of ready-made batches."""
@@ -94,7 +96,7 @@ def _cycle(batches: list[Batch]) -> Iterator[Batch]:
 
 
 WORKLOADS = {
-    "mlp": Workload(mlp, vectors),
+    "mlp": Workload(mlp, vectors, steps_a_turn=20),
     "transformer": Workload(transformer, tokens),
     "resnet": Workload(resnet, images),
 }

@@ -66,6 +66,7 @@ class ActivationRangeMonitor(Monitor):
         self._due: int = 1 if self.every_n_steps is None else 0
         self._ranges: dict[str, ModuleRange] = {}
         self._flagged: dict[str, int] = {}
+        self._suspected: set[str] = set()
         self._request: dict[str, float] = {}
         self._charts = RangeCharts(self.top_k)
         self._resumed = False
@@ -128,6 +129,7 @@ class ActivationRangeMonitor(Monitor):
         self._ranges = sample.modules
         # All ranks have the same sample. They act on it before anything that can fail on one rank alone.
         self._flag(trainer, dict(zip(taps.paths, taps.modules, strict=True)))
+        self._suspect(trainer)
         self._charts.add(trainer, sample, step)
         if taps.error is not None:
             raise taps.error
@@ -157,6 +159,7 @@ class ActivationRangeMonitor(Monitor):
             "version": STATE_VERSION,
             "due": self._due,
             "flagged": dict(self._flagged),
+            "suspected": sorted(self._suspected),
             "request": dict(self._request),
             "charts": self._charts.state_dict(),
         }
@@ -165,6 +168,7 @@ class ActivationRangeMonitor(Monitor):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict.get("version"), STATE_VERSION, "ActivationRangeMonitor's state")
         self._due, self._flagged = state_dict["due"], state_dict["flagged"]
+        self._suspected = set(state_dict["suspected"])
         self._request, self._resumed = state_dict["request"], True
         self._charts.load_state_dict(state_dict["charts"])
 
@@ -188,6 +192,15 @@ class ActivationRangeMonitor(Monitor):
         self._metric.reset()
         self._metric.update(*summary)
         return read_sample(self._metric.compute(), taps.paths, scaled=_exposed_dtypes(trainer) == (torch.float16,))
+
+    def _suspect(self, trainer: Trainer) -> None:
+        """An output that is not finite in a step that did not fail may be an overflow that something later hides."""
+        paths = {
+            path for path, entry in self._ranges.items() if entry.activation.exposed and not entry.activation.finite
+        }
+        if paths - self._suspected and isinstance(trainer.precision_plugin, Guard):
+            self._suspected |= paths
+            trainer.precision_plugin.audit_soon()
 
     def _flag(self, trainer: Trainer, modules: Mapping[str, nn.Module]) -> None:
         short = {

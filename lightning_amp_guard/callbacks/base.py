@@ -26,6 +26,16 @@ else:
             """Each of Lightning's two namespaces accepts only its own Callback class."""
 
 
+_STEP_HOOKS = (
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+)
+
+
 @dataclass(frozen=True)
 class Update:
     """The final outcome of one optimizer step."""
@@ -49,6 +59,10 @@ class Guard:
         """The share of a training step's matmul and convolution FLOPs that the plan leaves in 16 bits."""
         raise NotImplementedError
 
+    def audit_soon(self) -> None:
+        """Ask that the next step be compared with fp32. Every rank must make the same call."""
+        raise NotImplementedError
+
     def forewarn(self, peaks: Mapping[str, float]) -> None:
         """Ask that these modules, whose fp16 outputs reached these values, move to fp32 before the next step.
 
@@ -59,6 +73,11 @@ class Guard:
 
 class Monitor(_Callback):
     """A callback that, under `guarded16`, also hears from the plugin. All ranks get these calls."""
+
+    def idle_under_guard(self) -> list[str]:
+        """The hooks of every training step that have nothing to do under `guarded16`. A subclass's own are kept."""
+        hooks = {name: getattr(type(self), name) for name in _STEP_HOOKS}
+        return [name for name, hook in hooks.items() if hook is getattr(Callback, name) or hasattr(hook, "stock_only")]
 
     def on_guard_update(self, trainer: Trainer, update: Update) -> None:
         """An optimizer step was applied or skipped."""
@@ -71,6 +90,12 @@ class Monitor(_Callback):
 
 
 _Hook = TypeVar("_Hook", bound=Callable[..., None])
+
+
+def stock_only(hook: _Hook) -> _Hook:
+    """Mark a hook that does nothing under `guarded16`, where the plugin does its work."""
+    vars(hook)["stock_only"] = True
+    return hook
 
 
 def harmless(hook: _Hook) -> _Hook:

@@ -11,7 +11,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_amp_guard.callbacks import board, options
-from lightning_amp_guard.callbacks.base import Guard, Monitor, Update, harmless
+from lightning_amp_guard.callbacks.base import Guard, Monitor, Update, harmless, stock_only
 from lightning_amp_guard.callbacks.scale_history import ScaleHistory, log2
 from lightning_amp_guard.callbacks.stock_scaler import StockScaler
 from lightning_amp_guard.incident import Incident, counted
@@ -79,6 +79,7 @@ class LossScaleMonitor(Monitor):
         if self._stock is not None:
             self._stock.read_scaler()
 
+    @stock_only
     @harmless
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._stock is not None:

@@ -12,7 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amp_guard.callbacks.base import Guard, Monitor, harmless
+from lightning_amp_guard.callbacks.base import Guard, Monitor, harmless, stock_only
 from lightning_amp_guard.callbacks.reporting import IncidentReporter
 from lightning_amp_guard.callbacks.stock_watch import StockWatch
 from lightning_amp_guard.engine.tensors import read
@@ -52,15 +52,18 @@ class NonFiniteDetector(IncidentReporter):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._watch = None if isinstance(trainer.precision_plugin, Guard) else StockWatch(pl_module)
 
+    @stock_only
     @harmless
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._watch is not None:
             self._watch.begin_batch(batch, batch_idx)
 
+    @stock_only
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._watch is not None:
             self._watch.note_loss(loss)
 
+    @stock_only
     @harmless
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         found = self._watch and self._watch.check(optimizer)

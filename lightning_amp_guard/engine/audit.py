@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from lightning_amp_guard.engine.finding import Finding, Terms
 from lightning_amp_guard.engine.origin import cause_of
@@ -29,8 +30,7 @@ class Audit:
     finding: Finding | None = None
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     """Steps 0, 1, 2, 4, 8 and so on, the steps after a suspicion, and whenever the loss scale has fallen far."""
 
     step: int = 0
@@ -44,13 +44,16 @@ class Schedule:
 
     def after_audit(self, audit: Audit, scale: float) -> Schedule:
         if not audit.conclusive and not self.retried:
-            return replace(self, retried=True)
+            return self._replace(retried=True)
         looks = _SECOND_LOOKS if audit.suspicious else 0 if audit.finding else max(self.second_looks - 1, 0)
         next_step = min(1 << self.step.bit_length(), self.step + _LONGEST_GAP)
         return Schedule(self.step, next_step, looks, scale)
 
     def after_step(self) -> Schedule:
-        return Schedule(self.step + 1, self.next_step, self.second_looks, self.scale, self.retried)
+        return Schedule(self.step + 1, *self[1:])
+
+    def brought_forward(self) -> Schedule:
+        return self._replace(next_step=self.step)
 
 
 def audit(replayer: Replayer, terms: Terms, *, suspected: bool) -> Audit:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import struct
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 SEARCH_FLOOR = 1.0
 """Gradients that overflow above this scale are routine. To go below it, a replay must agree with fp32 down there."""
 COLLAPSED = 16.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class LossScale:
+class LossScale(NamedTuple):
     """Follows GradScaler's rule, and remembers how far the current run of back-offs is known to help."""
 
     value: float
@@ -28,16 +27,16 @@ class LossScale:
 
     def after_update(self) -> LossScale:
         if self.clean_steps + 1 < self.growth_interval:
-            return replace(self, clean_steps=self.clean_steps + 1, helps_down_to=None)
+            return self._replace(clean_steps=self.clean_steps + 1, helps_down_to=None)
         grown = self.value * self.growth_factor
         value = _as_float32(grown) if grown < 2.0**127 else self.value
-        return replace(self, value=value, clean_steps=0, helps_down_to=None)
+        return self._replace(value=value, clean_steps=0, helps_down_to=None)
 
     def after_overflow(self) -> LossScale:
-        return replace(self, value=max(_as_float32(self.value * self.backoff_factor), self.minimum), clean_steps=0)
+        return self._replace(value=max(_as_float32(self.value * self.backoff_factor), self.minimum), clean_steps=0)
 
     def reset_to(self, value: float) -> LossScale:
-        return replace(self, value=value, clean_steps=0, helps_down_to=None)
+        return self._replace(value=value, clean_steps=0, helps_down_to=None)
 
 
 def _as_float32(value: float) -> float:

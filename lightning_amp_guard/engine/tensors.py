@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 _DENSE = (Tensor, nn.Parameter)
+_FOREACH = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.int32, torch.bool}
+_FEW = 3
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -38,6 +40,8 @@ def all_finite(tensor: Tensor) -> bool:
 
 def clone_all(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
     """Detached copies by `id`, made with one dispatch for each device and dtype."""
+    if len(tensors) <= _FEW:
+        return {id(tensor): (tensor.detach() if tensor.requires_grad else tensor).clone() for tensor in tensors}
     copies: dict[int, Tensor] = {}
     groups = defaultdict(list)
     for tensor in tensors:
@@ -51,15 +55,11 @@ def clone_all(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
     return copies
 
 
-_FOREACH = {*(torch.float16, torch.bfloat16, torch.float32, torch.float64), torch.int64, torch.int32, torch.bool}
-
-
 def read(scalars: Sequence[Tensor], device: torch.device) -> list[float]:
     """The values of one-element tensors, fetched in a single transfer."""
     return stack_on(scalars, device).tolist() if scalars else []
 
 
 def stack_on(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
-    with torch.no_grad():
-        flat = [value if value.ndim == 0 else value.reshape(()) for value in scalars]
-        return torch.stack([value if value.device == device else value.to(device) for value in flat])
+    flat = [value if value.ndim == 0 else value.reshape(()) for value in scalars]
+    return torch.stack([value if value.device == device else value.to(device) for value in flat])

@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
+_SEQUENCES = (list, tuple)
 _DEEPEST = 8  # Also what ends a walk through a cycle.
 
 
@@ -22,7 +23,7 @@ def tensors_in(tree: Any, *, objects: bool = False, _depth: int = 0) -> Iterator
     if isinstance(tree, Tensor):
         yield tree
     elif type(tree) not in _PLAIN and _depth < _DEEPEST:
-        for child in (_children(tree, objects) or {}).values():
+        for child in tree if type(tree) in _SEQUENCES else (_children(tree, objects) or {}).values():
             yield from tensors_in(child, objects=objects, _depth=_depth + 1)
 
 
@@ -62,6 +63,8 @@ def copy_tree(tree: Any, replacements: Mapping[int, Tensor], _depth: int = 0) ->
         return replacements[id(tree)]
     if type(tree) in _PLAIN or _depth >= _DEEPEST:
         return tree
+    if type(tree) in _SEQUENCES:
+        return type(tree)([copy_tree(child, replacements, _depth + 1) for child in tree])
     children = _children(tree, objects=True)
     if children is None:
         return tree

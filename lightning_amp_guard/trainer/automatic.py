@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -151,7 +150,7 @@ class AutomaticGuard(TrainingGuard):
             reading = self._read(optimizer)
         if finding.cause is None:
             session.ledger.trend.add(reading.loss)
-            scaling.adopt(replace(scaling.policy, helps_down_to=finding.helps_down_to).after_overflow())
+            scaling.adopt(scaling.policy._replace(helps_down_to=finding.helps_down_to).after_overflow())
             return False, None
         return self._salvage(optimizer, reading, finding)
 

@@ -89,7 +89,7 @@ class Ledger:
             "widened": list(self.widened),
             "first_loss": self.trend.first,
             "latest_losses": list(self.trend.latest),
-            "audit": dataclasses.asdict(self.schedule),
+            "audit": self.schedule._asdict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -169,7 +169,7 @@ class ManualGuard(TrainingGuard):
         with patched(scaling, policy=first.policy):
             finding = self._diagnose(symptom, first.policy, repair=repair)
         if finding.cause is None:
-            scaling.adopt(replace(after, helps_down_to=finding.helps_down_to))
+            scaling.adopt(after._replace(helps_down_to=finding.helps_down_to))
         else:
             scaling.adopt(first.policy, self._weights())
             for part in failed:

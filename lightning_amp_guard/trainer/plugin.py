@@ -121,6 +121,9 @@ class GuardedMixin(Guard, _Base):
     def half_flop_share(self) -> float:
         return self._ledger.half_flop_share
 
+    def audit_soon(self) -> None:
+        self._ledger.schedule = self._ledger.schedule.brought_forward()
+
     def forewarn(self, peaks: Mapping[str, float]) -> None:
         if self._training is not None:
             self._training.forewarn(peaks)
@@ -163,6 +166,8 @@ class GuardedMixin(Guard, _Base):
             self._training = AutomaticGuard(session) if module.automatic_optimization else ManualGuard(session)
             self._training.widened_at_start(self._widened)
             self._training.attach(stack)
+            for monitor in session.monitors:
+                stack.enter_context(private.skip_idle_hooks(monitor, monitor.idle_under_guard()))
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:

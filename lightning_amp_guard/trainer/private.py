@@ -6,12 +6,12 @@ import contextlib
 import functools
 import importlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
@@ -205,12 +205,17 @@ def hold_schedulers(trainer: Trainer, held: Callable[[], bool]) -> contextlib.Ab
     return patched(loop, update_lr_schedulers=update_lr_schedulers)
 
 
+def skip_idle_hooks(callback: Callback, idle: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+    """Lightning passes over a hook that is not callable, and enters its profiler for every other, even an empty one."""
+    return patched(callback, **dict.fromkeys(idle))
+
+
 def batch_index(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_idx
 
 
 def is_accumulating(trainer: Trainer) -> bool:
-    return trainer.fit_loop._should_accumulate()
+    return trainer.accumulate_grad_batches > 1 and trainer.fit_loop._should_accumulate()
 
 
 def is_tuning(trainer: Trainer) -> bool:

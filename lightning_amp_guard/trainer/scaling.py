@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -46,7 +45,7 @@ class Scaling:
     def observe(self, value: float) -> None:
         """Adopt the scale that was read from the device, where the user may have set it."""
         if value != self.policy.value:
-            self.policy = replace(self.policy, value=value)
+            self.policy = self.policy._replace(value=value)
 
     def adopt(self, policy: LossScale, pending: Iterable[Tensor] = ()) -> None:
         """Move to `policy`. The gradients of the `pending` weights carry the old scale, and are brought along."""
@@ -77,7 +76,7 @@ class Scaling:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the scale and its progress towards growth. The settings stay those that the user gave this run."""
-        self.adopt(replace(self.policy.reset_to(float(state["scale"])), clean_steps=int(state["_growth_tracker"])))
+        self.adopt(self.policy.reset_to(float(state["scale"]))._replace(clean_steps=int(state["_growth_tracker"])))
 
 
 def _multiply(weights: Iterable[Tensor], factor: float | Tensor) -> None:

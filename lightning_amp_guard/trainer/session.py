@@ -183,7 +183,7 @@ class Session:
             policy = self.scaling.policy
             if repair.needs_scale or (policy.value <= COLLAPSED and repair.scale > policy.value):
                 policy = policy.reset_to(repair.scale)
-            self.scaling.adopt(replace(policy, helps_down_to=repair.scale if repair.scale < policy.value else None))
+            self.scaling.adopt(policy._replace(helps_down_to=repair.scale if repair.scale < policy.value else None))
         check = agreement(repair, "gradients" if training else "outputs")
         self.report(finding, action_of(repair, before), (change, *caveats, f"{done}; {check}"), batch)
 

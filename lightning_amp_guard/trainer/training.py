@@ -200,7 +200,7 @@ class TrainingGuard:
     def _grown(self) -> LossScale:
         """The loss scale after a sound update. Without fp16 in the plan there is nothing for it to track."""
         policy = self.session.scaling.policy
-        return policy.after_update() if uses_fp16(self.session.plan) else replace(policy, helps_down_to=None)
+        return policy.after_update() if uses_fp16(self.session.plan) else policy._replace(helps_down_to=None)
 
     def _count(self, update: Update, *, stalled: bool | None) -> None:
         """Record an update. `stalled` says whether a fault kept it from learning; None for the search of the scale."""

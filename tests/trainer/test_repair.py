@@ -259,6 +259,20 @@ def test_gradients_that_underflow_get_a_higher_loss_scale_and_no_fp32():
     assert trainer.model.losses[-1] < trainer.model.losses[0] / 5
 
 
+def test_a_hidden_overflow_that_starts_between_audits_is_caught_by_a_sample():
+    class Late(Regressor):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.middle[0].gain = 1e6 if batch_idx > 33 else 1.0
+
+    class Gain(nn.Module):
+        def forward(self, x):
+            return x * self.gain
+
+    model = Late(nn.Sequential(Gain(), Apply(lambda x: x.nan_to_num() / model.middle[0].gain)))
+    incident = only_incident(fit(model, batches(63)))
+    assert (incident.module, incident.cause) == ("middle.0", "overflow")
+
+
 def test_the_model_is_left_as_it_was_found():
     model = Regressor()
     before = [set(vars(module)) for module in (model.stem, model.head)], list(model.state_dict())
