@@ -13,6 +13,7 @@ Cause = Literal["overflow", "underflow", "rounding", "dtype", "data", "model", "
 Action = Literal["promoted", "bf16", "rescaled", "widened", "skipped", "kept", "reported", "raised"]
 Phase = Literal["forward", "backward"]
 
+FP16_MAX = 65504.0
 PRECISION_CAUSES = ("overflow", "underflow", "rounding", "dtype")
 REPAIRS = ("promoted", "bf16", "rescaled", "widened")
 
@@ -67,7 +68,8 @@ class Incident:
     @property
     def headline(self) -> str:
         when = f"step {self.step}" + ("" if self.stage == "train" else f" ({self.stage.replace('_', ' ')})")
-        text = f"{when}: {_HEADLINES[self.cause]}"
+        foreseen = self.cause == "overflow" and self.magnitude is not None and self.magnitude <= FP16_MAX
+        text = f"{when}: {'near ' * foreseen}{_HEADLINES[self.cause]}"
         if self.module is not None:
             text += f" in {module_name(self.module)}" + (f" ({self.module_type})" if self.module_type else "")
         return text + (f", {self.phase}" if self.phase else "")

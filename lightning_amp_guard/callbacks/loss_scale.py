@@ -197,6 +197,6 @@ class LossScaleMonitor(Monitor):
         return (
             f"amp-guard, step {step}: the loss scale has collapsed, from 2^{log2(start):.3g} at step {since} to "
             f"2^{log2(scale):.3g}, with {skipped} of {counted(skipped + sum(history.applied.values()), 'update')} "
-            "skipped. The ordinary search for a scale does not go this far. The usual causes are an overflow in the "
-            f"forward pass and NaN in the data, and no scale cures either. {advice}"
+            "skipped. The ordinary search for a scale does not go this far. The usual causes are NaN in the data, or "
+            f"an op whose result or derivative does not fit fp16 at any scale. {advice}"
         )

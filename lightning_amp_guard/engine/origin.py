@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from lightning_amp_guard.engine.trace import FP16_MAX, Event, Trace
-from lightning_amp_guard.incident import Cause
+from lightning_amp_guard.engine.trace import Event, Trace
+from lightning_amp_guard.incident import FP16_MAX, Cause
 
 NEAR_LIMIT = FP16_MAX / 2
 _DRIFT = 0.1

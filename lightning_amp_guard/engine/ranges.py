@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-FP16_MAX = 65504.0
+from lightning_amp_guard.incident import FP16_MAX
+
 SMALLEST_NORMAL_EXPONENT = -14
 LOWEST_EXPONENT = -56  # Under a loss scale of 2^16, this is still 26 bits below fp16's normal numbers.
 EXPONENTS = 88

@@ -34,7 +34,7 @@ class RngState:
 
 
 class _NumpyReader:
-    """Reads NumPy's global state. Asking for it costs a fifth of a step's budget, so its raw bytes are checked first."""
+    """Reads NumPy's global state. That is slow, so it is done only when the generator's raw bytes have changed."""
 
     _BYTES = 625 * 4  # The Mersenne Twister's words, and its position among them.
 
@@ -42,7 +42,7 @@ class _NumpyReader:
         self._latest: tuple[bytes, Any] = (b"", None)
 
     def __call__(self) -> Any:
-        generator = np.random.get_bit_generator()
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if type(generator) is not np.random.MT19937:
             return np.random.get_state(legacy=False)
         raw = ctypes.string_at(generator.ctypes.state_address, self._BYTES)

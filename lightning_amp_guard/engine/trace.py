@@ -10,8 +10,6 @@ from torch import Tensor
 
 from lightning_amp_guard.engine.sites import Site
 
-FP16_MAX = 65504.0
-
 Kind = Literal["data", "weight", "overflow", "singular", "underflow", "spread", "constant", "raised", "drift"]
 
 

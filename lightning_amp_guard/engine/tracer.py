@@ -16,9 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_amp_guard.engine.flops import count_flops
 from lightning_amp_guard.engine.sites import Locator, Site
 from lightning_amp_guard.engine.tensors import is_measurable, local
-from lightning_amp_guard.engine.trace import FP16_MAX, Event, Kind, SiteStats, Trace
+from lightning_amp_guard.engine.trace import Event, Kind, SiteStats, Trace
 from lightning_amp_guard.engine.tree import map_tensors, tensors_in
 from lightning_amp_guard.engine.weights import HALF
+from lightning_amp_guard.incident import FP16_MAX
 
 _UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_")
 _TINY = 2.0**-18  # fp16 has six bits left here

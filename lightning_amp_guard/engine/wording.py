@@ -7,8 +7,8 @@ from torch import nn
 
 from lightning_amp_guard.engine.finding import Finding, Repair
 from lightning_amp_guard.engine.modules import named_modules
-from lightning_amp_guard.engine.trace import FP16_MAX, Event
-from lightning_amp_guard.incident import Action, Incident, counted, figure, listing, module_name
+from lightning_amp_guard.engine.trace import Event
+from lightning_amp_guard.incident import FP16_MAX, Action, Incident, counted, figure, listing
 from lightning_amp_guard.paths import dtype_at, is_within
 from lightning_amp_guard.plan import Plan, uses_fp16
 
@@ -43,6 +43,8 @@ def to_incident(
 
 
 def _what_happened(origin: Event, finding: Finding) -> str:
+    if origin.kind == "raised" and origin.site.op is None and finding.fp32_symptom is None:
+        return f"{origin.site.source or 'the step'} raises under autocast, and runs in fp32"
     op = "a cast" if origin.site.op == "_to_copy" else origin.site.op or "the code"
     op = f"an input of {origin.consumer}" if origin.consumer else op
     where = op + (f" at {origin.site.source}" if origin.site.source else "")
@@ -81,15 +83,15 @@ def change_made(repair: Repair, before: Plan) -> str:
     if action_of(repair, before) == "bf16":
         changes.append("switched from fp16 to bf16")
     elif moved:
-        changes.append(f"moved {listing(_extent(path, after) for path in moved)} to fp32")
+        shells = [path for path in moved if any(other != path and is_within(other, path) for other in after)]
+        if whole := [path or "the whole model" for path in moved if path not in shells]:
+            changes.append(f"moved {listing(whole)} to fp32")
+        if shells:
+            changes.append(
+                f"moved {listing(path or 'the LightningModule' for path in shells)} to fp32, but not the layers inside"
+            )
     half = "fp16" if uses_fp16(after) else "16 bits"
-    return f"{' and '.join(changes)}; {percent(repair.half_flop_share)} of FLOPs stay in {half}"
-
-
-def _extent(path: str, plan: Plan) -> str:
-    if not any(other != path and is_within(other, path) for other in plan):
-        return path or "the whole model"
-    return f"the code of {path} between its layers" if path else module_name(path)
+    return "; ".join([*changes, f"{percent(repair.half_flop_share)} of FLOPs stay in {half}"])
 
 
 def agreement(repair: Repair, subject: str) -> str:

@@ -75,8 +75,8 @@ class Ledger:
         for index, count in enumerate(self.updates):
             who = f"optimizer {index}: " if len(self.updates) > 1 else ""
             lines.append(f"{who}{counted(count.applied, 'update')} applied, {count.skipped} skipped")
-        if self.plan:
-            lines.append(f"to start with this plan next time: GuardedPrecision(plan={encode(self.plan)})")
+        if self.training_plan:
+            lines.append(f"to start with this plan next time: GuardedPrecision(plan={encode(self.training_plan)})")
         return "\n  ".join(lines)
 
     def state_dict(self) -> dict[str, Any]:

@@ -224,7 +224,7 @@ class ManualGuard(TrainingGuard):
         if not applied:
             return ()
         return (
-            f"the replay is not exact: {counted(applied, 'optimizer step')} of this batch had already been applied",
+            f"not exact: {counted(applied, 'optimizer step')} of this batch had gone through, so the redo sees newer weights",
         )
 
     def _finish(self, *, stalled: bool | None) -> None:

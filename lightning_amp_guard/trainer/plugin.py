@@ -181,7 +181,7 @@ class GuardedMixin(Guard, _Base):
         if stack is not None:
             stack.close()
 
-    def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:
+    def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
         return super().pre_backward(self._training.before_backward(tensor) if self._training else tensor, module)
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
@@ -189,7 +189,9 @@ class GuardedMixin(Guard, _Base):
         with manual.around_backward() if manual else contextlib.nullcontext():
             super().backward(*args, **kwargs)
 
-    def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any) -> Any:
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
         if self._training is None or isinstance(optimizer, LBFGS):  # Stock Lightning explains why LBFGS cannot work.
             return super().optimizer_step(optimizer, model=model, closure=closure, **kwargs)
         return self._training.optimizer_step(optimizer, closure, kwargs)

@@ -177,7 +177,7 @@ class Session:
         self.ledger.adopt(repair.plan, training=training)
         self.attach()
         self._unrepaired.clear()
-        change = change_made(repair, before) + ("" if training else "; training is not affected")
+        change = ("" if training else "for evaluation only, ") + change_made(repair, before)
         if training:
             self.ledger.half_flop_share = repair.half_flop_share
             policy = self.scaling.policy

@@ -180,9 +180,11 @@ def test_a_missing_private_api_gets_a_clear_message(monkeypatch):
 
 def test_the_import_breaks_nothing_when_a_private_api_is_missing():
     script = """
+import logging
 import lightning as L
 from lightning.pytorch.trainer.connectors import accelerator_connector, callback_connector
 del accelerator_connector._AcceleratorConnector, callback_connector._CallbackConnector
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 import lightning_amp_guard
 L.Trainer(accelerator="cpu")
 try:
@@ -192,3 +194,4 @@ except RuntimeError as error:
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "guarded16 relies on" in result.stdout
+    assert "GPU available" not in result.stderr
