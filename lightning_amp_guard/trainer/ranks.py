@@ -7,7 +7,7 @@ what every rank knows. On a healthy step that is only whether the reduced gradie
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -50,6 +50,7 @@ class Ranks:
         self.answered = 0
         """How many collectives replays have answered on this rank alone."""
         self.raised: Raised | None = None
+        self._sightings: lockstep.Sightings = {}
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         if self.several:
@@ -88,9 +89,15 @@ class Ranks:
     def combine(self, found: Sequence[Finding | None]) -> Finding | None:
         """One finding from what an audit found on each rank."""
         by_rank = {rank: finding for rank, finding in enumerate(found) if finding is not None}
-        if not by_rank or not self.several or self.together:
+        if not by_rank or not self.several:
             return found[0]
-        return findings.combine(by_rank)
+        return self.locate(by_rank[0]) if self.together else findings.combine(by_rank)
+
+    def locate(self, finding: Finding, failed: Collection[int] = ()) -> Finding:
+        """Add to what replays on all ranks have found where it arose: by their traces, or else the `failed` ranks."""
+        origin = finding.origin
+        where = self._sightings.get((origin.kind, origin.site), failed) if origin else failed
+        return findings.seen_on(finding, where) if where and finding.cause else finding
 
     def syncing(self, sync: bool) -> contextlib.AbstractContextManager[None]:
         """A context in which a backward pass does, or does not, reduce its gradients across ranks."""
@@ -117,7 +124,8 @@ class Ranks:
         try:
             if self.together:
                 self.wrapper.after_replay()
-                return lockstep.replay_together(window, across_ranks, procedure)
+                result, count, self._sightings = lockstep.replay_together(window, across_ranks, procedure)
+                return result, count
             with Replayer(window, across_ranks if self.several else step) as replayer:
                 return procedure(replayer), replayer.count
         finally:

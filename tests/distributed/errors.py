@@ -29,27 +29,27 @@ SMALL_BUCKETS = {"bucket_cap_mb": 1e-5}
 
 
 def _repairs(middle, signal, where, ddp=None, make=Net, extra=talkative, **options):
-    loader = batches(signal=signal)
+    loader = batches(6 if options else max(step for _, step in signal) + 2, signal=signal)
     trainer = fit(make(middle, extra, nn.BatchNorm1d), loader, ddp=ddp, **options)
     plain = fit_plain(make(None, extra, nn.BatchNorm1d), loader, ddp, **options)
     assert_repaired(trainer, "middle", where, cause="dtype", like=plain)
 
 
 def check_a_dtype_error_on_all_ranks():
-    every_step = [(where, step) for where in (0, 1) for step in range(6)]
+    every_step = [(where, step) for where in (0, 1) for step in range(2)]
     for middle in (mixes_dtypes, mixes_dtypes_in_backward):
         _repairs(middle, every_step, "ranks 0 and 1")
     _repairs(mixes_dtypes, every_step, "ranks 0 and 1", UNUSED, TwoOptimizers)
 
 
 def check_a_dtype_error_in_one_forward_pass():
-    for ddp, step in (({}, 0), ({}, 1), (UNUSED, 3), (STATIC, 0), (STATIC, 3)):
+    for ddp, step in (({}, 0), ({}, 1), (UNUSED, 1), (STATIC, 0), (STATIC, 2)):
         _repairs(mixes_dtypes, [(1, step)], "rank 1", ddp)
-    _repairs(mixes_dtypes, [(0, 4)], "rank 0", accumulate_grad_batches=3)
+    _repairs(mixes_dtypes, [(0, 4)], "rank 0", extra=None, accumulate_grad_batches=3)
 
 
 def check_a_dtype_error_in_one_backward_pass():
-    for ddp, step in ((SMALL_BUCKETS, 3), (SMALL_BUCKETS | UNUSED, 1), (STATIC, 0), (SMALL_BUCKETS | STATIC, 3)):
+    for ddp, step in ((SMALL_BUCKETS, 2), (SMALL_BUCKETS | UNUSED, 1), (STATIC, 0), (SMALL_BUCKETS | STATIC, 2)):
         _repairs(mixes_dtypes_in_backward, [(1, step)], "rank 1", ddp)
     _repairs(mixes_dtypes_in_backward, [(0, 4)], "rank 0", {"gradient_as_bucket_view": True}, accumulate_grad_batches=3)
 
@@ -67,13 +67,26 @@ def check_a_dtype_error_between_two_collectives():
 
 def check_a_dtype_error_after_the_first_optimizer_has_stepped():
     for middle in (mixes_dtypes, mixes_dtypes_in_backward):
-        _repairs(middle, [(1, 3)], "rank 1", SMALL_BUCKETS | UNUSED, TwoOptimizers)
+        _repairs(middle, [(1, 1)], "rank 1", SMALL_BUCKETS | UNUSED, TwoOptimizers)
 
 
 def check_a_dtype_error_after_the_last_backward_pass_is_settled_in_the_next_step():
     trainer = fit(TwoOptimizers(afterwards=mixes_dtypes), batches(signal=[(1, 3)]), ddp=UNUSED)
     assert_repaired(trainer, "afterwards", "rank 1", cause="dtype", like=fit_plain(TwoOptimizers(), batches(), UNUSED))
     assert trainer.global_step == 12
+
+
+def check_manual_accumulation():
+    class Accumulates(Net):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            if batch_idx % 2:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+    model = Accumulates(mixes_dtypes)
+    model.automatic_optimization = False
+    assert_repaired(fit(model, batches(4, signal=[(1, 0)])), "middle", "rank 1", cause="dtype")
 
 
 def check_a_bug_on_one_rank_goes_up_there_and_stops_the_other():

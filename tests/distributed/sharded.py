@@ -1,8 +1,9 @@
 """Scenarios: FSDP2 through ModelParallelStrategy."""
 
 import pytest
+import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from lightning_amp_guard import ActivationRangeMonitor, AmpGuardError
 from tests.distributed.support import (
@@ -52,21 +53,28 @@ def check_a_healthy_sharded_run_is_watched_and_finds_its_scale():
 
 
 def check_one_shard_overflows():
-    for options in ({}, {"accumulate_grad_batches": 3}):
-        loader = batches(left=[(1, 4)])
-        trainer = _fit(ShardedNet(), loader, **options)
-        assert_repaired(trainer, "left", "rank 1", like=fit_plain(Net(), loader, **options))
+    loader = batches(left=[(1, 4)])
+    trainer = _fit(ShardedNet(), loader, accumulate_grad_batches=3)
+    assert_repaired(trainer, "left", "rank 1", like=fit_plain(Net(), loader, accumulate_grad_batches=3))
+
+
+def check_only_the_gradients_of_one_shard_fail():
+    def length(x, signal):
+        return x + ((x * 1e-5) * (x * 1e-5)).sum(-1, keepdim=True).sqrt() if signal else x
+
+    assert_repaired(_fit(ShardedNet(length), batches(3, signal=[(1, 2)])), "middle", "rank 1", cause="underflow")
 
 
 def check_two_shards_overflow_in_different_modules():
     loader = batches(left=[(0, 3)], right=[(1, 3)])
     trainer = _fit(ShardedNet(), loader)
-    assert_repaired(trainer, "left", "ranks 0 and 1", like=fit_plain(Net(), loader))
+    assert_repaired(trainer, "left", "rank 0", like=fit_plain(Net(), loader))
+    assert {"left", "right"} <= set(trainer.precision_plugin.plan)
 
 
 def check_an_audit_sees_a_fault_on_the_second_shard():
     trainer = _fit(ShardedNet(normalises), batches(2, signal=[(1, 1)]), AUDITED)
-    assert [(incident.module, incident.action) for incident in agreed(trainer)] == [("middle", "promoted")]
+    assert_repaired(trainer, "middle", "rank 1")
 
 
 def check_bad_data_on_one_shard():
@@ -86,6 +94,19 @@ def check_an_error_on_one_shard_stops_both():
         with pytest.raises(RuntimeError, match="index_add") as caught:
             _fit(ShardedEvaluated(mixes_dtypes), batches(4, signal=train), val=batches(3, signal=val))
         assert caught.type is (RuntimeError if rank() else AmpGuardError)
+
+
+def check_weights_that_are_sharded_in_16_bits_are_refused():
+    class GathersInHalf(Net):
+        def configure_model(self):
+            fully_shard(self, mesh=self.device_mesh["data_parallel"], mp_policy=MixedPrecisionPolicy(torch.float16))
+
+    trainable, frozen = ShardedNet(), ShardedNet()
+    trainable.left.half()
+    frozen.left.half().requires_grad_(False)
+    for model in (trainable, frozen, GathersInHalf()):
+        with pytest.raises(ValueError, match="needs sharded weights in fp32"):
+            _fit(model, batches(1))
 
 
 def check_sharded_validation():

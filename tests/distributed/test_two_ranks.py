@@ -9,12 +9,8 @@ from tests.distributed.launch import run
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the ranks are forked")
 
 
-def test_ddp_training(tmp_path):
-    run(tmp_path, "launch", "training", "errors")
-
-
-def test_ddp_evaluation_and_fsdp2(tmp_path):
-    run(tmp_path, "launch", "evaluation", "sharded")
+def test_ddp_and_fsdp2(tmp_path):
+    run(tmp_path, "launch", "training", "errors", "evaluation", "sharded")
 
 
 def test_the_parent_of_spawned_and_forked_ranks_gets_the_results(tmp_path):

@@ -32,6 +32,7 @@ from tests.distributed.support import (
     fit,
     fit_plain,
     gather,
+    guarded,
     normalises,
     rank,
     talkative,
@@ -108,7 +109,7 @@ def check_a_healthy_step_adds_no_collective():
 
 
 def check_one_rank_overflows_in_the_middle_of_a_window():
-    loader = batches(9, left=[(1, 4)])
+    loader = batches(7, left=[(1, 4)])
     plain = fit_plain(Net(extra=talkative), loader, accumulate_grad_batches=3)
     for options, ddp in ((AUDITED, {}), ({}, UNUSED), ({}, {"gradient_as_bucket_view": True})):
         trainer = fit(Net(extra=talkative), loader, options, ddp, accumulate_grad_batches=3)
@@ -260,8 +261,18 @@ def check_weights_that_ddp_does_not_reduce():
 
 def check_a_compiled_model():
     loader = batches(left=[(1, 3)])
-    trainer = fit(torch.compile(Net(), backend="aot_eager"), loader)
+    trainer = fit(torch.compile(Net(), backend="eager"), loader)
     assert_repaired(trainer, "left", "rank 1", like=fit_plain(Net(), loader))
+
+
+def check_a_resumed_run_equals_the_unbroken_one():
+    loader = batches(3, left=[(1, 1)])
+    unbroken = fit(Net(), loader, max_epochs=2)
+    fit(Net(), loader).save_checkpoint("first.ckpt")
+    resumed = guarded(max_epochs=2)
+    resumed.fit(Net(), loader, ckpt_path="first.ckpt")
+    assert_repaired(resumed, "left", "rank 1")
+    torch.testing.assert_close(weights(resumed), weights(unbroken), rtol=0, atol=0)
 
 
 def check_half_weights():

@@ -15,10 +15,13 @@ from lightning_amp_guard.engine.outcome import Outcome
 from lightning_amp_guard.engine.patches import patched
 from lightning_amp_guard.engine.recorder import Recorder
 from lightning_amp_guard.engine.replay import Replayer, ReplayError, Step
-from lightning_amp_guard.engine.trace import Trace
+from lightning_amp_guard.engine.sites import Site
+from lightning_amp_guard.engine.trace import Kind, Trace
 from lightning_amp_guard.engine.window import Window
 
 T = TypeVar("T")
+Sightings = dict[tuple[Kind, Site], set[int]]
+"""The ranks on which each kind of event was traced at each site."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def replay_together(window: Window, step: Step, procedure: Callable[[Replayer], T]) -> tuple[T, int]:
+def replay_together(window: Window, step: Step, procedure: Callable[[Replayer], T]) -> tuple[T, int, Sightings]:
     """Rank 0's `procedure` sees each replay as failing if it fails on any rank. All ranks get its result."""
     bad_values = sum(gather(window.bad_values()))
     with (
@@ -44,10 +47,14 @@ def replay_together(window: Window, step: Step, procedure: Callable[[Replayer], 
         result = replayer.lead(procedure) if dist.get_rank() == 0 else replayer.follow()
     if isinstance(result, ReplayError):
         raise result
-    return result, replayer.count
+    return result, replayer.count, _broadcast(replayer.sightings)
 
 
 class _Together(Replayer):
+    def __init__(self, window: Window, step: Step) -> None:
+        super().__init__(window, step)
+        self.sightings: Sightings = {}
+
     def lead(self, procedure: Callable[[Replayer], T]) -> T | ReplayError:
         try:
             return _broadcast(procedure(self))
@@ -63,9 +70,11 @@ class _Together(Replayer):
 
     def run(self, *args: Any, **kwargs: Any) -> Outcome:
         outcome, reports = self._run_own(_broadcast(_Request(args, kwargs)))
-        for report in reports:
+        for rank, report in enumerate(reports):
             if isinstance(report.error, ReplayError):
                 raise report.error
+            for event in (*report.trace.events, *report.trace.blamed):
+                self.sightings.setdefault((event.kind, event.site), set()).add(rank)
         for report in reports[1:]:
             _absorb(outcome, report)
         return outcome

@@ -11,7 +11,7 @@ from lightning_amp_guard.engine.replay import ReplayError, Step
 from lightning_amp_guard.engine.watch import Symptom
 from lightning_amp_guard.engine.window import Window
 from lightning_amp_guard.incident import AmpGuardError
-from lightning_amp_guard.trainer.distributed.findings import combine, on_ranks, seen_on
+from lightning_amp_guard.trainer.distributed.findings import combine, on_ranks
 from lightning_amp_guard.trainer.session import Session
 
 _WORST_FIRST: tuple[Symptom, ...] = ("exception", "loss", "buffer", "gradient")
@@ -69,4 +69,4 @@ def _diagnose(
     with patched(ranks, together=True):
         finding = session.diagnose(window, step, worst, repair=repair)
     failed = [rank for rank, symptom in enumerate(symptoms) if symptom != "gradient"]
-    return seen_on(finding, failed) if failed and finding.cause else finding
+    return ranks.locate(finding, failed)

@@ -14,6 +14,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_amp_guard.engine.tensors import local
+from lightning_amp_guard.engine.weights import HALF
 from lightning_amp_guard.trainer import private
 
 _NEEDED_OF_DDP = (
@@ -170,6 +172,14 @@ class Sharded(Wrapper):
 
     def __init__(self, model: nn.Module) -> None:
         self._modules: list[Any] = [module for module in model.modules() if hasattr(module, "_get_fsdp_state")]
+        # FSDP2 fixes the dtype in which it gathers a weight, so neither a replay nor a repair could widen it.
+        dtypes = {local(weight).dtype for weight in model.parameters() if hasattr(weight, "device_mesh")}
+        dtypes |= {module._get_fsdp_state()._mp_policy.param_dtype for module in self._modules}
+        if not dtypes.isdisjoint(HALF):
+            raise ValueError(
+                "guarded16 needs sharded weights in fp32, and some are stored or gathered in 16 bits. Call .float() "
+                "before fully_shard and leave MixedPrecisionPolicy's param_dtype unset, or use another precision."
+            )
 
     def reduces(self, weights: Iterable[Tensor]) -> bool:
         # Unscaling a DTensor shares the verdict across its mesh.
