@@ -15,6 +15,11 @@ def dtype_at(plan: Mapping[str, torch.dtype], path: str) -> torch.dtype | None:
     return plan.get(path)
 
 
+def in_order(path: str) -> list[str]:
+    """A sort key that puts `layers.2` before `layers.10`."""
+    return [part.zfill(12) if part.isdigit() else part for part in path.split(".")]
+
+
 def parent_of(path: str) -> str:
     return path.rpartition(".")[0]
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_amp_guard.paths import dtype_at
+from lightning_amp_guard.paths import dtype_at, in_order
 
 if TYPE_CHECKING:
     from lightning_amp_guard.engine.regions import Regions
@@ -39,7 +39,7 @@ class Plan(Mapping[str, torch.dtype]):
                     f"The keys of a Plan are module paths, got {path!r}. To select modules by class, pass them as "
                     "GuardedPrecision(plan=...)."
                 )
-        self._entries = {path: parse_dtype(entries[path], path) for path in sorted(entries)}
+        self._entries = {path: parse_dtype(entries[path], path) for path in sorted(entries, key=in_order)}
 
     def __getitem__(self, path: str) -> torch.dtype:
         return self._entries[path]

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightning_amp_guard.engine.outcome import ReplayError
 from lightning_amp_guard.engine.patches import patched
 from lightning_amp_guard.engine.recorder import Recorder
 from lightning_amp_guard.engine.regions import has_regions
-from lightning_amp_guard.engine.replay import ReplayError
 from lightning_amp_guard.engine.snapshot import Snapshot
 from lightning_amp_guard.engine.tree import tensors_in
 
@@ -115,7 +115,7 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def loop_state(trainer: Trainer) -> list[dict[Any, Any]]:
-    """What a step under manual optimization changes outside the model: the step count and the learning rates."""
+    """What a step may change outside the model: the step count and the learning rates."""
     progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     for scheduler in schedulers:

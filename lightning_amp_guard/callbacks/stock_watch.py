@@ -15,7 +15,8 @@ from lightning_amp_guard.callbacks.base import Monitor
 from lightning_amp_guard.callbacks.steps import AutomaticStep, ManualStep, loop_state, takes, weights_of
 from lightning_amp_guard.engine.diagnosis import diagnose, undiagnosed
 from lightning_amp_guard.engine.finding import Finding, Terms
-from lightning_amp_guard.engine.replay import Replayer, ReplayError
+from lightning_amp_guard.engine.outcome import ReplayError
+from lightning_amp_guard.engine.replay import Replayer
 from lightning_amp_guard.engine.scale import SEARCH_FLOOR
 from lightning_amp_guard.engine.state import ModelState
 from lightning_amp_guard.engine.tensors import is_measurable, local
@@ -34,8 +35,7 @@ class StockWatch:
         self._model = model
         self._trainer = trainer = model.trainer
         self._device = trainer.strategy.root_device
-        manual = not model.automatic_optimization
-        self._state = ModelState(model, [model.training_step], lambda: loop_state(trainer) if manual else ())
+        self._state = ModelState(model, [model.training_step], lambda: loop_state(trainer))
         self._watch = Watch(self._state, self._device)
         self._trend = LossTrend()
         self._takes_index = takes(model.training_step, "batch_idx", positional=2)
@@ -78,7 +78,7 @@ class StockWatch:
             return None
         finding = self._diagnose(self._window, reading)
         if finding.cause is None:
-            self._searching, self._failures = True, self._failures - 1
+            self._searching, self._failures = not finding.dismissed, self._failures - 1
             return None
         return finding, self._window.arguments(-1)[0]
 

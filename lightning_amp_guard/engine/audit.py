@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from lightning_amp_guard.engine.finding import Finding, Terms
 from lightning_amp_guard.engine.origin import cause_of
-from lightning_amp_guard.engine.outcome import result_error
+from lightning_amp_guard.engine.outcome import ReplayError, loss_error
 from lightning_amp_guard.engine.reference import Reference
 from lightning_amp_guard.engine.repair import Repairer
-from lightning_amp_guard.engine.replay import Replayer, ReplayError
+from lightning_amp_guard.engine.replay import Replayer
 from lightning_amp_guard.engine.sites import Site
 from lightning_amp_guard.engine.trace import Event
-from lightning_amp_guard.incident import listing
 
 _LONGEST_GAP = 4096
 _SECOND_LOOKS = 3
@@ -75,16 +74,16 @@ def audit(replayer: Replayer, terms: Terms, *, suspected: bool) -> Audit:
     repairer = Repairer(replayer, reference, half.trace, terms)
     origin = repairer.origin
     kind = origin.kind if origin else None
+    if kind not in ("overflow", "underflow"):
+        reference.lost.clear()  # A saturated gate has no gradient to speak of in fp32 either.
     # Without such evidence, one near-tie that fell the other way could be all there is to it.
-    if not (kind == "overflow" or (kind == "underflow" and reference.lost)):
-        if not reference.alarms(half, samples=3):
+    if not (kind == "overflow" or reference.lost):
+        only_a_tie = origin is None and half.trace.selects and loss_error(half, reference.outcome) < 0.01
+        if only_a_tie or not reference.alarms(half, samples=3):
             return Audit()
         if not suspected:
             return Audit(suspicious=True)
-    if reference.lost:
-        note = f"nothing was non-finite, but the gradients of {listing(sorted(reference.lost))} had vanished"
-    else:
-        note = f"nothing was non-finite, but the gradients lay {result_error(half, reference.outcome):.0%} from fp32's"
+    note = f"the step did not fail, but {reference.complaint(half)}"
     return Audit(finding=Finding(cause=cause_of(origin), origin=origin, repair=repairer.find(), notes=(note,)))
 
 

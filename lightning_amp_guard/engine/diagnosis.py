@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from lightning_amp_guard.engine.finding import Finding, Terms
 from lightning_amp_guard.engine.origin import cause_of, origin_in_fp32, precision_origin
-from lightning_amp_guard.engine.outcome import Outcome
+from lightning_amp_guard.engine.outcome import Outcome, ReplayError
 from lightning_amp_guard.engine.reference import Reference
 from lightning_amp_guard.engine.repair import Repairer
-from lightning_amp_guard.engine.replay import ALL_FP32, Replayer, ReplayError
+from lightning_amp_guard.engine.replay import ALL_FP32, Replayer
 from lightning_amp_guard.engine.scale import SEARCH_FLOOR
 from lightning_amp_guard.engine.watch import Symptom
 from lightning_amp_guard.incident import figure, listing
@@ -42,6 +42,7 @@ def diagnose(
         scale = min(scale, SEARCH_FLOOR)
         if scale < terms.scale and replayer.run(terms.plan, scale, compare=False).symptom is None:
             return Finding(cause=None, helps_down_to=scale)
+    replayer.iterators.may_draw = True
     bad_values = replayer.window.bad_values()
     if earlier is not None and earlier.bad_values == bool(bad_values):
         fp32 = replayer.run(ALL_FP32, scale, compare=False)
@@ -55,6 +56,8 @@ def diagnose(
             raise ReplayError(f"its fp32 replay raises {reference.outcome.error!r}")
     if reference.outcome.symptom is not None:
         finding = _fails_in_fp32(reference.outcome, bad_values, runaway)
+        if finding.cause == "model" and terms.may_dismiss and _is_bookkeeping(replayer, reference.outcome):
+            return Finding(cause=None, dismissed=True)
     else:
         finding = _fails_in_half(replayer, reference, terms, scale, runaway if symptom != "exception" else None, repair)
     return replace(finding, bad_values=bool(bad_values))
@@ -67,7 +70,7 @@ def undiagnosed(symptom: Symptom, error: ReplayError) -> Finding:
 def _fails_in_fp32(fp32: Outcome, bad_values: int, runaway: tuple[float, float] | None) -> Finding:
     origin = origin_in_fp32(fp32.trace)
     notes = (f"it writes non-finite values into {listing(fp32.poisoned)}",) if fp32.poisoned else ()
-    if bad_values and (origin is None or origin.kind == "data"):
+    if bad_values and (origin is None or origin.kind in ("data", "raised")):
         values = "1 value in the batch is" if bad_values == 1 else f"{bad_values} values in the batch are"
         finding = Finding(cause="data", origin=origin, notes=(f"{values} NaN or inf; check the data pipeline", *notes))
     elif runaway:
@@ -75,6 +78,24 @@ def _fails_in_fp32(fp32: Outcome, bad_values: int, runaway: tuple[float, float] 
     else:
         finding = Finding(cause="model", origin=origin, notes=notes)
     return _with_damage(finding, fp32)
+
+
+def _is_bookkeeping(replayer: Replayer, fp32: Outcome) -> bool:
+    """Whether all that turned non-finite is state that training never reads, such as the recall of an absent class.
+
+    If so, it is no longer watched. The buffers of torch's own layers always matter, if only in evaluation.
+    """
+    state = replayer.window.state
+    slots = [slot for slot in state.slots if slot.name in fp32.poisoned]
+    if fp32.symptom != "buffer" or fp32.bad_parts or any(slot.builtin for slot in slots):
+        return False
+    replayer.carried = slots
+    carried_on = replayer.run(ALL_FP32, fp32.scale, compare=False)
+    replayer.carried = []
+    if carried_on.symptom not in (None, "buffer") or carried_on.bad_parts:
+        return False
+    state.unwatched.update(fp32.poisoned)
+    return True
 
 
 def _with_damage(finding: Finding, outcome: Outcome) -> Finding:
@@ -105,7 +126,7 @@ def _fails_in_half(
 
 def _runaway_note(runaway: tuple[float, float]) -> tuple[str, ...]:
     before, now = map(figure, runaway)
-    return (f"the loss had already risen from {before} to {now}; lower the learning rate or clip gradients",)
+    return (f"the loss had already gone from {before} to {now}; lower the learning rate or clip gradients",)
 
 
 def _brief(error: Exception) -> str:

@@ -23,6 +23,8 @@ class Terms:
     forbidden: tuple[str, ...] = ()
     allow_bf16: bool = False
     max_fp32_share: float = 1.0
+    may_dismiss: bool = True
+    """Whether this process alone may decide to stop watching a buffer."""
     negligible_gradient: float = math.inf
     """Gradients above this move their weights at full speed, as under Adam, however small beside the others."""
 
@@ -35,6 +37,8 @@ class Repair:
     scale: float
     error: float
     half_flop_share: float
+    also: tuple[Event, ...] = ()
+    """Other faults that came to light behind the first."""
     needs_scale: bool = False
     """The scale is part of the repair, and not merely one that did not overflow."""
 
@@ -48,6 +52,8 @@ class Finding:
     repair: Repair | None = None
     helps_down_to: float | None = None
     """With no cause, a loss scale at which the step is sound."""
+    dismissed: bool = False
+    """With no cause: what turned non-finite was meant to, and the step can be redone as it is."""
     fp32_symptom: Symptom | None = None
     bad_parts: frozenset[int] | None = None
     """The parts of the window whose gradients cannot be had, if that is known."""
@@ -56,6 +62,11 @@ class Finding:
     """Whether the batch holds non-finite values, harmless or not."""
     notes: tuple[str, ...] = ()
     replays: int = 0
+
+    @property
+    def explains_exception(self) -> bool:
+        """Whether there is more to say of a step that raised than that the user has a bug."""
+        return self.cause == "data" or (self.cause not in (None, "unknown") and self.fp32_symptom != "exception")
 
     @property
     def is_about_precision(self) -> bool:

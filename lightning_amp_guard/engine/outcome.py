@@ -17,6 +17,10 @@ _BUFFER_WEIGHT = 0.4
 _LOST = 0.1
 
 
+class ReplayError(Exception):
+    """A replay could not be run. The message completes the sentence "it cannot be replayed, because ..."."""
+
+
 @dataclass
 class Outcome:
     """The result of a replay. Its tensors are on the host."""
@@ -55,13 +59,16 @@ def result_error(got: Outcome, wanted: Outcome) -> float:
     return max(map(_relative, got.results, wanted.results), default=0.0)
 
 
+def loss_error(got: Outcome, wanted: Outcome) -> float:
+    size = sum(map(abs, wanted.losses))
+    return sum(abs(a - b) for a, b in zip(got.losses, wanted.losses, strict=False)) / size if size else 0.0
+
+
 def distance(got: Outcome, wanted: Outcome) -> float:
     """The largest relative distance in gradients, loss or buffers."""
-    size = sum(map(abs, wanted.losses))
-    loss = sum(abs(a - b) for a, b in zip(got.losses, wanted.losses, strict=False)) / size if size else 0.0
     buffers = max(map(_relative, got.buffers, wanted.buffers), default=0.0)
     # One near-tie that falls the other way moves a whole row of a codebook, so buffers get more slack.
-    return max(result_error(got, wanted), loss, _BUFFER_WEIGHT * buffers)
+    return max(result_error(got, wanted), loss_error(got, wanted), _BUFFER_WEIGHT * buffers)
 
 
 def lost_gradients(got: Outcome, wanted: Outcome, negligible: float) -> set[str]:

@@ -85,9 +85,9 @@ class Recorder:
                     self._blame(slot.holder[slot.key])
             self.outcome.poisoned = [slot.name for slot in poisoned]
             by_module: dict[str, dict[str, Tensor]] = defaultdict(dict)
-            for name, holder, key in slots if self._keep_values else ():
-                if holder.get(key) is not None and is_measurable(local(holder[key])):
-                    by_module[parent_of(name)][key] = _to_host(local(holder[key]))
+            for slot in slots if self._keep_values else ():
+                if not slot.attribute and slot.tensor is not None and is_measurable(local(slot.tensor)):
+                    by_module[parent_of(slot.name)][slot.key] = _to_host(local(slot.tensor))
             self.outcome.buffers = list(by_module.values())
 
     def _blame(self, tensor: Tensor) -> None:

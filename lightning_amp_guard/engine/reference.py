@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 
 from lightning_amp_guard.engine.finding import Terms
 from lightning_amp_guard.engine.modules import named_modules
-from lightning_amp_guard.engine.outcome import Outcome, distance, lost_gradients, result_error, steady
+from lightning_amp_guard.engine.outcome import Outcome, distance, loss_error, lost_gradients, result_error, steady
 from lightning_amp_guard.engine.replay import ALL_FP32, Replayer
+from lightning_amp_guard.incident import listing
 from lightning_amp_guard.plan import Plan, uses_fp16
 
 # (absolute, times the noise floor). The gap between the two keeps a repaired model from raising the next alarm.
 _AGREES = (0.1, 3.0)
 _ALARMS = (0.25, 4.0)
+_LOSS_ALARM = 100.0  # A single number, whose floor can be small by chance.
+
+
+class _Floor(NamedTuple):
+    overall: float
+    results: float
+    loss: float
 
 
 class Reference:
@@ -27,8 +37,10 @@ class Reference:
         self._terms = terms
         self.plan = ALL_FP32
         self.outcome = replayer.run(self.plan, terms.scale, trace=trace)
-        self._floors: list[tuple[float, float]] = []
-        self._watched: set[str] = set()
+        self._floors: list[_Floor] = []
+        self.lost: set[str] = set()
+        """The weights whose gradient the replay that raised an alarm had lost."""
+        self._loss_is_off = False
 
     def trace(self) -> None:
         if not self.outcome.trace.sites:
@@ -45,28 +57,39 @@ class Reference:
             self.outcome = self._replayer.run(self.plan, self._terms.scale, trace=True)
 
     def agrees(self, got: Outcome) -> bool:
-        if got.symptom is not None or self._watched & self._lost(got):
+        if got.symptom is not None or self.lost & self._lost(got):
+            return False
+        if self._loss_is_off and loss_error(got, self.outcome) > _AGREES[0]:
             return False
         error = distance(got, self.outcome)
         if error > _AGREES[0] and not self._floors:
             self._measure_floor()
-        return error <= max(_AGREES[0], _AGREES[1] * max((floor for floor, _ in self._floors), default=0.0))
+        return error <= max([_AGREES[0], *(_AGREES[1] * floor.overall for floor in self._floors)])
 
     def alarms(self, got: Outcome, samples: int) -> bool:
         """Whether a finite replay lies too far from fp32, judged by up to `samples` measurements of the floor."""
-        error = result_error(got, self.outcome)
+        error, loss = result_error(got, self.outcome), loss_error(got, self.outcome)
         if not self._floors:
-            self._watched = self._lost(got)
-        while self._watched or error > max([_ALARMS[0], *(_ALARMS[1] * floor for _, floor in self._floors)]):
+            self.lost = self._lost(got)
+        while True:
+            # One ill-conditioned gradient raises the floor for all of them, and then the loss is the better witness.
+            self._loss_is_off = loss > max([_ALARMS[0], *(_LOSS_ALARM * floor.loss for floor in self._floors)])
+            results_are_off = error > max([_ALARMS[0], *(_ALARMS[1] * floor.results for floor in self._floors)])
+            if not (self.lost or self._loss_is_off or results_are_off):
+                return False
             if len(self._floors) >= samples:
                 return True
             self._measure_floor()
-        return False
 
-    @property
-    def lost(self) -> frozenset[str]:
-        """The weights whose gradient the replay that raised an alarm had lost."""
-        return frozenset(self._watched)
+    def complaint(self, got: Outcome) -> str:
+        """What the alarm about `got` was for."""
+        if self.lost:
+            return f"the gradients of {listing(sorted(self.lost))} had vanished"
+        if self._loss_is_off:
+            return f"its loss lay {loss_error(got, self.outcome):.0%} from fp32's"
+        results = "gradients" if self.outcome.losses else "outputs"
+        error = result_error(got, self.outcome)
+        return f"its {results} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
 
     def _lost(self, got: Outcome) -> set[str]:
         return lost_gradients(got, self.outcome, self._terms.negligible_gradient)
@@ -75,7 +98,9 @@ class Reference:
         rounding = 2.0**-11 if uses_fp16(self._terms.plan) else 2.0**-8
         nudged = self._replayer.run(self.plan, self._terms.scale, perturb=(rounding, len(self._floors)))
         if nudged.symptom is None:
-            self._floors.append((distance(nudged, self.outcome), result_error(nudged, self.outcome)))
-            self._watched = steady(self._watched, nudged, self.outcome)
+            self._floors.append(
+                _Floor(*(error(nudged, self.outcome) for error in (distance, result_error, loss_error)))
+            )
+            self.lost = steady(self.lost, nudged, self.outcome)
         else:
-            self._floors.append((0.0, 0.0))
+            self._floors.append(_Floor(0.0, 0.0, 0.0))

@@ -36,7 +36,7 @@ class Repairer:
         self._layout = Layout.of(replayer.model, self._fp32.flops, terms.plan, [*terms.forbidden, *half_only])
         self._peaks = gradient_peaks(failing, self._fp32, reference.outcome.scale)
         self._repairs: dict[Modules, Repair] = {}
-        self._lines: dict[str | None, str] = {}
+        self._lines: dict[str | None, Event] = {}
         self.origin = origin or precision_origin(failing, self._fp32)
         overflows_in_backward = self.origin is not None and self.origin.site.scaled and self.origin.kind == "overflow"
         self._lowest = min(SEARCH_FLOOR, terms.scale) if overflows_in_backward else terms.min_scale
@@ -50,7 +50,13 @@ class Repairer:
         return scale if outcome.symptom is None and not self._reference.alarms(outcome, samples=1) else None
 
     def find(self, required: Iterable[str] = ()) -> Repair | None:
-        repair = self._raise_scale() or self._promote(frozenset(required))
+        repair = self._raise_scale()
+        if (
+            repair is None
+            or self._layout.fp32_share(repair.plan) > self._layout.fp32_share(self._terms.plan) + _WORTH_A_REPLAY
+        ):
+            options = filter(None, [repair, self._promote(frozenset(required))])
+            repair = min(options, key=lambda option: self._layout.fp32_share(option.plan), default=None)
         terms = self._terms
         too_costly = repair is None or self._layout.fp32_share(repair.plan) > terms.max_fp32_share
         if too_costly and terms.allow_bf16 and uses_fp16(terms.plan):
@@ -77,7 +83,11 @@ class Repairer:
         required = self._layout.promotable(required | self._near_limit(self._failing))
         required |= self._overflowing_at(self._lowest)
         wide = search(self._layout, self._failure(self.origin, self._failing), required, self._probe)
-        return None if wide is None else self._repairs[wide]
+        if wide is None:
+            return None
+        first = self.origin and self.origin.site.source
+        also = [event for line, event in self._lines.items() if line != first and event.site.module in wide]
+        return replace(self._repairs[wide], also=tuple(also[:3]))
 
     def _near_limit(self, trace: Trace) -> Modules:
         return frozenset(near_limit(trace, self._fp32) if uses_fp16(self._terms.plan) else ())
@@ -109,7 +119,7 @@ class Repairer:
         module = origin.site.module
         own = frozenset({module}) | self._near_limit(trace)
         # A line that fails in a second module will fail in the rest. Overflow needs no guess: the ranges show it.
-        if self._lines.setdefault(origin.site.source, module) != module and (
+        if self._lines.setdefault(origin.site.source, origin).site.module != module and (
             origin.kind != "overflow" or origin.masklike
         ):
             own |= twins(origin, self._fp32)

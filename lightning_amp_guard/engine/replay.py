@@ -13,10 +13,12 @@ import torch
 from torch import nn
 
 from lightning_amp_guard.engine.draws import common_draws
-from lightning_amp_guard.engine.outcome import Outcome
+from lightning_amp_guard.engine.iterators import Iterators
+from lightning_amp_guard.engine.outcome import Outcome, ReplayError
 from lightning_amp_guard.engine.recorder import Recorder
 from lightning_amp_guard.engine.regions import Regions
 from lightning_amp_guard.engine.snapshot import Snapshot
+from lightning_amp_guard.engine.state import Slot
 from lightning_amp_guard.engine.tensors import is_measurable, local
 from lightning_amp_guard.engine.tracer import Tracer
 from lightning_amp_guard.engine.tree import tensors_in
@@ -24,10 +26,6 @@ from lightning_amp_guard.engine.window import Window
 from lightning_amp_guard.plan import Plan
 
 ALL_FP32 = Plan({"": torch.float32})
-
-
-class ReplayError(Exception):
-    """A replay could not be run. The message completes the sentence "it cannot be replayed, because ..."."""
 
 
 class Step(Protocol):
@@ -44,6 +42,9 @@ class Replayer:
         self.model = window.state.model
         self.count = 0
         self.window = window
+        self.iterators = Iterators(self.model)
+        self.carried: list[Slot] = []
+        """Slots that replays begin with as the failed step left them."""
         self._step = step
         self._offload = False
 
@@ -101,13 +102,17 @@ class Replayer:
         self._clear_gradients()
         try:
             calls = window.rewind()
+            for slot in self.carried:
+                self._now.restore_slot(slot)
+            self.iterators.stand_in()
             with Regions(self.model, plan):
                 if perturb:
                     _perturb(self.model, *perturb)
                 self._run_step(calls, recorder, tracer, compare)
                 if self.count == 1:
                     self._now.learn(window.keep)
-                recorder.keep_buffers(window.start, window.state.slots)
+                watched = [slot for slot in window.state.slots if slot.name not in window.state.unwatched]
+                recorder.keep_buffers(window.start, watched)
                 self._clear_gradients()
         except Exception as error:
             if not is_out_of_memory(error):

@@ -50,9 +50,10 @@ class Locator:
             code = frame.f_code
             if code.co_name in _BOUNDARIES:
                 break
-            if module is None and code.co_argcount and code.co_varnames[0] == "self":
-                module = self._paths.get(id(frame.f_locals.get("self")))
-            if source is None and _is_users(frame.f_globals.get("__name__") or ""):
+            users = _is_users(frame.f_globals.get("__name__") or "")
+            if module is None and code.co_argcount and (users or code.co_varnames[0] == "self"):
+                module = self._paths.get(id(frame.f_locals.get(code.co_varnames[0])))
+            if source is None and users:
                 source = f"{_short(code.co_filename)}:{line}"
             if module is not None and source is not None:
                 break

@@ -48,8 +48,9 @@ class Snapshot:
 
     def restore_slot(self, slot: Slot) -> None:
         tensor = self._earlier(slot.holder, slot.key)
-        if id(tensor) in self._copies:
+        if slot.attribute or id(tensor) in self._copies:
             slot.holder[slot.key] = tensor
+        if id(tensor) in self._copies:
             _restore_tensor(tensor, self._copies[id(tensor)])
 
     def holds(self, holder: dict[Any, Any]) -> bool:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
 from lightning_amp_guard.engine.modules import named_modules
@@ -23,17 +28,31 @@ LARGE_BYTES = 1 << 16
 LONG = 256
 """A longer list is remembered by its length, and a longer dict or set only by a full snapshot."""
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_trainer", "_hparams", "_hparams_initial", "_defaults", "_reductions"}
-_INERT = frozenset({int, float, bool, str, bytes, tuple, type(None)})
+_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_defaults", "_reductions", "_persistent"}
+_BOOKKEEPING |= {"_trainer", "_hparams", "_hparams_initial", "_example_input_array", "_current_fx_name", "_fabric"}
+_INERT = frozenset({int, float, bool, str, bytes, type(None)})
+_STATE = (Tensor, np.ndarray, list, tuple, dict, deque, set, SimpleNamespace, LRScheduler, *GENERATORS)
 _DEEPEST = 3
+_LARGEST_ARRAY = 1 << 30
 
 
 class Slot(NamedTuple):
-    """A place that holds a buffer or a parameter. The tensor in it may be swapped for another."""
+    """A place in a module that holds a tensor. The tensor in it may be swapped for another."""
 
     name: str
     holder: dict[str, Any]
     key: str
+    builtin: bool = False
+    """It belongs to one of torch's own layers."""
+    attribute: bool = False
+    """It is a plain attribute, which may hold anything. Only a small tensor outside the autograd graph counts."""
+
+    @property
+    def tensor(self) -> Tensor | None:
+        value = self.holder.get(self.key)
+        if self.attribute and (not isinstance(value, Tensor) or value.requires_grad or _is_large(value)):
+            return None
+        return value
 
 
 @dataclass
@@ -58,13 +77,18 @@ class ModelState:
         model: nn.Module,
         steps: Iterable[Callable[..., Any]] = (),
         extra: Callable[[], Iterable[dict[Any, Any]]] = tuple,
+        *,
+        watch_attributes: bool = True,
     ) -> None:
         self.model = model
         self._steps = tuple(steps)
         self._extra = extra
         self._package = type(model).__module__.partition(".")[0]
         self._written: set[tuple[int, str]] = set()
-        self._written_ids: set[int] = set()
+        self._written_tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._watch_attributes = watch_attributes
+        self.unwatched: set[str] = set()
+        """The names of slots that are allowed to turn non-finite."""
         self.scan()
 
     def scan(self) -> None:
@@ -77,11 +101,20 @@ class ModelState:
         for path, module in named_modules(self.model):
             if isinstance(module, nn.modules.lazy.LazyModuleMixin) or "ScriptModule" in type(module).__name__:
                 continue
+            builtin = type(module).__module__.startswith("torch.nn.")
+            # A frozen parameter of the user's, or a frozen embedding, is often a moving average.
+            averages = not builtin or isinstance(module, nn.Embedding)
             for holder in (module._buffers, module._parameters):
                 for key in holder:
-                    self._classify(Slot(f"{path}.{key}".lstrip("."), holder, key))
-            if not type(module).__module__.startswith("torch.nn."):
+                    self._classify(Slot(f"{path}.{key}".lstrip("."), holder, key, builtin), averages)
+            if not builtin:
                 attributes = vars(module)
+                if self._watch_attributes and "_defaults" not in attributes:  # A metric's states feed nothing back.
+                    self.slots += [
+                        Slot(f"{path}.{key}".lstrip("."), attributes, key, attribute=True)
+                        for key, value in attributes.items()
+                        if (value is None or isinstance(value, Tensor)) and key not in _BOOKKEEPING
+                    ]
                 self._holders.update({id(attributes): attributes, id(module._buffers): module._buffers})
                 self._attributes += [
                     (attributes, key)
@@ -90,10 +123,11 @@ class ModelState:
                 ]
         self._free = [container for step in self._steps for container in _free_containers(step)]
 
-    def _classify(self, slot: Slot) -> None:
+    def _classify(self, slot: Slot, averages: bool) -> None:
         tensor = slot.holder[slot.key]
         is_parameter = isinstance(tensor, nn.Parameter)
-        if (id(slot.holder), slot.key) in self._written or not (is_parameter or _is_large(tensor)):
+        may_change = not _is_large(tensor) and (not is_parameter or (averages and not tensor.requires_grad))
+        if may_change or (id(slot.holder), slot.key) in self._written:
             if tensor is not None:
                 self.slots.append(slot)
                 self._holders[id(slot.holder)] = slot.holder
@@ -118,7 +152,7 @@ class ModelState:
 
     def learn(self, slots: Iterable[Slot], tensors: Iterable[Tensor] = ()) -> None:
         """Note that a step writes to these, so that every later snapshot holds them."""
-        self._written_ids.update(map(id, tensors))
+        self._written_tensors.update({id(tensor): tensor for tensor in tensors})
         new = {(id(slot.holder), slot.key) for slot in slots} - self._written
         if new:
             self._written |= new
@@ -133,12 +167,12 @@ class ModelState:
         found = Found([*self._holders.values(), *self._extra()])
         slots = self.slots
         if full:
-            slots = self.all_slots()
+            slots = slots + self.all_slots()
             for module in self.model.modules():
                 holders = (vars(module), module._buffers, module._parameters, module._modules)
                 found.containers += [h for h in holders if isinstance(h, dict) and id(h) not in self._holders]
-        for _, holder, key in slots:
-            tensor = holder.get(key)
+        tensors = [slot.tensor for slot in slots]
+        for tensor in [*tensors, *self._written_tensors.values()] if self._written_tensors else tensors:
             if tensor is not None and is_plain(tensor) and id(tensor) not in found.seen:
                 found.seen.add(id(tensor))
                 found.tensors.append(tensor)
@@ -153,14 +187,22 @@ class ModelState:
             return
         found.seen.add(id(value))
         if isinstance(value, Tensor):
-            wanted = full or id(value) in self._written_ids or not (_is_large(value) or value.requires_grad)
+            wanted = full or not (_is_large(value) or value.requires_grad)
             if wanted and value.is_leaf and is_plain(value):
                 found.tensors.append(value)
         elif isinstance(value, GENERATORS):
             found.generators.append(value)
-        elif isinstance(value, (list, deque, set)):
-            if full or len(value) <= LONG or isinstance(value, list):
+        elif isinstance(value, np.ndarray):
+            if value.nbytes <= (_LARGEST_ARRAY if full else LARGE_BYTES) and value.flags.writeable:
+                with contextlib.suppress(TypeError, ValueError):  # A dtype or strides that torch lacks.
+                    found.tensors.append(torch.from_numpy(value))
+        elif isinstance(value, (list, deque, set, tuple)):
+            if not isinstance(value, tuple) and (full or len(value) <= LONG or isinstance(value, list)):
                 found.containers.append(value)
+            # Most lists only grow. Tensors in one that a step edits in place are found here, and then learned.
+            for child in value if full and depth < _DEEPEST and len(value) <= LONG else ():
+                if type(child) not in _INERT:
+                    self._visit(child, found, full, depth + 1)
         elif self._is_state(value):
             entries = value if isinstance(value, dict) else vars(value)
             if full or len(entries) <= LONG:
@@ -171,7 +213,7 @@ class ModelState:
                         self._visit(child, found, full, depth + 1)
 
     def _is_state(self, value: Any) -> bool:
-        if isinstance(value, (Tensor, list, dict, deque, set, SimpleNamespace, *GENERATORS)):
+        if isinstance(value, _STATE):
             return True
         cls: type = type(value)
         return _is_users_class(cls, self._package) and hasattr(value, "__dict__")

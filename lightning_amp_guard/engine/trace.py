@@ -65,6 +65,8 @@ class Trace:
     half_flops: int = 0
     matmuls: set[Site] = field(default_factory=set)
     """The sites that have FLOPs: matmuls, convolutions and attention."""
+    selects: bool = False
+    """Whether the step picks among values, so that a near-tie can fall either way."""
     blamed: tuple[Event, ...] = ()
     """The events whose bad values reached the failure."""
 

@@ -22,6 +22,8 @@ from lightning_amp_guard.engine.weights import HALF
 from lightning_amp_guard.incident import FP16_MAX
 
 _UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_")
+_SELECTING = ("argmax", "argmin", "amax", "amin", "max", "min", "topk", "sort", "median", "kthvalue")
+_SINGULAR = ("div", "log", "sqrt", "pow", "reciprocal", "norm")
 _TINY = 2.0**-18  # fp16 has six bits left here
 _MOST_EVENTS = 8
 _SAMPLE = 64
@@ -108,6 +110,7 @@ class Tracer(TorchDispatchMode):
                 self._facts[output.untyped_storage()] = _Facts()
             return output
         self._order += 1
+        self.trace.selects |= name in _SELECTING
         inputs = [tensor for tensor in tensors_in((args, kwargs)) if is_measurable(tensor)]
         facts = [self._facts_of(tensor, site) for tensor in inputs]
         try:
@@ -227,11 +230,14 @@ class Tracer(TorchDispatchMode):
         if any(isinstance(value, float) and not math.isfinite(value) for value in (*args, *kwargs.values())):
             return (self._event("constant", site, facts),)
         wide = _in_float32(op, args, kwargs) if half else None
-        overflowed = not wide.bad if wide else half and "nan" not in result.bad
+        huge = any(fact.peak > 1e15 for fact in facts) or site.op == "exp"
+        overflowed = not wide.bad if wide and not huge else huge or (half and "nan" not in result.bad)
         event = self._event("overflow" if overflowed else "singular", site, facts)
         event.masklike = overflowed and result.bad == {"-inf"}
-        event.magnitude = wide.peak if wide and overflowed else None
-        event.met_zero = any(bool((tensor == 0).any()) for tensor in inputs)
+        event.magnitude = wide.peak if wide and not wide.bad else None
+        event.met_zero = any(part in op.__name__ for part in _SINGULAR) and any(
+            bool((tensor == 0).any()) for tensor in inputs
+        )
         return (event,)
 
     def _check_underflow(

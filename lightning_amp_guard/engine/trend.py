@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections import deque
@@ -11,6 +12,9 @@ _MEMORY = 100
 _RECENT = 3
 _OVER_LOWEST = 30
 _OVER_FIRST = 10
+_BELOW_ZERO = 1000
+_CALM = 8
+_JUMP = 1.25
 
 
 class LossTrend:
@@ -36,4 +40,13 @@ class LossTrend:
         now = statistics.median(losses[-_RECENT:])
         sizes = [abs(loss) for loss in losses]
         lowest = min(max(sizes[max(0, end - _RECENT) : end]) for end in range(2, len(sizes)))
-        return (lowest, now) if now > _OVER_LOWEST * lowest and now > _OVER_FIRST * abs(self.first) else None
+        # Many sound losses go below zero, so there it takes far more.
+        beyond_start = now > _OVER_FIRST * abs(self.first) or now < -_BELOW_ZERO * max(abs(self.first), 1.0)
+        return (lowest, now) if beyond_start and abs(now) > _OVER_LOWEST * lowest else None
+
+    def has_jumped(self) -> bool:
+        """Whether the last few losses are all well above the many before."""
+        if len(self.latest) < 2 * _CALM:
+            return False
+        latest = list(itertools.islice(reversed(self.latest), 2 * _CALM))
+        return min(latest[:_RECENT]) > _JUMP * max(map(abs, latest[_CALM:]))

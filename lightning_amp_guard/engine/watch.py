@@ -61,17 +61,12 @@ class Watch:
         loss = sum(values[first_loss:first_norm]) / len(losses) if losses else None
         return Reading(values[0], loss, not any(values[1:first_loss]), tuple(poisoned))
 
-    def sound_norms(self) -> list[Tensor]:
-        """The norms of the buffers that are expected to be finite."""
-        slots, norms = self.buffer_norms()
-        return [norm for slot, norm in zip(slots, norms, strict=True) if slot.name not in self._known]
-
     def buffer_norms(self) -> tuple[list[Slot], Sequence[Tensor]]:
         """The watched buffers, and for each a number on the device that is finite only if the buffer is."""
         slots, tensors = [], []
         for slot in self._state.slots:
-            tensor = slot.holder.get(slot.key)
-            if tensor is not None and is_measurable(tensor := local(tensor)):
+            tensor = slot.tensor
+            if tensor is not None and slot.name not in self._state.unwatched and is_measurable(tensor := local(tensor)):
                 slots.append(slot)
                 tensors.append(tensor)
         if not tensors:
@@ -80,16 +75,14 @@ class Watch:
             return slots, torch._foreach_norm(tensors, math.inf)
 
 
-def outputs_are_sound(output: Any, start: Snapshot, device: torch.device) -> bool:
-    """Whether what an evaluation step returned, logged and stored is finite, at the cost of one transfer."""
+def bad_outputs(output: Any, start: Snapshot, device: torch.device) -> list[Tensor]:
+    """The non-finite tensors among what an evaluation step returned, logged and stored, found in one transfer."""
     pairs = [*((tensor, None) for tensor in tensors_in(output)), *start.produced()]
     pairs = [(local(new), old) for new, old in pairs if is_measurable(local(new))]
     tops = read([top(new) for new, _ in pairs], device)
+    bad = [pair for pair, value in zip(pairs, tops, strict=True) if not math.isfinite(value)]
     # A running mean stays NaN once it is, which says nothing about this batch.
-    return all(
-        math.isfinite(value) or not (old is None or all_finite(old))
-        for value, (_, old) in zip(tops, pairs, strict=True)
-    )
+    return [new for new, old in bad if old is None or all_finite(old)]
 
 
 def top(output: Tensor) -> Tensor:
@@ -99,18 +92,16 @@ def top(output: Tensor) -> Tensor:
 
 def poisoned_slots(start: Snapshot, slots: Iterable[Slot]) -> list[Slot]:
     """Those of `slots` that have gained a non-finite value since `start`."""
-    return [
-        slot
-        for slot in slots
-        if (tensor := slot.holder.get(slot.key)) is not None and turned_bad(local(tensor), start.value_of(slot))
-    ]
+    return [slot for slot in slots if _turned_bad(slot, start.value_of(slot))]
 
 
-def turned_bad(tensor: Tensor, before: Tensor | None) -> bool:
-    if not is_measurable(tensor):
+def _turned_bad(slot: Slot, before: Tensor | None) -> bool:
+    if slot.tensor is None or not is_measurable(tensor := local(slot.tensor)):
         return False
     if before is None or local(before).shape != tensor.shape:
         # A new tensor may well be a mask of -inf, or a minimum that starts at inf.
         return bool(tensor.isnan().any())
     before = local(before).to(tensor.device)
-    return bool(((before.isfinite() & ~tensor.isfinite()) | (tensor.isnan() & ~before.isnan())).any())
+    # Attributes often keep the latest scores for a plot, masks and all.
+    infinite = tensor.isposinf() if slot.attribute else tensor.isinf()
+    return bool(((before.isfinite() & infinite) | (tensor.isnan() & ~before.isnan())).any())

@@ -8,7 +8,7 @@ from torch import nn
 from lightning_amp_guard.engine.finding import Finding, Repair
 from lightning_amp_guard.engine.modules import named_modules
 from lightning_amp_guard.engine.trace import Event
-from lightning_amp_guard.incident import FP16_MAX, Action, Incident, counted, figure, listing
+from lightning_amp_guard.incident import FP16_MAX, Action, Incident, counted, figure, listing, module_name
 from lightning_amp_guard.paths import dtype_at, is_within
 from lightning_amp_guard.plan import Plan, uses_fp16
 
@@ -19,7 +19,10 @@ def to_incident(
     """`outcome` holds the lines that say what was done."""
     origin, repair = finding.origin, finding.repair
     module = dict(named_modules(model)).get(origin.site.module) if origin else None
-    lines = [*([_what_happened(origin, finding)] if origin else []), *finding.notes, *outcome]
+    lines = [*([_what_happened(origin, finding)] if origin else []), *finding.notes]
+    for other in repair.also if repair else ():
+        lines.append(f"behind that, in {module_name(other.site.module)}: {_what_happened(other, finding)}")
+    lines += outcome
     if finding.replays:
         lines[-1] += f" ({counted(finding.replays, 'replay')})"
     return Incident(
@@ -56,7 +59,7 @@ def _what_happened(origin: Event, finding: Finding) -> str:
     if origin.kind == "singular" and finding.fp32_symptom is None:
         return f"{where} meets a value that fp16 rounded " + ("to zero" if origin.met_zero else "out of its domain")
     return {
-        "overflow": f"{where} overflows",
+        "overflow": f"{where} overflows" + " fp32 too" * (finding.fp32_symptom is not None),
         "singular": f"{where} turns finite values into NaN or inf" + ", and one of them is zero" * origin.met_zero,
         "underflow": f"{where} gives at most {size}{' with the loss scale' * origin.site.scaled}; fp16 ends at 6e-8",
         "data": f"{where} is the first to read them",

@@ -111,7 +111,7 @@ class AutomaticGuard(TrainingGuard):
     def optimizer_step(self, optimizer: Optimizer, closure: Any, options: dict[str, Any]) -> Any:
         session, scaling = self.session, self.session.scaling
         plugin = session.trainer.precision_plugin
-        if closure() is None:  # As in stock Lightning, a step that returns None makes no update.
+        if closure() is None and not self._recover_skipped():  # As in stock Lightning, None means no update.
             private.before_update(plugin, session.model, optimizer)
             self._closures, self._window = [], None
             return None
@@ -135,6 +135,13 @@ class AutomaticGuard(TrainingGuard):
         self._count(Update(0, apply, scale, scaling.value), stalled=stalled)
         return result
 
+    def _recover_skipped(self) -> bool:
+        """Whether a step that returned None has been repaired and now gives a loss."""
+        if not self._closures or not self.auditor.after_skip(self._window):
+            return False
+        self._redo_until_it_runs()
+        return self._closures[-1].loss is not None
+
     def _settle(self, optimizer: Optimizer, reading: Reading) -> tuple[bool, bool | None]:
         """Deal with a failed window. Returns whether to apply the gradients, and whether a fault stalls learning."""
         session, scaling = self.session, self.session.scaling
@@ -143,9 +150,10 @@ class AutomaticGuard(TrainingGuard):
                 session.ledger.trend.add(reading.loss)
                 return True, False
             finding = self._diagnose(reading.symptom, scaling.policy, repair=attempts_left > 0)
-            if not session.will_repair(finding):
+            if session.will_repair(finding):
+                self._repair(finding, reading.poisoned)
+            elif not (finding.dismissed and attempts_left):
                 break
-            self._repair(finding, reading.poisoned)
             self._redo_until_it_runs()
             reading = self._read(optimizer)
         if finding.cause is None:
@@ -162,11 +170,7 @@ class AutomaticGuard(TrainingGuard):
             usable = reading.gradients_finite and finding.cause != "divergence"
             bad = frozenset(() if usable else range(len(self._closures)))
         if len(bad) == len(self._closures):
-            if window is not None:
-                with window.moving_on():
-                    for _ in window.rewind():
-                        pass
-                private.forget_logged_step(session.trainer)
+            self._skip_window()
             self._fault = session.give_up(finding, "skipped", "skipped the update and undid what the step wrote", batch)
             return False, True
         if window is not None and (bad or self.spreading):

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from lightning_amp_guard.callbacks.steps import STEP_NAMES, EvaluationStep
+from lightning_amp_guard.engine.audit import audit
+from lightning_amp_guard.engine.outcome import ReplayError
 from lightning_amp_guard.engine.patches import patched
 from lightning_amp_guard.engine.replay import is_out_of_memory
-from lightning_amp_guard.engine.watch import outputs_are_sound
+from lightning_amp_guard.engine.watch import bad_outputs
 from lightning_amp_guard.engine.window import Window
 from lightning_amp_guard.trainer import private
-from lightning_amp_guard.trainer.session import MOST_REPAIRS, Session
+from lightning_amp_guard.trainer.session import MOST_REPAIRS, Session, is_due
 
 
 class EvaluationGuard:
@@ -21,6 +27,11 @@ class EvaluationGuard:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._bad: list[Tensor] = []
+        self._tolerated: Counter[str] = Counter()
+        """How many tensors of each stage's step have been found to hold NaN on purpose, such as masked targets."""
+        self._audited_at = -1
+        self._validations = 0
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         strategy = self._session.trainer.strategy
@@ -36,6 +47,8 @@ class EvaluationGuard:
             return step(*arguments)
         batch = window.arguments(0)[0]
         replay = EvaluationStep(session.model, name, window.start)
+        if session.stage == "validate" and session.trainer.global_step != self._audited_at:
+            self._audit(window, replay)
         for attempts_left in reversed(range(MOST_REPAIRS + 1)):
             try:
                 output = step(*arguments)
@@ -44,13 +57,16 @@ class EvaluationGuard:
                     raise
                 finding = session.diagnose(window, replay, "exception", repair=attempts_left > 0)
                 if not session.will_repair(finding):
-                    if finding.cause != "unknown" and finding.fp32_symptom != "exception":
+                    if finding.explains_exception:
                         session.give_up(finding, "reported", "the exception goes up", batch)
                     raise
             else:
                 if self._is_sound(window, output):
                     break
                 finding = session.diagnose(window, replay, "output", repair=attempts_left > 0)
+                if finding.fp32_symptom == "output" and name != "predict_step" and self._only_arrays_are_bad():
+                    self._tolerated[session.stage] = len(self._bad)
+                    break
                 if not session.will_repair(finding):
                     session.give_up(finding, "reported", "the results of this batch stand as they are", batch)
                     break
@@ -59,11 +75,31 @@ class EvaluationGuard:
             private.begin_batch(session.model, arguments[0], name)
         return output
 
+    def _audit(self, window: Window, replay: EvaluationStep) -> None:
+        """Compare the first batch of a fit's 1st, 2nd, 4th, ... validation with fp32, for a hidden overflow.
+
+        Steps of the other stages often write files, so they run again only when they fail.
+        """
+        session = self._session
+        self._audited_at, self._validations = session.trainer.global_step, self._validations + 1
+        fitting = session.trainer.state.fn == "fit"
+        if not (fitting and session.options.audit and is_due(self._validations)) or session.ranks.several:
+            return
+        with contextlib.suppress(ReplayError):
+            result, replays = session.examine(window, replay, lambda r: audit(r, session.terms(), suspected=False))
+            if result.finding is not None:
+                finding = replace(result.finding, replays=replays)
+                session.act_on_audit(finding, window.arguments(0)[0], "found by an audit, before the batch")
+
     def _is_sound(self, window: Window, output: Any) -> bool:
+        session = self._session
         try:
-            return outputs_are_sound(
-                [output, private.first_logged(self._session.trainer, window.start)], window.start, window.device
-            )
+            logged = private.first_logged(session.trainer, window.start)
+            self._bad = bad_outputs([output, logged], window.start, window.device)
         except Exception as error:
-            self._session.warn_once("outputs", f"the outputs of an evaluation step could not be checked ({error!r}).")
+            session.warn_once("outputs", f"the outputs of an evaluation step could not be checked ({error!r}).")
             return True
+        return len(self._bad) <= self._tolerated[session.stage] and all(tensor.numel() > 1 for tensor in self._bad)
+
+    def _only_arrays_are_bad(self) -> bool:
+        return all(tensor.numel() > 1 for tensor in self._bad) and not self._session.ranks.together

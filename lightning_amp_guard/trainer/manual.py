@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard.callbacks.base import Update
-from lightning_amp_guard.callbacks.steps import ManualStep, around_backward, loop_state, weights_of
+from lightning_amp_guard.callbacks.steps import ManualStep, around_backward, weights_of
 from lightning_amp_guard.engine.finding import Finding
 from lightning_amp_guard.engine.patches import patched
 from lightning_amp_guard.engine.scale import LossScale
@@ -50,6 +50,7 @@ class ManualGuard(TrainingGuard):
         self._parts: dict[int, _Part] = {}
         self._batches = 0
         self._calls = 0
+        self._backwards = 0
         self._holding = False
         self._lenient = False
         self._inside = False
@@ -60,6 +61,10 @@ class ManualGuard(TrainingGuard):
 
     def around_backward(self) -> contextlib.AbstractContextManager[Any]:
         return around_backward(self.session.device, promoted=bool(self.session.plan))
+
+    def before_backward(self, loss: Tensor) -> Tensor:
+        self._backwards += 1
+        return super().before_backward(loss)
 
     def _guard(self, step: Callable[..., Any], *arguments: Any) -> Any:
         session = self.session
@@ -73,7 +78,7 @@ class ManualGuard(TrainingGuard):
         self._batches += 1
         self._parts = {}
         output = self._settle(step, lambda: self._run(step, arguments))
-        if self._parts:
+        if self._parts or not (self._losses or session.ranks.several):
             self._learn()
             self._window, self._batches = None, 0
         elif self._window is not None:
@@ -85,7 +90,7 @@ class ManualGuard(TrainingGuard):
         return see_through(self.session, self._window, call, lambda: run(arguments), run)
 
     def _run_once(self, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        self._calls, self._holding = 0, False
+        self._calls, self._backwards, self._holding = 0, 0, False
         with contextlib.ExitStack() as stack:
             stack.enter_context(patched(self, _inside=True))
             for config in self.session.trainer.lr_scheduler_configs * self.session.options.hold_scheduler_on_skip:
@@ -146,19 +151,39 @@ class ManualGuard(TrainingGuard):
                 run = redo
                 continue
             failed = [part for part in self._parts.values() if not part.update.applied]
+            if not self._parts and attempts_left and self._mend_batch_without_update():
+                run = redo
+                continue
             if not failed:
                 self._finish(stalled=False)
                 return output
             finding = self._examine(failed, repair=attempts_left > 0)
-            if not session.will_repair(finding):
+            if session.will_repair(finding):
+                poisoned = {slot.name for part in failed for slot in part.reading.poisoned}
+                self._repair(finding, list(poisoned), self._caveats())
+            elif not (finding.dismissed and attempts_left):
                 break
-            poisoned = {slot.name for part in failed for slot in part.reading.poisoned}
-            self._repair(finding, list(poisoned), self._caveats())
             run = redo
         if finding.cause is None:
             self._finish(stalled=None)
             return output
         return self._salvage(redo, output, finding, failed)
+
+    def _mend_batch_without_update(self) -> bool:
+        """Check a batch that only accumulates gradients, or does nothing. Returns whether it was repaired."""
+        session = self.session
+        if session.ranks.several or self._window is None:
+            return False
+        if not self._backwards:
+            return self.auditor.after_skip(self._window)
+        reading = self._watch.read(self._window.start, self._losses[-self._backwards :], [], session.scaling.tensor)
+        if reading.symptom is None:
+            return False
+        # What cannot be repaired is left for the optimizer step that ends the window.
+        finding = self._diagnose(reading.symptom, session.scaling.policy)
+        if session.will_repair(finding):
+            self._repair(finding, reading.poisoned)
+        return session.will_repair(finding)
 
     def _examine(self, failed: list[_Part], *, repair: bool) -> Finding:
         """Diagnose at the loss scale that the failure met. Its back-offs stand only if they are what was needed."""
@@ -168,7 +193,7 @@ class ManualGuard(TrainingGuard):
         after = scaling.policy
         with patched(scaling, policy=first.policy):
             finding = self._diagnose(symptom, first.policy, repair=repair)
-        if finding.cause is None:
+        if finding.cause is None and not finding.dismissed:
             scaling.adopt(after._replace(helps_down_to=finding.helps_down_to))
         else:
             scaling.adopt(first.policy, self._weights())
@@ -186,10 +211,7 @@ class ManualGuard(TrainingGuard):
                 output = redo()
         updates = [part.update for part in self._parts.values()]
         if window is not None and not any(update.applied for update in updates):
-            with window.moving_on(), self._keeping_loop_state():
-                for _ in window.rewind():
-                    pass
-            private.forget_logged_step(self.session.trainer)
+            self._skip_window()
         else:
             for part in self._parts.values():
                 self._undo_damage(part.reading)
@@ -198,14 +220,6 @@ class ManualGuard(TrainingGuard):
         self._fault = self.session.give_up(finding, "skipped" if skipped else "kept", done, self._batch(finding))
         self._finish(stalled=True)
         return output
-
-    @contextlib.contextmanager
-    def _keeping_loop_state(self) -> Iterator[None]:
-        """A skipped step counts towards `global_step` and the schedulers, as it does under 16-mixed."""
-        now = [(holder, dict(holder)) for holder in loop_state(self.session.trainer)]
-        yield
-        for holder, entries in now:
-            holder.update(entries)
 
     def _redo(self, step: Callable[..., Any]) -> Any:
         assert self._window is not None
@@ -224,7 +238,7 @@ class ManualGuard(TrainingGuard):
         if not applied:
             return ()
         return (
-            f"not exact: {counted(applied, 'optimizer step')} of this batch had gone through, so the redo sees newer weights",
+            f"not exact: {counted(applied, 'optimizer step')} of this batch had gone through and moved the weights",
         )
 
     def _finish(self, *, stalled: bool | None) -> None:

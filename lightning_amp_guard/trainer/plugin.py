@@ -126,7 +126,7 @@ class GuardedMixin(Guard, _Base):
 
     def forewarn(self, peaks: Mapping[str, float]) -> None:
         if self._training is not None:
-            self._training.forewarn(peaks)
+            self._training.auditor.forewarn(peaks)
 
     def convert_module(self, module: Any) -> nn.Module:
         options, ledger = self._options, self._ledger

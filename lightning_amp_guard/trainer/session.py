@@ -17,8 +17,9 @@ from lightning_amp_guard.callbacks.base import Monitor
 from lightning_amp_guard.callbacks.steps import STEP_NAMES, loop_state, takes
 from lightning_amp_guard.engine.diagnosis import diagnose, undiagnosed
 from lightning_amp_guard.engine.finding import Finding, Terms
+from lightning_amp_guard.engine.outcome import ReplayError
 from lightning_amp_guard.engine.regions import Regions
-from lightning_amp_guard.engine.replay import Replayer, ReplayError, Step
+from lightning_amp_guard.engine.replay import Replayer, Step
 from lightning_amp_guard.engine.scale import COLLAPSED
 from lightning_amp_guard.engine.state import ModelState
 from lightning_amp_guard.engine.watch import Symptom
@@ -39,6 +40,11 @@ MOST_REPAIRS = 4
 """How often one step may be repaired and redone."""
 
 
+def is_due(occurrence: int) -> bool:
+    """True for the 1st, 2nd, 4th, 8th and so on."""
+    return not occurrence & (occurrence - 1)
+
+
 class Session:
     def __init__(
         self, model: LightningModule, options: Options, ledger: Ledger, scaling: Scaling, forbidden: tuple[str, ...]
@@ -50,7 +56,9 @@ class Session:
         self.scaling = scaling
         self.ranks = Ranks(self.trainer)
         self.device = self.trainer.strategy.root_device
-        self.state = ModelState(model, [getattr(model, name) for name in STEP_NAMES], self._loop_state)
+        steps = [getattr(model, name) for name in STEP_NAMES]
+        # An attribute may differ from rank to rank in any way, so the ranks could not agree on its health.
+        self.state = ModelState(model, steps, self._loop_state, watch_attributes=not self.ranks.several)
         self.stage = ""
         self._forbidden = forbidden
         self.replayable = True
@@ -60,8 +68,7 @@ class Session:
         self._warned: set[str] = set()
 
     def _loop_state(self) -> list[dict[Any, Any]]:
-        logged = private.logged_values(self.trainer)
-        return logged if self.model.automatic_optimization else logged + loop_state(self.trainer)
+        return private.logged_values(self.trainer) + loop_state(self.trainer)
 
     @property
     def plan(self) -> Plan:
@@ -120,6 +127,7 @@ class Session:
             forbidden=self._forbidden,
             allow_bf16=options.bf16_allowed(self.device),
             max_fp32_share=options.max_fp32_share,
+            may_dismiss=not self.ranks.several,
             negligible_gradient=min(epsilons, default=math.inf),
         )
 
@@ -153,7 +161,7 @@ class Session:
         key = self.stage, symptom
         earlier, times = self._unrepaired.get(key, (None, 0))
         # A fault that keeps coming back gets a fresh look ever more rarely, in case it is another by now.
-        earlier = earlier if times < 7 or times & (times + 1) else None
+        earlier = None if times > 4 and is_due(times) else earlier
         runaway = self.ledger.trend.runaway() if self.stage == "train" else None
 
         def procedure(replayer: Replayer) -> Finding:
@@ -186,6 +194,14 @@ class Session:
             self.scaling.adopt(policy._replace(helps_down_to=repair.scale if repair.scale < policy.value else None))
         check = agreement(repair, "gradients" if training else "outputs")
         self.report(finding, action_of(repair, before), (change, *caveats, f"{done}; {check}"), batch)
+
+    def act_on_audit(self, finding: Finding, batch: Any, done: str) -> bool:
+        """Repair a fault that stays finite, or else report it. Returns whether it was repaired."""
+        if self.will_repair(finding):
+            self.repair(finding, batch, done)
+        else:
+            self.give_up(finding, "reported", "the run goes on unchanged", batch)
+        return self.will_repair(finding)
 
     def give_up(self, finding: Finding, action: Action, done: str, batch: Any) -> Incident:
         """Report a fault that is not being repaired. Under `on_fault="raise"`, raise it."""

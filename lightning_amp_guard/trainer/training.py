@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard.callbacks.base import Update
-from lightning_amp_guard.callbacks.steps import weights_of
-from lightning_amp_guard.engine.audit import Audit, audit, forestall
+from lightning_amp_guard.callbacks.steps import loop_state, weights_of
 from lightning_amp_guard.engine.finding import Finding
-from lightning_amp_guard.engine.replay import ReplayError, Step, is_out_of_memory
+from lightning_amp_guard.engine.replay import Step, is_out_of_memory
 from lightning_amp_guard.engine.scale import LossScale
 from lightning_amp_guard.engine.watch import Reading, Symptom, Watch
 from lightning_amp_guard.engine.window import Window
 from lightning_amp_guard.incident import AmpGuardError, Incident, counted
 from lightning_amp_guard.plan import uses_fp16
 from lightning_amp_guard.trainer import private
+from lightning_amp_guard.trainer.audits import Auditor
 from lightning_amp_guard.trainer.distributed.spread import Spreader
 from lightning_amp_guard.trainer.distributed.verdict import shared_verdict
 from lightning_amp_guard.trainer.half_weights import HalfWeights
-from lightning_amp_guard.trainer.session import Session
+from lightning_amp_guard.trainer.session import Session, is_due
 
 _FULL_SNAPSHOTS = 2
 """The first windows copy everything, to learn which parameters and large buffers the step writes to."""
@@ -35,7 +34,7 @@ class TrainingGuard:
 
     def __init__(self, session: Session, step: Step) -> None:
         self.session = session
-        self.forewarned: dict[str, float] = {}
+        self.auditor = Auditor(session, step)
         self.spreading = session.ranks.several
         """Whether a rank's failure is being passed to the others through the gradients."""
         self._step = step
@@ -46,7 +45,6 @@ class TrainingGuard:
         self._windows = 0
         self._epoch = -1
         self._losses: list[Tensor] = []
-        self._dismissed: set[str] = set()
         self._fault: Incident | None = None
 
     def attach(self, stack: contextlib.ExitStack) -> None:
@@ -66,71 +64,19 @@ class TrainingGuard:
 
     def _open_window(self, arguments: tuple[Any, ...], moving: Sequence[Tensor] = ()) -> None:
         """Start a window with this call, after any audit that is due."""
-        session, ledger = self.session, self.session.ledger
+        session = self.session
         self._window = None
         self._losses = []
         self._half_weights.check()
         epoch = session.trainer.current_epoch
-        if epoch != self._epoch or not self._windows & (self._windows - 1):
+        if epoch != self._epoch or is_due(self._windows):
             self._epoch = epoch
             session.state.scan()
-        if self.forewarned:
-            self._forestall(arguments, moving)
-        # While the scale is still backing off, an audit could compare nothing.
-        due = session.options.audit and ledger.schedule.is_due(session.scaling.value)
-        if due and not session.scaling.policy.backing_off_helps and not self._is_lazy():
-            self._audit(arguments, moving)
-        ledger.schedule = ledger.schedule.after_step()
+        self.auditor.before_window(arguments, moving)
         self._windows += 1
         if self.spreading:
             self._spreader.start()
         self._window = session.record(None, arguments, full=self._windows <= _FULL_SNAPSHOTS, moving=moving)
-
-    def _is_lazy(self) -> bool:
-        return any(isinstance(weight, nn.UninitializedParameter) for weight in self.session.model.parameters())
-
-    def _audit(self, arguments: tuple[Any, ...], moving: Sequence[Tensor]) -> None:
-        session, ledger = self.session, self.session.ledger
-        suspected = ledger.schedule.second_looks > 0
-        try:
-            window = session.record(None, arguments, moving=moving)
-            result, replays = session.examine(
-                window, self._step, lambda replayer: audit(replayer, session.terms(), suspected=suspected)
-            )
-        except ReplayError as error:
-            session.warn_once("audit", f"a step could not be compared with fp32, because {error}. Training goes on.")
-            result, replays = Audit(), 0
-        results = session.ranks.gather(
-            replace(result, finding=result.finding and replace(result.finding, replays=replays))
-        )
-        finding = session.ranks.combine([result.finding for result in results])
-        conclusive, suspicious = all(r.conclusive for r in results), any(r.suspicious for r in results)
-        if finding is not None and session.will_repair(finding):
-            session.repair(finding, arguments[0], "found by an audit, before the step")
-        elif finding is not None:
-            session.give_up(finding, "reported", "training goes on unchanged", arguments[0])
-        result = Audit(conclusive or finding is not None, suspicious and finding is None, finding)
-        ledger.schedule = ledger.schedule.after_audit(result, session.scaling.value)
-
-    def forewarn(self, peaks: Mapping[str, float]) -> None:
-        if self.session.options.on_fault == "repair" and not peaks.keys() <= self._dismissed:
-            self.forewarned = dict(peaks)
-
-    def _forestall(self, arguments: tuple[Any, ...], moving: Sequence[Tensor]) -> None:
-        session = self.session
-        peaks, self.forewarned = self.forewarned, {}
-        finding = None
-        with contextlib.suppress(ReplayError):
-            window = session.record(None, arguments, moving=moving)
-            finding, replays = session.examine(window, self._step, lambda r: forestall(r, session.terms(), peaks))
-            finding = finding and replace(finding, replays=replays)
-        # Values that grow because the run diverges are left to fail, so that it gets the right verdict.
-        ranks = session.ranks.gather((finding, session.ledger.trend.runaway()))
-        finding = session.ranks.combine([finding for finding, _ in ranks])
-        if finding and not any(runaway for _, runaway in ranks):
-            session.repair(finding, arguments[0], "done ahead of the step")
-        else:
-            self._dismissed.update(peaks)
 
     def _learn(self) -> None:
         if self._window is not None and self._windows <= _FULL_SNAPSHOTS:
@@ -172,7 +118,7 @@ class TrainingGuard:
         finding = self._diagnose("exception", session.scaling.policy, repair=repair)
         if session.will_repair(finding):
             return finding
-        if finding.cause not in (None, "unknown") and finding.fp32_symptom != "exception":
+        if finding.explains_exception:
             session.give_up(finding, "reported", "the exception goes up", self._batch(finding))
         raise error
 
@@ -197,6 +143,18 @@ class TrainingGuard:
             start.restore_slot(slot)
         private.drop_bad_logs(self.session.trainer, start)
 
+    def _skip_window(self) -> None:
+        """Undo the window. It still counts towards `global_step` and the schedulers, as it does under 16-mixed."""
+        if self._window is None:
+            return
+        now = [(holder, dict(holder)) for holder in loop_state(self.session.trainer)]
+        with self._window.moving_on():
+            for _ in self._window.rewind():
+                pass
+        for holder, entries in now:
+            holder.update(entries)
+        private.forget_logged_step(self.session.trainer)
+
     def _grown(self) -> LossScale:
         """The loss scale after a sound update. Without fp16 in the plan there is nothing for it to track."""
         policy = self.session.scaling.policy
@@ -212,7 +170,9 @@ class TrainingGuard:
             count.stalled = count.stalled + 1 if stalled else 0
         for monitor in session.monitors:
             monitor.on_guard_update(session.trainer, update)
-        if stalled and self._fault and count.has_stopped(session.options.patience):
+        # Bad data often comes in stretches, and a run that has been learning would learn again after one.
+        lenient = self._fault is not None and self._fault.cause == "data" and count.applied > 0
+        if stalled and self._fault and count.has_stopped(session.options.patience * (2 if lenient else 1)):
             who = f"optimizer {update.optimizer}" if len(session.trainer.optimizers) > 1 else "the run"
             reason = f"{who} has stopped learning: its last {count.stalled} updates were all lost to this fault"
             if session.options.on_fault == "warn":

@@ -13,9 +13,8 @@ from lightning_amp_guard.callbacks.activation_range import ActivationRangeMonito
 from lightning_amp_guard.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard.callbacks.reporting import IncidentReporter
 from lightning_amp_guard.engine.ranges import EXPOSED_PEAK, RangeRecorder
-
-from .support import Model, Ops, OpsPerStep, curve, fit, loud
-from .test_reporting import INCIDENT, Announces
+from tests.callbacks.support import Model, Ops, OpsPerStep, curve, fit, loud
+from tests.callbacks.test_reporting import INCIDENT, Announces
 
 
 class LoudOnOneRank(Model):

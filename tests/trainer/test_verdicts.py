@@ -66,7 +66,7 @@ def test_a_bad_loss_with_finite_gradients_keeps_its_update():
     ("model", "loader", "cause", "module"),
     [
         (lambda: Regressor(Apply(lambda x: x + (x - x).sqrt())), lambda: batches(40), "model", "middle"),
-        (Regressor, lambda: batches(40, nan=range(5, 40)), "data", "stem"),
+        (Regressor, lambda: batches(50, nan=range(5, 50)), "data", "stem"),
         (lambda: Ignoring(range(40)), lambda: batches(40), "model", ""),
     ],
 )

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_amp_guard.engine.outcome import ReplayError
 from lightning_amp_guard.engine.patches import patched
-from lightning_amp_guard.engine.replay import ReplayError
 
 _SUM = 0
 _ALL_REDUCE = ("allreduce_", "allreduce_coalesced_", "reduce_")

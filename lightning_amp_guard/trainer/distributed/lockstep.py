@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_amp_guard.engine.outcome import Outcome
+from lightning_amp_guard.engine.outcome import Outcome, ReplayError
 from lightning_amp_guard.engine.patches import patched
 from lightning_amp_guard.engine.recorder import Recorder
-from lightning_amp_guard.engine.replay import Replayer, ReplayError, Step
+from lightning_amp_guard.engine.replay import Replayer, Step
 from lightning_amp_guard.engine.sites import Site
 from lightning_amp_guard.engine.trace import Kind, Trace
 from lightning_amp_guard.engine.window import Window

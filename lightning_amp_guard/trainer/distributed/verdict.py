@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from lightning_amp_guard.engine.diagnosis import undiagnosed
 from lightning_amp_guard.engine.finding import Finding
+from lightning_amp_guard.engine.outcome import ReplayError
 from lightning_amp_guard.engine.patches import patched
-from lightning_amp_guard.engine.replay import ReplayError, Step
+from lightning_amp_guard.engine.replay import Step
 from lightning_amp_guard.engine.watch import Symptom
 from lightning_amp_guard.engine.window import Window
 from lightning_amp_guard.incident import AmpGuardError
@@ -39,7 +40,7 @@ def shared_verdict(
     errors = {rank: text for rank, text in enumerate(ranks.gather(raised and repr(raised.error)[:300])) if text}
     batch = window.arguments(-1)[0] if window else None
     reason = f"The step raised {next(iter(errors.values()))} {on_ranks(errors)}."
-    if finding.cause not in (None, "unknown") and finding.fp32_symptom != "exception":
+    if finding.explains_exception:
         incident = session.give_up(finding, "reported", "the exception goes up", batch)
     elif raised and len(errors) == len(symptoms):
         raise raised.error
