@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any
@@ -9,14 +10,17 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_amp_guard.callbacks.base import Monitor
-from lightning_amp_guard.callbacks.steps import AutomaticStep, ManualStep, loop_state, takes, weights_of
+from lightning_amp_guard.callbacks.steps import AutomaticStep, Calls, ManualStep, loop_state, takes, weights_of
+from lightning_amp_guard.engine.collectives import LocalCollectives
 from lightning_amp_guard.engine.diagnosis import diagnose, undiagnosed
 from lightning_amp_guard.engine.finding import Finding, Terms
 from lightning_amp_guard.engine.outcome import ReplayError
-from lightning_amp_guard.engine.replay import Replayer
+from lightning_amp_guard.engine.recorder import Recorder
+from lightning_amp_guard.engine.replay import Replayer, Step
 from lightning_amp_guard.engine.scale import SEARCH_FLOOR
 from lightning_amp_guard.engine.state import ModelState
 from lightning_amp_guard.engine.tensors import is_measurable, local
@@ -99,16 +103,24 @@ class StockWatch:
         try:
             if takes(model.training_step, "dataloader_iter"):
                 raise ReplayError("it takes dataloader_iter, so its batches are not known")
-            if trainer.world_size > 1:
-                raise ReplayError("this callback alone does not replay across several processes; guarded16 does")
+            several = trainer.world_size > 1
+            if several and not isinstance(trainer.model, DistributedDataParallel):
+                raise ReplayError("the model is sharded, and one rank alone cannot run it")
+            if several and symptom == "gradient" and reading.scale > SEARCH_FLOOR:
+                return Finding(cause=None)  # A replay fires DDP's hooks, which a healthy run must be spared.
             for monitor in trainer.callbacks:  # type: ignore[attr-defined]
                 if isinstance(monitor, Monitor):
                     monitor.on_guard_replay(trainer)
             step = AutomaticStep(model) if model.automatic_optimization else ManualStep(model)
             terms = Terms(plan=Plan(), scale=reading.scale, min_scale=2.0**-24)
-            with Replayer(window, step) as replayer:
+            with Replayer(window, functools.partial(_alone, step) if several else step) as replayer:
                 finding = diagnose(replayer, terms, symptom, runaway=self._trend.runaway(), repair=False)
             return replace(finding, replays=replayer.count)
         except ReplayError as error:
             routine = symptom == "gradient" and reading.scale > SEARCH_FLOOR
             return Finding(cause=None) if routine else undiagnosed(symptom, error)
+
+
+def _alone(step: Step, calls: Calls, recorder: Recorder) -> None:
+    with LocalCollectives().active():
+        step(calls, recorder)

@@ -84,7 +84,8 @@ def audit(replayer: Replayer, terms: Terms, *, suspected: bool) -> Audit:
         if not suspected:
             return Audit(suspicious=True)
     note = f"the step did not fail, but {reference.complaint(half)}"
-    return Audit(finding=Finding(cause=cause_of(origin), origin=origin, repair=repairer.find(), notes=(note,)))
+    repair = repairer.find()
+    return Audit(finding=Finding(cause=cause_of(origin), origin=repairer.origin, repair=repair, notes=(note,)))
 
 
 def forestall(replayer: Replayer, terms: Terms, peaks: Mapping[str, float]) -> Finding | None:

@@ -115,13 +115,20 @@ def _fails_in_half(
     if failing.symptom is None:
         raise ReplayError("a replay does not fail as the step did; it may draw on state or randomness that is hidden")
     origin = precision_origin(failing.trace, reference.outcome.trace)
-    if runaway:
+    if runaway and _weights_are_to_blame(replayer, reference):
         return Finding(cause="divergence", origin=origin, notes=_runaway_note(runaway))
     notes = (f"the step raised {_brief(failing.error)}",) if failing.error else ()
     repairer = Repairer(replayer, reference, failing.trace, terms, origin)
     if failing.symptom == "gradient" and (lower := repairer.lower_scale()):
         return Finding(cause=None, helps_down_to=lower)
-    return Finding(cause=cause_of(origin), origin=origin, repair=repairer.find() if repair else None, notes=notes)
+    found = repairer.find() if repair else None
+    return Finding(cause=cause_of(origin), origin=repairer.origin, repair=found, notes=notes)
+
+
+def _weights_are_to_blame(replayer: Replayer, reference: Reference) -> bool:
+    """A loss also soars when the targets grow. Only if the weights have run away does halving them bring it down."""
+    halved = replayer.run(reference.plan, reference.outcome.scale, alter=lambda weight: weight.mul_(0.5))
+    return sum(map(abs, halved.losses)) < 0.75 * sum(map(abs, reference.outcome.losses))
 
 
 def _runaway_note(runaway: tuple[float, float]) -> tuple[str, ...]:

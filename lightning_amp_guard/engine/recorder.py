@@ -15,6 +15,7 @@ from lightning_amp_guard.engine.outcome import Outcome
 from lightning_amp_guard.engine.snapshot import Snapshot
 from lightning_amp_guard.engine.state import Slot
 from lightning_amp_guard.engine.tensors import all_finite, is_measurable, local
+from lightning_amp_guard.engine.trace import Event
 from lightning_amp_guard.engine.tracer import Tracer
 from lightning_amp_guard.engine.watch import poisoned_slots, top
 from lightning_amp_guard.paths import parent_of
@@ -83,12 +84,21 @@ class Recorder:
                 self.outcome.trace.blamed = ()
                 for slot in poisoned:
                     self._blame(slot.holder[slot.key])
+                self._blame_owner(poisoned[0])
             self.outcome.poisoned = [slot.name for slot in poisoned]
             by_module: dict[str, dict[str, Tensor]] = defaultdict(dict)
             for slot in slots if self._keep_values else ():
                 if not slot.attribute and slot.tensor is not None and is_measurable(local(slot.tensor)):
                     by_module[parent_of(slot.name)][slot.key] = _to_host(local(slot.tensor))
             self.outcome.buffers = list(by_module.values())
+
+    def _blame_owner(self, slot: Slot) -> None:
+        """BatchNorm's kernels do not declare that they write to its statistics, so no trace leads there."""
+        trace = self.outcome.trace
+        sites = [site for site in trace.sites if site.module == parent_of(slot.name) and site.phase == "forward"]
+        if sites and not trace.blamed:
+            stats = trace.sites[sites[-1]]
+            trace.blamed = (Event("overflow", sites[-1], stats.order, input_magnitude=stats.input_peak),)
 
     def _blame(self, tensor: Tensor) -> None:
         if self._tracer:

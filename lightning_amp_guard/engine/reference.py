@@ -57,7 +57,7 @@ class Reference:
             self.outcome = self._replayer.run(self.plan, self._terms.scale, trace=True)
 
     def agrees(self, got: Outcome) -> bool:
-        if got.symptom is not None or self.lost & self._lost(got):
+        if got.symptom is not None or steady(self.lost, got, self.outcome) != self.lost:
             return False
         if self._loss_is_off and loss_error(got, self.outcome) > _AGREES[0]:
             return False
@@ -70,7 +70,7 @@ class Reference:
         """Whether a finite replay lies too far from fp32, judged by up to `samples` measurements of the floor."""
         error, loss = result_error(got, self.outcome), loss_error(got, self.outcome)
         if not self._floors:
-            self.lost = self._lost(got)
+            self.lost = lost_gradients(got, self.outcome, self._terms.negligible_gradient)
         while True:
             # One ill-conditioned gradient raises the floor for all of them, and then the loss is the better witness.
             self._loss_is_off = loss > max([_ALARMS[0], *(_LOSS_ALARM * floor.loss for floor in self._floors)])
@@ -91,12 +91,14 @@ class Reference:
         error = result_error(got, self.outcome)
         return f"its {results} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
 
-    def _lost(self, got: Outcome) -> set[str]:
-        return lost_gradients(got, self.outcome, self._terms.negligible_gradient)
-
     def _measure_floor(self) -> None:
         rounding = 2.0**-11 if uses_fp16(self._terms.plan) else 2.0**-8
-        nudged = self._replayer.run(self.plan, self._terms.scale, perturb=(rounding, len(self._floors)))
+        generator = torch.Generator().manual_seed(len(self._floors))
+
+        def nudge(weight: torch.Tensor) -> None:
+            weight.mul_(torch.randn(weight.shape, generator=generator).mul_(rounding).add_(1).to(weight.device))
+
+        nudged = self._replayer.run(self.plan, self._terms.scale, alter=nudge)
         if nudged.symptom is None:
             self._floors.append(
                 _Floor(*(error(nudged, self.outcome) for error in (distance, result_error, loss_error)))

@@ -19,6 +19,7 @@ from lightning_amp_guard.paths import parent_of
 from lightning_amp_guard.plan import Plan, uses_fp16
 
 _WORTH_A_REPLAY = 0.02
+_FEW_BITS_LEFT = 2.0**-16
 
 
 class Repairer:
@@ -36,6 +37,7 @@ class Repairer:
         self._layout = Layout.of(replayer.model, self._fp32.flops, terms.plan, [*terms.forbidden, *half_only])
         self._peaks = gradient_peaks(failing, self._fp32, reference.outcome.scale)
         self._repairs: dict[Modules, Repair] = {}
+        self._persisted = False
         self._lines: dict[str | None, Event] = {}
         self.origin = origin or precision_origin(failing, self._fp32)
         overflows_in_backward = self.origin is not None and self.origin.site.scaled and self.origin.kind == "overflow"
@@ -85,9 +87,25 @@ class Repairer:
         wide = search(self._layout, self._failure(self.origin, self._failing), required, self._probe)
         if wide is None:
             return None
+        self._look_upstream(wide)
         first = self.origin and self.origin.site.source
         also = [event for line, event in self._lines.items() if line != first and event.site.module in wide]
         return replace(self._repairs[wide], also=tuple(also[:3]))
+
+    def _look_upstream(self, wide: Modules) -> None:
+        """Where fp32 at the origin did not help and fp32 at its input did, the digits were lost in making that input."""
+        origin = self.origin
+        if origin is None or origin.kind not in ("drift", "singular") or not self._persisted:
+            return
+        sites = [
+            site
+            for site, stats in self._failing.sites.items()
+            if site.module in wide.intersection(origin.feeders) - {origin.site.module}
+            and stats.half
+            and stats.order < origin.order
+        ]
+        if sites:
+            self.origin = Event("lossy", sites[-1], origin.order, victim=origin.site)
 
     def _near_limit(self, trace: Trace) -> Modules:
         return frozenset(near_limit(trace, self._fp32) if uses_fp16(self._terms.plan) else ())
@@ -104,6 +122,9 @@ class Repairer:
         if repair:
             self._repairs[wide] = repair
             return Trial(agrees=True)
+        self._persisted |= bool(
+            origin and self.origin and origin.site == self.origin.site and origin.site.module in wide
+        )
         return self._failure(origin, outcome.trace)
 
     def _try(self, plan: Plan, scale: float) -> tuple[Repair | None, Outcome]:
@@ -123,6 +144,8 @@ class Repairer:
             origin.kind != "overflow" or origin.masklike
         ):
             own |= twins(origin, self._fp32)
+        if origin.kind == "underflow" and origin.site.scaled:
+            own |= {path for path, peak in self._peaks.items() if peak * self._terms.scale < _FEW_BITS_LEFT}
         feeders = frozenset(origin.feeders) - {module}
         # An op that autocast leaves alone runs in fp32 as soon as its inputs come in fp32.
         follows_inputs = origin.site not in trace.matmuls and origin.consumer is None

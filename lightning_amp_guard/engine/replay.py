@@ -6,11 +6,11 @@ import contextlib
 import gc
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from lightning_amp_guard.engine.draws import common_draws
 from lightning_amp_guard.engine.iterators import Iterators
@@ -66,19 +66,19 @@ class Replayer:
         *,
         trace: bool = False,
         compare: bool = True,
-        perturb: tuple[float, int] | None = None,
+        alter: Callable[[Tensor], object] | None = None,
     ) -> Outcome:
         """Replay under `plan` at the loss scale `scale`.
 
         With `compare` the outcome holds values, and randomness does not depend on dtype; without, the step draws just
-        what it drew the first time. `perturb` is a relative change to make to every weight, and a seed for it.
+        what it drew the first time. `alter` edits each weight in place, for this replay only.
         """
         self.count += 1
-        outcome = self._attempt(plan, scale, trace, compare, perturb)
+        outcome = self._attempt(plan, scale, trace, compare, alter)
         if is_out_of_memory(outcome.error) and not self._offload:
             del outcome
             self._make_room()
-            outcome = self._attempt(plan, scale, trace, compare, perturb)
+            outcome = self._attempt(plan, scale, trace, compare, alter)
         if is_out_of_memory(outcome.error):
             raise ReplayError("a replay ran out of memory, even with its activations on the host")
         if isinstance(outcome.error, ReplayError):
@@ -94,7 +94,7 @@ class Replayer:
         gc.collect()
 
     def _attempt(
-        self, plan: Plan, scale: float, trace: bool, compare: bool, perturb: tuple[float, int] | None
+        self, plan: Plan, scale: float, trace: bool, compare: bool, alter: Callable[[Tensor], object] | None
     ) -> Outcome:
         window = self.window
         tracer = Tracer(self.model) if trace else None
@@ -106,8 +106,9 @@ class Replayer:
                 self._now.restore_slot(slot)
             self.iterators.stand_in()
             with Regions(self.model, plan):
-                if perturb:
-                    _perturb(self.model, *perturb)
+                if alter is not None:
+                    for values in filter(is_measurable, (local(weight.data) for weight in self.model.parameters())):
+                        alter(values)
                 self._run_step(calls, recorder, tracer, compare)
                 if self.count == 1:
                     self._now.learn(window.keep)
@@ -169,12 +170,3 @@ def _labelled(calls: Iterator[tuple[Any, ...]], tracer: Tracer) -> Iterator[tupl
                 return
             tracer.label(tensors_in(arguments, objects=True), "data")
         yield arguments
-
-
-def _perturb(model: nn.Module, size: float, seed: int) -> None:
-    """Nudge every weight as rounding would. The replay's full snapshot puts the values back."""
-    generator = torch.Generator().manual_seed(seed)
-    for weight in model.parameters():
-        values = local(weight.data)
-        if is_measurable(values):
-            values.mul_(torch.randn(values.shape, generator=generator).mul_(size).add_(1).to(values.device))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_amp_guard.engine.sites import Site
 
-Kind = Literal["data", "weight", "overflow", "singular", "underflow", "spread", "constant", "raised", "drift"]
+Kind = Literal["data", "weight", "overflow", "singular", "underflow", "spread", "constant", "raised", "drift", "lossy"]
 
 
 @dataclass(eq=False)
@@ -24,6 +24,7 @@ class Event:
     - `constant`: it was asked for inf, as masks do.
     - `raised`: it raised an exception.
     - `drift`: its result is the first that lies far from the fp32 replay's.
+    - `lossy`: its result looks right, but lacks digits that its `victim` needs.
     """
 
     kind: Kind
@@ -38,6 +39,7 @@ class Event:
     met_zero: bool = False
     consumer: str | None = None
     """For a cast that autocast made, the op that it was made for."""
+    victim: Site | None = None
 
 
 @dataclass

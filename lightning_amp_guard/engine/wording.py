@@ -56,6 +56,8 @@ def _what_happened(origin: Event, finding: Finding) -> str:
         verb = "has reached" if origin.magnitude and origin.magnitude < FP16_MAX else "reaches"
         sign = "-" if origin.masklike else ""
         return f"{where} {verb} {sign}{size} in fp32; fp16 ends at 65504"
+    if origin.victim is not None:
+        return f"{where} rounds away digits that {origin.victim.op} in {module_name(origin.victim.module)} needs"
     if origin.kind == "singular" and finding.fp32_symptom is None:
         return f"{where} meets a value that fp16 rounded " + ("to zero" if origin.met_zero else "out of its domain")
     return {

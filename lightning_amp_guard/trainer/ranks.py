@@ -16,13 +16,13 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_amp_guard.engine.collectives import LocalCollectives
 from lightning_amp_guard.engine.finding import Finding
 from lightning_amp_guard.engine.recorder import Recorder
 from lightning_amp_guard.engine.replay import Replayer, Step
 from lightning_amp_guard.engine.watch import Reading, Symptom
 from lightning_amp_guard.engine.window import Window
 from lightning_amp_guard.trainer.distributed import findings, lockstep
-from lightning_amp_guard.trainer.distributed.collectives import LocalCollectives
 from lightning_amp_guard.trainer.distributed.progress import Progress
 from lightning_amp_guard.trainer.distributed.wrappers import Wrapper, wrapper_of
 

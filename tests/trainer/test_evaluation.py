@@ -80,6 +80,25 @@ def test_bad_data_is_reported_and_not_hidden():
     assert results["val_loss"] != results["val_loss"]
 
 
+def test_targets_that_are_nan_on_purpose_are_no_fault():
+    class Returning(Evaluated):
+        def validation_step(self, batch, batch_idx):
+            return self(batch[0]), batch[1].masked_fill(batch[1] > 0, torch.nan)
+
+    trainer = guarded()
+    trainer.validate(Returning(), batches(3), verbose=False)
+    assert not trainer.precision_plugin.incidents
+
+
+def test_an_overflow_that_only_validation_has_and_hides_is_found_by_an_audit():
+    class Saturating(nn.Module):
+        def forward(self, x):
+            return x if self.training else (x * 1e6).nan_to_num() / 1e6
+
+    trainer = fit(Evaluated(Saturating()), batches(30), val=batches(2), num_sanity_val_steps=0)
+    assert (only_incident(trainer).stage, only_incident(trainer).module) == ("validate", "middle")
+
+
 def test_masked_predictions_are_no_fault():
     class Masking(Evaluated):
         def predict_step(self, batch, batch_idx):

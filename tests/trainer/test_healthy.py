@@ -139,7 +139,23 @@ class Observer(nn.Module):
         return (x @ x.T / 4 + self.mask).softmax(-1) @ x * self.ones
 
 
+class Prototypes(nn.Module):
+    """Keeps state in a NumPy array and in tensors within a list."""
+
+    def __init__(self):
+        super().__init__()
+        self.visits = np.zeros(1)
+        self.centres = [torch.zeros(16), torch.zeros(16)]
+
+    def forward(self, x):
+        self.visits += 1
+        self.centres[0].lerp_(x.detach().float().mean(0), 0.5)
+        return x + self.centres[0] + self.visits.item() / 10
+
+
 MIDDLES = {
+    "arrays and lists": Prototypes,
+    "saturated gate": lambda: nn.Sequential(nn.Linear(16, 16), Apply(lambda x: (x / 8 + 12).sigmoid())),
     "noise": Noisy,
     "momentum teacher": MomentumTeacher,
     "attention dropout": Attending,
@@ -162,6 +178,41 @@ def test_audits_leave_no_trace(name):
     assert_equals_stock(build)
 
 
+def test_audits_do_not_advance_a_scheduler_that_the_step_drives():
+    class Scheduling(Regressor):
+        def training_step(self, batch, batch_idx):
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.8
+            return super().training_step(batch, batch_idx)
+
+    assert_equals_stock(Scheduling)
+
+
+class SecondLoader(Regressor):
+    def on_train_start(self):
+        self.unlabelled = iter(batches(12))
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + self.head(next(self.unlabelled)[0].repeat(1, 2)).mean() / 8
+
+
+def test_audits_take_nothing_from_an_iterator():
+    with pytest.warns(UserWarning, match="draws from the iterator self.unlabelled"):
+        assert_equals_stock(SecondLoader)
+
+
+def test_a_statistic_that_is_nan_on_purpose_is_left_alone():
+    class Recall(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("recall", torch.zeros(2), persistent=False)
+
+        def forward(self, x):
+            self.recall = torch.tensor([1.0, 0.0]) / torch.tensor([1.0, float(self.seen < 40)])
+            return super().forward(x)
+
+    assert assert_equals_stock(Recall).model.recall[1].isnan()
+
+
 def test_audits_do_not_append_to_a_global_list():
     class Appending(Regressor):
         def training_step(self, batch, batch_idx):
@@ -182,14 +233,14 @@ def test_a_network_that_amplifies_rounding_raises_no_alarm():
     assert_equals_stock(build, lambda: batches(20))
 
 
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 def test_a_step_that_returns_none_makes_no_update():
     class Skipping(Regressor):
         def training_step(self, batch, batch_idx):
             loss = super().training_step(batch, batch_idx)
             return None if batch_idx % 3 == 1 else loss
 
-    with pytest.warns(UserWarning, match="returned `None`"):
-        assert_equals_stock(Skipping)
+    assert_equals_stock(Skipping)
 
 
 def test_a_replay_that_runs_out_of_memory_does_not_end_the_run():

@@ -178,6 +178,25 @@ def test_gradients_accumulated_by_hand_survive_a_repair():
     assert_identical(repaired, outcome(fit(TwoHalves(every=3), batches(6, hot=[1]), SCALE | {"plan": ["stem"]})))
 
 
+def test_no_nan_loss_gets_out_of_a_batch_that_only_accumulates():
+    class Returning(TwoHalves):
+        def on_train_batch_end(self, *_):
+            assert self.losses[-1].isfinite()
+
+    assert only_incident(fit(Returning(every=3), batches(6, hot=[4]), SCALE)).module == "stem"
+
+
+def test_the_users_own_check_for_nan_does_not_hide_a_fault():
+    class Wary(TwoHalves):
+        def training_step(self, batch, batch_idx):
+            if self(batch[0]).isfinite().all():
+                super().training_step(batch, batch_idx)
+
+    trainer = fit(Wary(), batches(hot=[5]), SCALE)
+    assert only_incident(trainer).module == "stem"
+    assert count_updates(trainer) == [(8, 0), (8, 0)]
+
+
 def test_the_scheduler_can_be_held_back():
     trainer = fit(Gan(), batches(nan=[3]), SCALE | {"hold_scheduler_on_skip": True})
     assert trainer.optimizers[1].param_groups[0]["lr"] == pytest.approx(1e-2 * 0.9**7)

@@ -24,7 +24,7 @@ from tests.models import (
     only_incident,
     outcome,
 )
-from tests.trainer.test_healthy import Checkpointed, MomentumTeacher, Noisy
+from tests.trainer.test_healthy import Checkpointed, MomentumTeacher, Noisy, Prototypes, SecondLoader
 
 STEM = Plan({"stem": torch.float32})
 
@@ -88,6 +88,7 @@ class Busy(Regressor):
         (Busy, 5, 3, {}),
         (Busy, 7, 3, {}),
         (lambda: Regressor(MomentumTeacher()), 5, 1, {}),
+        (lambda: Regressor(Prototypes()), 5, 1, {}),
         (lambda: Regressor(Noisy()), 5, 1, {}),
         (lambda: Regressor(Checkpointed(True)), 5, 1, {}),
         (lambda: Regressor(Checkpointed(False)), 5, 1, {}),
@@ -271,6 +272,48 @@ def test_a_hidden_overflow_that_starts_between_audits_is_caught_by_a_sample():
     model = Late(nn.Sequential(Gain(), Apply(lambda x: x.nan_to_num() / model.middle[0].gain)))
     incident = only_incident(fit(model, batches(63)))
     assert (incident.module, incident.cause) == ("middle.0", "overflow")
+
+
+def test_a_running_statistic_in_a_plain_attribute_is_watched():
+    class Normalizer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.power = None
+
+        def forward(self, x):
+            power = (x * x).detach().amax().float()
+            self.power = power if self.power is None else torch.maximum(self.power, power)
+            return x / self.power.sqrt()
+
+    model, loader = Regressor(Normalizer()), batches()
+    model.norm = nn.Identity()
+    loader.dataset.tensors[0][5 * 16] *= 100
+    assert only_incident(fit(model, loader, {"audit": False})).module == "middle"
+    assert model.middle.power.isfinite()
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+def test_the_users_own_check_for_nan_does_not_hide_a_fault():
+    class Wary(Regressor):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            return loss if loss.isfinite() else None
+
+    trainer = fit(Wary(), batches(hot=[5]))
+    assert (only_incident(trainer).step, only_incident(trainer).module) == (5, "stem")
+    assert count_updates(trainer) == [(8, 0)]
+    assert is_finite(trainer.model)
+
+
+def test_a_step_that_draws_from_an_iterator_is_still_repaired():
+    assert fit(SecondLoader(), batches(hot=[3]), {"audit": False}).precision_plugin.plan == STEM
+
+
+def test_lost_digits_are_blamed_on_the_layer_that_lost_them():
+    model, loader = Regressor(), batches(12)
+    loader.dataset.tensors[0].mul_(0.01).add_(48.8)
+    incident = only_incident(fit(model, loader, {"init_scale": 1}))
+    assert (incident.cause, incident.module) == ("rounding", "stem")
 
 
 def test_the_model_is_left_as_it_was_found():

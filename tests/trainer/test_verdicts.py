@@ -92,6 +92,19 @@ def test_divergence_is_not_mistaken_for_overflow():
     assert not trainer.precision_plugin.plan
 
 
+def test_a_loss_that_soars_with_its_targets_is_no_divergence():
+    loader = batches(12, hot=[10])
+    loader.dataset.tensors[1][6 * BATCH :] *= 100
+    assert only_incident(fit(Regressor(), loader, {"init_scale": 1})).action == "promoted"
+
+
+def test_bad_data_that_makes_the_step_raise_is_named_before_the_exception_goes_up():
+    trainer = guarded()
+    with pytest.raises(ValueError, match="to satisfy the constraint"):
+        trainer.fit(Regressor(Apply(lambda x: torch.distributions.Normal(x, 1).mean)), batches(nan=[3]))
+    assert only_incident(trainer).cause == "data"
+
+
 def test_a_fault_tied_to_a_step_counter_is_skipped_once():
     class Counting(Regressor):
         def forward(self, x):

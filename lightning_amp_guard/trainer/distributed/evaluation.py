@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
+from lightning_amp_guard.engine.collectives import LocalCollectives, collectives_made
 from lightning_amp_guard.engine.patches import patched
 from lightning_amp_guard.engine.regions import Regions
 from lightning_amp_guard.engine.window import Window
 from lightning_amp_guard.incident import AmpGuardError, Incident
 from lightning_amp_guard.plan import merge
 from lightning_amp_guard.trainer import private
-from lightning_amp_guard.trainer.distributed.collectives import LocalCollectives, collectives_made
 from lightning_amp_guard.trainer.distributed.findings import on_ranks
 from lightning_amp_guard.trainer.distributed.rescue import in_fp32, is_final
 from lightning_amp_guard.trainer.evaluation import EvaluationGuard

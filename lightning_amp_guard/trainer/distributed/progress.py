@@ -10,8 +10,8 @@ from typing import Any
 
 from lightning.pytorch.strategies import Strategy
 
+from lightning_amp_guard.engine.collectives import LocalCollectives, collectives_made
 from lightning_amp_guard.engine.patches import patched
-from lightning_amp_guard.trainer.distributed.collectives import LocalCollectives, collectives_made
 from lightning_amp_guard.trainer.distributed.wrappers import Wrapper
 
 
