@@ -44,6 +44,9 @@ class Plan(Mapping[str, torch.dtype]):
     def __getitem__(self, path: str) -> torch.dtype:
         return self._entries[path]
 
+    def __contains__(self, path: object) -> bool:
+        return path in self._entries
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -36,8 +35,7 @@ _STEP_HOOKS = (
 )
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(NamedTuple):
     """The final outcome of one optimizer step."""
 
     optimizer: int

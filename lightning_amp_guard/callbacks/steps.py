@@ -116,12 +116,13 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 def loop_state(trainer: Trainer) -> list[dict[Any, Any]]:
     """What a step may change outside the model: the step count and the learning rates."""
-    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
-    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    for scheduler in schedulers:
-        schedulers += getattr(scheduler, "_schedulers", ())
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    return [vars(progress.total), vars(progress.current), *map(vars, schedulers), *groups]
+    strategy, progress = trainer.strategy, trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    holders = [vars(progress.total), vars(progress.current)]
+    for optimizer in strategy.optimizers:
+        holders += optimizer.param_groups
+    for config in strategy.lr_scheduler_configs:
+        holders += map(vars, [config.scheduler, *getattr(config.scheduler, "_schedulers", ())])
+    return holders
 
 
 def _run_step(model: LightningModule, name: str, arguments: tuple[Any, ...]) -> Any:

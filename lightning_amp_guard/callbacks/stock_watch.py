@@ -40,6 +40,7 @@ class StockWatch:
         self._trainer = trainer = model.trainer
         self._device = trainer.strategy.root_device
         self._state = ModelState(model, [model.training_step], lambda: loop_state(trainer))
+        self._state.uses_other_rngs = True  # There are no audits here to find out.
         self._watch = Watch(self._state, self._device)
         self._trend = LossTrend()
         self._takes_index = takes(model.training_step, "batch_idx", positional=2)

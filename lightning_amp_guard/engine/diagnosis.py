@@ -9,7 +9,7 @@ from lightning_amp_guard.engine.origin import cause_of, origin_in_fp32, precisio
 from lightning_amp_guard.engine.outcome import Outcome, ReplayError
 from lightning_amp_guard.engine.reference import Reference
 from lightning_amp_guard.engine.repair import Repairer
-from lightning_amp_guard.engine.replay import ALL_FP32, Replayer
+from lightning_amp_guard.engine.replay import ALL_FP32, Alteration, Replayer
 from lightning_amp_guard.engine.scale import SEARCH_FLOOR
 from lightning_amp_guard.engine.watch import Symptom
 from lightning_amp_guard.incident import figure, listing
@@ -127,7 +127,7 @@ def _fails_in_half(
 
 def _weights_are_to_blame(replayer: Replayer, reference: Reference) -> bool:
     """A loss also soars when the targets grow. Only if the weights have run away does halving them bring it down."""
-    halved = replayer.run(reference.plan, reference.outcome.scale, alter=lambda weight: weight.mul_(0.5))
+    halved = replayer.run(reference.plan, reference.outcome.scale, alter=Alteration(factor=0.5))
     return sum(map(abs, halved.losses)) < 0.75 * sum(map(abs, reference.outcome.losses))
 
 

@@ -9,7 +9,7 @@ import torch
 from lightning_amp_guard.engine.finding import Terms
 from lightning_amp_guard.engine.modules import named_modules
 from lightning_amp_guard.engine.outcome import Outcome, distance, loss_error, lost_gradients, result_error, steady
-from lightning_amp_guard.engine.replay import ALL_FP32, Replayer
+from lightning_amp_guard.engine.replay import ALL_FP32, Alteration, Replayer
 from lightning_amp_guard.incident import listing
 from lightning_amp_guard.plan import Plan, uses_fp16
 
@@ -93,11 +93,7 @@ class Reference:
 
     def _measure_floor(self) -> None:
         rounding = 2.0**-11 if uses_fp16(self._terms.plan) else 2.0**-8
-        generator = torch.Generator().manual_seed(len(self._floors))
-
-        def nudge(weight: torch.Tensor) -> None:
-            weight.mul_(torch.randn(weight.shape, generator=generator).mul_(rounding).add_(1).to(weight.device))
-
+        nudge = Alteration(noise=rounding, seed=len(self._floors))
         nudged = self._replayer.run(self.plan, self._terms.scale, alter=nudge)
         if nudged.symptom is None:
             self._floors.append(

@@ -93,7 +93,7 @@ class Repairer:
         return replace(self._repairs[wide], also=tuple(also[:3]))
 
     def _look_upstream(self, wide: Modules) -> None:
-        """Where fp32 at the origin did not help and fp32 at its input did, the digits were lost in making that input."""
+        """If fp32 did not help at the origin but did at its input, that input is where the digits went."""
         origin = self.origin
         if origin is None or origin.kind not in ("drift", "singular") or not self._persisted:
             return

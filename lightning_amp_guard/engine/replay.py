@@ -6,11 +6,11 @@ import contextlib
 import gc
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from lightning_amp_guard.engine.draws import common_draws
 from lightning_amp_guard.engine.iterators import Iterators
@@ -33,6 +33,20 @@ class Step(Protocol):
 
     def __call__(self, calls: Iterator[tuple[Any, ...]], recorder: Recorder) -> None:
         """Run the step once for each tuple of arguments, under autocast, and report to `recorder`."""
+
+
+class Alteration(NamedTuple):
+    """Multiplies every weight by `factor`, plus normal noise of size `noise` from a generator of its own."""
+
+    factor: float = 1.0
+    noise: float = 0.0
+    seed: int = 0
+
+    def apply(self, model: nn.Module) -> None:
+        generator = torch.Generator().manual_seed(self.seed)
+        for values in filter(is_measurable, (local(weight.data) for weight in model.parameters())):
+            factors = torch.randn(values.shape, generator=generator).mul_(self.noise).add_(self.factor)
+            values.mul_(factors.to(values.device))
 
 
 class Replayer:
@@ -66,12 +80,12 @@ class Replayer:
         *,
         trace: bool = False,
         compare: bool = True,
-        alter: Callable[[Tensor], object] | None = None,
+        alter: Alteration | None = None,
     ) -> Outcome:
         """Replay under `plan` at the loss scale `scale`.
 
         With `compare` the outcome holds values, and randomness does not depend on dtype; without, the step draws just
-        what it drew the first time. `alter` edits each weight in place, for this replay only.
+        what it drew the first time. `alter` changes the weights, for this replay only.
         """
         self.count += 1
         outcome = self._attempt(plan, scale, trace, compare, alter)
@@ -93,9 +107,7 @@ class Replayer:
                 self._weights[index] = weight, gradient.cpu(), required
         gc.collect()
 
-    def _attempt(
-        self, plan: Plan, scale: float, trace: bool, compare: bool, alter: Callable[[Tensor], object] | None
-    ) -> Outcome:
+    def _attempt(self, plan: Plan, scale: float, trace: bool, compare: bool, alter: Alteration | None) -> Outcome:
         window = self.window
         tracer = Tracer(self.model) if trace else None
         recorder = Recorder(self.model, scale, tracer, keep_values=compare)
@@ -107,8 +119,7 @@ class Replayer:
             self.iterators.stand_in()
             with Regions(self.model, plan):
                 if alter is not None:
-                    for values in filter(is_measurable, (local(weight.data) for weight in self.model.parameters())):
-                        alter(values)
+                    alter.apply(self.model)
                 self._run_step(calls, recorder, tracer, compare)
                 if self.count == 1:
                     self._now.learn(window.keep)

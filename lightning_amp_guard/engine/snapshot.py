@@ -35,7 +35,7 @@ class Snapshot:
             self._copies = {id(tensor): local(tensor.detach()).to("cpu", copy=True) for tensor in found.tensors}
         else:
             self._copies = clone_all(found.tensors)
-        self.rng = RngState(device, found.generators)
+        self.rng = RngState(device, found.generators, others=full or state.uses_other_rngs)
 
     def restore(self, keep: Collection[int] = ()) -> None:
         """Put everything back, except the values of the tensors whose `id` is in `keep`."""
@@ -83,6 +83,7 @@ class Snapshot:
             if id(slot.holder[slot.key]) in written
             or earlier.get(id(slot.holder), slot.holder).get(slot.key) is not slot.holder[slot.key]
         ]
+        self._state.uses_other_rngs |= self.rng.others_have_moved()
         self._state.learn(slots, written.values())
 
     def produced(self) -> Iterator[tuple[Tensor, Tensor | None]]:

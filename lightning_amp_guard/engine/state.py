@@ -30,6 +30,7 @@ LONG = 256
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) | {"_defaults", "_reductions", "_persistent"}
 _BOOKKEEPING |= {"_trainer", "_hparams", "_hparams_initial", "_example_input_array", "_current_fx_name", "_fabric"}
+_BOOKKEEPING |= {"_fabric_optimizers", "_metric_attributes", "_compiler_ctx", "_device_mesh", "_strict_loading"}
 _INERT = frozenset({int, float, bool, str, bytes, type(None)})
 _STATE = (Tensor, np.ndarray, list, tuple, dict, deque, set, SimpleNamespace, LRScheduler, *GENERATORS)
 _DEEPEST = 3
@@ -87,6 +88,8 @@ class ModelState:
         self._written: set[tuple[int, str]] = set()
         self._written_tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._watch_attributes = watch_attributes
+        self.uses_other_rngs = False
+        """Whether a step has been seen to draw from Python's or NumPy's global generator."""
         self.unwatched: set[str] = set()
         """The names of slots that are allowed to turn non-finite."""
         self.scan()

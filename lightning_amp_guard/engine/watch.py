@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +17,7 @@ from lightning_amp_guard.engine.tree import tensors_in
 Symptom = Literal["exception", "loss", "buffer", "gradient", "output"]
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     """What one transfer told about a step."""
 
     scale: float

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +16,7 @@ from lightning_amp_guard.engine.tensors import clone_all, is_measurable
 from lightning_amp_guard.engine.tree import copy_tree, tensors_in
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(NamedTuple):
     arguments: tuple[Any, ...]
     rng: RngState
     interlude: Interlude | None
@@ -50,7 +48,7 @@ class Window:
         if self._interlude is not None:
             self._interlude.end()
         # The data loader may have drawn random numbers since the last call.
-        rng = RngState(self.device) if self._calls else self.start.rng
+        rng = RngState(self.device, others=self.state.uses_other_rngs) if self._calls else self.start.rng
         self._calls.append(_Call(_copy(arguments), rng, self._interlude))
         self._interlude = None
 
@@ -69,7 +67,7 @@ class Window:
     @contextlib.contextmanager
     def moving_on(self) -> Iterator[None]:
         """Keep the RNG and the counters as they are now, or a fault that depends on them would strike every batch."""
-        rng, counters = RngState(self.device), self.state.counters()
+        rng, counters = RngState(self.device, others=True), self.state.counters()
         yield
         rng.restore()
         for holder, values in counters:

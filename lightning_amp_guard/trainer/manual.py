@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -198,7 +198,7 @@ class ManualGuard(TrainingGuard):
         else:
             scaling.adopt(first.policy, self._weights())
             for part in failed:
-                part.update = replace(part.update, scale_before=scaling.value, scale_after=scaling.value)
+                part.update = part.update._replace(scale_before=scaling.value, scale_after=scaling.value)
         return finding
 
     def _salvage(self, redo: Callable[[], Any], output: Any, finding: Finding, failed: list[_Part]) -> Any:

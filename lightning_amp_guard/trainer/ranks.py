@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -78,12 +78,12 @@ class Ranks:
             return reading
         if not self.wrapper.reduces(weights):
             failed = reading.symptom is not None or self.raised is not None
-            return replace(
-                reading, gradients_finite=not self.any(failed if spreading else not reading.gradients_finite)
+            return reading._replace(
+                gradients_finite=not self.any(failed if spreading else not reading.gradients_finite)
             )
         if spreading and reading.gradients_finite and reading.symptom is not None:
             # It came too late for the all-reduce, or a hook of the user's took the NaN out. The others have moved on.
-            return replace(reading, loss=None, poisoned=())
+            return reading._replace(loss=None, poisoned=())
         return reading
 
     def combine(self, found: Sequence[Finding | None]) -> Finding | None:

@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from lightning_amp_guard import ActivationRangeMonitor, AmpGuardError
+from lightning_amp_guard import ActivationRangeMonitor, AmpGuardError, NonFiniteDetector
 from lightning_amp_guard.engine.collectives import LocalCollectives, collectives_made
 from lightning_amp_guard.engine.window import Window
 from tests.distributed.support import (
@@ -187,9 +187,16 @@ def check_a_bad_loss_with_good_gradients_keeps_the_update():
 
 def check_every_rank_stops_with_the_diagnosis():
     with pytest.raises(AmpGuardError, match=r"(?s)stopped learning.*bad values in the batch.*rank 1"):
-        fit(Net(), batches(nan=[(1, step) for step in range(1, 6)]), {"patience": 3})
+        fit(Net(), batches(nan=[(1, step) for step in range(1, 6)]), {"patience": 2})
     with pytest.raises(AmpGuardError, match=r"(?s)overflow in left.*rank 1"):
         fit(Net(), batches(left=[(1, 3)]), {"on_fault": "raise"})
+
+
+def check_the_detector_alone_names_the_fault_on_its_rank():
+    detector = NonFiniteDetector()
+    with pytest.warns(match="overflow in left") if rank() else contextlib.nullcontext():
+        fit_plain(Net(), batches(left=[(1, 3)]), scale=256, callbacks=[detector])
+    assert rank() == 0 or (detector.incidents[0].step, detector.incidents[0].op) == (3, "addmm")
 
 
 def check_warn_changes_nothing():

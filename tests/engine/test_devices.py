@@ -24,7 +24,7 @@ def cuda_rng(monkeypatch):
 
 
 def test_a_snapshot_holds_the_gpus_generator(cuda_rng):
-    RngState(CUDA).restore()
+    RngState(CUDA, others=False).restore()
     assert cuda_rng == [("state of cuda:0", CUDA)]
 
 
