@@ -103,7 +103,7 @@ def harmless(hook: _Hook) -> _Hook:
     def call(self: Any, *args: Any, **kwargs: Any) -> None:
         try:
             hook(self, *args, **kwargs)
-        except AmpGuardError:
+        except (AmpGuardError, Warning):  # A warning is raised only where the user has asked for that.
             raise
         except Exception as error:
             failed = vars(self).setdefault("_failed_hooks", set())

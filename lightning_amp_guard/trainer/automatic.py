@@ -137,7 +137,7 @@ class AutomaticGuard(TrainingGuard):
 
     def _recover_skipped(self) -> bool:
         """Whether a step that returned None has been repaired and now gives a loss."""
-        if not self._closures or not self.auditor.after_skip(self._window):
+        if not self._closures or not self._mend_without_update(backwards=0):
             return False
         self._redo_until_it_runs()
         return self._closures[-1].loss is not None

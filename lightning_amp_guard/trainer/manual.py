@@ -151,7 +151,7 @@ class ManualGuard(TrainingGuard):
                 run = redo
                 continue
             failed = [part for part in self._parts.values() if not part.update.applied]
-            if not self._parts and attempts_left and self._mend_batch_without_update():
+            if not self._parts and attempts_left and self._mend_without_update(self._backwards):
                 run = redo
                 continue
             if not failed:
@@ -168,22 +168,6 @@ class ManualGuard(TrainingGuard):
             self._finish(stalled=None)
             return output
         return self._salvage(redo, output, finding, failed)
-
-    def _mend_batch_without_update(self) -> bool:
-        """Check a batch that only accumulates gradients, or does nothing. Returns whether it was repaired."""
-        session = self.session
-        if session.ranks.several or self._window is None:
-            return False
-        if not self._backwards:
-            return self.auditor.after_skip(self._window)
-        reading = self._watch.read(self._window.start, self._losses[-self._backwards :], [], session.scaling.tensor)
-        if reading.symptom is None:
-            return False
-        # What cannot be repaired is left for the optimizer step that ends the window.
-        finding = self._diagnose(reading.symptom, session.scaling.policy)
-        if session.will_repair(finding):
-            self._repair(finding, reading.poisoned)
-        return session.will_repair(finding)
 
     def _examine(self, failed: list[_Part], *, repair: bool) -> Finding:
         """Diagnose at the loss scale that the failure met. Its back-offs stand only if they are what was needed."""

@@ -122,6 +122,26 @@ class TrainingGuard:
             session.give_up(finding, "reported", "the exception goes up", self._batch(finding))
         raise error
 
+    def _mend_without_update(self, backwards: int) -> bool:
+        """Check a batch that makes no update, after that many backward passes. Returns whether it was repaired."""
+        session = self.session
+        if session.ranks.several or self._window is None:
+            return False
+        losses = self._losses[len(self._losses) - backwards :]
+        reading = self._watch.read(self._window.start, losses, [], session.scaling.tensor)
+        if reading.symptom is None:
+            return not backwards and self.auditor.after_skip(self._window)
+        finding = self._diagnose(reading.symptom, session.scaling.policy)
+        if session.will_repair(finding):
+            self._repair(finding, reading.poisoned)
+            return True
+        if finding.cause and not backwards:  # Otherwise the optimizer step that ends the window sees to it.
+            self._undo_damage(reading)
+            session.give_up(
+                finding, "skipped", "the step made no update; restored what it poisoned", self._batch(finding)
+            )
+        return False
+
     def _batch(self, finding: Finding) -> Any:
         """The batch to show for a fault."""
         if not self._window:
