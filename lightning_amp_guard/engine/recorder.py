@@ -97,8 +97,9 @@ class Recorder:
         trace = self.outcome.trace
         sites = [site for site in trace.sites if site.module == parent_of(slot.name) and site.phase == "forward"]
         if sites and not trace.blamed:
-            stats = trace.sites[sites[-1]]
-            trace.blamed = (Event("overflow", sites[-1], stats.order, input_magnitude=stats.input_peak),)
+            last = trace.sites[sites[-1]]
+            own = Event("overflow", sites[-1], last.order, input_magnitude=last.input_peak)
+            trace.blamed = next((trace.sites[site].events for site in sites if trace.sites[site].events), (own,))
 
     def _blame(self, tensor: Tensor) -> None:
         if self._tracer:

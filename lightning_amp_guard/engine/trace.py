@@ -54,6 +54,8 @@ class SiteStats:
     """The largest value that autocast would put in 16 bits here, even if all the inputs came in fp32."""
     half: bool = False
     feeders: tuple[str, ...] = ()
+    events: tuple[Event, ...] = ()
+    """The events behind its first non-finite result."""
     sample: Tensor | None = None
 
 

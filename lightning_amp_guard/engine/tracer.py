@@ -179,6 +179,7 @@ class Tracer(TorchDispatchMode):
             feeder = site.module if half else next(iter(_feeders(facts)), None)
             self._store(tensor, result._replace(events=events, feeder=feeder, half=half))
             stats.half |= half
+            stats.events = stats.events or events
             stats.peak = max(stats.peak, result.peak)
             if flops:
                 operands = [fact.unmasked_peak for fact in facts]
