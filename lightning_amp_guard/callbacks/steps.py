@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightning_amp_guard.callbacks.training_loop import around_backward, weights_of
 from lightning_amp_guard.engine.outcome import ReplayError
 from lightning_amp_guard.engine.patches import patched
 from lightning_amp_guard.engine.recorder import Recorder
@@ -21,7 +21,6 @@ from lightning_amp_guard.engine.regions import has_regions
 from lightning_amp_guard.engine.snapshot import Snapshot
 from lightning_amp_guard.engine.tree import tensors_in
 
-STEP_NAMES = ("training_step", "validation_step", "test_step", "predict_step")
 Calls = Iterator[tuple[Any, ...]]
 
 
@@ -95,34 +94,6 @@ class EvaluationStep:
         numbers = [torch.tensor(value) if isinstance(value, float) else value for value in logged]
         stored = [new for new, old in self.start.produced() if old is None or bool(old.isfinite().all())]
         recorder.keep_outputs(tensors_in([outputs, numbers, stored]))
-
-
-def around_backward(device: torch.device, *, promoted: bool) -> contextlib.AbstractContextManager[Any]:
-    """Under manual optimization Lightning runs backward inside autocast, which would undo a promotion.
-
-    Until there is one, that is left as it is, so that a healthy run equals 16-mixed.
-    """
-    return torch.autocast(device.type, enabled=False) if promoted else contextlib.nullcontext()
-
-
-def takes(step: Callable[..., Any], name: str, *, positional: int | None = None) -> bool:
-    """Whether Lightning passes this argument to a step: by its name, or as it has room for `positional` arguments."""
-    return is_param_in_hook_signature(step, name, explicit=positional is None, min_args=positional)
-
-
-def weights_of(optimizer: Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
-
-
-def loop_state(trainer: Trainer) -> list[dict[Any, Any]]:
-    """What a step may change outside the model: the step count and the learning rates."""
-    strategy, progress = trainer.strategy, trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
-    holders = [vars(progress.total), vars(progress.current)]
-    for optimizer in strategy.optimizers:
-        holders += optimizer.param_groups
-    for config in strategy.lr_scheduler_configs:
-        holders += map(vars, [config.scheduler, *getattr(config.scheduler, "_schedulers", ())])
-    return holders
 
 
 def _run_step(model: LightningModule, name: str, arguments: tuple[Any, ...]) -> Any:

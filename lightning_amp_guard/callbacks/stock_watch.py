@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_amp_guard.callbacks.base import Monitor
-from lightning_amp_guard.callbacks.steps import AutomaticStep, Calls, ManualStep, loop_state, takes, weights_of
+from lightning_amp_guard.callbacks.steps import AutomaticStep, Calls, ManualStep
+from lightning_amp_guard.callbacks.training_loop import LONGEST_WINDOW, is_due, loop_state, takes, weights_of
 from lightning_amp_guard.engine.collectives import LocalCollectives
 from lightning_amp_guard.engine.diagnosis import diagnose, undiagnosed
 from lightning_amp_guard.engine.finding import Finding, Terms
@@ -23,13 +24,11 @@ from lightning_amp_guard.engine.recorder import Recorder
 from lightning_amp_guard.engine.replay import Replayer, Step
 from lightning_amp_guard.engine.scale import SEARCH_FLOOR
 from lightning_amp_guard.engine.state import ModelState
-from lightning_amp_guard.engine.tensors import is_measurable, local
+from lightning_amp_guard.engine.tensors import as_scalar, is_measurable, local
 from lightning_amp_guard.engine.trend import LossTrend
 from lightning_amp_guard.engine.watch import Reading, Watch
 from lightning_amp_guard.engine.window import Window
 from lightning_amp_guard.plan import Plan
-
-_LONGEST_WINDOW = 128
 
 
 class StockWatch:
@@ -51,18 +50,18 @@ class StockWatch:
         self._searching = False
 
     def begin_batch(self, batch: Any, batch_idx: int) -> None:
-        if self._stepped or self._window is None or len(self._window) >= _LONGEST_WINDOW:
+        if self._stepped or self._window is None or len(self._window) >= LONGEST_WINDOW:
             manual = not self._model.automatic_optimization
             weights = [weight for optimizer in self._trainer.optimizers for weight in weights_of(optimizer)]
             self._window, self._losses = None, []
-            if not batch_idx & (batch_idx - 1):
+            if is_due(batch_idx):
                 self._state.scan()
             self._window = Window(self._state, self._device, moving=weights if manual else ())
         self._stepped = False
         self._window.add((batch, batch_idx) if self._takes_index else (batch,))
 
     def note_loss(self, loss: Tensor) -> None:
-        self._losses.append(loss.detach())
+        self._losses.append(as_scalar(loss))
 
     def check(self, optimizer: Optimizer) -> tuple[Finding, Any] | None:
         """The fault in the update that is about to be made, if there is one, and its batch."""
@@ -79,7 +78,7 @@ class StockWatch:
             return None
         self._failures += 1
         # A run that fails on every step is looked at ever more rarely.
-        if self._failures > 8 and self._failures & (self._failures - 1):
+        if self._failures > 8 and not is_due(self._failures):
             return None
         finding = self._diagnose(self._window, reading)
         if finding.cause is None:

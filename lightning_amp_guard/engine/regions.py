@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from lightning_amp_guard.engine.modules import named_modules
 from lightning_amp_guard.engine.tree import map_tensors
-from lightning_amp_guard.engine.weights import HALF, own_tensors, set_dtype
+from lightning_amp_guard.engine.weights import HALF, own_tensors, store_as
 from lightning_amp_guard.paths import dtype_at, near_names
 
-_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+STEP_NAMES = ("training_step", "validation_step", "test_step", "predict_step")
 _FRAMEWORKS = ("torch", "torchmetrics", "lightning", "lightning_fabric", "pytorch_lightning", "builtins")
 _DEVICE_TYPES = ("cuda", "mps", "cpu")
 
@@ -36,22 +36,25 @@ class Regions:
                     f"The plan names {path!r}, which {type(model).__name__} does not have. {near_names(path, modules)}"
                 )
         self._methods: list[tuple[nn.Module, str, Any, Any]] = []
-        self._widened: list[tuple[Tensor, torch.dtype]] = []
+        self._widened: list[tuple[nn.Module, list[tuple[Tensor, torch.dtype]]]] = []
         done = set()
         # A module that is registered under several paths follows the one that the plan names.
-        for path in [*plan, *modules]:
-            module, dtype = modules[path], dtype_at(plan, path)
-            if dtype is not None and id(module) not in done:
-                done.add(id(module))
-                self._cover(module, dtype, named=path in plan)
+        try:
+            for path in [*plan, *modules]:
+                module, dtype = modules[path], dtype_at(plan, path)
+                if dtype is not None and id(module) not in done:
+                    done.add(id(module))
+                    self._cover(module, dtype, named=path in plan)
+        except BaseException:  # Widening a large half model can run out of memory part of the way.
+            self.remove()
+            raise
         self.attach()
 
     def _cover(self, module: nn.Module, dtype: torch.dtype, named: bool) -> None:
         if dtype == torch.float32:
-            for tensor in own_tensors(module):
-                if tensor.dtype in HALF:
-                    self._widened.append((tensor, tensor.dtype))
-                    set_dtype(tensor, dtype)
+            if halves := [(tensor, tensor.dtype) for tensor in own_tensors(module) if tensor.dtype in HALF]:
+                self._widened.append((module, halves))
+                store_as(module, [(tensor, dtype) for tensor, _ in halves])
         for name in _entry_points(module, named):
             method = getattr(module, name)
             region = functools.partial(_call_in, dtype, method)
@@ -75,7 +78,7 @@ class Regions:
         """Leave the model as it was before the plan."""
         self.detach()
         while self._widened:
-            set_dtype(*self._widened.pop())
+            store_as(*self._widened.pop())
 
     def __enter__(self) -> Regions:
         return self
@@ -102,7 +105,7 @@ def _entry_points(module: nn.Module, named: bool) -> Iterator[str]:
         return
     ours = [cls for cls in type(module).__mro__ if cls.__module__.partition(".")[0] not in _FRAMEWORKS]
     inherited = {name for cls in type(module).__mro__ if cls not in ours for name in vars(cls)}
-    yield from (name for name in _STEPS if name in inherited)
+    yield from (name for name in STEP_NAMES if name in inherited)
     for name in sorted({name for cls in ours for name in vars(cls)} - inherited):
         if not name.startswith("_") and inspect.isfunction(inspect.getattr_static(type(module), name)):
             yield name

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from lightning_amp_guard.engine.draws import common_draws
 from lightning_amp_guard.engine.iterators import Iterators
+from lightning_amp_guard.engine.memory import bytes_of, host_budget, is_out_of_memory
 from lightning_amp_guard.engine.outcome import Outcome, ReplayError
 from lightning_amp_guard.engine.recorder import Recorder
 from lightning_amp_guard.engine.regions import Regions
@@ -42,9 +44,9 @@ class Alteration(NamedTuple):
     noise: float = 0.0
     seed: int = 0
 
-    def apply(self, model: nn.Module) -> None:
+    def apply(self, weights: Iterable[Tensor]) -> None:
         generator = torch.Generator().manual_seed(self.seed)
-        for values in filter(is_measurable, (local(weight.data) for weight in model.parameters())):
+        for values in filter(is_measurable, (local(weight.data) for weight in weights)):
             factors = torch.randn(values.shape, generator=generator).mul_(self.noise).add_(self.factor)
             values.mul_(factors.to(values.device))
 
@@ -63,6 +65,9 @@ class Replayer:
         self._offload = False
 
     def __enter__(self) -> Replayer:
+        # A copy of the weights, and the gradients of up to three replays.
+        if 4 * bytes_of(weight for weight in self.model.parameters() if weight.requires_grad) > host_budget():
+            raise ReplayError("the host has too little free memory to compare gradients")
         self._now = Snapshot(self.window.state, self.window.device, full=True)
         self._weights = [(weight, weight.grad, weight.requires_grad) for weight in self.model.parameters()]
         return self
@@ -71,6 +76,7 @@ class Replayer:
         for weight, gradient, _required in self._weights:
             weight.grad = None if gradient is None else gradient.to(weight.device)
         if self.window.device.type == "cuda":
+            gc.collect()
             torch.cuda.empty_cache()
 
     def run(
@@ -101,6 +107,7 @@ class Replayer:
 
     def _make_room(self) -> None:
         self._offload = True
+        traceback.clear_frames(sys.exc_info()[2])  # If the real step raised, its frames hold its activations.
         for index, (weight, gradient, required) in enumerate(self._weights):
             # A gradient that is a view belongs to one of DDP's buckets, and moving it would free nothing.
             if type(gradient) is torch.Tensor and not gradient._is_view():
@@ -119,7 +126,7 @@ class Replayer:
             self.iterators.stand_in()
             with Regions(self.model, plan):
                 if alter is not None:
-                    alter.apply(self.model)
+                    alter.apply(filter(self._now.has_copy_of, self.model.parameters()))
                 self._run_step(calls, recorder, tracer, compare)
                 if self.count == 1:
                     self._now.learn(window.keep)
@@ -157,20 +164,11 @@ class Replayer:
             except Exception as error:
                 if tracer:
                     tracer.blame_error(error)
-                traceback.clear_frames(error.__traceback__)  # They hold the activations.
-                recorder.outcome.error = error
+                recorder.outcome.error = error.with_traceback(None)  # Its frames hold the activations.
 
     def _clear_gradients(self) -> None:
         for weight in self.model.parameters():
             weight.grad = None
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
-        return True
-    # The host allocator, cuBLAS, cuDNN and MPS report it as a plain RuntimeError.
-    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
 def _labelled(calls: Iterator[tuple[Any, ...]], tracer: Tracer) -> Iterator[tuple[Any, ...]]:

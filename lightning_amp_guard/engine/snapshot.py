@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lightning_amp_guard.engine.memory import bytes_of, host_budget
 from lightning_amp_guard.engine.regions import is_region
 from lightning_amp_guard.engine.rng import RngState
 from lightning_amp_guard.engine.state import LONG, ModelState, Slot, version
@@ -30,9 +31,9 @@ class Snapshot:
         found = state.find(full)
         self._state = state
         self._containers = _copy_containers(found.containers, full)
-        self._tensors = found.tensors
+        self._tensors = _within_budget(found.tensors, state) if full else found.tensors
         if full:
-            self._copies = {id(tensor): local(tensor.detach()).to("cpu", copy=True) for tensor in found.tensors}
+            self._copies = {id(tensor): local(tensor.detach()).to("cpu", copy=True) for tensor in self._tensors}
         else:
             self._copies = clone_all(found.tensors)
         self.rng = RngState(device, found.generators, others=full or state.uses_other_rngs)
@@ -52,6 +53,9 @@ class Snapshot:
             slot.holder[slot.key] = tensor
         if id(tensor) in self._copies:
             _restore_tensor(tensor, self._copies[id(tensor)])
+
+    def has_copy_of(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._copies
 
     def holds(self, holder: dict[Any, Any]) -> bool:
         return any(container is holder for container, _ in self._containers)
@@ -140,6 +144,17 @@ class Interlude:
                 container.extend(new[_length(old) :])
             else:
                 _restore_container(container, new)
+
+
+def _within_budget(tensors: list[Tensor], state: ModelState) -> list[Tensor]:
+    """If the host has no room for a copy of everything, frozen weights are trusted to stay as they are."""
+    budget = host_budget()
+    if bytes_of(tensors) > budget / 2:
+        watched = {id(slot.tensor) for slot in state.slots}
+        tensors = [t for t in tensors if t.requires_grad or not isinstance(t, nn.Parameter) or id(t) in watched]
+    if bytes_of(tensors) > budget:
+        raise MemoryError("the host has no room for a copy of the model")
+    return tensors
 
 
 def _copy_containers(containers: list[Any], full: bool) -> list[tuple[Any, Any]]:

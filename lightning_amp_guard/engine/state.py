@@ -180,7 +180,9 @@ class ModelState:
                 found.seen.add(id(tensor))
                 found.tensors.append(tensor)
         for holder, key in self._attributes:
-            self._visit(holder.get(key), found, full, 0)
+            value = holder.get(key)
+            # A metric's state is there to be written to, however large it is.
+            self._visit(value, found, full or (isinstance(value, Tensor) and "_defaults" in holder), 0)
         for container in self._free:
             self._visit(container, found, full, 0)
         return found

@@ -55,6 +55,11 @@ def clone_all(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
     return copies
 
 
+def as_scalar(loss: Tensor) -> Tensor:
+    """A loss that is not a single number, as `backward(gradient=...)` allows, is watched by its sum."""
+    return loss.detach() if loss.numel() == 1 else loss.detach().sum(dtype=torch.float32)
+
+
 def read(scalars: Sequence[Tensor], device: torch.device) -> list[float]:
     """The values of one-element tensors, fetched in a single transfer."""
     return stack_on(scalars, device).tolist() if scalars else []

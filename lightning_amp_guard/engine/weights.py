@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,14 @@ def set_dtype(tensor: Tensor, dtype: torch.dtype) -> None:
         tensor.grad = None if gradient is None else gradient.to(dtype)
 
 
+def store_as(module: nn.Module, changes: Iterable[tuple[Tensor, torch.dtype]]) -> None:
+    """Give some of a module's own tensors another dtype."""
+    for tensor, dtype in changes:
+        set_dtype(tensor, dtype)
+    if isinstance(module, nn.RNNBase):
+        module.flatten_parameters()  # cuDNN wants them in one block of memory.
+
+
 def half_parameters(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.dtype in HALF]
 
@@ -38,10 +46,7 @@ def widen_trainable(model: nn.Module) -> list[str]:
     }
     for module in found.values():
         # Norm kernels want weight, bias and statistics in one dtype; a frozen matrix beside them can stay half.
-        for tensor in own_tensors(module):
-            frozen_matrix = isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.ndim > 1
-            if tensor.dtype in HALF and not frozen_matrix:
-                set_dtype(tensor, torch.float32)
-        if isinstance(module, nn.RNNBase):
-            module.flatten_parameters()
+        frozen = {id(weight) for weight in module.parameters(False) if not weight.requires_grad and weight.ndim > 1}
+        halves = [tensor for tensor in own_tensors(module) if tensor.dtype in HALF and id(tensor) not in frozen]
+        store_as(module, [(tensor, torch.float32) for tensor in halves])
     return list(found)

@@ -36,7 +36,10 @@ class Window:
         self.device = device
         self.keep = set(map(id, moving))
         self._trainable = [(weight, weight.requires_grad) for weight in moving]
-        self.start = Snapshot(state, device, full=full)
+        try:
+            self.start = Snapshot(state, device, full=full)
+        except MemoryError:
+            self.start = Snapshot(state, device)
         self._calls: list[_Call] = []
         self._interlude: Interlude | None = None
 

@@ -9,11 +9,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_amp_guard.callbacks.training_loop import is_due
 from lightning_amp_guard.engine.audit import Audit, audit, forestall
 from lightning_amp_guard.engine.outcome import ReplayError
 from lightning_amp_guard.engine.replay import Step
 from lightning_amp_guard.engine.window import Window
-from lightning_amp_guard.trainer.session import Session, is_due
+from lightning_amp_guard.trainer.session import Session
 
 
 class Auditor:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard.callbacks.base import Update
-from lightning_amp_guard.callbacks.steps import AutomaticStep, weights_of
+from lightning_amp_guard.callbacks.steps import AutomaticStep
+from lightning_amp_guard.callbacks.training_loop import weights_of
 from lightning_amp_guard.engine.finding import Finding
 from lightning_amp_guard.engine.patches import patched
 from lightning_amp_guard.engine.watch import Reading

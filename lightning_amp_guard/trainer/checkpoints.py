@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_amp_guard.engine.modules import clean_path
+from lightning_amp_guard.engine.scale import SEARCH_FLOOR
 from lightning_amp_guard.engine.tensors import is_measurable, local
 from lightning_amp_guard.engine.weights import HALF, set_dtype
 from lightning_amp_guard.incident import figure, listing
@@ -19,12 +20,11 @@ from lightning_amp_guard.trainer.scaling import Scaling
 from lightning_amp_guard.trainer.session import log
 
 STOCK_KEY = "MixedPrecision"
-_COLLAPSED = 1.0
 
 
 def resume_from_stock(scaling: Scaling, state: Mapping[str, Any], init_scale: float) -> None:
     """Take over the loss scale of a 16-mixed run, unless it had collapsed."""
-    if state["scale"] >= _COLLAPSED:
+    if state["scale"] >= SEARCH_FLOOR:
         scaling.load_state_dict(state)
         return
     scaling.adopt(scaling.policy.reset_to(init_scale))

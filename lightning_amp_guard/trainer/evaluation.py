@@ -11,15 +11,17 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_amp_guard.callbacks.steps import STEP_NAMES, EvaluationStep
+from lightning_amp_guard.callbacks.steps import EvaluationStep
+from lightning_amp_guard.callbacks.training_loop import is_due
 from lightning_amp_guard.engine.audit import audit
+from lightning_amp_guard.engine.memory import is_out_of_memory
 from lightning_amp_guard.engine.outcome import ReplayError
 from lightning_amp_guard.engine.patches import patched
-from lightning_amp_guard.engine.replay import is_out_of_memory
+from lightning_amp_guard.engine.regions import STEP_NAMES
 from lightning_amp_guard.engine.watch import bad_outputs
 from lightning_amp_guard.engine.window import Window
 from lightning_amp_guard.trainer import private
-from lightning_amp_guard.trainer.session import MOST_REPAIRS, Session, is_due
+from lightning_amp_guard.trainer.session import MOST_REPAIRS, Session
 
 
 class EvaluationGuard:

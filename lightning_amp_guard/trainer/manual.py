@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard.callbacks.base import Update
-from lightning_amp_guard.callbacks.steps import ManualStep, around_backward, weights_of
+from lightning_amp_guard.callbacks.steps import ManualStep
+from lightning_amp_guard.callbacks.training_loop import LONGEST_WINDOW, around_backward, weights_of
 from lightning_amp_guard.engine.finding import Finding
 from lightning_amp_guard.engine.patches import patched
 from lightning_amp_guard.engine.scale import LossScale
@@ -22,8 +23,6 @@ from lightning_amp_guard.trainer import private
 from lightning_amp_guard.trainer.distributed.rescue import see_through
 from lightning_amp_guard.trainer.session import MOST_REPAIRS, Session
 from lightning_amp_guard.trainer.training import TrainingGuard
-
-_LONGEST_WINDOW = 128
 
 
 @dataclass
@@ -70,7 +69,7 @@ class ManualGuard(TrainingGuard):
         session = self.session
         session.enter("train", "training_step")
         # Ranks must open their windows together, even if one of them has failed to record its own.
-        if not self._batches % _LONGEST_WINDOW or (self._window is None and not session.ranks.several):
+        if not self._batches % LONGEST_WINDOW or (self._window is None and not session.ranks.several):
             self._batches = 0
             self._open_window(arguments, moving=self._weights())
         elif self._window is not None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from lightning_amp_guard.callbacks.base import Guard
-from lightning_amp_guard.callbacks.steps import weights_of
+from lightning_amp_guard.callbacks.training_loop import weights_of
 from lightning_amp_guard.emulation import cuda_numerics
 from lightning_amp_guard.engine.modules import named_modules
 from lightning_amp_guard.engine.selectors import check_pins, check_selectors, resolve_pins, select

@@ -14,11 +14,11 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lightning_amp_guard.callbacks.base import Monitor
-from lightning_amp_guard.callbacks.steps import STEP_NAMES, loop_state, takes
+from lightning_amp_guard.callbacks.training_loop import is_due, loop_state, takes
 from lightning_amp_guard.engine.diagnosis import diagnose, undiagnosed
 from lightning_amp_guard.engine.finding import Finding, Terms
 from lightning_amp_guard.engine.outcome import ReplayError
-from lightning_amp_guard.engine.regions import Regions
+from lightning_amp_guard.engine.regions import STEP_NAMES, Regions
 from lightning_amp_guard.engine.replay import Replayer, Step
 from lightning_amp_guard.engine.scale import COLLAPSED
 from lightning_amp_guard.engine.state import ModelState
@@ -38,11 +38,6 @@ T = TypeVar("T")
 
 MOST_REPAIRS = 4
 """How often one step may be repaired and redone."""
-
-
-def is_due(occurrence: int) -> bool:
-    """True for the 1st, 2nd, 4th, 8th and so on."""
-    return not occurrence & (occurrence - 1)
 
 
 class Session:

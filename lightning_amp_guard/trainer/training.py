@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard.callbacks.base import Update
-from lightning_amp_guard.callbacks.steps import loop_state, weights_of
+from lightning_amp_guard.callbacks.training_loop import is_due, loop_state, weights_of
 from lightning_amp_guard.engine.finding import Finding
-from lightning_amp_guard.engine.replay import Step, is_out_of_memory
+from lightning_amp_guard.engine.memory import is_out_of_memory
+from lightning_amp_guard.engine.replay import Step
 from lightning_amp_guard.engine.scale import LossScale
+from lightning_amp_guard.engine.tensors import as_scalar
 from lightning_amp_guard.engine.watch import Reading, Symptom, Watch
 from lightning_amp_guard.engine.window import Window
 from lightning_amp_guard.incident import AmpGuardError, Incident, counted
@@ -23,7 +26,7 @@ from lightning_amp_guard.trainer.audits import Auditor
 from lightning_amp_guard.trainer.distributed.spread import Spreader
 from lightning_amp_guard.trainer.distributed.verdict import shared_verdict
 from lightning_amp_guard.trainer.half_weights import HalfWeights
-from lightning_amp_guard.trainer.session import Session, is_due
+from lightning_amp_guard.trainer.session import Session
 
 _FULL_SNAPSHOTS = 2
 """The first windows copy everything, to learn which parameters and large buffers the step writes to."""
@@ -58,7 +61,7 @@ class TrainingGuard:
         self._half_weights.unreported = paths
 
     def before_backward(self, loss: Tensor) -> Tensor:
-        self._losses.append(loss.detach())
+        self._losses.append(as_scalar(loss))
         raised = self.session.ranks.raised is not None
         return self._spreader.spread(loss, raised=raised) if self.spreading or raised else loss
 
@@ -117,6 +120,7 @@ class TrainingGuard:
             raise error
         finding = self._diagnose("exception", session.scaling.policy, repair=repair)
         if session.will_repair(finding):
+            traceback.clear_frames(error.__traceback__)  # They hold the activations, and the redo needs the room.
             return finding
         if finding.explains_exception:
             session.give_up(finding, "reported", "the exception goes up", self._batch(finding))

@@ -3,6 +3,7 @@
 import lightning as L
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 
 from tests.models import Apply, Evaluated, assert_identical, batches, fit, guarded, only_incident
@@ -71,6 +72,30 @@ def test_a_redone_batch_counts_once_in_the_epoch_mean():
 
     repaired, plan = run({})
     assert_identical(repaired, run({"plan": plan})[0])
+
+
+def test_inference_mode_hides_nothing_from_the_trace():
+    def run(inference_mode):
+        trainer = guarded(inference_mode=inference_mode)
+        trainer.validate(Evaluated(), batches(3, hot=[0]), verbose=False)
+        return only_incident(trainer)
+
+    incident = run(True)
+    assert incident == run(False)
+    assert (incident.op, "" in incident.plan) == ("addmm", False)
+    assert incident.half_flop_share < 0.5
+
+
+def test_a_large_metric_state_is_rolled_back():
+    class Confused(Evaluated):
+        def test_step(self, batch, batch_idx):
+            self.matrix.update(torch.zeros(16).long(), torch.zeros(16).long())
+            return self(batch[0])
+
+    model = Confused()
+    model.matrix = torchmetrics.ConfusionMatrix("multiclass", num_classes=100)
+    guarded().test(model, batches(3, hot=[1]), verbose=False)
+    assert model.matrix.compute().sum() == 3 * 16
 
 
 def test_bad_data_is_reported_and_not_hidden():

@@ -168,6 +168,15 @@ def test_every_optimizer_gets_true_gradients_while_the_scale_changes(clip, algor
     torch.testing.assert_close(trainer.model.head.weight, fp32.model.head.weight, rtol=0, atol=5e-4)
 
 
+def test_a_loss_with_several_values_trains_as_in_stock():
+    class Vector(TwoHalves):
+        def manual_backward(self, loss):
+            super().manual_backward(loss * torch.ones(3), gradient=torch.full((3,), 0.3))
+
+    stock = outcome(fit_plain(Vector()))
+    assert_identical(outcome(fit(Vector())), stock)
+
+
 def test_clipping_by_value_does_not_hide_an_overflow():
     trainer = fit(TwoHalves(0.002, "value"), batches(1), {"init_scale": 2.0**30})
     assert count_updates(trainer) == [(0, 1), (0, 1)]

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import torch
 
 from lightning_amp_guard.engine.collectives import collectives_made, is_lost_connection
+from lightning_amp_guard.engine.memory import is_out_of_memory
 from lightning_amp_guard.engine.regions import Regions
-from lightning_amp_guard.engine.replay import ALL_FP32, is_out_of_memory
+from lightning_amp_guard.engine.replay import ALL_FP32
 from lightning_amp_guard.engine.window import Window
 from lightning_amp_guard.incident import AmpGuardError
 from lightning_amp_guard.trainer.distributed.progress import Position
