@@ -51,10 +51,10 @@ class Regions:
         self.attach()
 
     def _cover(self, module: nn.Module, dtype: torch.dtype, named: bool) -> None:
-        if dtype == torch.float32:
-            if halves := [(tensor, tensor.dtype) for tensor in own_tensors(module) if tensor.dtype in HALF]:
-                self._widened.append((module, halves))
-                store_as(module, [(tensor, dtype) for tensor, _ in halves])
+        halves = [(tensor, tensor.dtype) for tensor in own_tensors(module) if tensor.dtype in HALF]
+        if halves and dtype == torch.float32:
+            self._widened.append((module, halves))
+            store_as(module, [(tensor, dtype) for tensor, _ in halves])
         for name in _entry_points(module, named):
             method = getattr(module, name)
             region = functools.partial(_call_in, dtype, method)

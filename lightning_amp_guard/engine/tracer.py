@@ -85,7 +85,8 @@ class Tracer(TorchDispatchMode):
             return NotImplemented  # A DTensor comes back here as ops on its shard.
         if self._paused or getattr(op, "namespace", None) != "aten":
             return op(*args, **kwargs)
-        if torch.is_inference_mode_enabled() and op.has_kernel_for_dispatch_key(_COMPOSITE):
+        # The op's own has_kernel_for_dispatch_key also counts Python decompositions, on which _op_dk crashes.
+        if torch.is_inference_mode_enabled() and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
             with self:  # Otherwise autograd has already taken such an op, `linear` or `to` say, apart.
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
         name = op.overloadpacket.__name__
