@@ -35,7 +35,8 @@ class Repair:
 
     plan: Plan
     scale: float
-    error: float
+    error: float | None
+    """None if the step gives no floating point values to compare."""
     half_flop_share: float
     also: tuple[Event, ...] = ()
     """Other faults that came to light behind the first."""

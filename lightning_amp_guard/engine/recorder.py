@@ -76,6 +76,9 @@ class Recorder:
                     self._blame(tensor)
                 if self._keep_values:
                     self.outcome.results.append({"output": _to_host(tensor)})
+        trace = self.outcome.trace
+        if trace.swallowed and not self.outcome.bad_output:
+            self.outcome.bad_output, trace.blamed = True, trace.swallowed
 
     def keep_buffers(self, start: Snapshot, slots: list[Slot]) -> None:
         with self._aside():

@@ -64,7 +64,9 @@ class Reference:
         error = distance(got, self.outcome)
         if error > _AGREES[0] and not self._floors:
             self._measure_floor()
-        return error <= max([_AGREES[0], *(_AGREES[1] * floor.overall for floor in self._floors)])
+        noise = max((floor.overall for floor in self._floors), default=0.0)
+        # A distance of 1 is that of no gradient at all, so beyond it only the floor itself excuses anything.
+        return error <= max(_AGREES[0], min(_AGREES[1] * noise, 1.0), noise)
 
     def alarms(self, got: Outcome, samples: int) -> bool:
         """Whether a finite replay lies too far from fp32, judged by up to `samples` measurements of the floor."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -31,6 +32,8 @@ def check_selectors(value: Any, option: str) -> tuple[Selector, ...]:
 
 def check_pins(value: Any) -> dict[Selector, torch.dtype]:
     """A mapping from selectors to dtypes. Selectors that come without dtypes mean fp32."""
+    if isinstance(value, os.PathLike):
+        raise TypeError(f"plan got a file. To use a saved plan, pass Plan.load({os.fspath(value)!r}).")
     if isinstance(value, Mapping):
         return {key: parse_dtype(value[key], key) for key in check_selectors(list(value), "plan")}
     return dict.fromkeys(check_selectors(value, "plan"), torch.float32)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 from torch.utils.hooks import RemovableHandle
 
 from lightning_amp_guard.engine.modules import clean_path
-from lightning_amp_guard.engine.ranges import RangeRecorder
+from lightning_amp_guard.engine.ranges import NON_FINITE, RangeRecorder
 from lightning_amp_guard.engine.tree import tensors_in
 
 
@@ -49,6 +49,15 @@ class Taps:
         self._handles.clear()
         self._seen.clear()
         self._stance.close()
+
+    def saw_non_finite(self, device: torch.device) -> bool:
+        """Whether anything recorded held NaN or +inf. This uses the records up."""
+        try:
+            highs, _ = self.recorder.summarize(device)
+        except Exception as error:
+            self.error = self.error or error
+            return False
+        return bool((highs[:, NON_FINITE] > 0).any())
 
     def on_output(self, slot: int, output: Any) -> None:
         try:

@@ -71,6 +71,8 @@ class Trace:
     """The sites that have FLOPs: matmuls, convolutions and attention."""
     selects: bool = False
     """Whether the step picks among values, so that a near-tie can fall either way."""
+    swallowed: tuple[Event, ...] = ()
+    """The events whose bad values went into a choice, such as an argmax, and left only integers behind."""
     blamed: tuple[Event, ...] = ()
     """The events whose bad values reached the failure."""
 

@@ -24,6 +24,7 @@ from lightning_amp_guard.incident import FP16_MAX
 
 _UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_")
 _SELECTING = ("argmax", "argmin", "amax", "amin", "max", "min", "topk", "sort", "median", "kthvalue")
+_COMPARING = ("gt", "ge", "lt", "le")
 _SINGULAR = ("div", "log", "sqrt", "pow", "reciprocal", "norm")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _TINY = 2.0**-18  # fp16 has six bits left here
@@ -106,6 +107,9 @@ class Tracer(TorchDispatchMode):
             events = merge_events([*(fact.events for fact in facts), [self._event("raised", site, facts)]])
             self._raised = error, events
             raise
+        if name in _SELECTING or name in _COMPARING:
+            fresh = [e for fact in facts for e in fact.events if e.kind in ("overflow", "singular") and not e.masklike]
+            self.trace.swallowed = merge_events([self.trace.swallowed, fresh])
         self._observe(op, args, kwargs, output, site, inputs, facts)
         return output
 

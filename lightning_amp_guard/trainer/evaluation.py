@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_amp_guard.callbacks.steps import EvaluationStep
@@ -18,10 +19,13 @@ from lightning_amp_guard.engine.memory import is_out_of_memory
 from lightning_amp_guard.engine.outcome import ReplayError
 from lightning_amp_guard.engine.patches import patched
 from lightning_amp_guard.engine.regions import STEP_NAMES
+from lightning_amp_guard.engine.taps import Taps
 from lightning_amp_guard.engine.watch import bad_outputs
 from lightning_amp_guard.engine.window import Window
 from lightning_amp_guard.trainer import private
 from lightning_amp_guard.trainer.session import MOST_REPAIRS, Session
+
+_LONGEST_GAP = 64
 
 
 class EvaluationGuard:
@@ -32,6 +36,7 @@ class EvaluationGuard:
         self._bad: list[Tensor] = []
         self._tolerated: Counter[str] = Counter()
         """How many tensors of each stage's step have been found to hold NaN on purpose, such as masked targets."""
+        self._runs: Counter[str] = Counter()
         self._audited_at = -1
         self._validations = 0
 
@@ -53,7 +58,7 @@ class EvaluationGuard:
             self._audit(window, replay)
         for attempts_left in reversed(range(MOST_REPAIRS + 1)):
             try:
-                output = step(*arguments)
+                output, suspicious = self._run(step, arguments)
             except Exception as error:
                 if is_out_of_memory(error) or isinstance(error, StopIteration):
                     raise
@@ -63,9 +68,12 @@ class EvaluationGuard:
                         session.give_up(finding, "reported", "the exception goes up", batch)
                     raise
             else:
-                if self._is_sound(window, output):
+                sound = self._is_sound(window, output)
+                if sound and not suspicious:
                     break
                 finding = session.diagnose(window, replay, "output", repair=attempts_left > 0)
+                if sound and not finding.is_about_precision:
+                    break
                 if finding.fp32_symptom == "output" and name != "predict_step" and self._only_arrays_are_bad():
                     self._tolerated[session.stage] = len(self._bad)
                     break
@@ -76,6 +84,23 @@ class EvaluationGuard:
             (arguments,) = window.rewind()
             private.begin_batch(session.model, arguments[0], name)
         return output
+
+    def _run(self, step: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, bool]:
+        """The step's output, and whether a module was seen to return NaN or inf on the way.
+
+        Tokens and accuracies are finite whatever the logits were, so some batches get hooks on every module.
+        """
+        session = self._session
+        self._runs[session.stage] += 1
+        count = self._runs[session.stage]
+        if not session.options.audit or session.ranks.several or not (is_due(count) or count % _LONGEST_GAP == 0):
+            return step(*arguments), False
+        taps = Taps(session.model, [torch.float16])
+        try:
+            output = step(*arguments)
+        finally:
+            taps.remove()
+        return output, taps.saw_non_finite(session.device)
 
     def _audit(self, window: Window, replay: EvaluationStep) -> None:
         """Compare the first batch of a fit's 1st, 2nd, 4th, ... validation with fp32, for a hidden overflow.

@@ -22,6 +22,8 @@ class UpdateCount:
 
     applied: int = 0
     skipped: int = 0
+    searching: int = 0
+    """How many of the skipped ones only had a loss scale that was too high."""
     stalled: int = 0
     """How many in a row have been lost to a fault."""
 
@@ -75,7 +77,11 @@ class Ledger:
         for index, count in enumerate(self.updates):
             who = f"optimizer {index}: " if len(self.updates) > 1 else ""
             lines.append(f"{who}{counted(count.applied, 'update')} applied, {count.skipped} skipped")
-        if self.training_plan:
+            if count.searching:
+                lines[-1] += f" ({count.searching} in the usual search for a loss scale)"
+        if len(self.training_plan) > 6:
+            lines.append('to keep the plan: trainer.precision_plugin.plan.save("plan.json")')
+        elif self.training_plan:
             lines.append(f"to start with this plan next time: GuardedPrecision(plan={encode(self.training_plan)})")
         return "\n  ".join(lines)
 

@@ -103,6 +103,8 @@ class GuardedMixin(Guard, _Base):
         self._training: TrainingGuard | None = None
         self._attached: contextlib.ExitStack | None = None
 
+    __init__.__qualname__ = "GuardedPrecision"  # What Python calls it when an option is misspelt.
+
     @property
     def plan(self) -> Plan:
         """Every module that is pinned or has been moved, those that only evaluation needs included."""

@@ -190,6 +190,7 @@ class TrainingGuard:
         count = session.ledger.count_of(update.optimizer)
         count.applied += update.applied
         count.skipped += not update.applied
+        count.searching += stalled is None and not update.applied
         if stalled is not None:
             count.stalled = count.stalled + 1 if stalled else 0
         for monitor in session.monitors:

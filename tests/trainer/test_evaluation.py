@@ -124,6 +124,21 @@ def test_an_overflow_that_only_validation_has_and_hides_is_found_by_an_audit():
     assert (only_incident(trainer).stage, only_incident(trainer).module) == ("validate", "middle")
 
 
+def test_nan_logits_behind_an_argmax_are_repaired():
+    class Classifying(Evaluated):
+        def predict_step(self, batch, batch_idx):
+            return self(batch[0]).argmax(1)
+
+    def run(options):
+        model, trainer = Classifying(), guarded(options)
+        model.norm.running_var.fill_(1e6)
+        return trainer, torch.cat(trainer.predict(model, batches(3, hot=[0, 2])))
+
+    trainer, classes = run({})
+    assert (only_incident(trainer).module, only_incident(trainer).error) == ("stem", None)
+    assert torch.equal(classes, run({"plan": {"": "float32"}})[1])
+
+
 def test_masked_predictions_are_no_fault():
     class Masking(Evaluated):
         def predict_step(self, batch, batch_idx):

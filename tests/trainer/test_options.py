@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -28,6 +29,8 @@ from tests.models import QUIET, Apply, Regressor, batches, count_updates, fit, g
         ({"min_scale": float("nan")}, "min_scale must be"),
         ({"plan": {"stem": torch.int8}}, "Use float32, float16 or bfloat16"),
         ({"plan": [nn.Linear(1, 1)]}, "an instance of Linear"),
+        ({"plan": Path("plan.json")}, "Plan.load"),
+        ({"alow_bf16": True}, r"GuardedPrecision\(\) got an unexpected"),
         ({"never_promote": 3}, "by path"),
     ],
     ids=str,

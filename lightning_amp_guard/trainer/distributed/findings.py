@@ -29,7 +29,7 @@ def combine(findings: Mapping[int, Finding]) -> Finding:
         repairs[0],
         plan=merge(*(repair.plan for repair in repairs)),
         scale=min(repair.scale for repair in repairs),
-        error=max(repair.error for repair in repairs),
+        error=max(repair.error or 0.0 for repair in repairs),
         half_flop_share=min(repair.half_flop_share for repair in repairs),
     )
     return replace(_first_of({rank: fault for rank, fault in faults.items() if fault.repair}), repair=repair)
