@@ -131,7 +131,8 @@ class Repairer:
         outcome = self._replayer.run(plan, scale, trace=True)
         if not self._reference.agrees(outcome):
             return None, outcome
-        error = result_error(outcome, self._reference.outcome) if outcome.results else None
+        comparable = any(values.any() for group in outcome.results for values in group.values())
+        error = result_error(outcome, self._reference.outcome) if comparable else None
         return Repair(plan=plan, scale=scale, error=error, half_flop_share=outcome.trace.half_flop_share), outcome
 
     def _failure(self, origin: Event | None, trace: Trace) -> Trial:

@@ -103,7 +103,7 @@ def agreement(repair: Repair, subject: str) -> str:
     if repair.error is None:
         return "nothing overflows now, but the step gives no floating point values to verify against fp32"
     if repair.error > 0.75:
-        return f"could not verify it: {subject} lie {percent(repair.error)} from fp32's, which are too unstable to judge by"
+        return f"could not verify it: {subject} lie {percent(repair.error)} from fp32's, which are as unstable"
     if repair.error > 0.1:
         return f"{subject} lie {percent(repair.error)} from fp32's, which is within this model's rounding noise"
     return f"{subject} are within {percent(max(repair.error, 1e-4))} of fp32"
