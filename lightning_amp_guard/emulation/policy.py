@@ -33,7 +33,7 @@ _OPS = {
 
         group_norm layer_norm native_layer_norm rms_norm
 
-        cdist cosine_similarity dist frobenius_norm.dim nuclear_norm nuclear_norm.dim pdist renorm
+        cdist cosine_similarity dist frobenius_norm.dim linalg_matrix_sqrth nuclear_norm nuclear_norm.dim pdist renorm
 
         binary_cross_entropy_with_logits cosine_embedding_loss hinge_embedding_loss huber_loss kl_div l1_loss
         margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss nll_loss nll_loss2d poisson_nll_loss

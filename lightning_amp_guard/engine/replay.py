@@ -159,12 +159,14 @@ class Replayer:
                 stack.enter_context(common_draws(self.model))
             if tracer:
                 calls = _labelled(calls, stack.enter_context(tracer))
+            being_diagnosed = sys.exc_info()[1]
             try:
                 self._step(calls, recorder)
             except Exception as error:
                 if tracer:
                     tracer.blame_error(error)
-                recorder.outcome.error = error.with_traceback(None)  # Its frames hold the activations.
+                # The frames hold the activations. A step may raise one object again and again, and then they are needed.
+                recorder.outcome.error = error if error is being_diagnosed else error.with_traceback(None)
 
     def _clear_gradients(self) -> None:
         for weight in self.model.parameters():

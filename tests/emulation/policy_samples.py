@@ -27,7 +27,7 @@ CONV = (IMAGE, IMAGE, V, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
 
 _GROUPS = {
     "acos asin cosh erfinv exp expm1 log log10 log1p log2 reciprocal rsqrt sinh softplus tan": (M,),
-    "nuclear_norm pdist prod sum norm.Scalar linalg_vector_norm linalg_matrix_norm.str_ord": (M,),
+    "linalg_matrix_sqrth nuclear_norm pdist prod sum norm.Scalar linalg_vector_norm linalg_matrix_norm.str_ord": (M,),
     "mm matmul linalg_vecdot pow.Tensor_Tensor atan2 cdist cosine_similarity dist kl_div": (M, M),
     "binary_cross_entropy binary_cross_entropy_with_logits hinge_embedding_loss huber_loss": (M, M),
     "l1_loss mse_loss smooth_l1_loss soft_margin_loss": (M, M),

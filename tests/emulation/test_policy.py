@@ -17,6 +17,7 @@ from tests.emulation.policy_samples import IMAGE, LABELS, SAMPLES, VOLUME, M, ma
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated", "ignore:.*ComplexHalf")
 
 CUDA_OPS = ops_with_kernel("AutocastCUDA")
+NEWER = {"linalg_matrix_sqrth"}  # Since torch 2.14.
 NO_CPU_KERNEL = {name for name in POLICY if name.startswith(("cudnn_", "_thnn_", "_scaled_dot_product_flash"))}
 
 
@@ -76,7 +77,7 @@ def test_the_table_lists_every_op_that_cuda_autocast_handles():
     assert SAMPLES.keys() == POLICY.keys()
 
 
-@pytest.mark.parametrize("name", POLICY)
+@pytest.mark.parametrize("name", [name for name in POLICY if name not in NEWER or find_op(name) is not None])
 def test_each_op_is_cast_as_on_cuda(name, half):
     other_half = torch.bfloat16 if half == torch.float16 else torch.float16
     for dtypes in (

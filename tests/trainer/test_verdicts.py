@@ -101,7 +101,9 @@ def test_a_loss_that_soars_with_its_targets_is_no_divergence():
 def test_bad_data_that_makes_the_step_raise_is_named_before_the_exception_goes_up():
     trainer = guarded()
     with pytest.raises(ValueError, match="to satisfy the constraint"):
-        trainer.fit(Regressor(Apply(lambda x: torch.distributions.Normal(x, 1).mean)), batches(nan=[3]))
+        trainer.fit(
+            Regressor(Apply(lambda x: torch.distributions.Normal(x, 1, validate_args=True).mean)), batches(nan=[3])
+        )
     assert only_incident(trainer).cause == "data"
 
 
