@@ -165,7 +165,7 @@ class Replayer:
             except Exception as error:
                 if tracer:
                     tracer.blame_error(error)
-                # The frames hold the activations. A step may raise one object again and again, and then they are needed.
+                # The frames hold the activations. They stay if the step raises the very object that will go up.
                 recorder.outcome.error = error if error is being_diagnosed else error.with_traceback(None)
 
     def _clear_gradients(self) -> None:
