@@ -21,7 +21,7 @@ from transformers.debug_utils import DebugUnderflowOverflow
 import lightning_amp_guard as guard
 from benchmarks.turns import Turns, interleave
 from benchmarks.workloads import WORKLOADS, Workload
-from lightning_amp_guard.callbacks.base import Monitor
+from lightning_amp_guard.integrations.callbacks.base import Monitor
 
 STOCK, GUARDED = "16-mixed", "guarded16"
 CALLBACKS = ("LossScaleMonitor", "ActivationRangeMonitor", "NonFiniteDetector")

@@ -1,13 +1,13 @@
 """Finds and repairs fp16 failures in Lightning. Importing it teaches Trainer `precision="guarded16"`."""
 
-from lightning_amp_guard.callbacks.activation_range import ActivationRangeMonitor
-from lightning_amp_guard.callbacks.loss_scale import LossScaleMonitor
-from lightning_amp_guard.callbacks.non_finite import NonFiniteDetector
 from lightning_amp_guard.emulation import cuda_numerics
 from lightning_amp_guard.incident import AmpGuardError, Incident
+from lightning_amp_guard.integrations.callbacks.activation_range import ActivationRangeMonitor
+from lightning_amp_guard.integrations.callbacks.loss_scale import LossScaleMonitor
+from lightning_amp_guard.integrations.callbacks.non_finite import NonFiniteDetector
+from lightning_amp_guard.integrations.trainer import registration as _registration
+from lightning_amp_guard.integrations.trainer.plugin import GuardedPrecision
 from lightning_amp_guard.plan import Plan
-from lightning_amp_guard.trainer import registration as _registration
-from lightning_amp_guard.trainer.plugin import GuardedPrecision
 
 __all__ = [
     "ActivationRangeMonitor",

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from lightning_amp_guard.callbacks.range_metric import RangeMetric, read_sample
-from lightning_amp_guard.engine.ranges import LOWEST_EXPONENT, RangeRecorder
-from lightning_amp_guard.engine.taps import Taps
+from lightning_amp_guard.ranges.hooks import RangeHooks
+from lightning_amp_guard.ranges.metric import RangeMetric, read_sample
+from lightning_amp_guard.ranges.recorder import LOWEST_EXPONENT, RangeRecorder
 
 CPU = torch.device("cpu")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -157,7 +157,7 @@ class Apply(nn.Module):
 
 
 def watch(model, run):
-    taps = Taps(model, FLOATS)
+    taps = RangeHooks(model, FLOATS)
     run()
     taps.remove()
     assert taps.error is None

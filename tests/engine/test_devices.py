@@ -5,11 +5,11 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from lightning_amp_guard.engine import watch
-from lightning_amp_guard.engine.rng import RngState
-from lightning_amp_guard.engine.state import ModelState
-from lightning_amp_guard.engine.tensors import stack_on
-from lightning_amp_guard.engine.window import Window
+from lightning_amp_guard.base.tensors import stack_on
+from lightning_amp_guard.rollback import health as watch
+from lightning_amp_guard.rollback.rng import RngState
+from lightning_amp_guard.rollback.state import ModelState
+from lightning_amp_guard.rollback.window import Window
 
 CUDA = torch.device("cuda", 0)
 
@@ -48,7 +48,7 @@ def test_a_healthy_step_stays_on_the_device_until_its_one_transfer(monkeypatch):
             window.add(({"x": torch.ones(3, device=CUDA), "lengths": torch.ones(3, dtype=torch.int64)}, 0))
             window.pause()
         loss, found_inf, scale = (torch.ones((), device=CUDA) for _ in range(3))
-        reading = watch.Watch(state, CUDA).read(window.start, [loss], [found_inf], scale)
+        reading = watch.HealthCheck(state, CUDA).read(window.start, [loss], [found_inf], scale)
     assert reading.symptom is None
     assert [(vector.device, len(vector)) for vector in transfers] == [(CUDA, 6)]
     assert [tensor.device.type for tensor in window.arguments(1)[0].values()] == ["cuda", "cpu"]

@@ -6,18 +6,18 @@ import pytest
 import torch
 
 from lightning_amp_guard import Plan
-from lightning_amp_guard.engine.audit import Audit, Schedule
-from lightning_amp_guard.engine.layout import Layout
-from lightning_amp_guard.engine.scale import LossScale
-from lightning_amp_guard.engine.search import Trial, search
-from lightning_amp_guard.engine.trend import LossTrend
+from lightning_amp_guard.diagnosis.audit import Audit, Schedule
+from lightning_amp_guard.diagnosis.module_tree import ModuleTree
+from lightning_amp_guard.diagnosis.search import Trial, search
+from lightning_amp_guard.guard.loss_scale import LossScale
+from lightning_amp_guard.guard.trend import LossTrend
 
 NOTHING = frozenset()
 
 
 def flat(size, forbidden=()):
     flops = {f"layer{index}": 1 + index % 7 for index in range(size)}
-    return Layout(("", *flops), flops, frozenset(flops), Plan(), forbidden)
+    return ModuleTree(("", *flops), flops, frozenset(flops), Plan(), forbidden)
 
 
 def run(layout, guilty, failure=None):
@@ -53,7 +53,7 @@ def test_a_forbidden_module_is_never_promoted():
 
 def test_a_plan_pins_only_the_heavy_children_of_a_widened_module():
     paths = ("", "block", "block.linear", "block.relu", "head")
-    layout = Layout(paths, {"block.linear": 1, "head": 1}, frozenset(paths) - {"block.relu"}, Plan())
+    layout = ModuleTree(paths, {"block.linear": 1, "head": 1}, frozenset(paths) - {"block.relu"}, Plan())
     assert layout.plan({"block"}) == {"block": torch.float32, "block.linear": torch.float16}
     assert layout.plan({""}) == {"": torch.float32, "block": torch.float16, "head": torch.float16}
     assert layout.plan({"block", "block.linear"}) == {"block": torch.float32}

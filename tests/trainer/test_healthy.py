@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_amp_guard.engine import replay, snapshot
+from lightning_amp_guard.replay import replayer as replay
+from lightning_amp_guard.rollback import snapshot
 from tests.models import QUIET, Apply, Regressor, assert_identical, batches, fit, fit_plain, outcome
 
 CALLS = []

@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_amp_guard.engine import replay, snapshot, weights
+from lightning_amp_guard.plan import weights
+from lightning_amp_guard.replay import replayer as replay
+from lightning_amp_guard.rollback import snapshot
 from tests.models import Apply, Regressor, batches, count_updates, fit, only_incident
 
 

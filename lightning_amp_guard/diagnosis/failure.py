@@ -1,0 +1,143 @@
+"""Deciding why a step failed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from lightning_amp_guard.diagnosis.finding import Finding, Settings
+from lightning_amp_guard.diagnosis.origin import cause_of, origin_in_fp32, precision_origin
+from lightning_amp_guard.diagnosis.reference import Reference
+from lightning_amp_guard.diagnosis.repair import Repairer
+from lightning_amp_guard.guard.loss_scale import SEARCH_FLOOR
+from lightning_amp_guard.incident import figure, listing
+from lightning_amp_guard.replay.outcome import Outcome, ReplayError
+from lightning_amp_guard.replay.replayer import ALL_FP32, Alteration, Replayer
+from lightning_amp_guard.rollback.health import Symptom
+
+_SYMPTOMS: dict[Symptom, str] = {
+    "exception": "the step raised an exception",
+    "loss": "the loss is not finite",
+    "buffer": "a buffer is no longer finite",
+    "gradient": "the gradients are not finite, even at the lowest loss scale",
+    "output": "an output or a logged value is not finite",
+}
+
+
+def diagnose(
+    replayer: Replayer,
+    settings: Settings,
+    symptom: Symptom,
+    *,
+    runaway: tuple[float, float] | None = None,
+    earlier: Finding | None = None,
+    repair: bool = True,
+) -> Finding:
+    """Find the cause of `symptom` and, with `repair`, a remedy.
+
+    `runaway` is where the loss has come from and gone to, if it is running away. `earlier` is a fault with the same
+    symptom that could not be repaired; if this one looks the same, one replay settles it.
+    """
+    scale = settings.scale
+    if symptom == "gradient":
+        scale = min(scale, SEARCH_FLOOR)
+        if scale < settings.scale and replayer.run(settings.plan, scale, compare=False).symptom is None:
+            return Finding(cause=None, helps_down_to=scale)
+    replayer.iterators.may_draw = True
+    bad_values = replayer.window.bad_values()
+    if earlier is not None and earlier.bad_values == bool(bad_values):
+        fp32 = replayer.run(ALL_FP32, scale, compare=False)
+        if fp32.symptom == earlier.fp32_symptom:
+            return _with_damage(earlier, fp32) if fp32.symptom else replace(earlier, bad_parts=None)
+
+    reference = Reference(replayer, settings, trace=True)
+    if reference.outcome.error is not None and symptom != "exception":
+        reference.spare_half_only_modules()
+        if reference.outcome.error is not None:
+            raise ReplayError(f"its fp32 replay raises {reference.outcome.error!r}")
+    if reference.outcome.symptom is not None:
+        finding = _fails_in_fp32(reference.outcome, bad_values, runaway)
+        if finding.cause == "model" and settings.may_dismiss and _is_bookkeeping(replayer, reference.outcome):
+            return Finding(cause=None, dismissed=True)
+    else:
+        finding = _fails_in_half(
+            replayer, reference, settings, scale, runaway if symptom != "exception" else None, repair
+        )
+    return replace(finding, bad_values=bool(bad_values))
+
+
+def undiagnosed(symptom: Symptom, error: ReplayError) -> Finding:
+    return Finding(cause="unknown", notes=(_SYMPTOMS[symptom], f"the step cannot be replayed: {error}"))
+
+
+def _fails_in_fp32(fp32: Outcome, bad_values: int, runaway: tuple[float, float] | None) -> Finding:
+    origin = origin_in_fp32(fp32.trace)
+    notes = (f"it writes non-finite values into {listing(fp32.poisoned)}",) if fp32.poisoned else ()
+    if bad_values and (origin is None or origin.kind in ("data", "raised")):
+        values = "1 value in the batch is" if bad_values == 1 else f"{bad_values} values in the batch are"
+        finding = Finding(cause="data", origin=origin, notes=(f"{values} NaN or inf; check the data pipeline", *notes))
+    elif runaway:
+        finding = Finding(cause="divergence", origin=origin, notes=_runaway_note(runaway))
+    else:
+        finding = Finding(cause="model", origin=origin, notes=notes)
+    return _with_damage(finding, fp32)
+
+
+def _is_bookkeeping(replayer: Replayer, fp32: Outcome) -> bool:
+    """Whether all that turned non-finite is state that training never reads, such as the recall of an absent class.
+
+    If so, it is no longer watched. The buffers of torch's own layers always matter, if only in evaluation.
+    """
+    state = replayer.window.state
+    slots = [slot for slot in state.slots if slot.name in fp32.poisoned]
+    if fp32.symptom != "buffer" or fp32.bad_parts or any(slot.builtin for slot in slots):
+        return False
+    replayer.carried = slots
+    carried_on = replayer.run(ALL_FP32, fp32.scale, compare=False)
+    replayer.carried = []
+    if carried_on.symptom not in (None, "buffer") or carried_on.bad_parts:
+        return False
+    state.unwatched.update(fp32.poisoned)
+    return True
+
+
+def _with_damage(finding: Finding, outcome: Outcome) -> Finding:
+    parts = frozenset(outcome.bad_parts)
+    return replace(finding, fp32_symptom=outcome.symptom, bad_parts=parts, any_gradient=outcome.any_gradient)
+
+
+def _fails_in_half(
+    replayer: Replayer,
+    reference: Reference,
+    settings: Settings,
+    scale: float,
+    runaway: tuple[float, float] | None,
+    repair: bool,
+) -> Finding:
+    failing = replayer.run(settings.plan, scale, trace=True, compare=False)
+    if failing.symptom is None:
+        raise ReplayError("a replay does not fail as the step did; it may draw on state or randomness that is hidden")
+    origin = precision_origin(failing.trace, reference.outcome.trace)
+    if runaway and _weights_are_to_blame(replayer, reference):
+        return Finding(cause="divergence", origin=origin, notes=_runaway_note(runaway))
+    notes = (f"the step raised {_brief(failing.error)}",) if failing.error else ()
+    repairer = Repairer(replayer, reference, failing.trace, settings, origin)
+    if failing.symptom == "gradient" and (lower := repairer.lower_scale()):
+        return Finding(cause=None, helps_down_to=lower)
+    found = repairer.find() if repair else None
+    return Finding(cause=cause_of(origin), origin=repairer.origin, repair=found, notes=notes)
+
+
+def _weights_are_to_blame(replayer: Replayer, reference: Reference) -> bool:
+    """A loss also soars when the targets grow. Only if the weights have run away does halving them bring it down."""
+    halved = replayer.run(reference.plan, reference.outcome.scale, alter=Alteration(factor=0.5))
+    return sum(map(abs, halved.losses)) < 0.75 * sum(map(abs, reference.outcome.losses))
+
+
+def _runaway_note(runaway: tuple[float, float]) -> tuple[str, ...]:
+    before, now = map(figure, runaway)
+    return (f"the loss had already gone from {before} to {now}; lower the learning rate or clip gradients",)
+
+
+def _brief(error: Exception) -> str:
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line[:200]}"

@@ -1,0 +1,83 @@
+"""From a set of modules whose own code should run in fp32 to the shortest plan that says so."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from lightning_amp_guard.plan import Plan
+from lightning_amp_guard.plan.modules import named_modules
+from lightning_amp_guard.plan.paths import dtype_at, is_within, parent_of
+
+
+@dataclass(frozen=True)
+class ModuleTree:
+    """A model as the search sees it."""
+
+    paths: tuple[str, ...]
+    """Every module, parents first."""
+    flops: Mapping[str, int]
+    """The FLOPs of each module's own code, for the modules that ran."""
+    heavy: frozenset[str]
+    """Modules that are worth keeping in 16 bits. The rest just follow their parents."""
+    base: Plan
+    forbidden: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, model: nn.Module, flops: Mapping[str, int], base: Plan, forbidden: Iterable[str] = ()) -> ModuleTree:
+        modules = dict(named_modules(model))
+        heavy: set[str] = set()
+        for path, module in modules.items():
+            # A layer that this step did not call may be called by the next.
+            idle = path not in flops and not isinstance(modules.get(parent_of(path)), nn.MultiheadAttention)
+            matrices = not isinstance(module, nn.Embedding) and any(p.ndim > 1 for p in module.parameters(False))
+            if flops.get(path) or (idle and matrices):
+                heavy.update(_with_ancestors(path))
+        return cls(tuple(modules), flops, frozenset(heavy), base, tuple(forbidden))
+
+    def promotable(self, paths: Iterable[str]) -> frozenset[str]:
+        """Those of `paths` that are not in fp32 yet and may be."""
+        return frozenset(
+            path for path in paths if dtype_at(self.base, path) != torch.float32 and not self._is_forbidden(path)
+        )
+
+    def _is_forbidden(self, path: str) -> bool:
+        return any(is_within(path, ancestor) for ancestor in self.forbidden)
+
+    def below(self, path: str) -> frozenset[str]:
+        return self.promotable(other for other in self.flops if is_within(other, path))
+
+    def cost(self, wide: Iterable[str]) -> float:
+        """The share of all FLOPs that these modules' own code holds."""
+        return sum(self.flops.get(path, 0) for path in wide) / max(sum(self.flops.values()), 1)
+
+    def fp32_share(self, plan: Plan) -> float:
+        return self.cost(path for path in self.flops if dtype_at(plan, path) == torch.float32)
+
+    def plan(self, wide: Collection[str]) -> Plan:
+        """The base plan, with the own code of `wide` moved to fp32 and no heavy module moved along with them."""
+        known = set(self.paths)
+        entries = {path: dtype for path, dtype in self.base.items() if path not in known}
+        for path in self.paths:
+            before = dtype_at(self.base, path)
+            wanted = torch.float32 if path in wide else before or torch.float16
+            inherited = (dtype_at(entries, parent_of(path)) if path else None) or torch.float16
+            matters = wanted == torch.float32 or path in self.heavy or self._is_forbidden(path)
+            if (wanted != inherited and matters) or (path in self.base and path not in wide):
+                entries[path] = wanted
+        return Plan(entries)
+
+    def in_bf16(self) -> Plan:
+        """The base plan with bf16 wherever it has fp16."""
+        entries = {path: torch.bfloat16 if dtype == torch.float16 else dtype for path, dtype in self.base.items()}
+        return Plan({"": torch.bfloat16} | entries)
+
+
+def _with_ancestors(path: str) -> Iterable[str]:
+    while path:
+        yield path
+        path = parent_of(path)
+    yield ""

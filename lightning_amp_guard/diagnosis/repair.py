@@ -1,0 +1,159 @@
+"""Finding the cheapest change that makes a step agree with fp32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from lightning_amp_guard.diagnosis.finding import Repair, Settings
+from lightning_amp_guard.diagnosis.module_tree import ModuleTree
+from lightning_amp_guard.diagnosis.origin import fitting_scale, gradient_peaks, near_limit, precision_origin, twins
+from lightning_amp_guard.diagnosis.reference import Reference
+from lightning_amp_guard.diagnosis.search import Modules, Trial, search
+from lightning_amp_guard.guard.loss_scale import SEARCH_FLOOR
+from lightning_amp_guard.plan import Plan, uses_fp16
+from lightning_amp_guard.plan.paths import parent_of
+from lightning_amp_guard.replay.outcome import Outcome, result_error
+from lightning_amp_guard.replay.replayer import Replayer
+from lightning_amp_guard.tracing.trace import Event, Trace
+
+_WORTH_A_REPLAY = 0.02
+_FEW_BITS_LEFT = 2.0**-16
+
+
+class Repairer:
+    """Ties the search to real replays. `failing` is the trace of the step under the plan that the run has now."""
+
+    def __init__(
+        self, replayer: Replayer, reference: Reference, failing: Trace, settings: Settings, origin: Event | None = None
+    ) -> None:
+        self._replayer = replayer
+        self._reference = reference
+        self._settings = settings
+        self._failing = failing
+        self._fp32 = reference.outcome.trace
+        half_only = [path for path in reference.plan if path]
+        self._tree = ModuleTree.of(replayer.model, self._fp32.flops, settings.plan, [*settings.forbidden, *half_only])
+        self._peaks = gradient_peaks(failing, self._fp32, reference.outcome.scale)
+        self._repairs: dict[Modules, Repair] = {}
+        self._persisted = False
+        self._lines: dict[str | None, Event] = {}
+        self.origin = origin or precision_origin(failing, self._fp32)
+        overflows_in_backward = self.origin is not None and self.origin.site.scaled and self.origin.kind == "overflow"
+        self._lowest = min(SEARCH_FLOOR, settings.scale) if overflows_in_backward else settings.min_scale
+
+    def lower_scale(self) -> float | None:
+        """A loss scale below the usual floor at which the step is sound as it is, if there is one."""
+        scale = fitting_scale(self._peaks, ())
+        if not self._settings.min_scale <= scale < self._lowest:
+            return None
+        outcome = self._replayer.run(self._settings.plan, scale)
+        return scale if outcome.symptom is None and not self._reference.alarms(outcome, samples=1) else None
+
+    def find(self, required: Iterable[str] = ()) -> Repair | None:
+        repair = self._raise_scale()
+        if (
+            repair is None
+            or self._tree.fp32_share(repair.plan) > self._tree.fp32_share(self._settings.plan) + _WORTH_A_REPLAY
+        ):
+            options = filter(None, [repair, self._promote(frozenset(required))])
+            repair = min(options, key=lambda option: self._tree.fp32_share(option.plan), default=None)
+        settings = self._settings
+        too_costly = repair is None or self._tree.fp32_share(repair.plan) > settings.max_fp32_share
+        if too_costly and settings.allow_bf16 and uses_fp16(settings.plan):
+            return self._try(self._tree.in_bf16(), settings.scale)[0] or repair
+        return repair
+
+    def _raise_scale(self) -> Repair | None:
+        """Gradients that underflow may need only a higher scale, and fp32 for the few modules that hold it down."""
+        origin = self.origin
+        if origin is None or origin.kind != "underflow" or not origin.site.scaled or not origin.magnitude:
+            return None
+        scale = 2.0 ** min(round(math.log2(self._settings.scale / origin.magnitude)), 64)
+        wide = self._overflowing_at(scale)
+        if self._tree.cost(wide) > 0.5:
+            return None
+        repair, _ = self._try(self._tree.plan(wide), scale)
+        return repair and replace(repair, needs_scale=True)
+
+    def _overflowing_at(self, scale: float) -> Modules:
+        peaks = self._peaks
+        return self._tree.promotable(path for path in peaks if fitting_scale({path: peaks[path]}, ()) < scale)
+
+    def _promote(self, required: Modules) -> Repair | None:
+        required = self._tree.promotable(required | self._near_limit(self._failing))
+        required |= self._overflowing_at(self._lowest)
+        wide = search(self._tree, self._failure(self.origin, self._failing), required, self._probe)
+        if wide is None:
+            return None
+        self._look_upstream(wide)
+        first = self.origin and self.origin.site.source
+        also = [event for line, event in self._lines.items() if line != first and event.site.module in wide]
+        return replace(self._repairs[wide], also=tuple(also[:3]))
+
+    def _look_upstream(self, wide: Modules) -> None:
+        """If fp32 did not help at the origin but did at its input, that input is where the digits went."""
+        origin = self.origin
+        if origin is None or origin.kind not in ("drift", "singular") or not self._persisted:
+            return
+        sites = [
+            site
+            for site, stats in self._failing.sites.items()
+            if site.module in wide.intersection(origin.feeders) - {origin.site.module}
+            and stats.half
+            and stats.order < origin.order
+        ]
+        if sites:
+            self.origin = Event("lossy", sites[-1], origin.order, victim=origin.site)
+
+    def _near_limit(self, trace: Trace) -> Modules:
+        return frozenset(near_limit(trace, self._fp32) if uses_fp16(self._settings.plan) else ())
+
+    def _probe(self, wide: Modules) -> Trial:
+        scale = max(min(fitting_scale(self._peaks, wide), self._settings.top_scale), self._lowest)
+        plan = self._tree.plan(wide)
+        repair, outcome = self._try(plan, scale)
+        origin = None if repair else precision_origin(outcome.trace, self._fp32)
+        if origin and origin.site.scaled and origin.kind == "overflow" and scale > self._lowest:
+            # The forecast missed a gradient that only exists in 16 bits.
+            repair, outcome = self._try(plan, max(scale / 256, self._lowest))
+            origin = None if repair else precision_origin(outcome.trace, self._fp32)
+        if repair:
+            self._repairs[wide] = repair
+            return Trial(agrees=True)
+        self._persisted |= bool(
+            origin and self.origin and origin.site == self.origin.site and origin.site.module in wide
+        )
+        return self._failure(origin, outcome.trace)
+
+    def _try(self, plan: Plan, scale: float) -> tuple[Repair | None, Outcome]:
+        outcome = self._replayer.run(plan, scale, trace=True)
+        if not self._reference.agrees(outcome):
+            return None, outcome
+        comparable = any(values.any() for group in outcome.results for values in group.values())
+        error = result_error(outcome, self._reference.outcome) if comparable else None
+        return Repair(plan=plan, scale=scale, error=error, half_flop_share=outcome.trace.half_flop_share), outcome
+
+    def _failure(self, origin: Event | None, trace: Trace) -> Trial:
+        if origin is None:
+            return Trial(agrees=False)
+        module = origin.site.module
+        own = frozenset({module}) | self._near_limit(trace)
+        # A line that fails in a second module will fail in the rest. Overflow needs no guess: the ranges show it.
+        if self._lines.setdefault(origin.site.source, origin).site.module != module and (
+            origin.kind != "overflow" or origin.masklike
+        ):
+            own |= twins(origin, self._fp32)
+        if origin.kind == "underflow" and origin.site.scaled:
+            own |= {path for path, peak in self._peaks.items() if peak * self._settings.scale < _FEW_BITS_LEFT}
+        feeders = frozenset(origin.feeders) - {module}
+        # An op that autocast leaves alone runs in fp32 as soon as its inputs come in fp32.
+        follows_inputs = origin.site not in trace.matmuls and origin.consumer is None
+        cheaper = self._tree.cost(feeders) < self._tree.cost([module]) - _WORTH_A_REPLAY
+        first = [feeders, own] if follows_inputs and cheaper else [own, feeders]
+        if origin.site.phase == "backward" and not origin.site.scaled:
+            # The step's own torch.autograd.grad runs under autocast, which undoes a promotion in backward.
+            first.insert(1, frozenset({""}))
+        around = [frozenset({parent_of(module)}), self._tree.below(module) if module else frozenset()]
+        return Trial(agrees=False, culprit=module, leads=[*first, *around])

@@ -1,0 +1,1 @@
+"""One verdict from many ranks, and the state of DDP and FSDP2."""

@@ -1,0 +1,132 @@
+"""Replays that all ranks run together, with real collectives. Rank 0 leads the search and the others follow."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_amp_guard.base.patches import patched
+from lightning_amp_guard.replay.outcome import Outcome, ReplayError
+from lightning_amp_guard.replay.recorder import Recorder
+from lightning_amp_guard.replay.replayer import Replayer, Step
+from lightning_amp_guard.rollback.window import Window
+from lightning_amp_guard.tracing.sites import Site
+from lightning_amp_guard.tracing.trace import Kind, Trace
+
+T = TypeVar("T")
+Sightings = dict[tuple[Kind, Site], set[int]]
+"""The ranks on which each kind of event was traced at each site."""
+
+
+@dataclass(frozen=True)
+class _Request:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def gather(value: T) -> list[T]:
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def replay_together(window: Window, step: Step, procedure: Callable[[Replayer], T]) -> tuple[T, int, Sightings]:
+    """Rank 0's `procedure` sees each replay as failing if it fails on any rank. All ranks get its result."""
+    bad_values = sum(gather(window.bad_values()))
+    with (
+        patched(window, bad_values=lambda: bad_values),
+        _Together(window, functools.partial(_in_step, step)) as replayer,
+    ):
+        assert isinstance(replayer, _Together)
+        result = replayer.lead(procedure) if dist.get_rank() == 0 else replayer.follow()
+    if isinstance(result, ReplayError):
+        raise result
+    return result, replayer.count, _broadcast(replayer.sightings)
+
+
+class _Together(Replayer):
+    def __init__(self, window: Window, step: Step) -> None:
+        super().__init__(window, step)
+        self.sightings: Sightings = {}
+
+    def lead(self, procedure: Callable[[Replayer], T]) -> T | ReplayError:
+        try:
+            return _broadcast(procedure(self))
+        except ReplayError as error:
+            return _broadcast(error)
+        except Exception as error:
+            return _broadcast(ReplayError(f"replaying it failed with {error!r}"))
+
+    def follow(self) -> Any:
+        while isinstance(message := _broadcast(None), _Request):
+            self._run_own(message)
+        return message
+
+    def run(self, *args: Any, **kwargs: Any) -> Outcome:
+        outcome, reports = self._run_own(_broadcast(_Request(args, kwargs)))
+        for rank, report in enumerate(reports):
+            if isinstance(report.error, ReplayError):
+                raise report.error
+            for event in (*report.trace.events, *report.trace.blamed):
+                self.sightings.setdefault((event.kind, event.site), set()).add(rank)
+        for report in reports[1:]:
+            _absorb(outcome, report)
+        return outcome
+
+    def _run_own(self, request: _Request) -> tuple[Outcome, list[Outcome]]:
+        try:
+            outcome = super().run(*request.args, **request.kwargs)
+            error: Exception | None = outcome.error and RuntimeError(repr(outcome.error))  # It may not pickle.
+        except Exception as failure:
+            reason = str(failure) if isinstance(failure, ReplayError) else f"replaying it failed with {failure!r}"
+            outcome, error = Outcome(1.0), ReplayError(reason)
+        report = replace(outcome, results=[], buffers=[], error=error)
+        reports = [report] * dist.get_world_size()
+        dist.gather_object(report, reports if dist.get_rank() == 0 else None, dst=0)
+        return outcome, reports
+
+
+def _in_step(step: Step, calls: Iterator[tuple[Any, ...]], recorder: Recorder) -> None:
+    check = recorder.check_gradients
+
+    def check_everywhere(weights: Iterable[Tensor], part: int) -> bool:
+        # The step drops gradients that are not finite, and gathering those that one rank has dropped would hang.
+        return all(gather(check(weights, part)))
+
+    with patched(recorder, check_gradients=check_everywhere):
+        step(calls, recorder)
+
+
+def _broadcast(message: T) -> T:
+    box = [message]
+    dist.broadcast_object_list(box, src=0)
+    return message if dist.get_rank() == 0 else box[0]
+
+
+def _absorb(outcome: Outcome, other: Outcome) -> None:
+    """Add what went wrong on another rank."""
+    outcome.losses += [loss for loss in other.losses if not math.isfinite(loss)]
+    outcome.bad_parts |= other.bad_parts
+    outcome.bad_output |= other.bad_output
+    outcome.any_gradient |= other.any_gradient
+    outcome.poisoned = list(dict.fromkeys([*outcome.poisoned, *other.poisoned]))
+    outcome.error = outcome.error or other.error
+    _absorb_trace(outcome.trace, other.trace)
+
+
+def _absorb_trace(trace: Trace, other: Trace) -> None:
+    # Ranks run the same ops, so the earliest event is the origin even where its values have reached other ranks.
+    trace.events = sorted([*trace.events, *other.events], key=lambda event: event.order)
+    trace.blamed += other.blamed
+    for site, theirs in other.sites.items():
+        ours = trace.sites.setdefault(site, theirs)
+        ours.peak, ours.input_peak = max(ours.peak, theirs.peak), max(ours.input_peak, theirs.input_peak)
+        ours.forced_peak = max(ours.forced_peak, theirs.forced_peak)
+    for module, peak in other.module_peaks.items():
+        trace.module_peaks[module] = max(trace.module_peaks.get(module, 0.0), peak)

@@ -1,0 +1,1 @@
+"""The guard: one loop that diagnoses, repairs and redoes a step, for any framework."""

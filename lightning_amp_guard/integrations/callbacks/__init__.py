@@ -1,0 +1,1 @@
+"""The three monitors, as Lightning callbacks."""

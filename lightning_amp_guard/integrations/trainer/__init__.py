@@ -1,0 +1,1 @@
+"""The precision plugin, and Lightning's kinds of step."""

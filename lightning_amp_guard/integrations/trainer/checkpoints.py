@@ -1,0 +1,59 @@
+"""Resuming: from our own checkpoints, from those of 16-mixed, and from ones that are already damaged."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from lightning_amp_guard.base.tensors import is_measurable, local
+from lightning_amp_guard.guard.guard import log
+from lightning_amp_guard.guard.loss_scale import SEARCH_FLOOR
+from lightning_amp_guard.guard.scaler import Scaling
+from lightning_amp_guard.incident import figure, listing
+from lightning_amp_guard.plan.modules import clean_path
+from lightning_amp_guard.plan.paths import parent_of
+from lightning_amp_guard.plan.weights import HALF, set_dtype
+
+STOCK_KEY = "MixedPrecision"
+
+
+def resume_from_stock(scaling: Scaling, state: Mapping[str, Any], init_scale: float) -> None:
+    """Take over the loss scale of a 16-mixed run, unless it had collapsed."""
+    if state["scale"] >= SEARCH_FLOOR:
+        scaling.load_state_dict(state)
+        return
+    scaling.adopt(scaling.policy.reset_to(init_scale))
+    log.warning(
+        "amp-guard: the loss scale in this checkpoint had collapsed to %s; it starts again from %s",
+        figure(state["scale"]),
+        figure(init_scale),
+    )
+
+
+def reload_widened(model: nn.Module, saved: Mapping[str, Any], widened: Collection[str]) -> None:
+    """Lightning loads weights before they are widened, which rounds them through fp16. Load those again."""
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        value = saved.get(name)
+        if parent_of(clean_path(name)) in widened and isinstance(value, torch.Tensor) and value.dtype not in HALF:
+            if tensor.dtype in HALF:
+                set_dtype(tensor, value.dtype)
+            tensor.data.copy_(value)
+
+
+def warn_of_damage(model: LightningModule) -> None:
+    """Name the weights and buffers that were loaded non-finite. A buffer may hold inf on purpose, but not NaN."""
+    weights = [
+        name for name, t in model.named_parameters() if is_measurable(local(t)) and not local(t).isfinite().all()
+    ]
+    buffers = [name for name, t in model.named_buffers() if is_measurable(local(t)) and local(t).isnan().any()]
+    if weights or buffers:
+        warnings.warn(
+            f"amp-guard: this checkpoint already holds non-finite values in {listing([*weights, *buffers], 8)}. "
+            "No change of precision can mend them: resume from an earlier checkpoint, or reset them.",
+            stacklevel=2,
+        )

@@ -1,0 +1,84 @@
+"""Teaching Trainer the precision string. For any other precision, what is installed here does nothing."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any, Literal, Union
+
+from lightning.pytorch import Trainer
+
+from lightning_amp_guard.integrations import private
+from lightning_amp_guard.integrations.callbacks.activation_range import ActivationRangeMonitor
+from lightning_amp_guard.integrations.callbacks.loss_scale import LossScaleMonitor
+from lightning_amp_guard.integrations.callbacks.non_finite import NonFiniteDetector
+from lightning_amp_guard.integrations.trainer import spawn
+from lightning_amp_guard.integrations.trainer.plugin import GuardedMixin, GuardedPrecision
+
+PRECISION = "guarded16"
+_MONITORS = (LossScaleMonitor, ActivationRangeMonitor, NonFiniteDetector)
+_OWN_PRECISION = ("FSDPStrategy", "DeepSpeedStrategy", "XLAStrategy", "XLAFSDPStrategy", "SingleDeviceXLAStrategy")
+_CALLBACKS_INSTEAD = (
+    "Use precision='16-mixed' or 'bf16-mixed' with callbacks=[LossScaleMonitor(), ActivationRangeMonitor(), "
+    "NonFiniteDetector()] to watch the run without repairs."
+)
+
+_legacy_base = private.find(private.NAMESPACES[1], "plugins:MixedPrecision")
+
+
+class LegacyGuardedPrecision(GuardedMixin, _legacy_base or object):  # type: ignore[misc]
+    """What a `GuardedPrecision` becomes when it is handed to a `pytorch_lightning.Trainer`."""
+
+
+def register() -> None:
+    for namespace in private.NAMESPACES:
+        trainer = private.find(namespace, "trainer:Trainer")
+        if trainer is not None and not hasattr(trainer, "_knows_guarded16"):
+            trainer._knows_guarded16 = True
+            choose = functools.partial(_choose_plugins, legacy=namespace != private.NAMESPACES[0])
+            private.wrap_connectors(namespace, choose, _check_setting, _add_monitors)
+            private.wrap_launcher(namespace, spawn.pack, spawn.unpack)
+            # LightningCLI checks its arguments against this annotation.
+            annotations = inspect.unwrap(trainer.__init__).__annotations__
+            annotations["precision"] = Union[annotations.get("precision"), Literal["guarded16"]]  # noqa: UP007
+
+
+def _choose_plugins(precision: Any, plugins: Any, *, legacy: bool) -> tuple[Any, Any]:
+    listed = [] if plugins is None else list(plugins) if isinstance(plugins, (list, tuple)) else [plugins]
+    guards = [plugin for plugin in listed if isinstance(plugin, GuardedMixin)]
+    if not guards and precision != PRECISION:
+        return precision, plugins
+    if not guards:
+        other = next((plugin for plugin in listed if hasattr(plugin, "forward_context")), None)
+        if other is not None:
+            raise ValueError(
+                f"precision='guarded16' and the plugin {type(other).__name__} both set the precision. Choose one."
+            )
+        guards.append(GuardedPrecision())
+        listed += guards
+    if legacy and type(guards[0]) is GuardedPrecision:
+        guards[0].__class__ = LegacyGuardedPrecision
+    return None if precision == PRECISION else precision, listed
+
+
+def _check_setting(connector: Any) -> None:
+    if not isinstance(connector.precision_plugin, GuardedMixin):
+        return
+    strategy, accelerator = (
+        {cls.__name__ for cls in type(o).__mro__} for o in (connector.strategy, connector.accelerator)
+    )
+    if strategy.intersection(_OWN_PRECISION):
+        name = type(connector.strategy).__name__
+        raise ValueError(f"guarded16 cannot be used with {name}, which manages precision itself. {_CALLBACKS_INSTEAD}")
+    if not accelerator & {"CPUAccelerator", "CUDAAccelerator"}:
+        raise ValueError(
+            f"guarded16 runs on CUDA and on the CPU, not on {type(connector.accelerator).__name__}. Pass "
+            f"accelerator='cpu' to rehearse a CUDA run. {_CALLBACKS_INSTEAD}"
+        )
+
+
+def _add_monitors(trainer: Trainer) -> None:
+    """Add the monitors that the user left out, ahead of the checkpoint callbacks, which must stay last."""
+    if isinstance(trainer.precision_plugin, GuardedMixin):
+        present = trainer.callbacks  # type: ignore[attr-defined]
+        present[:0] = [monitor() for monitor in _MONITORS if not any(isinstance(other, monitor) for other in present)]

@@ -1,0 +1,155 @@
+"""Which module computes in which dtype."""
+
+from __future__ import annotations
+
+import json
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lightning_amp_guard.plan.paths import dtype_at, in_order
+
+if TYPE_CHECKING:
+    from lightning_amp_guard.plan.regions import Regions
+
+FORMAT_VERSION = 1
+CHECKPOINT_KEY = "GuardedPrecision"
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+
+
+class Plan(Mapping[str, torch.dtype]):
+    """An immutable mapping from module path to dtype. The empty plan is plain fp16 autocast.
+
+    An entry covers a module and all below it, the innermost entry wins, and `""` is the root module. So
+    `{"": torch.float32, "encoder": torch.float16}` widens only the code around the encoder.
+    """
+
+    def __init__(self, entries: Mapping[str, torch.dtype | str] | None = None) -> None:
+        entries = {} if entries is None else entries
+        if not isinstance(entries, Mapping):
+            raise TypeError(f"A Plan is built from a mapping such as {{'decoder': torch.float32}}, got {entries!r}.")
+        for path in entries:
+            if not isinstance(path, str):
+                raise TypeError(
+                    f"The keys of a Plan are module paths, got {path!r}. To select modules by class, pass them as "
+                    "GuardedPrecision(plan=...)."
+                )
+        self._entries = {path: parse_dtype(entries[path], path) for path in sorted(entries, key=in_order)}
+
+    def __getitem__(self, path: str) -> torch.dtype:
+        return self._entries[path]
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._entries.items()))
+
+    def __repr__(self) -> str:
+        return f"Plan({self._entries})"
+
+    def apply(self, model: torch.nn.Module) -> Regions:
+        """Make `model` follow this plan whenever it runs under `torch.autocast`.
+
+        Call `remove()` on the result, or use it in a `with` block, to undo it.
+        """
+        # The one import that points up the layers. Regions takes any mapping, so it makes no cycle.
+        from lightning_amp_guard.plan.regions import Regions
+
+        return Regions(model, self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON."""
+        document = {"version": FORMAT_VERSION, "modules": encode(self)}
+        Path(path).write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        """Read a plan from a file that `save` wrote, or from a checkpoint of a guarded run. Runs no code."""
+        with open(path, "rb") as file:
+            is_checkpoint = file.read(2) == b"PK"
+        try:
+            return cls(_read_checkpoint(path) if is_checkpoint else _read_json(path))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Cannot load a plan from {os.fspath(path)}: {error}") from error
+
+
+def uses_fp16(plan: Mapping[str, torch.dtype]) -> bool:
+    return "" not in plan or torch.float16 in plan.values()
+
+
+def merge(*plans: Mapping[str, torch.dtype]) -> Plan:
+    """The plan that gives every module the safest dtype that any of `plans` gives it."""
+    order = [torch.float16, torch.bfloat16, torch.float32]
+    given = {path: [dtype_at(plan, path) or torch.float16 for plan in plans] for plan in plans for path in plan}
+    return Plan({path: max(dtypes, key=order.index) for path, dtypes in given.items()})
+
+
+def encode(plan: Mapping[str, torch.dtype]) -> dict[str, str]:
+    """The plan as plain data, which `Plan(...)` reads back."""
+    return {path: str(dtype).removeprefix("torch.") for path, dtype in plan.items()}
+
+
+def parse_dtype(value: object, owner: object) -> torch.dtype:
+    name = str(value).strip().lower().removeprefix("torch.")
+    name = _ALIASES.get(name, name)
+    if name not in DTYPES:
+        raise ValueError(f"{owner!r} is given the dtype {value!r}. Use float32, float16 or bfloat16.")
+    return DTYPES[name]
+
+
+def check_version(version: object, newest: int, what: str) -> None:
+    if type(version) is not int or version < 1:
+        raise ValueError(f'{what} has no valid "version" (found {version!r}). The current version is {newest}.')
+    if version > newest:
+        raise ValueError(
+            f"{what} has format version {version}, and this release reads up to {newest}. Upgrade lightning_amp_guard."
+        )
+
+
+def _read_json(path: str | os.PathLike[str]) -> Any:
+    try:
+        # Given bytes, json detects the byte order marks and UTF-16 that Windows editors write.
+        document = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_duplicates)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"it is neither valid JSON nor a checkpoint ({error}). Mend it or save it again.") from error
+    if not isinstance(document, dict) or not isinstance(document.get("modules"), dict):
+        raise ValueError('expected JSON such as {"version": 1, "modules": {"decoder": "float32"}}.')
+    check_version(document.get("version"), FORMAT_VERSION, "the file")
+    return document["modules"]
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for key, value in pairs:
+        if entries.setdefault(key, value) != value:
+            raise ValueError(f"{key!r} is given twice, as {entries[key]!r} and {value!r}. Remove one.")
+    return entries
+
+
+def _read_checkpoint(path: str | os.PathLike[str]) -> Any:
+    if not zipfile.is_zipfile(path):
+        raise ValueError("the checkpoint is cut short or damaged. Use an earlier one.")
+    try:
+        checkpoint = torch.load(path, map_location="meta", weights_only=True)
+    except Exception as error:
+        raise ValueError(
+            "it is damaged, or holds objects that cannot be read without running code. If you trust it, resume "
+            "from it and call trainer.precision_plugin.plan.save(...)."
+        ) from error
+    state = checkpoint.get(CHECKPOINT_KEY) if isinstance(checkpoint, dict) else None
+    if not isinstance(state, dict) or "plan" not in state:
+        raise ValueError("the checkpoint holds no plan. It was not saved under guarded16, or with weights only.")
+    check_version(state.get("version"), FORMAT_VERSION, "the checkpoint")
+    return state["plan"]

@@ -1,0 +1,1 @@
+"""Running a recorded window again, under another plan, and leaving no trace."""

@@ -1,0 +1,121 @@
+"""What a step reports to while it is being replayed."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from lightning_amp_guard.base.tensors import all_finite, is_measurable, local
+from lightning_amp_guard.plan.modules import clean_path
+from lightning_amp_guard.plan.paths import parent_of
+from lightning_amp_guard.replay.outcome import Outcome
+from lightning_amp_guard.rollback.health import poisoned_slots, top
+from lightning_amp_guard.rollback.snapshot import Snapshot
+from lightning_amp_guard.rollback.state import Slot
+from lightning_amp_guard.tracing.trace import Event
+from lightning_amp_guard.tracing.tracer import Tracer
+
+
+class Recorder:
+    """Fills an `Outcome`. With `keep_values` false it notes only what is finite."""
+
+    def __init__(self, model: nn.Module, scale: float, tracer: Tracer | None, keep_values: bool) -> None:
+        self.outcome = Outcome(scale, trace=tracer.trace) if tracer else Outcome(scale)
+        self._names = {id(parameter): clean_path(name) for name, parameter in model.named_parameters()}
+        self._tracer = tracer
+        self._keep_values = keep_values
+
+    def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
+        """Have `run` do the backward pass of the scaled `loss`."""
+        with self._aside():
+            self.outcome.losses.append(float(loss.detach().sum()))
+            if not math.isfinite(self.outcome.losses[-1]):
+                self._blame(loss)
+            scale = torch.tensor(self.outcome.scale, dtype=torch.float32, device=loss.device)
+        if self._tracer:
+            self._tracer.scaled = True
+        try:
+            run(loss * scale)
+        finally:
+            if self._tracer:
+                self._tracer.scaled = False
+
+    def check_gradients(self, parameters: Iterable[Tensor], part: int) -> bool:
+        """Whether the gradients are finite so far. If not, `part` is marked as bad."""
+        with self._aside():
+            gradients = [local(weight.grad) for weight in parameters if weight.grad is not None]
+            bad = [gradient for gradient in gradients if not all_finite(gradient)]
+            self.outcome.any_gradient |= not bad and any(bool(gradient.any()) for gradient in gradients)
+            if bad and self.outcome.symptom is None:
+                for gradient in bad:
+                    self._blame(gradient)
+        if bad:
+            self.outcome.bad_parts.add(part)
+        return not bad
+
+    def keep_gradients(self, parameters: Iterable[Tensor]) -> None:
+        """Record the gradients that an optimizer would now apply."""
+        if self._keep_values:
+            with self._aside():
+                known = [weight for weight in parameters if id(weight) in self._names]
+                gradients = {self._names[id(weight)]: weight.grad for weight in known if weight.grad is not None}
+                scale = self.outcome.scale
+                self.outcome.results.append({name: _to_host(value).div_(scale) for name, value in gradients.items()})
+
+    def keep_outputs(self, tensors: Iterable[Tensor]) -> None:
+        """Record what an evaluation step returned, logged or stored."""
+        with self._aside():
+            for tensor in filter(is_measurable, map(local, tensors)):
+                if not math.isfinite(float(top(tensor))):
+                    self.outcome.bad_output = True
+                    self._blame(tensor)
+                if self._keep_values:
+                    self.outcome.results.append({"output": _to_host(tensor)})
+        trace = self.outcome.trace
+        if trace.swallowed and not self.outcome.bad_output:
+            self.outcome.bad_output, trace.blamed = True, trace.swallowed
+
+    def keep_buffers(self, start: Snapshot, slots: list[Slot]) -> None:
+        with self._aside():
+            poisoned = poisoned_slots(start, slots)
+            if self.outcome.symptom in (None, "gradient") and poisoned:
+                self.outcome.trace.blamed = ()
+                for slot in poisoned:
+                    self._blame(slot.holder[slot.key])
+                self._blame_owner(poisoned[0])
+            self.outcome.poisoned = [slot.name for slot in poisoned]
+            by_module: dict[str, dict[str, Tensor]] = defaultdict(dict)
+            for slot in slots if self._keep_values else ():
+                if not slot.attribute and slot.tensor is not None and is_measurable(local(slot.tensor)):
+                    by_module[parent_of(slot.name)][slot.key] = _to_host(local(slot.tensor))
+            self.outcome.buffers = list(by_module.values())
+
+    def _blame_owner(self, slot: Slot) -> None:
+        """BatchNorm's kernels do not declare that they write to its statistics, so no trace leads there."""
+        trace = self.outcome.trace
+        sites = [site for site in trace.sites if site.module == parent_of(slot.name) and site.phase == "forward"]
+        if sites and not trace.blamed:
+            last = trace.sites[sites[-1]]
+            own = Event("overflow", sites[-1], last.order, input_magnitude=last.input_peak)
+            trace.blamed = next((trace.sites[site].events for site in sites if trace.sites[site].events), (own,))
+
+    def _blame(self, tensor: Tensor) -> None:
+        if self._tracer:
+            self._tracer.blame(tensor)
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        with self._tracer.paused() if self._tracer else contextlib.nullcontext(), torch.no_grad():
+            yield
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.full_tensor()
+    return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True).to_dense()

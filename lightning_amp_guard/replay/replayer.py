@@ -1,0 +1,183 @@
+"""Running a recorded window again under another plan, leaving no trace on the model."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_amp_guard.base.memory import bytes_of, host_budget, is_out_of_memory
+from lightning_amp_guard.base.tensors import is_measurable, local
+from lightning_amp_guard.base.tree import tensors_in
+from lightning_amp_guard.plan import Plan
+from lightning_amp_guard.plan.regions import Regions
+from lightning_amp_guard.replay.draws import common_draws
+from lightning_amp_guard.replay.iterators import Iterators
+from lightning_amp_guard.replay.outcome import Outcome, ReplayError
+from lightning_amp_guard.replay.recorder import Recorder
+from lightning_amp_guard.rollback.snapshot import Snapshot
+from lightning_amp_guard.rollback.state import Slot
+from lightning_amp_guard.rollback.window import Window
+from lightning_amp_guard.tracing.tracer import Tracer
+
+ALL_FP32 = Plan({"": torch.float32})
+
+
+class Step(Protocol):
+    """The user's step, as the engine sees it."""
+
+    def __call__(self, calls: Iterator[tuple[Any, ...]], recorder: Recorder) -> None:
+        """Run the step once for each tuple of arguments, under autocast, and report to `recorder`."""
+
+
+class Alteration(NamedTuple):
+    """Multiplies every weight by `factor`, plus normal noise of size `noise` from a generator of its own."""
+
+    factor: float = 1.0
+    noise: float = 0.0
+    seed: int = 0
+
+    def apply(self, weights: Iterable[Tensor]) -> None:
+        generator = torch.Generator().manual_seed(self.seed)
+        for values in filter(is_measurable, (local(weight.data) for weight in weights)):
+            factors = torch.randn(values.shape, generator=generator).mul_(self.noise).add_(self.factor)
+            values.mul_(factors.to(values.device))
+
+
+class Replayer:
+    """Replays a window. Use it as a context manager, with no plan attached to the model."""
+
+    def __init__(self, window: Window, step: Step) -> None:
+        self.model = window.state.model
+        self.count = 0
+        self.window = window
+        self.iterators = Iterators(self.model)
+        self.carried: list[Slot] = []
+        """Slots that replays begin with as the failed step left them."""
+        self._step = step
+        self._offload = False
+
+    def __enter__(self) -> Replayer:
+        # A copy of the weights, and the gradients of up to three replays.
+        if 4 * bytes_of(weight for weight in self.model.parameters() if weight.requires_grad) > host_budget():
+            raise ReplayError("the host has too little free memory to compare gradients")
+        self._now = Snapshot(self.window.state, self.window.device, full=True)
+        self._weights = [(weight, weight.grad, weight.requires_grad) for weight in self.model.parameters()]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for weight, gradient, _required in self._weights:
+            weight.grad = None if gradient is None else gradient.to(weight.device)
+        if self.window.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def run(
+        self,
+        plan: Plan,
+        scale: float,
+        *,
+        trace: bool = False,
+        compare: bool = True,
+        alter: Alteration | None = None,
+    ) -> Outcome:
+        """Replay under `plan` at the loss scale `scale`.
+
+        With `compare` the outcome holds values, and randomness does not depend on dtype; without, the step draws just
+        what it drew the first time. `alter` changes the weights, for this replay only.
+        """
+        self.count += 1
+        outcome = self._attempt(plan, scale, trace, compare, alter)
+        if is_out_of_memory(outcome.error) and not self._offload:
+            del outcome
+            self._make_room()
+            outcome = self._attempt(plan, scale, trace, compare, alter)
+        if is_out_of_memory(outcome.error):
+            raise ReplayError("a replay ran out of memory, even with its activations on the host")
+        if isinstance(outcome.error, ReplayError):
+            raise outcome.error
+        return outcome
+
+    def _make_room(self) -> None:
+        self._offload = True
+        traceback.clear_frames(sys.exc_info()[2])  # If the real step raised, its frames hold its activations.
+        for index, (weight, gradient, required) in enumerate(self._weights):
+            # A gradient that is a view belongs to one of DDP's buckets, and moving it would free nothing.
+            if type(gradient) is torch.Tensor and not gradient._is_view():
+                self._weights[index] = weight, gradient.cpu(), required
+        gc.collect()
+
+    def _attempt(self, plan: Plan, scale: float, trace: bool, compare: bool, alter: Alteration | None) -> Outcome:
+        window = self.window
+        tracer = Tracer(self.model) if trace else None
+        recorder = Recorder(self.model, scale, tracer, keep_values=compare)
+        self._clear_gradients()
+        try:
+            calls = window.rewind()
+            for slot in self.carried:
+                self._now.restore_slot(slot)
+            self.iterators.stand_in()
+            with Regions(self.model, plan):
+                if alter is not None:
+                    alter.apply(filter(self._now.has_copy_of, self.model.parameters()))
+                self._run_step(calls, recorder, tracer, compare)
+                if self.count == 1:
+                    self._now.learn(window.keep)
+                watched = [slot for slot in window.state.slots if slot.name not in window.state.unwatched]
+                recorder.keep_buffers(window.start, watched)
+                self._clear_gradients()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            recorder.outcome.error = MemoryError()
+        finally:
+            self._clear_gradients()
+            self._now.restore()
+            for weight, _gradient, required in self._weights:
+                weight.requires_grad = required
+        return recorder.outcome
+
+    def _run_step(
+        self, calls: Iterator[tuple[Any, ...]], recorder: Recorder, tracer: Tracer | None, compare: bool
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")  # The step has had its say once.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(torch.autograd.set_detect_anomaly(False))
+            if self._offload:
+                stack.enter_context(torch.autograd.graph.save_on_cpu())
+            if compare:
+                stack.enter_context(common_draws(self.model))
+            if tracer:
+                calls = _labelled(calls, stack.enter_context(tracer))
+            being_diagnosed = sys.exc_info()[1]
+            try:
+                self._step(calls, recorder)
+            except Exception as error:
+                if tracer:
+                    tracer.blame_error(error)
+                # The frames hold the activations. They stay if the step raises the very object that will go up.
+                recorder.outcome.error = error if error is being_diagnosed else error.with_traceback(None)
+
+    def _clear_gradients(self) -> None:
+        for weight in self.model.parameters():
+            weight.grad = None
+
+
+def _labelled(calls: Iterator[tuple[Any, ...]], tracer: Tracer) -> Iterator[tuple[Any, ...]]:
+    while True:
+        with tracer.paused():
+            arguments = next(calls, None)
+            if arguments is None:
+                return
+            tracer.label(tensors_in(arguments, objects=True), "data")
+        yield arguments

@@ -1,0 +1,1 @@
+"""What users read: messages, charts and the incident log."""

@@ -1,0 +1,1 @@
+"""Following values through a step, op by op."""
