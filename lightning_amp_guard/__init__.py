@@ -1,7 +1,9 @@
-"""Finds and repairs fp16 failures in Lightning. Importing it teaches Trainer `precision="guarded16"`."""
+"""Finds and repairs fp16 failures in PyTorch and Lightning. Importing it teaches Trainer `precision="guarded16"`."""
 
+from lightning_amp_guard import _released
 from lightning_amp_guard.emulation import cuda_numerics
 from lightning_amp_guard.incident import AmpGuardError, Incident
+from lightning_amp_guard.integrations.amp_guard import AmpGuard
 from lightning_amp_guard.integrations.callbacks.activation_range import ActivationRangeMonitor
 from lightning_amp_guard.integrations.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard.integrations.callbacks.non_finite import NonFiniteDetector
@@ -11,6 +13,7 @@ from lightning_amp_guard.plan import Plan
 
 __all__ = [
     "ActivationRangeMonitor",
+    "AmpGuard",
     "AmpGuardError",
     "GuardedPrecision",
     "Incident",
@@ -21,3 +24,4 @@ __all__ = [
 ]
 
 _registration.register()
+_released.install()

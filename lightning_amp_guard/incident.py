@@ -7,14 +7,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lightning_amp_guard.base.formats import FP16
 from lightning_amp_guard.plan import Plan, encode
 
 Cause = Literal["overflow", "underflow", "rounding", "dtype", "data", "model", "divergence", "unknown"]
 Action = Literal["promoted", "bf16", "rescaled", "widened", "skipped", "kept", "reported", "raised"]
 Phase = Literal["forward", "backward"]
 
-FP16_MAX = 65504.0
-PRECISION_CAUSES = ("overflow", "underflow", "rounding", "dtype")
 REPAIRS = ("promoted", "bf16", "rescaled", "widened")
 
 _HEADLINES: dict[str, str] = {
@@ -34,13 +33,13 @@ class Incident:
     """One fault. `str(incident)` is the message that the user sees."""
 
     step: int
-    """`trainer.global_step` when it first happened."""
+    """How many optimizer steps had been made or skipped when it first happened."""
     cause: Cause
     action: Action
     stage: str = "train"
-    """`"train"`, `"sanity_check"`, `"validate"`, `"test"` or `"predict"`."""
+    """`"train"`, `"sanity_check"`, `"validate"`, `"test"`, `"predict"`, or for `AmpGuard.run`, `"run"`."""
     module: str | None = None
-    """Path of the module where the fault arose: `""` for the LightningModule's own code, None if unknown."""
+    """Path of the module where the fault arose: `""` for the step's own code, None if unknown."""
     module_type: str | None = None
     phase: Phase | None = None
     op: str | None = None
@@ -68,10 +67,12 @@ class Incident:
     @property
     def headline(self) -> str:
         when = f"step {self.step}" + ("" if self.stage == "train" else f" ({self.stage.replace('_', ' ')})")
-        foreseen = self.cause == "overflow" and self.magnitude is not None and self.magnitude <= FP16_MAX
+        foreseen = self.cause == "overflow" and self.magnitude is not None and self.magnitude <= FP16.largest
         text = f"{when}: {'near ' * foreseen}{_HEADLINES[self.cause]}"
         if self.module is not None:
-            text += f" in {module_name(self.module)}" + (f" ({self.module_type})" if self.module_type else "")
+            # Outside a Trainer the code at "" is a function, which has no type.
+            name = module_name(self.module, "the LightningModule" if self.module_type else "the step")
+            text += f" in {name}" + (f" ({self.module_type})" if self.module_type else "")
         return text + (f", {self.phase}" if self.phase else "")
 
     def __str__(self) -> str:
@@ -102,8 +103,8 @@ def from_record(record: Mapping[str, Any]) -> Incident:
     return Incident(**values)
 
 
-def module_name(path: str) -> str:
-    return path or "the LightningModule's own code"
+def module_name(path: str, root: str) -> str:
+    return path or f"{root}'s own code"
 
 
 def listing(names: Iterable[str], most: int = 4) -> str:

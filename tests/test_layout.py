@@ -7,7 +7,8 @@ from pathlib import Path
 import lightning_amp_guard
 
 ROOT = Path(lightning_amp_guard.__file__).parent
-LAYERS = ["__init__", "trainer", "callbacks", "engine", "emulation", "incident", "plan", "paths"]
+LAYERS = ["__init__", "_released", "integrations", "guard", "report", "distributed", "diagnosis", "replay", "tracing"]
+LAYERS += ["ranges", "rollback", "incident", "plan", "emulation", "base"]
 
 
 def imports():
@@ -43,7 +44,7 @@ def test_imports_point_down():
     upwards = [
         (module, name) for module, names in own_imports().items() for name in names if layer(name) < layer(module)
     ]
-    assert upwards == [("plan", "engine.regions")]  # Plan.apply, which imports it when called.
+    assert upwards == []
 
 
 def test_there_are_no_cycles():
@@ -56,12 +57,14 @@ def test_only_the_top_layers_know_lightning():
         for module, names in imports().items()
         if {"lightning", "pytorch_lightning"} & {n.partition(".")[0] for n in names}
     }
-    assert {module.partition(".")[0] for module in knowing} == {"trainer", "callbacks"}
+    assert {module.partition(".")[0] for module in knowing} == {"integrations"}
+    assert not any(module.startswith("integrations.loop") for module in knowing)
 
 
 def test_the_exports_are_the_contract():
     assert sorted(lightning_amp_guard.__all__) == [
         "ActivationRangeMonitor",
+        "AmpGuard",
         "AmpGuardError",
         "GuardedPrecision",
         "Incident",

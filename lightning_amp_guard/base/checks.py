@@ -1,27 +1,36 @@
-"""Checks of the monitors' options, so that a mistake shows at construction and not hours into a run."""
+"""Checking what users pass, so that a mistake shows at once and not hours into a run."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+NUMBER = (int, float)
 
 
-def whole_number(name: str, value: int, *, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be a whole number, got {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}.")
+class MisuseError(ValueError):
+    """The guard was called in a way that it cannot serve. This is no failure of the step, so nothing is diagnosed."""
+
+
+def check(
+    name: str, value: T, types: tuple[type, ...], wanted: str, holds: Callable[[Any], bool] = lambda _: True
+) -> T:
+    """Return `value`, or raise an error that says what the option `name` must be."""
+    typed = isinstance(value, types) and (bool in types or not isinstance(value, bool))
+    if not (typed and holds(value)):
+        raise (ValueError if typed else TypeError)(f"{name} must be {wanted}, got {value!r}.")
     return value
-
-
-def non_negative(name: str, value: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, (int, float)):
-        raise TypeError(f"{name} must be a number, got {value!r}.")
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{name} must be finite and not negative, got {value}.")
-    return float(value)
 
 
 def flag(name: str, value: bool) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {value!r}.")
-    return value
+    return check(name, value, (bool,), "True or False")
+
+
+def steps(name: str, value: int) -> int:
+    return check(name, value, (int,), "a number of steps, 1 or more", lambda value: value >= 1)
+
+
+def non_negative(name: str, value: float) -> float:
+    return float(check(name, value, NUMBER, "a finite number, 0 or more", lambda value: 0 <= value < math.inf))

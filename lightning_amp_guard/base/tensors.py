@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 _DENSE = (Tensor, nn.Parameter)
 _FOREACH = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.int32, torch.bool}
@@ -53,6 +54,10 @@ def clone_all(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
         # Multiplying by True is exact and keeps every dtype, and unlike _foreach_clone it exists in every torch.
         copies.update(zip(map(id, group), torch._foreach_mul(group, True), strict=True))
     return copies
+
+
+def weights_of(*optimizers: Optimizer) -> list[Tensor]:
+    return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
 
 
 def as_scalar(loss: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lightning_amp_guard.diagnosis.finding import Finding, Settings
+from lightning_amp_guard.diagnosis.finding import PrecisionFault, Settings
 from lightning_amp_guard.diagnosis.origin import cause_of
 from lightning_amp_guard.diagnosis.reference import Reference
 from lightning_amp_guard.diagnosis.repair import Repairer
@@ -26,7 +26,7 @@ class Audit:
 
     conclusive: bool = True
     suspicious: bool = False
-    finding: Finding | None = None
+    finding: PrecisionFault | None = None
 
 
 class Schedule(NamedTuple):
@@ -85,10 +85,10 @@ def audit(replayer: Replayer, settings: Settings, *, suspected: bool) -> Audit:
             return Audit(suspicious=True)
     note = f"the step did not fail, but {reference.complaint(half)}"
     repair = repairer.find()
-    return Audit(finding=Finding(cause=cause_of(origin), origin=repairer.origin, repair=repair, notes=(note,)))
+    return Audit(finding=PrecisionFault(cause=cause_of(origin), origin=repairer.origin, repair=repair, notes=(note,)))
 
 
-def promote_early(replayer: Replayer, settings: Settings, peaks: Mapping[str, float]) -> Finding | None:
+def promote_early(replayer: Replayer, settings: Settings, peaks: Mapping[str, float]) -> PrecisionFault | None:
     """Move modules whose outputs near fp16's limit to fp32, if the coming step then agrees with fp32."""
     reference = Reference(replayer, settings, trace=True)
     if reference.outcome.symptom is not None:
@@ -109,4 +109,4 @@ def promote_early(replayer: Replayer, settings: Settings, peaks: Mapping[str, fl
     repair = Repairer(replayer, reference, half.trace, settings, origin).find({site.module for site in sources})
     if repair is None:
         return None
-    return Finding(cause="overflow", origin=origin, repair=repair, notes=("no step has failed yet",))
+    return PrecisionFault(cause="overflow", origin=origin, repair=repair, notes=("no step has failed yet",))

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from lightning_amp_guard.diagnosis.finding import Finding, Settings
+from lightning_amp_guard.diagnosis.finding import (
+    SEARCH_FLOOR,
+    Fault,
+    Finding,
+    Harmless,
+    OtherFault,
+    PrecisionFault,
+    ScaleTooHigh,
+    Settings,
+    Undiagnosed,
+    fp32_symptom_of,
+)
 from lightning_amp_guard.diagnosis.origin import cause_of, origin_in_fp32, precision_origin
 from lightning_amp_guard.diagnosis.reference import Reference
 from lightning_amp_guard.diagnosis.repair import Repairer
-from lightning_amp_guard.guard.loss_scale import SEARCH_FLOOR
 from lightning_amp_guard.incident import figure, listing
+from lightning_amp_guard.plan.attachment import ALL_FP32
 from lightning_amp_guard.replay.outcome import Outcome, ReplayError
-from lightning_amp_guard.replay.replayer import ALL_FP32, Alteration, Replayer
+from lightning_amp_guard.replay.replayer import Alteration, Replayer
 from lightning_amp_guard.rollback.health import Symptom
 
 _SYMPTOMS: dict[Symptom, str] = {
@@ -29,7 +40,7 @@ def diagnose(
     symptom: Symptom,
     *,
     runaway: tuple[float, float] | None = None,
-    earlier: Finding | None = None,
+    earlier: Fault | None = None,
     repair: bool = True,
 ) -> Finding:
     """Find the cause of `symptom` and, with `repair`, a remedy.
@@ -41,13 +52,13 @@ def diagnose(
     if symptom == "gradient":
         scale = min(scale, SEARCH_FLOOR)
         if scale < settings.scale and replayer.run(settings.plan, scale, compare=False).symptom is None:
-            return Finding(cause=None, helps_down_to=scale)
+            return ScaleTooHigh(scale)
     replayer.iterators.may_draw = True
-    bad_values = replayer.window.bad_values()
+    bad_values = replayer.bad_values()
     if earlier is not None and earlier.bad_values == bool(bad_values):
         fp32 = replayer.run(ALL_FP32, scale, compare=False)
-        if fp32.symptom == earlier.fp32_symptom:
-            return _with_damage(earlier, fp32) if fp32.symptom else replace(earlier, bad_parts=None)
+        if fp32.symptom == fp32_symptom_of(earlier):
+            return _with_damage(earlier, fp32) if isinstance(earlier, OtherFault) and fp32.symptom else earlier
 
     reference = Reference(replayer, settings, trace=True)
     if reference.outcome.error is not None and symptom != "exception":
@@ -55,30 +66,31 @@ def diagnose(
         if reference.outcome.error is not None:
             raise ReplayError(f"its fp32 replay raises {reference.outcome.error!r}")
     if reference.outcome.symptom is not None:
-        finding = _fails_in_fp32(reference.outcome, bad_values, runaway)
-        if finding.cause == "model" and settings.may_dismiss and _is_bookkeeping(replayer, reference.outcome):
-            return Finding(cause=None, dismissed=True)
-    else:
-        finding = _fails_in_half(
-            replayer, reference, settings, scale, runaway if symptom != "exception" else None, repair
-        )
-    return replace(finding, bad_values=bool(bad_values))
+        fault = _fails_in_fp32(reference.outcome, bad_values, runaway)
+        if fault.cause == "model" and settings.may_dismiss and _is_bookkeeping(replayer, reference.outcome):
+            return Harmless()
+        return replace(fault, bad_values=bool(bad_values))
+    runaway = None if symptom == "exception" else runaway
+    finding = _fails_in_half(replayer, reference, settings, scale, runaway, repair)
+    return replace(finding, bad_values=bool(bad_values)) if isinstance(finding, Fault) else finding
 
 
-def undiagnosed(symptom: Symptom, error: ReplayError) -> Finding:
-    return Finding(cause="unknown", notes=(_SYMPTOMS[symptom], f"the step cannot be replayed: {error}"))
+def undiagnosed(symptom: Symptom, error: ReplayError) -> Undiagnosed:
+    return Undiagnosed(notes=(_SYMPTOMS[symptom], f"the step cannot be replayed: {error}"))
 
 
-def _fails_in_fp32(fp32: Outcome, bad_values: int, runaway: tuple[float, float] | None) -> Finding:
+def _fails_in_fp32(fp32: Outcome, bad_values: int, runaway: tuple[float, float] | None) -> OtherFault:
     origin = origin_in_fp32(fp32.trace)
     notes = (f"it writes non-finite values into {listing(fp32.poisoned)}",) if fp32.poisoned else ()
     if bad_values and (origin is None or origin.kind in ("data", "raised")):
         values = "1 value in the batch is" if bad_values == 1 else f"{bad_values} values in the batch are"
-        finding = Finding(cause="data", origin=origin, notes=(f"{values} NaN or inf; check the data pipeline", *notes))
+        finding = OtherFault(
+            cause="data", origin=origin, notes=(f"{values} NaN or inf; check the data pipeline", *notes)
+        )
     elif runaway:
-        finding = Finding(cause="divergence", origin=origin, notes=_runaway_note(runaway))
+        finding = OtherFault(cause="divergence", origin=origin, notes=_runaway_note(runaway))
     else:
-        finding = Finding(cause="model", origin=origin, notes=notes)
+        finding = OtherFault(cause="model", origin=origin, notes=notes)
     return _with_damage(finding, fp32)
 
 
@@ -100,7 +112,7 @@ def _is_bookkeeping(replayer: Replayer, fp32: Outcome) -> bool:
     return True
 
 
-def _with_damage(finding: Finding, outcome: Outcome) -> Finding:
+def _with_damage(finding: OtherFault, outcome: Outcome) -> OtherFault:
     parts = frozenset(outcome.bad_parts)
     return replace(finding, fp32_symptom=outcome.symptom, bad_parts=parts, any_gradient=outcome.any_gradient)
 
@@ -118,13 +130,13 @@ def _fails_in_half(
         raise ReplayError("a replay does not fail as the step did; it may draw on state or randomness that is hidden")
     origin = precision_origin(failing.trace, reference.outcome.trace)
     if runaway and _weights_are_to_blame(replayer, reference):
-        return Finding(cause="divergence", origin=origin, notes=_runaway_note(runaway))
+        return OtherFault(cause="divergence", origin=origin, notes=_runaway_note(runaway))
     notes = (f"the step raised {_brief(failing.error)}",) if failing.error else ()
     repairer = Repairer(replayer, reference, failing.trace, settings, origin)
     if failing.symptom == "gradient" and (lower := repairer.lower_scale()):
-        return Finding(cause=None, helps_down_to=lower)
+        return ScaleTooHigh(lower)
     found = repairer.find() if repair else None
-    return Finding(cause=cause_of(origin), origin=repairer.origin, repair=found, notes=notes)
+    return PrecisionFault(cause=cause_of(origin), origin=repairer.origin, repair=found, notes=notes)
 
 
 def _weights_are_to_blame(replayer: Replayer, reference: Reference) -> bool:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from lightning_amp_guard.incident import PRECISION_CAUSES, Cause
+from lightning_amp_guard.incident import Cause
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.rollback.health import Symptom
 from lightning_amp_guard.tracing.trace import Event
+
+SEARCH_FLOOR = 1.0
+"""Gradients that overflow above this scale are routine. To go below it, a replay must agree with fp32 down there."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,31 +47,65 @@ class Repair:
     """The scale is part of the repair, and not merely one that did not overflow."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Finding:
-    """The result of a diagnosis. With no `cause`, the loss scale was merely too high."""
+@dataclass(frozen=True)
+class ScaleTooHigh:
+    """Nothing is wrong that backing off will not cure."""
 
-    cause: Cause | None
-    origin: Event | None = None
-    repair: Repair | None = None
     helps_down_to: float | None = None
-    """With no cause, a loss scale at which the step is sound."""
-    dismissed: bool = False
-    """With no cause: what turned non-finite was meant to, and the step can be redone as it is."""
+    """A loss scale at which the step is sound."""
+
+
+@dataclass(frozen=True)
+class Harmless:
+    """What turned non-finite was meant to, or what looked suspicious is sound."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    """What the findings that make an incident have in common."""
+
+    cause: Cause
+    origin: Event | None = None
+    notes: tuple[str, ...] = ()
+    replays: int = 0
+    bad_values: bool = False
+    """Whether the batch holds non-finite values, harmless or not."""
+    arose_on: tuple[int, ...] = ()
+    """The ranks that have this fault, if there are several."""
+    elsewhere: tuple[tuple[str | None, tuple[int, ...]], ...] = ()
+    """Other modules that failed in the same step, each with its ranks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrecisionFault(Fault):
+    """The step is sound in fp32."""
+
+    repair: Repair | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OtherFault(Fault):
+    """Bad data, a bug or divergence, which no precision mends."""
+
     fp32_symptom: Symptom | None = None
     bad_parts: frozenset[int] | None = None
     """The parts of the window whose gradients cannot be had, if that is known."""
     any_gradient: bool = True
-    bad_values: bool = False
-    """Whether the batch holds non-finite values, harmless or not."""
-    notes: tuple[str, ...] = ()
-    replays: int = 0
 
-    @property
-    def explains_exception(self) -> bool:
-        """Whether there is more to say of a step that raised than that the user has a bug."""
-        return self.cause == "data" or (self.cause not in (None, "unknown") and self.fp32_symptom != "exception")
 
-    @property
-    def is_about_precision(self) -> bool:
-        return self.cause in PRECISION_CAUSES
+@dataclass(frozen=True, kw_only=True)
+class Undiagnosed(Fault):
+    """The step cannot be replayed."""
+
+    cause: Cause = "unknown"
+
+
+Finding = ScaleTooHigh | Harmless | Fault
+
+
+def repair_of(finding: Finding | None) -> Repair | None:
+    return finding.repair if isinstance(finding, PrecisionFault) else None
+
+
+def fp32_symptom_of(finding: Finding) -> Symptom | None:
+    return finding.fp32_symptom if isinstance(finding, OtherFault) else None

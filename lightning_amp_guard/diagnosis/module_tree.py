@@ -70,11 +70,6 @@ class ModuleTree:
                 entries[path] = wanted
         return Plan(entries)
 
-    def in_bf16(self) -> Plan:
-        """The base plan with bf16 wherever it has fp16."""
-        entries = {path: torch.bfloat16 if dtype == torch.float16 else dtype for path, dtype in self.base.items()}
-        return Plan({"": torch.bfloat16} | entries)
-
 
 def _with_ancestors(path: str) -> Iterable[str]:
     while path:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from lightning_amp_guard.incident import FP16_MAX, Cause
+from lightning_amp_guard.base.formats import FP16
+from lightning_amp_guard.incident import Cause
 from lightning_amp_guard.tracing.trace import Event, Trace
 
-NEAR_LIMIT = FP16_MAX / 2
+NEAR_LIMIT = FP16.largest / 2
 _DRIFT = 0.1
 
 

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_amp_guard.base.formats import BF16, FP16
 from lightning_amp_guard.diagnosis.finding import Settings
 from lightning_amp_guard.incident import listing
 from lightning_amp_guard.plan import Plan, uses_fp16
+from lightning_amp_guard.plan.attachment import ALL_FP32
 from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.replay.outcome import Outcome, distance, loss_error, lost_gradients, result_error, steady
-from lightning_amp_guard.replay.replayer import ALL_FP32, Alteration, Replayer
+from lightning_amp_guard.replay.replayer import Alteration, Replayer
 
 # (absolute, times the noise floor). The gap between the two keeps a repaired model from raising the next alarm.
 _AGREES = (0.1, 3.0)
@@ -94,7 +96,7 @@ class Reference:
         return f"its {results} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
 
     def _measure_floor(self) -> None:
-        rounding = 2.0**-11 if uses_fp16(self._settings.plan) else 2.0**-8
+        rounding = (FP16 if uses_fp16(self._settings.plan) else BF16).rounding
         nudge = Alteration(noise=rounding, seed=len(self._floors))
         nudged = self._replayer.run(self.plan, self._settings.scale, alter=nudge)
         if nudged.symptom is None:

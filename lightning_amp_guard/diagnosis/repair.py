@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from lightning_amp_guard.diagnosis.finding import Repair, Settings
+from lightning_amp_guard.diagnosis.finding import SEARCH_FLOOR, Repair, Settings
 from lightning_amp_guard.diagnosis.module_tree import ModuleTree
 from lightning_amp_guard.diagnosis.origin import fitting_scale, gradient_peaks, near_limit, precision_origin, twins
 from lightning_amp_guard.diagnosis.reference import Reference
 from lightning_amp_guard.diagnosis.search import Modules, Trial, search
-from lightning_amp_guard.guard.loss_scale import SEARCH_FLOOR
 from lightning_amp_guard.plan import Plan, uses_fp16
 from lightning_amp_guard.plan.paths import parent_of
+from lightning_amp_guard.plan.promotions import in_bf16
 from lightning_amp_guard.replay.outcome import Outcome, result_error
 from lightning_amp_guard.replay.replayer import Replayer
 from lightning_amp_guard.tracing.trace import Event, Trace
@@ -62,7 +62,7 @@ class Repairer:
         settings = self._settings
         too_costly = repair is None or self._tree.fp32_share(repair.plan) > settings.max_fp32_share
         if too_costly and settings.allow_bf16 and uses_fp16(settings.plan):
-            return self._try(self._tree.in_bf16(), settings.scale)[0] or repair
+            return self._try(in_bf16(settings.plan), settings.scale)[0] or repair
         return repair
 
     def _raise_scale(self) -> Repair | None:

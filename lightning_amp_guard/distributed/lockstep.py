@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-from torch import Tensor
-
-from lightning_amp_guard.base.patches import patched
+from lightning_amp_guard.distributed.group import Group
 from lightning_amp_guard.replay.outcome import Outcome, ReplayError
-from lightning_amp_guard.replay.recorder import Recorder
-from lightning_amp_guard.replay.replayer import Replayer, Step
+from lightning_amp_guard.replay.replayer import Replay, Replayer
 from lightning_amp_guard.rollback.window import Window
 from lightning_amp_guard.tracing.sites import Site
 from lightning_amp_guard.tracing.trace import Kind, Trace
@@ -30,46 +25,46 @@ class _Request:
     kwargs: dict[str, Any]
 
 
-def gather(value: T) -> list[T]:
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def replay_together(window: Window, step: Step, procedure: Callable[[Replayer], T]) -> tuple[T, int, Sightings]:
-    """Rank 0's `procedure` sees each replay as failing if it fails on any rank. All ranks get its result."""
-    bad_values = sum(gather(window.bad_values()))
-    with (
-        patched(window, bad_values=lambda: bad_values),
-        _Together(window, functools.partial(_in_step, step)) as replayer,
-    ):
-        assert isinstance(replayer, _Together)
-        result = replayer.lead(procedure) if dist.get_rank() == 0 else replayer.follow()
+def replay_together(
+    group: Group, window: Window, step: Replay, procedure: Callable[[Replayer], T]
+) -> tuple[T, int, Sightings]:
+    """A collective. Rank 0's `procedure` sees each replay as failing if it fails on any rank. All get its result."""
+    replayer = _Together(group, window, step)
+    with replayer:
+        result = replayer.lead(procedure) if group.rank == 0 else replayer.follow()
     if isinstance(result, ReplayError):
         raise result
-    return result, replayer.count, _broadcast(replayer.sightings)
+    return result, replayer.count, group.broadcast(replayer.sightings)
 
 
 class _Together(Replayer):
-    def __init__(self, window: Window, step: Step) -> None:
+    def __init__(self, group: Group, window: Window, step: Replay) -> None:
         super().__init__(window, step)
         self.sightings: Sightings = {}
+        self._group = group
+        self._bad_values = sum(group.gather(window.bad_values()))
+
+    def bad_values(self) -> int:
+        return self._bad_values
+
+    def on_all_ranks(self, holds: bool) -> bool:
+        return all(self._group.gather(holds))
 
     def lead(self, procedure: Callable[[Replayer], T]) -> T | ReplayError:
         try:
-            return _broadcast(procedure(self))
+            return self._group.broadcast(procedure(self))
         except ReplayError as error:
-            return _broadcast(error)
+            return self._group.broadcast(error)
         except Exception as error:
-            return _broadcast(ReplayError(f"replaying it failed with {error!r}"))
+            return self._group.broadcast(ReplayError(f"replaying it failed with {error!r}"))
 
     def follow(self) -> Any:
-        while isinstance(message := _broadcast(None), _Request):
+        while isinstance(message := self._group.broadcast(None), _Request):
             self._run_own(message)
         return message
 
     def run(self, *args: Any, **kwargs: Any) -> Outcome:
-        outcome, reports = self._run_own(_broadcast(_Request(args, kwargs)))
+        outcome, reports = self._run_own(self._group.broadcast(_Request(args, kwargs)))
         for rank, report in enumerate(reports):
             if isinstance(report.error, ReplayError):
                 raise report.error
@@ -86,27 +81,7 @@ class _Together(Replayer):
         except Exception as failure:
             reason = str(failure) if isinstance(failure, ReplayError) else f"replaying it failed with {failure!r}"
             outcome, error = Outcome(1.0), ReplayError(reason)
-        report = replace(outcome, results=[], buffers=[], error=error)
-        reports = [report] * dist.get_world_size()
-        dist.gather_object(report, reports if dist.get_rank() == 0 else None, dst=0)
-        return outcome, reports
-
-
-def _in_step(step: Step, calls: Iterator[tuple[Any, ...]], recorder: Recorder) -> None:
-    check = recorder.check_gradients
-
-    def check_everywhere(weights: Iterable[Tensor], part: int) -> bool:
-        # The step drops gradients that are not finite, and gathering those that one rank has dropped would hang.
-        return all(gather(check(weights, part)))
-
-    with patched(recorder, check_gradients=check_everywhere):
-        step(calls, recorder)
-
-
-def _broadcast(message: T) -> T:
-    box = [message]
-    dist.broadcast_object_list(box, src=0)
-    return message if dist.get_rank() == 0 else box[0]
+        return outcome, self._group.gather(replace(outcome, results=[], buffers=[], error=error))
 
 
 def _absorb(outcome: Outcome, other: Outcome) -> None:

@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from lightning.pytorch.strategies import Strategy
-
-from lightning_amp_guard.base.patches import patched
 from lightning_amp_guard.distributed.collectives import LocalCollectives, collectives_made
 from lightning_amp_guard.distributed.wrappers import Wrapper
 
@@ -38,16 +33,6 @@ class Progress:
         self._to_repeat = 0
         self._before_backward = 0
         self.begin()
-
-    def attach(self, stack: contextlib.ExitStack, strategy: Strategy) -> None:
-        stack.enter_context(
-            patched(
-                strategy,
-                pre_backward=functools.partial(self._pre_backward, strategy.pre_backward),
-                post_backward=functools.partial(self._post_backward, strategy.post_backward),
-                optimizer_step=functools.partial(self._optimizer_step, strategy.optimizer_step),
-            )
-        )
 
     def begin(self) -> None:
         self._stretch, self._start, self._in_backward = 0, collectives_made(), False
@@ -86,16 +71,16 @@ class Progress:
         self._stretch, self._in_backward = self._stretch + 1, in_backward
         return made
 
-    def _pre_backward(self, original: Callable[..., None], *args: Any) -> None:
-        # Under manual optimization this arms DDP's reducer, which must sit out a pass that it has already reduced.
-        if self._stopped_at is None or self._stretch + 1 >= self._stopped_at.stretch:
-            original(*args)
+    @property
+    def backward_is_pending(self) -> bool:
+        """Whether the other ranks have yet to reduce the coming backward pass."""
+        return self._stopped_at is None or self._stretch + 1 >= self._stopped_at.stretch
+
+    def before_backward(self) -> None:
         self._before_backward = self._next_stretch(in_backward=True)
 
-    def _post_backward(self, original: Callable[..., None], *args: Any) -> None:
+    def after_backward(self) -> None:
         reduced = not self.repeating and self._wrapper.is_syncing()
-        if not self.repeating:
-            original(*args)
         made = self._next_stretch()
         if reduced:
             self.reductions += 1
@@ -103,7 +88,5 @@ class Progress:
             if self._stopped_at is None:
                 self.usual = self._before_backward, made
 
-    def _optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
+    def after_optimizer_step(self) -> None:
         self._next_stretch()
-        return result

@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
+import logging
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-
+from lightning_amp_guard.base.checks import MisuseError
 from lightning_amp_guard.base.memory import is_out_of_memory
 from lightning_amp_guard.distributed.collectives import collectives_made, is_lost_connection
 from lightning_amp_guard.distributed.progress import Position
-from lightning_amp_guard.distributed.ranks import Raised
-from lightning_amp_guard.guard.guard import Session, log
+from lightning_amp_guard.distributed.ranks import Raised, Ranks
 from lightning_amp_guard.incident import AmpGuardError
-from lightning_amp_guard.plan.regions import Regions
-from lightning_amp_guard.replay.replayer import ALL_FP32
+from lightning_amp_guard.plan.attachment import Attachment
 from lightning_amp_guard.rollback.window import Window
 
 T = TypeVar("T")
 
 
 def run_or_rescue(
-    session: Session,
+    ranks: Ranks,
+    attachment: Attachment,
     window: Window | None,
     call: int,
     run: Callable[[], T],
@@ -35,36 +33,34 @@ def run_or_rescue(
 
     If it raises, `rerun` it in fp32 with NaN gradients and keep the exception for the verdict, which the NaN brings
     all ranks to. If fp32 raises too, send the NaN without the step and return `stand_in()`. An exception that comes
-    out of here could not be told to the others. In a single process this only calls `run`.
+    out of here could not be told to the others. A step that makes its own
+    optimizer steps has no `stand_in`. Call it on all ranks.
     """
-    ranks = session.ranks
-    if not ranks.several:
-        return run()
     progress = ranks.progress
     progress.begin()
     try:
         return run()
     except Exception as caught:
-        if is_final(caught) or window is None or not session.replayable:
+        if is_final(caught) or window is None:
             raise
         error, position = caught, progress.position
     traceback.clear_frames(error.__traceback__)  # They hold the activations.
     ranks.raised = ranks.raised or Raised(error, window)
     before, reductions = collectives_made(), progress.reductions
-    # Under automatic optimization nothing follows the one backward pass that could carry the NaN.
-    if session.model.automatic_optimization and position.stretch > 1 and ranks.wrapper.is_syncing():
+    # In a micro-batch nothing follows the one backward pass that could carry the NaN.
+    if stand_in is not None and position.stretch > 1 and ranks.wrapper.is_syncing():
         raise error
     try:
         ranks.wrapper.before_rerun(in_backward=position.in_backward)
         arguments = next(itertools.islice(window.rewind(), call % len(window), None))
-        with in_fp32(session), progress.resuming(position) as collectives:
+        with attachment.in_fp32(), progress.resuming(position) as collectives:
             result = rerun(arguments)
     except AmpGuardError:
         raise
     except Exception as again:
-        log.debug("The step raises in fp32 too", exc_info=True)
+        logging.getLogger(__name__).debug("The step raises in fp32 too", exc_info=True)
         untouched = collectives_made() == before and not is_lost_connection(again)
-        if stand_in is not None and untouched and _can_join(session, position):
+        if stand_in is not None and untouched and _can_join(ranks, position):
             ranks.wrapper.join_with_nan(position.made if position.in_backward else 0)
             return stand_in()
     else:
@@ -76,27 +72,21 @@ def run_or_rescue(
 
 def is_final(error: BaseException) -> bool:
     """Whether running the step again could only make matters worse."""
-    return is_out_of_memory(error) or is_lost_connection(error) or isinstance(error, (AmpGuardError, StopIteration))
+    return (
+        is_out_of_memory(error)
+        or is_lost_connection(error)
+        or isinstance(error, (AmpGuardError, MisuseError, StopIteration))
+    )
 
 
-@contextlib.contextmanager
-def in_fp32(session: Session) -> Iterator[None]:
-    session.detach()
-    try:
-        with Regions(session.model, ALL_FP32), torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        session.attach()
-
-
-def _can_join(session: Session, position: Position) -> bool:
+def _can_join(ranks: Ranks, position: Position) -> bool:
     """Whether, going by earlier steps, the gradients' all-reduce is all that the others still wait for.
 
     To meet any other collective with it would abort them, or hang this rank with its exception untold.
     """
-    usual, reductions = session.ranks.progress.usual, session.ranks.wrapper.reductions()
+    usual, reductions = ranks.progress.usual, ranks.wrapper.reductions()
     if usual is None or usual[1] != reductions:
         return False
     if position.in_backward:
-        return position.made < reductions or not session.ranks.wrapper.is_syncing()
+        return position.made < reductions or not ranks.wrapper.is_syncing()
     return position.stretch == 0 and position.made == usual[0]

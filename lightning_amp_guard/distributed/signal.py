@@ -11,10 +11,10 @@ from lightning_amp_guard.rollback.health import HealthCheck
 
 
 class FailureSignal:
-    """Judges buffers as `HealthCheck` does, but on the device, since nothing may be read back before the backward pass."""
+    """Judges buffers as `HealthCheck` does, but on the device: nothing may be read back before the backward pass."""
 
-    def __init__(self, watch: HealthCheck) -> None:
-        self._watch = watch
+    def __init__(self, check: HealthCheck) -> None:
+        self._check = check
         self._before: dict[tuple[str, torch.Size], Tensor] = {}
 
     def start(self) -> None:
@@ -35,7 +35,7 @@ class FailureSignal:
         return loss * factor
 
     def _norms(self) -> dict[tuple[str, torch.Size], Tensor]:
-        slots, norms = self._watch.buffer_norms()
+        slots, norms = self._check.buffer_norms()
         return {(slot.name, slot.holder[slot.key].shape): norm for slot, norm in zip(slots, norms, strict=True)}
 
 

@@ -6,17 +6,15 @@ Neither offers a public way to do that, so this file holds the private parts of 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.tensors import local
-from lightning_amp_guard.integrations import private
-from lightning_amp_guard.plan.weights import HALF
 
 _NEEDED_OF_DDP = (
     "_build_params_for_reducer",
@@ -30,7 +28,7 @@ _NEEDED_OF_REDUCER = ("_get_local_used_map", "_get_zeros_like_grad_buckets", "_r
 
 
 class Wrapper:
-    """A model that is not wrapped, as when `trainer.validate` runs on several ranks."""
+    """A model that is not wrapped. Only `before_step`, `start_over` and `join_with_nan` may be collectives."""
 
     sharded = False
     """Whether no rank can run the model without the others."""
@@ -71,23 +69,35 @@ class Wrapper:
 
 
 class Replicated(Wrapper):
-    """DistributedDataParallel."""
+    """DistributedDataParallel, among `ranks` processes. `restarted` is called when a static graph is learned anew."""
 
-    def __init__(self, trainer: Trainer, ddp: DistributedDataParallel) -> None:
-        self._trainer = trainer
+    def __init__(self, ddp: DistributedDataParallel, ranks: int, restarted: Callable[[], None] = lambda: None) -> None:
+        self._ranks = ranks
+        self._restarted = restarted
         self._ddp: Any = ddp
-        private.check_attributes({ddp: _NEEDED_OF_DDP, ddp.reducer: _NEEDED_OF_REDUCER})
+        needed = {ddp: _NEEDED_OF_DDP, ddp.reducer: _NEEDED_OF_REDUCER}
+        missing = [
+            f"{type(o).__name__}.{name}" for o, names in needed.items() for name in names if not hasattr(o, name)
+        ]
+        if missing:
+            raise RuntimeError(
+                f"Under DDP the guard relies on {', '.join(missing)}, which torch {torch.__version__} does not have. "
+                "Upgrade lightning_amp_guard, or install a version that docs/support.md lists."
+            )
         self._weights, self._sparse = self._ddp._build_params_for_reducer()
         self._ids = set(map(id, self._weights))
         self._learning_graph = ddp.static_graph
 
+    def holds(self, weight: Tensor) -> bool:
+        return id(weight) in self._ids
+
     def reduces(self, weights: Iterable[Tensor]) -> bool:
         ddp = self._ddp
         in_subgroups = any("LocalSGD" in type(state).__name__ for _, state in ddp._comm_hooks)
-        if in_subgroups or ddp.process_group.size() < self._trainer.world_size:
+        if in_subgroups or ddp.process_group.size() < self._ranks:
             return False
         # DDP never hears of a weight that was frozen when the model was wrapped.
-        return all(id(weight) in self._ids for weight in weights if weight.requires_grad)
+        return all(self.holds(weight) for weight in weights if weight.requires_grad)
 
     def is_syncing(self) -> bool:
         return self._ddp.require_backward_grad_sync
@@ -105,7 +115,7 @@ class Replicated(Wrapper):
 
     def before_rerun(self, *, in_backward: bool) -> None:
         if in_backward and self._learning_graph:
-            self._new_reducer()
+            self.new_reducer()
         elif in_backward and self.is_syncing():
             self._ddp.reducer._reset_state()
         self._ddp.require_forward_param_sync = False
@@ -114,13 +124,13 @@ class Replicated(Wrapper):
         # The reducer's hooks fire in replays too. It ignores them, except to count how often each fires in a static
         # graph's first step, and to mark weights as used.
         if self._learning_graph:
-            self._new_reducer()
+            self.new_reducer()
         elif self._ddp.find_unused_parameters and not self._ddp.static_graph:
             self._ddp.reducer._reset_state()
 
     def start_over(self) -> None:
         if self._ddp.static_graph:
-            self._new_reducer()
+            self.new_reducer()
         else:
             self._ddp.reducer._reset_state()
         self._ddp.require_forward_param_sync = True
@@ -142,7 +152,7 @@ class Replicated(Wrapper):
             weight.grad = torch.full_like(weight, math.nan)
         ddp.require_forward_param_sync = self.is_syncing()
 
-    def _new_reducer(self) -> None:
+    def new_reducer(self) -> None:
         """Unlike wrapping the model again, this needs no collective and keeps the user's communication hook."""
         ddp = self._ddp
         ddp._remove_autograd_hooks()
@@ -153,16 +163,17 @@ class Replicated(Wrapper):
             names = ddp._build_debug_param_to_name_mapping(self._weights)
         except (AssertionError, ValueError):  # Weights have been unfrozen since. The names serve only in messages.
             names = {}
-        ddp._ddp_init_helper(self._weights, self._sparse, names, True)
+        ddp._ddp_init_helper(self._weights, self._sparse, names, ddp.static_graph)
         for weight in frozen:
             weight.requires_grad = False
-        ddp.reducer._set_static_graph()
-        ddp.logger._set_static_graph()
         for hook, state in ddp._comm_hooks:
             torch.distributed._register_comm_hook(ddp.reducer, state, hook)
-        ddp._static_graph_delay_allreduce_enqueued = False
-        private.restart_static_graph(self._trainer)
-        self._learning_graph = True
+        if ddp.static_graph:
+            ddp.reducer._set_static_graph()
+            ddp.logger._set_static_graph()
+            ddp._static_graph_delay_allreduce_enqueued = False
+            self._restarted()
+            self._learning_graph = True
 
 
 class Sharded(Wrapper):
@@ -177,7 +188,7 @@ class Sharded(Wrapper):
         dtypes |= {module._get_fsdp_state()._mp_policy.param_dtype for module in self._modules}
         if not dtypes.isdisjoint(HALF):
             raise ValueError(
-                "guarded16 needs sharded weights in fp32, and some are stored or gathered in 16 bits. Call .float() "
+                "The guard needs sharded weights in fp32, and some are stored or gathered in 16 bits. Call .float() "
                 "before fully_shard and leave MixedPrecisionPolicy's param_dtype unset, or use another precision."
             )
 
@@ -226,11 +237,34 @@ def _reset_older_fsdp(state: Any) -> None:
         group.reshard()
 
 
-def wrapper_of(trainer: Trainer) -> Wrapper:
-    model = trainer.strategy.model
-    assert model is not None
-    if isinstance(model, DistributedDataParallel):
-        return Replicated(trainer, model)
-    if any(hasattr(weight, "device_mesh") for weight in model.parameters()):
-        return Sharded(model)
-    return Wrapper()
+class Combined(Wrapper):
+    """The DDP wrappers of several modules that one optimizer trains."""
+
+    def __init__(self, parts: Sequence[Replicated]) -> None:
+        self._parts = parts
+
+    def reduces(self, weights: Iterable[Tensor]) -> bool:
+        return False  # A batch need not go through all of them.
+
+    def is_syncing(self) -> bool:
+        return self._parts[0].is_syncing()
+
+    def after_reduction(self) -> None:
+        for part in self._parts:
+            part.after_reduction()
+
+    def before_rerun(self, *, in_backward: bool) -> None:
+        for part in self._parts:
+            part.before_rerun(in_backward=in_backward)
+
+    def forget_replays(self) -> None:
+        for part in self._parts:
+            part.forget_replays()
+
+    def start_over(self) -> None:
+        for part in self._parts:
+            part.start_over()
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(hasattr(weight, "device_mesh") for weight in model.parameters())

@@ -1,236 +1,242 @@
-"""The guard during one call of fit, validate, test or predict: what its kinds of step have in common."""
+"""`Guard`: the one loop that diagnoses, repairs and redoes a step."""
 
 from __future__ import annotations
 
-import contextlib
-import logging
-import math
+import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
-from lightning.pytorch import LightningModule
+import torch
 from torch import Tensor
 
-from lightning_amp_guard.diagnosis.failure import diagnose, undiagnosed
-from lightning_amp_guard.diagnosis.finding import Finding, Settings
-from lightning_amp_guard.distributed.ranks import Ranks
+from lightning_amp_guard.base.repeats import Once
+from lightning_amp_guard.base.tensors import weights_of
+from lightning_amp_guard.diagnosis.finding import Fault, Finding, PrecisionFault, ScaleTooHigh, repair_of
+from lightning_amp_guard.distributed.group import errors_by_rank
+from lightning_amp_guard.guard.audits import Auditor
+from lightning_amp_guard.guard.decision import Apply, Attempt, Raise, Redo, Skip, decide
+from lightning_amp_guard.guard.examiner import Examiner
 from lightning_amp_guard.guard.ledger import Ledger
-from lightning_amp_guard.guard.loss_scale import COLLAPSED
+from lightning_amp_guard.guard.loss_scale import COLLAPSED, LossScale
 from lightning_amp_guard.guard.options import Options
-from lightning_amp_guard.guard.scaler import Scaling
-from lightning_amp_guard.incident import Action, AmpGuardError, Incident
-from lightning_amp_guard.integrations import private
-from lightning_amp_guard.integrations.callbacks.base import Monitor
-from lightning_amp_guard.integrations.training_loop import is_due, loop_state, takes
-from lightning_amp_guard.plan import Plan, encode
-from lightning_amp_guard.plan.regions import STEP_NAMES, Regions
-from lightning_amp_guard.replay.outcome import ReplayError
-from lightning_amp_guard.replay.replayer import Replayer, Step
-from lightning_amp_guard.report.wording import action_of, agreement, change_made, to_incident
-from lightning_amp_guard.rollback.health import Symptom
+from lightning_amp_guard.guard.step import Step
+from lightning_amp_guard.incident import AmpGuardError, Incident
+from lightning_amp_guard.plan import Plan, uses_fp16
+from lightning_amp_guard.plan.attachment import Attachment
+from lightning_amp_guard.plan.promotions import Promotion
+from lightning_amp_guard.report import wording
+from lightning_amp_guard.report.listener import Listener, Update, log
+from lightning_amp_guard.report.wording import Author, Fate, Vocabulary
 from lightning_amp_guard.rollback.state import ModelState
 from lightning_amp_guard.rollback.window import Window
 
-log = logging.getLogger("lightning_amp_guard")
-T = TypeVar("T")
-
-MOST_REPAIRS = 4
-"""How often one step may be repaired and redone."""
+MOST_REDOS = 4
+_CLEAN = Apply()
 
 
-class Session:
+class Guard:
+    """Guards the steps of one model for the length of one run. It knows no framework.
+
+    A front end calls `prepare`, runs the step, makes the one read of its health, and hands the `Attempt` to `settle`.
+
+    Args:
+        forbidden: The paths that may never be promoted.
+        clock: Gives the number of the step that is running.
+        prints: Whether this process is the one that talks to the user.
+    """
+
     def __init__(
-        self, model: LightningModule, options: Options, ledger: Ledger, scaling: Scaling, forbidden: tuple[str, ...]
+        self,
+        state: ModelState,
+        device: torch.device,
+        options: Options,
+        ledger: Ledger,
+        *,
+        forbidden: tuple[str, ...],
+        vocabulary: Vocabulary,
+        listener: Listener,
+        clock: Callable[[], int],
+        prints: bool,
     ) -> None:
-        self.model = model
-        self.trainer = model.trainer
+        self.state = state
+        self.model = state.model
+        self.device = device
         self.options = options
         self.ledger = ledger
-        self.scaling = scaling
-        self.ranks = Ranks(self.trainer)
-        self.device = self.trainer.strategy.root_device
-        steps = [getattr(model, name) for name in STEP_NAMES]
-        # An attribute may differ from rank to rank in any way, so the ranks could not agree on its health.
-        self.state = ModelState(model, steps, self._loop_state, watch_attributes=not self.ranks.several)
-        self.stage = ""
-        self._forbidden = forbidden
-        self.replayable = True
-        self._regions: dict[Plan, Regions] = {}
-        self._attached: Plan | None = None
-        self._unrepaired: dict[tuple[str, Symptom], tuple[Finding, int]] = {}
-        self._warned: set[str] = set()
+        self.clock = clock
+        self.attachment = Attachment(self.model)
+        self.examiner = Examiner(options, ledger, self.attachment, listener, device, forbidden)
+        self.auditor = Auditor(options, ledger, self.examiner)
+        self.author = Author(self.model, vocabulary, limited=bool(forbidden))
+        self.warnings = Once()
+        self.latest: Incident | None = None
+        """The incident that was last met or met again."""
+        self._listener = listener
+        self._prints = prints
+        self._stage = ""
+        self._faults: dict[str, Incident] = {}
 
-    def _loop_state(self) -> list[dict[Any, Any]]:
-        return private.logged_values(self.trainer) + loop_state(self.trainer)
+    def plan_for(self, step: Step) -> Plan:
+        return self.ledger.training_plan if step.training else self.ledger.plan
 
-    @property
-    def plan(self) -> Plan:
-        """The plan for the stage that is running."""
-        return self.ledger.training_plan if self.stage == "train" else self.ledger.plan
-
-    def enter(self, stage: str, step_name: str) -> None:
-        """Get ready for a step."""
-        self.ranks.wrapper.before_step(training=stage == "train")
-        if stage != self.stage:
-            self.stage = stage
-            self.replayable = not takes(getattr(self.model, step_name), "dataloader_iter")
+    def prepare(self, step: Step) -> None:
+        """Attach the plan. Call it before each call of the user's code."""
+        if step.stage != self._stage:
+            self._stage = step.stage
             self.state.scan()
-        if self._attached is not self.plan:
-            self.attach()
+        self.attachment.attach(self.plan_for(step))
 
-    def attach(self) -> None:
-        self.detach()
-        if self.plan not in self._regions:
-            in_use = (self.ledger.plan, self.ledger.training_plan)
-            self._regions = {plan: regions for plan, regions in self._regions.items() if plan in in_use}
-            self._regions[self.plan] = Regions(self.model, self.plan)
-        self._regions[self.plan].attach()
-        self._attached = self.plan
-
-    def detach(self) -> None:
-        if self._attached is not None:
-            self._regions[self._attached].detach()
-        self._attached = None
-
-    @property
-    def monitors(self) -> list[Monitor]:
-        return [callback for callback in self.trainer.callbacks if isinstance(callback, Monitor)]  # type: ignore[attr-defined]
-
-    def record(
-        self, window: Window | None, arguments: tuple[Any, ...], *, full: bool = False, moving: Sequence[Tensor] = ()
-    ) -> Window | None:
-        """Add a call to `window`, or to a new one. Returns None if the step cannot be recorded."""
+    def record(self, step: Step, window: Window | None, arguments: tuple[Any, ...], **how: Any) -> Window | None:
+        """Add a call to `window`, or to a new one that is made `how`. Returns None if it cannot be recorded."""
         try:
-            window = Window(self.state, self.device, full=full, moving=moving) if window is None else window
-            window.add(arguments if self.replayable else (None,))
+            window = Window(self.state, self.device, **how) if window is None else window
+            window.add((None,) if step.unreplayable else arguments)
         except Exception as error:
-            self.warn_once("record", f"a step could not be recorded ({error!r}), so it could not be repaired either.")
+            message = f"a step could not be recorded ({error!r}), so it could not be repaired either."
+            self.warnings.warn("record", message)
             return None
         return window
 
-    def settings(self) -> Settings:
-        options, scale = self.options, self.scaling.value if self.stage == "train" else 1.0
-        groups = [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
-        epsilons = [group["eps"] for group in groups if isinstance(group.get("eps"), float) and self.stage == "train"]
-        return Settings(
-            plan=self.plan,
-            scale=scale,
-            top_scale=max(scale, options.init_scale) if scale <= COLLAPSED and self.stage == "train" else scale,
-            min_scale=options.min_scale,
-            forbidden=self._forbidden,
-            allow_bf16=options.bf16_allowed(self.device),
-            max_fp32_share=options.max_fp32_share,
-            may_dismiss=not self.ranks.several,
-            negligible_gradient=min(epsilons, default=math.inf),
-        )
+    def settle(self, step: Step, attempt: Attempt) -> Apply | Skip:
+        """Whether to keep the step, after as many diagnoses and redos as it takes.
 
-    def examine(self, window: Window | None, step: Step, procedure: Callable[[Replayer], T]) -> tuple[T, int]:
-        """Run `procedure` on replays of `window`. Returns its result and the replays it took, or raises ReplayError."""
-        for monitor in self.monitors:
-            monitor.on_guard_replay(self.trainer)
-        if not self.replayable:
-            raise ReplayError("it takes dataloader_iter, so its batches are not known")
-        if self.ranks.lacks(window) or window is None:
-            raise ReplayError("it could not be recorded")
-        try:
-            with self._detached():
-                return self.ranks.replay(window, step, procedure)
-        except ReplayError:
-            raise
-        except Exception as error:
-            log.debug("A replay failed", exc_info=True)
-            raise ReplayError(f"replaying it failed with {error!r}") from error
+        Call it on all ranks of `step.group`. Unless the attempt is clean on all of them, it is a collective.
+        """
+        redos_left = MOST_REDOS
+        while not attempt.is_clean:
+            if attempt.left_out is None:
+                attempt, finding = self._examine(step, attempt, repair=redos_left > 0)
+            decision = decide(attempt, finding, self.options.on_fault, redos_left)
+            if isinstance(decision, Raise):
+                self._raise(step, attempt, finding, decision.fate)
+            if not isinstance(decision, Redo):
+                self._conclude(step, attempt, finding, decision)
+                return decision
+            if decision.repair is not None:
+                assert isinstance(finding, PrecisionFault)
+                poisoned = max(step.group.gather(attempt.poisoned))
+                done = wording.redone(poisoned, training=step.training)
+                self.adopt(step, finding, step.batch(finding), done, attempt.applied)
+            if attempt.error is not None:
+                traceback.clear_frames(attempt.error.__traceback__)  # They hold activations, and the redo needs room.
+            attempt = step.attempt(step.redo, decision.without)
+            redos_left = max(redos_left - 1, 0)
+        self._note_loss(step, attempt)
+        return _CLEAN
 
-    @contextlib.contextmanager
-    def _detached(self) -> Iterator[None]:
-        self.detach()
-        try:
-            yield
-        finally:
-            self.attach()
+    def _examine(self, step: Step, attempt: Attempt, *, repair: bool) -> tuple[Attempt, Finding]:
+        if attempt.symptom is None:
+            return attempt, self.auditor.confirm(step, attempt, repair=repair)
+        # A step that has backed off by itself is diagnosed at the scale that it met, and may have to go back to it.
+        track = self.ledger.track(step.track)
+        met = attempt.scale or track.scale
+        self.ledger.tracks[step.track] = track._replace(scale=met)
+        attempt, finding = self.examiner.examine(step, attempt, repair=repair)
+        if isinstance(finding, ScaleTooHigh):
+            self.set_scale(step, track.scale._replace(helps_down_to=finding.helps_down_to))
+        elif attempt.scale is not None:
+            self.set_scale(step, met, weights_of(*step.optimizers))
+        return attempt, finding
 
-    def diagnose(self, window: Window | None, step: Step, symptom: Symptom, *, repair: bool = True) -> Finding:
-        """This rank's verdict on a failed step."""
-        key = self.stage, symptom
-        earlier, times = self._unrepaired.get(key, (None, 0))
-        # A fault that keeps coming back gets a fresh look ever more rarely, in case it is another by now.
-        earlier = None if times > 4 and is_due(times) else earlier
-        runaway = self.ledger.trend.runaway() if self.stage == "train" else None
+    def _conclude(self, step: Step, attempt: Attempt, finding: Finding, decision: Apply | Skip) -> None:
+        if isinstance(decision, Skip) and decision.back_off:
+            self.set_scale(step, self.ledger.track(step.track).scale.after_overflow())
+        if decision.fate is None:
+            self._note_loss(step, attempt)
+            return
+        batch = step.batch(finding)
+        if decision.fate != "unchanged":
+            step.undo(only_damage=isinstance(decision, Apply) or decision.only_damage)
+        self._faults[step.track] = self.report(step, finding, decision.fate, batch, attempt)
 
-        def procedure(replayer: Replayer) -> Finding:
-            return diagnose(replayer, self.settings(), symptom, runaway=runaway, earlier=earlier, repair=repair)
+    def _raise(self, step: Step, attempt: Attempt, finding: Finding, fate: Fate | None) -> NoReturn:
+        error, batch = attempt.error, step.batch(finding)
+        if attempt.symptom != "exception":
+            step.undo(only_damage=False)
+            raise AmpGuardError(self.report(step, finding, "stopped", batch))
+        errors = errors_by_rank(step.group, error)
+        if fate is None and error is not None and len(errors) == step.group.size:
+            raise error
+        incident = self.report(step, finding, fate or "all ranks stop", batch)
+        if fate == "stopped":
+            raise AmpGuardError(incident) from error
+        raise error or AmpGuardError(incident, f"The step raised {wording.first_error(errors)}.")
 
-        try:
-            finding, replays = self.examine(window, step, procedure)
-        except ReplayError as error:
-            return undiagnosed(symptom, error)
-        if finding.cause is not None and not self.will_repair(finding) and symptom != "exception":
-            self._unrepaired[key] = finding, times + 1
-        return replace(finding, replays=replays)
+    def _note_loss(self, step: Step, attempt: Attempt) -> None:
+        if attempt.loss is not None:
+            track = self.ledger.track(step.track)
+            self.ledger.tracks[step.track] = track._replace(trend=track.trend.after(attempt.loss))
 
-    def will_repair(self, finding: Finding) -> bool:
-        return finding.repair is not None and self.options.on_fault == "repair"
-
-    def repair(self, finding: Finding, batch: Any, done: str, caveats: tuple[str, ...] = ()) -> None:
-        """Adopt the repair that `finding` holds. `done` says what happens to the step."""
-        repair, before, training = finding.repair, self.plan, self.stage == "train"
+    def adopt(self, step: Step, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
+        """Follow the repair that `fault` holds from now on. `done` says what happens to the step."""
+        repair, before = repair_of(fault), self.plan_for(step)
         assert repair is not None
-        self.ledger.adopt(repair.plan, training=training)
-        self.attach()
-        self._unrepaired.clear()
-        change = ("" if training else "for evaluation only, ") + change_made(repair, before)
-        if training:
+        self.ledger.promote(Promotion.between(before, repair.plan, for_training=step.training, step=self.clock()))
+        self.attachment.attach(self.plan_for(step))
+        self.examiner.forget()
+        if step.training:
             self.ledger.half_flop_share = repair.half_flop_share
-            policy = self.scaling.policy
-            if repair.needs_scale or (policy.value <= COLLAPSED and repair.scale > policy.value):
-                policy = policy.reset_to(repair.scale)
-            self.scaling.adopt(policy._replace(helps_down_to=repair.scale if repair.scale < policy.value else None))
-        check = agreement(repair, "gradients" if training else "outputs")
-        self.report(finding, action_of(repair, before), (change, *caveats, f"{done}; {check}"), batch)
+            scale = self.ledger.track(step.track).scale
+            if repair.needs_scale or (scale.value <= COLLAPSED and repair.scale > scale.value):
+                scale = scale.reset_to(repair.scale)
+            self.set_scale(step, scale._replace(helps_down_to=repair.scale if repair.scale < scale.value else None))
+        incident = self.author.repaired(fault, before, done, applied, step=self.clock(), stage=step.stage)
+        self.announce(incident, batch, step)
 
-    def act_on_audit(self, finding: Finding, batch: Any, done: str) -> bool:
-        """Repair a fault that stays finite, or else report it. Returns whether it was repaired."""
-        if self.will_repair(finding):
-            self.repair(finding, batch, done)
-        else:
-            self.give_up(finding, "reported", "the run goes on unchanged", batch)
-        return self.will_repair(finding)
-
-    def give_up(self, finding: Finding, action: Action, done: str, batch: Any) -> Incident:
-        """Report a fault that is not being repaired. Under `on_fault="raise"`, raise it."""
-        lines = []
-        if finding.repair is not None:
-            lines.append(f"a replay agrees with fp32 under GuardedPrecision(plan={encode(finding.repair.plan)})")
-            if finding.repair.needs_scale:
-                lines[-1] = f"{lines[-1][:-1]}, init_scale=2.0**{round(math.log2(finding.repair.scale))})"
-        elif finding.is_about_precision:
-            limit = ", within what never_promote allows" if self._forbidden else ""
-            lines.append(f"no plan was found that makes the step agree with fp32{limit}")
-        if self.options.on_fault == "raise":
-            raise AmpGuardError(self.report(finding, "raised", (*lines, "stopped, as on_fault is 'raise'"), batch))
-        return self.report(finding, action, (*lines, done), batch)
-
-    def report(self, finding: Finding, action: Action, outcome: tuple[str, ...], batch: Any) -> Incident:
-        step, stage = self.trainer.global_step, self.stage
+    def report(self, step: Step, fault: Finding, fate: Fate, batch: Any, attempt: Attempt | None = None) -> Incident:
+        """Announce a fault that is not being repaired."""
+        assert isinstance(fault, Fault)
+        attempt = attempt or Attempt()
+        done = wording.Tally(len(attempt.parts), attempt.applied, len(attempt.left_out or ()))
         return self.announce(
-            to_incident(finding, self.model, step=step, stage=stage, action=action, outcome=outcome), batch
+            self.author.unrepaired(fault, fate, done, step=self.clock(), stage=step.stage), batch, step
         )
 
-    def announce(self, incident: Incident, batch: Any = None) -> Incident:
-        incident, new = self.ledger.record(incident)
+    def announce(self, incident: Incident, batch: Any = None, step: Step | None = None) -> Incident:
+        """Record an incident and, unless it has been met before, print it and tell the listener."""
+        if step is not None and step.holds(incident, batch):
+            return incident
+        self.latest, new = self.ledger.record(incident)
         if new:
-            if incident.action != "raised" and self.trainer.is_global_zero:
+            # What a rank meets on its own, no other can tell of.
+            if incident.action != "raised" and (self._prints or (step is not None and step.group.size == 1)):
                 if self.options.on_fault == "warn":
                     warnings.warn(str(incident), stacklevel=2)
                 else:
                     log.warning("%s", incident)
-            for monitor in self.monitors:
-                monitor.on_guard_incident(self.trainer, self.model, incident, batch)
-        return incident
+            self._listener.on_incident(incident, batch)
+        return self.latest
 
-    def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(f"amp-guard: {message}", stacklevel=2)
+    def set_scale(self, step: Step, scale: LossScale, pending: Sequence[Tensor] = ()) -> None:
+        self.ledger.tracks[step.track] = self.ledger.track(step.track)._replace(scale=scale)
+        step.rescale(scale.value, pending)
+
+    def grow_scale(self, step: Step, pending: Sequence[Tensor] = ()) -> None:
+        """Call after each sound update. Without fp16 in the plan there is nothing for the scale to track."""
+        scale = self.ledger.track(step.track).scale
+        grown = scale.after_update() if uses_fp16(self.ledger.training_plan) else scale._replace(helps_down_to=None)
+        self.set_scale(step, grown, pending)
+
+    def count(self, step: Step, update: Update, *, stalled: bool | None, who: str, may_stop: bool = True) -> None:
+        """Record an update of the optimizer `who`, and end a run that has stopped learning. Call it on all ranks."""
+        track = self.ledger.track(step.track).after_update(update.optimizer, applied=update.applied, stalled=stalled)
+        self.ledger.tracks[step.track] = track
+        self._listener.on_update(update)
+        count, fault = track.counts[update.optimizer], self._faults.get(step.track)
+        if not stalled or fault is None:
+            return
+        # Bad data often comes in stretches, and a run that has been learning would learn again after one.
+        if count.has_stopped(self.options.patience * (2 if fault.cause == "data" and count.applied else 1)):
+            reason = f"{who} has stopped learning: its last {count.stalled} updates were all lost to this fault"
+            if self.options.on_fault == "warn":
+                self.warnings.warn(("stalled", who), f"{reason}\n{fault}")
+            elif may_stop:
+                raise AmpGuardError(fault, f"{reason[0].upper()}{reason[1:]}.")
+
+    def summarize(self) -> None:
+        """Print what happened in the run, if anything did. Call it when training ends."""
+        ledger = self.ledger
+        if ledger.incidents and self._prints:
+            counts = [count[:3] for track in ledger.tracks.values() for count in track.counts]
+            log.warning("%s", self.author.summary(ledger.incidents, counts, ledger.training_plan))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import struct
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-SEARCH_FLOOR = 1.0
-"""Gradients that overflow above this scale are routine. To go below it, a replay must agree with fp32 down there."""
+import numpy as np
+
+from lightning_amp_guard.base.formats import FP32
+
 COLLAPSED = 16.0
 
 
@@ -29,7 +31,7 @@ class LossScale(NamedTuple):
         if self.clean_steps + 1 < self.growth_interval:
             return LossScale(*self[:5], clean_steps=self.clean_steps + 1)
         grown = self.value * self.growth_factor
-        value = _as_float32(grown) if grown < 2.0**127 else self.value
+        value = _as_float32(grown) if grown <= FP32.largest else self.value
         return self._replace(value=value, clean_steps=0, helps_down_to=None)
 
     def after_overflow(self) -> LossScale:
@@ -38,6 +40,20 @@ class LossScale(NamedTuple):
     def reset_to(self, value: float) -> LossScale:
         return self._replace(value=value, clean_steps=0, helps_down_to=None)
 
+    def to_record(self) -> dict[str, Any]:
+        """In GradScaler's own format."""
+        return {
+            "scale": self.value,
+            "growth_factor": self.growth_factor,
+            "backoff_factor": self.backoff_factor,
+            "growth_interval": self.growth_interval,
+            "_growth_tracker": self.clean_steps,
+        }
+
+    def resumed(self, record: Mapping[str, Any]) -> LossScale:
+        """With the scale of `record` and its progress towards growth. The settings stay as they are."""
+        return self.reset_to(float(record["scale"]))._replace(clean_steps=int(record["_growth_tracker"]))
+
 
 def _as_float32(value: float) -> float:
-    return struct.unpack("f", struct.pack("f", value))[0]
+    return float(np.float32(value))

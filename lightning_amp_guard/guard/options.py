@@ -1,15 +1,23 @@
-"""The plugin's options, checked."""
+"""The options of the guard, checked."""
 
 from __future__ import annotations
 
+import difflib
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 
 import torch
+from torch import nn
 
-from lightning_amp_guard.plan.selectors import Selector
+from lightning_amp_guard.base import checks
+from lightning_amp_guard.base.checks import NUMBER, check
+from lightning_amp_guard.base.device import has_native_bf16
+from lightning_amp_guard.guard.loss_scale import LossScale
+from lightning_amp_guard.plan import Plan
+from lightning_amp_guard.plan.paths import dtype_at
+from lightning_amp_guard.plan.selectors import Selector, check_pins, check_selectors, resolve_pins, select
 
 OnFault = Literal["repair", "warn", "raise"]
 
@@ -18,48 +26,61 @@ OnFault = Literal["repair", "warn", "raise"]
 class Options:
     """See `GuardedPrecision` for what each one means."""
 
-    on_fault: OnFault
-    pins: Mapping[Selector, torch.dtype]
-    never_promote: tuple[Selector, ...]
-    allow_bf16: bool | None
-    max_fp32_share: float
-    audit: bool
-    patience: int
-    hold_scheduler_on_skip: bool
-    emulate_cuda: bool
-    init_scale: float
-    growth_factor: float
-    backoff_factor: float
-    growth_interval: int
-    min_scale: float
+    on_fault: OnFault = "repair"
+    plan: Mapping[Selector, torch.dtype] = field(default_factory=dict)
+    never_promote: tuple[Selector, ...] = ()
+    allow_bf16: bool | None = None
+    max_fp32_share: float = 0.25
+    audit: bool = True
+    patience: int = 20
+    hold_scheduler_on_skip: bool = False
+    emulate_cuda: bool = True
+    init_scale: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    min_scale: float = 2.0**-14
+
+    @classmethod
+    def of(cls, owner: str, given: Mapping[str, Any]) -> Options:
+        """The options that were `given` to the class `owner` as keywords."""
+        known = [entry.name for entry in fields(cls)]
+        for name in given.keys() - known:
+            near = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {near[0]!r}?" if near else f"Its options are {', '.join(known)}."
+            raise TypeError(f"{owner}() got an unexpected keyword argument {name!r}. {hint}")
+        return cls(**given)
 
     def __post_init__(self) -> None:
         if self.on_fault not in get_args(OnFault):
             raise ValueError(f"on_fault must be 'repair', 'warn' or 'raise', got {self.on_fault!r}.")
+        object.__setattr__(self, "plan", {} if self.plan is None else check_pins(self.plan))
+        object.__setattr__(self, "never_promote", check_selectors(self.never_promote, "never_promote"))
         for name in ("audit", "hold_scheduler_on_skip", "emulate_cuda"):
-            self._check(name, (bool,), "True or False")
-        self._check("allow_bf16", (bool, type(None)), "True, False or None")
+            checks.flag(name, getattr(self, name))
         for name in ("patience", "growth_interval"):
-            self._check(name, (int,), "a number of steps, 1 or more", lambda value: value >= 1)
-        number = (int, float)
-        self._check("max_fp32_share", number, "a share from 0 to 1", lambda value: 0 <= value <= 1)
-        self._check("growth_factor", number, "above 1", lambda value: 1 < value < math.inf)
-        self._check("backoff_factor", number, "between 0 and 1", lambda value: 0 < value < 1)
-        self._check("min_scale", number, "at least 2**-64", lambda value: 2.0**-64 <= value < math.inf)
+            checks.steps(name, getattr(self, name))
+        check("allow_bf16", self.allow_bf16, (bool, type(None)), "True, False or None")
+        check("max_fp32_share", self.max_fp32_share, NUMBER, "a share from 0 to 1", lambda value: 0 <= value <= 1)
+        check("growth_factor", self.growth_factor, NUMBER, "above 1", lambda value: 1 < value < math.inf)
+        check("backoff_factor", self.backoff_factor, NUMBER, "between 0 and 1", lambda value: 0 < value < 1)
+        check("min_scale", self.min_scale, NUMBER, "at least 2**-64", lambda value: 2.0**-64 <= value < math.inf)
         within = f"from min_scale ({self.min_scale}) to 2**64"
-        self._check("init_scale", number, within, lambda value: self.min_scale <= value <= 2.0**64)
+        check("init_scale", self.init_scale, NUMBER, within, lambda value: self.min_scale <= value <= 2.0**64)
 
-    def _check(
-        self, name: str, types: tuple[type, ...], wanted: str, holds: Callable[[Any], bool] = lambda _: True
-    ) -> None:
-        value = getattr(self, name)
-        if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
-            raise TypeError(f"{name} must be {wanted}, got {value!r}.")
-        if not holds(value):
-            raise ValueError(f"{name} must be {wanted}, got {value!r}.")
+    @property
+    def first_scale(self) -> LossScale:
+        factors = float(self.growth_factor), float(self.backoff_factor)
+        return LossScale(float(self.init_scale), *factors, self.growth_interval, float(self.min_scale))
 
     def bf16_allowed(self, device: torch.device) -> bool:
-        if self.allow_bf16 is not None:
-            return self.allow_bf16
-        # By default torch also says yes on a T4 or a V100, where bf16 is emulated and slower than fp32.
-        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return has_native_bf16(device) if self.allow_bf16 is None else self.allow_bf16
+
+    def resolve(self, model: nn.Module) -> tuple[Plan, tuple[str, ...]]:
+        """The pins, and the paths that may never be promoted, in `model`."""
+        pins = resolve_pins(model, self.plan)
+        forbidden = tuple(path for selector in self.never_promote for path in select(model, selector, "never_promote"))
+        for path in forbidden:
+            if dtype_at(pins, path) == torch.float32:
+                raise ValueError(f"{path!r} is pinned to fp32 by plan and also in never_promote. Remove it from one.")
+        return pins, forbidden

@@ -1,9 +1,8 @@
-"""Loss scaling: a real GradScaler for the tensors, and a `LossScale` on the host for the decisions."""
+"""Scaling and unscaling tensors. What the scale should be is `LossScale`'s business."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -12,71 +11,45 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard.base.tensors import local
 from lightning_amp_guard.guard.loss_scale import LossScale
-from lightning_amp_guard.guard.options import Options
-from lightning_amp_guard.integrations import private
 
 
-class Scaling:
-    """Keeps the two in step. Users' code that reaches for `trainer.scaler` finds what it expects."""
+class Scaler:
+    """Wraps a real `GradScaler`, so that users' code which reaches for one finds what it expects."""
 
-    def __init__(self, options: Options) -> None:
-        self.policy = LossScale(
-            value=float(options.init_scale),
-            growth_factor=float(options.growth_factor),
-            backoff_factor=float(options.backoff_factor),
-            growth_interval=options.growth_interval,
-            minimum=float(options.min_scale),
-        )
-        self.place(torch.device("cpu"))
-
-    def place(self, device: torch.device) -> None:
-        self.device = device
-        self.scaler = GradScaler(device.type)
-        self.scaler.load_state_dict(self.state_dict())
-
-    @property
-    def value(self) -> float:
-        return self.policy.value
+    def __init__(self, device: torch.device, scale: LossScale) -> None:
+        self.value = scale.value
+        """The scale as it was last set or read."""
+        self.grad_scaler = GradScaler(device.type)
+        self.grad_scaler.load_state_dict(scale.to_record())
+        self._device = device
 
     @property
     def tensor(self) -> Tensor:
-        return private.scale_tensor(self.scaler, self.device)
+        if self.grad_scaler._scale is None:
+            with torch.inference_mode(False):
+                self.grad_scaler._lazy_init_scale_growth_tracker(self._device)
+        assert self.grad_scaler._scale is not None
+        return self.grad_scaler._scale
 
-    def observe(self, value: float) -> None:
-        """Adopt the scale that was read from the device, where the user may have set it."""
-        if value != self.policy.value:
-            self.policy = self.policy._replace(value=value)
-
-    def adopt(self, policy: LossScale, pending: Iterable[Tensor] = ()) -> None:
-        """Move to `policy`. The gradients of the `pending` weights carry the old scale, and are brought along."""
-        if policy.value != self.policy.value:
-            self.tensor.fill_(policy.value)
-            _multiply(pending, policy.value / self.policy.value)
-        self.policy = policy
+    def set(self, value: float, pending: Iterable[Tensor] = ()) -> None:
+        """The gradients of the `pending` weights carry the old scale, and are brought along."""
+        if value != self.value:
+            self.tensor.fill_(value)
+            _multiply(pending, value / self.value)
+            self.value = value
 
     def unscale(self, optimizer: Optimizer) -> list[Tensor]:
-        _ = self.tensor
-        return private.unscale(self.scaler, optimizer)
+        """Unscale the gradients, unless the user has. Returns a flag for each device: 1 if any is not finite."""
+        scaler, _ = self.grad_scaler, self.tensor
+        if not scaler._found_inf_per_device(optimizer):
+            scaler._per_optimizer_states.pop(id(optimizer))
+            scaler.unscale_(optimizer)
+        return list(scaler._per_optimizer_states.pop(id(optimizer))["found_inf_per_device"].values())
 
     def rescale(self, weights: Iterable[Tensor], found_inf: list[Tensor]) -> None:
         """Undo `unscale`. Gradients that had overflowed become non-finite again, even if they were clipped since."""
-        overflowed = torch.stack([flag.to(self.device) for flag in found_inf]).amax()
+        overflowed = torch.stack([flag.to(self._device) for flag in found_inf]).amax()
         _multiply(weights, self.tensor / (1 - overflowed))
-
-    def state_dict(self) -> dict[str, Any]:
-        """In GradScaler's own format."""
-        policy = self.policy
-        return {
-            "scale": policy.value,
-            "growth_factor": policy.growth_factor,
-            "backoff_factor": policy.backoff_factor,
-            "growth_interval": policy.growth_interval,
-            "_growth_tracker": policy.clean_steps,
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the scale and its progress towards growth. The settings stay those that the user gave this run."""
-        self.adopt(self.policy.reset_to(float(state["scale"]))._replace(clean_steps=int(state["_growth_tracker"])))
 
 
 def _multiply(weights: Iterable[Tensor], factor: float | Tensor) -> None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import statistics
-from collections import deque
-from collections.abc import Iterable
+from typing import NamedTuple
 
 _MEMORY = 100
 _RECENT = 3
@@ -17,24 +15,23 @@ _CALM = 8
 _JUMP = 1.25
 
 
-class LossTrend:
+class LossTrend(NamedTuple):
     """The first loss of a run and its latest ones."""
 
-    def __init__(self, first: float | None = None, latest: Iterable[float] = ()) -> None:
-        self.first = first
-        self.latest = deque(latest, maxlen=_MEMORY)
+    first: float | None = None
+    latest: tuple[float, ...] = ()
 
-    def add(self, loss: float | None) -> None:
-        if loss is not None and math.isfinite(loss):
-            self.first = loss if self.first is None else self.first
-            self.latest.append(loss)
+    def after(self, loss: float) -> LossTrend:
+        if not math.isfinite(loss):
+            return self
+        return LossTrend(loss if self.first is None else self.first, (*self.latest[1 - _MEMORY :], loss))
 
     def runaway(self) -> tuple[float, float] | None:
         """The level that the loss had and the one that it has now, if it has risen far above both that and its start.
 
         Medians and maxima over a few steps keep one outlier, or a loss that passes through zero, from counting.
         """
-        losses = list(self.latest)
+        losses = self.latest
         if self.first is None or len(losses) <= _RECENT:
             return None
         now = statistics.median(losses[-_RECENT:])
@@ -48,5 +45,5 @@ class LossTrend:
         """Whether the last few losses are all well above the many before."""
         if len(self.latest) < 2 * _CALM:
             return False
-        latest = list(itertools.islice(reversed(self.latest), 2 * _CALM))
+        latest = self.latest[: -2 * _CALM - 1 : -1]
         return min(latest[:_RECENT]) > _JUMP * max(map(abs, latest[_CALM:]))

@@ -1,4 +1,4 @@
-"""The monitors. As the lowest layer that knows Lightning, this package also imports its two namespaces."""
+"""The front ends. As the only layer that knows Lightning, this package also imports its two namespaces."""
 
 import contextlib
 import importlib

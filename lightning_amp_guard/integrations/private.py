@@ -1,26 +1,30 @@
-"""Every use of Lightning's private API, and of GradScaler's."""
+"""Every use of Lightning's private API."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
+import pkgutil
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from types import ModuleType
 from typing import Any
 
+import lightning
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
-from torch.amp.grad_scaler import GradScaler
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_amp_guard.base import frameworks
 from lightning_amp_guard.base.patches import patched
 from lightning_amp_guard.base.tensors import all_finite
+from lightning_amp_guard.distributed.progress import Progress
 from lightning_amp_guard.rollback.snapshot import Snapshot
 
 NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
+FABRIC_NAMESPACES = ("lightning.fabric", "lightning_fabric")
+STEP_NAMES = ("training_step", "validation_step", "test_step", "predict_step")
+_OWN_PRECISION = ("FSDPStrategy", "DeepSpeedStrategy", "XLAStrategy", "XLAFSDPStrategy", "SingleDeviceXLAStrategy")
 
 _ACCELERATOR_CONNECTOR = "trainer.connectors.accelerator_connector:_AcceleratorConnector"
 _CALLBACK_CONNECTOR = "trainer.connectors.callback_connector:_CallbackConnector"
@@ -46,28 +50,63 @@ _NEEDED_OF_TORCH = (
 )
 
 
-def find(namespace: str, location: str) -> Any:
-    """The object at `module:attribute.attribute` within a package, or None."""
-    module, _, attributes = location.partition(":")
+frameworks.PACKAGES.update({"lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"})
+frameworks.ENTRY_POINTS.update(STEP_NAMES)
+frameworks.BOOKKEEPING.update({"_trainer", "_hparams", "_hparams_initial", "_example_input_array", "_current_fx_name"})
+frameworks.BOOKKEEPING.update({"_fabric", "_fabric_optimizers", "_metric_attributes", "_compiler_ctx", "_device_mesh"})
+
+
+def find(package: str, location: str) -> Any:
+    """The object at `location` within a package, or None."""
     try:
-        found: Any = importlib.import_module(f"{namespace}.{module}")
-    except ImportError:
+        return pkgutil.resolve_name(f"{package}.{location}")
+    except (ImportError, AttributeError):
         return None
-    for name in attributes.split("."):
-        found = getattr(found, name, None)
-    return found
 
 
 def check_available() -> None:
     wanted = [*((NAMESPACES[0], name) for name in _NEEDED), *(("torch", name) for name in _NEEDED_OF_TORCH)]
     missing = [f"{package}.{name.replace(':', '.')}" for package, name in wanted if find(package, name) is None]
     if missing:
-        lightning: ModuleType = importlib.import_module("lightning")
         raise RuntimeError(
             f"guarded16 relies on {', '.join(missing)}, which Lightning {lightning.__version__} with torch "
             f"{torch.__version__} does not have. Upgrade lightning_amp_guard, install versions that "
             "docs/support.md lists, or use precision='16-mixed'."
         )
+
+
+def manages_precision(strategy: Any) -> bool:
+    """Whether a strategy of the Trainer or of Fabric does its own casting and scaling."""
+    return any(cls.__name__ in _OWN_PRECISION for cls in type(strategy).__mro__)
+
+
+def fabric_inner(module: nn.Module) -> nn.Module | None:
+    """If `module` came from `fabric.setup`, the one that went in."""
+    return module._modules.get("_original_module")
+
+
+def fabric_forward_module(module: nn.Module) -> nn.Module | None:
+    """What a module from `fabric.setup` calls, such as a DDP wrapper, compiled or not."""
+    inner = module._modules.get("_forward_module")
+    return inner if inner is None else inner._modules.get("_orig_mod", inner)
+
+
+def fabric_optimizer(optimizer: Optimizer) -> Optimizer:
+    return getattr(optimizer, "__dict__", {}).get("_optimizer", optimizer)
+
+
+def check_fabric_arguments(namespace: str, check: Callable[[Any, Any], None]) -> None:
+    """Have every Fabric pass its `precision` and `plugins` through `check`."""
+    connector = find(namespace, "connector:_Connector")
+    if connector is not None:
+        init = connector.__init__
+
+        @functools.wraps(init)
+        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+            check(kwargs.get("precision"), kwargs.get("plugins"))
+            init(self, *args, **kwargs)
+
+        connector.__init__ = __init__
 
 
 def wrap_connectors(
@@ -108,16 +147,6 @@ def wrap_connectors(
         callbacks._attach_model_callbacks = _attach_model_callbacks
 
 
-def check_attributes(needed: dict[Any, tuple[str, ...]]) -> None:
-    """For what only some strategies need of torch, and so is checked when they are used."""
-    missing = [f"{type(o).__name__}.{name}" for o, names in needed.items() for name in names if not hasattr(o, name)]
-    if missing:
-        raise RuntimeError(
-            f"guarded16 relies on {', '.join(missing)} under this strategy, which torch {torch.__version__} does not "
-            "have. Upgrade lightning_amp_guard, or use precision='16-mixed'."
-        )
-
-
 def wrap_launcher(namespace: str, pack: Callable[[Trainer], Any], unpack: Callable[[Trainer, Any], None]) -> None:
     """Have what `pack` returns in a spawned rank 0, unless None, go to `unpack` in the parent ahead of the weights."""
     launcher = find(namespace, _LAUNCHER)
@@ -139,11 +168,12 @@ def wrap_launcher(namespace: str, pack: Callable[[Trainer], Any], unpack: Callab
 
 
 @contextlib.contextmanager
-def before_evaluation_ends(trainer: Trainer, hook: Callable[[], None]) -> Iterator[None]:
-    """Call `hook` after the last batch of every validation, test and prediction loop, ahead of the epoch's hooks."""
+def before_evaluation_ends(trainer: Trainer, hook: Callable[[str], None]) -> Iterator[None]:
+    """Call `hook(stage)` after the last batch of every evaluation or prediction loop, ahead of the epoch's hooks."""
 
     def on_run_end(original: Callable[[], Any]) -> Any:
-        hook()
+        assert trainer.state.stage is not None
+        hook(trainer.state.stage.value)
         return original()
 
     loops = trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop
@@ -151,6 +181,29 @@ def before_evaluation_ends(trainer: Trainer, hook: Callable[[], None]) -> Iterat
         for loop in loops:
             stack.enter_context(patched(loop, on_run_end=functools.partial(on_run_end, loop.on_run_end)))
         yield
+
+
+def follow_progress(strategy: Any, progress: Progress) -> contextlib.AbstractContextManager[None]:
+    """Tell `progress` of every backward pass and optimizer step."""
+    before, after, step = strategy.pre_backward, strategy.post_backward, strategy.optimizer_step
+
+    def pre_backward(*args: Any) -> None:
+        # Under manual optimization this arms DDP's reducer, which must sit out a pass that it has already reduced.
+        if progress.backward_is_pending:
+            before(*args)
+        progress.before_backward()
+
+    def post_backward(*args: Any) -> None:
+        if not progress.repeating:
+            after(*args)
+        progress.after_backward()
+
+    def optimizer_step(*args: Any, **kwargs: Any) -> Any:
+        result = step(*args, **kwargs)
+        progress.after_optimizer_step()
+        return result
+
+    return patched(strategy, pre_backward=pre_backward, post_backward=post_backward, optimizer_step=optimizer_step)
 
 
 def has_one_loader(trainer: Trainer) -> bool:
@@ -223,6 +276,17 @@ def is_tuning(trainer: Trainer) -> bool:
     return any(type(callback).__name__ == "_LRCallback" for callback in trainer.callbacks)  # type: ignore[attr-defined]
 
 
+def loop_state(trainer: Trainer) -> list[dict[Any, Any]]:
+    """What a step may change outside the model: the step count and the learning rates."""
+    strategy, progress = trainer.strategy, trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    holders = [vars(progress.total), vars(progress.current)]
+    for optimizer in strategy.optimizers:
+        holders += optimizer.param_groups
+    for config in strategy.lr_scheduler_configs:
+        holders += map(vars, [config.scheduler, *getattr(config.scheduler, "_schedulers", ())])
+    return holders
+
+
 def logged_values(trainer: Trainer) -> list[dict[Any, Any]]:
     """The dicts that `self.log` writes to: that of all entries, then each entry's own."""
     results = None if trainer.predicting else trainer._results
@@ -270,18 +334,3 @@ def before_update(plugin: Any, model: LightningModule, optimizer: Optimizer) -> 
 def note_skipped(optimizer: Optimizer) -> None:
     """Spare the user torch's warning that the scheduler stepped before the optimizer."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
-
-
-def scale_tensor(scaler: GradScaler, device: torch.device) -> Tensor:
-    if scaler._scale is None:
-        scaler._lazy_init_scale_growth_tracker(device)
-    assert scaler._scale is not None
-    return scaler._scale
-
-
-def unscale(scaler: GradScaler, optimizer: Optimizer) -> list[Tensor]:
-    """Unscale the gradients, unless the user has. Returns a flag for each device: 1 if any is not finite."""
-    if not scaler._found_inf_per_device(optimizer):
-        scaler._per_optimizer_states.pop(id(optimizer))
-        scaler.unscale_(optimizer)
-    return list(scaler._per_optimizer_states.pop(id(optimizer))["found_inf_per_device"].values())

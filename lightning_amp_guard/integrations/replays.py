@@ -1,103 +1,94 @@
-"""A LightningModule's steps as the engine replays them: with no hooks, no logging and no optimizer."""
+"""A LightningModule's steps as they are replayed: with no callbacks, no logging and no optimizer."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_amp_guard.base.patches import patched
+from lightning_amp_guard.base.tensors import weights_of
 from lightning_amp_guard.base.tree import tensors_in
-from lightning_amp_guard.integrations.training_loop import around_backward, weights_of
-from lightning_amp_guard.plan.regions import has_regions
 from lightning_amp_guard.replay.outcome import ReplayError
 from lightning_amp_guard.replay.recorder import Recorder
+from lightning_amp_guard.replay.replayer import Calls
 from lightning_amp_guard.rollback.snapshot import Snapshot
+from lightning_amp_guard.tracing.sites import boundary
 
-Calls = Iterator[tuple[Any, ...]]
+
+def why_unreplayable(step: Callable[..., Any]) -> str | None:
+    takes_iterator = is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+    return "it takes dataloader_iter, so its batches are not known" if takes_iterator else None
 
 
-@dataclass(frozen=True)
-class AutomaticStep:
+def around_backward(device: torch.device, *, promoted: bool) -> contextlib.AbstractContextManager[Any]:
+    """Under manual optimization Lightning runs backward inside autocast, which would undo a promotion.
+
+    Until there is one, that is left as it is, so that a healthy run equals 16-mixed.
+    """
+    return torch.autocast(device.type, enabled=False) if promoted else contextlib.nullcontext()
+
+
+def replay_automatic(model: LightningModule, calls: Calls, recorder: Recorder) -> None:
     """One accumulation window under automatic optimization. Its parts are the micro-batches."""
 
-    model: LightningModule
+    def run(arguments: tuple[Any, ...]) -> None:
+        with _muted(model, []):
+            output = _run_step(model, "training_step", arguments)
+            loss = output if output is None or isinstance(output, Tensor) else output["loss"]
+            if loss is not None:
+                recorder.backward(loss / model.trainer.accumulate_grad_batches, model.backward)
 
-    def __call__(self, calls: Calls, recorder: Recorder) -> None:
-        model, trainer = self.model, self.model.trainer
-        weights = weights_of(trainer.optimizers[0])
-        for part, arguments in enumerate(calls):
-            with _muted(model, []), torch.enable_grad():
-                output = _run_step(model, "training_step", arguments)
-                loss = output if output is None or isinstance(output, Tensor) else output["loss"]
-                if loss is not None:
-                    recorder.backward(loss / trainer.accumulate_grad_batches, model.backward)
-            if not recorder.check_gradients(weights, part):
-                model.zero_grad()  # So that the later micro-batches are judged on their own.
-        recorder.keep_gradients(weights)
+    recorder.accumulate(calls, run, weights_of(*model.trainer.optimizers))
 
 
-@dataclass(frozen=True)
-class ManualStep:
+def replay_manual(model: LightningModule, calls: Calls, recorder: Recorder) -> None:
     """Steps under manual optimization. Its parts are the calls to an optimizer's `step`, which change nothing."""
+    trainer, parts = model.trainer, 0
 
-    model: LightningModule
+    def backward(loss: Tensor, _optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        with around_backward(loss.device, promoted=bool(recorder.plan)):
+            recorder.backward(loss, lambda scaled: model.backward(scaled, *args, **kwargs))
+        return loss.detach()
 
-    def __call__(self, calls: Calls, recorder: Recorder) -> None:
-        model, trainer = self.model, self.model.trainer
-        parts = 0
+    def optimizer_step(optimizer: Optimizer, closure: Callable[[], Any], *_: Any, **__: Any) -> Any:
+        nonlocal parts
+        result = closure()
+        recorder.check_gradients(weights_of(optimizer), parts)
+        recorder.keep_gradients(weights_of(optimizer))
+        parts += 1
+        return result
 
-        def backward(loss: Tensor, _optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-            with around_backward(loss.device, promoted=has_regions(model)):
-                recorder.backward(loss, lambda scaled: model.backward(scaled, *args, **kwargs))
-            return loss.detach()
-
-        def optimizer_step(optimizer: Optimizer, closure: Callable[[], Any], *_: Any, **__: Any) -> Any:
-            nonlocal parts
-            result = closure()
-            recorder.check_gradients(weights_of(optimizer), parts)
-            recorder.keep_gradients(weights_of(optimizer))
-            parts += 1
-            return result
-
-        for arguments in calls:
-            with (
-                _muted(model, []),
-                patched(trainer.strategy, backward=backward, optimizer_step=optimizer_step),
-                patched(trainer.precision_plugin, clip_gradients=_ignore),
-            ):
-                _run_step(model, "training_step", arguments)
-        if not parts:  # The step only accumulates gradients for a later one.
-            recorder.check_gradients(model.parameters(), 0)
-            recorder.keep_gradients(model.parameters())
+    for arguments in calls:
+        with (
+            _muted(model, []),
+            patched(trainer.strategy, backward=backward, optimizer_step=optimizer_step),
+            patched(model, clip_gradients=_ignore),
+        ):
+            _run_step(model, "training_step", arguments)
+    if not parts:  # The step only accumulates gradients for a later one.
+        recorder.check_gradients(model.parameters(), 0)
+        recorder.keep_gradients(model.parameters())
 
 
-@dataclass(frozen=True)
-class EvaluationStep:
+def replay_evaluation(model: LightningModule, name: str, start: Snapshot, calls: Calls, recorder: Recorder) -> None:
     """One validation, test or prediction step. Its results are what it returns, logs and stores."""
-
-    model: LightningModule
-    name: str
-    start: Snapshot
-
-    def __call__(self, calls: Calls, recorder: Recorder) -> None:
-        logged: list[Any] = []
-        with _muted(self.model, logged):
-            outputs = [_run_step(self.model, self.name, arguments) for arguments in calls]
-        numbers = [torch.tensor(value) if isinstance(value, float) else value for value in logged]
-        stored = [new for new, old in self.start.produced() if old is None or bool(old.isfinite().all())]
-        recorder.keep_outputs(tensors_in([outputs, numbers, stored]))
+    logged: list[Any] = []
+    with _muted(model, logged):
+        outputs = [_run_step(model, name, arguments) for arguments in calls]
+    numbers = [torch.tensor(value) if isinstance(value, float) else value for value in logged]
+    recorder.keep_outputs(tensors_in([outputs, numbers]), start)
 
 
+@boundary
 def _run_step(model: LightningModule, name: str, arguments: tuple[Any, ...]) -> Any:
-    # The engine's walk through the frames stops at this function, which it knows by name.
     with model.trainer.precision_plugin.forward_context():
         return getattr(model, name)(*arguments)
 

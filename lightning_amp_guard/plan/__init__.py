@@ -7,16 +7,16 @@ import os
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from lightning_amp_guard.plan.paths import dtype_at, in_order
-
-if TYPE_CHECKING:
-    from lightning_amp_guard.plan.regions import Regions
+from lightning_amp_guard.plan.regions import Regions
 
 FORMAT_VERSION = 1
+STATE_VERSION = 2
+"""That of the guard's state in a checkpoint."""
 CHECKPOINT_KEY = "GuardedPrecision"
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
@@ -64,9 +64,6 @@ class Plan(Mapping[str, torch.dtype]):
 
         Call `remove()` on the result, or use it in a `with` block, to undo it.
         """
-        # The one import that points up the layers. Regions takes any mapping, so it makes no cycle.
-        from lightning_amp_guard.plan.regions import Regions
-
         return Regions(model, self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -151,5 +148,5 @@ def _read_checkpoint(path: str | os.PathLike[str]) -> Any:
     state = checkpoint.get(CHECKPOINT_KEY) if isinstance(checkpoint, dict) else None
     if not isinstance(state, dict) or "plan" not in state:
         raise ValueError("the checkpoint holds no plan. It was not saved under guarded16, or with weights only.")
-    check_version(state.get("version"), FORMAT_VERSION, "the checkpoint")
+    check_version(state.get("version"), STATE_VERSION, "the checkpoint")
     return state["plan"]

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_amp_guard.base.formats import HALF
+from lightning_amp_guard.base.frameworks import ENTRY_POINTS, is_framework
 from lightning_amp_guard.base.tree import map_tensors
 from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.plan.paths import dtype_at, near_names
-from lightning_amp_guard.plan.weights import HALF, own_tensors, store_as
+from lightning_amp_guard.plan.weights import own_tensors, store_as
 
-STEP_NAMES = ("training_step", "validation_step", "test_step", "predict_step")
-_FRAMEWORKS = ("torch", "torchmetrics", "lightning", "lightning_fabric", "pytorch_lightning", "builtins")
 _DEVICE_TYPES = ("cuda", "mps", "cpu")
 
 
@@ -57,7 +57,7 @@ class Regions:
             store_as(module, [(tensor, dtype) for tensor, _ in halves])
         for name in _entry_points(module, named):
             method = getattr(module, name)
-            region = functools.partial(_call_in, dtype, method)
+            region = functools.partial(call_in, dtype, method)
             vars(region).update(__wrapped__=method, __name__=name)
             self._methods.append((module, name, region, vars(module).get(name)))
 
@@ -88,11 +88,7 @@ class Regions:
 
 
 def is_region(value: object) -> bool:
-    return isinstance(value, functools.partial) and value.func is _call_in
-
-
-def has_regions(model: nn.Module) -> bool:
-    return any(is_region(value) for module in model.modules() for value in vars(module).values())
+    return isinstance(value, functools.partial) and value.func is call_in
 
 
 def _entry_points(module: nn.Module, named: bool) -> Iterator[str]:
@@ -103,15 +99,16 @@ def _entry_points(module: nn.Module, named: bool) -> Iterator[str]:
         yield "forward"
     if not named:
         return
-    ours = [cls for cls in type(module).__mro__ if cls.__module__.partition(".")[0] not in _FRAMEWORKS]
+    ours = [cls for cls in type(module).__mro__ if not is_framework(cls.__module__)]
     inherited = {name for cls in type(module).__mro__ if cls not in ours for name in vars(cls)}
-    yield from (name for name in STEP_NAMES if name in inherited)
+    yield from sorted(ENTRY_POINTS & inherited)
     for name in sorted({name for cls in ours for name in vars(cls)} - inherited):
         if not name.startswith("_") and inspect.isfunction(inspect.getattr_static(type(module), name)):
             yield name
 
 
-def _call_in(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_in(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `method` in a region of `dtype`."""
     if dtype == torch.float32:
         args, kwargs = map_tensors(_widen, (args, kwargs))
     # An fp32 region is autocast switched off with its dtype set to float32. That tells it from code that runs

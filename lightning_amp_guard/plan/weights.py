@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
+from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.plan.modules import named_modules
-
-HALF = (torch.float16, torch.bfloat16)
 
 
 def own_tensors(module: nn.Module) -> Iterator[Tensor]:

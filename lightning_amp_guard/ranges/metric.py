@@ -61,8 +61,10 @@ class RangeMetric(Metric):
     highs: Tensor
     counts: Tensor
 
-    def __init__(self, channels: int, device: torch.device, *, distributed: bool) -> None:
-        super().__init__(dist_sync_fn=_reduce, sync_on_compute=distributed, compute_with_cache=False)
+    def __init__(self, channels: int, device: torch.device, *, distributed: bool, group: Any = None) -> None:
+        super().__init__(
+            dist_sync_fn=_reduce, sync_on_compute=distributed, compute_with_cache=False, process_group=group
+        )
         highs, counts = ranges.blank(channels, device)
         self.add_state("highs", highs, dist_reduce_fx="max")
         self.add_state("counts", counts, dist_reduce_fx="sum")

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_amp_guard.incident import FP16_MAX
+from lightning_amp_guard.base.formats import FP16
 
 SMALLEST_NORMAL_EXPONENT = -14
 LOWEST_EXPONENT = -56  # Under a loss scale of 2^16, this is still 26 bits below fp16's normal numbers.
@@ -96,7 +96,7 @@ def blank(channels: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 def headroom(peak: float) -> float:
     """How many times `peak` can double before fp16 overflows. Forty bits span all of fp16, so that is the most."""
-    return math.log2(FP16_MAX / max(peak, FP16_MAX * 2.0**-40))
+    return math.log2(FP16.largest / max(peak, FP16.largest * 2.0**-40))
 
 
 def _flat_reals(tensor: Tensor) -> Tensor | None:
@@ -155,13 +155,13 @@ def _is_mask(values: Tensor, sizes: Tensor) -> Tensor:
     apart = ((sizes <= top / 4) | at_top).all(1, keepdim=True) & (top >= 9900)
     # What people write: finfo.min or half of it, -1e4, -5e4, -1e9. Such a mask may cover too few places to be sampled.
     decade = 10 ** top.clamp(min=1).log10().floor()
-    written = _near(top, FP16_MAX) | _near(top, FP16_MAX / 2) | _near(top, (top / decade).round() * decade)
+    written = _near(top, FP16.largest) | _near(top, FP16.largest / 2) | _near(top, (top / decade).round() * decade)
     plateau = _sample(at_top & (values < 0)).sum(1, keepdim=True) >= 8
     negative = (written | plateau) & apart & at_top & (values < 0)
     # These need no gap. A tensor that has really grown past -1e9 has large positive values too.
-    negative |= (values == -FP16_MAX) | ((values <= -0.99e9) & (_maximum(values) < 1e6))
+    negative |= (values == -FP16.largest) | ((values <= -0.99e9) & (_maximum(values) < 1e6))
     # The search for a minimum is masked with finfo.max.
-    largest = (top == FP16_MAX) | (top >= torch.finfo(torch.bfloat16).max)
+    largest = (top == FP16.largest) | (top >= torch.finfo(torch.bfloat16).max)
     return negative | (largest & apart & (values == top))
 
 

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.patches import patched
-from lightning_amp_guard.plan.weights import HALF
 
 
 @contextlib.contextmanager

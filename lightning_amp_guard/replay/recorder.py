@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lightning_amp_guard.base.tensors import all_finite, is_measurable, local
+from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.modules import clean_path
 from lightning_amp_guard.plan.paths import parent_of
 from lightning_amp_guard.replay.outcome import Outcome
@@ -20,11 +22,23 @@ from lightning_amp_guard.rollback.state import Slot
 from lightning_amp_guard.tracing.trace import Event
 from lightning_amp_guard.tracing.tracer import Tracer
 
+T = TypeVar("T")
+
 
 class Recorder:
     """Fills an `Outcome`. With `keep_values` false it notes only what is finite."""
 
-    def __init__(self, model: nn.Module, scale: float, tracer: Tracer | None, keep_values: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        scale: float,
+        tracer: Tracer | None,
+        keep_values: bool,
+        on_all_ranks: Callable[[bool], bool],
+    ) -> None:
+        self.plan = plan
+        self._on_all_ranks = on_all_ranks
         self.outcome = Outcome(scale, trace=tracer.trace) if tracer else Outcome(scale)
         self._names = {id(parameter): clean_path(name) for name, parameter in model.named_parameters()}
         self._tracer = tracer
@@ -45,6 +59,16 @@ class Recorder:
             if self._tracer:
                 self._tracer.scaled = False
 
+    def accumulate(self, calls: Iterable[T], run: Callable[[T], None], weights: Sequence[Tensor]) -> None:
+        """Record a window of micro-batches, for each of which `run` makes a backward pass."""
+        for part, arguments in enumerate(calls):
+            with torch.enable_grad():
+                run(arguments)
+            if not self.check_gradients(weights, part):
+                for weight in weights:  # So that the later micro-batches are judged on their own.
+                    weight.grad = None
+        self.keep_gradients(weights)
+
     def check_gradients(self, parameters: Iterable[Tensor], part: int) -> bool:
         """Whether the gradients are finite so far. If not, `part` is marked as bad."""
         with self._aside():
@@ -56,7 +80,8 @@ class Recorder:
                     self._blame(gradient)
         if bad:
             self.outcome.bad_parts.add(part)
-        return not bad
+        # The step drops gradients that are not finite, and gathering those that one rank has dropped would hang.
+        return self._on_all_ranks(not bad)
 
     def keep_gradients(self, parameters: Iterable[Tensor]) -> None:
         """Record the gradients that an optimizer would now apply."""
@@ -67,10 +92,11 @@ class Recorder:
                 scale = self.outcome.scale
                 self.outcome.results.append({name: _to_host(value).div_(scale) for name, value in gradients.items()})
 
-    def keep_outputs(self, tensors: Iterable[Tensor]) -> None:
-        """Record what an evaluation step returned, logged or stored."""
+    def keep_outputs(self, tensors: Iterable[Tensor], start: Snapshot) -> None:
+        """Record what an evaluation step returned or logged, and what it has stored since `start`."""
         with self._aside():
-            for tensor in filter(is_measurable, map(local, tensors)):
+            stored = [new for new, old in start.produced() if old is None or all_finite(old)]
+            for tensor in filter(is_measurable, map(local, [*tensors, *stored])):
                 if not math.isfinite(float(top(tensor))):
                     self.outcome.bad_output = True
                     self._blame(tensor)

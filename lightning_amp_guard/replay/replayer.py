@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_amp_guard.base.device import release_cached_memory
 from lightning_amp_guard.base.memory import bytes_of, host_budget, is_out_of_memory
 from lightning_amp_guard.base.tensors import is_measurable, local
 from lightning_amp_guard.base.tree import tensors_in
@@ -27,14 +27,9 @@ from lightning_amp_guard.rollback.state import Slot
 from lightning_amp_guard.rollback.window import Window
 from lightning_amp_guard.tracing.tracer import Tracer
 
-ALL_FP32 = Plan({"": torch.float32})
-
-
-class Step(Protocol):
-    """The user's step, as the engine sees it."""
-
-    def __call__(self, calls: Iterator[tuple[Any, ...]], recorder: Recorder) -> None:
-        """Run the step once for each tuple of arguments, under autocast, and report to `recorder`."""
+Calls = Iterator[tuple[Any, ...]]
+Replay = Callable[[Calls, Recorder], None]
+"""Runs the user's step once for each tuple of arguments, under autocast, and reports to the recorder."""
 
 
 class Alteration(NamedTuple):
@@ -52,9 +47,12 @@ class Alteration(NamedTuple):
 
 
 class Replayer:
-    """Replays a window. Use it as a context manager, with no plan attached to the model."""
+    """Replays a window. Use it as a context manager, with no plan attached to the model.
 
-    def __init__(self, window: Window, step: Step) -> None:
+    `raised` is the exception of the real step, if it had one.
+    """
+
+    def __init__(self, window: Window, step: Replay, raised: Exception | None = None) -> None:
         self.model = window.state.model
         self.count = 0
         self.window = window
@@ -62,6 +60,7 @@ class Replayer:
         self.carried: list[Slot] = []
         """Slots that replays begin with as the failed step left them."""
         self._step = step
+        self._raised = raised
         self._offload = False
 
     def __enter__(self) -> Replayer:
@@ -75,9 +74,15 @@ class Replayer:
     def __exit__(self, *_: object) -> None:
         for weight, gradient, _required in self._weights:
             weight.grad = None if gradient is None else gradient.to(weight.device)
-        if self.window.device.type == "cuda":
-            gc.collect()
-            torch.cuda.empty_cache()
+        release_cached_memory(self.window.device)
+
+    def bad_values(self) -> int:
+        """How many values in the batches are not finite."""
+        return self.window.bad_values()
+
+    def on_all_ranks(self, holds: bool) -> bool:
+        """Whether something `holds` in each process that takes part in these replays."""
+        return holds
 
     def run(
         self,
@@ -107,7 +112,8 @@ class Replayer:
 
     def _make_room(self) -> None:
         self._offload = True
-        traceback.clear_frames(sys.exc_info()[2])  # If the real step raised, its frames hold its activations.
+        if self._raised is not None:
+            traceback.clear_frames(self._raised.__traceback__)  # They hold the real step's activations.
         for index, (weight, gradient, required) in enumerate(self._weights):
             # A gradient that is a view belongs to one of DDP's buckets, and moving it would free nothing.
             if type(gradient) is torch.Tensor and not gradient._is_view():
@@ -117,7 +123,7 @@ class Replayer:
     def _attempt(self, plan: Plan, scale: float, trace: bool, compare: bool, alter: Alteration | None) -> Outcome:
         window = self.window
         tracer = Tracer(self.model) if trace else None
-        recorder = Recorder(self.model, scale, tracer, keep_values=compare)
+        recorder = Recorder(self.model, plan, scale, tracer, compare, self.on_all_ranks)
         self._clear_gradients()
         try:
             calls = window.rewind()
@@ -144,9 +150,7 @@ class Replayer:
                 weight.requires_grad = required
         return recorder.outcome
 
-    def _run_step(
-        self, calls: Iterator[tuple[Any, ...]], recorder: Recorder, tracer: Tracer | None, compare: bool
-    ) -> None:
+    def _run_step(self, calls: Calls, recorder: Recorder, tracer: Tracer | None, compare: bool) -> None:
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")  # The step has had its say once.
@@ -159,21 +163,20 @@ class Replayer:
                 stack.enter_context(common_draws(self.model))
             if tracer:
                 calls = _labelled(calls, stack.enter_context(tracer))
-            being_diagnosed = sys.exc_info()[1]
             try:
                 self._step(calls, recorder)
             except Exception as error:
                 if tracer:
                     tracer.blame_error(error)
                 # The frames hold the activations. They stay if the step raises the very object that will go up.
-                recorder.outcome.error = error if error is being_diagnosed else error.with_traceback(None)
+                recorder.outcome.error = error if error is self._raised else error.with_traceback(None)
 
     def _clear_gradients(self) -> None:
         for weight in self.model.parameters():
             weight.grad = None
 
 
-def _labelled(calls: Iterator[tuple[Any, ...]], tracer: Tracer) -> Iterator[tuple[Any, ...]]:
+def _labelled(calls: Calls, tracer: Tracer) -> Calls:
     while True:
         with tracer.paused():
             arguments = next(calls, None)

@@ -1,16 +1,16 @@
-"""Writing to the Trainer's loggers: scalars to all of them, and the richer views to TensorBoard."""
+"""Writing to logs: scalars to all of them, and the richer views to TensorBoard."""
 
 from __future__ import annotations
 
+import contextlib
 import re
-import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
-from lightning.pytorch import Trainer
+
+from lightning_amp_guard.base.repeats import Once
 
 LOSS_SCALE = "amp_guard/loss_scale_log2"
 SKIPPED = "amp_guard/skipped_updates"
@@ -29,7 +29,7 @@ _PAGES = {
     "amp-guard: loss scale": {
         "Loss scale, as a power of two": [LOSS_SCALE],
         "Updates skipped so far": [SKIPPED],
-        "Share of FLOPs in 16 bits (guarded16 only)": [HALF_FLOP_SHARE],
+        "Share of FLOPs in 16 bits (guarded runs only)": [HALF_FLOP_SHARE],
     },
     "amp-guard: fp16 range": {
         "Bits of headroom, worst module (0 overflows)": [WORST_HEADROOM],
@@ -38,106 +38,113 @@ _PAGES = {
     },
 }
 
-# The monitors share a Trainer's loggers, and between them should lay out a run once and complain about it once.
 _laid_out: weakref.WeakSet[Any] = weakref.WeakSet()
-_complained: weakref.WeakKeyDictionary[Trainer, set[str]] = weakref.WeakKeyDictionary()
 
 
-def scalars(trainer: Trainer, values: Mapping[str, float], step: int) -> None:
-    """Write past `self.log`, which would put these among the metrics that the user's callbacks act on."""
-    if not values or not trainer.is_global_zero:
-        return
-    for logger in trainer.loggers:
-        with tolerated(trainer, type(logger).__name__):
-            logger.log_metrics(dict(values), step=step)
-            if _summary_writer(logger) is None:  # That one saves in the background.
-                logger.save()
+class Writer(Protocol):
+    """One destination."""
+
+    name: str
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None: ...
+
+    def tensorboard(self) -> Any:
+        """Its `SummaryWriter`, or None."""
 
 
-def layout(trainer: Trainer) -> None:
-    """Set up the Custom Scalars tab. A run has one layout, so write early: the user's own then replaces it."""
-    # The tags are patterns, and a logger may put a prefix before them.
-    pages = {
-        page: {
-            title: ["Multiline", [f".*{tag}" + ("" if tag.endswith("/") else "$") for tag in tags]]
-            for title, tags in charts.items()
+class FolderWriter:
+    """Writes event files to a folder, which it makes on first use."""
+
+    def __init__(self, folder: str) -> None:
+        self.name = folder
+        self._writer: Any = None
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None:
+        for tag, value in values.items():
+            self.tensorboard().add_scalar(tag, value, step)
+
+    def tensorboard(self) -> Any:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = self._writer or SummaryWriter(self.name)
+        return self._writer
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+
+class Board:
+    """The destinations of a run. Only the one process that `speaks` writes to them."""
+
+    def __init__(self, writers: Sequence[Writer], warnings: Once, *, speaks: bool) -> None:
+        self.speaks = speaks
+        self._writers = writers if speaks else ()
+        self._warnings = warnings
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None:
+        for writer in self._writers if values else ():
+            with self.tolerating(writer.name):
+                writer.scalars(values, step)
+
+    def layout(self) -> None:
+        """Set up the Custom Scalars tab. A run has one layout, so write early: the user's own then replaces it."""
+        # The tags are patterns, and a logger may put a prefix before them.
+        pages = {
+            page: {title: ["Multiline", [f".*{tag}" for tag in tags]] for title, tags in charts.items()}
+            for page, charts in _PAGES.items()
         }
-        for page, charts in _PAGES.items()
-    }
 
-    def write(writer: Any) -> None:
-        if writer not in _laid_out:
-            _laid_out.add(writer)
-            writer.add_custom_scalars(pages)
+        def write(writer: Any) -> None:
+            if writer not in _laid_out:
+                _laid_out.add(writer)
+                writer.add_custom_scalars(pages)
 
-    _to_tensorboard(trainer, write)
+        self._to_tensorboard(write)
+
+    def text(self, tag: str, message: str, step: int) -> None:
+        def write(writer: Any) -> None:
+            writer.add_text(tag, _literal(message), step)
+            writer.flush()
+
+        self._to_tensorboard(write)
+
+    def image(self, tag: str, draw: Callable[[], np.ndarray], step: int) -> None:
+        """`draw` returns height by width by RGB, and is called only if there is a TensorBoard to show it."""
+        self._to_tensorboard(lambda writer: writer.add_image(tag, draw(), step, dataformats="HWC"))
+
+    def histogram(self, tag: str, counts: Sequence[int], lowest: int, step: int) -> None:
+        """`counts[i]` values lie between `lowest + i` and the next whole number."""
+        filled = [index for index, count in enumerate(counts) if count]
+        if not filled:
+            return
+        kept = counts[filled[0] : filled[-1] + 1]
+        edges = range(lowest + filled[0], lowest + filled[-1] + 2)
+        total = sum(count * (edge + 0.5) for count, edge in zip(kept, edges, strict=False))
+        squares = sum(count * (edge + 0.5) ** 2 for count, edge in zip(kept, edges, strict=False))
+        summary = (edges[0], edges[-1], sum(kept), total, squares, list(edges[1:]), list(kept))
+        self._to_tensorboard(lambda writer: writer.add_histogram_raw(tag, *summary, global_step=step))
+
+    def tolerating(self, destination: str) -> contextlib.AbstractContextManager[None]:
+        """A write that fails costs one warning for each destination, and keeps no other write from happening."""
+        consequence = "that log will have gaps. Check the disk and the logger's connection"
+        return self._warnings.tolerating(f"writing to {destination}", consequence)
+
+    def _to_tensorboard(self, write: Callable[[Any], None]) -> None:
+        for writer in self._writers:
+            with self.tolerating(writer.name):
+                if (summaries := writer.tensorboard()) is not None:
+                    write(summaries)
 
 
-def text(trainer: Trainer, tag: str, message: str, step: int) -> None:
-    def write(writer: Any) -> None:
-        writer.add_text(tag, _literal(message), step)
-        writer.flush()
-
-    _to_tensorboard(trainer, write)
-
-
-def image(trainer: Trainer, tag: str, draw: Callable[[], np.ndarray], step: int) -> None:
-    """`draw` returns height by width by RGB, and is called only if there is a TensorBoard to show it."""
-    _to_tensorboard(trainer, lambda writer: writer.add_image(tag, draw(), step, dataformats="HWC"))
-
-
-def histogram(trainer: Trainer, tag: str, counts: Sequence[int], lowest: int, step: int) -> None:
-    """`counts[i]` values lie between `lowest + i` and the next whole number."""
-    filled = [index for index, count in enumerate(counts) if count]
-    if not filled:
-        return
-    kept = counts[filled[0] : filled[-1] + 1]
-    edges = range(lowest + filled[0], lowest + filled[-1] + 2)
-    total = sum(count * (edge + 0.5) for count, edge in zip(kept, edges, strict=False))
-    squares = sum(count * (edge + 0.5) ** 2 for count, edge in zip(kept, edges, strict=False))
-    summary = (edges[0], edges[-1], sum(kept), total, squares, list(edges[1:]), list(kept))
-    _to_tensorboard(trainer, lambda writer: writer.add_histogram_raw(tag, *summary, global_step=step))
-
-
-def tag_for(path: str, taken: Sequence[str]) -> str:
+def tag_for(path: str, taken: Sequence[str], root: str) -> str:
     """A module's path in the few characters that every logger accepts, and unlike those in `taken`."""
-    plain = re.sub(r"[^A-Za-z0-9_.-]", "_", path)[-150:] or "LightningModule"
+    plain = re.sub(r"[^A-Za-z0-9_.-]", "_", path)[-150:] or root
     tag, copies = plain, 1
     while tag in taken:
         copies += 1
         tag = f"{plain}-{copies}"
     return tag
-
-
-@contextmanager
-def tolerated(trainer: Trainer, destination: str) -> Iterator[None]:
-    """A write that fails costs one warning for each destination, and keeps no other write from happening."""
-    try:
-        yield
-    except Exception as error:
-        known = _complained.setdefault(trainer, set())
-        if destination not in known:
-            known.add(destination)
-            warnings.warn(
-                f"amp-guard: writing to {destination} failed with {error!r}. Training goes on, but that log will "
-                "have gaps. Check the disk and the logger's connection.",
-                stacklevel=3,
-            )
-
-
-def _to_tensorboard(trainer: Trainer, write: Callable[[Any], None]) -> None:
-    if not trainer.is_global_zero:
-        return
-    for logger in trainer.loggers:
-        with tolerated(trainer, type(logger).__name__):
-            if (writer := _summary_writer(logger)) is not None:
-                write(writer)
-
-
-def _summary_writer(logger: object) -> Any:
-    # By name, since Lightning has two TensorBoardLoggers, each with a choice of two SummaryWriters.
-    writer = getattr(logger, "experiment", None)
-    return writer if any(kind.__name__ == "SummaryWriter" for kind in type(writer).__mro__) else None
 
 
 def _literal(message: str) -> str:

@@ -72,14 +72,14 @@ class HeatMap:
         for row in self.rows.values():
             row[left : left + 2] = [min((bits for bits in row[left : left + 2] if bits is not None), default=None)]
 
-    def draw(self) -> np.ndarray:
+    def draw(self, root: str = "model") -> np.ndarray:
         from PIL import Image, ImageDraw
 
         rows = dict(self.rows)
         for _, path in self.marks[-MOST_ROWS:]:
             if path is not None:
                 rows.setdefault(path, [None] * len(self.steps))
-        labels = [_label(path) for path in rows]
+        labels = [_label(path) or f"({root})" for path in rows]
         left = 2 * _MARGIN + math.ceil(max(map(_font().getlength, ["step", *labels])))
         top = _MARGIN + 3 * _ROW
         bottom = top + _ROW * max(len(rows), 1)
@@ -162,7 +162,7 @@ def _font() -> Any:
 
 def _label(path: str) -> str:
     # Pillow's own font has little beyond ASCII.
-    label = path.encode("unicode_escape").decode() or "(LightningModule)"
+    label = path.encode("unicode_escape").decode()
     return label if len(label) <= _LONGEST_LABEL else f"{label[:14]}...{label[17 - _LONGEST_LABEL :]}"
 
 

@@ -1,4 +1,4 @@
-"""What `ActivationRangeMonitor` writes of each sample."""
+"""What is written of each sample of ranges."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from lightning.pytorch import Trainer
-
 from lightning_amp_guard.incident import Incident
 from lightning_amp_guard.ranges.metric import Range, Sample
 from lightning_amp_guard.ranges.recorder import LOWEST_EXPONENT
 from lightning_amp_guard.report import board
+from lightning_amp_guard.report.board import Board
 from lightning_amp_guard.report.heat_map import NON_FINITE, WIDE, HeatMap
 
 # A picture takes some 40 ms to draw and write, whatever a step takes, so it goes by the clock.
@@ -23,9 +22,10 @@ _ALARMING_BITS = 2
 
 
 class RangeCharts:
-    """Chooses the few modules that get charts of their own, and keeps the heat map."""
+    """Chooses the few modules that get charts of their own, and keeps the heat map. `root` labels the path `""`."""
 
-    def __init__(self, top_k: int) -> None:
+    def __init__(self, top_k: int, root: str) -> None:
+        self._root = root
         self._top_k = top_k
         self._tags: dict[str, str] = {}
         self._map = HeatMap()
@@ -33,7 +33,7 @@ class RangeCharts:
         self._picture_due = time.monotonic() + SECONDS_PER_PICTURE
         self._undrawn = False
 
-    def add(self, trainer: Trainer, sample: Sample, step: int) -> None:
+    def add(self, out: Board, sample: Sample, step: int) -> None:
         activations = {path: entry.activation for path, entry in sample.modules.items()}
         gradients = {path: entry.gradient for path, entry in sample.modules.items() if entry.gradient is not None}
         at_risk = sorted(_exposed(activations), key=lambda path: activations[path].headroom)[: self._top_k]
@@ -44,16 +44,14 @@ class RangeCharts:
             # A module keeps its chart, so that its curve is whole. Some room is held back for real trouble.
             alarming = path in fading or activations[path].headroom < _ALARMING_BITS
             if path not in self._tags and len(self._tags) < self._top_k * (4 if alarming else 2):
-                self._tags[path] = board.tag_for(path, list(self._tags.values()))
+                self._tags[path] = board.tag_for(path, list(self._tags.values()), self._root)
         self._map.add(step, {path: _cell(activation) for path, activation in activations.items()})
         self._undrawn = True
 
         values = _worst(activations.values(), board.WORST_HEADROOM, board.WORST_UNDERFLOW)
         values |= _worst(gradients.values(), board.WORST_GRADIENT_HEADROOM, board.WORST_GRADIENT_UNDERFLOW)
         charted = {path: tag for path, tag in self._tags.items() if path in activations}
-        board.scalars(
-            trainer, values | {board.HEADROOM + tag: activations[path].headroom for path, tag in charted.items()}, step
-        )
+        out.scalars(values | {board.HEADROOM + tag: activations[path].headroom for path, tag in charted.items()}, step)
         self._histograms = {
             prefix + tag: sample.exponents(path, gradient=gradient)
             for path, tag in charted.items()
@@ -61,9 +59,9 @@ class RangeCharts:
             for prefix, gradient in ((board.EXPONENTS, False), (board.GRADIENT_EXPONENTS, True))
         }
         if fading or (at_risk and activations[at_risk[0]].headroom < _INTERESTING_BITS):
-            self._write_histograms(trainer)
+            self._write_histograms(out)
         if time.monotonic() >= self._picture_due:
-            self.draw(trainer, step)
+            self.draw(out, step)
 
     def mark_repair(self, incident: Incident) -> None:
         """The picture follows with the next sample, which shows what the repair did."""
@@ -71,17 +69,17 @@ class RangeCharts:
         self._picture_due = -math.inf
         self._undrawn = True
 
-    def draw(self, trainer: Trainer, step: int) -> None:
+    def draw(self, out: Board, step: int) -> None:
         """Bring the heat map and the histograms up to date."""
         self._picture_due = time.monotonic() + SECONDS_PER_PICTURE
-        self._write_histograms(trainer)
+        self._write_histograms(out)
         if self._undrawn and (self._map.rows or self._map.marks):
             self._undrawn = False
-            board.image(trainer, board.HEAT_MAP, self._map.draw, step)
+            out.image(board.HEAT_MAP, lambda: self._map.draw(self._root), step)
 
-    def _write_histograms(self, trainer: Trainer) -> None:
+    def _write_histograms(self, out: Board) -> None:
         for tag, counts in self._histograms.items():
-            board.histogram(trainer, tag, counts, LOWEST_EXPONENT, self._map.steps[-1])
+            out.histogram(tag, counts, LOWEST_EXPONENT, self._map.steps[-1])
         self._histograms = {}
 
     def state_dict(self) -> dict[str, Any]:

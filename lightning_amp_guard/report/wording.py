@@ -1,113 +1,250 @@
-"""Putting a finding into words."""
+"""Putting findings, and what was done about them, into words."""
 
 from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import torch
 from torch import nn
 
-from lightning_amp_guard.diagnosis.finding import Finding, Repair
-from lightning_amp_guard.incident import FP16_MAX, Action, Incident, counted, figure, listing, module_name
-from lightning_amp_guard.plan import Plan, uses_fp16
+from lightning_amp_guard.base.formats import FP16
+from lightning_amp_guard.diagnosis.finding import Fault, PrecisionFault, Repair, fp32_symptom_of, repair_of
+from lightning_amp_guard.incident import Action, Incident, counted, figure, listing, module_name
+from lightning_amp_guard.plan import Plan, encode, uses_fp16
 from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.plan.paths import dtype_at, is_within
 from lightning_amp_guard.tracing.trace import Event
 
+Fate = Literal[
+    "skipped", "overflowed too", "left out", "kept", "some steps", "no update", "results stand", "unchanged",
+    "exception", "all ranks stop", "stopped",
+]  # fmt: skip
+"""What becomes of a step whose fault is not repaired."""
 
-def to_incident(
-    finding: Finding, model: nn.Module, *, step: int, stage: str, action: Action, outcome: tuple[str, ...]
-) -> Incident:
-    """`outcome` holds the lines that say what was done."""
-    origin, repair = finding.origin, finding.repair
-    module = dict(named_modules(model)).get(origin.site.module) if origin else None
-    lines = [*([_what_happened(origin, finding)] if origin else []), *finding.notes]
-    for other in repair.also if repair else ():
-        lines.append(f"behind that, in {module_name(other.site.module)}: {_what_happened(other, finding)}")
-    lines += outcome
-    if finding.replays:
-        lines[-1] += f" ({counted(finding.replays, 'replay')})"
-    return Incident(
-        step=step,
-        stage=stage,
-        cause=finding.cause or "unknown",
-        action=action,
-        module=origin.site.module if origin else None,
-        module_type=None if module is None else type(module).__name__,
-        phase=origin.site.phase if origin else None,
-        op=(origin.consumer or origin.site.op) if origin else None,
-        source=origin.site.source if origin else None,
-        magnitude=origin.magnitude if origin else None,
-        input_magnitude=origin.input_magnitude if origin else None,
-        plan=repair.plan if repair else Plan(),
-        error=repair.error if repair else None,
-        half_flop_share=repair.half_flop_share if repair else None,
-        replays=finding.replays,
-        details=tuple(lines),
-    )
+EMULATING = "amp-guard: no GPU in use, so fp16 computes as it would on CUDA (emulate_cuda=True)"
+
+_FATES: dict[Fate, tuple[Action, str]] = {
+    "skipped": ("skipped", "skipped the update and undid what the step wrote"),
+    "overflowed too": ("skipped", "skipped the update, as the gradients also overflow at this loss scale"),
+    "left out": ("skipped", "left out {left_out} of {parts} accumulated batches and kept the update"),
+    "kept": ("kept", "the gradients are finite, so the update was kept, as under {stock}"),
+    "some steps": ("skipped", "skipped {parts} of {steps} and restored what turned non-finite"),
+    "no update": ("skipped", "the step made no update; restored what it poisoned"),
+    "results stand": ("reported", "the results of this batch stand as they are"),
+    "unchanged": ("reported", "the run goes on unchanged"),
+    "exception": ("reported", "the exception goes up"),
+    "all ranks stop": ("raised", "the exception goes up, and every rank stops"),
+    "stopped": ("raised", "stopped, as on_fault is 'raise'"),
+}
 
 
-def _what_happened(origin: Event, finding: Finding) -> str:
-    if origin.kind == "raised" and origin.site.op is None and finding.fp32_symptom is None:
-        return f"{origin.site.source or 'the step'} raises under autocast, and runs in fp32"
-    op = "a cast" if origin.site.op == "_to_copy" else origin.site.op or "the code"
-    op = f"an input of {origin.consumer}" if origin.consumer else op
-    where = op + (f" at {origin.site.source}" if origin.site.source else "")
-    size = figure(origin.magnitude) if origin.magnitude else None
-    if origin.kind == "overflow" and size:
-        verb = "has reached" if origin.magnitude and origin.magnitude < FP16_MAX else "reaches"
-        sign = "-" if origin.masklike else ""
-        return f"{where} {verb} {sign}{size} in fp32; fp16 ends at 65504"
-    if origin.victim is not None:
-        return f"{where} rounds away digits that {origin.victim.op} in {module_name(origin.victim.module)} needs"
-    if origin.kind == "singular" and finding.fp32_symptom is None:
-        return f"{where} meets a value that fp16 rounded " + ("to zero" if origin.met_zero else "out of its domain")
-    return {
-        "overflow": f"{where} overflows" + " fp32 too" * (finding.fp32_symptom is not None),
-        "singular": f"{where} turns finite values into NaN or inf" + ", and one of them is zero" * origin.met_zero,
-        "underflow": f"{where} gives at most {size}{' with the loss scale' * origin.site.scaled}; fp16 ends at 6e-8",
-        "data": f"{where} is the first to read them",
-        "weight": f"{where} reads weights that are already NaN or inf; resume from an earlier checkpoint",
-        "spread": f"{where} turns inf into NaN",
-        "constant": f"{where} brings in inf or NaN",
-        "raised": f"{where} raises" + " under autocast, and runs in fp32" * (finding.fp32_symptom is None),
-        "drift": f"{where} is the first op whose result is far from fp32's",
-    }[origin.kind]
+class Vocabulary(NamedTuple):
+    """What a front end and its parts are called."""
+
+    root: str
+    """The owner of the code at the path `""`."""
+    root_is_module: bool
+    constructor: str
+    """The call that takes the options, up to where they go."""
+    handle: str
+    """The expression that gives the object with `plan` and `incidents`."""
+    stock: str
+    """The unguarded way to train in fp16."""
 
 
-def action_of(repair: Repair, before: Plan) -> Action:
+class Tally(NamedTuple):
+    """How many parts of a step waited for the verdict, had been applied before it, and were left out."""
+
+    parts: int
+    applied: int
+    left_out: int
+
+
+class Author:
+    """Makes the incidents of one model. `limited` says whether `never_promote` rules some of it out."""
+
+    def __init__(self, model: nn.Module, vocabulary: Vocabulary, *, limited: bool = False) -> None:
+        self._model = model
+        self._words = vocabulary
+        self._limited = limited
+
+    def repaired(
+        self, fault: PrecisionFault, before: Plan, done: str, applied: int, *, step: int, stage: str
+    ) -> Incident:
+        """`done` says what happens to the step, of which `applied` optimizer steps have gone through."""
+        repair, training = fault.repair, stage == "train"
+        assert repair is not None
+        lines = ["for evaluation only, " * (not training) + self._change_made(repair, before)]
+        if applied:
+            steps = counted(applied, "optimizer step")
+            lines.append(f"not exact: {steps} of this batch had gone through and moved the weights")
+        lines.append(f"{done}; {_agreement(repair, 'gradients' if training else 'outputs')}")
+        return self.incident(fault, _action_of(repair, before), lines, step=step, stage=stage)
+
+    def unrepaired(self, fault: Fault, fate: Fate, tally: Tally, *, step: int, stage: str) -> Incident:
+        lines = []
+        if repair := repair_of(fault):
+            scale = f", init_scale=2.0**{round(math.log2(repair.scale))}" * repair.needs_scale
+            lines.append(f"a replay agrees with fp32 under {self._words.constructor}plan={encode(repair.plan)}{scale})")
+        elif isinstance(fault, PrecisionFault):
+            limit = ", within what never_promote allows" * self._limited
+            lines.append(f"no plan was found that makes the step agree with fp32{limit}")
+        action, done = _FATES[fate]
+        steps = counted(tally.parts + tally.applied, "optimizer step")
+        lines.append(done.format(**tally._asdict(), steps=steps, stock=self._words.stock))
+        action = "kept" if fate == "some steps" and not tally.parts else action
+        return self.incident(fault, action, lines, step=step, stage=stage)
+
+    def incident(self, fault: Fault, action: Action, outcome: Sequence[str], *, step: int, stage: str) -> Incident:
+        """`outcome` holds the lines that say what was done."""
+        origin, repair = fault.origin, repair_of(fault)
+        lines = [*([self._what_happened(origin, fault)] if origin else []), *fault.notes]
+        lines += [f"it arose {on_ranks(fault.arose_on)}"] if fault.arose_on else []
+        for path, ranks in fault.elsewhere:
+            lines.append(f"{'the step' if path is None else self._name(path)} failed too, {on_ranks(ranks)}")
+        for other in repair.also if repair else ():
+            lines.append(f"behind that, in {self._name(other.site.module)}: {self._what_happened(other, fault)}")
+        lines += outcome
+        if fault.replays:
+            lines[-1] += f" ({counted(fault.replays, 'replay')})"
+        return Incident(
+            step=step,
+            stage=stage,
+            cause=fault.cause,
+            action=action,
+            module=origin.site.module if origin else None,
+            module_type=self._type_of(origin.site.module) if origin else None,
+            phase=origin.site.phase if origin else None,
+            op=(origin.consumer or origin.site.op) if origin else None,
+            source=origin.site.source if origin else None,
+            magnitude=origin.magnitude if origin else None,
+            input_magnitude=origin.input_magnitude if origin else None,
+            plan=repair.plan if repair else Plan(),
+            error=repair.error if repair else None,
+            half_flop_share=repair.half_flop_share if repair else None,
+            replays=fault.replays,
+            details=tuple(lines),
+        )
+
+    def half_weights(self, paths: Sequence[str], *, stops: bool, step: int) -> Incident:
+        root = self._words.root if self._words.root_is_module else "the model"
+        names = listing(path or root for path in paths)
+        return Incident(
+            step=step,
+            cause="dtype",
+            action="raised" if stops else "widened",
+            module=paths[0],
+            module_type=self._type_of(paths[0]),
+            details=(
+                f"the trainable weights of {names} are stored in 16 bits, where their gradients cannot be unscaled",
+                "call .float() on them" if stops else "they are now stored in fp32; frozen weights stay as they are",
+            ),
+        )
+
+    def summary(self, incidents: Sequence[Incident], updates: Sequence[tuple[int, ...]], plan: Plan) -> str:
+        """`updates` has for each optimizer how many were applied, skipped, and skipped in the search for a scale."""
+        words = self._words
+        lines = [f"amp-guard: {counted(len(incidents), 'incident')} in this run"]
+        for incident in incidents[:10]:
+            lines.append(f"{incident.headline}: {incident.action}" + f", {incident.count} times" * (incident.count > 1))
+        if len(incidents) > 10:
+            lines.append(f"the rest are in {words.handle}.incidents")
+        for index, (applied, skipped, searching) in enumerate(updates):
+            who = f"optimizer {index}: " * (len(updates) > 1)
+            routine = f" ({searching} in the usual search for a loss scale)" * bool(searching)
+            lines.append(f"{who}{counted(applied, 'update')} applied, {skipped} skipped{routine}")
+        if len(plan) > 6:
+            lines.append(f'to keep the plan: {words.handle}.plan.save("plan.json")')
+        elif plan:
+            lines.append(f"to start with this plan next time: {words.constructor}plan={encode(plan)})")
+        return "\n  ".join(lines)
+
+    def _name(self, path: str) -> str:
+        return module_name(path, self._words.root)
+
+    def _type_of(self, path: str) -> str | None:
+        module = dict(named_modules(self._model)).get(path)
+        return None if module is None or not (path or self._words.root_is_module) else type(module).__name__
+
+    def _what_happened(self, origin: Event, fault: Fault) -> str:
+        in_fp32_too = fp32_symptom_of(fault) is not None
+        if origin.kind == "raised" and origin.site.op is None and not in_fp32_too:
+            return f"{origin.site.source or 'the step'} raises under autocast, and runs in fp32"
+        op = "a cast" if origin.site.op == "_to_copy" else origin.site.op or "the code"
+        op = f"an input of {origin.consumer}" if origin.consumer else op
+        where = op + (f" at {origin.site.source}" if origin.site.source else "")
+        size = figure(origin.magnitude) if origin.magnitude else None
+        if origin.kind == "overflow" and size:
+            verb = "has reached" if origin.magnitude and origin.magnitude < FP16.largest else "reaches"
+            return f"{where} {verb} {'-' * origin.masklike}{size} in fp32; fp16 ends at 65504"
+        if origin.victim is not None:
+            return f"{where} rounds away digits that {origin.victim.op} in {self._name(origin.victim.module)} needs"
+        if origin.kind == "singular" and not in_fp32_too:
+            return f"{where} meets a value that fp16 rounded " + ("to zero" if origin.met_zero else "out of its domain")
+        scaled = " with the loss scale" * origin.site.scaled
+        return {
+            "overflow": f"{where} overflows" + " fp32 too" * in_fp32_too,
+            "singular": f"{where} turns finite values into NaN or inf" + ", and one of them is zero" * origin.met_zero,
+            "underflow": f"{where} gives at most {size}{scaled}; fp16 ends at 6e-8",
+            "data": f"{where} is the first to read them",
+            "weight": f"{where} reads weights that are already NaN or inf; resume from an earlier checkpoint",
+            "spread": f"{where} turns inf into NaN",
+            "constant": f"{where} brings in inf or NaN",
+            "raised": f"{where} raises" + " under autocast, and runs in fp32" * (not in_fp32_too),
+            "drift": f"{where} is the first op whose result is far from fp32's",
+        }[origin.kind]
+
+    def _change_made(self, repair: Repair, before: Plan) -> str:
+        """Such as "moved a and b to fp32; 98% of FLOPs stay in fp16"."""
+        after = repair.plan
+        changes = [f"raised the loss scale to {figure(repair.scale)}"] if repair.needs_scale else []
+        moved = [path for path in after if after[path] == torch.float32 != dtype_at(before, path)]
+        moved += [
+            path for path in before if path not in after and before[path] != torch.float32 == dtype_at(after, path)
+        ]
+        if _action_of(repair, before) == "bf16":
+            changes.append("switched from fp16 to bf16")
+        elif moved:
+            shells = [path for path in moved if any(other != path and is_within(other, path) for other in after)]
+            if whole := [path or "the whole model" for path in moved if path not in shells]:
+                changes.append(f"moved {listing(whole)} to fp32")
+            if shells:
+                names = listing(path or self._words.root for path in shells)
+                changes.append(f"moved {names} to fp32, but not the layers inside")
+        half = "fp16" if uses_fp16(after) else "16 bits"
+        return "; ".join([*changes, f"{_percent(repair.half_flop_share)} of FLOPs stay in {half}"])
+
+
+def redone(poisoned: int, *, training: bool) -> str:
+    restored = f"restored {counted(poisoned, 'poisoned buffer')} and " if poisoned else ""
+    return f"{restored}redid the {'step' if training else 'batch'}"
+
+
+def on_ranks(ranks: Collection[int]) -> str:
+    return f"on rank{'s' * (len(ranks) > 1)} {listing(map(str, sorted(ranks)))}"
+
+
+def first_error(errors: Mapping[int, str]) -> str:
+    return f"{next(iter(errors.values()))} {on_ranks(errors)}"
+
+
+def _action_of(repair: Repair, before: Plan) -> Action:
     if repair.plan == before:
         return "rescaled"
     return "bf16" if uses_fp16(before) and repair.plan.get("") == torch.bfloat16 else "promoted"
 
 
-def change_made(repair: Repair, before: Plan) -> str:
-    """Such as "moved a and b to fp32; 98% of FLOPs stay in fp16"."""
-    after = repair.plan
-    changes = [f"raised the loss scale to {figure(repair.scale)}"] if repair.needs_scale else []
-    moved = [path for path in after if after[path] == torch.float32 != dtype_at(before, path)]
-    moved += [path for path in before if path not in after and before[path] != torch.float32 == dtype_at(after, path)]
-    if action_of(repair, before) == "bf16":
-        changes.append("switched from fp16 to bf16")
-    elif moved:
-        shells = [path for path in moved if any(other != path and is_within(other, path) for other in after)]
-        if whole := [path or "the whole model" for path in moved if path not in shells]:
-            changes.append(f"moved {listing(whole)} to fp32")
-        if shells:
-            changes.append(
-                f"moved {listing(path or 'the LightningModule' for path in shells)} to fp32, but not the layers inside"
-            )
-    half = "fp16" if uses_fp16(after) else "16 bits"
-    return "; ".join([*changes, f"{percent(repair.half_flop_share)} of FLOPs stay in {half}"])
-
-
-def agreement(repair: Repair, subject: str) -> str:
+def _agreement(repair: Repair, subject: str) -> str:
     if repair.error is None:
         return "nothing overflows now, but the step gives no floating point values to verify against fp32"
     if repair.error > 0.75:
-        return f"could not verify it: {subject} lie {percent(repair.error)} from fp32's, which are as unstable"
+        return f"could not verify it: {subject} lie {_percent(repair.error)} from fp32's, which are as unstable"
     if repair.error > 0.1:
-        return f"{subject} lie {percent(repair.error)} from fp32's, which is within this model's rounding noise"
-    return f"{subject} are within {percent(max(repair.error, 1e-4))} of fp32"
+        return f"{subject} lie {_percent(repair.error)} from fp32's, which is within this model's rounding noise"
+    return f"{subject} are within {_percent(max(repair.error, 1e-4))} of fp32"
 
 
-def percent(share: float) -> str:
+def _percent(share: float) -> str:
     return f"{100 * share:.2g}%" if share < 0.1 else f"{100 * share:.0f}%"

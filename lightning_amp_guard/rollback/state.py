@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import sys
 import weakref
 from collections import deque
@@ -19,6 +18,8 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
+from lightning_amp_guard.base.frameworks import BOOKKEEPING
+from lightning_amp_guard.base.functions import captured
 from lightning_amp_guard.base.tensors import is_plain
 from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.rollback.rng import GENERATORS
@@ -28,9 +29,6 @@ LARGE_BYTES = 1 << 16
 LONG = 256
 """A longer list is remembered by its length, and a longer dict or set only by a full snapshot."""
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_defaults", "_reductions", "_persistent"}
-_BOOKKEEPING |= {"_trainer", "_hparams", "_hparams_initial", "_example_input_array", "_current_fx_name", "_fabric"}
-_BOOKKEEPING |= {"_fabric_optimizers", "_metric_attributes", "_compiler_ctx", "_device_mesh", "_strict_loading"}
 _INERT = frozenset({int, float, bool, str, bytes, type(None)})
 _STATE = (Tensor, np.ndarray, list, tuple, dict, deque, set, SimpleNamespace, LRScheduler, *GENERATORS)
 _DEEPEST = 3
@@ -83,6 +81,7 @@ class ModelState:
     ) -> None:
         self.model = model
         self._steps = tuple(steps)
+        self._free: list[Any] = []
         self._extra = extra
         self._package = type(model).__module__.partition(".")[0]
         self._written: set[tuple[int, str]] = set()
@@ -116,15 +115,20 @@ class ModelState:
                     self.slots += [
                         Slot(f"{path}.{key}".lstrip("."), attributes, key, attribute=True)
                         for key, value in attributes.items()
-                        if (value is None or isinstance(value, Tensor)) and key not in _BOOKKEEPING
+                        if (value is None or isinstance(value, Tensor)) and key not in BOOKKEEPING
                     ]
                 self._holders.update({id(attributes): attributes, id(module._buffers): module._buffers})
                 self._attributes += [
                     (attributes, key)
                     for key, value in attributes.items()
-                    if key not in _BOOKKEEPING and self._is_state(value)
+                    if key not in BOOKKEEPING and self._is_state(value)
                 ]
-        self._free = [container for step in self._steps for container in _free_containers(step)]
+        if self._steps:
+            self._free = [container for step in self._steps for container in _free_containers(step)]
+
+    def follow(self, step: Callable[..., Any]) -> None:
+        """Make `step` the one function whose globals and closure count as state."""
+        self._free = _free_containers(step)
 
     def _classify(self, slot: Slot, averages: bool) -> None:
         tensor = slot.holder[slot.key]
@@ -237,16 +241,7 @@ def _is_users_class(cls: type, package: str) -> bool:
 
 
 def _free_containers(step: Callable[..., Any]) -> list[Any]:
-    function = inspect.unwrap(getattr(step, "__func__", step))
-    function = getattr(function, "__func__", function)
-    if not inspect.isfunction(function) or "lightning." in function.__module__:
-        return []
-    try:
-        variables = inspect.getclosurevars(function)
-    except ValueError:  # A variable of the closure that is not assigned yet.
-        return []
-    values = [*variables.nonlocals.values(), *variables.globals.values()]
-    return [value for value in values if isinstance(value, (list, dict, deque, set, *GENERATORS))]
+    return [value for _, value in captured(step) if isinstance(value, (list, dict, deque, set, *GENERATORS))]
 
 
 def _is_large(tensor: Tensor | None) -> bool:

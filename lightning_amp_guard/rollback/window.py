@@ -18,7 +18,7 @@ from lightning_amp_guard.rollback.state import ModelState
 
 class _Call(NamedTuple):
     arguments: tuple[Any, ...]
-    rng: RngState
+    rng: RngState | None
     gap: BetweenCalls | None
 
 
@@ -26,14 +26,22 @@ class Window:
     """A snapshot, and the arguments of every call to the user's step since.
 
     `moving` are the weights that an optimizer may update inside the window. Going back keeps their values, and
-    restores only which of them are trainable, since such steps toggle that.
+    restores only which of them are trainable, since such steps toggle that. With `one_stream`, nothing draws random
+    numbers between the calls, so the generators are restored once.
     """
 
     def __init__(
-        self, state: ModelState, device: torch.device, *, full: bool = False, moving: Sequence[Tensor] = ()
+        self,
+        state: ModelState,
+        device: torch.device,
+        *,
+        full: bool = False,
+        moving: Sequence[Tensor] = (),
+        one_stream: bool = False,
     ) -> None:
         self.state = state
         self.device = device
+        self._one_stream = one_stream
         self.keep = set(map(id, moving))
         self._trainable = [(weight, weight.requires_grad) for weight in moving]
         try:
@@ -51,7 +59,7 @@ class Window:
         if self._gap is not None:
             self._gap.end()
         # The data loader may have drawn random numbers since the last call.
-        rng = RngState(self.device, others=self.state.uses_other_rngs) if self._calls else self.start.rng
+        rng = RngState(self.device, others=self.state.uses_other_rngs) if self._calls and not self._one_stream else None
         self._calls.append(_Call(_copy(arguments), rng, self._gap))
         self._gap = None
 
@@ -86,7 +94,8 @@ class Window:
     def _each_call(self) -> Iterator[tuple[Any, ...]]:
         gaps = [call.gap for call in self._calls[1:]]
         for call, gap in zip(self._calls, [*gaps, None], strict=True):
-            call.rng.restore()
+            if call.rng is not None:
+                call.rng.restore()
             with gap.after() if gap else contextlib.nullcontext():
                 yield _copy(call.arguments)
 

@@ -5,18 +5,25 @@ from __future__ import annotations
 import functools
 import os
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 
+from lightning_amp_guard.base.frameworks import is_framework
 from lightning_amp_guard.incident import Phase
 from lightning_amp_guard.plan.modules import named_modules
 
-_LIBRARIES = {"torch", "torchmetrics", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"}
-_LIBRARIES |= {"lightning_amp_guard", "contextlib", "functools"}
-_BOUNDARIES = ("_engine_run_backward", "_run_step")
+F = TypeVar("F", bound=Callable[..., Any])
+_boundaries = {torch.autograd.graph._engine_run_backward.__code__}
+
+
+def boundary(function: F) -> F:
+    """Mark the function that calls the user's step. Frames outside it are no part of the step."""
+    _boundaries.add(function.__code__)
+    return function
 
 
 class Site(NamedTuple):
@@ -48,9 +55,9 @@ class Locator:
         module = source = None
         for frame, line in frames:
             code = frame.f_code
-            if code.co_name in _BOUNDARIES:
+            if code in _boundaries:
                 break
-            users = _is_users(frame.f_globals.get("__name__") or "")
+            users = not is_framework(frame.f_globals.get("__name__"))
             if module is None and code.co_argcount and (users or code.co_varnames[0] == "self"):
                 module = self._paths.get(id(frame.f_locals.get(code.co_varnames[0])))
             if source is None and users:
@@ -64,11 +71,6 @@ def _outwards(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
     while frame is not None:
         yield frame, frame.f_lineno
         frame = frame.f_back
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_users(module_name: str) -> bool:
-    return module_name.partition(".")[0] not in _LIBRARIES
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_amp_guard.base.formats import FP16, HALF
 from lightning_amp_guard.base.tensors import is_measurable, local
 from lightning_amp_guard.base.tree import tensors_in
-from lightning_amp_guard.incident import FP16_MAX
-from lightning_amp_guard.plan.weights import HALF
 from lightning_amp_guard.tracing.flops import count_flops
 from lightning_amp_guard.tracing.sites import Locator, Site
 from lightning_amp_guard.tracing.trace import Event, Kind, SiteStats, Trace
@@ -178,9 +177,9 @@ class Tracer(TorchDispatchMode):
             stats.peak = max(stats.peak, result.peak)
             if flops:
                 operands = [fact.unmasked_peak for fact in facts]
-                masked = any(fact.peak > max(fact.unmasked_peak, FP16_MAX / 2) for fact in facts)
+                masked = any(fact.peak > max(fact.unmasked_peak, FP16.largest / 2) for fact in facts)
                 stats.forced_peak = max(stats.forced_peak, result.unmasked_peak if masked else result.peak, *operands)
-            elif input_peak < FP16_MAX / 2 and facts:
+            elif input_peak < FP16.largest / 2 and facts:
                 stats.forced_peak = max(stats.forced_peak, result.unmasked_peak)
         peaks = self.trace.module_peaks
         peaks[site.module] = max(peaks.get(site.module, 0.0), stats.peak, input_peak)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.tensors import is_measurable
 from lightning_amp_guard.base.tree import map_tensors, tensors_in
-from lightning_amp_guard.plan.weights import HALF
 from lightning_amp_guard.tracing.trace import Event
 
 _MOST_EVENTS = 8

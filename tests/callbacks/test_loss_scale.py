@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.amp import GradScaler
 
-from lightning_amp_guard.integrations.callbacks.base import Update
 from lightning_amp_guard.integrations.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard.report import board
-from lightning_amp_guard.report.scale_history import ScaleHistory
+from lightning_amp_guard.report.listener import Update
+from lightning_amp_guard.report.scale_log import ScaleHistory
 from tests.callbacks.support import Model, OpsPerStep, curve, events, fit, same_weights
 
 FUSED = partial(torch.optim.Adam, fused=True)

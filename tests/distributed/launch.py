@@ -1,7 +1,7 @@
 """Runs scenarios on two gloo ranks: `python -m tests.distributed.launch FOLDER MODULE[:WORD] ...`.
 
 A scenario is a function named `check_...` that both ranks run. Importing torch takes longer than most of them do, so
-many share one launch.
+many share one launch. Each rank leaves its result in `FOLDER/<scenario>/rank<N>.txt`.
 """
 
 import datetime
@@ -21,8 +21,8 @@ ROOT = Path(__file__).parents[2]
 SECONDS_FOR_A_SCENARIO = 90
 
 
-def run(folder, module, *arguments, timeout=600):
-    """Run a module as a script, and fail with its output unless it succeeds in time. Leaves no process behind."""
+def run(folder, module, *arguments, timeout=900):
+    """Run a module as a script, and return its exit code and its output. Leaves no process behind."""
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "TMPDIR": str(folder)}
     environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     command = [sys.executable, "-m", f"tests.distributed.{module}", str(folder), *arguments]
@@ -42,8 +42,7 @@ def run(folder, module, *arguments, timeout=600):
             except ProcessLookupError:
                 pass
             process.wait()
-    assert code == 0, log.read_text()
-    return log.read_text()
+    return code, log.read_text()
 
 
 def be_strict_and_quiet():
@@ -72,13 +71,21 @@ def _rank(rank, folder, scenarios):
         try:
             scenario()
         except BaseException:
-            failed = True
-            print(f"FAILED {name} on rank {rank}\n{traceback.format_exc()}", flush=True)
+            failed, result = True, traceback.format_exc()
+            print(f"FAILED {name} on rank {rank}\n{result}", flush=True)
         else:
+            result = "passed"
             if rank == 0:
                 print(f"passed {name} in {time.perf_counter() - start:.1f} s", flush=True)
+        Path(folder, name, f"rank{rank}.txt").write_text(result)
         dist.barrier()
     os._exit(failed)
+
+
+def scenarios_in(selection):
+    module, _, word = selection.partition(":")
+    functions = vars(importlib.import_module(f"tests.distributed.{module}"))
+    return [(name, function) for name, function in functions.items() if name.startswith("check_") and word in name]
 
 
 def main(folder, *selections):
@@ -86,11 +93,7 @@ def main(folder, *selections):
 
     import torch._dynamo  # noqa: F401  Optimizers import it, and here that is done once for both ranks.
 
-    scenarios = []
-    for selection in selections:
-        module, _, word = selection.partition(":")
-        functions = vars(importlib.import_module(f"tests.distributed.{module}"))
-        scenarios += [(name, f) for name, f in functions.items() if name.startswith("check_") and word in name]
+    scenarios = [scenario for selection in selections for scenario in scenarios_in(selection)]
     assert scenarios
     context = multiprocessing.get_context("fork")
     ranks = [context.Process(target=_rank, args=(rank, folder, scenarios)) for rank in range(2)]

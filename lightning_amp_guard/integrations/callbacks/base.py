@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-import warnings
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_amp_guard.base.repeats import Once
 from lightning_amp_guard.incident import AmpGuardError, Incident
-from lightning_amp_guard.plan import Plan
+from lightning_amp_guard.report.listener import Update
+from lightning_amp_guard.report.range_log import Advisor
+from lightning_amp_guard.report.wording import Vocabulary
 
 if TYPE_CHECKING:
     _Callback = Callback
@@ -35,37 +37,19 @@ _STEP_HOOKS = (
 )
 
 
-class Update(NamedTuple):
-    """The final outcome of one optimizer step."""
-
-    optimizer: int
-    """Index into `trainer.optimizers`."""
-    applied: bool
-    scale_before: float
-    scale_after: float
+VOCABULARY = Vocabulary("the LightningModule", True, "GuardedPrecision(", "trainer.precision_plugin", "16-mixed")
 
 
-class Guard:
+class GuardPlugin:
     """The side of the precision plugin that monitors see. Test for it with `isinstance`."""
-
-    @property
-    def training_plan(self) -> Plan:
-        raise NotImplementedError
 
     @property
     def half_flop_share(self) -> float:
         """The share of a training step's matmul and convolution FLOPs that the plan leaves in 16 bits."""
         raise NotImplementedError
 
-    def audit_soon(self) -> None:
-        """Ask that the next step be compared with fp32. Every rank must make the same call."""
-        raise NotImplementedError
-
-    def request_promotion(self, peaks: Mapping[str, float]) -> None:
-        """Ask that these modules, whose fp16 outputs reached these values, move to fp32 before the next step.
-
-        Every rank must make the same call.
-        """
+    @property
+    def advisor(self) -> Advisor | None:
         raise NotImplementedError
 
 
@@ -87,6 +71,31 @@ class Monitor(_Callback):
         """A new incident, with the batch that provoked it if there is one. Recurrences are not announced."""
 
 
+def monitors_of(trainer: Trainer) -> list[Monitor]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, Monitor)]  # type: ignore[attr-defined]
+
+
+class Monitors:
+    """The listener that passes on what the guard does to a Trainer's monitors."""
+
+    def __init__(self, model: LightningModule) -> None:
+        self._model = model
+        self._trainer = model.trainer
+
+    def on_update(self, update: Update) -> None:
+        for monitor in monitors_of(self._trainer):
+            monitor.on_guard_update(self._trainer, update)
+
+    def on_replay(self) -> None:
+        for monitor in monitors_of(self._trainer):
+            monitor.on_guard_replay(self._trainer)
+
+    def on_incident(self, incident: Incident, batch: Any) -> None:
+        # A detector that is set to raise goes last, so that the others have heard.
+        for monitor in sorted(monitors_of(self._trainer), key=lambda monitor: hasattr(monitor, "on_fault")):
+            monitor.on_guard_incident(self._trainer, self._model, incident, batch)
+
+
 _Hook = TypeVar("_Hook", bound=Callable[..., None])
 
 
@@ -105,14 +114,9 @@ def harmless(hook: _Hook) -> _Hook:
             hook(self, *args, **kwargs)
         except (AmpGuardError, Warning):  # A warning is raised only where the user has asked for that.
             raise
-        except Exception as error:
-            failed = vars(self).setdefault("_failed_hooks", set())
-            if hook.__name__ not in failed:
-                failed.add(hook.__name__)
-                warnings.warn(
-                    f"amp-guard: {type(self).__name__}.{hook.__name__} failed with {error!r}. Training goes on, "
-                    "but what this monitor reports may have gaps.",
-                    stacklevel=2,
-                )
+        except Exception:
+            action, consequence = f"{type(self).__name__}.{hook.__name__}", "what this monitor reports may have gaps"
+            with vars(self).setdefault("_warnings", Once()).tolerating(action, consequence):
+                raise
 
     return cast(_Hook, call)

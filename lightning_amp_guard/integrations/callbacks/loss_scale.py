@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
-import warnings
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_amp_guard.base import checks as options
-from lightning_amp_guard.incident import Incident, counted
-from lightning_amp_guard.integrations.callbacks.base import Guard, Monitor, Update, harmless, stock_only
+from lightning_amp_guard.base import checks
+from lightning_amp_guard.incident import Incident
+from lightning_amp_guard.integrations.callbacks.base import GuardPlugin, Monitor, harmless, stock_only
 from lightning_amp_guard.integrations.callbacks.stock_scaler import StockScaler
-from lightning_amp_guard.plan import check_version
-from lightning_amp_guard.report import board
-from lightning_amp_guard.report.scale_history import ScaleHistory, log2
-
-STATE_VERSION = 1
+from lightning_amp_guard.integrations.loggers import board_of
+from lightning_amp_guard.report.listener import Update
+from lightning_amp_guard.report.scale_log import ScaleLog, ScaleView
 
 
 class LossScaleMonitor(Monitor):
@@ -32,48 +28,45 @@ class LossScaleMonitor(Monitor):
     """
 
     def __init__(self, *, collapse_below: float = 1.0) -> None:
-        self.collapse_below = options.non_negative("collapse_below", collapse_below)
-        self._history = ScaleHistory()
+        self.collapse_below = checks.non_negative("collapse_below", collapse_below)
+        self._log = ScaleLog(self.collapse_below)
         self._stock: StockScaler | None = None
         self._from_guard: list[Update] = []
-        self._has_scale = True
-        self._step = 0
-        self._written = 0
 
     @property
     def history(self) -> list[tuple[int, float]]:
         """The latest 1,000 scales, each with the first step that used it. The logs have them all."""
-        return list(self._history.changes)
+        return list(self._log.history.changes)
 
     @property
     def applied_updates(self) -> dict[int, int]:
         """By index into `trainer.optimizers`."""
-        return dict(self._history.applied)
+        return dict(self._log.history.applied)
 
     @property
     def skipped_updates(self) -> dict[int, int]:
         """By index into `trainer.optimizers`."""
-        return dict(self._history.skipped)
+        return dict(self._log.history.skipped)
 
     @property
     def collapsed(self) -> bool:
         """Whether the scale has collapsed and not recovered since."""
-        return self._history.collapsed
+        return self._log.history.collapsed
 
     @harmless
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             if trainer.global_step == 0:  # A checkpoint is loaded after this.
-                self._history, self._step, self._written = ScaleHistory(), 0, 0
-            board.layout(trainer)
+                self._log = ScaleLog(self.collapse_below)
+            board_of(trainer).layout()
 
     @harmless
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._has_scale = True
-        if not isinstance(trainer.precision_plugin, Guard):
+        self._log.has_scale = True
+        if not isinstance(trainer.precision_plugin, GuardPlugin):
             scaler = getattr(trainer.precision_plugin, "scaler", None)
-            self._has_scale = isinstance(scaler, GradScaler) and scaler.is_enabled()
-            self._stock = StockScaler(scaler if self._has_scale else None)
+            self._log.has_scale = isinstance(scaler, GradScaler) and scaler.is_enabled()
+            self._stock = StockScaler(scaler if self._log.has_scale else None)
 
     @harmless
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -94,13 +87,13 @@ class LossScaleMonitor(Monitor):
     @harmless
     def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
         if incident.repaired and incident.stage == "train":
-            self._history.search_again()
+            self._log.history.search_again()
 
     @harmless
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._stock is not None and self._has_scale and not outputs and pl_module.automatic_optimization:
+        if self._stock is not None and self._log.has_scale and not outputs and pl_module.automatic_optimization:
             # training_step returned None. Lightning announces the update all the same, but leaves the scaler alone.
             self._stock.withdraw(trainer.global_step - 1)
         self._catch_up(trainer, wait=False)
@@ -127,14 +120,11 @@ class LossScaleMonitor(Monitor):
         self._finish(trainer)
 
     def state_dict(self) -> dict[str, Any]:
-        history = dataclasses.asdict(self._history)
-        return {"version": STATE_VERSION, "step": self._step, "written": self._written, "history": history}
+        return self._log.state_dict()
 
     @harmless
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict.get("version"), STATE_VERSION, "LossScaleMonitor's state")
-        self._history = ScaleHistory(**state_dict["history"])
-        self._step, self._written = state_dict["step"], state_dict["written"]
+        self._log.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stock": None}
@@ -146,58 +136,25 @@ class LossScaleMonitor(Monitor):
             if self._stock is not None:
                 self._stock.remove()
                 self._stock = None
-        if self._written < self._step:
-            self._write(trainer, self._step)
+        self._log.finish(_view(trainer))
 
     def _catch_up(self, trainer: Trainer, *, wait: bool) -> None:
         if self._stock is not None:
             for step, update in self._stock.updates(wait=wait):
-                self._note(trainer, step, update)
+                self._log.note(_view(trainer), step, update)
         elif self._from_guard:
             updates, self._from_guard = self._from_guard, []
             # A batch that raised has updates that global_step does not count.
-            for step, update in enumerate(updates, max(trainer.global_step - len(updates), self._step)):
-                self._note(trainer, step, update)
+            for step, update in enumerate(updates, max(trainer.global_step - len(updates), self._log.step)):
+                self._log.note(_view(trainer), step, update)
 
-    def _note(self, trainer: Trainer, step: int, update: Update) -> None:
-        history = self._history
-        if self._has_scale and history.note_scale(step, update.scale_before):
-            self._write(trainer, step)
-        collapses = history.note_update(step, update, self.collapse_below)
-        self._step = step + 1
-        changed = self._has_scale and history.note_scale(self._step, update.scale_after)
-        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if changed or (every and self._step % every == 0):
-            self._write(trainer, self._step)
-        if collapses and trainer.is_global_zero:
-            warnings.warn(self._describe_collapse(trainer, step, update.scale_after), stacklevel=2)
 
-    def _write(self, trainer: Trainer, step: int) -> None:
-        """Log how things stand as `step` begins."""
-        self._written = step
-        history, plugin = self._history, trainer.precision_plugin
-        values = {board.SKIPPED: float(sum(history.skipped.values()))}
-        if len(trainer.optimizers) > 1:
-            for index in range(len(trainer.optimizers)):
-                values[f"{board.SKIPPED}/optimizer_{index}"] = float(history.skipped.get(index, 0))
-        if self._has_scale and history.changes:
-            values[board.LOSS_SCALE] = log2(history.changes[-1][1])
-        if isinstance(plugin, Guard):
-            values[board.HALF_FLOP_SHARE] = plugin.half_flop_share
-        board.scalars(trainer, values, step)
-
-    def _describe_collapse(self, trainer: Trainer, step: int, scale: float) -> str:
-        history = self._history
-        since, start = history.settled or history.changes[0]
-        skipped = sum(history.skipped.values())
-        advice = (
-            "trainer.precision_plugin.incidents has what the guard found."
-            if isinstance(trainer.precision_plugin, Guard)
-            else 'Add NonFiniteDetector() to find where, or train with precision="guarded16" to have it repaired.'
-        )
-        return (
-            f"amp-guard, step {step}: the loss scale has collapsed, from 2^{log2(start):.3g} at step {since} to "
-            f"2^{log2(scale):.3g}, with {skipped} of {counted(skipped + sum(history.applied.values()), 'update')} "
-            "skipped. The ordinary search for a scale does not go this far. The usual causes are NaN in the data, or "
-            f"an op whose result or derivative does not fit fp16 at any scale. {advice}"
-        )
+def _view(trainer: Trainer) -> ScaleView:
+    plugin, every = trainer.precision_plugin, trainer.log_every_n_steps  # type: ignore[attr-defined]
+    share, advice = (
+        None,
+        'Add NonFiniteDetector() to find where, or train with precision="guarded16" to have it repaired.',
+    )
+    if isinstance(plugin, GuardPlugin):
+        share, advice = plugin.half_flop_share, "trainer.precision_plugin.incidents has what the guard found."
+    return ScaleView(board_of(trainer), every, len(trainer.optimizers), share, advice)

@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard.base.tensors import read
+from lightning_amp_guard.diagnosis.finding import PrecisionFault, Undiagnosed
 from lightning_amp_guard.incident import AmpGuardError, Incident, listing
-from lightning_amp_guard.integrations.callbacks.base import Guard, Monitor, harmless, stock_only
+from lightning_amp_guard.integrations.callbacks.base import VOCABULARY, GuardPlugin, Monitors, harmless, stock_only
 from lightning_amp_guard.integrations.callbacks.reporting import IncidentReporter
 from lightning_amp_guard.integrations.callbacks.stock_watch import StockWatch
-from lightning_amp_guard.report.wording import to_incident
+from lightning_amp_guard.report.wording import Author
 
 
 class NonFiniteDetector(IncidentReporter):
@@ -50,7 +51,7 @@ class NonFiniteDetector(IncidentReporter):
 
     @harmless
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._watch = None if isinstance(trainer.precision_plugin, Guard) else StockWatch(pl_module)
+        self._watch = None if isinstance(trainer.precision_plugin, GuardPlugin) else StockWatch(pl_module)
 
     @stock_only
     @harmless
@@ -69,21 +70,21 @@ class NonFiniteDetector(IncidentReporter):
         found = self._watch and self._watch.check(optimizer)
         if not found:
             return
-        finding, batch = found
+        fault, batch = found
         raises = self.on_fault == "raise"
-        advice = "precision='guarded16' can repair this" if finding.is_about_precision else "no precision can mend this"
-        outcome = () if finding.cause == "unknown" else (advice,)
-        action: Literal["raised", "reported"] = "raised" if raises else "reported"
-        incident = to_incident(
-            finding, pl_module, step=trainer.global_step, stage="train", action=action, outcome=outcome
+        advice = (
+            "precision='guarded16' can repair this"
+            if isinstance(fault, PrecisionFault)
+            else "no precision can mend this"
+        )
+        outcome = () if isinstance(fault, Undiagnosed) else (advice,)
+        incident = Author(pl_module, VOCABULARY).incident(
+            fault, "raised" if raises else "reported", outcome, step=trainer.global_step, stage="train"
         )
         if any(replace(incident, step=0).headline == replace(other, step=0).headline for other in self.incidents):
             return
         self.incidents.append(incident)
-        for monitor in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(monitor, Monitor) and monitor is not self:
-                monitor.on_guard_incident(trainer, pl_module, incident, batch)
-        self.on_guard_incident(trainer, pl_module, incident, batch)
+        Monitors(pl_module).on_incident(incident, batch)
         warnings.warn(str(incident), stacklevel=2)
 
     def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:

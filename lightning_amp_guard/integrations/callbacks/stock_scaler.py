@@ -9,17 +9,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from lightning_amp_guard.integrations.callbacks.base import Update
+from lightning_amp_guard.guard.loss_scale import LossScale
+from lightning_amp_guard.report.listener import Update
 
 UPDATES_PER_READ = 50
-_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 @dataclass
@@ -39,15 +38,15 @@ class StockScaler:
         self._hooks: dict[Optimizer, RemovableHandle | None] = {}
         self._attempts: list[_Attempt] = []
         self._on_device = False
-        self._scale = 1.0
-        self._streak = 0
+        self._scale = LossScale(1.0, 1.0, 1.0, 1, minimum=0.0)
         self.read_scaler()
 
     def read_scaler(self) -> None:
         """Catch up with what anyone else did to the scaler. No attempts may be waiting."""
         if self._scaler is not None:
             state = self._scaler.state_dict()
-            self._scale, self._streak = state["scale"], state["_growth_tracker"]
+            settings = {name: state[name] for name in ("growth_factor", "backoff_factor", "growth_interval")}
+            self._scale = self._scale._replace(**settings).resumed(state)
 
     def attempt(self, step: int, index: int, optimizer: Optimizer) -> None:
         if self._scaler is None:
@@ -105,21 +104,10 @@ class StockScaler:
         self._on_device = False
 
     def _advance(self, attempt: _Attempt, *, last: bool) -> Update:
-        scaler, before = self._scaler, self._scale
-        if scaler is None:
-            return Update(attempt.optimizer, True, before, before)
-        self._streak = 0 if attempt.skipped else self._streak + 1
-        if attempt.skipped:
-            self._scale = _as_float32(before * scaler.get_backoff_factor())
-        elif self._streak == scaler.get_growth_interval():
-            self._streak = 0
-            if (grown := before * scaler.get_growth_factor()) <= _FLOAT32_MAX:
-                self._scale = _as_float32(grown)
-        # A subclass may have its own rules, such as a floor.
-        if last and self._scale != before and type(scaler).update is not GradScaler.update:
-            self.read_scaler()
-        return Update(attempt.optimizer, not attempt.skipped, before, self._scale)
-
-
-def _as_float32(value: float) -> float:
-    return float(np.float32(value))
+        before = self._scale
+        if self._scaler is not None:
+            self._scale = before.after_overflow() if attempt.skipped else before.after_update()
+            # A subclass may have its own rules, such as a floor.
+            if last and self._scale.value != before.value and type(self._scaler).update is not GradScaler.update:
+                self.read_scaler()
+        return Update(attempt.optimizer, not attempt.skipped, before.value, self._scale.value)

@@ -9,23 +9,25 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_amp_guard.base.tensors import as_scalar, is_measurable, local
+from lightning_amp_guard.base.repeats import is_due
+from lightning_amp_guard.base.tensors import as_scalar, is_measurable, local, weights_of
 from lightning_amp_guard.diagnosis.failure import diagnose, undiagnosed
-from lightning_amp_guard.diagnosis.finding import Finding, Settings
+from lightning_amp_guard.diagnosis.finding import SEARCH_FLOOR, Fault, Finding, ScaleTooHigh, Settings
 from lightning_amp_guard.distributed.collectives import LocalCollectives
-from lightning_amp_guard.guard.loss_scale import SEARCH_FLOOR
+from lightning_amp_guard.guard.training import LONGEST_WINDOW
 from lightning_amp_guard.guard.trend import LossTrend
-from lightning_amp_guard.integrations.callbacks.base import Monitor
-from lightning_amp_guard.integrations.replays import AutomaticStep, Calls, ManualStep
-from lightning_amp_guard.integrations.training_loop import LONGEST_WINDOW, is_due, loop_state, takes, weights_of
+from lightning_amp_guard.integrations import private
+from lightning_amp_guard.integrations.callbacks.base import Monitors
+from lightning_amp_guard.integrations.replays import replay_automatic, replay_manual, why_unreplayable
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.replay.outcome import ReplayError
 from lightning_amp_guard.replay.recorder import Recorder
-from lightning_amp_guard.replay.replayer import Replayer, Step
+from lightning_amp_guard.replay.replayer import Calls, Replay, Replayer
 from lightning_amp_guard.rollback.health import Health, HealthCheck
 from lightning_amp_guard.rollback.state import ModelState
 from lightning_amp_guard.rollback.window import Window
@@ -38,11 +40,11 @@ class StockWatch:
         self._model = model
         self._trainer = trainer = model.trainer
         self._device = trainer.strategy.root_device
-        self._state = ModelState(model, [model.training_step], lambda: loop_state(trainer))
+        self._state = ModelState(model, [model.training_step], lambda: private.loop_state(trainer))
         self._state.uses_other_rngs = True  # There are no audits here to find out.
         self._watch = HealthCheck(self._state, self._device)
         self._trend = LossTrend()
-        self._takes_index = takes(model.training_step, "batch_idx", positional=2)
+        self._takes_index = is_param_in_hook_signature(model.training_step, "batch_idx", min_args=2)
         self._window: Window | None = None
         self._losses: list[Tensor] = []
         self._stepped = True
@@ -52,7 +54,7 @@ class StockWatch:
     def begin_batch(self, batch: Any, batch_idx: int) -> None:
         if self._stepped or self._window is None or len(self._window) >= LONGEST_WINDOW:
             manual = not self._model.automatic_optimization
-            weights = [weight for optimizer in self._trainer.optimizers for weight in weights_of(optimizer)]
+            weights = weights_of(*self._trainer.optimizers)
             self._window, self._losses = None, []
             if is_due(batch_idx):
                 self._state.scan()
@@ -63,26 +65,24 @@ class StockWatch:
     def note_loss(self, loss: Tensor) -> None:
         self._losses.append(as_scalar(loss))
 
-    def check(self, optimizer: Optimizer) -> tuple[Finding, Any] | None:
+    def check(self, optimizer: Optimizer) -> tuple[Fault, Any] | None:
         """The fault in the update that is about to be made, if there is one, and its batch."""
         self._stepped = True
         if self._window is None:
             return None
-        reading = self._read(optimizer)
-        if reading.symptom in (None, "gradient") and reading.loss is not None:
-            self._trend.add(reading.loss / reading.scale)
-        self._searching &= reading.symptom is not None
-        if reading.symptom is None or (
-            reading.symptom == "gradient" and self._searching and reading.scale > SEARCH_FLOOR
-        ):
+        health = self._read(optimizer)
+        if health.symptom in (None, "gradient") and health.loss is not None:
+            self._trend = self._trend.after(health.loss / health.scale)
+        self._searching &= health.symptom is not None
+        if health.symptom is None or (health.symptom == "gradient" and self._searching and health.scale > SEARCH_FLOOR):
             return None
         self._failures += 1
         # A run that fails on every step is looked at ever more rarely.
         if self._failures > 8 and not is_due(self._failures):
             return None
-        finding = self._diagnose(self._window, reading)
-        if finding.cause is None:
-            self._searching, self._failures = not finding.dismissed, self._failures - 1
+        finding = self._diagnose(self._window, health)
+        if not isinstance(finding, Fault):
+            self._searching, self._failures = isinstance(finding, ScaleTooHigh), self._failures - 1
             return None
         return finding, self._window.arguments(-1)[0]
 
@@ -97,30 +97,28 @@ class StockWatch:
         start = self._window.start if self._window else None
         return self._watch.read(start, losses, found_inf, scale if scaler is None else scaler.scale(scale))
 
-    def _diagnose(self, window: Window, reading: Health) -> Finding:
-        model, trainer, symptom = self._model, self._trainer, reading.symptom
+    def _diagnose(self, window: Window, health: Health) -> Finding:
+        model, trainer, symptom = self._model, self._trainer, health.symptom
         assert symptom is not None
         try:
-            if takes(model.training_step, "dataloader_iter"):
-                raise ReplayError("it takes dataloader_iter, so its batches are not known")
+            if reason := why_unreplayable(model.training_step):
+                raise ReplayError(reason)
             several = trainer.world_size > 1
             if several and not isinstance(trainer.model, DistributedDataParallel):
                 raise ReplayError("the model is sharded, and one rank alone cannot run it")
-            if several and symptom == "gradient" and reading.scale > SEARCH_FLOOR:
-                return Finding(cause=None)  # A replay fires DDP's hooks, which a healthy run must be spared.
-            for monitor in trainer.callbacks:  # type: ignore[attr-defined]
-                if isinstance(monitor, Monitor):
-                    monitor.on_guard_replay(trainer)
-            step = AutomaticStep(model) if model.automatic_optimization else ManualStep(model)
-            settings = Settings(plan=Plan(), scale=reading.scale, min_scale=2.0**-24)
+            if several and symptom == "gradient" and health.scale > SEARCH_FLOOR:
+                return ScaleTooHigh()  # A replay fires DDP's hooks, which a healthy run must be spared.
+            Monitors(model).on_replay()
+            step = functools.partial(replay_automatic if model.automatic_optimization else replay_manual, model)
+            settings = Settings(plan=Plan(), scale=health.scale, min_scale=2.0**-24)
             with Replayer(window, functools.partial(_alone, step) if several else step) as replayer:
                 finding = diagnose(replayer, settings, symptom, runaway=self._trend.runaway(), repair=False)
-            return replace(finding, replays=replayer.count)
+            return replace(finding, replays=replayer.count) if isinstance(finding, Fault) else finding
         except ReplayError as error:
-            routine = symptom == "gradient" and reading.scale > SEARCH_FLOOR
-            return Finding(cause=None) if routine else undiagnosed(symptom, error)
+            routine = symptom == "gradient" and health.scale > SEARCH_FLOOR
+            return ScaleTooHigh() if routine else undiagnosed(symptom, error)
 
 
-def _alone(step: Step, calls: Calls, recorder: Recorder) -> None:
+def _alone(step: Replay, calls: Calls, recorder: Recorder) -> None:
     with LocalCollectives().active():
         step(calls, recorder)

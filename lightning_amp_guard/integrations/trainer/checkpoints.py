@@ -10,29 +10,29 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
+from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.tensors import is_measurable, local
-from lightning_amp_guard.guard.guard import log
-from lightning_amp_guard.guard.loss_scale import SEARCH_FLOOR
-from lightning_amp_guard.guard.scaler import Scaling
+from lightning_amp_guard.diagnosis.finding import SEARCH_FLOOR
+from lightning_amp_guard.guard.loss_scale import LossScale
 from lightning_amp_guard.incident import figure, listing
 from lightning_amp_guard.plan.modules import clean_path
 from lightning_amp_guard.plan.paths import parent_of
-from lightning_amp_guard.plan.weights import HALF, set_dtype
+from lightning_amp_guard.plan.weights import set_dtype
+from lightning_amp_guard.report.listener import log
 
 STOCK_KEY = "MixedPrecision"
 
 
-def resume_from_stock(scaling: Scaling, state: Mapping[str, Any], init_scale: float) -> None:
-    """Take over the loss scale of a 16-mixed run, unless it had collapsed."""
+def resume_from_stock(state: Mapping[str, Any], first: LossScale) -> LossScale:
+    """The loss scale of a 16-mixed run, unless it had collapsed."""
     if state["scale"] >= SEARCH_FLOOR:
-        scaling.load_state_dict(state)
-        return
-    scaling.adopt(scaling.policy.reset_to(init_scale))
+        return first.resumed(state)
     log.warning(
         "amp-guard: the loss scale in this checkpoint had collapsed to %s; it starts again from %s",
         figure(state["scale"]),
-        figure(init_scale),
+        figure(first.value),
     )
+    return first
 
 
 def reload_widened(model: nn.Module, saved: Mapping[str, Any], widened: Collection[str]) -> None:

@@ -12,26 +12,21 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from lightning_amp_guard.emulation import cuda_numerics
-from lightning_amp_guard.guard.guard import Session, log
-from lightning_amp_guard.guard.ledger import Ledger
+from lightning_amp_guard.base.tensors import weights_of
+from lightning_amp_guard.guard.ledger import SHARED, Ledger
 from lightning_amp_guard.guard.options import OnFault, Options
-from lightning_amp_guard.guard.scaler import Scaling
-from lightning_amp_guard.guard.training import TrainingGuard
+from lightning_amp_guard.guard.scaler import Scaler
 from lightning_amp_guard.incident import Incident
 from lightning_amp_guard.integrations import private
-from lightning_amp_guard.integrations.callbacks.base import Guard
+from lightning_amp_guard.integrations.callbacks.base import GuardPlugin
 from lightning_amp_guard.integrations.trainer import checkpoints
-from lightning_amp_guard.integrations.trainer.automatic import AutomaticGuard
-from lightning_amp_guard.integrations.trainer.evaluation import EvaluationGuard
-from lightning_amp_guard.integrations.trainer.manual import ManualGuard
-from lightning_amp_guard.integrations.trainer.shared_evaluation import SharedEvaluationGuard
-from lightning_amp_guard.integrations.training_loop import weights_of
-from lightning_amp_guard.plan import CHECKPOINT_KEY, FORMAT_VERSION, Plan, check_version, merge
+from lightning_amp_guard.integrations.trainer.manual import ManualStep
+from lightning_amp_guard.integrations.trainer.run import Run
+from lightning_amp_guard.integrations.trainer.training import TrainerStep
+from lightning_amp_guard.plan import CHECKPOINT_KEY, Plan
 from lightning_amp_guard.plan.modules import named_modules
-from lightning_amp_guard.plan.paths import dtype_at
-from lightning_amp_guard.plan.selectors import check_pins, check_selectors, resolve_pins, select
 from lightning_amp_guard.plan.weights import widen_trainable
+from lightning_amp_guard.report.range_log import Advisor
 
 # Each of Lightning's namespaces needs a concrete class on its own MixedPrecision: one class on both would silently
 # skip gradient clipping.
@@ -41,7 +36,7 @@ else:
     _Base = object
 
 
-class GuardedMixin(Guard, _Base):
+class GuardedMixin(GuardPlugin, _Base):
     def __init__(
         self,
         *,
@@ -80,8 +75,8 @@ class GuardedMixin(Guard, _Base):
         private.check_available()
         self._options = Options(
             on_fault=on_fault,
-            pins={} if plan is None else check_pins(plan),
-            never_promote=check_selectors(never_promote, "never_promote"),
+            plan=plan,  # type: ignore[arg-type]
+            never_promote=never_promote,  # type: ignore[arg-type]
             allow_bf16=allow_bf16,
             max_fp32_share=max_fp32_share,
             audit=audit,
@@ -94,15 +89,13 @@ class GuardedMixin(Guard, _Base):
             growth_interval=growth_interval,
             min_scale=min_scale,
         )
-        self._scaling = Scaling(self._options)
-        super().__init__("16-mixed", "cpu", self._scaling.scaler)
-        self._pinned = Plan()
-        self._ledger = Ledger(self._pinned)
+        self._ledger = Ledger(self._options.first_scale)
+        self._scaler = Scaler(torch.device("cpu"), self._options.first_scale)
+        super().__init__("16-mixed", "cpu", self._scaler.grad_scaler)
         self._forbidden: tuple[str, ...] = ()
         self._widened: list[str] = []
-        self._session: Session | None = None
-        self._training: TrainingGuard | None = None
-        self._attached: contextlib.ExitStack | None = None
+        self._run: Run | None = None
+        self._training: TrainerStep | None = None
 
     __init__.__qualname__ = "GuardedPrecision"  # What Python calls it when an option is misspelt.
 
@@ -124,71 +117,45 @@ class GuardedMixin(Guard, _Base):
     def half_flop_share(self) -> float:
         return self._ledger.half_flop_share
 
-    def audit_soon(self) -> None:
-        self._ledger.schedule = self._ledger.schedule.brought_forward()
-
-    def request_promotion(self, peaks: Mapping[str, float]) -> None:
-        if self._training is not None:
-            self._training.auditor.request_promotion(peaks)
+    @property
+    def advisor(self) -> Advisor | None:
+        return self._run.guard.auditor.for_track(SHARED) if self._run else None
 
     def convert_module(self, module: Any) -> nn.Module:
-        options, ledger = self._options, self._ledger
-        self._pinned = resolve_pins(module, options.pins)
-        self._forbidden = tuple(p for s in options.never_promote for p in select(module, s, "never_promote"))
-        for path in self._forbidden:
-            if dtype_at(self._pinned, path) == torch.float32:
-                raise ValueError(f"{path!r} is pinned to fp32 by plan and also in never_promote. Remove it from one.")
-        if not ledger.plan.keys() <= dict(named_modules(module, shared=True)).keys():
-            ledger = self._ledger = Ledger(self._pinned)  # What was learned is about another model.
-        self._pin()
+        pins, self._forbidden = self._options.resolve(module)
+        if not self._ledger.plan.keys() <= dict(named_modules(module, shared=True)).keys():
+            self._ledger = Ledger(self._options.first_scale)  # What was learned is about another model.
+        self._ledger.pin(pins)
         # This is the last moment before DDP and the optimizers get hold of the weights.
         self._widened = widen_trainable(module) if module.trainer.state.fn == "fit" else []
         return module
-
-    def _pin(self) -> None:
-        ledger = self._ledger
-        ledger.training_plan, ledger.plan = merge(ledger.training_plan, self._pinned), merge(ledger.plan, self._pinned)
 
     def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> Any:
         self._release()
         module: Any = next(module for module in model.modules() if hasattr(type(module), "training_step"))
         device = module.trainer.strategy.root_device
-        self.device = device.type
-        self._scaling.place(device)
-        self.scaler = self._scaling.scaler
-        self._attached = stack = contextlib.ExitStack()
-        if device.type == "cpu" and self._options.emulate_cuda:
-            stack.enter_context(cuda_numerics())
-            if module.trainer.is_global_zero:
-                log.warning("amp-guard: no GPU in use, so fp16 computes as it would on CUDA (emulate_cuda=True)")
-        self._session = session = Session(module, self._options, self._ledger, self._scaling, self._forbidden)
-        stack.callback(session.detach)
-        session.ranks.attach(stack)
-        (SharedEvaluationGuard if session.ranks.several else EvaluationGuard)(session).attach(stack)
-        if module.trainer.state.fn == "fit":
-            self._training = AutomaticGuard(session) if module.automatic_optimization else ManualGuard(session)
-            self._training.widened_at_start(self._widened)
-            self._training.attach(stack)
-            for monitor in session.monitors:
-                stack.enter_context(private.skip_idle_hooks(monitor, monitor.idle_under_guard()))
+        self._scaler = Scaler(device, self._ledger.track(SHARED).scale)
+        self.device, self.scaler = device.type, self._scaler.grad_scaler
+        self._run = Run(module, self._options, self._ledger, self._scaler, self._forbidden, self._widened)
+        self._training = self._run.training
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
-        session, fitting = self._session, self._training is not None
+        run = self._run
         self._release()
-        if session is not None and fitting and self._ledger.incidents and session.trainer.is_global_zero:
-            log.warning("%s", self._ledger.summary())
+        if run is not None and run.training is not None:
+            run.guard.summarize()
 
     def _release(self) -> None:
-        stack, self._attached, self._session, self._training = self._attached, None, None, None
-        if stack is not None:
-            stack.close()
+        run, self._run, self._training = self._run, None, None
+        if run is not None:
+            run.close()
 
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
         return super().pre_backward(self._training.before_backward(tensor) if self._training else tensor, module)
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
-        manual = self._training if isinstance(self._training, ManualGuard) else None
+        manual = self._training if isinstance(self._training, ManualStep) else None
         with manual.around_backward() if manual else contextlib.nullcontext():
             super().backward(*args, **kwargs)
 
@@ -207,37 +174,37 @@ class GuardedMixin(Guard, _Base):
             return
         optimizer = getattr(optimizer, "optimizer", optimizer) if hasattr(optimizer, "toggle_model") else optimizer
         clip = self.clip_grad_by_value if gradient_clip_algorithm == "value" else self.clip_grad_by_norm
-        still_scaled = isinstance(self._training, ManualGuard) and not self._training.updating
-        found_inf = self._scaling.unscale(optimizer) if still_scaled else []
+        still_scaled = isinstance(self._training, ManualStep) and not self._training.updating
+        found_inf = self._scaler.unscale(optimizer) if still_scaled else []
         clip(optimizer, clip_val)
         if found_inf:
-            self._scaling.rescale(weights_of(optimizer), found_inf)
+            self._scaler.rescale(weights_of(optimizer), found_inf)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, "scaler": self._scaling.state_dict(), **self._ledger.state_dict()}
+        return self._ledger.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        ledger = self._ledger
         if "version" not in state_dict and "scale" in state_dict:
-            checkpoints.resume_from_stock(self._scaling, state_dict, self._options.init_scale)
-            return
-        check_version(state_dict.get("version"), FORMAT_VERSION, "The guard's state in this checkpoint")
-        self._scaling.load_state_dict(state_dict["scaler"])
-        self._ledger.load_state_dict(state_dict)
-        self._pin()
+            scale = checkpoints.resume_from_stock(state_dict, self._options.first_scale)
+            ledger.tracks[SHARED] = ledger.track(SHARED)._replace(scale=scale)
+        else:
+            ledger.load_state_dict(state_dict)
+        self._scaler.set(ledger.track(SHARED).scale.value)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Lightning files our state under the name of the class, which a subclass changes.
         checkpoint[CHECKPOINT_KEY] = checkpoint.pop(type(self).__qualname__)
-        checkpoint[checkpoints.STOCK_KEY] = self._scaling.state_dict()
+        checkpoint[checkpoints.STOCK_KEY] = self._ledger.track(SHARED).scale.to_record()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         ours = checkpoint.get(CHECKPOINT_KEY)
         if state := ours or checkpoint.get(checkpoints.STOCK_KEY):
             self.load_state_dict(state)
-        if self._session is not None:
+        if self._run is not None:
             widened = {*self._widened, *(ours or {}).get("widened", ())}
-            checkpoints.reload_widened(self._session.model, checkpoint.get("state_dict", {}), widened)
-            checkpoints.warn_of_damage(self._session.model)
+            checkpoints.reload_widened(self._run.model, checkpoint.get("state_dict", {}), widened)
+            checkpoints.warn_of_damage(self._run.model)
 
 
 class GuardedPrecision(GuardedMixin, MixedPrecision):

@@ -17,7 +17,6 @@ from lightning_amp_guard.integrations.trainer.plugin import GuardedMixin, Guarde
 
 PRECISION = "guarded16"
 _MONITORS = (LossScaleMonitor, ActivationRangeMonitor, NonFiniteDetector)
-_OWN_PRECISION = ("FSDPStrategy", "DeepSpeedStrategy", "XLAStrategy", "XLAFSDPStrategy", "SingleDeviceXLAStrategy")
 _CALLBACKS_INSTEAD = (
     "Use precision='16-mixed' or 'bf16-mixed' with callbacks=[LossScaleMonitor(), ActivationRangeMonitor(), "
     "NonFiniteDetector()] to watch the run without repairs."
@@ -41,10 +40,24 @@ def register() -> None:
             # LightningCLI checks its arguments against this annotation.
             annotations = inspect.unwrap(trainer.__init__).__annotations__
             annotations["precision"] = Union[annotations.get("precision"), Literal["guarded16"]]  # noqa: UP007
+    for namespace in private.FABRIC_NAMESPACES:
+        private.check_fabric_arguments(namespace, _refuse_under_fabric)
+
+
+def _refuse_under_fabric(precision: Any, plugins: Any) -> None:
+    if precision == PRECISION or any(isinstance(plugin, GuardedMixin) for plugin in _listed(plugins)):
+        raise ValueError(
+            "GuardedPrecision and precision='guarded16' are for a Trainer, which owns the step that they redo. Under "
+            "Fabric, leave the precision unset and use lightning_amp_guard.AmpGuard(model, fabric=fabric)."
+        )
+
+
+def _listed(plugins: Any) -> list[Any]:
+    return [] if plugins is None else list(plugins) if isinstance(plugins, (list, tuple)) else [plugins]
 
 
 def _choose_plugins(precision: Any, plugins: Any, *, legacy: bool) -> tuple[Any, Any]:
-    listed = [] if plugins is None else list(plugins) if isinstance(plugins, (list, tuple)) else [plugins]
+    listed = _listed(plugins)
     guards = [plugin for plugin in listed if isinstance(plugin, GuardedMixin)]
     if not guards and precision != PRECISION:
         return precision, plugins
@@ -64,10 +77,8 @@ def _choose_plugins(precision: Any, plugins: Any, *, legacy: bool) -> tuple[Any,
 def _check_setting(connector: Any) -> None:
     if not isinstance(connector.precision_plugin, GuardedMixin):
         return
-    strategy, accelerator = (
-        {cls.__name__ for cls in type(o).__mro__} for o in (connector.strategy, connector.accelerator)
-    )
-    if strategy.intersection(_OWN_PRECISION):
+    accelerator = {cls.__name__ for cls in type(connector.accelerator).__mro__}
+    if private.manages_precision(connector.strategy):
         name = type(connector.strategy).__name__
         raise ValueError(f"guarded16 cannot be used with {name}, which manages precision itself. {_CALLBACKS_INSTEAD}")
     if not accelerator & {"CPUAccelerator", "CUDAAccelerator"}:

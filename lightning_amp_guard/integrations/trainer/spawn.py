@@ -9,8 +9,9 @@ import tempfile
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_amp_guard.integrations.callbacks.base import Guard, Monitor
-from lightning_amp_guard.plan.weights import HALF, set_dtype
+from lightning_amp_guard.base.formats import HALF
+from lightning_amp_guard.integrations.callbacks.base import GuardPlugin, monitors_of
+from lightning_amp_guard.plan.weights import set_dtype
 
 
 def pack(trainer: Trainer) -> str | None:
@@ -18,11 +19,11 @@ def pack(trainer: Trainer) -> str | None:
 
     Lightning reads a worker's result only once the worker has ended, so one that outgrows the pipe would hang both.
     """
-    if not isinstance(trainer.precision_plugin, Guard):
+    if not isinstance(trainer.precision_plugin, GuardPlugin):
         return None
     state = {
         "plugin": trainer.precision_plugin.state_dict(),
-        "monitors": {monitor.state_key: monitor.state_dict() for monitor in _monitors(trainer)},
+        "monitors": {monitor.state_key: monitor.state_dict() for monitor in monitors_of(trainer)},
         "wide": [name for name, tensor in _tensors(trainer).items() if tensor.dtype == torch.float32],
     }
     with tempfile.NamedTemporaryFile(prefix="amp_guard", suffix=".pickle", delete=False) as file:
@@ -42,13 +43,9 @@ def unpack(trainer: Trainer, path: str) -> None:
     for name in state["wide"]:
         if name in tensors and tensors[name].dtype in HALF:
             set_dtype(tensors[name], torch.float32)
-    for monitor in _monitors(trainer):
+    for monitor in monitors_of(trainer):
         if saved := state["monitors"].get(monitor.state_key):
             monitor.load_state_dict(saved)
-
-
-def _monitors(trainer: Trainer) -> list[Monitor]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, Monitor)]  # type: ignore[attr-defined]
 
 
 def _tensors(trainer: Trainer) -> dict[str, torch.Tensor]:

@@ -1,0 +1,19 @@
+"""What differs from one kind of device to another."""
+
+from __future__ import annotations
+
+import gc
+
+import torch
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    # By default torch also says yes on a T4 or a V100, where bf16 is emulated and slower than fp32.
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def release_cached_memory(device: torch.device) -> None:
+    """Call after replays, whose fp32 blocks would otherwise fragment the allocator's pool for the real steps."""
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()

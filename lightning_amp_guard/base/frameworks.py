@@ -1,0 +1,15 @@
+"""Telling the user's code from that of frameworks. An integration adds its own framework to these sets on import."""
+
+from __future__ import annotations
+
+from torch import nn
+
+PACKAGES = {"torch", "torchmetrics", "lightning_amp_guard", "builtins", "contextlib", "functools"}
+ENTRY_POINTS: set[str] = set()
+"""The methods other than `forward` through which a framework runs a module."""
+BOOKKEEPING = {*vars(nn.Module()), "_defaults", "_reductions", "_persistent"}
+"""The attributes of a module that are the framework's business, and no state of the model."""
+
+
+def is_framework(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] in PACKAGES

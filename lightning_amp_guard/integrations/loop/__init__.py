@@ -1,0 +1,1 @@
+"""`AmpGuard`, the front end for a hand-written loop. Nothing in this folder needs Lightning."""

@@ -1,0 +1,175 @@
+"""The two kinds of step of a hand-written loop."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_amp_guard.base.checks import MisuseError
+from lightning_amp_guard.base.tensors import weights_of
+from lightning_amp_guard.base.tree import map_tensors, tensors_in
+from lightning_amp_guard.distributed.ranks import Ranks
+from lightning_amp_guard.guard.decision import Apply, Attempt, Skip
+from lightning_amp_guard.guard.evaluation import EvaluationStep
+from lightning_amp_guard.guard.guard import Guard
+from lightning_amp_guard.guard.half_weights import HalfWeights
+from lightning_amp_guard.guard.scaler import Scaler
+from lightning_amp_guard.guard.training import TrainingStep
+from lightning_amp_guard.integrations.loop import calls as user
+from lightning_amp_guard.integrations.loop.backend import Backend
+from lightning_amp_guard.replay.recorder import Recorder
+from lightning_amp_guard.replay.replayer import Calls
+
+
+class BackwardStep(TrainingStep):
+    """The calls of `AmpGuard.backward` for one optimizer, or for several that step together.
+
+    `reducing` are the DDP wrappers that hold its weights.
+    """
+
+    def __init__(
+        self, guard: Guard, ranks: Ranks, half_weights: HalfWeights, backend: Backend, track: str, reducing: list[Any]
+    ) -> None:
+        super().__init__(guard, ranks, Scaler(guard.device, guard.ledger.track(track).scale), half_weights)
+        self.track = track
+        self._backend = backend
+        self._reducing = reducing
+        self._optimizers: Sequence[Optimizer] = ()
+        self._function: Callable[..., Any] = _nothing
+        self._captured: dict[Any, str] = {}
+        self._outputs: list[Any] = []
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._optimizers
+
+    def run(
+        self, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], optimizers: Sequence[Optimizer]
+    ) -> tuple[Apply | Skip, list[Any]]:
+        """Leave true gradients on the weights, or none. Returns the verdict and the detached output of each call."""
+        self._function, self._optimizers, self._outputs = function, optimizers, [None] * len(calls)
+        self._captured = user.captured_graphs(function)
+        self.scaler.set(self.scale.value)
+        verdict = None
+        try:
+            with _set_aside(self.guard.model, weights_of(*optimizers)):
+                self._drop_gradients()
+                self.open_window(*calls, one_stream=True)
+                verdict = self.guard.settle(self, self.attempt(self._run_all, calls, frozenset()))
+                self.learn()
+                return verdict, self._outputs
+        except MisuseError:
+            if self.window is not None:
+                self.window.rewind()
+            raise
+        finally:
+            if not isinstance(verdict, Apply):
+                self._drop_gradients()
+            self.close_window()
+            self._function, self._optimizers, self._outputs, self._captured = _nothing, (), [], {}
+
+    def _drop_gradients(self) -> None:
+        for weight in weights_of(*self._optimizers):
+            weight.grad = None
+
+    def _run_all(self, calls: Calls, without: frozenset[int]) -> Attempt:
+        last = max(set(range(len(self._outputs))) - without)
+        for part, arguments in enumerate(calls):
+            self._outputs[part] = None
+            if part not in without:
+                with contextlib.ExitStack() as stack:
+                    for replica in self._backend.replicas:
+                        if part != last or replica not in self._reducing:
+                            stack.enter_context(self._backend.no_sync(replica))
+                    run = functools.partial(self._run_one, arguments)
+                    self._outputs[part] = self.run_call(part, run, self._run_one, self._nan)
+        return self.read_window(*self._optimizers)
+
+    def _run_one(self, arguments: tuple[Any, ...]) -> Any:
+        output, loss = self._forward(arguments, self.guard.attachment.plan)
+        scaled = self.scaler.grad_scaler.scale(self.before_backward(loss))
+        if self.ranks.several:
+            self.ranks.progress.before_backward()
+        self._backward(scaled)
+        if self.ranks.several:
+            self.ranks.progress.after_backward()
+        return map_tensors(Tensor.detach, output, objects=True)
+
+    def _forward(self, arguments: tuple[Any, ...], plan: Any) -> tuple[Any, Tensor]:
+        output = user.call(self._function, arguments, plan, self.guard.device)
+        loss = user.loss_in(output)
+        user.refuse_captured(loss, self._captured)
+        return output, loss / len(self._outputs) if len(self._outputs) > 1 else loss
+
+    def _backward(self, loss: Tensor) -> None:
+        # Autocast around the whole loop would reach into the backward pass, and undo promotions there.
+        with torch.autocast(self.guard.device.type, enabled=False):
+            self._backend.backward(loss)
+
+    def _nan(self) -> Tensor:
+        return torch.full((), math.nan, device=self.guard.device)
+
+    def replay(self, calls: Calls, recorder: Recorder) -> None:
+        def run(arguments: tuple[Any, ...]) -> None:
+            recorder.backward(self._forward(arguments, recorder.plan)[1], self._backward)
+
+        with self._backend.unreplicated():
+            recorder.accumulate(calls, run, weights_of(*self._optimizers))
+
+    def rerun(self, without: frozenset[int]) -> Attempt:
+        assert self.window is not None
+        self._drop_gradients()
+        return self._run_all(self.window.rewind(), without)
+
+
+class RunStep(EvaluationStep):
+    """The calls of `AmpGuard.run`. The keywords of a call are its last argument."""
+
+    returns_targets = False
+
+    def __init__(self, guard: Guard, ranks: Ranks, backend: Backend) -> None:
+        super().__init__(guard, ranks, "run")
+        self.function: Callable[..., Any] = _nothing
+        self._backend = backend
+
+    def call(self, arguments: tuple[Any, ...], *, again: bool) -> Any:
+        with self._backend.unreplicated() if again else contextlib.nullcontext():
+            return self._call_under(self.guard.attachment.plan, arguments)
+
+    def replay(self, calls: Calls, recorder: Recorder) -> None:
+        assert self.window is not None
+        with self._backend.unreplicated():
+            outputs = [self._call_under(recorder.plan, arguments) for arguments in calls]
+        recorder.keep_outputs(tensors_in(outputs), self.window.start)
+
+    def _call_under(self, plan: Any, arguments: tuple[Any, ...]) -> Any:
+        return user.call(functools.partial(_with_keywords, self.function), arguments, plan, self.guard.device)
+
+
+def _with_keywords(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments[:-1], **arguments[-1])
+
+
+def _nothing() -> None:
+    """Takes the place of the user's function between calls, so that what it refers to can be freed."""
+
+
+@contextlib.contextmanager
+def _set_aside(model: nn.Module, own: Sequence[Tensor]) -> Iterator[None]:
+    """Keep the gradients of all weights but `own` as they are."""
+    ids = set(map(id, own))
+    others = [(weight, weight.grad) for weight in model.parameters() if id(weight) not in ids and weight.requires_grad]
+    for weight, _ in others:
+        weight.grad = None
+    try:
+        yield
+    finally:
+        for weight, gradient in others:
+            weight.grad = gradient

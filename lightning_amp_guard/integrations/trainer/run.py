@@ -1,0 +1,92 @@
+"""Putting a guard between a Trainer and its model, for one call of fit, validate, test or predict."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_amp_guard.distributed.group import TorchGroup
+from lightning_amp_guard.distributed.ranks import Ranks
+from lightning_amp_guard.distributed.wrappers import Replicated, Sharded, Wrapper, is_sharded
+from lightning_amp_guard.emulation import cuda_numerics
+from lightning_amp_guard.guard.guard import Guard
+from lightning_amp_guard.guard.ledger import Ledger
+from lightning_amp_guard.guard.options import Options
+from lightning_amp_guard.guard.scaler import Scaler
+from lightning_amp_guard.integrations import private
+from lightning_amp_guard.integrations.callbacks.base import VOCABULARY, Monitors, monitors_of
+from lightning_amp_guard.integrations.trainer.automatic import AutomaticStep
+from lightning_amp_guard.integrations.trainer.evaluation import TrainerEvaluation, attach_evaluation
+from lightning_amp_guard.integrations.trainer.manual import ManualStep
+from lightning_amp_guard.integrations.trainer.shared import SharedEvaluation
+from lightning_amp_guard.integrations.trainer.training import TrainerStep
+from lightning_amp_guard.report.listener import log
+from lightning_amp_guard.report.wording import EMULATING
+from lightning_amp_guard.rollback.state import ModelState
+
+
+class Run:
+    """All that is attached to the Trainer, the model and the process until `close()`."""
+
+    def __init__(
+        self,
+        model: LightningModule,
+        options: Options,
+        ledger: Ledger,
+        scaler: Scaler,
+        forbidden: tuple[str, ...],
+        widened: list[str],
+    ) -> None:
+        trainer, device = model.trainer, model.trainer.strategy.root_device
+        ranks = _ranks_of(model)
+        state = ModelState(
+            model,
+            [getattr(model, name) for name in private.STEP_NAMES],
+            lambda: private.logged_values(trainer) + private.loop_state(trainer),
+            # An attribute may differ from rank to rank in any way, so the ranks could not agree on its health.
+            watch_attributes=not ranks.several,
+        )
+        self.model = model
+        self.guard = guard = Guard(
+            state,
+            device,
+            options,
+            ledger,
+            forbidden=forbidden,
+            vocabulary=VOCABULARY,
+            listener=Monitors(model),
+            clock=lambda: trainer.global_step,
+            prints=trainer.is_global_zero,
+        )
+        self.training: TrainerStep | None = None
+        with contextlib.ExitStack() as stack:
+            if device.type == "cpu" and options.emulate_cuda:
+                stack.enter_context(cuda_numerics())
+                if trainer.is_global_zero:
+                    log.warning(EMULATING)
+            stack.callback(guard.attachment.attach, None)
+            kind = SharedEvaluation if ranks.several else TrainerEvaluation
+            steps: dict[str, Any] = attach_evaluation(stack, model, functools.partial(kind, model, guard, ranks))
+            if ranks.several:
+                stack.enter_context(private.before_evaluation_ends(trainer, lambda stage: steps[stage].share()))
+            if trainer.state.fn == "fit":
+                training = AutomaticStep if model.automatic_optimization else ManualStep
+                self.training = training(model, guard, ranks, scaler, widened)
+                self.training.attach(stack)
+                for monitor in monitors_of(trainer):
+                    stack.enter_context(private.skip_idle_hooks(monitor, monitor.idle_under_guard()))
+            self.close = stack.pop_all().close
+
+
+def _ranks_of(model: LightningModule) -> Ranks:
+    trainer = model.trainer
+    if trainer.world_size == 1:
+        return Ranks()
+    wrapped, group = trainer.strategy.model, TorchGroup(trainer.strategy.root_device)
+    if isinstance(wrapped, DistributedDataParallel):
+        return Ranks(group, Replicated(wrapped, group.size, lambda: private.restart_static_graph(trainer)))
+    return Ranks(group, Sharded(model) if is_sharded(model) else Wrapper())

@@ -1,0 +1,71 @@
+"""What automatic and manual optimization have in common."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch.optim import Optimizer
+
+from lightning_amp_guard.distributed.ranks import Ranks
+from lightning_amp_guard.guard.guard import Guard
+from lightning_amp_guard.guard.half_weights import HalfWeights
+from lightning_amp_guard.guard.scaler import Scaler
+from lightning_amp_guard.guard.training import TrainingStep
+from lightning_amp_guard.integrations import private
+from lightning_amp_guard.integrations.replays import why_unreplayable
+from lightning_amp_guard.report.listener import Update
+from lightning_amp_guard.rollback.health import Health
+
+
+class TrainerStep(TrainingStep):
+    """The `training_step` of a LightningModule."""
+
+    def __init__(self, model: LightningModule, guard: Guard, ranks: Ranks, scaler: Scaler, widened: list[str]) -> None:
+        super().__init__(guard, ranks, scaler, HalfWeights(guard, widened))
+        self.model = model
+        self.trainer = model.trainer
+        self.unreplayable = why_unreplayable(model.training_step)
+        self._epoch = -1
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self.trainer.optimizers
+
+    def attach(self, stack: contextlib.ExitStack) -> None:
+        """Get between Lightning and the step, until `stack` closes."""
+        if self.ranks.several:
+            stack.enter_context(private.follow_progress(self.trainer.strategy, self.ranks.progress))
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Any, options: dict[str, Any]) -> Any:
+        """Take the place of the plugin's method of that name."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Call before each batch, on all ranks."""
+        self.ranks.wrapper.before_step(training=True)
+        self.guard.prepare(self)
+        if self.trainer.current_epoch != self._epoch:
+            self._epoch = self.trainer.current_epoch
+            self.guard.state.scan()
+
+    def restore(self, health: Health) -> None:
+        super().restore(health)
+        if self.window is not None:
+            private.drop_bad_logs(self.trainer, self.window.start)
+
+    def undo(self, *, only_damage: bool) -> None:
+        """A window that is undone still counts towards `global_step` and the schedulers, as it does under 16-mixed."""
+        now = [(holder, dict(holder)) for holder in private.loop_state(self.trainer)]
+        super().undo(only_damage=only_damage)
+        if not only_damage:
+            for holder, entries in now:
+                holder.update(entries)
+            private.forget_logged_step(self.trainer)
+
+    def count(self, update: Update, *, stalled: bool | None) -> None:
+        who = f"optimizer {update.optimizer}" if len(self.optimizers) > 1 else "the run"
+        may_stop = not (stalled and private.is_tuning(self.trainer))
+        self.guard.count(self, update, stalled=stalled, who=who, may_stop=may_stop)

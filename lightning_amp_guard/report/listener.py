@@ -1,0 +1,33 @@
+"""How the guard tells others what it does."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, NamedTuple, Protocol
+
+from lightning_amp_guard.incident import Incident
+
+log = logging.getLogger("lightning_amp_guard")
+
+
+class Update(NamedTuple):
+    """The final outcome of one optimizer step."""
+
+    optimizer: int
+    """Its index among the optimizers that share a loss scale."""
+    applied: bool
+    scale_before: float
+    scale_after: float
+
+
+class Listener(Protocol):
+    """All ranks get these calls, but not always at the same time, so none may make a collective."""
+
+    def on_update(self, update: Update) -> None:
+        """An optimizer step was applied or skipped."""
+
+    def on_replay(self) -> None:
+        """The current step is about to be run again. Remove hooks and forget what they saw of it."""
+
+    def on_incident(self, incident: Incident, batch: Any) -> None:
+        """A new incident, with the batch that provoked it if there is one. Recurrences are not announced."""
