@@ -80,6 +80,16 @@ def fit(model, *loaders, precision, steps, output, devices=1, **settings):
     return trainer
 
 
+def device():
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def endless(loader):
+    """Batches on the device, epoch after epoch."""
+    while True:
+        yield from (batch.to(device()) for batch in loader)
+
+
 def skipped_updates(trainer):
     (monitor,) = (c for c in trainer.callbacks if isinstance(c, lightning_amp_guard.LossScaleMonitor))
     return sum(monitor.skipped_updates.values())

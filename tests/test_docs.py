@@ -32,7 +32,9 @@ def short_trainer(**options):
 @pytest.mark.parametrize("code", SAMPLES)
 def test_a_sample_runs(code):
     names = {"Trainer": short_trainer, "model": Regressor(), "loader": batches(), "inputs": torch.randn(4, 8)}
-    exec(code, names | {"torch": torch})
+    names |= {"torch": torch, "optimizer": torch.optim.Adam(names["model"].parameters())}
+    names["loss_of"] = lambda batch: (names["model"](batch[0]) - batch[1]).square().mean()
+    exec(code, names)
     torch.compiler.reset()
 
 
@@ -49,8 +51,16 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_option_and_field_is_documented():
-    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("reference.md", "monitors.md"))
-    classes = (guard.GuardedPrecision, guard.LossScaleMonitor, guard.ActivationRangeMonitor, guard.NonFiniteDetector)
+    text = "".join(
+        (ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("reference.md", "monitors.md", "loops.md")
+    )
+    classes = (
+        guard.AmpGuard,
+        guard.GuardedPrecision,
+        guard.LossScaleMonitor,
+        guard.ActivationRangeMonitor,
+        guard.NonFiniteDetector,
+    )
     names = [name for cls in classes for name in inspect.signature(cls).parameters]
     names += [field.name for field in dataclasses.fields(guard.Incident)]
     assert [name for name in names if f"`{name}`" not in text] == []

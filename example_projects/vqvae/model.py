@@ -1,6 +1,5 @@
 """A VQ-VAE with two codebooks, learned as moving averages. The second encodes what the first leaves over."""
 
-import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -40,7 +39,7 @@ class Quantizer(nn.Module):
         self.codebook.copy_(self.cluster_sum / smoothed[:, None])
 
 
-class VQVAE(L.LightningModule):
+class VQVAE(nn.Module):
     def __init__(self, channels=32, codes=128, dim=16, restart_every=20):
         super().__init__()
         self.codes, self.restart_every = codes, restart_every
@@ -70,11 +69,6 @@ class VQVAE(L.LightningModule):
         straight_through = z + (quantized - z).detach()
         return self.decoder(straight_through), F.mse_loss(z, quantized), (first_indices, second_indices)
 
-    def training_step(self, images, batch_idx):
-        reconstructions, commitment, _ = self(images, restart=(self.global_step + 1) % self.restart_every == 0)
-        loss = F.mse_loss(reconstructions, images) + 0.25 * commitment
-        self.log("loss", loss)
-        return loss
-
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), lr=1e-3)
+    def loss(self, images, step):
+        reconstructions, commitment, _ = self(images, restart=(step + 1) % self.restart_every == 0)
+        return F.mse_loss(reconstructions, images) + 0.25 * commitment

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import lightning as L
 import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader
@@ -14,9 +15,23 @@ from example_projects.vqvae.model import VQVAE
 STEPS = 800
 
 
+class LitVQVAE(VQVAE, L.LightningModule):
+    def training_step(self, images, batch_idx):
+        loss = self.loss(images, self.global_step)
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=1e-3)
+
+
+def loader():
+    return DataLoader(common.patches(32, stride=8), batch_size=16, shuffle=True)
+
+
 def train(**options):
     common.start()
-    return common.fit(VQVAE(), DataLoader(common.patches(32, stride=8), batch_size=16, shuffle=True), **options)
+    return common.fit(LitVQVAE(), loader(), **options)
 
 
 @torch.no_grad()

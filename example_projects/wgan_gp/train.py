@@ -7,49 +7,17 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch import nn
 from torch.utils.data import DataLoader
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from example_projects import common
+from example_projects.wgan_gp.model import WGAN
 
-NOISE = 16
 
-
-class WGAN(L.LightningModule):
-    def __init__(self, channels=16):
+class LitWGAN(WGAN, L.LightningModule):
+    def __init__(self):
         super().__init__()
         self.automatic_optimization = False
-        self.generator = nn.Sequential(
-            nn.ConvTranspose2d(NOISE, 4 * channels, 2),
-            nn.BatchNorm2d(4 * channels),
-            nn.ReLU(),
-            nn.ConvTranspose2d(4 * channels, 2 * channels, 4, stride=2, padding=1),
-            nn.BatchNorm2d(2 * channels),
-            nn.ReLU(),
-            nn.ConvTranspose2d(2 * channels, 1, 4, stride=2, padding=1),
-            nn.Tanh(),
-        )
-        self.critic = nn.Sequential(
-            nn.Conv2d(1, channels, 3, padding=1),
-            nn.LeakyReLU(0.2),
-            nn.Conv2d(channels, 2 * channels, 4, stride=2, padding=1),
-            nn.InstanceNorm2d(2 * channels, affine=True),
-            nn.LeakyReLU(0.2),
-            nn.Conv2d(2 * channels, 1, 4),
-        )
-        for module in self.modules():  # DCGAN's initialization.
-            if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
-                nn.init.normal_(module.weight, std=0.02)
-
-    def forward(self, count):
-        return self.generator(torch.randn(count, NOISE, 1, 1, device=self.device))
-
-    def gradient_penalty(self, real, fake):
-        weight = torch.rand(len(real), 1, 1, 1, device=self.device)
-        between = (fake + weight * (real - fake)).requires_grad_()
-        (gradient,) = torch.autograd.grad(self.critic(between).sum(), between, create_graph=True)
-        return (torch.linalg.vector_norm(gradient, dim=(1, 2, 3)) - 1).pow(2).mean()
 
     def update(self, optimizer, loss):
         # Lightning runs all of training_step under autocast, which torch recommends for the forward pass only.
@@ -69,9 +37,7 @@ class WGAN(L.LightningModule):
         self.log_dict({"wasserstein": wasserstein, "penalty": penalty})
 
     def configure_optimizers(self):
-        return [
-            torch.optim.Adam(part.parameters(), lr=1e-3, betas=(0.0, 0.9)) for part in (self.critic, self.generator)
-        ]
+        return self.make_optimizers()
 
 
 @torch.no_grad()
@@ -86,7 +52,7 @@ def evaluate(model, digits, path):
 def main(argv=None):
     options = common.command_line(__doc__, name="wgan_gp", steps=1500).parse_args(argv)
     common.start()
-    model, digits = WGAN(), common.digits()[0][:, None]
+    model, digits = LitWGAN(), common.digits()[0][:, None]
     trainer = common.fit(model, DataLoader(digits, batch_size=32, shuffle=True, drop_last=True), **vars(options))
     path = options.output / f"{options.precision}.png"
     print(f"distance to the nearest real digit {evaluate(model, digits, path):.2f}; samples are in {path}")

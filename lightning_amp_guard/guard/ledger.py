@@ -61,7 +61,7 @@ class Ledger:
             "version": STATE_VERSION,
             "pins": encode(self.pins),
             "promotions": [promotion.to_record() for promotion in self.promotions],
-            # These two follow from the two above. They are for `Plan.load`, and for people.
+            # These two follow from the two above. They are for `Plan.load`, and for people to read or edit.
             "plan": encode(self.plan),
             "training_plan": encode(self.training_plan),
             "half_flop_share": self.half_flop_share,
@@ -74,29 +74,29 @@ class Ledger:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace all but the pins, which add up, and the settings of the loss scale."""
         check_version(state.get("version"), STATE_VERSION, "The guard's state in this checkpoint")
-        state = _from_version_1(state) if state["version"] == 1 else state
-        records = {SHARED: state, **state["optimizers"]}
+        records = {SHARED: state, **state.get("optimizers", {})}
         self.tracks = {key: Track.from_record(record, self._first_scale) for key, record in records.items()}
-        self.promotions = list(map(Promotion.from_record, state["promotions"]))
+        pins, self.promotions = _pins_and_promotions(state)
         self.half_flop_share = state["half_flop_share"]
         self.incidents = list(map(from_record, state["incidents"]))
         self.widened = list(state["widened"])
-        self.pin(Plan(state["pins"]))
+        self.pin(pins)
 
 
-def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 1 has the two plans, and does not tell pins from repairs."""
+def _pins_and_promotions(state: Mapping[str, Any]) -> tuple[Plan, list[Promotion]]:
     training, evaluation = Plan(state["training_plan"]), Plan(state["plan"])
-    promotions = (
+    pins, promotions = Plan(state.get("pins")), list(map(Promotion.from_record, state.get("promotions", ())))
+    if [build_plan(pins, promotions, training=flag) for flag in (True, False)] == [training, evaluation]:
+        return pins, promotions
+    # The plans are all that version 1 has, and in a later state they win if someone has edited them.
+    promotions = [
         Promotion.between(Plan(), training, for_training=True),
         Promotion.between(training, evaluation, for_training=False),
-    )
-    records = [promotion.to_record() for promotion in promotions if promotion.entries or promotion.to_bf16]
+    ]
     # A promotion leaves out an fp32 module inside another, where an entry still covers the module's other methods.
-    pins = {
-        path: dtype for path, dtype in training.items() if path not in build_plan(Plan(), promotions, training=True)
-    }
-    return {**state, "pins": encode(pins), "promotions": records, "optimizers": {}}
+    built = build_plan(Plan(), promotions, training=True)
+    pins = Plan({path: dtype for path, dtype in training.items() if path not in built})
+    return pins, [promotion for promotion in promotions if promotion.entries or promotion.to_bf16]
 
 
 def _kind(incident: Incident, exact: bool) -> tuple[Any, ...]:

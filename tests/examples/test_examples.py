@@ -15,7 +15,9 @@ from example_projects.common import skipped_updates
 from example_projects.half_lstm import train as half_lstm
 from example_projects.vit import train as vit
 from example_projects.vqvae import demo
+from example_projects.vqvae import loop as vqvae_loop
 from example_projects.vqvae import train as vqvae
+from example_projects.wgan_gp import loop as wgan_gp_loop
 from example_projects.wgan_gp import train as wgan_gp
 
 
@@ -54,6 +56,19 @@ def test_vqvae(run):
     trainer = run(vqvae, "guarded16", 3)
     assert_repaired(trainer, "overflow", "quantizer")
     assert trainer.precision_plugin.half_flop_share > 0.9
+
+
+def test_vqvae_in_a_loop(run, tmp_path):
+    assert run(vqvae_loop, "16-mixed", 3).residual_quantizer.codebook.isnan().any()
+    assert all(tensor.isfinite().all() for tensor in run(vqvae_loop, "guarded16", 3).state_dict().values())
+    assert "fp16 overflow in quantizer" in (tmp_path / "amp_guard" / "incidents.jsonl").read_text()
+
+
+def test_wgan_gp_in_a_loop(run, tmp_path):
+    assert run(wgan_gp_loop, "16-mixed", 40)[0] == 0
+    assert run(wgan_gp_loop, "32-true", 40) == [20, 20]
+    assert min(run(wgan_gp_loop, "guarded16", 40)) > 10
+    assert "fp16 overflow in critic.3" in (tmp_path / "amp_guard" / "incidents.jsonl").read_text()
 
 
 def test_vit(run):
