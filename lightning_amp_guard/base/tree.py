@@ -11,10 +11,13 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _SEQUENCES = (list, tuple)
+_FEW = 16
 _DEEPEST = 8  # Also what ends a walk through a cycle.
 
 
@@ -25,6 +28,21 @@ def tensors_in(tree: Any, *, objects: bool = False, _depth: int = 0) -> Iterator
     elif type(tree) not in _PLAIN and _depth < _DEEPEST:
         for child in tree if type(tree) in _SEQUENCES else (_children(tree, objects) or {}).values():
             yield from tensors_in(child, objects=objects, _depth=_depth + 1)
+
+
+def numbers_in(tree: Any, _depth: int = 0) -> Iterator[Tensor]:
+    """The tensors in what a step returns or logs, and its Python floats and NumPy arrays of floats as tensors."""
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, (float, np.floating)) or (isinstance(tree, np.ndarray) and tree.dtype.kind == "f"):
+        yield torch.tensor(np.array(tree))
+    elif type(tree) not in _PLAIN and _depth < _DEEPEST:
+        children = tree if type(tree) in _SEQUENCES else list((_children(tree, False) or {}).values())
+        if len(children) > _FEW and all(type(child) is float for child in children):
+            yield torch.tensor(children, dtype=torch.float64)
+        else:
+            for child in children:
+                yield from numbers_in(child, _depth + 1)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any, *, objects: bool = False) -> Any:

@@ -31,6 +31,7 @@ from lightning_amp_guard.integrations.loop.monitors import Monitors
 from lightning_amp_guard.integrations.loop.optimizers import Optimizers
 from lightning_amp_guard.integrations.loop.steps import BackwardStep, RunStep
 from lightning_amp_guard.plan import Plan
+from lightning_amp_guard.plan.modules import unwrapped
 from lightning_amp_guard.plan.weights import widen_trainable
 from lightning_amp_guard.report.listener import Update, log
 from lightning_amp_guard.report.wording import EMULATING, Vocabulary
@@ -83,7 +84,7 @@ class AmpGuard:
                 "amp-guard: your loop steps the scheduler, so hold it back with `if result.ok:`.", stacklevel=2
             )
         self._backend = backend = backend_for(modules.values(), fabric)
-        root = _root({name: backend.unwrap(module) for name, module in modules.items()}, isinstance(model, Mapping))
+        root = _root({name: unwrapped(module) for name, module in modules.items()}, isinstance(model, Mapping))
         device, self._group = backend.device, backend.group()
         if device.type in ("mps", "xla", "meta"):
             raise ValueError(
@@ -173,14 +174,12 @@ class AmpGuard:
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Return `function(*args, **kwargs)`, guarded. Use it for validation and sampling; its repairs apply only here.
 
-        It adds no collective under DDP, so one rank may call it alone.
+        It bypasses DDP and makes no collective, so one rank may call it alone.
         """
         with self._calling(function):
             if self._sharded is not None:
                 self._sharded.before_step(training=False)
-            self._run.function = function
-            self._run.run((*args, kwargs))
-            return self._run.take_output()
+            return self._run(function, (*args, kwargs))
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data: the plan, the incidents, and each optimizer's loss scale."""
@@ -229,13 +228,13 @@ class AmpGuard:
 
     def _step_for(self, optimizers: Sequence[Optimizer]) -> BackwardStep:
         track = self._optimizers.track_of(optimizers)
-        if track not in self._steps:
-            weights = weights_of(*optimizers)
-            reducing = {replica: part for replica, part in self._replicas.items() if any(map(part.holds, weights))}
-            parts = list(reducing.values())
+        weights = weights_of(*optimizers) if self._replicas else []
+        reducing = [replica for replica, part in self._replicas.items() if any(map(part.holds, weights))]
+        if track not in self._steps or self._steps[track].reducing != reducing:
+            parts = [self._replicas[replica] for replica in reducing]
             wrapper = Combined(parts) if len(parts) > 1 else parts[0] if parts else self._sharded or Wrapper()
             ranks = Ranks(self._group, wrapper)
-            self._steps[track] = BackwardStep(self._guard, ranks, self._half_weights, self._backend, track, [*reducing])
+            self._steps[track] = BackwardStep(self._guard, ranks, self._half_weights, self._backend, track, reducing)
         return self._steps[track]
 
 

@@ -30,10 +30,12 @@ class FabricBackend(Backend):
             )
         self._fabric = fabric
         super().__init__(modules)
-        self._set_up = [part for module in self.modules for part in module.modules() if private.fabric_inner(part)]
-
-    def inner(self, module: nn.Module) -> nn.Module | None:
-        return private.fabric_inner(module) or super().inner(module)
+        self._set_up = [
+            part
+            for module in self.modules
+            for part in module.modules()
+            if private.fabric_forward_module(part) is not None
+        ]
 
     def unwrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
         return private.fabric_optimizer(optimizer)
@@ -59,6 +61,6 @@ def backend_for(modules: Iterable[nn.Module], fabric: Any) -> Backend:
     if fabric is not None:
         return FabricBackend(modules, fabric)
     backend = Backend(modules)
-    if any(private.fabric_inner(part) for module in backend.modules for part in module.modules()):
+    if any(private.fabric_forward_module(part) is not None for module in backend.modules for part in module.modules()):
         raise ValueError("This model was set up by Fabric. Pass that too, as AmpGuard(model, fabric=fabric).")
     return backend

@@ -51,6 +51,7 @@ _NEEDED_OF_TORCH = (
 
 
 frameworks.PACKAGES.update({"lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"})
+frameworks.WRAPPED.update({"_forward_module", "_original_module"})
 frameworks.ENTRY_POINTS.update(STEP_NAMES)
 frameworks.BOOKKEEPING.update({"_trainer", "_hparams", "_hparams_initial", "_example_input_array", "_current_fx_name"})
 frameworks.BOOKKEEPING.update({"_fabric", "_fabric_optimizers", "_metric_attributes", "_compiler_ctx", "_device_mesh"})
@@ -78,11 +79,6 @@ def check_available() -> None:
 def manages_precision(strategy: Any) -> bool:
     """Whether a strategy of the Trainer or of Fabric does its own casting and scaling."""
     return any(cls.__name__ in _OWN_PRECISION for cls in type(strategy).__mro__)
-
-
-def fabric_inner(module: nn.Module) -> nn.Module | None:
-    """If `module` came from `fabric.setup`, the one that went in."""
-    return module._modules.get("_original_module")
 
 
 def fabric_forward_module(module: nn.Module) -> nn.Module | None:

@@ -15,7 +15,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_amp_guard.base.patches import patched
 from lightning_amp_guard.base.tensors import weights_of
-from lightning_amp_guard.base.tree import tensors_in
 from lightning_amp_guard.replay.outcome import ReplayError
 from lightning_amp_guard.replay.recorder import Recorder
 from lightning_amp_guard.replay.replayer import Calls
@@ -83,8 +82,7 @@ def replay_evaluation(model: LightningModule, name: str, start: Snapshot, calls:
     logged: list[Any] = []
     with _muted(model, logged):
         outputs = [_run_step(model, name, arguments) for arguments in calls]
-    numbers = [torch.tensor(value) if isinstance(value, float) else value for value in logged]
-    recorder.keep_outputs(tensors_in([outputs, numbers]), start)
+    recorder.keep_outputs([outputs, logged], start)
 
 
 @boundary

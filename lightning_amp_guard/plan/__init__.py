@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lightning_amp_guard.plan.modules import unwrapped
 from lightning_amp_guard.plan.paths import dtype_at, in_order
 from lightning_amp_guard.plan.regions import Regions
 
@@ -64,7 +65,10 @@ class Plan(Mapping[str, torch.dtype]):
 
         Call `remove()` on the result, or use it in a `with` block, to undo it.
         """
-        return Regions(model, self)
+        # A guard's paths start inside DDP. A plan that was written for the wrapper itself says so.
+        bare = unwrapped(model)
+        for_wrapper = "module" not in bare._modules and any(path.split(".")[0] == "module" for path in self)
+        return Regions(model if for_wrapper else bare, self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON."""

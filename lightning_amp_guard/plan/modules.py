@@ -6,16 +6,28 @@ from collections.abc import Iterator
 
 from torch import nn
 
-# torch.compile and checkpoint_wrapper put the real module under these names.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+from lightning_amp_guard.base.frameworks import WRAPPED
 
 
 def named_modules(model: nn.Module, *, shared: bool = False) -> Iterator[tuple[str, nn.Module]]:
     """`model.named_modules()` as it would read without wrappers. `shared` lists a module under all its paths."""
     for path, module in model.named_modules(remove_duplicate=not shared):
-        if not any(name in module._modules for name in _WRAPPED):
+        if not any(name in module._modules for name in WRAPPED):
             yield clean_path(path), module
 
 
 def clean_path(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part not in _WRAPPED)
+    return ".".join(part for part in path.split(".") if part not in WRAPPED)
+
+
+def _wrapped_in(module: nn.Module) -> nn.Module | None:
+    """The module that `module` is a mere wrapper of, if it is one."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return module.module
+    return next((inner for name, inner in module._modules.items() if name in WRAPPED), None)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := _wrapped_in(module)) is not None:
+        module = inner
+    return module

@@ -6,12 +6,13 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lightning_amp_guard.base.tensors import all_finite, is_measurable, local
+from lightning_amp_guard.base.tree import numbers_in
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.modules import clean_path
 from lightning_amp_guard.plan.paths import parent_of
@@ -92,11 +93,11 @@ class Recorder:
                 scale = self.outcome.scale
                 self.outcome.results.append({name: _to_host(value).div_(scale) for name, value in gradients.items()})
 
-    def keep_outputs(self, tensors: Iterable[Tensor], start: Snapshot) -> None:
+    def keep_outputs(self, outputs: Any, start: Snapshot) -> None:
         """Record what an evaluation step returned or logged, and what it has stored since `start`."""
         with self._aside():
             stored = [new for new, old in start.produced() if old is None or all_finite(old)]
-            for tensor in filter(is_measurable, map(local, [*tensors, *stored])):
+            for tensor in filter(is_measurable, map(local, [*numbers_in(outputs), *stored])):
                 if not math.isfinite(float(top(tensor))):
                     self.outcome.bad_output = True
                     self._blame(tensor)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_amp_guard.base.tensors import all_finite, is_measurable, local, read
-from lightning_amp_guard.base.tree import tensors_in
+from lightning_amp_guard.base.tree import numbers_in
 from lightning_amp_guard.rollback.snapshot import Snapshot
 from lightning_amp_guard.rollback.state import ModelState, Slot
 
@@ -75,9 +75,11 @@ class HealthCheck:
 
 def bad_outputs(output: Any, start: Snapshot, device: torch.device) -> list[Tensor]:
     """The non-finite tensors among what an evaluation step returned, logged and stored, found in one transfer."""
-    pairs = [*((tensor, None) for tensor in tensors_in(output)), *start.produced()]
+    pairs = [*((tensor, None) for tensor in numbers_in(output)), *start.produced()]
     pairs = [(local(new), old) for new, old in pairs if is_measurable(local(new))]
-    tops = read([top(new) for new, _ in pairs], device)
+    pairs.sort(key=lambda pair: pair[0].device != device)
+    here = sum(new.device == device for new, _ in pairs)
+    tops = read([top(new) for new, _ in pairs[:here]], device) + [float(top(new)) for new, _ in pairs[here:]]
     bad = [pair for pair, value in zip(pairs, tops, strict=True) if not math.isfinite(value)]
     # A running mean stays NaN once it is, which says nothing about this batch.
     return [new for new, old in bad if old is None or all_finite(old)]

@@ -8,7 +8,7 @@ from lightning.fabric.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_amp_guard import AmpGuard, AmpGuardError, cuda_numerics
+from lightning_amp_guard import AmpGuard, AmpGuardError, Plan, cuda_numerics
 from lightning_amp_guard.distributed.collectives import collectives_made
 from tests.distributed.support import (
     SCALE,
@@ -143,13 +143,37 @@ def check_one_optimizer_for_two_wrappers():
 
 
 def check_one_rank_may_sample_alone():
-    bare = Net()
-    with AmpGuard(DistributedDataParallel(bare)) as guard, torch.inference_mode():
+    model = DistributedDataParallel(Net(norm=torch.nn.BatchNorm1d)).eval()
+    with AmpGuard(model) as guard, torch.inference_mode():
         before = collectives_made()
         if rank() == 1:
-            assert guard.run(bare, next(iter(batches(1, left=[(1, 0)])))[0]).isfinite().all()
+            assert guard.run(model, next(iter(batches(1, left=[(1, 0)])))[0]).isfinite().all()
         assert collectives_made() == before
     assert len(guard.incidents) == rank()
+    with Plan({"left": "fp32"}).apply(model), torch.autocast("cpu", torch.float16):
+        assert model.module.left(torch.ones(4)).dtype == torch.float32
+
+
+def check_a_wrapper_whose_weights_join_the_optimizer_later_is_reduced():
+    both = torch.nn.Sequential(DistributedDataParallel(Net()), DistributedDataParallel(torch.nn.Linear(2, 2)))
+    optimizer = torch.optim.SGD(both[0].parameters(), lr=0.02)
+    with AmpGuard(both, init_scale=SCALE) as guard:
+        for step, batch in enumerate(batches()):
+            if step == 2:
+                optimizer.add_param_group({"params": both[1].parameters()})
+            guard.backward(_loss(both), batch, optimizer=optimizer)
+            optimizer.step()
+    assert_identical(*gather(both.state_dict()))
+
+
+def check_a_gan_equals_grad_scaler_down_to_its_buffers():
+    def build():
+        return Gan(in_generator=torch.nn.BatchNorm1d(16), wrap=DistributedDataParallel)
+
+    loader, gan = list(gan_batches(8))[rank() :: 2], build()
+    with gan.guard(init_scale=16) as guard:
+        ours = gan.train(loader, guard, parts=1)
+    assert_identical(ours, build().train_stock(loader, parts=1, init_scale=16))
 
 
 def _fabric(bare, **options):

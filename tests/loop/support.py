@@ -100,20 +100,20 @@ class Gan:
     def guard(self, **options):
         return AmpGuard({"generator": self.generator, "critic": self.critic}, **options)
 
-    def train(self, loader, guard):
+    def train(self, loader, guard, parts=2):
         for batch in loader:
-            guard.backward(self.critic_loss, *split(batch, 2), optimizer=self.optimizers[0])
+            guard.backward(self.critic_loss, *split(batch, parts), optimizer=self.optimizers[0])
             nn.utils.clip_grad_norm_(self.critic.parameters(), 1.0)
             self.optimizers[0].step()
             guard.backward(self.generator_loss, batch, optimizer=self.optimizers[1])
             self.optimizers[1].step()
         return left_behind(self.bare, *self.optimizers)
 
-    def train_stock(self, loader, **options):
+    def train_stock(self, loader, parts=2, **options):
         scalers = [torch.amp.GradScaler("cpu", **options) for _ in range(2)]
         with cuda_numerics():
             for batch in loader:
-                stock_update(self.critic_loss, split(batch, 2), self.optimizers[0], scalers[0], 1.0)
+                stock_update(self.critic_loss, split(batch, parts), self.optimizers[0], scalers[0], 1.0)
                 stock_update(self.generator_loss, [batch], self.optimizers[1], scalers[1])
         return left_behind(self.bare, *self.optimizers)
 

@@ -68,8 +68,14 @@ def test_a_second_backward_before_the_step(loop):
     with pytest.raises(ValueError, match=r"has not stepped since.*pass all micro-batches to one call"):
         guard.backward(squared_error(model), BATCH, optimizer=optimizer)
     assert torch.equal(model.head.weight.grad, gradient)
-    optimizer.zero_grad()
+    optimizer.zero_grad(set_to_none=False)
     assert guard.backward(squared_error(model), BATCH, optimizer=optimizer).ok
+
+
+def test_optimizers_that_share_a_weight(loop):
+    model, optimizer, guard = loop
+    with pytest.raises(ValueError, match="share a weight"):
+        guard.backward(squared_error(model), BATCH, optimizer=[optimizer, torch.optim.SGD(model.head.parameters())])
 
 
 def test_use_after_close(loop):

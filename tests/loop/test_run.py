@@ -49,3 +49,12 @@ def test_bad_data_is_reported_and_the_users_exception_goes_up():
         with pytest.raises(ZeroDivisionError):
             guard.run(lambda: 1 // 0)
     assert [(incident.cause, incident.action) for incident in guard.incidents] == [("data", "reported")]
+
+
+@pytest.mark.parametrize("convert", [lambda y: y.mean().item(), lambda y: y.numpy(), lambda y: y.flatten().tolist()])
+def test_results_that_are_not_tensors_are_checked(convert):
+    model = Net().eval()
+    with AmpGuard(model, audit=False) as guard, torch.no_grad():
+        for x, _ in batches(3, hot=[2]):
+            assert torch.tensor(guard.run(lambda x: convert(model(x)), x)).isfinite().all()
+    assert "stem" in guard.plan

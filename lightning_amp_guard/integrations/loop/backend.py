@@ -27,15 +27,6 @@ class Backend:
         self.replicas = [part for part in parts if isinstance(part, DistributedDataParallel)]
         self.sharded = any(map(is_sharded, self.modules))
 
-    def inner(self, module: nn.Module) -> nn.Module | None:
-        """The module that `module` is a mere wrapper of, if it is one."""
-        return module.module if isinstance(module, DistributedDataParallel) else module._modules.get("_orig_mod")
-
-    def unwrap(self, module: nn.Module) -> nn.Module:
-        while (inner := self.inner(module)) is not None:
-            module = inner
-        return module
-
     def unwrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
         return optimizer
 

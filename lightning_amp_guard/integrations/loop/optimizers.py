@@ -32,10 +32,13 @@ class Optimizers:
             raise MisuseError("optimizer= is empty. Pass the optimizer that will step.")
         for optimizer in optimizers:
             self._check(optimizer)
+        if len(optimizers) > 1 and len(set(map(id, weights := weights_of(*optimizers)))) < len(weights):
+            raise MisuseError("Two of the optimizers share a weight, such as a tied embedding. Give it to only one.")
         if optimizers[0] not in self._tracks:
             # A name that a later process gives the same optimizer, in whichever order it calls them.
             first = weights_of(optimizers[0])[0]
             name = next(clean_path(name) for name, weight in self._model.named_parameters() if weight is first)
+            name += f" ({type(optimizers[0]).__name__})"
             while name in self._tracks.values():
                 name += "'"
             self._tracks[optimizers[0]] = name
@@ -52,7 +55,7 @@ class Optimizers:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer= must be a torch.optim.Optimizer, or a list of them, got {optimizer!r:.80}.")
         weights = weights_of(optimizer)
-        if optimizer in self._waiting and any(weight.grad is not None for weight in weights):
+        if optimizer in self._waiting and any(weight.grad is not None and weight.grad.any() for weight in weights):
             raise MisuseError(
                 "This optimizer has not stepped since the last guard.backward, whose gradients would be lost. To "
                 "accumulate, pass all micro-batches to one call: guard.backward(function, first, second, "

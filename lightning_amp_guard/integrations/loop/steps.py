@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard.base.checks import MisuseError
 from lightning_amp_guard.base.tensors import weights_of
-from lightning_amp_guard.base.tree import map_tensors, tensors_in
+from lightning_amp_guard.base.tree import map_tensors
 from lightning_amp_guard.distributed.ranks import Ranks
 from lightning_amp_guard.guard.decision import Apply, Attempt, Skip
 from lightning_amp_guard.guard.evaluation import EvaluationStep
@@ -40,7 +40,7 @@ class BackwardStep(TrainingStep):
         super().__init__(guard, ranks, Scaler(guard.device, guard.ledger.track(track).scale), half_weights)
         self.track = track
         self._backend = backend
-        self._reducing = reducing
+        self.reducing = reducing
         self._optimizers: Sequence[Optimizer] = ()
         self._function: Callable[..., Any] = _nothing
         self._captured: dict[Any, str] = {}
@@ -86,8 +86,10 @@ class BackwardStep(TrainingStep):
             if part not in without:
                 with contextlib.ExitStack() as stack:
                     for replica in self._backend.replicas:
-                        if part != last or replica not in self._reducing:
+                        if part != last or replica not in self.reducing:
                             stack.enter_context(self._backend.no_sync(replica))
+                        if replica not in self.reducing:
+                            stack.enter_context(replica.register_forward_hook(_go_on_broadcasting))
                     run = functools.partial(self._run_one, arguments)
                     self._outputs[part] = self.run_call(part, run, self._run_one, self._nan)
         return self.read_window(*self._optimizers)
@@ -136,21 +138,33 @@ class RunStep(EvaluationStep):
 
     def __init__(self, guard: Guard, ranks: Ranks, backend: Backend) -> None:
         super().__init__(guard, ranks, "run")
-        self.function: Callable[..., Any] = _nothing
+        self._function: Callable[..., Any] = _nothing
         self._backend = backend
 
+    def __call__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        self._function = function
+        try:
+            with self._backend.unreplicated():
+                self.run(arguments)
+        finally:
+            self._function = _nothing
+        return self.take_output()
+
     def call(self, arguments: tuple[Any, ...], *, again: bool) -> Any:
-        with self._backend.unreplicated() if again else contextlib.nullcontext():
-            return self._call_under(self.guard.attachment.plan, arguments)
+        return self._call_under(self.guard.attachment.plan, arguments)
 
     def replay(self, calls: Calls, recorder: Recorder) -> None:
         assert self.window is not None
-        with self._backend.unreplicated():
-            outputs = [self._call_under(recorder.plan, arguments) for arguments in calls]
-        recorder.keep_outputs(tensors_in(outputs), self.window.start)
+        outputs = [self._call_under(recorder.plan, arguments) for arguments in calls]
+        recorder.keep_outputs(outputs, self.window.start)
 
     def _call_under(self, plan: Any, arguments: tuple[Any, ...]) -> Any:
-        return user.call(functools.partial(_with_keywords, self.function), arguments, plan, self.guard.device)
+        return user.call(functools.partial(_with_keywords, self._function), arguments, plan, self.guard.device)
+
+
+def _go_on_broadcasting(replica: Any, *_: Any) -> None:
+    """Under `no_sync` DDP would also stop broadcasting its buffers, which it does not in a stock loop."""
+    replica.require_forward_param_sync = torch.is_grad_enabled()
 
 
 def _with_keywords(function: Callable[..., Any], *arguments: Any) -> Any:
