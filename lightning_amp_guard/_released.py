@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 import types
 from typing import Any
 
-from lightning_amp_guard.diagnosis.audit import Schedule
 from lightning_amp_guard.guard.loss_scale import LossScale
 from lightning_amp_guard.incident import to_record
 from lightning_amp_guard.integrations.callbacks.activation_range import ActivationRangeMonitor
@@ -78,7 +78,7 @@ _NAMES: dict[str, dict[str, Any]] = {
     "engine": {},
     "engine.regions": {"_call_in": call_in},
     "engine.taps": {"_Tap": _Hook},
-    "engine.audit": {"Schedule": Schedule},
+    "engine.audit": {"Schedule": collections.namedtuple("Schedule", "step next_step second_looks scale retried")},
     "engine.scale": {"LossScale": LossScale},
     "engine.trend": {"LossTrend": _Attributes},
     "trainer": {},

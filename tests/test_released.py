@@ -53,7 +53,7 @@ def test_the_state_of_a_checkpoint_migrates_whole():
     plugin.load_state_dict(old)
     new = plugin.state_dict()
     assert new["version"] == 2
-    new["audit"] = {key: new["audit"][key] for key in old["audit"]}
+    del old["audit"]["second_looks"]  # Audits no longer take any.
     assert {key: new[key] for key in old} == old | {"version": 2}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -28,6 +29,25 @@ def is_plain(tensor: Tensor) -> bool:
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         and not isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer))
     )
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether `tensor` is of torch's own class, and its values lie in its storage."""
+    return type(tensor) in _DENSE and is_plain(tensor) and torch._C._has_storage(tensor)
+
+
+def fills(tensor: Tensor) -> bool:
+    return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
+
+
+def spread(flat: Tensor, count: int) -> Tensor:
+    """A view of at most `count` values, from all over a tensor of one dimension."""
+    size = flat.numel()
+    stride = -(-size // count)
+    # A stride that shares a factor with some dimension would visit only a few of its channels.
+    while math.gcd(stride, size) != 1:
+        stride += 1
+    return flat.as_strided([-(-size // stride)], [stride * flat.stride(0)])
 
 
 def is_measurable(tensor: Tensor) -> bool:

@@ -60,7 +60,7 @@ def diagnose(
         if fp32.symptom == fp32_symptom_of(earlier):
             return _with_damage(earlier, fp32) if isinstance(earlier, OtherFault) and fp32.symptom else earlier
 
-    reference = Reference(replayer, settings, trace=True)
+    reference = Reference(replayer, settings)
     if reference.outcome.error is not None and symptom != "exception":
         reference.spare_half_only_modules()
         if reference.outcome.error is not None:

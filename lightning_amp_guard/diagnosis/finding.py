@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from lightning_amp_guard.incident import Cause
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.rollback.health import Symptom
+from lightning_amp_guard.tracing.suspects import Screen
 from lightning_amp_guard.tracing.trace import Event
 
 SEARCH_FLOOR = 1.0
@@ -28,8 +28,7 @@ class Settings:
     max_fp32_share: float = 1.0
     may_dismiss: bool = True
     """Whether this process alone may decide to stop watching a buffer."""
-    negligible_gradient: float = math.inf
-    """Gradients above this move their weights at full speed, as under Adam, however small beside the others."""
+    screen: Screen = Screen()  # noqa: RUF009
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +80,8 @@ class PrecisionFault(Fault):
     """The step is sound in fp32."""
 
     repair: Repair | None = None
+    unverified: str | None = None
+    """If only shadows have seen the fault, why no replay has."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 
 from lightning_amp_guard.base.formats import FP16
 from lightning_amp_guard.incident import Cause
+from lightning_amp_guard.replay.outcome import Outcome
 from lightning_amp_guard.tracing.trace import Event, Trace
 
 NEAR_LIMIT = FP16.largest / 2
@@ -46,6 +48,19 @@ def precision_origin(failing: Trace, reference: Trace | None) -> Event | None:
     drift = _first_drift(failing, reference) if reference else None
     before_drift = [event for event in hidden if drift is None or event.order <= drift.order]
     return next(iter(before_drift), drift) or origin_in_fp32(failing)
+
+
+def suspected_origin(outcome: Outcome, reference: Trace) -> Event | None:
+    """Where a replay with shadows went wrong. The trace knows more of an op that it has an event for."""
+    if not outcome.suspects or outcome.symptom not in (None, "output"):
+        return precision_origin(outcome.trace, reference)
+    suspect = outcome.suspects[0].event
+    if suspect.kind == "singular":  # The samples have missed what led to it.
+        return precision_origin(outcome.trace, reference) or suspect
+    alike = (e for e in outcome.trace.events if e.kind == suspect.kind and e.site[1:4] == suspect.site[1:4])
+    stats = outcome.trace.sites.get(suspect.site)
+    own = replace(suspect, order=stats.order if stats else suspect.order)
+    return min(alike, key=lambda event: (event.site.module != suspect.site.module, event.order), default=own)
 
 
 def _first_drift(failing: Trace, reference: Trace) -> Event | None:

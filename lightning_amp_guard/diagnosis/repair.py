@@ -8,7 +8,14 @@ from dataclasses import replace
 
 from lightning_amp_guard.diagnosis.finding import SEARCH_FLOOR, Repair, Settings
 from lightning_amp_guard.diagnosis.module_tree import ModuleTree
-from lightning_amp_guard.diagnosis.origin import fitting_scale, gradient_peaks, near_limit, precision_origin, twins
+from lightning_amp_guard.diagnosis.origin import (
+    fitting_scale,
+    gradient_peaks,
+    near_limit,
+    precision_origin,
+    suspected_origin,
+    twins,
+)
 from lightning_amp_guard.diagnosis.reference import Reference
 from lightning_amp_guard.diagnosis.search import Modules, Trial, search
 from lightning_amp_guard.plan import Plan, uses_fp16
@@ -23,12 +30,23 @@ _FEW_BITS_LEFT = 2.0**-16
 
 
 class Repairer:
-    """Ties the search to real replays. `failing` is the trace of the step under the plan that the run has now."""
+    """Ties the search to real replays. `failing` is the trace of the step under the plan that the run has now.
+
+    If the fault was `screened`, a repair must also leave the shadows nothing to suspect.
+    """
 
     def __init__(
-        self, replayer: Replayer, reference: Reference, failing: Trace, settings: Settings, origin: Event | None = None
+        self,
+        replayer: Replayer,
+        reference: Reference,
+        failing: Trace,
+        settings: Settings,
+        origin: Event | None = None,
+        *,
+        screened: bool = False,
     ) -> None:
         self._replayer = replayer
+        self._screen = settings.screen if screened else None
         self._reference = reference
         self._settings = settings
         self._failing = failing
@@ -49,7 +67,7 @@ class Repairer:
         if not self._settings.min_scale <= scale < self._lowest:
             return None
         outcome = self._replayer.run(self._settings.plan, scale)
-        return scale if outcome.symptom is None and not self._reference.alarms(outcome, samples=1) else None
+        return scale if outcome.symptom is None and self._reference.agrees(outcome) else None
 
     def find(self, required: Iterable[str] = ()) -> Repair | None:
         repair = self._raise_scale()
@@ -114,11 +132,11 @@ class Repairer:
         scale = max(min(fitting_scale(self._peaks, wide), self._settings.top_scale), self._lowest)
         plan = self._tree.plan(wide)
         repair, outcome = self._try(plan, scale)
-        origin = None if repair else precision_origin(outcome.trace, self._fp32)
+        origin = None if repair else suspected_origin(outcome, self._fp32)
         if origin and origin.site.scaled and origin.kind == "overflow" and scale > self._lowest:
             # The forecast missed a gradient that only exists in 16 bits.
             repair, outcome = self._try(plan, max(scale / 256, self._lowest))
-            origin = None if repair else precision_origin(outcome.trace, self._fp32)
+            origin = None if repair else suspected_origin(outcome, self._fp32)
         if repair:
             self._repairs[wide] = repair
             return Trial(agrees=True)
@@ -128,8 +146,8 @@ class Repairer:
         return self._failure(origin, outcome.trace)
 
     def _try(self, plan: Plan, scale: float) -> tuple[Repair | None, Outcome]:
-        outcome = self._replayer.run(plan, scale, trace=True)
-        if not self._reference.agrees(outcome):
+        outcome = self._replayer.run(plan, scale, trace=True, screen=self._screen)
+        if outcome.suspects or not self._reference.agrees(outcome):
             return None, outcome
         comparable = any(values.any() for group in outcome.results for values in group.values())
         error = result_error(outcome, self._reference.outcome) if comparable else None

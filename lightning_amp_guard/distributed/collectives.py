@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_amp_guard.base.patches import patched
+from lightning_amp_guard.base.modes import Mode
+from lightning_amp_guard.base.threads import in_this_thread
 from lightning_amp_guard.replay.outcome import ReplayError
 
 _SUM = 0
@@ -33,13 +33,11 @@ def is_lost_connection(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())
 
 
-class LocalCollectives(TorchDispatchMode):
+class LocalCollectives(Mode):
     """Answers collectives as if every rank held this one's values.
 
     `is_local` is asked once for each collective, in order, and lets it through to the other ranks by saying no.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self, is_local: Callable[[], bool] = lambda: True) -> None:
         super().__init__()
@@ -50,8 +48,6 @@ class LocalCollectives(TorchDispatchMode):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        broadcast = dist.broadcast_object_list
-
         def broadcast_objects(*args: Any, **kwargs: Any) -> None:
             # A receiver would unpickle memory that nobody wrote. It is two collectives: the sizes, then the bytes.
             if self._is_local():
@@ -60,7 +56,7 @@ class LocalCollectives(TorchDispatchMode):
             else:
                 broadcast(*args, **kwargs)
 
-        with patched(dist, broadcast_object_list=broadcast_objects), self:
+        with in_this_thread(dist, "broadcast_object_list", broadcast_objects) as broadcast, self:
             yield
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

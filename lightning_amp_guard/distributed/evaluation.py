@@ -8,8 +8,7 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-import torch
-
+from lightning_amp_guard.base.threads import uncompiled
 from lightning_amp_guard.distributed.collectives import LocalCollectives, collectives_made
 from lightning_amp_guard.distributed.group import errors_by_rank
 from lightning_amp_guard.distributed.ranks import Ranks
@@ -49,7 +48,7 @@ class BatchRuns:
         try:
             with contextlib.ExitStack() as stack:
                 if self.made:
-                    stack.enter_context(torch.compiler.set_stance("force_eager"))
+                    stack.enter_context(uncompiled())
                     stack.enter_context(_answering_first(math.inf if self.finished else self.made))
                 return step()
         finally:

@@ -68,7 +68,7 @@ class _Together(Replayer):
         for rank, report in enumerate(reports):
             if isinstance(report.error, ReplayError):
                 raise report.error
-            for event in (*report.trace.events, *report.trace.blamed):
+            for event in (*report.trace.events, *report.trace.blamed, *(s.event for s in report.suspects)):
                 self.sightings.setdefault((event.kind, event.site), set()).add(rank)
         for report in reports[1:]:
             _absorb(outcome, report)
@@ -81,12 +81,13 @@ class _Together(Replayer):
         except Exception as failure:
             reason = str(failure) if isinstance(failure, ReplayError) else f"replaying it failed with {failure!r}"
             outcome, error = Outcome(1.0), ReplayError(reason)
-        return outcome, self._group.gather(replace(outcome, results=[], buffers=[], error=error))
+        return outcome, self._group.gather(replace(outcome, results=[], buffers=[], effects={}, error=error))
 
 
 def _absorb(outcome: Outcome, other: Outcome) -> None:
     """Add what went wrong on another rank."""
     outcome.losses += [loss for loss in other.losses if not math.isfinite(loss)]
+    outcome.suspects = sorted([*outcome.suspects, *other.suspects], key=lambda suspect: suspect.event.order)
     outcome.bad_parts |= other.bad_parts
     outcome.bad_output |= other.bad_output
     outcome.any_gradient |= other.any_gradient

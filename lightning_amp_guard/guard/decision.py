@@ -19,6 +19,7 @@ from lightning_amp_guard.guard.loss_scale import LossScale
 from lightning_amp_guard.guard.options import OnFault
 from lightning_amp_guard.report.wording import Fate
 from lightning_amp_guard.rollback.health import Symptom
+from lightning_amp_guard.tracing.suspects import Suspect
 
 Stake = Literal["update", "steps", "gradients", "state", "results"]
 """What hangs on an attempt.
@@ -39,7 +40,13 @@ class Attempt(NamedTuple):
     error: Exception | None = None
     """With the symptom `exception`, what this rank raised."""
     suspicious: bool = False
-    """It has no symptom, and still needs a look."""
+    """It has no symptom of its own, and still needs a look."""
+    suspects: tuple[Suspect, ...] = ()
+    """What this rank's shadows have shown."""
+    helps_down_to: float | None = None
+    """For gradients that overflowed, how far this rank holds backing off to be the cure. inf is no opinion."""
+    surprising: bool = False
+    """Whether they overflowed out of the blue."""
     loss: float | None = None
     poisoned: int = 0
     """How many buffers turned non-finite."""
@@ -88,6 +95,8 @@ class Redo(NamedTuple):
 
     repair: Repair | None = None
     without: frozenset[int] | None = None
+    fate: Fate | None = None
+    """If given, the finding is reported first."""
 
 
 class Raise(NamedTuple):
@@ -108,9 +117,10 @@ def decide(attempt: Attempt, finding: Finding, on_fault: OnFault, redos_left: in
             return Raise()
         return Raise("stopped" if on_fault == "raise" else "exception")
     if attempt.symptom is None and attempt.left_out is None:
-        if not isinstance(finding, PrecisionFault):
-            return Apply()
-        return Raise("stopped") if on_fault == "raise" else Apply("unchanged")
+        fate: Fate | None = "unchanged" if isinstance(finding, PrecisionFault) else None
+        if fate and on_fault == "raise":
+            return Raise("stopped")
+        return Redo(fate=fate) if attempt.gradients_lost else Apply(fate)
     if isinstance(finding, (ScaleTooHigh, Harmless)):
         if attempt.stake not in ("update", "steps"):
             return Apply()

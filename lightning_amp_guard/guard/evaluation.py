@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+import itertools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_amp_guard.base.repeats import is_due
+from lightning_amp_guard.base.tree import tensors_in
 from lightning_amp_guard.distributed.evaluation import BatchRuns, Unshared
 from lightning_amp_guard.distributed.ranks import Ranks
+from lightning_amp_guard.guard.audit import Audit
 from lightning_amp_guard.guard.decision import Attempt
 from lightning_amp_guard.guard.guard import Guard
+from lightning_amp_guard.guard.schedule import Rarities
 from lightning_amp_guard.guard.step import Step
 from lightning_amp_guard.incident import AmpGuardError, Incident
-from lightning_amp_guard.ranges.hooks import RangeHooks
 from lightning_amp_guard.report.wording import first_error
 from lightning_amp_guard.rollback.health import bad_outputs
+from lightning_amp_guard.tracing.suspects import Suspect
 
-_LONGEST_GAP = 64
+_LONGEST_GAP = 128
 
 
 class EvaluationStep(Step):
@@ -27,6 +31,8 @@ class EvaluationStep(Step):
 
     returns_targets = True
     """Whether its results may hold arrays with NaN on purpose, such as masked targets."""
+    may_replay = False
+    """Whether a sound batch of compiled code may run again, to be audited. Steps that predict often write files."""
 
     def __init__(self, guard: Guard, ranks: Ranks, stage: str) -> None:
         super().__init__(ranks)
@@ -38,6 +44,7 @@ class EvaluationStep(Step):
         self._bad: list[Tensor] = []
         self._tolerated = 0
         self._count = 0
+        self._rarities = Rarities()
 
     @abc.abstractmethod
     def call(self, arguments: tuple[Any, ...], *, again: bool) -> Any:
@@ -46,9 +53,6 @@ class EvaluationStep(Step):
     def logged(self) -> list[Tensor]:
         """The results of the batch that are neither returned nor stored in the model."""
         return []
-
-    def before_batch(self) -> None:
-        """Called once the batch has been recorded."""
 
     def run(self, arguments: tuple[Any, ...]) -> None:
         """Guard one batch, and leave its result in `output`. For a sharded model this is a collective."""
@@ -61,7 +65,6 @@ class EvaluationStep(Step):
             if self.window is None:
                 self._call(arguments, again=False)
                 return
-            self.before_batch()
             verdict = guard.settle(self, self.attempt(self._attempt, arguments, False))
         except Unshared as unshared:
             error = unshared.error or self.stopped_by(unshared.elsewhere)
@@ -93,22 +96,28 @@ class EvaluationStep(Step):
             self.output = self.call(arguments, again=again)
 
     def _attempt(self, arguments: tuple[Any, ...], again: bool) -> Attempt:
-        guard = self.guard
-        self._count += 1
-        # Tokens and accuracies are finite whatever the logits were, so some batches get hooks on every module.
-        due = guard.options.audit and not self.ranks.several and (is_due(self._count) or not self._count % _LONGEST_GAP)
-        hooks = RangeHooks(guard.model, [torch.float16]) if due else None
-        try:
+        guard, sharded = self.guard, self.ranks.sharded
+        self._count += not again
+        record = guard.options.audit and not sharded and self._rarities.is_record(arguments)
+        due = is_due(self._count) or not self._count % _LONGEST_GAP or record
+        audit = Audit(guard, self, everywhere=sharded) if due and guard.options.audit and not again else None
+        with audit.watching() if audit else contextlib.nullcontext():
             self._call(arguments, again=again)
-        finally:
-            if hooks is not None:
-                hooks.remove()
-        suspicious = hooks is not None and hooks.saw_non_finite(guard.device)
+        suspects: tuple[Suspect, ...] = ()
+        suspicious = False
+        if audit is not None and self.window is not None:
+            stored = (new for new, _ in self.window.start.produced())
+            audit.read(itertools.chain(tensors_in([self.output, self.logged()]), stored))
+            suspects = audit.suspects()
+            suspicious = bool(suspects) or (audit.needs_replay and self.may_replay and is_due(self._count))
         failed = not self._is_sound()
-        if self.ranks.sharded:
-            self.failed_here, failed = failed, self.ranks.group.any(failed)
+        if sharded:
+            self.failed_here, failed = failed or bool(suspects), self.ranks.group.any(failed)
+            suspicious = audit is not None and self.ranks.group.any(suspicious)
         meant = self.returns_targets and self._only_arrays_are_bad() and not self.ranks.sharded
-        return Attempt("output" if failed else None, "results", suspicious=suspicious, may_be_meant=meant)
+        return Attempt(
+            "output" if failed else None, "results", suspicious=suspicious, suspects=suspects, may_be_meant=meant
+        )
 
     def _is_sound(self) -> bool:
         assert self.window is not None

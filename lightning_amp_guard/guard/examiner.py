@@ -9,9 +9,20 @@ from typing import TypeVar
 
 import torch
 
-from lightning_amp_guard.base.repeats import is_due
+from lightning_amp_guard.base.repeats import Once, is_due
+from lightning_amp_guard.diagnosis.audit import confirm
 from lightning_amp_guard.diagnosis.failure import diagnose, undiagnosed
-from lightning_amp_guard.diagnosis.finding import Fault, Finding, ScaleTooHigh, Settings, Undiagnosed, repair_of
+from lightning_amp_guard.diagnosis.finding import (
+    Fault,
+    Finding,
+    Harmless,
+    PrecisionFault,
+    ScaleTooHigh,
+    Settings,
+    Undiagnosed,
+    repair_of,
+)
+from lightning_amp_guard.diagnosis.origin import cause_of
 from lightning_amp_guard.distributed.findings import combine
 from lightning_amp_guard.guard.decision import Attempt
 from lightning_amp_guard.guard.ledger import Ledger
@@ -25,8 +36,12 @@ from lightning_amp_guard.report.listener import Listener, log
 from lightning_amp_guard.report.wording import on_ranks
 from lightning_amp_guard.rollback.health import Symptom
 from lightning_amp_guard.rollback.window import Window
+from lightning_amp_guard.tracing.sites import Site
+from lightning_amp_guard.tracing.suspects import Screen
 
 T = TypeVar("T")
+_LEAST_GRADIENT = 1e-8
+"""Below this a gradient is lost in any healthy fp16 run, and an optimizer with a smaller `eps` only follows noise."""
 _WORST_FIRST: tuple[Symptom, ...] = ("exception", "loss", "buffer", "gradient", "output")
 
 
@@ -44,17 +59,23 @@ class Examiner:
         self._ledger = ledger
         self._attachment = attachment
         self._listener = listener
+        self.warnings = Once()
         self._device = device
         self._forbidden = forbidden
         self._unrepaired: dict[tuple[str, str, Symptom], tuple[Fault, int]] = {}
+        self._dismissed: dict[Site, float] = {}
 
     def forget(self) -> None:
         """Call when the plan has changed, which may have cured the faults that had no repair."""
         self._unrepaired.clear()
 
+    def screen(self, step: Step) -> Screen:
+        groups = [group for optimizer in step.optimizers for group in optimizer.param_groups]
+        eps = min((group["eps"] for group in groups if isinstance(group.get("eps"), float)), default=math.inf)
+        return Screen(max(eps, _LEAST_GRADIENT), self._dismissed)
+
     def settings(self, step: Step) -> Settings:
         options, scale = self._options, self._ledger.track(step.track).scale.value if step.training else 1.0
-        groups = [group for optimizer in step.optimizers for group in optimizer.param_groups]
         return Settings(
             plan=self._ledger.training_plan if step.training else self._ledger.plan,
             scale=scale,
@@ -64,7 +85,7 @@ class Examiner:
             allow_bf16=options.bf16_allowed(self._device),
             max_fp32_share=options.max_fp32_share,
             may_dismiss=not step.ranks.several,
-            negligible_gradient=min((g["eps"] for g in groups if isinstance(g.get("eps"), float)), default=math.inf),
+            screen=self.screen(step),
         )
 
     def replay(
@@ -99,23 +120,56 @@ class Examiner:
                 ranks.wrapper.forget_replays()
 
     def examine(self, step: Step, attempt: Attempt, *, repair: bool) -> tuple[Attempt, Finding]:
-        """The finding on a failed attempt, and the attempt as the ranks see it. A collective of `step.group`."""
-        assert attempt.symptom is not None
+        """The finding on an attempt, and the attempt as the ranks see it. A collective of `step.group`."""
+        if attempt.symptom is None:
+            return attempt, self._confirm(step, attempt, repair)
         ranks, scale = step.ranks, self._ledger.track(step.track).scale
         raised, ranks.raised = (ranks.raised, None) if step.training else (None, ranks.raised)
-        symptoms: list[Symptom] = step.group.gather("exception" if raised else attempt.symptom)
+        own = "exception" if raised else attempt.symptom, attempt.helps_down_to, attempt.surprising, attempt.suspicious
+        symptoms, opinions, surprised, suspicious = zip(*step.group.gather(own), strict=True)
         if "exception" in symptoms:
             attempt = attempt._replace(symptom="exception", error=raised.error if raised else attempt.error)
         only_gradients = all(symptom == "gradient" for symptom in symptoms)
+        if only_gradients and any(suspicious):
+            attempt = attempt._replace(symptom=None, suspicious=True, gradients_lost=True)
+            return attempt, self._confirm(step, attempt, repair)
         if only_gradients and scale.backing_off_helps:
             return attempt, ScaleTooHigh(scale.helps_down_to)
+        if only_gradients and (helps := _agreed(opinions, surprised)):
+            return attempt, ScaleTooHigh(helps)
         if len(symptoms) == 1:
             finding = self._diagnose(step, step.window, symptoms[0], repair, raised=attempt.error)
         else:
             finding = self._diagnose_on_all_ranks(step, raised.window if raised else step.window, symptoms, repair)
+        self._ledger.dismissed += all(surprised) and isinstance(finding, ScaleTooHigh)
         if isinstance(finding, Undiagnosed) and only_gradients and scale.value > scale.minimum:
             return attempt, ScaleTooHigh(scale.minimum)  # With no replay, do as GradScaler does.
+        if isinstance(finding, Undiagnosed) and step.unreplayable and attempt.symptom != "exception":
+            named = _unverified(attempt, step.unreplayable, finding.notes[:1])
+            return attempt, ranks.combine(step.group.gather(named)) or finding if step.training else named or finding
         return attempt, finding
+
+    def _confirm(self, step: Step, attempt: Attempt, repair: bool) -> Finding:
+        """Replay on the ranks that have suspects. If none has, the step is compiled, and all of them replay."""
+        sharing = step.ranks.group if step.ranks.sharded else step.group
+        expected, settings, own = sharing.any(bool(attempt.suspects)), self.settings(step), None
+        if attempt.suspects or step.ranks.sharded or not expected:
+            try:
+                own, replays = self.replay(
+                    step, step.window, lambda r: confirm(r, settings, expected=expected, repair=repair)
+                )
+                own = own and replace(own, replays=replays)
+            except ReplayError as error:
+                own = _unverified(attempt, str(error))
+                if own is None:
+                    self.warnings.warn(
+                        "audit", f"a step could not be compared with fp32, because {error}. Training goes on."
+                    )
+        finding = (step.ranks.combine(step.group.gather(own)) if step.training else own) or Harmless()
+        if not (repair_of(finding) and self._options.on_fault == "repair"):
+            self._dismissed |= {suspect.event.site: suspect.size for suspect in attempt.suspects}
+        self._ledger.dismissed += expected and isinstance(finding, Harmless)
+        return finding
 
     def _diagnose_on_all_ranks(
         self, step: Step, window: Window | None, symptoms: Sequence[Symptom], repair: bool
@@ -170,3 +224,19 @@ class Examiner:
         if symptom != "exception" and not (repair_of(finding) and self._options.on_fault == "repair"):
             self._unrepaired[key] = finding, times + 1
         return replace(finding, replays=replays)
+
+
+def _agreed(opinions: Sequence[float | None], surprised: Sequence[bool]) -> float | None:
+    """How far to back off with no replay. One rank with a reason for its overflow explains it to all."""
+    given = [opinion for opinion, puzzled in zip(opinions, surprised, strict=True) if not puzzled]
+    if None in given or min(given, default=math.inf) == math.inf:  # type: ignore[type-var]
+        return None
+    return min(given)  # type: ignore[type-var]
+
+
+def _unverified(attempt: Attempt, reason: str, notes: tuple[str, ...] = ()) -> PrecisionFault | None:
+    """The fault as the shadows of the real step have seen it."""
+    if not attempt.suspects:
+        return None
+    origin = attempt.suspects[0].event
+    return PrecisionFault(cause=cause_of(origin), origin=origin, notes=notes, unverified=reason)

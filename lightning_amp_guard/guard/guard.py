@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from lightning_amp_guard.base.repeats import Once
 from lightning_amp_guard.base.tensors import weights_of
 from lightning_amp_guard.diagnosis.finding import Fault, Finding, PrecisionFault, ScaleTooHigh, repair_of
 from lightning_amp_guard.distributed.group import errors_by_rank
-from lightning_amp_guard.guard.audits import Auditor
 from lightning_amp_guard.guard.decision import Apply, Attempt, Raise, Redo, Skip, decide
 from lightning_amp_guard.guard.examiner import Examiner
 from lightning_amp_guard.guard.ledger import Ledger
@@ -27,6 +25,7 @@ from lightning_amp_guard.plan.attachment import Attachment
 from lightning_amp_guard.plan.promotions import Promotion
 from lightning_amp_guard.report import wording
 from lightning_amp_guard.report.listener import Listener, Update, log
+from lightning_amp_guard.report.range_log import Advisor
 from lightning_amp_guard.report.wording import Author, Fate, Vocabulary
 from lightning_amp_guard.rollback.state import ModelState
 from lightning_amp_guard.rollback.window import Window
@@ -67,18 +66,33 @@ class Guard:
         self.clock = clock
         self.attachment = Attachment(self.model)
         self.examiner = Examiner(options, ledger, self.attachment, listener, device, forbidden)
-        self.auditor = Auditor(options, ledger, self.examiner)
+        self.compiled = False
+        """Whether a step has been seen to run compiled code."""
+        self.near_limit: dict[str, float] = {}
+        """The modules that a sample has shown near fp16's limit, with their peaks, until the next step acts on it."""
         self.author = Author(self.model, vocabulary, limited=bool(forbidden))
-        self.warnings = Once()
+        self.warnings = self.examiner.warnings
         self.latest: Incident | None = None
         """The incident that was last met or met again."""
-        self._listener = listener
+        self.listener = listener
         self._prints = prints
         self._stage = ""
         self._faults: dict[str, Incident] = {}
 
     def plan_for(self, step: Step) -> Plan:
         return self.ledger.training_plan if step.training else self.ledger.plan
+
+    def advisor(self, track: str) -> Advisor:
+        """What samples of ranges may ask for, when they are of a step on this track."""
+
+        def audit_soon() -> None:
+            now = self.ledger.track(track)
+            self.ledger.tracks[track] = now._replace(schedule=now.schedule.brought_forward())
+
+        def request_promotion(peaks: Mapping[str, float]) -> None:
+            self.near_limit = dict(peaks) if self.options.on_fault == "repair" else {}
+
+        return Advisor(audit_soon, request_promotion)
 
     def prepare(self, step: Step) -> None:
         """Attach the plan. Call it before each call of the user's code."""
@@ -116,8 +130,12 @@ class Guard:
             if decision.repair is not None:
                 assert isinstance(finding, PrecisionFault)
                 poisoned = max(step.group.gather(attempt.poisoned))
-                done = wording.redone(poisoned, training=step.training)
+                done = "found by an audit; " * (attempt.symptom is None) + wording.redone(
+                    poisoned, training=step.training
+                )
                 self.adopt(step, finding, step.batch(finding), done, attempt.applied)
+            elif decision.fate is not None:
+                self.report(step, finding, decision.fate, step.batch(finding))
             if attempt.error is not None:
                 traceback.clear_frames(attempt.error.__traceback__)  # They hold activations, and the redo needs room.
             attempt = step.attempt(step.redo, decision.without)
@@ -126,8 +144,6 @@ class Guard:
         return _CLEAN
 
     def _examine(self, step: Step, attempt: Attempt, *, repair: bool) -> tuple[Attempt, Finding]:
-        if attempt.symptom is None:
-            return attempt, self.auditor.confirm(step, attempt, repair=repair)
         # A step that has backed off by itself is diagnosed at the scale that it met, and may have to go back to it.
         track = self.ledger.track(step.track)
         met = attempt.scale or track.scale
@@ -205,7 +221,7 @@ class Guard:
                     warnings.warn(str(incident), stacklevel=2)
                 else:
                     log.warning("%s", incident)
-            self._listener.on_incident(incident, batch)
+            self.listener.on_incident(incident, batch)
         return self.latest
 
     def set_scale(self, step: Step, scale: LossScale, pending: Sequence[Tensor] = ()) -> None:
@@ -222,7 +238,7 @@ class Guard:
         """Record an update of the optimizer `who`, and end a run that has stopped learning. Call it on all ranks."""
         track = self.ledger.track(step.track).after_update(update.optimizer, applied=update.applied, stalled=stalled)
         self.ledger.tracks[step.track] = track
-        self._listener.on_update(update)
+        self.listener.on_update(update)
         count, fault = track.counts[update.optimizer], self._faults.get(step.track)
         if not stalled or fault is None:
             return
@@ -237,6 +253,6 @@ class Guard:
     def summarize(self) -> None:
         """Print what happened in the run, if anything did. Call it when training ends."""
         ledger = self.ledger
-        if ledger.incidents and self._prints:
+        if (ledger.incidents or ledger.dismissed) and self._prints:
             counts = [count[:3] for track in ledger.tracks.values() for count in track.counts]
-            log.warning("%s", self.author.summary(ledger.incidents, counts, ledger.training_plan))
+            log.warning("%s", self.author.summary(ledger.incidents, counts, ledger.training_plan, ledger.dismissed))

@@ -25,6 +25,8 @@ class Ledger:
         self.incidents: list[Incident] = []
         self.widened: list[str] = []
         """Modules whose half weights are now stored in fp32."""
+        self.dismissed = 0
+        """How many suspicions have cost a replay and come to nothing."""
         self.tracks = {SHARED: Track(first_scale)}
         self._first_scale = first_scale
         self._rebuild()
@@ -66,6 +68,7 @@ class Ledger:
             "training_plan": encode(self.training_plan),
             "half_flop_share": self.half_flop_share,
             "incidents": list(map(to_record, self.incidents)),
+            "dismissed": self.dismissed,
             "widened": list(self.widened),
             **self.tracks[SHARED].to_record(),
             "optimizers": {key: track.to_record() for key, track in self.tracks.items() if key != SHARED},
@@ -79,7 +82,7 @@ class Ledger:
         pins, self.promotions = _pins_and_promotions(state)
         self.half_flop_share = state["half_flop_share"]
         self.incidents = list(map(from_record, state["incidents"]))
-        self.widened = list(state["widened"])
+        self.widened, self.dismissed = list(state["widened"]), state.get("dismissed", 0)
         self.pin(pins)
 
 

@@ -27,6 +27,8 @@ class Step(abc.ABC):
     stage = "train"
     track = SHARED
     """The key of its loss scale and audit schedule in the ledger."""
+    steps_inside = False
+    """Whether the user's code steps the optimizers itself. Otherwise it is called once for each micro-batch."""
     unreplayable: str | None = None
     """Why it can never be run again, if so."""
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lightning_amp_guard.diagnosis.audit import Schedule
 from lightning_amp_guard.guard.loss_scale import LossScale
+from lightning_amp_guard.guard.schedule import Schedule
 from lightning_amp_guard.guard.trend import LossTrend
 
 _LONGEST_PATIENCE = 1000
@@ -59,7 +59,7 @@ class Track(NamedTuple):
         """`scale` has the settings of the run that goes on."""
         return cls(
             scale.resumed(record["scaler"]),
-            Schedule(**record["audit"]),
+            Schedule(*(record["audit"][name] for name in Schedule._fields)),
             LossTrend(record["first_loss"], tuple(record["latest_losses"])),
             tuple(UpdateCount(**count) for count in record["updates"]),
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from lightning_amp_guard.diagnosis.finding import Finding, OtherFault
 from lightning_amp_guard.distributed.ranks import Ranks
 from lightning_amp_guard.distributed.rescue import run_or_rescue
 from lightning_amp_guard.distributed.signal import FailureSignal
-from lightning_amp_guard.guard import early
+from lightning_amp_guard.guard.auditor import Auditor
 from lightning_amp_guard.guard.decision import Attempt, Stake
 from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.guard.half_weights import HalfWeights
@@ -33,13 +33,11 @@ _FULL_SNAPSHOTS = 2
 class TrainingStep(Step):
     """Records a window of batches, and reads its health where GradScaler would: just before an optimizer steps."""
 
-    steps_inside = False
-    """Whether the user's code steps the optimizers itself. Otherwise it is called once for each micro-batch."""
-
     def __init__(self, guard: Guard, ranks: Ranks, scaler: Scaler, half_weights: HalfWeights) -> None:
         super().__init__(ranks)
         self.guard = guard
         self.scaler = scaler
+        self.auditor = Auditor(guard, self)
         self._half_weights = half_weights
         self._check = HealthCheck(guard.state, guard.device)
         self._signal = FailureSignal(self._check)
@@ -67,20 +65,33 @@ class TrainingStep(Step):
         self._half_weights.check()
         if is_due(self._windows):
             guard.state.scan()
-        early.before_window(guard, self, calls[0], how)
+        self.auditor.before_window(calls, self.scaler.tensor, how)
         self._windows += 1
         if self.signalling:
             self._signal.start()
         self.window = guard.record(self, None, calls[0], full=self._windows <= _FULL_SNAPSHOTS, **how)
         for arguments in calls[1:]:
-            self.add_call(arguments)
+            self.window = self.window and guard.record(self, self.window, arguments)
 
     def add_call(self, arguments: tuple[Any, ...]) -> None:
+        self.auditor.before_call(arguments, self.scaler.tensor)
         if self.window is not None:
             self.window = self.guard.record(self, self.window, arguments)
 
     def close_window(self) -> None:
+        self.auditor.after_window()
         self.window, self._left_out = None, None
+
+    def kept(self) -> Iterator[Tensor]:
+        """The tensors that the window has left in the model."""
+        if self.window is not None:
+            yield from (new for _, new, _ in self.window.start.changes(self.guard.state.slots))
+
+    def judged(self, attempt: Attempt) -> Attempt:
+        """Add what audits know to an attempt that has just been read. Call it on all ranks."""
+        if self._left_out is not None:
+            return attempt
+        return self.auditor.judge(attempt, self.kept(), (attempt.scale or self.scale).value)
 
     def learn(self) -> None:
         """Call once a window has run, and before its weights are updated unless they are `moving`."""
@@ -95,16 +106,26 @@ class TrainingStep(Step):
         stand_in: Callable[[], T] | None = None,
     ) -> T:
         """Make call number `call` of the window. On several ranks, see that an exception reaches the others."""
+
+        def watched() -> T:
+            with self.auditor.watching():
+                return run()
+
         if not self.ranks.several:
-            return run()
+            return watched()
         window = None if self.unreplayable else self.window
-        return run_or_rescue(self.ranks, self.guard.attachment, window, call, run, rerun, stand_in)
+        return run_or_rescue(self.ranks, self.guard.attachment, window, call, watched, rerun, stand_in)
 
     def before_backward(self, loss: Tensor) -> Tensor:
         """Call with each loss, before it is scaled. Returns the loss to go on with."""
         self._losses.append(as_scalar(loss))
-        raised = self.ranks.raised is not None
-        return self._signal.spread(loss, raised=raised) if self.signalling or raised else loss
+        alarmed, audit = self.ranks.raised is not None, self.auditor.audit
+        if not (self.signalling or alarmed):
+            return loss
+        with self.auditor.pause():
+            # A rank that audits alone has only the gradients by which to call the others.
+            alarmed |= audit is not None and not audit.everywhere and self.auditor.is_suspicious(self.kept())
+            return self._signal.spread(loss, raised=alarmed)
 
     def read(self, *optimizers: Optimizer) -> Health:
         """Unscale the gradients and make the step's one transfer to the host. Call it on all ranks."""
@@ -127,8 +148,8 @@ class TrainingStep(Step):
         self._readings = []
         health = self.read(*optimizers)
         if health.symptom is None and self._left_out is None:
-            return Attempt(loss=health.loss)
-        return Attempt(
+            return self.judged(Attempt(loss=health.loss))
+        attempt = Attempt(
             health.symptom,
             loss=health.loss,
             poisoned=len(health.poisoned),
@@ -138,6 +159,7 @@ class TrainingStep(Step):
             redoable=self.window is not None and not self.unreplayable,
             left_out=self._left_out,
         )
+        return self.judged(attempt)
 
     def read_without_update(self, backwards: int) -> Attempt:
         """Check a batch that makes no update, after that many backward passes. Several ranks could not agree on it."""
@@ -146,14 +168,13 @@ class TrainingStep(Step):
         losses = self._losses[len(self._losses) - backwards :]
         health = self._check.read(self.window.start, losses, [], self.scaler.tensor)
         self._readings = [health]
-        # The user's own check for NaN skips the update too, and would hide a fault.
-        suspicious = not (health.symptom or backwards) and self.guard.auditor.suspects_skip()
         stake: Stake = "gradients" if backwards else "state"
-        return Attempt(health.symptom, stake, suspicious=suspicious, poisoned=len(health.poisoned))
+        return self.judged(Attempt(health.symptom, stake, poisoned=len(health.poisoned)))
 
     def redo(self, without: frozenset[int] | None) -> Attempt:
         assert self.window is not None
         self._losses, self._readings, self._left_out = [], [], without
+        self.auditor.before_redo()
         if without is None:
             return self.rerun(frozenset())
         with self.window.keeping_progress():

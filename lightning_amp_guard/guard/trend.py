@@ -13,6 +13,8 @@ _OVER_FIRST = 10
 _BELOW_ZERO = 1000
 _CALM = 8
 _JUMP = 1.25
+_SPIKE = 3
+_USUAL = 16
 
 
 class LossTrend(NamedTuple):
@@ -41,9 +43,17 @@ class LossTrend(NamedTuple):
         beyond_start = now > _OVER_FIRST * abs(self.first) or now < -_BELOW_ZERO * max(abs(self.first), 1.0)
         return (lowest, now) if beyond_start and abs(now) > _OVER_LOWEST * lowest else None
 
-    def has_jumped(self) -> bool:
-        """Whether the last few losses are all well above the many before."""
-        if len(self.latest) < 2 * _CALM:
+    def is_spike(self, loss: float | None) -> bool:
+        """Whether `loss` is several times the usual one."""
+        return (
+            loss is not None
+            and bool(self.latest)
+            and abs(loss) > _SPIKE * statistics.median(map(abs, self.latest[-_USUAL:]))
+        )
+
+    def is_odd(self) -> bool:
+        """Whether the last loss is a spike, or the last few are all well above the many before."""
+        latest = self.latest[-2 * _CALM :]
+        if len(latest) < _CALM or latest[-1] <= _JUMP * latest[0] or min(latest) <= 0:
             return False
-        latest = self.latest[: -2 * _CALM - 1 : -1]
-        return min(latest[:_RECENT]) > _JUMP * max(map(abs, latest[_CALM:]))
+        return self.is_spike(latest[-1]) or min(latest[-_RECENT:]) > _JUMP * max(latest[:-_CALM], default=math.inf)

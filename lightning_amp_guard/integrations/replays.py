@@ -39,9 +39,11 @@ def replay_automatic(model: LightningModule, calls: Calls, recorder: Recorder) -
     """One accumulation window under automatic optimization. Its parts are the micro-batches."""
 
     def run(arguments: tuple[Any, ...]) -> None:
-        with _muted(model, []):
+        logged: list[Any] = []
+        with _muted(model, logged):
             output = _run_step(model, "training_step", arguments)
             loss = output if output is None or isinstance(output, Tensor) else output["loss"]
+            recorder.keep_extras(logged, "a logged value")
             if loss is not None:
                 recorder.backward(loss / model.trainer.accumulate_grad_batches, model.backward)
 
@@ -65,13 +67,15 @@ def replay_manual(model: LightningModule, calls: Calls, recorder: Recorder) -> N
         parts += 1
         return result
 
+    logged: list[Any] = []
     for arguments in calls:
         with (
-            _muted(model, []),
+            _muted(model, logged),
             patched(trainer.strategy, backward=backward, optimizer_step=optimizer_step),
             patched(model, clip_gradients=_ignore),
         ):
             _run_step(model, "training_step", arguments)
+    recorder.keep_extras(logged, "a logged value")
     if not parts:  # The step only accumulates gradients for a later one.
         recorder.check_gradients(model.parameters(), 0)
         recorder.keep_gradients(model.parameters())

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from lightning_amp_guard.base.threads import uncompiled
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.regions import Regions
 
@@ -50,7 +51,7 @@ class Attachment:
     @contextlib.contextmanager
     def in_fp32(self) -> Iterator[None]:
         """Run the whole model in fp32 and uncompiled for a while."""
-        with self.detached(), Regions(self._model, ALL_FP32), torch.compiler.set_stance("force_eager"):
+        with self.detached(), Regions(self._model, ALL_FP32), uncompiled():
             self.plan = ALL_FP32
             try:
                 yield

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
-from lightning_amp_guard.base.frameworks import WRAPPED
+from lightning_amp_guard.base.frameworks import ENTRY_POINTS, WRAPPED
 
 
 def named_modules(model: nn.Module, *, shared: bool = False) -> Iterator[tuple[str, nn.Module]]:
@@ -31,3 +32,22 @@ def unwrapped(module: nn.Module) -> nn.Module:
     while (inner := _wrapped_in(module)) is not None:
         module = inner
     return module
+
+
+def is_call_compiled(module: nn.Module) -> bool:
+    """Whether `module.compile()` has been called."""
+    return getattr(module, "_compiled_call_impl", None) is not None
+
+
+def compiles_children(module: nn.Module) -> bool:
+    """Whether `module` is the wrapper of `torch.compile`, or one of its ways in is compiled."""
+    methods = (getattr(module, name, None) for name in ("forward", *ENTRY_POINTS))
+    return "_orig_mod" in module._modules or any(map(_is_compiled, methods))
+
+
+def _is_compiled(function: Any) -> bool:
+    while function is not None:
+        if hasattr(function, "_torchdynamo_orig_callable"):
+            return not getattr(function, "_torchdynamo_disable", False)
+        function = getattr(function, "__wrapped__", None)
+    return False

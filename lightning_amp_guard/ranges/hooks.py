@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 from torch.utils.hooks import RemovableHandle
 
+from lightning_amp_guard.base.modes import Mode
+from lightning_amp_guard.base.threads import uncompiled
 from lightning_amp_guard.base.tree import tensors_in
-from lightning_amp_guard.plan.modules import clean_path
-from lightning_amp_guard.ranges.recorder import NON_FINITE, RangeRecorder
+from lightning_amp_guard.plan.modules import clean_path, compiles_children, is_call_compiled
+from lightning_amp_guard.ranges.recorder import RangeRecorder
 
 
 class RangeHooks:
@@ -41,7 +43,7 @@ class RangeHooks:
         ]
         self._stance = contextlib.ExitStack()
         if eager:
-            self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._stance.enter_context(uncompiled())
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -49,15 +51,6 @@ class RangeHooks:
         self._handles.clear()
         self._seen.clear()
         self._stance.close()
-
-    def saw_non_finite(self, device: torch.device) -> bool:
-        """Whether anything recorded held NaN or +inf. This uses the records up."""
-        try:
-            highs, _ = self.recorder.summarize(device)
-        except Exception as error:
-            self.error = self.error or error
-            return False
-        return bool((highs[:, NON_FINITE] > 0).any())
 
     def on_output(self, channel: int, output: Any) -> None:
         try:
@@ -78,8 +71,9 @@ class RangeHooks:
             self.error = self.error or error
 
     def _record(self, channel: int, tensor: Tensor) -> None:
-        # Selective checkpointing pairs ops with their recomputation by counting them, so it must not see ours.
-        if type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint":
+        # Ours are no ops for an audit, nor for selective checkpointing, which pairs ops by counting them.
+        mode = _get_current_dispatch_mode()
+        if isinstance(mode, Mode) or type(mode).__module__ == "torch.utils.checkpoint":
             with _disable_current_modes():
                 self.recorder.record(channel, tensor)
         else:
@@ -123,24 +117,14 @@ def _walk(
     # This layer leaves its fused inference kernel, and so rounds differently, if it or a child has a hook.
     fused = isinstance(module, nn.TransformerEncoderLayer) and not module.training
     # Dynamo would trace a hook, and compile again when it has gone.
-    call_compiled = not eager and getattr(module, "_compiled_call_impl", None) is not None
+    call_compiled = not eager and is_call_compiled(module)
     open_to_hooks = open_to_hooks and not (fused or call_compiled or isinstance(module, torch.jit.ScriptModule))
     yield clean_path(path), module, open_to_hooks
     if open_to_hooks and not eager and module._modules:
-        open_to_hooks = "_orig_mod" not in module._modules and not any(
-            _is_compiled(getattr(module, name, None)) for name in ("forward", "training_step")
-        )
+        open_to_hooks = not compiles_children(module)
     for name, child in module.named_children():
         if id(child) not in seen:
             yield from _walk(child, f"{path}.{name}" if path else name, eager, seen, open_to_hooks=open_to_hooks)
-
-
-def _is_compiled(function: Any) -> bool:
-    while function is not None:
-        if hasattr(function, "_torchdynamo_orig_callable"):
-            return not getattr(function, "_torchdynamo_disable", False)
-        function = getattr(function, "__wrapped__", None)
-    return False
 
 
 def _in_transform() -> bool:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_amp_guard.base.formats import FP16
+from lightning_amp_guard.base.tensors import spread
 
 SMALLEST_NORMAL_EXPONENT = -14
 LOWEST_EXPONENT = -56  # Under a loss scale of 2^16, this is still 26 bits below fp16's normal numbers.
@@ -59,7 +60,7 @@ class RangeRecorder:
         flat = _flat_reals(tensor.detach())
         if flat is None:
             return
-        block, values = self._block_for(flat), _spread(flat)
+        block, values = self._block_for(flat), spread(flat, VALUES_PER_TENSOR)
         start = len(block.facts) * _ROW
         torch.aminmax(flat, out=(block.rows.as_strided((), (), start), block.rows.as_strided((), (), start + 1)))
         block.rows.as_strided(values.shape, (1,), start + 2).copy_(values)
@@ -116,15 +117,6 @@ def _flat_reals(tensor: Tensor) -> Tensor | None:
         tensor = tensor[tuple(0 if stride == 0 else slice(None) for stride in tensor.stride())]
         tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     return tensor.reshape(-1)
-
-
-def _spread(flat: Tensor) -> Tensor:
-    size = flat.numel()
-    stride = -(-size // VALUES_PER_TENSOR)
-    # A stride that shares a factor with some dimension would visit only a few of its channels.
-    while math.gcd(stride, size) != 1:
-        stride += 1
-    return flat.as_strided([-(-size // stride)], [stride * flat.stride(0)])
 
 
 def _add(rows: Tensor, facts: Tensor, highs: Tensor, counts: Tensor) -> None:

@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_amp_guard.base.formats import HALF
+from lightning_amp_guard.base.modes import Mode
 from lightning_amp_guard.base.patches import patched
+from lightning_amp_guard.tracing.ops import info_of
 
 
 @contextlib.contextmanager
 def common_draws(model: nn.Module) -> Iterator[None]:
-    """Draw noise and dropout masks in fp32 whatever the dtype, and switch off the dropout inside fused kernels."""
-    attention: Any = F.scaled_dot_product_attention
-
-    def without_dropout(*args: Any, **kwargs: Any) -> Tensor:
-        if len(args) > 4:
-            return attention(*args[:4], 0.0, *args[5:], **kwargs)
-        return attention(*args, **kwargs | {"dropout_p": 0.0})
-
+    """Draw noise and dropout masks in fp32 whatever the dtype, and switch off the dropout inside attention and RNNs."""
     with contextlib.ExitStack() as stack:
-        # Done above the dispatcher, because the two dtypes may pick different attention kernels.
-        stack.enter_context(patched(F, scaled_dot_product_attention=without_dropout))
         for module in model.modules():
             if isinstance(module, nn.RNNBase):
                 stack.enter_context(patched(module, dropout=0.0))
@@ -35,17 +27,34 @@ def common_draws(model: nn.Module) -> Iterator[None]:
             yield
 
 
-class _DrawInFloat32(TorchDispatchMode):
-    supports_higher_order_operators = True
+class _DrawInFloat32(Mode):
+    """The two dtypes may pick different attention kernels, which draw differently, so attention drops nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._in_attention = False
+        self._full_masks: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        if not isinstance(op, torch._ops.OpOverload):
             return op(*args, **kwargs)
-        names = [argument.name for argument in op._schema.arguments]
-        if "dropout_p" in names:
-            position = names.index("dropout_p")
-            args = [0.0 if index == position else value for index, value in enumerate(args)]
+        info = info_of(op)
+        # The unfused kernel is a row of ops, in which dropout follows a softmax that nothing else uses.
+        in_attention = self._in_attention
+        self._in_attention = info.name == "_safe_softmax" or (in_attention and info.moves_no_values)
+        if in_attention and info.name == "bernoulli_":
+            return args[0].fill_(args[1])  # It is divided by that next.
+        if in_attention and info.name == "native_dropout":
+            mask = torch.ones_like(args[0], dtype=torch.bool)
+            self._full_masks.add(mask.untyped_storage())
+            return args[0].clone(), mask
+        if info.name == "native_dropout_backward" and args[1].untyped_storage() in self._full_masks:
+            return args[0].clone()
+        if "dropout_p" in info.arguments:
+            position = info.arguments.index("dropout_p")
+            return op(*(0.0 if index == position else value for index, value in enumerate(args)), **kwargs)
+        if torch.Tag.nondeterministic_seeded not in op.tags:
             return op(*args, **kwargs)
         first = args[0] if args and isinstance(args[0], Tensor) else None
         dtype = kwargs.get("dtype") or (None if first is None else first.dtype)

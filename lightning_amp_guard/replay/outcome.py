@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from lightning_amp_guard.rollback.health import Symptom
+from lightning_amp_guard.tracing.suspects import Suspect
 from lightning_amp_guard.tracing.trace import Trace
 
 _MASKED = -1e8
 _BUFFER_WEIGHT = 0.4
-_LOST = 0.1
+_NOISE = 1e-5
+_PLAIN = 0.25
 
 
 class ReplayError(Exception):
@@ -31,6 +33,9 @@ class Outcome:
     """The unscaled gradients of each optimizer step, or the outputs of an evaluation step."""
     buffers: list[dict[str, Tensor]] = field(default_factory=list)
     """The buffers of each module that has any."""
+    effects: dict[str, Tensor] = field(default_factory=dict)
+    """What else the step gave, by a phrase for each: integer outputs, logged values, and its changes to the state."""
+    suspects: list[Suspect] = field(default_factory=list)
     bad_parts: set[int] = field(default_factory=set)
     """The micro-batches, or under manual optimization the optimizer steps, whose gradients are not finite."""
     bad_output: bool = False
@@ -64,28 +69,44 @@ def loss_error(got: Outcome, wanted: Outcome) -> float:
     return sum(abs(a - b) for a, b in zip(got.losses, wanted.losses, strict=False)) / size if size else 0.0
 
 
-def distance(got: Outcome, wanted: Outcome) -> float:
-    """The largest relative distance in gradients, loss or buffers."""
+def is_noise(wanted: Outcome) -> bool:
+    """Whether the loss is too small, beside the gradients, to be more than what is left of terms that cancel."""
+    return sum(map(abs, wanted.losses)) < _NOISE * _largest(wanted)
+
+
+def distance(got: Outcome, wanted: Outcome, *, loss: bool = True) -> float:
+    """The largest relative distance in gradients, buffers or the `loss`."""
     buffers = max(map(_relative, got.buffers, wanted.buffers), default=0.0)
     # One near-tie that falls the other way moves a whole row of a codebook, so buffers get more slack.
-    return max(result_error(got, wanted), loss_error(got, wanted), _BUFFER_WEIGHT * buffers)
+    return max(result_error(got, wanted), loss_error(got, wanted) if loss else 0.0, _BUFFER_WEIGHT * buffers)
 
 
-def lost_gradients(got: Outcome, wanted: Outcome, negligible: float) -> set[str]:
-    """Weights whose gradient has all but vanished in `got`, although its typical value is not `negligible`."""
-    return {
-        name
-        for ours, theirs in zip(got.results, wanted.results, strict=False)
-        for name, gradient in theirs.items()
-        if gradient.ndim > 1 and name in ours and negligible < math.inf
-        if _norm(gradient) > max(negligible * math.sqrt(gradient.numel()), _norm(ours[name]) / _LOST)
+def worst_part(got: Outcome, wanted: Outcome) -> tuple[str, float]:
+    """The plainest way in which two replays differ, and the relative distance there."""
+    results = "its gradients" if wanted.losses else "its outputs"
+    if got.symptom is not None:
+        return results, math.inf
+    wholes = {results: result_error(got, wanted), "its loss": 0.0 if is_noise(wanted) else loss_error(got, wanted)}
+    parts = {
+        name: _relative({name: got.effects[name]} if name in got.effects else {}, {name: value})
+        for name, value in wanted.effects.items()
     }
+    least = _NOISE * _largest(wanted)
+    for ours, theirs in zip(got.results, wanted.results, strict=False) if wanted.losses else ():
+        # The gradient of a bias before a norm is zero by construction.
+        parts |= {
+            f"the gradient of {name}": _relative(ours, {name: g}) for name, g in theirs.items() if _typical(g) > least
+        }
+    phrase, error = max((wholes if max(wholes.values()) > _PLAIN else wholes | parts).items(), key=lambda item: item[1])
+    return phrase.strip(), error
 
 
-def steady(names: Iterable[str], got: Outcome, wanted: Outcome) -> set[str]:
-    """Those of the named gradients on which two replays agree, so that they are more than rounding noise."""
-    pairs = list(zip(got.results, wanted.results, strict=False))
-    return {name for name in names if all(_relative(a, {name: b[name]}) < _LOST for a, b in pairs if name in b)}
+def _largest(outcome: Outcome) -> float:
+    return max((_typical(values) for group in outcome.results for values in group.values()), default=0.0)
+
+
+def _typical(values: Tensor) -> float:
+    return _norm(values) / math.sqrt(max(values.numel(), 1))
 
 
 def _relative(got: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> float:
@@ -94,6 +115,8 @@ def _relative(got: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> float:
         value = got.get(name)
         if value is None or value.shape != reference.shape:
             value = torch.zeros_like(reference)
+        if not (reference.is_floating_point() or reference.is_complex()):
+            return float((value != reference).float().mean())
         norm = _norm(reference)
         if not norm < -_MASKED:
             kept = reference.isfinite() & ((reference > _MASKED) | value.isfinite())

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard.base.tensors import all_finite, is_measurable, local
+from lightning_amp_guard.base.tensors import all_finite, is_measurable, is_plain, local
 from lightning_amp_guard.base.tree import numbers_in
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.modules import clean_path
@@ -20,6 +20,7 @@ from lightning_amp_guard.replay.outcome import Outcome
 from lightning_amp_guard.rollback.health import poisoned_slots, top
 from lightning_amp_guard.rollback.snapshot import Snapshot
 from lightning_amp_guard.rollback.state import Slot
+from lightning_amp_guard.tracing.shadows import Shadows
 from lightning_amp_guard.tracing.trace import Event
 from lightning_amp_guard.tracing.tracer import Tracer
 
@@ -35,6 +36,7 @@ class Recorder:
         plan: Plan,
         scale: float,
         tracer: Tracer | None,
+        shadows: Shadows | None,
         keep_values: bool,
         on_all_ranks: Callable[[bool], bool],
     ) -> None:
@@ -43,6 +45,9 @@ class Recorder:
         self.outcome = Outcome(scale, trace=tracer.trace) if tracer else Outcome(scale)
         self._names = {id(parameter): clean_path(name) for name, parameter in model.named_parameters()}
         self._tracer = tracer
+        self._shadows = shadows
+        self.kept: list[Tensor] = []
+        """The tensors that outlive the step."""
         self._keep_values = keep_values
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
@@ -52,6 +57,8 @@ class Recorder:
             if not math.isfinite(self.outcome.losses[-1]):
                 self._blame(loss)
             scale = torch.tensor(self.outcome.scale, dtype=torch.float32, device=loss.device)
+        if self._shadows:
+            self._shadows.mark_scale(scale)
         if self._tracer:
             self._tracer.scaled = True
         try:
@@ -97,7 +104,9 @@ class Recorder:
         """Record what an evaluation step returned or logged, and what it has stored since `start`."""
         with self._aside():
             stored = [new for new, old in start.produced() if old is None or all_finite(old)]
-            for tensor in filter(is_measurable, map(local, [*numbers_in(outputs), *stored])):
+            self.kept += [*numbers_in(outputs), *stored]
+            self.keep_extras([tensor for tensor in numbers_in(outputs) if not tensor.is_floating_point()], "an output")
+            for tensor in filter(is_measurable, map(local, self.kept)):
                 if not math.isfinite(float(top(tensor))):
                     self.outcome.bad_output = True
                     self._blame(tensor)
@@ -107,8 +116,27 @@ class Recorder:
         if trace.swallowed and not self.outcome.bad_output:
             self.outcome.bad_output, trace.blamed = True, trace.swallowed
 
+    def keep_extras(self, values: Any, phrase: str) -> None:
+        """Record values that are no part of the result, and can still show that a suspect does harm."""
+        with self._aside():
+            for tensor in filter(is_plain, map(local, numbers_in(values))) if self._keep_values else ():
+                self._add_effect(
+                    phrase, tensor.detach().to("cpu", copy=True) if not tensor.is_floating_point() else _to_host(tensor)
+                )
+
+    def _add_effect(self, phrase: str, values: Tensor) -> None:
+        while phrase in self.outcome.effects:
+            phrase += " "
+        self.outcome.effects[phrase] = values
+
     def keep_buffers(self, start: Snapshot, slots: list[Slot]) -> None:
         with self._aside():
+            for name, new, old in start.changes(slots):
+                self.kept.append(new)
+                if self._keep_values and is_plain(new := local(new)):
+                    alike = old is not None and local(old).shape == new.shape
+                    change = _to_host(new) - _to_host(local(old)) if old is not None and alike else _to_host(new)
+                    self._add_effect(f"what it wrote to {name}", change)
             poisoned = poisoned_slots(start, slots)
             if self.outcome.symptom in (None, "gradient") and poisoned:
                 self.outcome.trace.blamed = ()
@@ -137,7 +165,9 @@ class Recorder:
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
-        with self._tracer.paused() if self._tracer else contextlib.nullcontext(), torch.no_grad():
+        with contextlib.ExitStack() as stack, torch.no_grad():
+            for mode in filter(None, (self._tracer, self._shadows)):
+                stack.enter_context(mode.pause())
             yield
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import traceback
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from torch import Tensor
 from lightning_amp_guard.base.device import release_cached_memory
 from lightning_amp_guard.base.memory import bytes_of, host_budget, is_out_of_memory
 from lightning_amp_guard.base.tensors import is_measurable, local
+from lightning_amp_guard.base.threads import silenced, uncompiled
 from lightning_amp_guard.base.tree import tensors_in
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.regions import Regions
@@ -25,6 +25,8 @@ from lightning_amp_guard.replay.recorder import Recorder
 from lightning_amp_guard.rollback.snapshot import Snapshot
 from lightning_amp_guard.rollback.state import Slot
 from lightning_amp_guard.rollback.window import Window
+from lightning_amp_guard.tracing.shadows import Shadows
+from lightning_amp_guard.tracing.suspects import Screen
 from lightning_amp_guard.tracing.tracer import Tracer
 
 Calls = Iterator[tuple[Any, ...]]
@@ -37,10 +39,9 @@ class Alteration(NamedTuple):
 
     factor: float = 1.0
     noise: float = 0.0
-    seed: int = 0
 
     def apply(self, weights: Iterable[Tensor]) -> None:
-        generator = torch.Generator().manual_seed(self.seed)
+        generator = torch.Generator().manual_seed(0)
         for values in filter(is_measurable, (local(weight.data) for weight in weights)):
             factors = torch.randn(values.shape, generator=generator).mul_(self.noise).add_(self.factor)
             values.mul_(factors.to(values.device))
@@ -92,18 +93,19 @@ class Replayer:
         trace: bool = False,
         compare: bool = True,
         alter: Alteration | None = None,
+        screen: Screen | None = None,
     ) -> Outcome:
         """Replay under `plan` at the loss scale `scale`.
 
         With `compare` the outcome holds values, and randomness does not depend on dtype; without, the step draws just
-        what it drew the first time. `alter` changes the weights, for this replay only.
+        what it drew the first time. `alter` changes the weights, for this replay only. With a `screen` it has shadows.
         """
         self.count += 1
-        outcome = self._attempt(plan, scale, trace, compare, alter)
+        outcome = self._attempt(plan, scale, trace, compare, alter, screen)
         if is_out_of_memory(outcome.error) and not self._offload:
             del outcome
             self._make_room()
-            outcome = self._attempt(plan, scale, trace, compare, alter)
+            outcome = self._attempt(plan, scale, trace, compare, alter, screen)
         if is_out_of_memory(outcome.error):
             raise ReplayError("a replay ran out of memory, even with its activations on the host")
         if isinstance(outcome.error, ReplayError):
@@ -120,10 +122,13 @@ class Replayer:
                 self._weights[index] = weight, gradient.cpu(), required
         gc.collect()
 
-    def _attempt(self, plan: Plan, scale: float, trace: bool, compare: bool, alter: Alteration | None) -> Outcome:
+    def _attempt(
+        self, plan: Plan, scale: float, trace: bool, compare: bool, alter: Alteration | None, screen: Screen | None
+    ) -> Outcome:
         window = self.window
         tracer = Tracer(self.model) if trace else None
-        recorder = Recorder(self.model, plan, scale, tracer, compare, self.on_all_ranks)
+        shadows = None if screen is None else Shadows(self.model, window.device)
+        recorder = Recorder(self.model, plan, scale, tracer, shadows, compare, self.on_all_ranks)
         self._clear_gradients()
         try:
             calls = window.rewind()
@@ -133,11 +138,13 @@ class Replayer:
             with Regions(self.model, plan):
                 if alter is not None:
                     alter.apply(filter(self._now.has_copy_of, self.model.parameters()))
-                self._run_step(calls, recorder, tracer, compare)
+                self._run_step(calls, recorder, tracer, shadows, compare)
                 if self.count == 1:
                     self._now.learn(window.keep)
                 watched = [slot for slot in window.state.slots if slot.name not in window.state.unwatched]
                 recorder.keep_buffers(window.start, watched)
+                if shadows and screen:
+                    recorder.outcome.suspects = screen.suspects(shadows.read(recorder.kept), scale)
                 self._clear_gradients()
         except Exception as error:
             if not is_out_of_memory(error):
@@ -150,19 +157,23 @@ class Replayer:
                 weight.requires_grad = required
         return recorder.outcome
 
-    def _run_step(self, calls: Calls, recorder: Recorder, tracer: Tracer | None, compare: bool) -> None:
+    def _run_step(
+        self, calls: Calls, recorder: Recorder, tracer: Tracer | None, shadows: Shadows | None, compare: bool
+    ) -> None:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(warnings.catch_warnings())
-            warnings.simplefilter("ignore")  # The step has had its say once.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(silenced())  # The step has had its say once.
+            stack.enter_context(uncompiled())
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            stack.enter_context(torch.autograd.set_detect_anomaly(False))
+            if torch.is_anomaly_enabled():  # It would raise at the very NaN that is being traced.
+                stack.enter_context(torch.autograd.set_detect_anomaly(False))
             if self._offload:
                 stack.enter_context(torch.autograd.graph.save_on_cpu())
             if compare:
                 stack.enter_context(common_draws(self.model))
             if tracer:
                 calls = _labelled(calls, stack.enter_context(tracer))
+            if shadows:
+                stack.enter_context(shadows)
             try:
                 self._step(calls, recorder)
             except Exception as error:
@@ -178,7 +189,7 @@ class Replayer:
 
 def _labelled(calls: Calls, tracer: Tracer) -> Calls:
     while True:
-        with tracer.paused():
+        with tracer.pause():
             arguments = next(calls, None)
             if arguments is None:
                 return

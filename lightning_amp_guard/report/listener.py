@@ -27,7 +27,7 @@ class Listener(Protocol):
         """An optimizer step was applied or skipped."""
 
     def on_replay(self) -> None:
-        """The current step is about to be run again. Remove hooks and forget what they saw of it."""
+        """The current step is about to be audited or run again. Remove hooks and forget what they saw of it."""
 
     def on_incident(self, incident: Incident, batch: Any) -> None:
         """A new incident, with the batch that provoked it if there is one. Recurrences are not announced."""

@@ -88,6 +88,9 @@ class Author:
         if repair := repair_of(fault):
             scale = f", init_scale=2.0**{round(math.log2(repair.scale))}" * repair.needs_scale
             lines.append(f"a replay agrees with fp32 under {self._words.constructor}plan={encode(repair.plan)}{scale})")
+        elif isinstance(fault, PrecisionFault) and fault.unverified and fault.origin:
+            lines.append(f"this could not be verified or repaired, as {fault.unverified}")
+            lines.append(f"try {self._words.constructor}plan={[fault.origin.site.module]})")
         elif isinstance(fault, PrecisionFault):
             limit = ", within what never_promote allows" * self._limited
             lines.append(f"no plan was found that makes the step agree with fp32{limit}")
@@ -143,7 +146,9 @@ class Author:
             ),
         )
 
-    def summary(self, incidents: Sequence[Incident], updates: Sequence[tuple[int, ...]], plan: Plan) -> str:
+    def summary(
+        self, incidents: Sequence[Incident], updates: Sequence[tuple[int, ...]], plan: Plan, dismissed: int
+    ) -> str:
         """`updates` has for each optimizer how many were applied, skipped, and skipped in the search for a scale."""
         words = self._words
         lines = [f"amp-guard: {counted(len(incidents), 'incident')} in this run"]
@@ -155,6 +160,8 @@ class Author:
             who = f"optimizer {index}: " * (len(updates) > 1)
             routine = f" ({searching} in the usual search for a loss scale)" * bool(searching)
             lines.append(f"{who}{counted(applied, 'update')} applied, {skipped} skipped{routine}")
+        if dismissed:
+            lines.append(f"{counted(dismissed, 'suspicion')} dismissed, each after a replay of its step")
         if len(plan) > 6:
             lines.append(f'to keep the plan: {words.handle}.plan.save("plan.json")')
         elif plan:
@@ -193,6 +200,7 @@ class Author:
             "spread": f"{where} turns inf into NaN",
             "constant": f"{where} brings in inf or NaN",
             "raised": f"{where} raises" + " under autocast, and runs in fp32" * (not in_fp32_too),
+            "tie": f"{where} gives other indices than in fp32, from values that 16 bits cannot tell apart",
             "drift": f"{where} is the first op whose result is far from fp32's",
         }[origin.kind]
 

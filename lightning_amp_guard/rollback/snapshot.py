@@ -90,9 +90,19 @@ class Snapshot:
         self._state.uses_other_rngs |= self.rng.others_have_moved()
         self._state.learn(slots, written.values())
 
-    def produced(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def changes(self, slots: list[Slot]) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+        """The model's state that may have changed since, each with a name and the value that it had."""
+        for slot in slots:
+            if slot.tensor is not None:
+                yield slot.name, slot.tensor, self.value_of(slot)
+        logs = set(map(id, self._state.extra()))
+        yield from (("the model's state", new, old) for new, old in self.produced(logs))
+
+    def produced(self, but: Collection[int] = ()) -> Iterator[tuple[Tensor, Tensor | None]]:
         """The tensors that were stored or written to since, each with the value that it replaced."""
         for container, saved in self._containers:
+            if id(container) in but:
+                continue
             if isinstance(container, list):
                 yield from ((tensor, None) for tensor in tensors_in(container[_length(saved) :]))
             elif isinstance(container, dict):

@@ -82,7 +82,7 @@ class ModelState:
         self.model = model
         self._steps = tuple(steps)
         self._free: list[Any] = []
-        self._extra = extra
+        self.extra = extra
         self._package = type(model).__module__.partition(".")[0]
         self._written: set[tuple[int, str]] = set()
         self._written_tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -171,7 +171,7 @@ class ModelState:
             self.scan()
         elif self._constants:
             self.learn([slot for slot, old in self._constants if version(slot.holder.get(slot.key)) != old])
-        found = Found([*self._holders.values(), *self._extra()])
+        found = Found([*self._holders.values(), *self.extra()])
         slots = self.slots
         if full:
             slots = slots + self.all_slots()

@@ -14,7 +14,7 @@ from torch import nn
 
 from lightning_amp_guard.base.frameworks import is_framework
 from lightning_amp_guard.incident import Phase
-from lightning_amp_guard.plan.modules import named_modules
+from lightning_amp_guard.plan.modules import compiles_children, is_call_compiled, named_modules
 
 F = TypeVar("F", bound=Callable[..., Any])
 _boundaries = {torch.autograd.graph._engine_run_backward.__code__}
@@ -42,10 +42,30 @@ class Locator:
 
     def __init__(self, model: nn.Module) -> None:
         self._paths = {id(module): path for path, module in named_modules(model)}
+        self._nodes: dict[int, tuple[Site, str | None]] = {}
+        self.last: Site | None = None
 
-    def running(self, frame: FrameType | None) -> tuple[str | None, str | None]:
-        """The innermost module and user's line, looking no further out than the step or the backward pass."""
-        return self._innermost(_outwards(frame))
+    def locate(self, frame: FrameType, op: str, feeder: Callable[[], str | None], *, scaled: bool) -> Site:
+        """The site of the op that is being dispatched. Call it for every op, views too, so that backward can be placed.
+
+        `feeder` gives the module that computed the op's input in 16 bits.
+        """
+        module, source = self._innermost(_outwards(frame))
+        site = Site(module or "", source, op, "forward")
+        node = torch._C._current_autograd_node()
+        # A module's frame inside backward is a checkpoint's recomputation, which counts as forward.
+        if node is not None and module is None:
+            fallback = Site(self.last.module if self.last else "", None, None, "forward")
+            forward, fed_by = self._nodes.get(node._sequence_nr(), (fallback, None))
+            # A gradient that is cast down belongs to the module whose output was in 16 bits.
+            owner = fed_by if op == "_to_copy" and fed_by is not None else forward.module
+            site = Site(owner, source or forward.source, op, "backward", scaled)
+        # Autograd numbers an op's node just before the op reaches a mode.
+        newest = torch.autograd._get_sequence_nr() - 1
+        if newest not in self._nodes:
+            self._nodes[newest] = site, feeder()
+        self.last = site
+        return site
 
     def raising(self, error: BaseException) -> tuple[str | None, str | None]:
         frames = list(traceback.walk_tb(error.__traceback__))
@@ -65,6 +85,19 @@ class Locator:
             if module is not None and source is not None:
                 break
         return module, source
+
+
+def in_compiled_code(frame: FrameType | None) -> bool:
+    while frame is not None:
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def has_compiled_parts(model: nn.Module) -> bool:
+    """Whether any module is seen to be compiled. A compiled function shows only when it runs."""
+    return any(compiles_children(module) or is_call_compiled(module) for module in model.modules())
 
 
 def _outwards(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from lightning_amp_guard.tracing.sites import Site
 
-Kind = Literal["data", "weight", "overflow", "singular", "underflow", "spread", "constant", "raised", "drift", "lossy"]
+Kind = Literal[
+    "data", "weight", "overflow", "singular", "underflow", "spread", "constant", "raised", "drift", "lossy", "tie"
+]
 
 
 @dataclass(eq=False)
@@ -25,6 +27,7 @@ class Event:
     - `raised`: it raised an exception.
     - `drift`: its result is the first that lies far from the fp32 replay's.
     - `lossy`: its result looks right, but lacks digits that its `victim` needs.
+    - `tie`: it picks among values, or makes integers of values, that 16 bits cannot tell apart.
     """
 
     kind: Kind
@@ -69,8 +72,6 @@ class Trace:
     half_flops: int = 0
     matmuls: set[Site] = field(default_factory=set)
     """The sites that have FLOPs: matmuls, convolutions and attention."""
-    selects: bool = False
-    """Whether the step picks among values, so that a near-tie can fall either way."""
     swallowed: tuple[Event, ...] = ()
     """The events whose bad values went into a choice, such as an argmax, and left only integers behind."""
     blamed: tuple[Event, ...] = ()

@@ -2,38 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_amp_guard.base.formats import FP16, HALF
-from lightning_amp_guard.base.tensors import is_measurable, local
+from lightning_amp_guard.base.modes import Mode, is_composite
+from lightning_amp_guard.base.tensors import fills, is_measurable, local
 from lightning_amp_guard.base.tree import tensors_in
 from lightning_amp_guard.tracing.flops import count_flops
 from lightning_amp_guard.tracing.sites import Locator, Site
 from lightning_amp_guard.tracing.trace import Event, Kind, SiteStats, Trace
-from lightning_amp_guard.tracing.values import ValueStats, feeders_of, fills, in_float32, measure, merge_events
+from lightning_amp_guard.tracing.values import ValueStats, feeders_of, in_float32, measure, merge_events
 
 _UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_")
 _SELECTING = ("argmax", "argmin", "amax", "amin", "max", "min", "topk", "sort", "median", "kthvalue")
 _COMPARING = ("gt", "ge", "lt", "le")
 _SINGULAR = ("div", "log", "sqrt", "pow", "reciprocal", "norm")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _TINY = 2.0**-18  # fp16 has six bits left here
 _SAMPLE = 64
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(Mode):
     """Fills a `Trace`. It keeps numbers and no activations, so its memory grows only with the number of sites."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -42,24 +38,13 @@ class Tracer(TorchDispatchMode):
         self._locator = Locator(model)
         self._facts: weakref.WeakKeyDictionary[Any, ValueStats] = weakref.WeakKeyDictionary()
         self._roles: weakref.WeakKeyDictionary[Any, Kind] = weakref.WeakKeyDictionary()
-        self._nodes: dict[int, tuple[Site, str | None]] = {}
-        self._last: Site | None = None
         self._raised: tuple[BaseException, tuple[Event, ...]] | None = None
-        self._paused = False
         self._order = 0
         self.label(model.parameters(), "weight")
 
     def label(self, tensors: Iterable[Tensor], role: Kind) -> None:
         """Say what a non-finite value in these tensors would mean."""
         self._roles.update({tensor.untyped_storage(): role for tensor in map(local, tensors) if is_measurable(tensor)})
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self._paused = self._paused, True
-        try:
-            yield
-        finally:
-            self._paused = before
 
     def blame(self, tensor: Tensor) -> None:
         """Note that `tensor` is part of the failure."""
@@ -75,29 +60,26 @@ class Tracer(TorchDispatchMode):
             return
         module, source = self._locator.raising(error)
         site = Site(module or "", source, None, "forward")
-        if module is None and self._last is not None:
-            site = self._last._replace(op=None, source=source or self._last.source)
+        if module is None and self._locator.last is not None:
+            site = self._locator.last._replace(op=None, source=source or self._locator.last.source)
         self.trace.blamed = (Event("raised", site, self._order),)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(hasattr(cls, "to_local") for cls in types):
             return NotImplemented  # A DTensor comes back here as ops on its shard.
-        if self._paused or getattr(op, "namespace", None) != "aten":
+        if self.paused or getattr(op, "namespace", None) != "aten":
             return op(*args, **kwargs)
-        # The op's own has_kernel_for_dispatch_key also counts Python decompositions, on which _op_dk crashes.
-        if torch.is_inference_mode_enabled() and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
-            with self:  # Otherwise autograd has already taken such an op, `linear` or `to` say, apart.
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
+        if is_composite(op, args):
+            return self.decomposed(op, args, kwargs)
         name = op.overloadpacket.__name__
-        site = self._last = self._locate(name, args)
+        site = self._locator.locate(sys._getframe(1), name, lambda: self._feeder_of(args), scaled=self.scaled)
         if op.is_view or name in _UNWRITTEN:
             output = op(*args, **kwargs)
             if name in _UNWRITTEN and is_measurable(output):
                 self._facts[output.untyped_storage()] = ValueStats()
             return output
         self._order += 1
-        self.trace.selects |= name in _SELECTING
         inputs = [tensor for tensor in tensors_in((args, kwargs)) if is_measurable(tensor)]
         facts = [self._facts_of(tensor, site) for tensor in inputs]
         try:
@@ -112,24 +94,10 @@ class Tracer(TorchDispatchMode):
         self._observe(op, args, kwargs, output, site, inputs, facts)
         return output
 
-    def _locate(self, name: str, args: Any) -> Site:
-        module, source = self._locator.running(sys._getframe(2))
-        site = Site(module or "", source, name, "forward")
-        node = torch._C._current_autograd_node()
-        # A module's frame inside backward is a checkpoint's recomputation, which counts as forward.
-        if node is not None and module is None:
-            fallback = Site(self._last.module if self._last else "", None, None, "forward")
-            forward, feeder = self._nodes.get(node._sequence_nr(), (fallback, None))
-            # A gradient that is cast down belongs to the module whose output was in 16 bits.
-            owner = feeder if name == "_to_copy" and feeder is not None else forward.module
-            site = Site(owner, source or forward.source, name, "backward", self.scaled)
-        # Autograd numbers an op's node just before the op reaches this mode.
-        newest = torch.autograd._get_sequence_nr() - 1
-        if newest not in self._nodes:
-            halves = [tensor for tensor in tensors_in(args) if tensor.dtype in HALF and is_measurable(tensor)]
-            known = self._facts.get(halves[0].untyped_storage()) if halves else None
-            self._nodes[newest] = site, known.feeder if known else None
-        return site
+    def _feeder_of(self, args: Any) -> str | None:
+        halves = [tensor for tensor in tensors_in(args) if tensor.dtype in HALF and is_measurable(tensor)]
+        known = self._facts.get(halves[0].untyped_storage()) if halves else None
+        return known.feeder if known else None
 
     def _facts_of(self, tensor: Tensor, site: Site) -> ValueStats:
         storage = tensor.untyped_storage()

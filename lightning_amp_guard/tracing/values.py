@@ -59,10 +59,6 @@ def in_float32(op: Any, args: Any, kwargs: Any) -> ValueStats | None:
     return max(results, key=lambda facts: (bool(facts.bad), facts.peak), default=None)
 
 
-def fills(tensor: Tensor) -> bool:
-    return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
-
-
 def feeders_of(facts: list[ValueStats]) -> tuple[str, ...]:
     nearest = [fact for fact in facts if fact.half] or facts
     return tuple(dict.fromkeys(fact.feeder for fact in nearest if fact.feeder is not None))

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from lightning_amp_guard import Plan
-from lightning_amp_guard.diagnosis.audit import Audit, Schedule
 from lightning_amp_guard.diagnosis.module_tree import ModuleTree
 from lightning_amp_guard.diagnosis.search import Trial, search
 from lightning_amp_guard.guard.loss_scale import LossScale
+from lightning_amp_guard.guard.schedule import Schedule
 from lightning_amp_guard.guard.trend import LossTrend
 
 NOTHING = frozenset()
@@ -76,7 +76,7 @@ def test_audits_thin_out_but_never_stop():
     for step in range(20_000):
         if schedule.is_due(1024.0):
             audited.append(step)
-            schedule = schedule.after_audit(Audit(), 1024.0)
+            schedule = schedule.after_audit(1024.0)
         schedule = schedule.after_step()
     assert audited == [0, *(2**power for power in range(14)), 12288, 16384]
     assert schedule.is_due(16.0)

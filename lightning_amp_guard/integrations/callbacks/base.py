@@ -65,7 +65,7 @@ class Monitor(_Callback):
         """An optimizer step was applied or skipped."""
 
     def on_guard_replay(self, trainer: Trainer) -> None:
-        """The current step is about to be run again. Remove hooks and forget what they saw of it."""
+        """The current step is about to be audited or run again. Remove hooks and forget what they saw of it."""
 
     def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
         """A new incident, with the batch that provoked it if there is one. Recurrences are not announced."""

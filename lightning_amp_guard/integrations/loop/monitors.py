@@ -44,7 +44,7 @@ class Monitors:
         """Around each training step, on all ranks. On a step whose ranges are sampled it ends with a collective."""
         guard, step = self._guard, self._guard.clock()
         with self._harmless():
-            self._ranges.begin(guard.model, step, (torch.float16,), guard.auditor.for_track(track))
+            self._ranges.begin(guard.model, step, (torch.float16,), guard.advisor(track))
         try:
             yield
         except BaseException:
@@ -56,7 +56,7 @@ class Monitors:
                 for update in updates:
                     self._scale_log(track).note(self._view(), step, update)
         with self._harmless():
-            advisor = guard.auditor.for_track(track)
+            advisor = guard.advisor(track)
             self._ranges.end(self._board, guard.device, advisor, group)
 
     def on_update(self, update: Update) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -120,7 +120,10 @@ class BackwardStep(TrainingStep):
 
     def replay(self, calls: Calls, recorder: Recorder) -> None:
         def run(arguments: tuple[Any, ...]) -> None:
-            recorder.backward(self._forward(arguments, recorder.plan)[1], self._backward)
+            output, loss = self._forward(arguments, recorder.plan)
+            extras = [value for key, value in output.items() if key != "loss"] if isinstance(output, Mapping) else []
+            recorder.keep_extras(extras, "an output")
+            recorder.backward(loss, self._backward)
 
         with self._backend.unreplicated():
             recorder.accumulate(calls, run, weights_of(*self._optimizers))

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lightning_amp_guard.base.patches import patched
-from lightning_amp_guard.base.repeats import is_due
-from lightning_amp_guard.diagnosis.audit import audit
 from lightning_amp_guard.distributed.ranks import Ranks
-from lightning_amp_guard.guard import early
 from lightning_amp_guard.guard.evaluation import EvaluationStep
 from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.integrations import private
 from lightning_amp_guard.integrations.replays import replay_evaluation, why_unreplayable
-from lightning_amp_guard.replay.outcome import ReplayError
 from lightning_amp_guard.replay.recorder import Recorder
 from lightning_amp_guard.replay.replayer import Calls
 
@@ -41,8 +36,7 @@ class TrainerEvaluation(EvaluationStep):
         self.unreplayable = why_unreplayable(getattr(model, self.method))
         self.returns_targets = stage != "predict"
         self._step = getattr(model.trainer.strategy, self.method)
-        self._audited_at = -1
-        self._validations = 0
+        self.may_replay = stage == "validate"
 
     def __call__(self, *arguments: Any) -> Any:
         self.ranks.wrapper.before_step(training=False)
@@ -60,24 +54,6 @@ class TrainerEvaluation(EvaluationStep):
 
     def logged(self) -> list[Tensor]:
         return private.first_logged(self.model.trainer, self.window.start) if self.window else []
-
-    def before_batch(self) -> None:
-        """Compare the first batch of a fit's 1st, 2nd, 4th, ... validation with fp32, for a hidden overflow.
-
-        Steps of the other stages often write files, so they run again only when they fail.
-        """
-        guard, trainer = self.guard, self.model.trainer
-        if self.stage != "validate" or trainer.global_step == self._audited_at:
-            return
-        self._audited_at, self._validations = trainer.global_step, self._validations + 1
-        if not (trainer.state.fn == "fit" and guard.options.audit and is_due(self._validations)) or self.ranks.several:
-            return
-        with contextlib.suppress(ReplayError):
-            settings = guard.examiner.settings(self)
-            result, replays = guard.examiner.replay(self, self.window, lambda r: audit(r, settings, suspected=False))
-            if result.finding is not None:
-                finding = replace(result.finding, replays=replays)
-                early.act_on(guard, self, finding, self.batch(finding), "found by an audit, before the batch")
 
 
 def attach_evaluation(

@@ -114,14 +114,16 @@ class ManualStep(TrainerStep):
         failed = {call: part for call, part in self._parts.items() if not part.update.applied}
         loss = sum(abs(part.health.loss or 0.0) for part in self._parts.values())
         if not failed and self._left_out is None:
-            return Attempt(loss=loss)
+            return self.judged(Attempt(loss=loss, stake="steps", applied=self.applied))
         healths = [part.health for part in failed.values()]
         symptom: Symptom = next(
             (h.symptom for h in healths if h.symptom in ("loss", "buffer") and h.symptom), "gradient"
         )
-        return Attempt(
-            symptom,
+        held = self._left_out is None and not any(health.symptom for health in healths)  # Only on a suspicion.
+        attempt = Attempt(
+            None if held else symptom,
             "steps",
+            suspicious=held,
             loss=loss,
             poisoned=len({slot.name for health in healths for slot in health.poisoned}),
             parts=frozenset(failed),
@@ -132,6 +134,7 @@ class ManualStep(TrainerStep):
             left_out=self._left_out,
             scale=next((part.scale for part in failed.values()), None),
         )
+        return self.judged(attempt)
 
     @property
     def applied(self) -> int:
@@ -147,8 +150,12 @@ class ManualStep(TrainerStep):
         return next((index for index, other in enumerate(self.optimizers) if other is optimizer), len(self.optimizers))
 
     def optimizer_step(self, optimizer: Optimizer, closure: Any, options: dict[str, Any]) -> Any:
-        guard, ranks = self.guard, self.ranks
         closure()
+        with self.auditor.pause():
+            return self._step_optimizer(optimizer, options)
+
+    def _step_optimizer(self, optimizer: Optimizer, options: dict[str, Any]) -> Any:
+        guard, ranks = self.guard, self.ranks
         health = self.read(optimizer)
         call, self._calls = self._calls, self._calls + 1
         if self._inside and call in self._parts and (self._parts[call].update.applied or ranks.progress.repeating):
@@ -162,6 +169,8 @@ class ManualStep(TrainerStep):
         # Gradients alone may overflow in a healthy run, and there the other optimizers must step as in stock.
         if health.symptom is not None and self._inside and not salvaging:
             self._holding |= self.group.any(health.symptom != "gradient" or ranks.raised is not None)
+        elif self._inside and not self._holding:
+            self._holding = self.auditor.is_suspicious(self.kept())
         apply = health.gradients_finite and not self._holding
         others = weights_of(*(other for other in self.optimizers if other is not optimizer))
         result = None

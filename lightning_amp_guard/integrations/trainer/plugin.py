@@ -119,7 +119,7 @@ class GuardedMixin(GuardPlugin, _Base):
 
     @property
     def advisor(self) -> Advisor | None:
-        return self._run.guard.auditor.for_track(SHARED) if self._run else None
+        return self._run.guard.advisor(SHARED) if self._run else None
 
     def convert_module(self, module: Any) -> nn.Module:
         pins, self._forbidden = self._options.resolve(module)

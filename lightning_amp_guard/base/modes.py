@@ -1,0 +1,64 @@
+"""Watching the ops of one thread."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_BACKENDS = {"cpu": "CPU", "cuda": "CUDA"}
+
+
+class Mode(TorchDispatchMode):
+    """A dispatch mode that leaves the rest of the process, and compiled code, as they are.
+
+    Entering torch's own sets flags for all threads, which two overlapping uses would leave set for good.
+    """
+
+    supports_higher_order_operators = True
+    paused = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise Dynamo would give up a compiled function that is called in the mode, for good.
+
+    def __enter__(self) -> Any:
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _pop_mode()
+
+    @contextlib.contextmanager
+    def pause(self) -> Iterator[None]:
+        before, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = before
+
+    def decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Run an op that `is_composite`, and watch the ops that it is made of."""
+        with self:
+            return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def is_composite(op: Any, args: Any) -> bool:
+    """Whether `op` is one such as `linear` or `to`, which only inference mode lets a mode see whole."""
+    if not torch.is_inference_mode_enabled():
+        return False
+    # The op's own has_kernel_for_dispatch_key also counts Python decompositions, on which _op_dk crashes.
+    has_kernel, name = torch._C._dispatch_has_kernel_for_dispatch_key, op.name()
+    tensors = [value for value in args if isinstance(value, torch.Tensor)]
+    if not has_kernel(name, _COMPOSITE) or any(t.layout != torch.strided or t.is_nested for t in tensors):
+        return False
+    return not any(has_kernel(name, _BACKENDS.get(tensor.device.type, "PrivateUse1")) for tensor in tensors[:1])
+
+
+def unseen() -> contextlib.AbstractContextManager[Any]:
+    """A context for our own ops on plain tensors, which no mode should see or count."""
+    return torch._C._DisableTorchDispatch()

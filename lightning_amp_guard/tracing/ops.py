@@ -1,0 +1,58 @@
+"""What a shadow may and should do with each op."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+_NO_VALUES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_", "set_"}
+_NO_VALUES |= {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "zero_"}
+# Kernels with opaque workspaces, and those whose failed check would poison a GPU.
+_ONCE_ONLY = ("rnn", "_assert", "binary_cross_entropy", "_foreach", "_fused", "_amp_")
+_CHOICES = {"argmax", "argmin", "max", "min", "topk", "sort", "median", "kthvalue"}
+# Where any dispatch mode is on, torch differentiates these by another formula, which rounds differently.
+_TOUCHY = {"prod", "cumprod", "masked_fill"}
+
+
+class OpInfo(NamedTuple):
+    name: str
+    arguments: tuple[str, ...]
+    moves_no_values: bool
+    """It makes a view, or a tensor whose values are exact or not yet written."""
+    repeatable: bool
+    """It may run a second time, if it has no dropout, on copies of what it writes to."""
+    written: tuple[str, ...]
+    """The arguments that it writes to, those that its schema hides included."""
+    matmul: bool
+    pointwise: bool
+    chooses: bool
+    touchy: bool
+
+    def named(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        return dict(zip(self.arguments, args, strict=False)) | kwargs
+
+
+@functools.cache
+def info_of(op: Any) -> OpInfo:
+    name, schema, tags = op.overloadpacket.__name__, op._schema, op.tags
+    arguments = tuple(argument.name for argument in schema.arguments)
+    declared = [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
+    hidden = [key for key in arguments if key.startswith("running_") and "backward" not in name and key not in declared]
+    draws = torch.Tag.nondeterministic_seeded in tags and "dropout_p" not in arguments
+    waits = torch.Tag.data_dependent_output in tags or (torch.Tag.dynamic_output_shape in tags and name != "index")
+    once_only = any(part in name for part in _ONCE_ONLY) and "with_logits" not in name
+    writes_elsewhere = any(key != arguments[0] and not key.startswith("running_") for key in declared)
+    return OpInfo(
+        name,
+        arguments,
+        moves_no_values=op.is_view or name in _NO_VALUES or name == "_unsafe_view" or torch.Tag.inplace_view in tags,
+        repeatable=op.namespace == "aten" and not (draws or waits or once_only or writes_elsewhere),
+        written=(*declared, *hidden),
+        matmul=op.overloadpacket in flop_registry or "attention" in name or name in ("mv", "addmv", "dot"),
+        pointwise=torch.Tag.pointwise in tags,
+        chooses=name in _CHOICES,
+        touchy=name in _TOUCHY,
+    )

@@ -1,0 +1,235 @@
+"""Reading the shadows of a step: which wrong values matter, and whether a lower loss scale would help.
+
+Healthy steps are full of values that are wrong and do no harm: the gradient of a bias before a norm is all rounding
+noise, a mask overflows, a tiny term flushes to zero. So an error counts by where it began and by what it reaches.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import torch
+
+from lightning_amp_guard.base.formats import FP16, HALF
+from lightning_amp_guard.tracing.samples import SAMPLE, Comparison
+from lightning_amp_guard.tracing.sites import Site
+from lightning_amp_guard.tracing.trace import Event, Kind
+
+_TAINTED = 0.05
+"""The relative error from which a value is followed. Healthy ResNets and transformers stay below 0.01."""
+_WRONG = 0.2
+_REGRET = 0.02
+_UNEQUAL = 0.3
+_SUBNORMAL = 1e-6
+_NORMAL = 1e-4
+_FEW = 8
+_GROWTH = 3
+
+
+@dataclass(eq=False)
+class Result:
+    """One output of one op that had a shadow."""
+
+    site: Site
+    order: int
+    kind: Literal["values", "integer", "choice"]
+    index: int
+    """Its place among the comparisons, or for a choice among the regrets."""
+    dtype: torch.dtype
+    size: int
+    parents: list[Result]
+    """The results whose shadows went into this one's."""
+    feeders: tuple[str, ...]
+    scaled: bool
+    matmul: bool
+    pointwise: bool
+    indexed: bool
+    reduces: bool
+    after_unchecked: bool
+    escapes: bool = False
+    """An op has read it without its shadow."""
+    feeds_matmul: bool = False
+    feeds_backward: bool = False
+    kept: bool = False
+
+    @property
+    def feeder(self) -> str:
+        """The module that last computed these values in 16 bits."""
+        return self.site.module if self.dtype in HALF or not self.feeders else self.feeders[0]
+
+
+class Suspect(NamedTuple):
+    """The op where an error that matters began."""
+
+    event: Event
+    size: float
+    """How bad it is, for telling later whether it has grown."""
+
+
+@dataclass(eq=False)
+class _Value:
+    """A result, with what was measured of it."""
+
+    result: Result
+    error: float
+    broken: bool = False
+    overflowed: bool = False
+    typical: float = 0.0
+    """The root mean square of the shadow."""
+    measured: Comparison | None = None
+    origin: _Value | None = None
+    """For a tainted value, where the error began. None if there is an innocent reason for it."""
+    cause: Kind = "drift"
+    children: list[_Value] = field(default_factory=list)
+
+    @property
+    def tainted(self) -> bool:
+        return self.error > _TAINTED or self.broken or self.overflowed
+
+    @property
+    def peak(self) -> float:
+        """The shadow's largest magnitude. NaN or inf if it is not finite."""
+        return math.nan if self.measured is None else max(self.measured.high, -self.measured.low)
+
+
+class Reading:
+    def __init__(self, results: list[Result], comparisons: list[Comparison], regrets: list[float]) -> None:
+        self._values = [_measured(result, comparisons, regrets) for result in results]
+        for value in self._values:
+            parents = [self._values[parent.order] for parent in value.result.parents]
+            for parent in parents:
+                parent.children.append(value)
+            if value.tainted:
+                _trace_back(value, parents)
+
+    def suspects(self, negligible: float = math.inf) -> list[Suspect]:
+        """In the order of the step. `negligible` is the size, with the loss scale, below which no gradient counts."""
+        gradients = (value.typical for value in self._values if value.result.scaled and value.result.matmul)
+        largest, found = max(gradients, default=0.0), {}
+        for value in self._values:
+            origin = value.origin
+            if origin is None or origin.result.site in found:
+                continue
+            if _matters_in_backward(value, largest, negligible) if value.result.scaled else _matters(value):
+                found[origin.result.site] = _suspect(origin, value)
+        return sorted(found.values(), key=lambda suspect: suspect.event.order)
+
+    @property
+    def gradient_peak(self) -> float:
+        """The largest finite value that fp16 had to hold of the scaled gradients."""
+        scaled = [value for value in self._values if value.result.scaled and value.result.dtype == torch.float16]
+        return max((value.peak for value in scaled if value.peak < math.inf), default=0.0)
+
+    def backing_off_helps(self) -> bool | None:
+        """Whether the first bad gradient is merely too large. None if no op that had a shadow saw one."""
+        for value in self._values:
+            result = value.result
+            if not result.scaled:
+                if value.overflowed and result.site.phase == "backward":
+                    return False  # As in a second derivative, it is as large at any scale.
+            elif result.kind == "values" and (value.broken or value.overflowed or not value.peak < math.inf):
+                # At the root of 0 the shadow is not finite either.
+                return value.overflowed or (result.after_unchecked and not value.peak < math.inf)
+        return None
+
+
+class Screen(NamedTuple):
+    """Which suspects count."""
+
+    negligible: float = math.inf
+    """True gradients above this move their weights at full speed, as under Adam, however small beside the others."""
+    dismissed: Mapping[Site, float] = {}
+    """Sites that have been looked into, with how bad they were. They count again once they have grown."""
+
+    def suspects(self, reading: Reading, scale: float) -> list[Suspect]:
+        found = reading.suspects(self.negligible * scale)
+        return [suspect for suspect in found if suspect.size > _GROWTH * self.dismissed.get(suspect.event.site, 0.0)]
+
+
+def _measured(result: Result, comparisons: list[Comparison], regrets: list[float]) -> _Value:
+    if result.kind == "choice":
+        return _Value(result, float(regrets[result.index] > _REGRET))
+    measured, count = comparisons[result.index], min(result.size, SAMPLE)
+    if result.kind == "integer":
+        return _Value(result, float(count >= _FEW and measured.unequal > _UNEQUAL * count))
+    error = measured.difference / max(measured.wanted, measured.got) if measured.difference else 0.0
+    peak = max(measured.high, -measured.low)
+    if result.indexed and _NORMAL < peak < FP16.largest / 2:
+        error = max(error, abs(1 - measured.peak / peak))
+    # Large values that are all negative are a mask, unless they are gradients.
+    overflowed = result.dtype == torch.float16 and FP16.largest < (peak if result.scaled else measured.high) < math.inf
+    return _Value(result, error, measured.broken > 0, overflowed, measured.wanted / math.sqrt(count), measured)
+
+
+def _trace_back(value: _Value, parents: list[_Value]) -> None:
+    tainted = [parent for parent in parents if parent.tainted]
+    origins = [parent.origin for parent in tainted if parent.origin is not None]
+    if origins and not (value.overflowed and all(origin.cause != "overflow" for origin in origins)):
+        value.origin = min(origins, key=lambda origin: (origin.cause != "overflow", origin.result.order))
+    elif value.overflowed or value.broken:
+        value.origin, value.cause = value, "overflow"
+    elif not tainted and value.measured is None:
+        value.origin, value.cause = value, "tie"
+    elif not tainted and value.measured is not None:
+        flushed = value.result.dtype == torch.float16 and value.typical < _SUBNORMAL
+        if flushed and value.measured.got <= 2 * value.measured.wanted:
+            value.origin, value.cause = value, "underflow"
+        elif not _is_innocent(value, value.measured, parents):
+            value.origin = value
+
+
+def _is_innocent(value: _Value, measured: Comparison, parents: list[_Value]) -> bool:
+    """Whether a relative error that begins here says nothing, as the value is zero by construction or meets a step."""
+    result = value.result
+    if measured.wanted < 0.02 * measured.got:
+        return True
+    if result.indexed or any(parent.error > _TAINTED / 2 for parent in parents):
+        return False
+    if result.size == 1 or (result.reduces and not result.matmul):
+        return True  # A sum is as good as its terms.
+    return result.pointwise and measured.common_difference < _TAINTED * measured.wanted
+
+
+def _matters(value: _Value) -> bool:
+    result, origin = value.result, value.origin
+    assert origin is not None
+    if result.kind != "values":
+        return True
+    if value.broken or origin.cause == "overflow":
+        # Only an op that makes the right thing of it, as a sigmoid does of inf, clears it.
+        seen = all(child.result.size == result.size or child.result.size <= SAMPLE for child in value.children)
+        return not (value.broken and value.children and seen) or result.escapes or result.kept or result.feeds_matmul
+    if value.error < _WRONG:
+        return False
+    stored = result.kept or any(child.result.kept for child in value.children)
+    if origin.cause == "underflow":
+        return value.typical > _NORMAL or (result.kept and result.size > 1)
+    if result.feeds_matmul:
+        return True
+    # Two runs of one network differ by exactly 0, and their shadows by the rounding of one of them.
+    if origin.measured is not None and not origin.measured.got:
+        return False
+    lasts = all(child.tainted or child.result.reduces or child.result.scaled for child in value.children)
+    return stored or (result.feeds_backward and lasts)
+
+
+def _matters_in_backward(value: _Value, largest: float, negligible: float) -> bool:
+    assert value.origin is not None
+    if not value.result.matmul or value.error < _WRONG or value.origin.cause == "overflow":
+        return False
+    if value.origin.cause == "underflow" and value.typical > negligible:
+        return True
+    exact_zero = value.origin.cause == "drift" and value.origin.measured and not value.origin.measured.got
+    return value.error * value.typical > 0.1 * largest and not exact_zero
+
+
+def _suspect(origin: _Value, witness: _Value) -> Suspect:
+    result = origin.result
+    magnitude = origin.peak if origin.cause != "overflow" else origin.measured and origin.measured.high
+    known = origin.cause in ("overflow", "underflow") and magnitude and magnitude < math.inf
+    cause: Kind = "singular" if origin.cause == "overflow" and not origin.overflowed else origin.cause
+    event = Event(cause, result.site, result.order, magnitude if known else None, feeders=result.feeders)
+    return Suspect(event, origin.peak if origin.overflowed else max(witness.error, _WRONG))
