@@ -10,6 +10,7 @@ from lightning_amp_guard.integrations.callbacks.non_finite import NonFiniteDetec
 from lightning_amp_guard.integrations.trainer import registration as _registration
 from lightning_amp_guard.integrations.trainer.plugin import GuardedPrecision
 from lightning_amp_guard.plan import Plan
+from lightning_amp_guard.replay.flag import is_replaying
 
 __all__ = [
     "ActivationRangeMonitor",
@@ -21,6 +22,7 @@ __all__ = [
     "NonFiniteDetector",
     "Plan",
     "cuda_numerics",
+    "is_replaying",
 ]
 
 _registration.register()

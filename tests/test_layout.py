@@ -72,4 +72,5 @@ def test_the_exports_are_the_contract():
         "NonFiniteDetector",
         "Plan",
         "cuda_numerics",
+        "is_replaying",
     ]

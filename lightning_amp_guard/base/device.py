@@ -12,6 +12,11 @@ def has_native_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def offloaded(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in host memory. From a GPU it goes to pinned memory in the background, so that nothing waits."""
+    return tensor.to("cpu", non_blocking=tensor.is_cuda and tensor.layout == torch.strided, copy=True)
+
+
 def release_cached_memory(device: torch.device) -> None:
     """Call after replays, whose fp32 blocks would otherwise fragment the allocator's pool for the real steps."""
     if device.type == "cuda":

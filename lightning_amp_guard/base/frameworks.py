@@ -9,6 +9,8 @@ ENTRY_POINTS: set[str] = set()
 """The methods other than `forward` through which a framework runs a module."""
 BOOKKEEPING = {*vars(nn.Module()), "_defaults", "_reductions", "_persistent"}
 """The attributes of a module that are the framework's business, and no state of the model."""
+OUT_OF_REACH: set[type] = set()
+"""The classes of the framework's own objects, which a rollback leaves alone."""
 WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
 """The names under which a mere wrapper, such as that of `torch.compile`, holds the real module."""
 

@@ -21,8 +21,9 @@ from lightning_amp_guard.diagnosis.reference import Reference
 from lightning_amp_guard.diagnosis.repair import Repairer
 from lightning_amp_guard.incident import figure, listing
 from lightning_amp_guard.plan.attachment import ALL_FP32
+from lightning_amp_guard.replay.alteration import Alteration
 from lightning_amp_guard.replay.outcome import Outcome, ReplayError
-from lightning_amp_guard.replay.replayer import Alteration, Replayer
+from lightning_amp_guard.replay.replayer import Replayer
 from lightning_amp_guard.rollback.health import Symptom
 
 _SYMPTOMS: dict[Symptom, str] = {
@@ -53,7 +54,6 @@ def diagnose(
         scale = min(scale, SEARCH_FLOOR)
         if scale < settings.scale and replayer.run(settings.plan, scale, compare=False).symptom is None:
             return ScaleTooHigh(scale)
-    replayer.iterators.may_draw = True
     bad_values = replayer.bad_values()
     if earlier is not None and earlier.bad_values == bool(bad_values):
         fp32 = replayer.run(ALL_FP32, scale, compare=False)

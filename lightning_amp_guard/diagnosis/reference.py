@@ -9,8 +9,9 @@ from lightning_amp_guard.diagnosis.finding import Settings
 from lightning_amp_guard.plan import Plan, uses_fp16
 from lightning_amp_guard.plan.attachment import ALL_FP32
 from lightning_amp_guard.plan.modules import named_modules
+from lightning_amp_guard.replay.alteration import Alteration
 from lightning_amp_guard.replay.outcome import Outcome, distance, is_noise, loss_error
-from lightning_amp_guard.replay.replayer import Alteration, Replayer
+from lightning_amp_guard.replay.replayer import Replayer
 
 _CLOSE = 0.1
 _TIMES_THE_FLOOR = 3.0

@@ -13,6 +13,7 @@ from lightning_amp_guard.base.formats import FP16
 from lightning_amp_guard.diagnosis.finding import SEARCH_FLOOR
 from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.guard.step import Step
+from lightning_amp_guard.rollback.window import Window
 from lightning_amp_guard.tracing.shadows import Shadows
 from lightning_amp_guard.tracing.sites import has_compiled_parts
 from lightning_amp_guard.tracing.suspects import Reading, Suspect
@@ -36,9 +37,12 @@ class Audit:
                 if scale is not None:
                     self._shadows.mark_scale(scale)
 
-    def watching(self) -> contextlib.AbstractContextManager[object]:
-        """The context for each call of the user's code, with its backward pass."""
-        return contextlib.nullcontext() if self._shadows is None else self._shadows
+    def watching(self, window: Window | None) -> contextlib.AbstractContextManager[object]:
+        """The context for each call of the user's code, with its backward pass. `window` is told of its writes."""
+        if self._shadows is None:
+            return contextlib.nullcontext()
+        self._shadows.before_write = None if window is None else window.before_write
+        return self._shadows
 
     def pause(self) -> contextlib.AbstractContextManager[None]:
         """A context for the guard's own work, and the optimizer's, inside a call."""

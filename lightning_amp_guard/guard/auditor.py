@@ -22,7 +22,9 @@ from lightning_amp_guard.guard.schedule import Rarities
 from lightning_amp_guard.guard.step import Step
 from lightning_amp_guard.guard.track import Track
 from lightning_amp_guard.replay.outcome import ReplayError
+from lightning_amp_guard.rollback.window import Window
 
+_FIRST_WINDOWS = 2
 _SURPRISE = 32
 """How many times larger than all that is known of them gradients must be, to overflow out of the blue."""
 
@@ -35,6 +37,7 @@ class Auditor:
         self._step = step
         self._rarities = Rarities()
         self._scheduled = False
+        self._windows = 0
         self._unexplained = True
         """Whether shadows have yet to show how large the gradients are: at the start, and after an overflow."""
         self._peak: float | None = None
@@ -45,8 +48,11 @@ class Auditor:
     def _track(self) -> Track:
         return self._guard.ledger.track(self._step.track)
 
-    def before_window(self, calls: Sequence[tuple[Any, ...]], scale: Tensor, how: dict[str, Any]) -> None:
-        """Decide whether to audit the window that begins with these calls. Call it on all ranks."""
+    def before_window(self, calls: Sequence[tuple[Any, ...]], scale: Tensor, how: dict[str, Any]) -> bool:
+        """Decide whether to audit the window that begins with these calls. Call it on all ranks.
+
+        Returns whether the window should take a census, to learn what steps change.
+        """
         guard = self._guard
         if guard.near_limit:
             self._promote_early(calls[0], how)
@@ -55,11 +61,15 @@ class Auditor:
         # While the scale is known to be too high, an audit could judge nothing.
         searching = track.scale.backing_off_helps
         self._scheduled = guard.options.audit and not searching and track.schedule.is_due(track.scale.value)
-        if self._scheduled or (self._unexplained and not searching):
-            guard.listener.on_replay()
+        self._windows += 1
+        learning = self._scheduled or self._windows <= _FIRST_WINDOWS
+        if self._scheduled:
+            guard.listener.on_replay()  # One step should not pay for a sample too.
+        if learning or (self._unexplained and not searching):
             self._start(scale, everywhere=True)
         for arguments in calls:
             self.before_call(arguments, scale)
+        return learning
 
     def before_call(self, arguments: tuple[Any, ...], scale: Tensor) -> None:
         """Audit an unusual batch on this rank, from here to the end of the window."""
@@ -73,8 +83,8 @@ class Auditor:
     def _start(self, scale: Tensor, *, everywhere: bool) -> None:
         self.audit, self._audited = Audit(self._guard, self._step, everywhere=everywhere, scale=scale), True
 
-    def watching(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if self.audit is None else self.audit.watching()
+    def watching(self, window: Window | None) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self.audit is None else self.audit.watching(window)
 
     def pause(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.audit is None else self.audit.pause()
@@ -159,12 +169,14 @@ class Auditor:
         """Act on a sample that has shown modules near fp16's limit, ahead of the step. A collective."""
         guard, step = self._guard, self._step
         peaks, guard.near_limit, own = guard.near_limit, {}, None
+        window, settings = guard.record(step, None, arguments, **how), guard.examiner.settings(step)
         with contextlib.suppress(ReplayError):
-            window, settings = guard.record(step, None, arguments, **how), guard.examiner.settings(step)
             own, replays = guard.examiner.replay(
                 step, window, lambda replayer: promote_early(replayer, settings, peaks)
             )
             own = own and replace(own, replays=replays)
+        if window is not None:
+            window.close()
         # Values that grow because the run diverges are left to fail, so that it gets the right verdict.
         ranks = step.group.gather((own, self._track.trend.runaway()))
         finding = step.ranks.combine([finding for finding, _ in ranks])

@@ -59,16 +59,25 @@ class EvaluationStep(Step):
         guard, ranks = self.guard, self.ranks
         guard.prepare(self)
         self.runs, self.failed_here = BatchRuns(ranks, guard.attachment), True
-        window = guard.record(self, None, arguments)
-        self.window = None if ranks.sharded and ranks.group.any(window is None) else window
+        self._count += 1
+        scheduled = is_due(self._count) or not self._count % _LONGEST_GAP
+        record = guard.options.audit and not ranks.sharded and self._rarities.is_record(arguments)
+        due = self._count == 1 or (guard.options.audit and (scheduled or record))
+        self.window = guard.record(self, None, arguments, full=due and is_due(self._count))
+        if ranks.sharded and ranks.group.any(self.window is None):
+            self.release_window()
         try:
             if self.window is None:
                 self._call(arguments, again=False)
                 return
-            verdict = guard.settle(self, self.attempt(self._attempt, arguments, False))
+            own = arguments if self.unreplayable else self.window.arguments(0)
+            verdict = guard.settle(self, self.attempt(self._attempt, own, False, due))
         except Unshared as unshared:
             error = unshared.error or self.stopped_by(unshared.elsewhere)
             raise error from error.__cause__
+        finally:
+            if self.window is not None:
+                self.window.close()
         if verdict.fate is None and self._only_arrays_are_bad():
             self._tolerated = max(self._tolerated, len(self._bad))
         self._bad = []
@@ -95,14 +104,14 @@ class EvaluationStep(Step):
         else:
             self.output = self.call(arguments, again=again)
 
-    def _attempt(self, arguments: tuple[Any, ...], again: bool) -> Attempt:
+    def _attempt(self, arguments: tuple[Any, ...], again: bool, audited: bool = False) -> Attempt:
         guard, sharded = self.guard, self.ranks.sharded
-        self._count += not again
-        record = guard.options.audit and not sharded and self._rarities.is_record(arguments)
-        due = is_due(self._count) or not self._count % _LONGEST_GAP or record
-        audit = Audit(guard, self, everywhere=sharded) if due and guard.options.audit and not again else None
-        with audit.watching() if audit else contextlib.nullcontext():
+        audit = Audit(guard, self, everywhere=sharded) if audited else None
+        with audit.watching(self.window) if audit else contextlib.nullcontext():
             self._call(arguments, again=again)
+        if self.window is not None and not again:
+            with guard.warnings.tolerating("looking at what a step changed", "a rollback may miss some of it"):
+                self.window.learn()
         suspects: tuple[Suspect, ...] = ()
         suspicious = False
         if audit is not None and self.window is not None:

@@ -126,7 +126,8 @@ class Examiner:
         ranks, scale = step.ranks, self._ledger.track(step.track).scale
         raised, ranks.raised = (ranks.raised, None) if step.training else (None, ranks.raised)
         own = "exception" if raised else attempt.symptom, attempt.helps_down_to, attempt.surprising, attempt.suspicious
-        symptoms, opinions, surprised, suspicious = zip(*step.group.gather(own), strict=True)
+        in_forward = any(not suspect.event.site.scaled for suspect in attempt.suspects)
+        symptoms, opinions, surprised, suspicious, suspecting = zip(*step.group.gather((*own, in_forward)), strict=True)
         if "exception" in symptoms:
             attempt = attempt._replace(symptom="exception", error=raised.error if raised else attempt.error)
         only_gradients = all(symptom == "gradient" for symptom in symptoms)
@@ -136,7 +137,10 @@ class Examiner:
         if only_gradients and scale.backing_off_helps:
             return attempt, ScaleTooHigh(scale.helps_down_to)
         if only_gradients and (helps := _agreed(opinions, surprised)):
-            return attempt, ScaleTooHigh(helps)
+            # A fault that stays finite in the forward pass often inflates the gradients too.
+            attempt = attempt._replace(suspects=tuple(s for s in attempt.suspects if not s.event.site.scaled))
+            hidden = self._confirm(step, attempt, repair, max(helps / 16, min(helps, 1.0))) if any(suspecting) else None
+            return attempt, hidden if isinstance(hidden, Fault) else ScaleTooHigh(helps)
         if len(symptoms) == 1:
             finding = self._diagnose(step, step.window, symptoms[0], repair, raised=attempt.error)
         else:
@@ -149,10 +153,11 @@ class Examiner:
             return attempt, ranks.combine(step.group.gather(named)) or finding if step.training else named or finding
         return attempt, finding
 
-    def _confirm(self, step: Step, attempt: Attempt, repair: bool) -> Finding:
+    def _confirm(self, step: Step, attempt: Attempt, repair: bool, scale: float | None = None) -> Finding:
         """Replay on the ranks that have suspects. If none has, the step is compiled, and all of them replay."""
         sharing = step.ranks.group if step.ranks.sharded else step.group
         expected, settings, own = sharing.any(bool(attempt.suspects)), self.settings(step), None
+        settings = settings if scale is None else replace(settings, scale=scale)
         if attempt.suspects or step.ranks.sharded or not expected:
             try:
                 own, replays = self.replay(

@@ -107,6 +107,8 @@ class Guard:
             window = Window(self.state, self.device, **how) if window is None else window
             window.add((None,) if step.unreplayable else arguments)
         except Exception as error:
+            if window is not None:
+                window.close()
             message = f"a step could not be recorded ({error!r}), so it could not be repaired either."
             self.warnings.warn("record", message)
             return None

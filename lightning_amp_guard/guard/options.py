@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 
@@ -35,6 +35,7 @@ class Options:
     patience: int = 20
     hold_scheduler_on_skip: bool = False
     emulate_cuda: bool = True
+    state: Sequence[Any] = ()
     init_scale: float = 2.0**16
     growth_factor: float = 2.0
     backoff_factor: float = 0.5
@@ -56,6 +57,10 @@ class Options:
             raise ValueError(f"on_fault must be 'repair', 'warn' or 'raise', got {self.on_fault!r}.")
         object.__setattr__(self, "plan", {} if self.plan is None else check_pins(self.plan))
         object.__setattr__(self, "never_promote", check_selectors(self.never_promote, "never_promote"))
+        object.__setattr__(self, "state", tuple(self.state) if isinstance(self.state, (list, tuple)) else (self.state,))
+        for owner in self.state:
+            if not all(callable(getattr(owner, name, None)) for name in ("state_dict", "load_state_dict")):
+                raise TypeError(f"state takes objects with state_dict() and load_state_dict(), got {owner!r:.80}.")
         for name in ("audit", "hold_scheduler_on_skip", "emulate_cuda"):
             checks.flag(name, getattr(self, name))
         for name in ("patience", "growth_interval"):

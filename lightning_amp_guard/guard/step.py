@@ -72,6 +72,11 @@ class Step(abc.ABC):
     def rescale(self, value: float, pending: Sequence[Tensor] = ()) -> None:  # noqa: B027
         """Scale later losses by `value`, and bring the scaled gradients of the `pending` weights along."""
 
+    def release_window(self) -> None:
+        window, self.window = self.window, None
+        if window is not None:
+            window.close()
+
     def batch(self, finding: Finding) -> Any:
         """The batch to show for a fault."""
         return next(iter(self.window.arguments(-1)), None) if self.window else None

@@ -21,13 +21,12 @@ from lightning_amp_guard.guard.half_weights import HalfWeights
 from lightning_amp_guard.guard.loss_scale import LossScale
 from lightning_amp_guard.guard.scaler import Scaler
 from lightning_amp_guard.guard.step import Step
+from lightning_amp_guard.rollback.graphs import reached
 from lightning_amp_guard.rollback.health import Health, HealthCheck
 
 T = TypeVar("T")
 LONGEST_WINDOW = 128
 """The most batches that are kept while no optimizer steps."""
-_FULL_SNAPSHOTS = 2
-"""The first windows copy everything, to learn which parameters and large buffers the step writes to."""
 
 
 class TrainingStep(Step):
@@ -45,6 +44,8 @@ class TrainingStep(Step):
         self._losses: list[Tensor] = []
         self._readings: list[Health] = []
         self._windows = 0
+        self._graphs: dict[Any, str] = {}
+        self._stale_graphs: set[str] = set()
 
     @property
     def scale(self) -> LossScale:
@@ -58,29 +59,53 @@ class TrainingStep(Step):
     def rescale(self, value: float, pending: Sequence[Tensor] = ()) -> None:
         self.scaler.set(value, pending)
 
-    def open_window(self, *calls: tuple[Any, ...], **how: Any) -> None:
-        """Start a window, ahead of these calls. Call it on all ranks; `how` goes to `Window`."""
+    def open_window(self, *calls: tuple[Any, ...], **how: Any) -> list[tuple[Any, ...]]:
+        """Start a window, and return the arguments to make these calls with. Call it on all ranks.
+
+        `how` goes to `Window`.
+        """
         guard = self.guard
-        self.window, self._losses, self._readings, self._left_out = None, [], [], None
+        self.release_window()
+        self._losses, self._readings, self._left_out = [], [], None
         self._half_weights.check()
-        if is_due(self._windows):
+        full = self.auditor.before_window(calls, self.scaler.tensor, how)
+        if full or is_due(self._windows):
             guard.state.scan()
-        self.auditor.before_window(calls, self.scaler.tensor, how)
+            self._stale_graphs.clear()
         self._windows += 1
         if self.signalling:
             self._signal.start()
-        self.window = guard.record(self, None, calls[0], full=self._windows <= _FULL_SNAPSHOTS, **how)
+        self.window = guard.record(self, None, calls[0], full=full, **how)
         for arguments in calls[1:]:
             self.window = self.window and guard.record(self, self.window, arguments)
+        self._graphs = {}
+        return self._recorded(calls)
 
-    def add_call(self, arguments: tuple[Any, ...]) -> None:
+    def add_call(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Add a call to the window, and return the arguments to make it with."""
         self.auditor.before_call(arguments, self.scaler.tensor)
-        if self.window is not None:
-            self.window = self.guard.record(self, self.window, arguments)
+        self.window = self.window and self.guard.record(self, self.window, arguments)
+        return self._recorded([arguments])[0]
+
+    def _recorded(self, calls: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+        if self.window is None or self.unreplayable:
+            return list(calls)
+        batches = self.window.batches[-len(calls) :]
+        self._graphs |= {tensor.grad_fn: "" for batch in batches for tensor in batch.tensors if tensor.grad_fn}
+        if len(self.window) == len(calls):
+            self._graphs |= {node: name for node, name in self.stored_graphs() if name not in self._stale_graphs}
+        return [batch.arguments for batch in batches]
+
+    def stored_graphs(self) -> Iterator[tuple[Any, str]]:
+        """The autograd nodes of the tensors in the modules' attributes, with their names."""
+        for slot in self.guard.state.attributes:
+            if isinstance(value := slot.holder.get(slot.key), Tensor) and value.grad_fn is not None:
+                yield value.grad_fn, slot.name
 
     def close_window(self) -> None:
         self.auditor.after_window()
-        self.window, self._left_out = None, None
+        self.release_window()
+        self._left_out, self._graphs = None, {}
 
     def kept(self) -> Iterator[Tensor]:
         """The tensors that the window has left in the model."""
@@ -91,12 +116,10 @@ class TrainingStep(Step):
         """Add what audits know to an attempt that has just been read. Call it on all ranks."""
         if self._left_out is not None:
             return attempt
+        if self.window is not None:
+            with self.guard.warnings.tolerating("looking at what a step changed", "a rollback may miss some of it"):
+                self.window.learn()
         return self.auditor.judge(attempt, self.kept(), (attempt.scale or self.scale).value)
-
-    def learn(self) -> None:
-        """Call once a window has run, and before its weights are updated unless they are `moving`."""
-        if self.window is not None and self._windows <= _FULL_SNAPSHOTS:
-            self.window.start.learn(self.window.keep)
 
     def run_call(
         self,
@@ -108,7 +131,7 @@ class TrainingStep(Step):
         """Make call number `call` of the window. On several ranks, see that an exception reaches the others."""
 
         def watched() -> T:
-            with self.auditor.watching():
+            with self.auditor.watching(self.window):
                 return run()
 
         if not self.ranks.several:
@@ -119,6 +142,11 @@ class TrainingStep(Step):
     def before_backward(self, loss: Tensor) -> Tensor:
         """Call with each loss, before it is scaled. Returns the loss to go on with."""
         self._losses.append(as_scalar(loss))
+        if self._graphs and self.window is not None:
+            if reached(loss, self._graphs):
+                self.window.retains_graph = True
+            else:  # Such as the last step's loss, which would cost this walk on every step.
+                self._stale_graphs.update(self._graphs.values())
         alarmed, audit = self.ranks.raised is not None, self.auditor.audit
         if not (self.signalling or alarmed):
             return loss

@@ -35,7 +35,7 @@ from lightning_amp_guard.plan.modules import unwrapped
 from lightning_amp_guard.plan.weights import widen_trainable
 from lightning_amp_guard.report.listener import Update, log
 from lightning_amp_guard.report.wording import EMULATING, Vocabulary
-from lightning_amp_guard.rollback.state import ModelState
+from lightning_amp_guard.rollback.state import ModelState, Surroundings
 
 T = TypeVar("T")
 VOCABULARY = Vocabulary("the step", False, "AmpGuard(..., ", "guard", "GradScaler")
@@ -101,9 +101,10 @@ class AmpGuard:
 
         self._clock = clock = _Clock()
         self._monitors, self._optimizers = Monitors(), Optimizers(root)
+        self._around = _AroundLoop(self._options.state)
         speaks = self._group.rank == 0
         self._guard = guard = Guard(
-            ModelState(root, watch_attributes=self._group.size == 1),
+            ModelState(root, self._around, watch_attributes=self._group.size == 1),
             device,
             self._options,
             self._ledger,
@@ -219,11 +220,11 @@ class AmpGuard:
                 f"The model has left {guard.device}. Build AmpGuard after moving the model to its device."
             )
         self._busy, guard.latest = True, None
-        guard.state.follow(function)
+        self._around.function = function
         try:
             yield
         finally:
-            self._busy = False
+            self._busy, self._around.function = False, None
             guard.attachment.attach(None)
 
     def _step_for(self, optimizers: Sequence[Optimizer]) -> BackwardStep:
@@ -236,6 +237,16 @@ class AmpGuard:
             ranks = Ranks(self._group, wrapper)
             self._steps[track] = BackwardStep(self._guard, ranks, self._half_weights, self._backend, track, reducing)
         return self._steps[track]
+
+
+class _AroundLoop(Surroundings):
+    def __init__(self, stateful: Sequence[Any]) -> None:
+        self.stateful = stateful
+        self.function: Any = None
+
+    def roots(self) -> Mapping[str, Any]:
+        inner = getattr(self.function, "func", self.function)
+        return {f"{getattr(inner, '__qualname__', type(inner).__name__)}()": self.function}
 
 
 class _Clock:

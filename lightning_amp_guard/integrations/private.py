@@ -53,8 +53,25 @@ _NEEDED_OF_TORCH = (
 frameworks.PACKAGES.update({"lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"})
 frameworks.WRAPPED.update({"_forward_module", "_original_module"})
 frameworks.ENTRY_POINTS.update(STEP_NAMES)
-frameworks.BOOKKEEPING.update({"_trainer", "_hparams", "_hparams_initial", "_example_input_array", "_current_fx_name"})
+frameworks.BOOKKEEPING.update({"_trainer", "_hparams_initial", "_example_input_array", "_current_fx_name"})
 frameworks.BOOKKEEPING.update({"_fabric", "_fabric_optimizers", "_metric_attributes", "_compiler_ctx", "_device_mesh"})
+
+
+def register_own_classes() -> None:
+    names = (
+        "trainer:Trainer",
+        "loggers:Logger",
+        "strategies:Strategy",
+        "plugins:Precision",
+        "core.optimizer:LightningOptimizer",
+    )
+    found = [find(namespace, name) for namespace in NAMESPACES for name in names]
+    found += [
+        find(namespace, name)
+        for namespace in FABRIC_NAMESPACES
+        for name in ("fabric:Fabric", "loggers:Logger", "strategies:Strategy")
+    ]
+    frameworks.OUT_OF_REACH.update(filter(None, found))
 
 
 def find(package: str, location: str) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,11 +13,9 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_amp_guard.base.patches import patched
 from lightning_amp_guard.base.tensors import weights_of
-from lightning_amp_guard.replay.outcome import ReplayError
 from lightning_amp_guard.replay.recorder import Recorder
 from lightning_amp_guard.replay.replayer import Calls
 from lightning_amp_guard.rollback.snapshot import Snapshot
@@ -35,6 +35,16 @@ def around_backward(device: torch.device, *, promoted: bool) -> contextlib.Abstr
     return torch.autocast(device.type, enabled=False) if promoted else contextlib.nullcontext()
 
 
+def retaining(model: LightningModule, options: dict[str, Any]) -> dict[str, Any]:
+    """The options of a backward pass that frees no graph, if the model's `backward` takes any."""
+    return options | {"retain_graph": True} if inspect.getfullargspec(model.backward).varkw else options
+
+
+def _backward(model: LightningModule, recorder: Recorder, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+    options = retaining(model, kwargs) if recorder.retains_graph else kwargs
+    recorder.backward(loss, lambda scaled: model.backward(scaled, *args, **options))
+
+
 def replay_automatic(model: LightningModule, calls: Calls, recorder: Recorder) -> None:
     """One accumulation window under automatic optimization. Its parts are the micro-batches."""
 
@@ -45,7 +55,7 @@ def replay_automatic(model: LightningModule, calls: Calls, recorder: Recorder) -
             loss = output if output is None or isinstance(output, Tensor) else output["loss"]
             recorder.keep_extras(logged, "a logged value")
             if loss is not None:
-                recorder.backward(loss / model.trainer.accumulate_grad_batches, model.backward)
+                _backward(model, recorder, loss / model.trainer.accumulate_grad_batches)
 
     recorder.accumulate(calls, run, weights_of(*model.trainer.optimizers))
 
@@ -56,7 +66,7 @@ def replay_manual(model: LightningModule, calls: Calls, recorder: Recorder) -> N
 
     def backward(loss: Tensor, _optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         with around_backward(loss.device, promoted=bool(recorder.plan)):
-            recorder.backward(loss, lambda scaled: model.backward(scaled, *args, **kwargs))
+            _backward(model, recorder, loss, *args, **kwargs)
         return loss.detach()
 
     def optimizer_step(optimizer: Optimizer, closure: Callable[[], Any], *_: Any, **__: Any) -> Any:
@@ -97,27 +107,23 @@ def _run_step(model: LightningModule, name: str, arguments: tuple[Any, ...]) -> 
 
 @contextlib.contextmanager
 def _muted(model: LightningModule, logged: list[Any]) -> Iterator[None]:
-    """Collect what the step logs instead of logging it, and let no optimizer move the model's weights."""
+    """Collect what the step logs instead of logging it."""
 
     def log(name: str, value: Any, *_: Any, **__: Any) -> None:
         logged.append(value)
-
-    def refuse(optimizer: Optimizer, *_: Any) -> None:
-        if not set(map(id, model.parameters())).isdisjoint(map(id, weights_of(optimizer))):
-            raise ReplayError("it steps an optimizer that does not come from self.optimizers()")
 
     trainer = model.trainer
     loggers = trainer.loggers
     trainer.loggers = [_Silenced(logger) for logger in loggers]  # type: ignore[misc]
     try:
-        with patched(model, log=log, print=_ignore), register_optimizer_step_pre_hook(refuse):
+        with patched(model, log=log, print=_ignore):
             yield
     finally:
         trainer.loggers = loggers
 
 
 class _Silenced:
-    """A logger or its experiment, with the methods that write switched off."""
+    """A logger that tells its names and folders, and of which all else is a sink."""
 
     def __init__(self, wrapped: Any) -> None:
         self._wrapped = wrapped
@@ -128,9 +134,26 @@ class _Silenced:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._wrapped, name)
-        if name == "experiment":
-            return _Silenced(value)
-        return _ignore if callable(value) and name.startswith(("log", "add_", "save")) else value
+        return value if isinstance(value, (str, int, float, os.PathLike, type(None))) else _Sink(value)
+
+
+class _Sink(_Silenced):
+    """Takes any call, index, assignment or `with`, and does nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name) if hasattr(self._wrapped, name) and self._wrapped is not None else _Sink(None)
+
+    def _more(self, *_: Any, **__: Any) -> _Sink:
+        return _Sink(None)
+
+    def _nothing(self, *_: Any) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    __call__ = __getitem__ = __enter__ = __iadd__ = _more
+    __setitem__ = __delitem__ = __exit__ = _nothing
 
 
 def _ignore(*_: Any, **__: Any) -> None:

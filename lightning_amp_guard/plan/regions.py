@@ -87,7 +87,7 @@ class Regions:
         self.remove()
 
 
-def is_region(value: object) -> bool:
+def is_ours(value: object) -> bool:
     return isinstance(value, functools.partial) and value.func is call_in
 
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.modes import Mode
+from lightning_amp_guard.base.ops import info_of
 from lightning_amp_guard.base.patches import patched
-from lightning_amp_guard.tracing.ops import info_of
 
 
 @contextlib.contextmanager

@@ -41,6 +41,7 @@ class Recorder:
         on_all_ranks: Callable[[bool], bool],
     ) -> None:
         self.plan = plan
+        self.retains_graph = False
         self._on_all_ranks = on_all_ranks
         self.outcome = Outcome(scale, trace=tracer.trace) if tracer else Outcome(scale)
         self._names = {id(parameter): clean_path(name) for name, parameter in model.named_parameters()}

@@ -5,24 +5,23 @@ from __future__ import annotations
 import contextlib
 import gc
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from lightning_amp_guard.base.device import release_cached_memory
 from lightning_amp_guard.base.memory import bytes_of, host_budget, is_out_of_memory
-from lightning_amp_guard.base.tensors import is_measurable, local
 from lightning_amp_guard.base.threads import silenced, uncompiled
 from lightning_amp_guard.base.tree import tensors_in
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.regions import Regions
+from lightning_amp_guard.replay.alteration import Alteration
 from lightning_amp_guard.replay.draws import common_draws
-from lightning_amp_guard.replay.iterators import Iterators
+from lightning_amp_guard.replay.flag import replaying
 from lightning_amp_guard.replay.outcome import Outcome, ReplayError
 from lightning_amp_guard.replay.recorder import Recorder
-from lightning_amp_guard.rollback.snapshot import Snapshot
+from lightning_amp_guard.rollback.census import Census, Journal
 from lightning_amp_guard.rollback.state import Slot
 from lightning_amp_guard.rollback.window import Window
 from lightning_amp_guard.tracing.shadows import Shadows
@@ -32,19 +31,8 @@ from lightning_amp_guard.tracing.tracer import Tracer
 Calls = Iterator[tuple[Any, ...]]
 Replay = Callable[[Calls, Recorder], None]
 """Runs the user's step once for each tuple of arguments, under autocast, and reports to the recorder."""
-
-
-class Alteration(NamedTuple):
-    """Multiplies every weight by `factor`, plus normal noise of size `noise` from a generator of its own."""
-
-    factor: float = 1.0
-    noise: float = 0.0
-
-    def apply(self, weights: Iterable[Tensor]) -> None:
-        generator = torch.Generator().manual_seed(0)
-        for values in filter(is_measurable, (local(weight.data) for weight in weights)):
-            factors = torch.randn(values.shape, generator=generator).mul_(self.noise).add_(self.factor)
-            values.mul_(factors.to(values.device))
+_CHECKED = 2
+"""The first replays check the undo: one in 16 bits and one in fp32, which may take different paths."""
 
 
 class Replayer:
@@ -57,7 +45,6 @@ class Replayer:
         self.model = window.state.model
         self.count = 0
         self.window = window
-        self.iterators = Iterators(self.model)
         self.carried: list[Slot] = []
         """Slots that replays begin with as the failed step left them."""
         self._step = step
@@ -65,10 +52,14 @@ class Replayer:
         self._offload = False
 
     def __enter__(self) -> Replayer:
-        # A copy of the weights, and the gradients of up to three replays.
-        if 4 * bytes_of(weight for weight in self.model.parameters() if weight.requires_grad) > host_budget():
+        # The gradients of up to three replays.
+        if 3 * bytes_of(weight for weight in self.model.parameters() if weight.requires_grad) > host_budget():
             raise ReplayError("the host has too little free memory to compare gradients")
-        self._now = Snapshot(self.window.state, self.window.device, full=True)
+        window = self.window
+        window.state.scan()
+        self._now = Census(window.state, window.device, window.iterators)
+        for tensor, _, _ in window.start.tensors.values():
+            self._now.preserve(tensor)
         self._weights = [(weight, weight.grad, weight.requires_grad) for weight in self.model.parameters()]
         return self
 
@@ -98,7 +89,7 @@ class Replayer:
         """Replay under `plan` at the loss scale `scale`.
 
         With `compare` the outcome holds values, and randomness does not depend on dtype; without, the step draws just
-        what it drew the first time. `alter` changes the weights, for this replay only. With a `screen` it has shadows.
+        what it drew the first time. `alter` changes the weights as ops see them. With a `screen` it has shadows.
         """
         self.count += 1
         outcome = self._attempt(plan, scale, trace, compare, alter, screen)
@@ -129,23 +120,26 @@ class Replayer:
         tracer = Tracer(self.model) if trace else None
         shadows = None if screen is None else Shadows(self.model, window.device)
         recorder = Recorder(self.model, plan, scale, tracer, shadows, compare, self.on_all_ranks)
+        recorder.retains_graph = window.retains_graph
         self._clear_gradients()
         try:
             calls = window.rewind()
             for slot in self.carried:
                 self._now.restore_slot(slot)
-            self.iterators.stand_in()
+            rewound = Census(window.state, window.device) if self.count <= _CHECKED else None
             with Regions(self.model, plan):
-                if alter is not None:
-                    alter.apply(filter(self._now.has_copy_of, self.model.parameters()))
-                self._run_step(calls, recorder, tracer, shadows, compare)
-                if self.count == 1:
-                    self._now.learn(window.keep)
+                with (
+                    Journal(*filter(None, (self._now, rewound))),
+                    alter.applied(self.model) if alter else contextlib.nullcontext(),
+                ):
+                    self._run_step(calls, recorder, tracer, shadows, compare)
                 watched = [slot for slot in window.state.slots if slot.name not in window.state.unwatched]
                 recorder.keep_buffers(window.start, watched)
                 if shadows and screen:
                     recorder.outcome.suspects = screen.suspects(shadows.read(recorder.kept), scale)
                 self._clear_gradients()
+            if rewound is not None:
+                self._check_undo(rewound)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -157,12 +151,20 @@ class Replayer:
                 weight.requires_grad = required
         return recorder.outcome
 
+    def _check_undo(self, rewound: Census) -> None:
+        """What this replay changed, the real step changed too. If the window holds no copy, that change stands."""
+        window = self.window
+        spoiled = ["the batch"] * any(batch.is_spoiled for batch in window.batches)
+        window.lost = list(dict.fromkeys([*window.lost, *rewound.beyond(window.start, window.keep), *spoiled]))
+        rewound.learn(window.keep)
+
     def _run_step(
         self, calls: Calls, recorder: Recorder, tracer: Tracer | None, shadows: Shadows | None, compare: bool
     ) -> None:
         with contextlib.ExitStack() as stack:
             stack.enter_context(silenced())  # The step has had its say once.
             stack.enter_context(uncompiled())
+            stack.enter_context(replaying())
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if torch.is_anomaly_enabled():  # It would raise at the very NaN that is being traced.
                 stack.enter_context(torch.autograd.set_detect_anomaly(False))

@@ -3,221 +3,172 @@
 from __future__ import annotations
 
 import contextlib
-import operator
-from collections.abc import Collection, Iterator
+import copy
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_amp_guard.base.memory import bytes_of, host_budget
-from lightning_amp_guard.base.tensors import clone_all, local
+from lightning_amp_guard.base.tensors import clone_all, is_dense, is_plain, local
 from lightning_amp_guard.base.tree import tensors_in
-from lightning_amp_guard.plan.regions import is_region
+from lightning_amp_guard.rollback.kinds import ARRAY, DICT, GENERATOR, POSITION, SEQUENCE, TENSOR, Keyed, Kind
+from lightning_amp_guard.rollback.reach import Care
 from lightning_amp_guard.rollback.rng import RngState
-from lightning_amp_guard.rollback.state import LONG, ModelState, Slot, version
+from lightning_amp_guard.rollback.state import LARGE_BYTES, ModelState, Slot, is_large
 
-_ABSENT = object()
+LONG = 256
 
 
-class Snapshot:
-    """The state of a model at one moment.
+class Copies:
+    """Shallow copies of some objects, and full ones of some tensors, by `id`."""
 
-    A plain snapshot is cheap enough for every step and holds what steps are known to change. A `full` one also holds
-    parameters and large constants, in host memory.
-    """
+    def __init__(self) -> None:
+        self.objects: dict[int, tuple[Any, Kind, Any]] = {}
+        self.tensors: dict[int, tuple[Tensor, Tensor, int]] = {}
+        """Each with its copy, and the address that its values had."""
+        self._pending: dict[int, Tensor] = {}
 
-    def __init__(self, state: ModelState, device: torch.device, *, full: bool = False) -> None:
-        found = state.find(full)
-        self._state = state
-        self._containers = _copy_containers(found.containers, full)
-        self._tensors = _within_budget(found.tensors, state) if full else found.tensors
-        if full:
-            self._copies = {id(tensor): local(tensor.detach()).to("cpu", copy=True) for tensor in self._tensors}
-        else:
-            self._copies = clone_all(found.tensors)
-        self.rng = RngState(device, found.generators, others=full or state.uses_other_rngs)
+    def add(self, value: Any, kind: Kind, care: Care = Care.ALL) -> None:
+        """The tensors are copied together, by `finish`."""
+        cheaply = care is Care.IF_CHEAP
+        if kind is TENSOR:
+            if value.is_leaf and is_plain(value) and not (cheaply and (value.requires_grad or is_large(value))):
+                self._pending[id(value)] = value
+        elif cheaply and id(value) in self.objects:
+            pass
+        elif cheaply and kind in (DICT, SEQUENCE) and len(value) > LONG:
+            if type(value) is list:
+                self.objects[id(value)] = value, kind, len(value)
+        elif not (cheaply and kind is ARRAY and value.nbytes > LARGE_BYTES):
+            self.objects[id(value)] = value, kind, kind.save(value)
+
+    def finish(self) -> None:
+        pending = [tensor for key, tensor in self._pending.items() if key not in self.tensors]
+        clones, self._pending = clone_all(pending), {}
+        self.tensors.update({id(tensor): (tensor, clones[id(tensor)], address(tensor)) for tensor in pending})
+
+    @property
+    def pending(self) -> Iterable[Tensor]:
+        return self._pending.values()
+
+    def covers(self, value: Any, care: Care) -> bool:
+        """Whether it can undo a change to `value` that takes this much care."""
+        entry = self.objects.get(id(value))
+        by_length = entry is not None and entry[1] is SEQUENCE and isinstance(entry[2], int)
+        return id(value) in self.tensors or (entry is not None and not (by_length and care is Care.ALL))
 
     def restore(self, keep: Collection[int] = ()) -> None:
-        """Put everything back, except the values of the tensors whose `id` is in `keep`."""
-        for container, saved in self._containers:
-            _restore_container(container, saved)
-        for tensor in self._tensors:
-            if id(tensor) not in keep:
-                _restore_tensor(tensor, self._copies[id(tensor)])
+        """Put everything back, except the objects and tensors whose `id` is in `keep`."""
+        for key, (value, kind, saved) in self.objects.items():
+            if key not in keep and not kind.same(value, saved):
+                kind.restore(value, saved)
+        for key, entry in self.tensors.items():
+            if key not in keep:
+                restore_tensor(*entry)
+
+
+class Snapshot(Copies):
+    """What steps are known to change, at one moment. It is cheap enough for every step."""
+
+    def __init__(self, state: ModelState, device: torch.device, more: Sequence[Any] = ()) -> None:
+        super().__init__()
+        self.state = state
+        self._logs = {id(holder): (holder, DICT, DICT.save(holder)) for holder in state.around.logs()}
+        state.visit_changing(self.add)
+        self.objects |= {key: (holder, DICT, holder.copy()) for key, holder in state.holders.items()} | self._logs
+        for tensor in [*(slot.tensor for slot in state.slots), *(state.written.values() if state.written else ())]:
+            if tensor is not None and is_plain(tensor):
+                self._pending[id(tensor)] = tensor
+        for value in more:
+            self.add(value, POSITION)
+        self.finish()
+        self._stateful = [(owner, copy.deepcopy(owner.state_dict())) for owner in state.around.stateful]
+        self.rng = RngState(device, others=state.uses_other_rngs)
+
+    def restore(self, keep: Collection[int] = ()) -> None:
+        super().restore(keep)
+        for owner, saved in self._stateful:
+            owner.load_state_dict(copy.deepcopy(saved))
         self.rng.restore()
 
-    def restore_slot(self, slot: Slot) -> None:
-        tensor = self._earlier(slot.holder, slot.key)
-        if slot.attribute or id(tensor) in self._copies:
-            slot.holder[slot.key] = tensor
-        if id(tensor) in self._copies:
-            _restore_tensor(tensor, self._copies[id(tensor)])
+    def before_write(self, tensor: Tensor) -> None:
+        """An op is about to write to `tensor`."""
 
-    def has_copy_of(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._copies
+    def progress(self) -> Copies:
+        """Where its generators and iterators have got to by now."""
+        now = Copies()
+        for value, kind, _ in self.objects.values():
+            if kind in (GENERATOR, POSITION):
+                now.add(value, kind)
+        return now
+
+    def restore_slot(self, slot: Slot) -> None:
+        tensor = self._earlier(slot)
+        if slot.attribute or id(tensor) in self.tensors:
+            slot.holder[slot.key] = tensor
+        if id(tensor) in self.tensors:
+            restore_tensor(*self.tensors[id(tensor)])
 
     def holds(self, holder: dict[Any, Any]) -> bool:
-        return any(container is holder for container, _ in self._containers)
+        return id(holder) in self.objects
 
     def restore_entries(self, holder: dict[Any, Any]) -> None:
-        """Put back the entries of one dict."""
-        for container, saved in self._containers:
-            if container is holder:
-                _restore_container(container, saved)
+        """Put back the entries of one dict that it `holds`."""
+        DICT.restore(holder, self.objects[id(holder)][2])
 
     def value_of(self, slot: Slot) -> Tensor | None:
         """What a slot held, if that is known."""
-        return self._copies.get(id(self._earlier(slot.holder, slot.key)))
+        return self._copy_of(self._earlier(slot), None)
 
-    def _earlier(self, holder: dict[str, Any], key: str) -> Any:
-        return next((saved.get(key) for container, saved in self._containers if container is holder), None)
+    def _earlier(self, slot: Slot) -> Any:
+        return self.objects[id(slot.holder)][2].get(slot.key) if self.holds(slot.holder) else None
 
-    def learn(self, keep: Collection[int] = ()) -> None:
-        """Tell the model's state which of its supposed constants have been written to since this full snapshot."""
-        written = {
-            id(tensor): tensor
-            for tensor in self._tensors
-            if id(tensor) not in keep and not _equal(tensor, self._copies[id(tensor)])
-        }
-        earlier = {id(container): saved for container, saved in self._containers}
-        slots = [
-            slot
-            for slot in self._state.all_slots()
-            if id(slot.holder[slot.key]) in written
-            or earlier.get(id(slot.holder), slot.holder).get(slot.key) is not slot.holder[slot.key]
-        ]
-        self._state.uses_other_rngs |= self.rng.others_have_moved()
-        self._state.learn(slots, written.values())
+    def _copy_of(self, tensor: Any, default: Tensor | None) -> Tensor | None:
+        return self.tensors[id(tensor)][1] if id(tensor) in self.tensors else default
 
     def changes(self, slots: list[Slot]) -> Iterator[tuple[str, Tensor, Tensor | None]]:
         """The model's state that may have changed since, each with a name and the value that it had."""
         for slot in slots:
             if slot.tensor is not None:
                 yield slot.name, slot.tensor, self.value_of(slot)
-        logs = set(map(id, self._state.extra()))
-        yield from (("the model's state", new, old) for new, old in self.produced(logs))
+        yield from (("the model's state", new, old) for new, old in self.produced(self._logs))
 
     def produced(self, but: Collection[int] = ()) -> Iterator[tuple[Tensor, Tensor | None]]:
         """The tensors that were stored or written to since, each with the value that it replaced."""
-        for container, saved in self._containers:
-            if id(container) in but:
+        for key, (value, kind, saved) in self.objects.items():
+            if key in but:
                 continue
-            if isinstance(container, list):
-                yield from ((tensor, None) for tensor in tensors_in(container[_length(saved) :]))
-            elif isinstance(container, dict):
-                # A metric's states are written in place, and may be inference tensors, which count no writes.
-                is_metric = "_defaults" in container
-                for key, value in container.items() if is_metric or not _same(container, saved) else ():
-                    old = saved.get(key)
-                    if isinstance(value, Tensor) and (value is not old or is_metric):
-                        yield value, self._copies.get(id(old), old) if isinstance(old, Tensor) else None
+            if isinstance(value, list):
+                yield from (
+                    (tensor, None) for tensor in tensors_in(value[saved if isinstance(saved, int) else len(saved) :])
+                )
+            # A metric's states are written in place, and may be inference tensors, which count no writes.
+            elif isinstance(kind, Keyed) and ((is_metric := "_defaults" in saved) or not kind.same(value, saved)):
+                for name, new in kind.children(value):
+                    old = saved.get(name)
+                    if (
+                        isinstance(new, Tensor)
+                        and (new is not old or is_metric)
+                        and not isinstance(new, torch.nn.Parameter)
+                    ):
+                        yield new, self._copy_of(old, old) if isinstance(old, Tensor) else None
 
 
-class BetweenCalls:
-    """What other code does to a model's state between two steps, kept so that it can be done again after a rollback.
-
-    Create it when the first step ends, and call `end()` when the second begins.
-    """
-
-    def __init__(self, state: ModelState) -> None:
-        found = state.find(full=False)
-        self._before = _copy_containers(found.containers, full=False)
-        self._versions = [(tensor, version(tensor)) for tensor in found.tensors]
-        self._edits: list[tuple[Any, Any, Any]] = []
-        self._writes: list[tuple[Tensor, Tensor]] = []
-
-    def end(self) -> None:
-        self._edits = [(now, old, now.copy()) for now, old in self._before if not _same(now, old)]
-        self._writes = [(tensor, tensor.detach().clone()) for tensor, old in self._versions if version(tensor) != old]
-        self._before, self._versions = [], []
-
-    @contextlib.contextmanager
-    def after(self) -> Iterator[None]:
-        """Run the first step again in this block, and the gap is repeated at its end.
-
-        A tensor or float that both of them update keeps the step's value: the other may stem from the failed run.
-        """
-        versions = [version(tensor) for tensor, _ in self._writes]
-        entries = [container.copy() for container, _, _ in self._edits]
-        yield
-        for (tensor, value), before in zip(self._writes, versions, strict=True):
-            if version(tensor) == before:
-                _restore_tensor(tensor, value)
-        for (container, old, new), earlier in zip(self._edits, entries, strict=True):
-            if isinstance(container, dict):
-                for key in old.keys() | new.keys():
-                    shared = isinstance(new.get(key), (Tensor, float)) and container.get(key) is not earlier.get(key)
-                    if old.get(key, _ABSENT) is not new.get(key, _ABSENT) and not shared:
-                        _assign(container, key, new.get(key, _ABSENT))
-            elif isinstance(container, list) and _same(new[: _length(old)], old):
-                container.extend(new[_length(old) :])
-            else:
-                _restore_container(container, new)
+def address(tensor: Tensor) -> int:
+    """It changes when `.data` is assigned."""
+    return tensor.data_ptr() if is_dense(tensor) else 0
 
 
-def _within_budget(tensors: list[Tensor], state: ModelState) -> list[Tensor]:
-    """If the host has no room for a copy of everything, frozen weights are trusted to stay as they are."""
-    budget = host_budget()
-    if bytes_of(tensors) > budget / 2:
-        watched = {id(slot.tensor) for slot in state.slots}
-        tensors = [t for t in tensors if t.requires_grad or not isinstance(t, nn.Parameter) or id(t) in watched]
-    if bytes_of(tensors) > budget:
-        raise MemoryError("the host has no room for a copy of the model")
-    return tensors
-
-
-def _copy_containers(containers: list[Any], full: bool) -> list[tuple[Any, Any]]:
-    return [(c, c.copy() if full or type(c) is not list or len(c) <= LONG else len(c)) for c in containers]
-
-
-def _length(saved: Any) -> int:
-    return saved if isinstance(saved, int) else len(saved)
-
-
-def _same(container: Any, saved: Any) -> bool:
-    if len(container) != _length(saved):
-        return False
-    if isinstance(container, dict):
-        return all(map(operator.is_, container.values(), saved.values())) and container.keys() == saved.keys()
-    return isinstance(saved, int) or all(map(operator.is_, container, saved))
-
-
-def _restore_container(container: Any, saved: Any) -> None:
-    if _same(container, saved):
-        return
-    if isinstance(container, dict):
-        for key in [*saved, *(container.keys() - saved.keys())]:
-            _assign(container, key, saved.get(key, _ABSENT))
-    elif isinstance(saved, int):
-        del container[saved:]
-    else:
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(saved)
-
-
-def _assign(container: dict[Any, Any], key: Any, value: Any) -> None:
-    current = container.get(key, _ABSENT)
-    if current is value or is_region(current) or is_region(value):  # The plan is no part of the state.
-        return
-    if value is _ABSENT:
-        del container[key]
-    else:
-        container[key] = value
-
-
-def _equal(tensor: Tensor, saved: Tensor) -> bool:
-    values, saved = local(tensor.detach()), local(saved)
-    return values.shape == saved.shape and torch.equal(values, saved.to(values))
-
-
-def _restore_tensor(tensor: Tensor, saved: Tensor) -> None:
-    # Writing only what differs spares expanded tensors, which refuse writes.
-    if _equal(tensor, saved):
+def restore_tensor(tensor: Tensor, saved: Tensor, was_at: int) -> None:
+    values, saved = local(tensor.data), local(saved)
+    alike = values.shape == saved.shape
+    # On the host it costs no wait to spare a tensor that has not changed, which may be read-only.
+    if alike and values.device.type == "cpu" and torch.equal(values, saved.to(values)):
         return
     with torch.inference_mode() if tensor.is_inference() else contextlib.nullcontext():
-        values, saved = local(tensor.data), local(saved)
-        if values.shape == saved.shape and 0 not in values.stride():
+        # Values that have moved may be another tensor's too, and expanded ones refuse writes.
+        if alike and 0 not in values.stride() and (address(tensor) == was_at or values.dtype != saved.dtype):
             values.copy_(saved)
         else:
             tensor.data = saved.to(values, copy=True)

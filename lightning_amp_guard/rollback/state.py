@@ -1,38 +1,36 @@
-"""Finding the state that a step can change: buffers, metric states, counters, lists and private generators."""
+"""Knowing what steps change: buffers, metric states, counters, containers, and objects of any library."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import sys
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import Dataset
 
 from lightning_amp_guard.base.frameworks import BOOKKEEPING
-from lightning_amp_guard.base.functions import captured
 from lightning_amp_guard.base.tensors import is_plain
 from lightning_amp_guard.plan.modules import named_modules
-from lightning_amp_guard.rollback.rng import GENERATORS
+from lightning_amp_guard.rollback.iterators import Rewindable, is_iterator
+from lightning_amp_guard.rollback.kinds import (
+    ARRAY,
+    CLASS,
+    DICT,
+    FUNCTION,
+    GENERATOR,
+    OBJECT,
+    SEQUENCE,
+    TENSOR,
+    WRAPPING,
+    Keyed,
+    Kind,
+    kind_of,
+)
+from lightning_amp_guard.rollback.reach import Care, Place, Way, walk
 
 LARGE_BYTES = 1 << 16
 """Larger tensors, and parameters, are taken for constants until a step is seen to write to them."""
-LONG = 256
-"""A longer list is remembered by its length, and a longer dict or set only by a full snapshot."""
-
-_INERT = frozenset({int, float, bool, str, bytes, type(None)})
-_STATE = (Tensor, np.ndarray, list, tuple, dict, deque, set, SimpleNamespace, LRScheduler, *GENERATORS)
-_DEEPEST = 3
-_LARGEST_ARRAY = 1 << 30
+_USUAL = (TENSOR, DICT, SEQUENCE, ARRAY, GENERATOR, OBJECT)
 
 
 class Slot(NamedTuple):
@@ -49,202 +47,194 @@ class Slot(NamedTuple):
     @property
     def tensor(self) -> Tensor | None:
         value = self.holder.get(self.key)
-        if self.attribute and (not isinstance(value, Tensor) or value.requires_grad or _is_large(value)):
+        if self.attribute and (not isinstance(value, Tensor) or value.requires_grad or is_large(value)):
             return None
         return value
 
 
-@dataclass
-class Found:
-    """The mutable objects of one moment."""
+class Surroundings:
+    """What a front end knows of the state outside the model."""
 
-    containers: list[Any] = field(default_factory=list)
-    tensors: list[Tensor] = field(default_factory=list)
-    generators: list[Any] = field(default_factory=list)
-    seen: set[int] = field(default_factory=set)
+    stateful: Sequence[Any] = ()
+    """Objects that are rolled back through `state_dict` and `load_state_dict`."""
+
+    def logs(self) -> Iterable[dict[Any, Any]]:
+        """The framework's own dicts, whose entries a step rebinds and never edits in place."""
+        return ()
+
+    def roots(self) -> Mapping[str, Any]:
+        """More objects that steps can reach, such as the step functions, by a label that stays the same."""
+        return {}
+
+    def distant_roots(self) -> Mapping[str, Any]:
+        """More such objects, which few steps change."""
+        return {}
+
+    def managed(self) -> Iterable[Any]:
+        """Objects that are not to be walked into, wherever they turn up."""
+        return ()
 
 
 class ModelState:
-    """Knows where a model keeps state, so that a step need not walk all its modules.
+    """Knows where steps keep state, so that each copies only that.
 
-    `extra` gives more dicts whose entries are rebound but never edited in place. `steps` are the user's step
-    functions, whose globals and closures may hold lists too.
+    Small things in the user's own modules are always copied. All else is copied once a step has been seen to change it.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        steps: Iterable[Callable[..., Any]] = (),
-        extra: Callable[[], Iterable[dict[Any, Any]]] = tuple,
-        *,
-        watch_attributes: bool = True,
-    ) -> None:
+    def __init__(self, model: nn.Module, around: Surroundings | None = None, *, watch_attributes: bool = True) -> None:
         self.model = model
-        self._steps = tuple(steps)
-        self._free: list[Any] = []
-        self.extra = extra
-        self._package = type(model).__module__.partition(".")[0]
-        self._written: set[tuple[int, str]] = set()
-        self._written_tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._watch_attributes = watch_attributes
+        self.around = around or Surroundings()
         self.uses_other_rngs = False
         """Whether a step has been seen to draw from Python's or NumPy's global generator."""
+        self.edits_batches = False
+        self.holds_iterators = True
         self.unwatched: set[str] = set()
         """The names of slots that are allowed to turn non-finite."""
+        self.written: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._written_slots: set[str] = set()
+        self._learned = Way()
+        self._iterators = Way()
+        self._watch_attributes = watch_attributes
         self.scan()
 
     def scan(self) -> None:
-        """Look for new state. Walks the whole model."""
+        """Look for new modules and attributes. Walks the whole model."""
         self.slots: list[Slot] = []
         """The buffers and parameters that are copied before every step, and checked after it."""
+        self.attributes: list[Slot] = []
+        self.holders: dict[int, dict[str, Any]] = {}
         self._constants: list[tuple[Slot, int | None]] = []
-        self._holders: dict[int, dict[str, Any]] = {}
-        self._attributes: list[tuple[dict[str, Any], str]] = []
+        self._roots: dict[str, Any] = {}
+        self._usual: list[tuple[Any, Way]] = []
+        self._outside: dict[str, Way] = {}
         for path, module in named_modules(self.model):
-            if isinstance(module, nn.modules.lazy.LazyModuleMixin) or "ScriptModule" in type(module).__name__:
+            if isinstance(module, (nn.modules.lazy.LazyModuleMixin, nn.parallel.DistributedDataParallel)):
                 continue
-            builtin = type(module).__module__.startswith("torch.nn.")
-            # A frozen parameter of the user's, or a frozen embedding, is often a moving average.
-            averages = not builtin or isinstance(module, nn.Embedding)
-            for holder in (module._buffers, module._parameters):
-                for key in holder:
-                    self._classify(Slot(f"{path}.{key}".lstrip("."), holder, key, builtin), averages)
-            if not builtin:
-                attributes = vars(module)
-                if self._watch_attributes and "_defaults" not in attributes:  # A metric's states feed nothing back.
-                    self.slots += [
-                        Slot(f"{path}.{key}".lstrip("."), attributes, key, attribute=True)
-                        for key, value in attributes.items()
-                        if (value is None or isinstance(value, Tensor)) and key not in BOOKKEEPING
-                    ]
-                self._holders.update({id(attributes): attributes, id(module._buffers): module._buffers})
-                self._attributes += [
-                    (attributes, key)
-                    for key, value in attributes.items()
-                    if key not in BOOKKEEPING and self._is_state(value)
-                ]
-        if self._steps:
-            self._free = [container for step in self._steps for container in _free_containers(step)]
+            if "ScriptModule" not in type(module).__name__:
+                self._scan_module(path, module)
+        self.slots += self.attributes if self._watch_attributes else []
 
-    def follow(self, step: Callable[..., Any]) -> None:
-        """Make `step` the one function whose globals and closure count as state."""
-        self._free = _free_containers(step)
+    def _scan_module(self, path: str, module: nn.Module) -> None:
+        attributes, builtin = vars(module), type(module).__module__.startswith("torch.nn.")
+        self._roots[path] = attributes
+        # A frozen parameter of the user's, or a frozen embedding, is often a moving average.
+        averages = not builtin or isinstance(module, nn.Embedding)
+        for holder in (module._buffers, module._parameters):
+            for key in holder:
+                self._classify(Slot(f"{path}.{key}".lstrip("."), holder, key, builtin), averages)
+        if builtin:
+            return
+        self._roots |= {f"{cls.__qualname__} ": cls for cls in type(module).__mro__ if kind_of(cls) is CLASS}
+        self.holders.update({id(attributes): attributes, id(module._buffers): module._buffers})
+        own, metric_states = (
+            {k: v for k, v in attributes.items() if k not in BOOKKEEPING},
+            attributes.get("_defaults", ()),
+        )
+        if not metric_states:  # Those feed nothing back.
+            names = [key for key, value in own.items() if value is None or isinstance(value, Tensor)]
+            self.attributes += [Slot(f"{path}.{key}".lstrip("."), attributes, key, attribute=True) for key in names]
+        way = Way(onwards=_usual_ways(own))
+        for key in metric_states:  # A metric's state is there to be written to, however large it is.
+            way.to(key).care = Care.ALL if isinstance(own.get(key), Tensor) else Care.IF_CHEAP
+        if way.onwards:
+            self._usual.append((attributes, way))
+        if any(map(is_iterator, own.values())):
+            self._iterators.to(path).care = Care.ALL
 
     def _classify(self, slot: Slot, averages: bool) -> None:
         tensor = slot.holder[slot.key]
         is_parameter = isinstance(tensor, nn.Parameter)
-        may_change = not _is_large(tensor) and (not is_parameter or (averages and not tensor.requires_grad))
-        if may_change or (id(slot.holder), slot.key) in self._written:
+        may_change = not is_large(tensor) and (not is_parameter or (averages and not tensor.requires_grad))
+        if may_change or slot.name in self._written_slots:
             if tensor is not None:
                 self.slots.append(slot)
-                self._holders[id(slot.holder)] = slot.holder
+                self.holders[id(slot.holder)] = slot.holder
         elif not is_parameter:
             self._constants.append((slot, version(tensor)))
 
-    def all_slots(self) -> list[Slot]:
-        return [
-            Slot(f"{path}.{key}".lstrip("."), holder, key)
-            for path, module in named_modules(self.model)
-            for holder in (module._buffers, module._parameters)
-            if isinstance(holder, dict)
-            for key in holder
-        ]
+    def visit_changing(self, visit: Callable[[Any, Kind, Care], None]) -> None:
+        """Call `visit` with each object beyond the slots and their holders that has to be copied before a step."""
+        if changed := [slot.name for slot, old in self._constants if version(slot.holder.get(slot.key)) != old]:
+            self._written_slots.update(changed)
+            self.scan()
+        outside = self.around.roots()
+        for label, way in self._learned.onwards.items():
+            root = self._roots.get(label, outside.get(label))
+            way.follow(self.around.distant_roots().get(label) if root is None else root, visit)
+        for attributes, way in self._usual:
+            way.follow(attributes, visit, DICT)
+        for label, root in outside.items():
+            if label not in self._outside:
+                self._outside[label] = _usual_way_from(root)
+            self._outside[label].follow(root, visit)
 
-    def counters(self) -> list[tuple[dict[str, Any], dict[str, int]]]:
-        """The integer attributes of the user's modules. A batch that is skipped has still been counted."""
-        return [
-            (holder, {key: value for key, value in holder.items() if type(value) is int and key != "_update_count"})
-            for holder in self._holders.values()
-        ]
+    def reachable(self) -> Iterator[tuple[Any, Kind, Place]]:
+        """All that a step can reach. It costs as much as the user's objects are many."""
+        modules = list(self.model.modules())
+        holders: list[Place] = []
+        yield from walk(
+            {**self._roots, **self.around.roots(), **self.around.distant_roots()},
+            [*modules, *self.around.managed(), *self.around.stateful],
+            holders,
+        )
+        for place in holders:
+            self._iterators.to(*place.steps).care = Care.ALL
 
-    def learn(self, slots: Iterable[Slot], tensors: Iterable[Tensor] = ()) -> None:
-        """Note that a step writes to these, so that every later snapshot holds them."""
-        self._written_tensors.update({id(tensor): tensor for tensor in tensors})
-        new = {(id(slot.holder), slot.key) for slot in slots} - self._written
-        if new:
-            self._written |= new
+    def learn(self, changed: Iterable[tuple[Any, Place, Care]]) -> None:
+        """Note that a step has changed these objects, so that every later snapshot holds what is in their places."""
+        names = set()
+        for value, place, care in changed:
+            way = self._learned.to(*place.steps)
+            way.care = max(way.care, care)
+            if isinstance(value, Tensor):
+                self.written[id(value)] = value
+                names.add(str(place))
+            elif place.key in ("_buffers", "_parameters"):
+                names.update(f"{place}.{key}".lstrip(".") for key in value if place.key == "_buffers")
+        if not names <= self._written_slots:
+            self._written_slots |= names
             self.scan()
 
-    def find(self, full: bool) -> Found:
-        """What to copy before a step. With `full`, what is believed constant too."""
-        if full:
-            self.scan()
-        elif self._constants:
-            self.learn([slot for slot, old in self._constants if version(slot.holder.get(slot.key)) != old])
-        found = Found([*self._holders.values(), *self.extra()])
-        slots = self.slots
-        if full:
-            slots = slots + self.all_slots()
-            for module in self.model.modules():
-                holders = (vars(module), module._buffers, module._parameters, module._modules)
-                found.containers += [h for h in holders if isinstance(h, dict) and id(h) not in self._holders]
-        tensors = [slot.tensor for slot in slots]
-        for tensor in [*tensors, *self._written_tensors.values()] if self._written_tensors else tensors:
-            if tensor is not None and is_plain(tensor) and id(tensor) not in found.seen:
-                found.seen.add(id(tensor))
-                found.tensors.append(tensor)
-        for holder, key in self._attributes:
-            value = holder.get(key)
-            # A metric's state is there to be written to, however large it is.
-            self._visit(value, found, full or (isinstance(value, Tensor) and "_defaults" in holder), 0)
-        for container in self._free:
-            self._visit(container, found, full, 0)
-        return found
+    def hold_iterators(self) -> list[tuple[Any, Keyed, Any]]:
+        """Put a `Rewindable` in the place of each iterator. Returns the places, as holder, its kind and key."""
+        places = []
 
-    def _visit(self, value: Any, found: Found, full: bool, depth: int) -> None:
-        if id(value) in found.seen:
-            return
-        found.seen.add(id(value))
-        if isinstance(value, Tensor):
-            wanted = full or not (_is_large(value) or value.requires_grad)
-            if wanted and value.is_leaf and is_plain(value):
-                found.tensors.append(value)
-        elif isinstance(value, GENERATORS):
-            found.generators.append(value)
-        elif isinstance(value, np.ndarray):
-            if value.nbytes <= (_LARGEST_ARRAY if full else LARGE_BYTES) and value.flags.writeable:
-                with contextlib.suppress(TypeError, ValueError):  # A dtype or strides that torch lacks.
-                    found.tensors.append(torch.from_numpy(value))
-        elif isinstance(value, (list, deque, set, tuple)):
-            if not isinstance(value, tuple) and (full or len(value) <= LONG or isinstance(value, list)):
-                found.containers.append(value)
-            # Most lists only grow. Tensors in one that a step edits in place are found here, and then learned.
-            for child in value if full and depth < _DEEPEST and len(value) <= LONG else ():
-                if type(child) not in _INERT:
-                    self._visit(child, found, full, depth + 1)
-        elif self._is_state(value):
-            entries = value if isinstance(value, dict) else vars(value)
-            if full or len(entries) <= LONG:
-                found.containers.append(entries)
-            if depth < _DEEPEST and len(entries) <= LONG:
-                for child in entries.values():
-                    if type(child) not in _INERT:
-                        self._visit(child, found, full, depth + 1)
+        def visit(holder: Any, kind: Kind, _: Care) -> None:
+            for key, value in kind.children(holder) if isinstance(kind, Keyed) else ():
+                if is_iterator(value) or isinstance(value, Rewindable):
+                    assert isinstance(kind, Keyed)
+                    kind.assign(holder, key, value if isinstance(value, Rewindable) else Rewindable(value))
+                    places.append((holder, kind, key))
 
-    def _is_state(self, value: Any) -> bool:
-        if isinstance(value, _STATE):
-            return True
-        cls: type = type(value)
-        return _is_users_class(cls, self._package) and hasattr(value, "__dict__")
+        for label, way in self._iterators.onwards.items() if self.holds_iterators else ():
+            way.follow(self._roots.get(label), visit)
+        return places
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_users_class(cls: type, package: str) -> bool:
-    """Objects of libraries may own threads, files or sockets, so only the user's own are rolled back."""
-    if issubclass(cls, (nn.Module, Dataset, type)):
-        return False
-    top = cls.__module__.partition(".")[0]
-    if top in sys.stdlib_module_names and top != "__main__":
-        return False
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-    return top == package or not ("-packages" in file or top == "lightning_amp_guard")
+def _usual_ways(entries: Mapping[str, Any], *, deeper: bool = True) -> dict[Any, Way]:
+    """The ways to an object's attributes, and to theirs, which may change on a step that is not looked at."""
+    ways = {}
+    for key, value in entries.items():
+        kind = None if isinstance(value, nn.Module) else kind_of(value)
+        if kind in _USUAL:
+            ways[key] = Way(
+                Care.IF_CHEAP, _usual_ways(kind.save(value), deeper=False) if deeper and kind is OBJECT else {}
+            )
+    return ways
 
 
-def _free_containers(step: Callable[..., Any]) -> list[Any]:
-    return [value for _, value in captured(step) if isinstance(value, (list, dict, deque, set, *GENERATORS))]
+def _usual_way_from(root: Any) -> Way:
+    """For a function, the ways to the containers and generators that it names."""
+    kind = kind_of(root)
+    if kind is WRAPPING:
+        return Way(onwards={key: _usual_way_from(child) for key, child in kind.children(root) if callable(child)})
+    if kind is not FUNCTION:
+        return Way()
+    named = {key: value for key, value in kind.children(root) if kind_of(value) in (DICT, SEQUENCE, GENERATOR)}
+    return Way(onwards=_usual_ways(named))
 
 
-def _is_large(tensor: Tensor | None) -> bool:
+def is_large(tensor: Tensor | None) -> bool:
     return tensor is not None and (not is_plain(tensor) or tensor.numel() * tensor.element_size() > LARGE_BYTES)
 
 

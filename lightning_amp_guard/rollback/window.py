@@ -9,25 +9,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_amp_guard.base.tensors import clone_all, is_measurable
-from lightning_amp_guard.base.tree import copy_tree, tensors_in
+from lightning_amp_guard.base.tensors import is_measurable, read
+from lightning_amp_guard.rollback.batches import Batch
+from lightning_amp_guard.rollback.census import Census
+from lightning_amp_guard.rollback.gaps import Gap
+from lightning_amp_guard.rollback.iterators import Rewindable
 from lightning_amp_guard.rollback.rng import RngState
-from lightning_amp_guard.rollback.snapshot import BetweenCalls, Snapshot
+from lightning_amp_guard.rollback.snapshot import Snapshot
 from lightning_amp_guard.rollback.state import ModelState
 
 
 class _Call(NamedTuple):
-    arguments: tuple[Any, ...]
+    batch: Batch
     rng: RngState | None
-    gap: BetweenCalls | None
+    gap: Gap | None
 
 
 class Window:
-    """A snapshot, and the arguments of every call to the user's step since.
+    """A snapshot, and the arguments of every call to the user's step since. Call `close` when it is over.
 
-    `moving` are the weights that an optimizer may update inside the window. Going back keeps their values, and
-    restores only which of them are trainable, since such steps toggle that. With `one_stream`, nothing draws random
-    numbers between the calls, so the generators are restored once.
+    Args:
+        full: Take a census, and not only a snapshot of what is known to change.
+        moving: The weights that an optimizer may update inside the window. Going back keeps their values, and
+            restores only which of them are trainable, since such steps toggle that.
+        one_stream: Nothing draws random numbers between the calls, so the generators are restored once.
     """
 
     def __init__(
@@ -41,51 +46,90 @@ class Window:
     ) -> None:
         self.state = state
         self.device = device
-        self._one_stream = one_stream
         self.keep = set(map(id, moving))
+        self.lost: list[str] = []
+        """The names of what the step has been seen to change, and going back does not restore."""
+        self.retains_graph = False
+        """Whether the loss depends on a graph from before the window, which backward must then not free."""
+        self._one_stream = one_stream
         self._trainable = [(weight, weight.requires_grad) for weight in moving]
-        try:
-            self.start = Snapshot(state, device, full=full)
-        except MemoryError:
-            self.start = Snapshot(state, device)
         self._calls: list[_Call] = []
-        self._gap: BetweenCalls | None = None
+        self._gap: Gap | None = None
+        self._iterators = state.hold_iterators()
+        self.iterators = [kind.child(holder, key) for holder, kind, key in self._iterators]
+        try:
+            self.start = (Census if full else Snapshot)(state, device, self.iterators)
+        except BaseException:
+            self.close()
+            raise
 
     def __len__(self) -> int:
         return len(self._calls)
 
     def add(self, arguments: tuple[Any, ...]) -> None:
-        """Record a call that is about to be made. Its arguments are copied, since steps edit batches in place."""
+        """Record a call that is about to be made. Make it with `arguments(-1)`."""
         if self._gap is not None:
             self._gap.end()
         # The data loader may have drawn random numbers since the last call.
-        rng = RngState(self.device, others=self.state.uses_other_rngs) if self._calls and not self._one_stream else None
-        self._calls.append(_Call(_copy(arguments), rng, self._gap))
+        fresh_stream = self._calls and not self._one_stream
+        rng = RngState(self.device, others=self.state.uses_other_rngs or self.is_full) if fresh_stream else None
+        self._calls.append(_Call(Batch(arguments, edited=self.state.edits_batches), rng, self._gap))
         self._gap = None
+
+    @property
+    def is_full(self) -> bool:
+        return isinstance(self.start, Census)
 
     def pause(self) -> None:
         """Note that a call has ended and another will follow."""
-        self._gap = BetweenCalls(self.state)
+        self._calls[-1].batch.park()
+        self._gap = Gap(self.start)
+
+    def before_write(self, tensor: Tensor) -> None:
+        """An op of the real step is about to write to `tensor`."""
+        self.start.before_write(tensor)
+        for call in self._calls if self._one_stream else self._calls[-1:]:
+            self.state.edits_batches |= call.batch.before_write(tensor)
+
+    def learn(self) -> None:
+        """Call once the calls have been made, and before the weights are updated unless they are `moving`."""
+        self.state.edits_batches |= any(call.batch.is_spoiled for call in self._calls)
+        if isinstance(self.start, Census):
+            self.start.learn(self.keep)
+
+    def close(self) -> None:
+        for holder, kind, key in self._iterators:
+            if isinstance(held := kind.child(holder, key), Rewindable):
+                kind.assign(holder, key, held.settle())
 
     def arguments(self, index: int) -> tuple[Any, ...]:
-        return self._calls[index].arguments
+        return self._calls[index].batch.arguments
+
+    @property
+    def batches(self) -> list[Batch]:
+        return [call.batch for call in self._calls]
 
     def bad_values(self) -> int:
         """How many values in the batches are not finite."""
-        tensors = [tensor for call in self._calls for tensor in tensors_in(call.arguments, objects=True)]
-        return sum(int((~tensor.isfinite()).sum()) for tensor in tensors if is_measurable(tensor))
+        counts = [(~t.isfinite()).sum() for batch in self.batches for t in batch.originals() if is_measurable(t)]
+        return int(sum(read(counts, self.device)))
 
     @contextlib.contextmanager
     def keeping_progress(self) -> Iterator[None]:
-        """Keep the RNG and the counters as they are now, or a fault that depends on them would strike every batch."""
-        rng, counters = RngState(self.device, others=True), self.state.counters()
+        """Keep generators, iterators and counters as they are now, or a fault that depends on them would recur."""
+        rng, progress = RngState(self.device, others=True), self.start.progress()
+        counters = [
+            (holder, {key: value for key, value in holder.items() if type(value) is int and key != "_update_count"})
+            for holder in self.state.holders.values()
+        ]
         yield
         rng.restore()
+        progress.restore()
         for holder, values in counters:
             holder.update({key: value for key, value in values.items() if key in holder})
 
     def rewind(self) -> Iterator[tuple[Any, ...]]:
-        """Go back to the start, then yield fresh arguments for each call, with the state as that call found it."""
+        """Go back to the start, then yield the arguments of each call, with the state as that call found it."""
         self.start.restore(self.keep)
         for weight, trainable in self._trainable:
             weight.requires_grad = trainable
@@ -97,13 +141,4 @@ class Window:
             if call.rng is not None:
                 call.rng.restore()
             with gap.after() if gap else contextlib.nullcontext():
-                yield _copy(call.arguments)
-
-
-def _copy(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    tensors: list[Tensor] = list(tensors_in(arguments, objects=True))
-    copies = clone_all(tensors)
-    for tensor in tensors:
-        if tensor.requires_grad:
-            copies[id(tensor)].requires_grad_()
-    return copy_tree(arguments, copies)
+                yield call.batch.fresh()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +19,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, 
 from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.memory import is_out_of_memory
 from lightning_amp_guard.base.modes import Mode, is_composite, unseen
+from lightning_amp_guard.base.ops import OpInfo, info_of, tensors_of
 from lightning_amp_guard.base.tensors import fills, is_dense, local
-from lightning_amp_guard.tracing.ops import OpInfo, info_of
 from lightning_amp_guard.tracing.samples import Samples
 from lightning_amp_guard.tracing.sites import Locator, Site, in_compiled_code
 from lightning_amp_guard.tracing.suspects import Reading, Result
@@ -70,6 +70,8 @@ class Shadows(Mode):
         self.compiled = False
         self.error: Exception | None = None
         """What first went wrong in our own code. Nothing is shadowed after it."""
+        self.before_write: Callable[[Tensor], None] | None = None
+        """Is told of each tensor that an op is about to write to."""
         self._watch_compiled = watch_compiled
         self._locator = Locator(model)
         self._samples = Samples(device)
@@ -139,7 +141,9 @@ class Shadows(Mode):
     def _before(self, op: Any, args: Any, kwargs: Any) -> _Call | None:
         """Run the op on shadows, while the real inputs are as they came."""
         info = info_of(op)
-        tensors = [tensor for tensor in _tensors(args, kwargs) if is_dense(tensor)]
+        for tensor in info.written_in(args, kwargs) if self.before_write else ():
+            self.before_write(tensor)  # type: ignore[misc]
+        tensors = [tensor for tensor in tensors_of(args, kwargs) if is_dense(tensor)]
         inputs = [known for tensor in tensors if (known := self._known.get(tensor.untyped_storage())) is not None]
         feeder = next((known.result.feeder for known in inputs if known.result), None)
         scaled = any(known.scaled for known in inputs)
@@ -183,8 +187,7 @@ class Shadows(Mode):
 
     def _forget(self, info: OpInfo, args: Any, kwargs: Any) -> None:
         """Drop the shadows that an op is about to make stale."""
-        named = info.named(args, kwargs) if info.written else {}
-        for tensor in filter(is_dense, _tensors([named.get(name) for name in info.written], {})):
+        for tensor in info.written_in(args, kwargs):
             storage = tensor.untyped_storage()
             for known in filter(None, (reference() for reference in self._held)):
                 if known is self._known.get(storage) or (
@@ -314,17 +317,10 @@ class _Call:
     dim: int | None = None
 
 
-def _tensors(args: Any, kwargs: Any) -> list[Tensor]:
-    values = (
-        item for value in (*args, *kwargs.values()) for item in (value if type(value) in (list, tuple) else (value,))
-    )
-    return [value for value in values if isinstance(value, Tensor)]
-
-
 def _can_shadow(info: OpInfo, args: Any, kwargs: Any, tensors: list[Tensor]) -> bool:
     if (
         not info.repeatable
-        or len(tensors) != len(_tensors(args, kwargs))
+        or len(tensors) != len(tensors_of(args, kwargs))
         or 4 * sum(map(Tensor.numel, tensors)) > _BUDGET
     ):
         return False

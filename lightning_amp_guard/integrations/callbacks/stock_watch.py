@@ -21,9 +21,9 @@ from lightning_amp_guard.diagnosis.finding import SEARCH_FLOOR, Fault, Finding, 
 from lightning_amp_guard.distributed.collectives import LocalCollectives
 from lightning_amp_guard.guard.training import LONGEST_WINDOW
 from lightning_amp_guard.guard.trend import LossTrend
-from lightning_amp_guard.integrations import private
 from lightning_amp_guard.integrations.callbacks.base import Monitors
 from lightning_amp_guard.integrations.replays import replay_automatic, replay_manual, why_unreplayable
+from lightning_amp_guard.integrations.surroundings import AroundModule
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.replay.outcome import ReplayError
 from lightning_amp_guard.replay.recorder import Recorder
@@ -40,8 +40,10 @@ class StockWatch:
         self._model = model
         self._trainer = trainer = model.trainer
         self._device = trainer.strategy.root_device
-        self._state = ModelState(model, [model.training_step], lambda: private.loop_state(trainer))
+        self._state = ModelState(model, AroundModule(model, with_logs=False))
         self._state.uses_other_rngs = True  # There are no audits here to find out.
+        self._state.edits_batches = True
+        self._state.holds_iterators = False
         self._watch = HealthCheck(self._state, self._device)
         self._trend = LossTrend()
         self._takes_index = is_param_in_hook_signature(model.training_step, "batch_idx", min_args=2)

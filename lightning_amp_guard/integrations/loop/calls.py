@@ -13,6 +13,7 @@ from lightning_amp_guard.base.functions import captured
 from lightning_amp_guard.base.tree import tensors_in
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.regions import call_in
+from lightning_amp_guard.rollback.graphs import reached
 from lightning_amp_guard.tracing.sites import boundary
 
 _OUTSIDE = (
@@ -62,11 +63,5 @@ def captured_graphs(function: Callable[..., Any]) -> dict[Any, str]:
 
 def refuse_captured(loss: Tensor, nodes: Mapping[Any, str]) -> None:
     """Raise if `loss` really depends on one of `captured_graphs`."""
-    pending, seen = [loss.grad_fn] if nodes else [], set()
-    while pending:
-        node = pending.pop()
-        if node in nodes:
-            raise MisuseError(f"The function reads {nodes[node]!r}, which {_OUTSIDE}")
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
+    if (node := reached(loss, nodes)) is not None:
+        raise MisuseError(f"The function reads {nodes[node]!r}, which {_OUTSIDE}")

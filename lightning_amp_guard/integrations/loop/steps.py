@@ -61,13 +61,13 @@ class BackwardStep(TrainingStep):
         try:
             with _set_aside(self.guard.model, weights_of(*optimizers)):
                 self._drop_gradients()
-                self.open_window(*calls, one_stream=True)
+                calls = self.open_window(*calls, one_stream=True)
                 verdict = self.guard.settle(self, self.attempt(self._run_all, calls, frozenset()))
-                self.learn()
                 return verdict, self._outputs
         except MisuseError:
             if self.window is not None:
-                self.window.rewind()
+                for _ in self.window.rewind():
+                    pass
             raise
         finally:
             if not isinstance(verdict, Apply):

@@ -25,7 +25,7 @@ class _Closure:
     def __init__(self, step: AutomaticStep, make: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self._step = step
         self.make = make
-        self.inner = make(arguments)
+        self.inner: Any = None
         self.loss: Tensor | None = None
         self._arguments = arguments
 
@@ -34,7 +34,8 @@ class _Closure:
         return self.loss
 
     def consume_result(self) -> Any:
-        result = self.inner.consume_result()
+        # A hook may have kept the optimizer from calling the closure, which Lightning's own then explains.
+        result = (self.inner or self.make(self._arguments)).consume_result()
         self.inner, self._arguments = None, ()
         return result
 
@@ -60,9 +61,10 @@ class AutomaticStep(TrainerStep):
         self.prepare()
         if not self._closures or private.batch_index(trainer) % trainer.accumulate_grad_batches == 0:
             self._closures = []
-            self.open_window(arguments)
+            (arguments,) = self.open_window(arguments)
         else:
-            self.add_call(arguments)
+            arguments = self.add_call(arguments)
+        closure.inner = closure.make(arguments)
         self._closures.append(closure)
         self.guard.settle(self, self.attempt(self._run, closure, closure.inner, -1))
         if self.window is not None and private.is_accumulating(trainer):
@@ -110,7 +112,6 @@ class AutomaticStep(TrainerStep):
             self.close_window()
             private.before_update(plugin, self.model, optimizer)
             return None
-        self.learn()
         attempt, scale = self.read_window(optimizer), self.scale.value
         self._due = optimizer
         verdict = guard.settle(self, attempt)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard.base.patches import patched
 from lightning_amp_guard.base.tensors import weights_of
+from lightning_amp_guard.base.tree import tensors_in
 from lightning_amp_guard.guard.decision import Attempt
 from lightning_amp_guard.guard.loss_scale import LossScale
 from lightning_amp_guard.guard.training import LONGEST_WINDOW
@@ -22,6 +23,7 @@ from lightning_amp_guard.replay.recorder import Recorder
 from lightning_amp_guard.replay.replayer import Calls
 from lightning_amp_guard.report.listener import Update
 from lightning_amp_guard.rollback.health import Health, Symptom
+from lightning_amp_guard.rollback.window import Window
 
 
 class _Part(NamedTuple):
@@ -71,9 +73,9 @@ class ManualStep(TrainerStep):
         # Ranks must open their windows together, even if one of them has failed to record its own.
         if not self._batches % LONGEST_WINDOW or (self.window is None and not self.ranks.several):
             self._batches = 0
-            self.open_window(arguments, moving=weights_of(*self.optimizers))
+            (arguments,) = self.open_window(arguments, moving=weights_of(*self.optimizers))
         else:
-            self.add_call(arguments)
+            arguments = self.add_call(arguments)
         self._batches += 1
         self._parts, self._readings = {}, []
         verdict = self.guard.settle(self, self.attempt(self._run_and_read, arguments))
@@ -81,8 +83,8 @@ class ManualStep(TrainerStep):
             if verdict.stalled and not update.applied:  # Its back-off has been taken back.
                 update = update._replace(scale_before=self.scale.value, scale_after=self.scale.value)
             self.count(update, stalled=False if update.applied else verdict.stalled)
-        if self._parts or not (self._losses or self.ranks.several):
-            self.learn()
+        # A graph that is carried to a later batch's backward pass is part of the window.
+        if self._parts or not (self._losses or self.ranks.several or any(self.stored_graphs())):
             self.close_window()
             self._batches = 0
         elif self.window is not None:
@@ -111,6 +113,8 @@ class ManualStep(TrainerStep):
     def _read_batch(self) -> Attempt:
         if not self._parts:
             return self.read_without_update(self._backwards)
+        if self.window is not None and (self.window.is_full or len(self._parts) > self.applied):
+            self._keep_applied(self.window)
         failed = {call: part for call, part in self._parts.items() if not part.update.applied}
         loss = sum(abs(part.health.loss or 0.0) for part in self._parts.values())
         if not failed and self._left_out is None:
@@ -135,6 +139,12 @@ class ManualStep(TrainerStep):
             scale=next((part.scale for part in failed.values()), None),
         )
         return self.judged(attempt)
+
+    def _keep_applied(self, window: Window) -> None:
+        """Going back must leave the state of an optimizer that has stepped."""
+        for index in {part.update.optimizer for part in self._parts.values() if part.update.applied}:
+            for optimizer in self.optimizers[index : index + 1]:
+                window.keep.update(map(id, tensors_in(list(optimizer.state.values()))))
 
     @property
     def applied(self) -> int:

@@ -19,6 +19,7 @@ from lightning_amp_guard.guard.scaler import Scaler
 from lightning_amp_guard.incident import Incident
 from lightning_amp_guard.integrations import private
 from lightning_amp_guard.integrations.callbacks.base import GuardPlugin
+from lightning_amp_guard.integrations.replays import retaining
 from lightning_amp_guard.integrations.trainer import checkpoints
 from lightning_amp_guard.integrations.trainer.manual import ManualStep
 from lightning_amp_guard.integrations.trainer.run import Run
@@ -49,6 +50,7 @@ class GuardedMixin(GuardPlugin, _Base):
         patience: int = 20,
         hold_scheduler_on_skip: bool = False,
         emulate_cuda: bool = True,
+        state: Any = (),
         init_scale: float = 2.0**16,
         growth_factor: float = 2.0,
         backoff_factor: float = 0.5,
@@ -66,6 +68,7 @@ class GuardedMixin(GuardPlugin, _Base):
             patience: The fewest updates in a row that must be lost to a fault before the run is stopped.
             hold_scheduler_on_skip: Whether a skipped update also skips its learning rate scheduler step.
             emulate_cuda: Whether a run on the CPU computes as CUDA would.
+            state: More objects to roll back when a step is redone: any with `state_dict` and `load_state_dict`.
             init_scale: The first loss scale.
             growth_factor: What the scale is multiplied by after `growth_interval` updates without overflow.
             backoff_factor: What the scale is multiplied by after an overflow.
@@ -83,6 +86,7 @@ class GuardedMixin(GuardPlugin, _Base):
             patience=patience,
             hold_scheduler_on_skip=hold_scheduler_on_skip,
             emulate_cuda=emulate_cuda,
+            state=state,
             init_scale=init_scale,
             growth_factor=growth_factor,
             backoff_factor=backoff_factor,
@@ -154,10 +158,11 @@ class GuardedMixin(GuardPlugin, _Base):
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
         return super().pre_backward(self._training.before_backward(tensor) if self._training else tensor, module)
 
-    def backward(self, *args: Any, **kwargs: Any) -> None:
-        manual = self._training if isinstance(self._training, ManualStep) else None
-        with manual.around_backward() if manual else contextlib.nullcontext():
-            super().backward(*args, **kwargs)
+    def backward(self, tensor: Tensor, model: LightningModule, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        training = self._training
+        retains = training is not None and training.window is not None and training.window.retains_graph
+        with training.around_backward() if isinstance(training, ManualStep) else contextlib.nullcontext():
+            super().backward(tensor, model, *args, **retaining(model, kwargs) if retains else kwargs)
 
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any

@@ -30,6 +30,7 @@ class LegacyGuardedPrecision(GuardedMixin, _legacy_base or object):  # type: ign
 
 
 def register() -> None:
+    private.register_own_classes()
     for namespace in private.NAMESPACES:
         trainer = private.find(namespace, "trainer:Trainer")
         if trainer is not None and not hasattr(trainer, "_knows_guarded16"):

@@ -19,6 +19,7 @@ from lightning_amp_guard.guard.options import Options
 from lightning_amp_guard.guard.scaler import Scaler
 from lightning_amp_guard.integrations import private
 from lightning_amp_guard.integrations.callbacks.base import VOCABULARY, Monitors, monitors_of
+from lightning_amp_guard.integrations.surroundings import AroundModule
 from lightning_amp_guard.integrations.trainer.automatic import AutomaticStep
 from lightning_amp_guard.integrations.trainer.evaluation import TrainerEvaluation, attach_evaluation
 from lightning_amp_guard.integrations.trainer.manual import ManualStep
@@ -45,8 +46,7 @@ class Run:
         ranks = _ranks_of(model)
         state = ModelState(
             model,
-            [getattr(model, name) for name in private.STEP_NAMES],
-            lambda: private.logged_values(trainer) + private.loop_state(trainer),
+            AroundModule(model, options.state),
             # An attribute may differ from rank to rank in any way, so the ranks could not agree on its health.
             watch_attributes=not ranks.several,
         )
@@ -77,6 +77,7 @@ class Run:
                 training = AutomaticStep if model.automatic_optimization else ManualStep
                 self.training = training(model, guard, ranks, scaler, widened)
                 self.training.attach(stack)
+                stack.callback(self.training.release_window)
                 for monitor in monitors_of(trainer):
                     stack.enter_context(private.skip_idle_hooks(monitor, monitor.idle_under_guard()))
             self.close = stack.pop_all().close

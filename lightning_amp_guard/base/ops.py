@@ -1,4 +1,4 @@
-"""What a shadow may and should do with each op."""
+"""What each op does, as far as the modes that watch ops need to know."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.flop_counter import flop_registry
+
+from lightning_amp_guard.base.tensors import is_dense, local
 
 _NO_VALUES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_", "set_"}
 _NO_VALUES |= {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "zero_"}
@@ -33,6 +36,23 @@ class OpInfo(NamedTuple):
 
     def named(self, args: Any, kwargs: Any) -> dict[str, Any]:
         return dict(zip(self.arguments, args, strict=False)) | kwargs
+
+    def written_in(self, args: Any, kwargs: Any) -> list[Tensor]:
+        """The tensors whose values a call changes."""
+        if not self.written:
+            return []
+        named = self.named(args, kwargs)
+        frozen = named.get("training") is False or named.get("use_input_stats") is False
+        targets = [named.get(name) for name in self.written if not (frozen and name.startswith("running_"))]
+        return list(filter(is_dense, map(local, tensors_of(targets, {}))))
+
+
+def tensors_of(args: Any, kwargs: Any) -> list[Tensor]:
+    """The tensors among the arguments of an op."""
+    values = (
+        item for value in (*args, *kwargs.values()) for item in (value if type(value) in (list, tuple) else (value,))
+    )
+    return [value for value in values if isinstance(value, Tensor)]
 
 
 @functools.cache

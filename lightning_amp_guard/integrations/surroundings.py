@@ -1,0 +1,46 @@
+"""The state that a LightningModule's steps reach through the Trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from lightning.pytorch import LightningModule
+
+from lightning_amp_guard.base.frameworks import is_framework
+from lightning_amp_guard.base.tree import tensors_in
+from lightning_amp_guard.integrations import private
+from lightning_amp_guard.rollback.state import Surroundings
+
+
+class AroundModule(Surroundings):
+    def __init__(self, model: LightningModule, stateful: Sequence[Any] = (), *, with_logs: bool = True) -> None:
+        self.stateful = stateful
+        self._model = model
+        self._trainer = model.trainer
+        self._with_logs = with_logs
+        steps = {name: getattr(type(model), name) for name in private.STEP_NAMES}
+        self._steps = {f"{name}()": step for name, step in steps.items() if not is_framework(step.__module__)}
+
+    def logs(self) -> Iterable[dict[Any, Any]]:
+        return (private.logged_values(self._trainer) if self._with_logs else []) + private.loop_state(self._trainer)
+
+    def roots(self) -> Mapping[str, Any]:
+        return self._steps
+
+    def distant_roots(self) -> Mapping[str, Any]:
+        roots: dict[str, Any] = {}
+        for index, optimizer in enumerate(self._trainer.optimizers):
+            # Under manual optimization the updates are made inside the step, and what they add to the state stays.
+            state = (
+                optimizer.state
+                if self._model.automatic_optimization
+                else tuple(tensors_in([*optimizer.state.values()]))
+            )
+            roots |= {f"optimizers[{index}].param_groups": optimizer.param_groups, f"optimizers[{index}].state": state}
+        return roots | {
+            f"schedulers[{i}]": config.scheduler for i, config in enumerate(self._trainer.lr_scheduler_configs)
+        }
+
+    def managed(self) -> Iterable[Any]:
+        return self._trainer.optimizers
