@@ -14,7 +14,7 @@ from lightning_amp_guard.integrations.callbacks.loss_scale import LossScaleMonit
 from lightning_amp_guard.integrations.callbacks.non_finite import NonFiniteDetector
 from lightning_amp_guard.integrations.trainer.plugin import GuardedPrecision
 from lightning_amp_guard.plan import encode
-from lightning_amp_guard.plan.regions import call_in
+from lightning_amp_guard.plan.calls import call_in
 from lightning_amp_guard.ranges.hooks import _Hook
 from lightning_amp_guard.ranges.metric import ModuleRange, Range
 

@@ -17,8 +17,8 @@ Phase = Literal["forward", "backward"]
 REPAIRS = ("promoted", "bf16", "rescaled", "widened")
 
 _HEADLINES: dict[str, str] = {
-    "overflow": "fp16 overflow",
-    "underflow": "fp16 underflow",
+    "overflow": "{dtype} overflow",
+    "underflow": "{dtype} underflow",
     "rounding": "16-bit rounding error",
     "dtype": "dtype error",
     "data": "bad values in the batch (not a precision fault)",
@@ -57,6 +57,8 @@ class Incident:
     replays: int = 0
     count: int = 1
     """How often the same fault has happened."""
+    dtype: str = "fp16"
+    """The 16-bit format that the step was in where the fault arose: `"fp16"` or `"bf16"`."""
     details: tuple[str, ...] = ()
     """The lines of the message below its headline."""
 
@@ -68,7 +70,7 @@ class Incident:
     def headline(self) -> str:
         when = f"step {self.step}" + ("" if self.stage == "train" else f" ({self.stage.replace('_', ' ')})")
         foreseen = self.cause == "overflow" and self.magnitude is not None and self.magnitude <= FP16.largest
-        text = f"{when}: {'near ' * foreseen}{_HEADLINES[self.cause]}"
+        text = f"{when}: {'near ' * foreseen}{_HEADLINES[self.cause].format(dtype=self.dtype)}"
         if self.module is not None:
             # Outside a Trainer the code at "" is a function, which has no type.
             name = module_name(self.module, "the LightningModule" if self.module_type else "the step")

@@ -34,8 +34,8 @@ class Mode(TorchDispatchMode):
         _pop_mode()
 
     @contextlib.contextmanager
-    def pause(self) -> Iterator[None]:
-        before, self.paused = self.paused, True
+    def pause(self, paused: bool = True) -> Iterator[None]:
+        before, self.paused = self.paused, paused
         try:
             yield
         finally:

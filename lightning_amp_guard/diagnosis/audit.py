@@ -8,7 +8,7 @@ from lightning_amp_guard.diagnosis.finding import PrecisionFault, Settings
 from lightning_amp_guard.diagnosis.origin import cause_of, suspected_origin
 from lightning_amp_guard.diagnosis.reference import Reference
 from lightning_amp_guard.diagnosis.repair import Repairer
-from lightning_amp_guard.replay.outcome import ReplayError, worst_part
+from lightning_amp_guard.replay.outcome import worst_part
 from lightning_amp_guard.replay.replayer import Replayer
 from lightning_amp_guard.tracing.sites import Site
 from lightning_amp_guard.tracing.trace import Event
@@ -28,10 +28,6 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
     if not expected:
         half = replayer.run(settings.plan, settings.scale, trace=True, screen=settings.screen)
     reference = Reference(replayer, settings)
-    if reference.outcome.error is not None:
-        reference.spare_half_only_modules()
-    if reference.outcome.error is not None:
-        raise ReplayError(f"its fp32 replay raises {reference.outcome.error!r}")
     if reference.outcome.symptom is not None or not half.suspects:
         return None
     # The noise floor has no say here. Where nudging the weights moves the results far, that may be the fault's doing.
@@ -42,7 +38,9 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
     repairer = Repairer(replayer, reference, half.trace, settings, origin, screened=True)
     found = repairer.find() if repair else None
     note = f"the step did not fail, but {part} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
-    return PrecisionFault(cause=cause_of(origin), origin=repairer.origin, repair=found, notes=(note,))
+    return PrecisionFault(
+        cause=cause_of(origin), origin=repairer.origin, repair=found, notes=(note, *repairer.notes(found))
+    )
 
 
 def promote_early(replayer: Replayer, settings: Settings, peaks: Mapping[str, float]) -> PrecisionFault | None:

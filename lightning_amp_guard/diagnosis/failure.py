@@ -14,13 +14,11 @@ from lightning_amp_guard.diagnosis.finding import (
     ScaleTooHigh,
     Settings,
     Undiagnosed,
-    fp32_symptom_of,
 )
-from lightning_amp_guard.diagnosis.origin import cause_of, origin_in_fp32, precision_origin
+from lightning_amp_guard.diagnosis.origin import cause_of, origin_in_fp32, precision_origin, where_lost
 from lightning_amp_guard.diagnosis.reference import Reference
 from lightning_amp_guard.diagnosis.repair import Repairer
 from lightning_amp_guard.incident import figure, listing
-from lightning_amp_guard.plan.attachment import ALL_FP32
 from lightning_amp_guard.replay.alteration import Alteration
 from lightning_amp_guard.replay.outcome import Outcome, ReplayError
 from lightning_amp_guard.replay.replayer import Replayer
@@ -47,7 +45,7 @@ def diagnose(
     """Find the cause of `symptom` and, with `repair`, a remedy.
 
     `runaway` is where the loss has come from and gone to, if it is running away. `earlier` is a fault with the same
-    symptom that could not be repaired; if this one looks the same, one replay settles it.
+    symptom that could not be repaired; if this one arises at the same op, there is no second search.
     """
     scale = settings.scale
     if symptom == "gradient":
@@ -55,24 +53,17 @@ def diagnose(
         if scale < settings.scale and replayer.run(settings.plan, scale, compare=False).symptom is None:
             return ScaleTooHigh(scale)
     bad_values = replayer.bad_values()
-    if earlier is not None and earlier.bad_values == bool(bad_values):
-        fp32 = replayer.run(ALL_FP32, scale, compare=False)
-        if fp32.symptom == fp32_symptom_of(earlier):
-            return _with_damage(earlier, fp32) if isinstance(earlier, OtherFault) and fp32.symptom else earlier
-
-    reference = Reference(replayer, settings)
-    if reference.outcome.error is not None and symptom != "exception":
-        reference.spare_half_only_modules()
-        if reference.outcome.error is not None:
-            raise ReplayError(f"its fp32 replay raises {reference.outcome.error!r}")
+    reference = Reference(replayer, settings, raised=symptom == "exception")
     if reference.outcome.symptom is not None:
         fault = _fails_in_fp32(reference.outcome, bad_values, runaway)
-        if fault.cause == "model" and settings.may_dismiss and _is_bookkeeping(replayer, reference.outcome):
+        if fault.cause != "data" and replayer.window.lost:
+            # The replay has started from what the failed step left, so it says nothing of fp32.
+            raise ReplayError(f"the rollback could not restore {listing(replayer.window.lost)}")
+        if fault.cause == "model" and settings.may_dismiss and _is_bookkeeping(replayer, reference):
             return Harmless()
-        return replace(fault, bad_values=bool(bad_values))
+        return fault
     runaway = None if symptom == "exception" else runaway
-    finding = _fails_in_half(replayer, reference, settings, scale, runaway, repair)
-    return replace(finding, bad_values=bool(bad_values)) if isinstance(finding, Fault) else finding
+    return _fails_in_half(replayer, reference, settings, scale, runaway, repair, earlier)
 
 
 def undiagnosed(symptom: Symptom, error: ReplayError) -> Undiagnosed:
@@ -94,17 +85,17 @@ def _fails_in_fp32(fp32: Outcome, bad_values: int, runaway: tuple[float, float] 
     return _with_damage(finding, fp32)
 
 
-def _is_bookkeeping(replayer: Replayer, fp32: Outcome) -> bool:
+def _is_bookkeeping(replayer: Replayer, reference: Reference) -> bool:
     """Whether all that turned non-finite is state that training never reads, such as the recall of an absent class.
 
     If so, it is no longer watched. The buffers of torch's own layers always matter, if only in evaluation.
     """
-    state = replayer.window.state
+    state, fp32 = replayer.window.state, reference.outcome
     slots = [slot for slot in state.slots if slot.name in fp32.poisoned]
     if fp32.symptom != "buffer" or fp32.bad_parts or any(slot.builtin for slot in slots):
         return False
     replayer.carried = slots
-    carried_on = replayer.run(ALL_FP32, fp32.scale, compare=False)
+    carried_on = reference.run(compare=False)
     replayer.carried = []
     if carried_on.symptom not in (None, "buffer") or carried_on.bad_parts:
         return False
@@ -124,24 +115,34 @@ def _fails_in_half(
     scale: float,
     runaway: tuple[float, float] | None,
     repair: bool,
+    earlier: Fault | None,
 ) -> Finding:
     failing = replayer.run(settings.plan, scale, trace=True, compare=False)
     if failing.symptom is None:
         raise ReplayError("a replay does not fail as the step did; it may draw on state or randomness that is hidden")
     origin = precision_origin(failing.trace, reference.outcome.trace)
-    if runaway and _weights_are_to_blame(replayer, reference):
+    if runaway and _weights_are_to_blame(reference):
         return OtherFault(cause="divergence", origin=origin, notes=_runaway_note(runaway))
     notes = (f"the step raised {_brief(failing.error)}",) if failing.error else ()
     repairer = Repairer(replayer, reference, failing.trace, settings, origin)
     if failing.symptom == "gradient" and (lower := repairer.lower_scale()):
         return ScaleTooHigh(lower)
+    if (
+        isinstance(earlier, PrecisionFault)
+        and earlier.origin
+        and origin
+        and origin.site in (earlier.origin.site, earlier.origin.victim)
+    ):
+        return earlier
     found = repairer.find() if repair else None
-    return PrecisionFault(cause=cause_of(origin), origin=repairer.origin, repair=found, notes=notes)
+    return PrecisionFault(
+        cause=cause_of(origin), origin=where_lost(repairer.origin), repair=found, notes=(*notes, *repairer.notes(found))
+    )
 
 
-def _weights_are_to_blame(replayer: Replayer, reference: Reference) -> bool:
+def _weights_are_to_blame(reference: Reference) -> bool:
     """A loss also soars when the targets grow. Only if the weights have run away does halving them bring it down."""
-    halved = replayer.run(reference.plan, reference.outcome.scale, alter=Alteration(factor=0.5))
+    halved = reference.run(alter=Alteration(factor=0.5))
     return sum(map(abs, halved.losses)) < 0.75 * sum(map(abs, reference.outcome.losses))
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from lightning_amp_guard.incident import Cause
 from lightning_amp_guard.plan import Plan
@@ -40,6 +41,8 @@ class Repair:
     error: float | None
     """None if the step gives no floating point values to compare."""
     half_flop_share: float
+    half_flops: Mapping[str, float] = field(default_factory=dict)
+    """Each module's part of that share."""
     also: tuple[Event, ...] = ()
     """Other faults that came to light behind the first."""
     needs_scale: bool = False
@@ -67,8 +70,8 @@ class Fault:
     origin: Event | None = None
     notes: tuple[str, ...] = ()
     replays: int = 0
-    bad_values: bool = False
-    """Whether the batch holds non-finite values, harmless or not."""
+    lost: tuple[str, ...] = ()
+    """The names of what the step changes, and the rollback has not put back."""
     arose_on: tuple[int, ...] = ()
     """The ranks that have this fault, if there are several."""
     elsewhere: tuple[tuple[str | None, tuple[int, ...]], ...] = ()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_amp_guard.plan import Plan
+from lightning_amp_guard.plan import STRICT, Plan
 from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.plan.paths import dtype_at, is_within, parent_of
 
@@ -25,9 +26,15 @@ class ModuleTree:
     """Modules that are worth keeping in 16 bits. The rest just follow their parents."""
     base: Plan
     forbidden: tuple[str, ...] = ()
+    half_only: frozenset[str] = frozenset()
+    """Modules whose own code refuses fp32."""
+    blocks: Mapping[str, torch.dtype] = field(default_factory=dict)
+    """Modules that the user runs in an autocast block of their own, with its dtype."""
 
     @classmethod
-    def of(cls, model: nn.Module, flops: Mapping[str, int], base: Plan, forbidden: Iterable[str] = ()) -> ModuleTree:
+    def of(
+        cls, model: nn.Module, flops: Mapping[str, int], base: Plan, forbidden: Iterable[str] = (), **known: Any
+    ) -> ModuleTree:
         modules = dict(named_modules(model))
         heavy: set[str] = set()
         for path, module in modules.items():
@@ -36,7 +43,7 @@ class ModuleTree:
             matrices = not isinstance(module, nn.Embedding) and any(p.ndim > 1 for p in module.parameters(False))
             if flops.get(path) or (idle and matrices):
                 heavy.update(_with_ancestors(path))
-        return cls(tuple(modules), flops, frozenset(heavy), base, tuple(forbidden))
+        return cls(tuple(modules), flops, frozenset(heavy), base, tuple(forbidden), **known)
 
     def promotable(self, paths: Iterable[str]) -> frozenset[str]:
         """Those of `paths` that are not in fp32 yet and may be."""
@@ -45,7 +52,7 @@ class ModuleTree:
         )
 
     def _is_forbidden(self, path: str) -> bool:
-        return any(is_within(path, ancestor) for ancestor in self.forbidden)
+        return path in self.half_only or any(is_within(path, ancestor) for ancestor in self.forbidden)
 
     def below(self, path: str) -> frozenset[str]:
         return self.promotable(other for other in self.flops if is_within(other, path))
@@ -57,18 +64,32 @@ class ModuleTree:
     def fp32_share(self, plan: Plan) -> float:
         return self.cost(path for path in self.flops if dtype_at(plan, path) == torch.float32)
 
-    def plan(self, wide: Collection[str]) -> Plan:
-        """The base plan, with the own code of `wide` moved to fp32 and no heavy module moved along with them."""
+    def plan(self, wide: Collection[str], strict: Collection[str] = ()) -> Plan:
+        """The base plan, with the own code of `wide` moved to fp32 and no heavy module moved along with them.
+
+        Those that are also in `strict` have their own casts undone.
+        """
         known = set(self.paths)
         entries = {path: dtype for path, dtype in self.base.items() if path not in known}
         for path in self.paths:
             before = dtype_at(self.base, path)
             wanted = torch.float32 if path in wide else before or torch.float16
             inherited = (dtype_at(entries, parent_of(path)) if path else None) or torch.float16
+            if inherited == torch.float32 and path not in wide and before != torch.float32:
+                wanted = self._in_users_block(path) or wanted  # An entry in fp16 would take it out of that block.
             matters = wanted == torch.float32 or path in self.heavy or self._is_forbidden(path)
-            if (wanted != inherited and matters) or (path in self.base and path not in wide):
+            if (wanted != inherited and matters) or (path in self.base and path not in wide) or path in strict:
                 entries[path] = wanted
-        return Plan(entries)
+        return Plan(entries | dict.fromkeys([*strict, *(self.base.strict & entries.keys())], STRICT))
+
+    def _in_users_block(self, path: str) -> torch.dtype | None:
+        """The dtype that a module's matmuls all have by the user's own choice."""
+        dtypes = (
+            {self.blocks.get(inner) for inner in self.flops if self.flops[inner] and is_within(inner, path)}
+            if self.blocks
+            else set()
+        )
+        return dtypes.pop() if len(dtypes) == 1 and not self._is_forbidden(path) else None
 
 
 def _with_ancestors(path: str) -> Iterable[str]:

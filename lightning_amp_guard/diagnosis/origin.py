@@ -76,6 +76,13 @@ def _first_drift(failing: Trace, reference: Trace) -> Event | None:
     return None
 
 
+def where_lost(origin: Event | None) -> Event | None:
+    """The line that lost a value, in place of the later one that met it."""
+    if origin is None or origin.lost_at is None or origin.lost_at.source == origin.site.source:
+        return origin
+    return replace(origin, kind="lossy", site=origin.lost_at, victim=origin.site)
+
+
 def cause_of(origin: Event | None) -> Cause:
     if origin is None:
         return "rounding"
@@ -90,7 +97,7 @@ def near_limit(failing: Trace, reference: Trace) -> set[str]:
     return {
         site.module
         for site, stats in reference.sites.items()
-        if stats.forced_peak >= NEAR_LIMIT and not site.scaled and site in failing.sites and failing.sites[site].half
+        if stats.forced_peak >= NEAR_LIMIT and not site.scaled and site in failing.sites and failing.sites[site].in_fp16
     }
 
 
@@ -101,17 +108,17 @@ def twins(origin: Event, reference: Trace) -> set[str]:
 
 
 def gradient_peaks(failing: Trace, reference: Trace, scale: float) -> dict[str, float]:
-    """The largest unscaled gradient that each module handles in 16 bits. `scale` is that of the fp32 replay."""
-    in_half = {site.module for site, stats in failing.sites.items() if stats.half}
+    """The largest unscaled gradient that each module handles in fp16. `scale` is that of the fp32 replay."""
+    in_half = {site.module for site, stats in failing.sites.items() if stats.in_fp16}
     peaks: dict[str, float] = {}
     for site, stats in reference.sites.items():
-        half = failing.sites[site].half if site in failing.sites else site.module in in_half
+        half = failing.sites[site].in_fp16 if site in failing.sites else site.module in in_half
         if site.scaled and half:
             peaks[site.module] = max(peaks.get(site.module, 0.0), stats.peak / scale)
     return peaks
 
 
-def fitting_scale(peaks: dict[str, float], wide: Collection[str]) -> float:
-    """The largest power of two at which the gradients of all but the `wide` modules fit, with a bit to spare."""
+def fitting_scale(peaks: dict[str, float], wide: Collection[str], top: float = 2.0**64) -> float:
+    """`top` if the gradients of all but the `wide` modules fit there. Else a power of two, with a bit to spare."""
     peak = max((peak for module, peak in peaks.items() if module not in wide), default=0.0)
-    return 2.0 ** min(math.floor(math.log2(NEAR_LIMIT / peak)), 64) if peak else 2.0**64
+    return top if peak * top < 0.95 * FP16.largest else min(2.0 ** math.floor(math.log2(NEAR_LIMIT / peak)), top)

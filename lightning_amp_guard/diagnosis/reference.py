@@ -2,44 +2,73 @@
 
 from __future__ import annotations
 
-import torch
+import re
 
 from lightning_amp_guard.base.formats import BF16, FP16
 from lightning_amp_guard.diagnosis.finding import Settings
-from lightning_amp_guard.plan import Plan, uses_fp16
-from lightning_amp_guard.plan.attachment import ALL_FP32
+from lightning_amp_guard.plan import STRICT, Plan, uses_fp16
 from lightning_amp_guard.plan.modules import named_modules
+from lightning_amp_guard.plan.paths import is_within, parent_of
 from lightning_amp_guard.replay.alteration import Alteration
-from lightning_amp_guard.replay.outcome import Outcome, distance, is_noise, loss_error
+from lightning_amp_guard.replay.outcome import Outcome, ReplayError, distance, is_noise, loss_error
 from lightning_amp_guard.replay.replayer import Replayer
 
 _CLOSE = 0.1
 _TIMES_THE_FLOOR = 3.0
+_MOST_SPARINGS = 12
+_SCALE_FOR_HALF_KERNELS = 128.0
 
 
 class Reference:
-    """Deep networks amplify any rounding: the healthy fp16 gradients of ResNet-50 lie 58% from fp32's.
+    """The step in real fp32: with no loss scale, and with the user's own casts to 16 bits undone.
 
-    So distances are held against the floor, which is how far fp32's own results move when every weight is nudged by
-    one rounding step. It costs a replay, and is measured only once a distance is too large to pass without it.
+    Deep networks amplify any rounding: the healthy fp16 gradients of ResNet-50 lie 58% from fp32's. So distances are
+    held against the floor, which is how far fp32's own results move when every weight is nudged by one rounding step.
+    It costs a replay, and is measured only once a distance is too large to pass without it.
+
+    Unless the real step `raised`, an exception here means that some code takes only 16 bits.
     """
 
-    def __init__(self, replayer: Replayer, settings: Settings) -> None:
+    def __init__(self, replayer: Replayer, settings: Settings, *, raised: bool = False) -> None:
         self._replayer = replayer
         self._settings = settings
-        self.plan = ALL_FP32
-        self.outcome = replayer.run(self.plan, settings.scale, trace=True)
+        self._half = FP16 if uses_fp16(settings.plan) else BF16
+        self._modules = dict(named_modules(replayer.model))
+        self.half_only: set[str] = set()
+        """The modules whose own code has to stay in 16 bits."""
+        self.outcome = first = self.run(trace=True)
         self._floor: float | None = None
         self._loss_counts = True
+        for _ in range(_MOST_SPARINGS):
+            if (
+                self.outcome.error is None
+                or (raised and replayer.raised_too(self.outcome.error))
+                or not self._spare_more()
+            ):
+                break
+            self.outcome = self.run(trace=True)
+        if self.outcome.error is not None and not raised:
+            raise ReplayError(f"its fp32 replay raises {first.error!r}")
 
-    def spare_half_only_modules(self) -> None:
-        """Where the fp32 replay raised, try again with that kind of module in fp16. Some kernels know no other."""
-        modules = dict(named_modules(self._replayer.model))
-        raised = next((event.site.module for event in self.outcome.trace.blamed if event.kind == "raised"), "")
-        if raised:
-            kin = [path for path, module in modules.items() if path and type(module) is type(modules[raised])]
-            self.plan = Plan({**ALL_FP32, **dict.fromkeys(kin, torch.float16)})
-            self.outcome = self._replayer.run(self.plan, self._settings.scale, trace=True)
+    def run(self, *, trace: bool = False, compare: bool = True, alter: Alteration | None = None) -> Outcome:
+        inside = [path for path in self._modules if path and parent_of(path) in self.half_only]
+        plan = Plan({"": STRICT} | dict.fromkeys(inside, STRICT) | dict.fromkeys(self.half_only, self._half.dtype))
+        scale = min(self._settings.scale, _SCALE_FOR_HALF_KERNELS) if self.half_only else 1.0
+        return self._replayer.run(plan, scale, trace=trace, compare=compare, alter=alter, reference=True)
+
+    def _spare_more(self) -> bool:
+        """Put the code that raised back in 16 bits, or if it is, what ran just before. Returns whether any was left."""
+        trace = self.outcome.trace
+        raised = next((event.site.module for event in trace.blamed if event.kind == "raised"), "")
+        if raised not in self.half_only:
+            kind = type(self._modules[raised])
+            self.half_only |= {path for path, module in self._modules.items() if type(module) is kind}
+            return True
+        earlier = [module for module in trace.flops if trace.flops[module] and module not in self.half_only]
+        chosen = [module for module in earlier if is_within(module, raised)] if raised else []
+        shapes = {re.sub(r"\d+", "0", module) for module in chosen or earlier[-1:]}  # The same in every layer.
+        self.half_only |= {path for path in self._modules if re.sub(r"\d+", "0", path) in shapes}
+        return bool(shapes)
 
     def agrees(self, got: Outcome) -> bool:
         if got.symptom is not None:
@@ -52,8 +81,7 @@ class Reference:
         return distance(got, self.outcome, loss=self._loss_counts) <= allowed
 
     def _measure_floor(self) -> None:
-        rounding = (FP16 if uses_fp16(self._settings.plan) else BF16).rounding
-        nudged = self._replayer.run(self.plan, self._settings.scale, alter=Alteration(noise=rounding))
+        nudged = self.run(alter=Alteration(noise=self._half.rounding))
         self._floor = 0.0
         if nudged.symptom is None:
             # A loss that is zero by construction is rounding noise in any dtype, and at times exactly 0.

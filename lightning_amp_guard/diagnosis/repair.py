@@ -18,6 +18,7 @@ from lightning_amp_guard.diagnosis.origin import (
 )
 from lightning_amp_guard.diagnosis.reference import Reference
 from lightning_amp_guard.diagnosis.search import Modules, Trial, search
+from lightning_amp_guard.incident import figure, listing
 from lightning_amp_guard.plan import Plan, uses_fp16
 from lightning_amp_guard.plan.paths import parent_of
 from lightning_amp_guard.plan.promotions import in_bf16
@@ -26,6 +27,7 @@ from lightning_amp_guard.replay.replayer import Replayer
 from lightning_amp_guard.tracing.trace import Event, Trace
 
 _WORTH_A_REPLAY = 0.02
+_UNNORMALISED = 1e3
 _FEW_BITS_LEFT = 2.0**-16
 
 
@@ -51,8 +53,10 @@ class Repairer:
         self._settings = settings
         self._failing = failing
         self._fp32 = reference.outcome.trace
-        half_only = [path for path in reference.plan if path]
-        self._tree = ModuleTree.of(replayer.model, self._fp32.flops, settings.plan, [*settings.forbidden, *half_only])
+        known = {"half_only": frozenset(reference.half_only), "blocks": reference.outcome.blocks}
+        self._tree = ModuleTree.of(replayer.model, self._fp32.flops, settings.plan, settings.forbidden, **known)
+        self._strict: Modules = frozenset()
+        """The modules that have been seen to stay in 16 bits when promoted, through casts of their own."""
         self._peaks = gradient_peaks(failing, self._fp32, reference.outcome.scale)
         self._repairs: dict[Modules, Repair] = {}
         self._persisted = False
@@ -82,6 +86,19 @@ class Repairer:
         if too_costly and settings.allow_bf16 and uses_fp16(settings.plan):
             return self._try(in_bf16(settings.plan), settings.scale)[0] or repair
         return repair
+
+    def notes(self, repair: Repair | None) -> tuple[str, ...]:
+        """What else the user should know of the fault: a cast of their own, or a batch that wants normalising."""
+        origin, casts = self.origin, self._reference.outcome.casts
+        if origin is None:
+            return ()
+        involved = [origin.site.module, *(sorted(repair.plan.strict) if repair else origin.feeders)]
+        lines = dict.fromkeys(casts[module] for module in involved if module in casts)
+        notes = [f"your code asks for 16 bits at {listing(lines)}"] if lines else []
+        peak, size = self._replayer.window.largest_value(), max(origin.magnitude or 0.0, origin.input_magnitude or 0.0)
+        if origin.kind == "overflow" and peak > _UNNORMALISED and size / 64 < peak < size * 64:
+            notes.append(f"the batch holds values up to {figure(peak)}; normalising inputs and targets may avoid this")
+        return tuple(notes)
 
     def _raise_scale(self) -> Repair | None:
         """Gradients that underflow may need only a higher scale, and fp32 for the few modules that hold it down."""
@@ -129,9 +146,15 @@ class Repairer:
         return frozenset(near_limit(trace, self._fp32) if uses_fp16(self._settings.plan) else ())
 
     def _probe(self, wide: Modules) -> Trial:
-        scale = max(min(fitting_scale(self._peaks, wide), self._settings.top_scale), self._lowest)
-        plan = self._tree.plan(wide)
+        scale = max(fitting_scale(self._peaks, wide, self._settings.top_scale), self._lowest)
+        plan = self._tree.plan(wide, self._strict & wide)
         repair, outcome = self._try(plan, scale)
+        still_half = {
+            site.module for site, stats in outcome.trace.sites.items() if stats.half and site.phase == "forward"
+        }
+        if repair is None and (casting := still_half.intersection(self._reference.outcome.casts, wide) - self._strict):
+            self._strict |= casting
+            return self._probe(wide)
         origin = None if repair else suspected_origin(outcome, self._fp32)
         if origin and origin.site.scaled and origin.kind == "overflow" and scale > self._lowest:
             # The forecast missed a gradient that only exists in 16 bits.
@@ -151,7 +174,11 @@ class Repairer:
             return None, outcome
         comparable = any(values.any() for group in outcome.results for values in group.values())
         error = result_error(outcome, self._reference.outcome) if comparable else None
-        return Repair(plan=plan, scale=scale, error=error, half_flop_share=outcome.trace.half_flop_share), outcome
+        trace = outcome.trace
+        shares = {module: flops / trace.flops.total() for module, flops in trace.half_flops.items() if flops}
+        return Repair(
+            plan=plan, scale=scale, error=error, half_flop_share=trace.half_flop_share, half_flops=shares
+        ), outcome
 
     def _failure(self, origin: Event | None, trace: Trace) -> Trial:
         if origin is None:
@@ -165,7 +192,7 @@ class Repairer:
             own |= twins(origin, self._fp32)
         if origin.kind == "underflow" and origin.site.scaled:
             own |= {path for path, peak in self._peaks.items() if peak * self._settings.scale < _FEW_BITS_LEFT}
-        feeders = frozenset(origin.feeders) - {module}
+        feeders = frozenset([*origin.feeders, *(origin.lost_at[:1] if origin.lost_at else ())]) - {module}
         # An op that autocast leaves alone runs in fp32 as soon as its inputs come in fp32.
         follows_inputs = origin.site not in trace.matmuls and origin.consumer is None
         cheaper = self._tree.cost(feeders) < self._tree.cost([module]) - _WORTH_A_REPLAY

@@ -6,8 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
+import torch
+
 from lightning_amp_guard.diagnosis.finding import Fault, Finding, OtherFault, PrecisionFault, ScaleTooHigh, Undiagnosed
 from lightning_amp_guard.plan import merge
+from lightning_amp_guard.plan.paths import dtype_at
 
 F = TypeVar("F", bound=Fault)
 
@@ -22,12 +25,19 @@ def combine(findings: Mapping[int, Finding]) -> Finding:
     # What cannot be repaired shows again when the step is redone, and gets an incident of its own.
     mendable = {rank: fault for rank, fault in faults.items() if isinstance(fault, PrecisionFault) and fault.repair}
     if repairs := [fault.repair for fault in mendable.values() if fault.repair]:
+        plan, errors = merge(*(repair.plan for repair in repairs)), [repair.error for repair in repairs]
+        shares = [
+            sum(v for path, v in r.half_flops.items() if dtype_at(plan, path) != torch.float32)
+            if r.half_flops
+            else r.half_flop_share
+            for r in repairs
+        ]
         repair = replace(
             repairs[0],
-            plan=merge(*(repair.plan for repair in repairs)),
+            plan=plan,
             scale=min(repair.scale for repair in repairs),
-            error=max(repair.error or 0.0 for repair in repairs),
-            half_flop_share=min(repair.half_flop_share for repair in repairs),
+            error=None if None in errors else max(error or 0.0 for error in errors),
+            half_flop_share=min(shares),
         )
         return replace(_first_of(mendable), repair=repair)
     first = _first_of(faults)

@@ -88,6 +88,7 @@ def _absorb(outcome: Outcome, other: Outcome) -> None:
     """Add what went wrong on another rank."""
     outcome.losses += [loss for loss in other.losses if not math.isfinite(loss)]
     outcome.suspects = sorted([*outcome.suspects, *other.suspects], key=lambda suspect: suspect.event.order)
+    outcome.casts |= other.casts
     outcome.bad_parts |= other.bad_parts
     outcome.bad_output |= other.bad_output
     outcome.any_gradient |= other.any_gradient

@@ -6,7 +6,9 @@ import math
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
+from lightning_amp_guard.rollback.graphs import nearest_weight
 from lightning_amp_guard.rollback.health import HealthCheck
 
 
@@ -15,6 +17,7 @@ class FailureSignal:
 
     def __init__(self, check: HealthCheck) -> None:
         self._check = check
+        self._hook: RemovableHandle | None = None
         self._before: dict[tuple[str, torch.Size], Tensor] = {}
 
     def start(self) -> None:
@@ -32,7 +35,19 @@ class FailureSignal:
                 before = _stack([self._before.get(key, unknown) for key in norms], loss.device)
                 bad |= ((before.isfinite() & ~now.isfinite()) | (now.isnan() & ~before.isnan())).any()
             factor = loss.new_full((), math.nan if raised else 1.0).masked_fill(bad, math.nan)
+        # A hinge or a mask on the way back would turn the NaN into zeros, so one weight's gradient gets it directly.
+        self.stop()
+        if (node := nearest_weight(loss)) is not None:
+            self._hook = node.register_prehook(
+                lambda gradients: tuple(g if g is None else g * factor.to(g.device) for g in gradients)
+            )
         return loss * factor
+
+    def stop(self) -> None:
+        """The backward pass is over."""
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
 
     def _norms(self) -> dict[tuple[str, torch.Size], Tensor]:
         slots, norms = self._check.buffer_norms()

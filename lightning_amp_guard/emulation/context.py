@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from lightning_amp_guard.emulation import casting, fft, kernels, norms, rnn
+from lightning_amp_guard.emulation.naming import cuda_means_cpu
 from lightning_amp_guard.emulation.overrides import Overrides
 
 _lock = threading.Lock()
@@ -25,8 +26,8 @@ def cuda_numerics() -> Iterator[None]:
     ```
 
     It does not turn autocast on. Keep the backward pass inside it too. The effect covers the whole process, all
-    threads included, until the last of any nested or overlapping uses exits. CUDA tensors, CUDA autocast and fp32
-    results outside autocast are unchanged.
+    threads included, until the last of any nested or overlapping uses exits. On a machine with no GPU, autocast for
+    "cuda" then means the CPU's. CUDA tensors, and fp32 results outside autocast, are unchanged.
     """
     global _entries, _installed
     with _lock:
@@ -51,6 +52,7 @@ def _install() -> ExitStack:
         for part in (casting, kernels, norms, rnn, fft):
             part.install(overrides)
         stack.enter_context(_no_attention_fast_path_under_autocast())
+        stack.enter_context(cuda_means_cpu())
         stack.enter_context(_separate_compile_cache())
         return stack.pop_all()
 

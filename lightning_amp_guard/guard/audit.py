@@ -65,6 +65,10 @@ class Audit:
         return self._guard.compiled and self._guard.options.audit
 
     @property
+    def uses_scale(self) -> bool:
+        return self._shadows is not None and self._shadows.uses_scale
+
+    @property
     def saw(self) -> bool:
         return self._reading is not None
 

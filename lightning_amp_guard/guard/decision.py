@@ -62,6 +62,8 @@ class Attempt(NamedTuple):
     """For the redo that saves what it can of a step with no repair, the parts that it did without."""
     may_be_meant: bool = False
     """Whether its non-finite results are all arrays, such as targets that are masked with NaN."""
+    repaired: bool = False
+    """It is the redo after a repair, which has promised an update."""
     scale: LossScale | None = None
     """The loss scale that the failure met, if the step has backed off by itself since."""
 
@@ -97,6 +99,7 @@ class Redo(NamedTuple):
     without: frozenset[int] | None = None
     fate: Fate | None = None
     """If given, the finding is reported first."""
+    back_off: bool = False
 
 
 class Raise(NamedTuple):
@@ -124,6 +127,8 @@ def decide(attempt: Attempt, finding: Finding, on_fault: OnFault, redos_left: in
     if isinstance(finding, (ScaleTooHigh, Harmless)):
         if attempt.stake not in ("update", "steps"):
             return Apply()
+        if redos_left and isinstance(finding, ScaleTooHigh) and attempt.repaired:
+            return Redo(back_off=True)
         return Redo() if isinstance(finding, Harmless) and redos_left else Skip(back_off=attempt.stake == "update")
     if attempt.stake == "gradients" or (attempt.may_be_meant and fp32_symptom_of(finding) == "output"):
         return Apply()  # The update that takes such gradients sees to them.

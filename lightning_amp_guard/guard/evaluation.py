@@ -95,7 +95,7 @@ class EvaluationStep(Step):
     def stopped_by(self, errors: dict[int, str]) -> AmpGuardError:
         """What a rank raises when the step has raised on others."""
         details = (f"the step raised {first_error(errors)}",)
-        step = self.guard.clock()
+        step = self.guard.now
         return AmpGuardError(Incident(step=step, stage=self.stage, cause="unknown", action="raised", details=details))
 
     def _call(self, arguments: tuple[Any, ...], *, again: bool) -> None:

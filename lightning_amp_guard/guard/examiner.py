@@ -31,7 +31,8 @@ from lightning_amp_guard.guard.options import Options
 from lightning_amp_guard.guard.step import Step
 from lightning_amp_guard.plan.attachment import Attachment
 from lightning_amp_guard.replay.outcome import ReplayError
-from lightning_amp_guard.replay.replayer import Replayer
+from lightning_amp_guard.replay.recorder import Recorder
+from lightning_amp_guard.replay.replayer import Calls, Replayer
 from lightning_amp_guard.report.listener import Listener, log
 from lightning_amp_guard.report.wording import on_ranks
 from lightning_amp_guard.rollback.health import Symptom
@@ -107,9 +108,14 @@ class Examiner:
             raise ReplayError(step.unreplayable)
         if (together and ranks.group.any(window is None)) or window is None:
             raise ReplayError("it could not be recorded")
+
+        def replay(calls: Calls, recorder: Recorder) -> None:
+            with step.replaying_at(recorder.outcome.scale):
+                step.replay(calls, recorder)
+
         try:
             with self._attachment.detached():
-                return ranks.replay(window, step.replay, procedure, together=together, raised=raised)
+                return ranks.replay(window, replay, procedure, together=together, raised=raised)
         except ReplayError:
             raise
         except Exception as error:
@@ -163,7 +169,7 @@ class Examiner:
                 own, replays = self.replay(
                     step, step.window, lambda r: confirm(r, settings, expected=expected, repair=repair)
                 )
-                own = own and replace(own, replays=replays)
+                own = own and replace(own, replays=replays, lost=tuple(step.window.lost if step.window else ()))
             except ReplayError as error:
                 own = _unverified(attempt, str(error))
                 if own is None:
@@ -223,12 +229,12 @@ class Examiner:
         try:
             finding, replays = self.replay(step, window, procedure, together=together, raised=raised)
         except ReplayError as error:
-            return undiagnosed(symptom, error)
+            return replace(undiagnosed(symptom, error), lost=tuple(window.lost if window else ()))
         if not isinstance(finding, Fault):
             return finding
         if symptom != "exception" and not (repair_of(finding) and self._options.on_fault == "repair"):
             self._unrepaired[key] = finding, times + 1
-        return replace(finding, replays=replays)
+        return replace(finding, replays=replays, lost=tuple(window.lost if window else ()))
 
 
 def _agreed(opinions: Sequence[float | None], surprised: Sequence[bool]) -> float | None:

@@ -19,10 +19,10 @@ from lightning_amp_guard.guard.ledger import Ledger
 from lightning_amp_guard.guard.loss_scale import COLLAPSED, LossScale
 from lightning_amp_guard.guard.options import Options
 from lightning_amp_guard.guard.step import Step
-from lightning_amp_guard.incident import AmpGuardError, Incident
+from lightning_amp_guard.incident import AmpGuardError, Incident, figure
 from lightning_amp_guard.plan import Plan, uses_fp16
 from lightning_amp_guard.plan.attachment import Attachment
-from lightning_amp_guard.plan.promotions import Promotion
+from lightning_amp_guard.plan.promotions import Limits, Promotion
 from lightning_amp_guard.report import wording
 from lightning_amp_guard.report.listener import Listener, Update, log
 from lightning_amp_guard.report.range_log import Advisor
@@ -63,7 +63,9 @@ class Guard:
         self.device = device
         self.options = options
         self.ledger = ledger
-        self.clock = clock
+        self.now = clock()
+        """The number of the step at hand, as it was when the step began."""
+        self._clock = clock
         self.attachment = Attachment(self.model)
         self.examiner = Examiner(options, ledger, self.attachment, listener, device, forbidden)
         self.compiled = False
@@ -77,6 +79,8 @@ class Guard:
         self.listener = listener
         self._prints = prints
         self._stage = ""
+        self._told_of: Plan | None = None
+        ledger.limit(Limits(forbidden, options.bf16_allowed(device)))
         self._faults: dict[str, Incident] = {}
 
     def plan_for(self, step: Step) -> Plan:
@@ -96,10 +100,19 @@ class Guard:
 
     def prepare(self, step: Step) -> None:
         """Attach the plan. Call it before each call of the user's code."""
+        self.now = self._clock()
+        if self.ledger.plan is not self._told_of:
+            self._tell_of_limits()
         if step.stage != self._stage:
             self._stage = step.stage
             self.state.scan()
         self.attachment.attach(self.plan_for(step))
+
+    def _tell_of_limits(self) -> None:
+        """Say so if the options have overruled a plan that came from a checkpoint or an earlier run."""
+        self._told_of, stored = self.ledger.plan, self.ledger.unlimited_plan
+        if stored != self._told_of and self._prints and self.warnings.is_new("limits"):
+            log.warning("%s", wording.overruled(stored, self._told_of))
 
     def record(self, step: Step, window: Window | None, arguments: tuple[Any, ...], **how: Any) -> Window | None:
         """Add a call to `window`, or to a new one that is made `how`. Returns None if it cannot be recorded."""
@@ -119,11 +132,11 @@ class Guard:
 
         Call it on all ranks of `step.group`. Unless the attempt is clean on all of them, it is a collective.
         """
-        redos_left = MOST_REDOS
+        redos_left, repaired = MOST_REDOS, False
         while not attempt.is_clean:
             if attempt.left_out is None:
                 attempt, finding = self._examine(step, attempt, repair=redos_left > 0)
-            decision = decide(attempt, finding, self.options.on_fault, redos_left)
+            decision = decide(attempt._replace(repaired=repaired), finding, self.options.on_fault, redos_left)
             if isinstance(decision, Raise):
                 self._raise(step, attempt, finding, decision.fate)
             if not isinstance(decision, Redo):
@@ -131,11 +144,19 @@ class Guard:
                 return decision
             if decision.repair is not None:
                 assert isinstance(finding, PrecisionFault)
-                poisoned = max(step.group.gather(attempt.poisoned))
+                poisoned, repaired = max(step.group.gather(attempt.poisoned)) * (not finding.lost), True
                 done = "found by an audit; " * (attempt.symptom is None) + wording.redone(
                     poisoned, training=step.training
                 )
                 self.adopt(step, finding, step.batch(finding), done, attempt.applied)
+            elif decision.back_off:
+                scale = self.ledger.track(step.track).scale
+                self.set_scale(
+                    step,
+                    scale.reset_to(
+                        max(min(scale.helps_down_to or 0.0, scale.value / 2), scale.value / 16, scale.minimum)
+                    ),
+                )
             elif decision.fate is not None:
                 self.report(step, finding, decision.fate, step.batch(finding))
             if attempt.error is not None:
@@ -190,16 +211,16 @@ class Guard:
         """Follow the repair that `fault` holds from now on. `done` says what happens to the step."""
         repair, before = repair_of(fault), self.plan_for(step)
         assert repair is not None
-        self.ledger.promote(Promotion.between(before, repair.plan, for_training=step.training, step=self.clock()))
+        self.ledger.promote(Promotion.between(before, repair.plan, for_training=step.training, step=self.now))
         self.attachment.attach(self.plan_for(step))
         self.examiner.forget()
         if step.training:
             self.ledger.half_flop_share = repair.half_flop_share
             scale = self.ledger.track(step.track).scale
-            if repair.needs_scale or (scale.value <= COLLAPSED and repair.scale > scale.value):
-                scale = scale.reset_to(repair.scale)
-            self.set_scale(step, scale._replace(helps_down_to=repair.scale if repair.scale < scale.value else None))
-        incident = self.author.repaired(fault, before, done, applied, step=self.clock(), stage=step.stage)
+            proved = repair.needs_scale or repair.scale < scale.value or scale.value <= min(COLLAPSED, repair.scale / 2)
+            self.set_scale(step, scale.reset_to(repair.scale) if proved else scale._replace(helps_down_to=None))
+            done = f"lowered the loss scale to {figure(repair.scale)}; " * (repair.scale < scale.value) + done
+        incident = self.author.repaired(fault, before, done, applied, step=self.now, stage=step.stage)
         self.announce(incident, batch, step)
 
     def report(self, step: Step, fault: Finding, fate: Fate, batch: Any, attempt: Attempt | None = None) -> Incident:
@@ -208,7 +229,7 @@ class Guard:
         attempt = attempt or Attempt()
         done = wording.Tally(len(attempt.parts), attempt.applied, len(attempt.left_out or ()))
         return self.announce(
-            self.author.unrepaired(fault, fate, done, step=self.clock(), stage=step.stage), batch, step
+            self.author.unrepaired(fault, self.plan_for(step), fate, done, step=self.now, stage=step.stage), batch, step
         )
 
     def announce(self, incident: Incident, batch: Any = None, step: Step | None = None) -> Incident:
@@ -255,6 +276,8 @@ class Guard:
     def summarize(self) -> None:
         """Print what happened in the run, if anything did. Call it when training ends."""
         ledger = self.ledger
-        if (ledger.incidents or ledger.dismissed) and self._prints:
-            counts = [count[:3] for track in ledger.tracks.values() for count in track.counts]
+        counts = [count[:3] for track in ledger.tracks.values() for count in track.counts]
+        if (
+            ledger.incidents or ledger.dismissed or any(not count[0] and count[1] for count in counts)
+        ) and self._prints:
             log.warning("%s", self.author.summary(ledger.incidents, counts, ledger.training_plan, ledger.dismissed))

@@ -34,6 +34,6 @@ class HalfWeights:
             return
         guard, stops = self._guard, self._guard.options.on_fault == "raise"
         guard.ledger.widened += paths
-        incident = guard.announce(guard.author.half_weights(paths, stops=stops, step=guard.clock()))
+        incident = guard.announce(guard.author.half_weights(paths, stops=stops, step=guard.now))
         if stops:
             raise AmpGuardError(incident)

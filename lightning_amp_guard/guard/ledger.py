@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lightning_amp_guard.guard.loss_scale import LossScale
 from lightning_amp_guard.guard.track import Track
 from lightning_amp_guard.incident import Incident, from_record, to_record
 from lightning_amp_guard.plan import STATE_VERSION, Plan, check_version, encode, merge
-from lightning_amp_guard.plan.promotions import Promotion, build_plan
+from lightning_amp_guard.plan.promotions import Limits, Promotion, build_plan
 
 MOST_INCIDENTS = 200
 SHARED = ""
@@ -29,12 +30,21 @@ class Ledger:
         """How many suspicions have cost a replay and come to nothing."""
         self.tracks = {SHARED: Track(first_scale)}
         self._first_scale = first_scale
+        self._limits = Limits()
         self._rebuild()
 
     def _rebuild(self) -> None:
-        self.training_plan = build_plan(self.pins, self.promotions, training=True)
-        self.plan = build_plan(self.pins, self.promotions, training=False)
+        self.training_plan = build_plan(self.pins, self.promotions, self._limits, training=True)
+        self.plan = build_plan(self.pins, self.promotions, self._limits, training=False)
         """The training plan, and on top of it what only evaluation needs."""
+
+    def limit(self, limits: Limits) -> None:
+        self._limits = limits
+        self._rebuild()
+
+    @property
+    def unlimited_plan(self) -> Plan:
+        return build_plan(self.pins, self.promotions, training=False)
 
     def pin(self, pins: Plan) -> None:
         self.pins = merge(self.pins, pins)
@@ -63,9 +73,10 @@ class Ledger:
             "version": STATE_VERSION,
             "pins": encode(self.pins),
             "promotions": [promotion.to_record() for promotion in self.promotions],
-            # These two follow from the two above. They are for `Plan.load`, and for people to read or edit.
+            # These two follow from the others. They are for `Plan.load`, and for people to read or edit.
             "plan": encode(self.plan),
             "training_plan": encode(self.training_plan),
+            "limits": {"forbidden": list(self._limits.forbidden), "allow_bf16": self._limits.allow_bf16},
             "half_flop_share": self.half_flop_share,
             "incidents": list(map(to_record, self.incidents)),
             "dismissed": self.dismissed,
@@ -76,20 +87,40 @@ class Ledger:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace all but the pins, which add up, and the settings of the loss scale."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"The guard's state is the dict that state_dict() gave, got {state!r:.80}.")
         check_version(state.get("version"), STATE_VERSION, "The guard's state in this checkpoint")
-        records = {SHARED: state, **state.get("optimizers", {})}
-        self.tracks = {key: Track.from_record(record, self._first_scale) for key, record in records.items()}
-        pins, self.promotions = _pins_and_promotions(state)
-        self.half_flop_share = state["half_flop_share"]
-        self.incidents = list(map(from_record, state["incidents"]))
-        self.widened, self.dismissed = list(state["widened"]), state.get("dismissed", 0)
+        with explaining_damage():
+            records = {SHARED: state, **state.get("optimizers", {})}
+            tracks = {key: Track.from_record(record, self._first_scale) for key, record in records.items()}
+            pins, promotions = _pins_and_promotions(state)
+            incidents, widened = list(map(from_record, state["incidents"])), list(state["widened"])
+            share, dismissed = float(state["half_flop_share"]), int(state.get("dismissed", 0))
+        self.tracks, self.promotions, self.incidents, self.widened = tracks, promotions, incidents, widened
+        self.half_flop_share, self.dismissed = share, dismissed
         self.pin(pins)
+
+
+@contextlib.contextmanager
+def explaining_damage() -> Iterator[None]:
+    """A context in which to read a saved state."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise ValueError(
+            f"The guard's state in this checkpoint is damaged: {cause}. Resume from an earlier checkpoint, or delete "
+            "the state from this one to go on without its plan and loss scale."
+        ) from error
 
 
 def _pins_and_promotions(state: Mapping[str, Any]) -> tuple[Plan, list[Promotion]]:
     training, evaluation = Plan(state["training_plan"]), Plan(state["plan"])
     pins, promotions = Plan(state.get("pins")), list(map(Promotion.from_record, state.get("promotions", ())))
-    if [build_plan(pins, promotions, training=flag) for flag in (True, False)] == [training, evaluation]:
+    limits = (
+        Limits(tuple(state["limits"]["forbidden"]), state["limits"]["allow_bf16"]) if "limits" in state else Limits()
+    )
+    if [build_plan(pins, promotions, limits, training=flag) for flag in (True, False)] == [training, evaluation]:
         return pins, promotions
     # The plans are all that version 1 has, and in a later state they win if someone has edited them.
     promotions = [
@@ -98,7 +129,7 @@ def _pins_and_promotions(state: Mapping[str, Any]) -> tuple[Plan, list[Promotion
     ]
     # A promotion leaves out an fp32 module inside another, where an entry still covers the module's other methods.
     built = build_plan(Plan(), promotions, training=True)
-    pins = Plan({path: dtype for path, dtype in training.items() if path not in built})
+    pins = Plan({path: dtype for path, dtype in encode(training).items() if path not in built})
     return pins, [promotion for promotion in promotions if promotion.entries or promotion.to_bf16]
 
 

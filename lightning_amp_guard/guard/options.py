@@ -27,7 +27,7 @@ class Options:
     """See `GuardedPrecision` for what each one means."""
 
     on_fault: OnFault = "repair"
-    plan: Mapping[Selector, torch.dtype] = field(default_factory=dict)
+    plan: Mapping[Selector, torch.dtype | str] = field(default_factory=dict)
     never_promote: tuple[Selector, ...] = ()
     allow_bf16: bool | None = None
     max_fp32_share: float = 0.25

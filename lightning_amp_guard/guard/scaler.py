@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from lightning_amp_guard.base.tensors import local
+from lightning_amp_guard.base.tensors import local, weights_of
 from lightning_amp_guard.guard.loss_scale import LossScale
 
 
@@ -43,6 +44,9 @@ class Scaler:
         scaler, _ = self.grad_scaler, self.tensor
         if not scaler._found_inf_per_device(optimizer):
             scaler._per_optimizer_states.pop(id(optimizer))
+            weights = weights_of(optimizer)
+            if any(map(Tensor.is_complex, weights)):  # GradScaler's kernel takes only real numbers.
+                optimizer = SimpleNamespace(param_groups=[{"params": list(map(_as_real, weights))}])  # type: ignore[assignment]
             scaler.unscale_(optimizer)
         return list(scaler._per_optimizer_states.pop(id(optimizer))["found_inf_per_device"].values())
 
@@ -50,6 +54,16 @@ class Scaler:
         """Undo `unscale`. Gradients that had overflowed become non-finite again, even if they were clipped since."""
         overflowed = torch.stack([flag.to(self._device) for flag in found_inf]).amax()
         _multiply(weights, self.tensor / (1 - overflowed))
+
+
+def _as_real(weight: Tensor) -> Tensor:
+    """A stand-in for a complex weight, whose gradient is a view of the real one."""
+    if not weight.is_complex() or weight.grad is None:
+        return weight
+    weight.grad = weight.grad.resolve_conj()
+    real = torch.view_as_real(weight.detach())
+    real.grad = torch.view_as_real(weight.grad)
+    return real
 
 
 def _multiply(weights: Iterable[Tensor], factor: float | Tensor) -> None:

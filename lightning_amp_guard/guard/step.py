@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -76,6 +77,10 @@ class Step(abc.ABC):
         window, self.window = self.window, None
         if window is not None:
             window.close()
+
+    def replaying_at(self, scale: float) -> contextlib.AbstractContextManager[None]:
+        """A context for one replay, in which the user's code finds the loss scale to be `scale`."""
+        return contextlib.nullcontext()
 
     def batch(self, finding: Finding) -> Any:
         """The batch to show for a fault."""

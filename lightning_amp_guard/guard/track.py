@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -57,9 +58,11 @@ class Track(NamedTuple):
     @classmethod
     def from_record(cls, record: Mapping[str, Any], scale: LossScale) -> Track:
         """`scale` has the settings of the run that goes on."""
+        if not 0 < record["scaler"]["scale"] < math.inf:
+            raise ValueError(f"its loss scale is {record['scaler']['scale']}")
         return cls(
             scale.resumed(record["scaler"]),
             Schedule(*(record["audit"][name] for name in Schedule._fields)),
-            LossTrend(record["first_loss"], tuple(record["latest_losses"])),
+            LossTrend(record["first_loss"], tuple(map(float, record["latest_losses"]))),
             tuple(UpdateCount(**count) for count in record["updates"]),
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -59,6 +60,16 @@ class TrainingStep(Step):
     def rescale(self, value: float, pending: Sequence[Tensor] = ()) -> None:
         self.scaler.set(value, pending)
 
+    @contextlib.contextmanager
+    def replaying_at(self, scale: float) -> Iterator[None]:
+        self._signal.stop()
+        before = self.scaler.value
+        self.scaler.set(scale)
+        try:
+            yield
+        finally:
+            self.scaler.set(before)
+
     def open_window(self, *calls: tuple[Any, ...], **how: Any) -> list[tuple[Any, ...]]:
         """Start a window, and return the arguments to make these calls with. Call it on all ranks.
 
@@ -105,6 +116,7 @@ class TrainingStep(Step):
     def close_window(self) -> None:
         self.auditor.after_window()
         self.release_window()
+        self._signal.stop()
         self._left_out, self._graphs = None, {}
 
     def kept(self) -> Iterator[Tensor]:
@@ -157,6 +169,7 @@ class TrainingStep(Step):
 
     def read(self, *optimizers: Optimizer) -> Health:
         """Unscale the gradients and make the step's one transfer to the host. Call it on all ranks."""
+        self._signal.stop()
         self._half_weights.check()
         found_inf = [flag for optimizer in optimizers for flag in self.scaler.unscale(optimizer)]
         losses, self._losses = self._losses, []
@@ -164,6 +177,8 @@ class TrainingStep(Step):
         if health.scale != self.scaler.value:  # The user has set it.
             self.scaler.value = health.scale
             self.guard.set_scale(self, self.scale._replace(value=health.scale))
+        if health.symptom == "loss" and not (health.gradients_finite or health.poisoned) and self.auditor.uses_scale:
+            health = health._replace(loss=None)  # A scale that is too high reaches the loss of such a step too.
         if self.ranks.several:
             own, health = health, self.ranks.align(health, weights_of(*optimizers), signalling=self.signalling)
             if own.symptom and not health.symptom:

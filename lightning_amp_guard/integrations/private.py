@@ -160,6 +160,33 @@ def wrap_connectors(
         callbacks._attach_model_callbacks = _attach_model_callbacks
 
 
+def after_every_run(namespace: str, hook: Callable[[Trainer], None]) -> None:
+    """Call `hook` however a run ends. Lightning leaves out its teardown if a logger or a hook raises on the way."""
+    trainer = find(namespace, "trainer:Trainer")
+    if hasattr(trainer, "_run"):
+        run = trainer._run
+
+        @functools.wraps(run)
+        def _run(self: Trainer, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return run(self, *args, **kwargs)
+            finally:
+                hook(self)
+
+        trainer._run = _run
+
+
+def before_fit_ends(trainer: Trainer, hook: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """Call `hook` when a fit has run to its end, after the hooks for that."""
+    original = trainer.fit_loop.on_run_end
+
+    def on_run_end() -> None:
+        original()
+        hook()
+
+    return patched(trainer.fit_loop, on_run_end=on_run_end)
+
+
 def wrap_launcher(namespace: str, pack: Callable[[Trainer], Any], unpack: Callable[[Trainer, Any], None]) -> None:
     """Have what `pack` returns in a spawned rank 0, unless None, go to `unpack` in the parent ahead of the weights."""
     launcher = find(namespace, _LAUNCHER)

@@ -12,15 +12,26 @@ from typing import Any
 import torch
 
 from lightning_amp_guard.plan.modules import unwrapped
-from lightning_amp_guard.plan.paths import dtype_at, in_order
+from lightning_amp_guard.plan.paths import dtype_at, entry_for, in_order, is_within
 from lightning_amp_guard.plan.regions import Regions
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""That of a plan file. Version 2 adds `STRICT`, and is written only for a plan that has it."""
+LARGEST_FILE = 16 << 20
+STRICT = "float32-strict"
+"""In the place of a dtype: fp32, with the module's own casts to 16 bits and its autocast blocks undone."""
 STATE_VERSION = 2
 """That of the guard's state in a checkpoint."""
 CHECKPOINT_KEY = "GuardedPrecision"
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+_ALIASES = {
+    "fp32": "float32",
+    "float": "float32",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    STRICT: "float32",
+}
 
 
 class Plan(Mapping[str, torch.dtype]):
@@ -29,6 +40,9 @@ class Plan(Mapping[str, torch.dtype]):
     An entry covers a module and all below it, the innermost entry wins, and `""` is the root module. So
     `{"": torch.float32, "encoder": torch.float16}` widens only the code around the encoder.
     """
+
+    strict: frozenset[str] = frozenset()
+    """The entries in fp32 that also undo the code's own casts to 16 bits."""
 
     def __init__(self, entries: Mapping[str, torch.dtype | str] | None = None) -> None:
         entries = {} if entries is None else entries
@@ -41,6 +55,9 @@ class Plan(Mapping[str, torch.dtype]):
                     "GuardedPrecision(plan=...)."
                 )
         self._entries = {path: parse_dtype(entries[path], path) for path in sorted(entries, key=in_order)}
+        self.strict = (
+            entries.strict if isinstance(entries, Plan) else frozenset(p for p in entries if is_strict(entries[p]))
+        )
 
     def __getitem__(self, path: str) -> torch.dtype:
         return self._entries[path]
@@ -54,11 +71,24 @@ class Plan(Mapping[str, torch.dtype]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and (not isinstance(other, Plan) or self.strict == other.strict)
+
     def __hash__(self) -> int:
         return hash(tuple(self._entries.items()))
 
     def __repr__(self) -> str:
-        return f"Plan({self._entries})"
+        return f"Plan({self._entries | dict.fromkeys(self.strict, STRICT)})"
+
+    def below(self, path: str) -> Plan:
+        """The plan of the submodule at `path`, with paths that start there: for the bare model, or its moving average."""
+        if not isinstance(path, str):
+            raise TypeError(f"below() takes the path of a submodule, such as 'model', got {path!r:.80}.")
+        entries = encode(self)
+        own = {inner[len(path) :].lstrip("."): name for inner, name in entries.items() if is_within(inner, path)}
+        outer = entry_for(self, path)
+        inherited = {} if outer is None else {"": entries[outer]}
+        return Plan({inner: name for inner, name in (inherited | own).items() if inner or name != "float16"})
 
     def apply(self, model: torch.nn.Module) -> Regions:
         """Make `model` follow this plan whenever it runs under `torch.autocast`.
@@ -68,11 +98,11 @@ class Plan(Mapping[str, torch.dtype]):
         # A guard's paths start inside DDP. A plan that was written for the wrapper itself says so.
         bare = unwrapped(model)
         for_wrapper = "module" not in bare._modules and any(path.split(".")[0] == "module" for path in self)
-        return Regions(model if for_wrapper else bare, self)
+        return Regions(model if for_wrapper else bare, self, self.strict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON."""
-        document = {"version": FORMAT_VERSION, "modules": encode(self)}
+        document = {"version": FORMAT_VERSION if self.strict else 1, "modules": encode(self)}
         Path(path).write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
     @classmethod
@@ -94,12 +124,18 @@ def merge(*plans: Mapping[str, torch.dtype]) -> Plan:
     """The plan that gives every module the safest dtype that any of `plans` gives it."""
     order = [torch.float16, torch.bfloat16, torch.float32]
     given = {path: [dtype_at(plan, path) or torch.float16 for plan in plans] for plan in plans for path in plan}
-    return Plan({path: max(dtypes, key=order.index) for path, dtypes in given.items()})
+    strict = [path for plan in plans for path in getattr(plan, "strict", ())]
+    return Plan({path: max(dtypes, key=order.index) for path, dtypes in given.items()} | dict.fromkeys(strict, STRICT))
 
 
 def encode(plan: Mapping[str, torch.dtype]) -> dict[str, str]:
     """The plan as plain data, which `Plan(...)` reads back."""
-    return {path: str(dtype).removeprefix("torch.") for path, dtype in plan.items()}
+    names = {path: str(dtype).removeprefix("torch.") for path, dtype in plan.items()}
+    return names | dict.fromkeys(getattr(plan, "strict", ()), STRICT)
+
+
+def is_strict(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == STRICT
 
 
 def parse_dtype(value: object, owner: object) -> torch.dtype:
@@ -120,10 +156,14 @@ def check_version(version: object, newest: int, what: str) -> None:
 
 
 def _read_json(path: str | os.PathLike[str]) -> Any:
+    if (size := os.path.getsize(path)) > LARGEST_FILE:
+        raise ValueError(
+            f"it has {size >> 20} MiB, and a plan file at most {LARGEST_FILE >> 20}. Is it a file of weights?"
+        )
     try:
         # Given bytes, json detects the byte order marks and UTF-16 that Windows editors write.
         document = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_duplicates)
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"it is neither valid JSON nor a checkpoint ({error}). Mend it or save it again.") from error
     if not isinstance(document, dict) or not isinstance(document.get("modules"), dict):
         raise ValueError('expected JSON such as {"version": 1, "modules": {"decoder": "float32"}}.')

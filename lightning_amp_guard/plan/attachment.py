@@ -34,7 +34,7 @@ class Attachment:
             self._current.detach()
         self.plan = self._current = None
         if plan is not None:
-            regions = self._regions.pop(plan, None) or Regions(self._model, plan)
+            regions = self._regions.pop(plan, None) or Regions(self._model, plan, plan.strict, private=True)
             self._regions = dict([*self._regions.items(), (plan, regions)][-_KEPT:])
             regions.attach()
             self.plan, self._current = plan, regions

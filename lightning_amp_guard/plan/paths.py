@@ -8,11 +8,16 @@ from collections.abc import Iterable, Mapping
 import torch
 
 
-def dtype_at(plan: Mapping[str, torch.dtype], path: str) -> torch.dtype | None:
-    """The dtype of the innermost entry that covers `path`, if any does."""
+def entry_for(plan: Mapping[str, object], path: str) -> str | None:
+    """The innermost entry that covers `path`, if any does."""
     while path and path not in plan:
         path = parent_of(path)
-    return plan.get(path)
+    return path if path in plan else None
+
+
+def dtype_at(plan: Mapping[str, torch.dtype], path: str) -> torch.dtype | None:
+    entry = entry_for(plan, path)
+    return None if entry is None else plan[entry]
 
 
 def in_order(path: str) -> list[str]:

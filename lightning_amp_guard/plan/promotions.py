@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_amp_guard.plan import Plan, encode, merge, uses_fp16
-from lightning_amp_guard.plan.paths import dtype_at, parent_of
+from lightning_amp_guard.plan import STRICT, Plan, encode, merge, uses_fp16
+from lightning_amp_guard.plan.paths import dtype_at, is_within, parent_of
 
 
 class Promotion(NamedTuple):
@@ -27,7 +27,7 @@ class Promotion(NamedTuple):
         before = in_bf16(before) if to_bf16 else before
         dtypes = {path: dtype_at(after, path) or torch.float16 for path in (*before, *after)}
         changed = {path: dtype for path, dtype in dtypes.items() if dtype != before.get(path)}
-        return cls(Plan(changed), to_bf16, for_training, step)
+        return cls(Plan(changed | dict.fromkeys(after.strict - before.strict, STRICT)), to_bf16, for_training, step)
 
     def to_record(self) -> dict[str, Any]:
         return self._asdict() | {"entries": encode(self.entries)}
@@ -37,25 +37,48 @@ class Promotion(NamedTuple):
         return cls(Plan(record["entries"]), record["to_bf16"], record["for_training"], record["step"])
 
 
-def build_plan(pins: Plan, promotions: Iterable[Promotion], *, training: bool) -> Plan:
+class Limits(NamedTuple):
+    """What the options of a run allow. They win over promotions that an earlier run has made."""
+
+    forbidden: tuple[str, ...] = ()
+    allow_bf16: bool = True
+
+
+def build_plan(pins: Plan, promotions: Iterable[Promotion], limits: Limits = Limits(), *, training: bool) -> Plan:  # noqa: B008
     """The plan for training steps, or for evaluation, which follows every promotion. No promotion lowers a dtype."""
-    plan = pins
+    plan, refused_bf16 = pins, False
     for promotion in promotions:
         if promotion.for_training or not training:
-            plan = _promoted(in_bf16(plan) if promotion.to_bf16 else plan, promotion.entries)
-    return merge(plan, pins)
+            refused_bf16 |= promotion.to_bf16 and not limits.allow_bf16
+            entries = _with(promotion.entries, torch.bfloat16, torch.float16) if refused_bf16 else promotion.entries
+            plan = _promoted(in_bf16(plan) if promotion.to_bf16 and not refused_bf16 else plan, entries)
+    return _sparing(merge(plan, pins), limits.forbidden)
 
 
 def in_bf16(plan: Plan) -> Plan:
     """`plan` with bf16 wherever it has fp16."""
-    entries = {path: torch.bfloat16 if dtype == torch.float16 else dtype for path, dtype in plan.items()}
-    return Plan({"": torch.bfloat16} | entries)
+    return Plan({"": "bfloat16"} | encode(_with(plan, torch.float16, torch.bfloat16)))
+
+
+def _with(plan: Plan, old: torch.dtype, new: torch.dtype) -> Plan:
+    return Plan({**encode(plan), **{path: new for path, dtype in plan.items() if dtype == old}})
 
 
 def _promoted(plan: Plan, entries: Plan) -> Plan:
     raised = merge(plan, entries)
     result = {**plan, **{path: raised[path] for path in entries}}
-    for path in entries:
+    for path in entries.keys() - raised.strict:
         if path and result[path] == torch.float32 == dtype_at(result, parent_of(path)):
             del result[path]
-    return Plan(result)
+    return Plan(result | dict.fromkeys(raised.strict, STRICT))
+
+
+def _sparing(plan: Plan, forbidden: tuple[str, ...]) -> Plan:
+    if not forbidden:
+        return plan
+    half = torch.float16 if uses_fp16(plan) or torch.bfloat16 not in plan.values() else torch.bfloat16
+    banned = [
+        path for path in plan if plan[path] == torch.float32 and any(is_within(path, outer) for outer in forbidden)
+    ]
+    kept = Plan({path: name for path, name in encode(plan).items() if path not in banned})
+    return Plan({**encode(kept), **{path: half for path in forbidden if dtype_at(kept, path) == torch.float32}})

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,12 +13,10 @@ from torch import Tensor, nn
 
 from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.frameworks import ENTRY_POINTS, is_framework
-from lightning_amp_guard.base.tree import map_tensors
+from lightning_amp_guard.plan.calls import call_half_model, call_in, call_spared, call_strictly
 from lightning_amp_guard.plan.modules import named_modules
-from lightning_amp_guard.plan.paths import dtype_at, near_names
-from lightning_amp_guard.plan.weights import own_tensors, store_as
-
-_DEVICE_TYPES = ("cuda", "mps", "cpu")
+from lightning_amp_guard.plan.paths import dtype_at, is_within, near_names, parent_of
+from lightning_amp_guard.plan.weights import WidenedWeights, own_tensors
 
 
 class Regions:
@@ -26,59 +25,87 @@ class Regions:
     Each covered method is replaced on the instance by a `functools.partial`. Hooks would be ignored by a model that
     is already compiled, a closure would make a deep copy use the original's weights, and a bound method or a swapped
     class would break pickle.
+
+    Args:
+        strict: The entries of the plan that also undo the code's own casts to 16 bits.
+        private: Keep the plan out of pickles of the model.
+        by_op: A `Widening` mode around the whole step does most of the work. So cover only the modules that the plan
+            names, and leave large frozen weights as they are.
     """
 
-    def __init__(self, model: nn.Module, plan: Mapping[str, torch.dtype]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Mapping[str, torch.dtype],
+        strict: Collection[str] = (),
+        *,
+        private: bool = False,
+        by_op: bool = False,
+    ) -> None:
         modules = dict(named_modules(model, shared=True))
         for path in plan:
             if path not in modules:
                 raise ValueError(
                     f"The plan names {path!r}, which {type(model).__name__} does not have. {near_names(path, modules)}"
                 )
-        self._methods: list[tuple[nn.Module, str, Any, Any]] = []
-        self._widened: list[tuple[nn.Module, list[tuple[Tensor, torch.dtype]]]] = []
-        done = set()
+        self._entries: dict[tuple[int, str], tuple[nn.Module, Any, Any]] = {}
+        self._weights = WidenedWeights()
+        done, widened = set(), []
         # A module that is registered under several paths follows the one that the plan names.
-        try:
-            for path in [*plan, *modules]:
-                module, dtype = modules[path], dtype_at(plan, path)
-                if dtype is not None and id(module) not in done:
-                    done.add(id(module))
-                    self._cover(module, dtype, named=path in plan)
-        except BaseException:  # Widening a large half model can run out of memory part of the way.
-            self.remove()
-            raise
+        for path in [*plan, *modules]:
+            module, dtype = modules[path], dtype_at(plan, path)
+            if dtype is None or id(module) in done:
+                continue
+            done.add(id(module))
+            if dtype == torch.float32:
+                self._weights.add(module, [t for t in own_tensors(module) if not (by_op and _is_matrix(module, t))])
+                widened += [path] * (path in plan)
+            if path in plan or not by_op:
+                self._cover(module, caller(plan, strict, path, by_op), named=path in plan)
+        for path in _half_models(modules, plan, widened):
+            weight = next(
+                w
+                for inner, m in modules.items()
+                if is_within(inner, path) and dtype_at(plan, inner) != torch.float32
+                for w in m.parameters(False)
+            )
+            self._cover(modules[path], functools.partial(call_half_model, weight), named=True)
+        for module in {id(module): module for module, _, _ in self._entries.values()}.values() if private else ():
+            self._set(module, "__getstate__", functools.partial(_state_without_plan, module))
+            if not hasattr(type(module), "__deepcopy__"):
+                self._set(module, "__deepcopy__", functools.partial(_copy_with_plan, module))
         self.attach()
 
-    def _cover(self, module: nn.Module, dtype: torch.dtype, named: bool) -> None:
-        halves = [(tensor, tensor.dtype) for tensor in own_tensors(module) if tensor.dtype in HALF]
-        if halves and dtype == torch.float32:
-            self._widened.append((module, halves))
-            store_as(module, [(tensor, dtype) for tensor, _ in halves])
+    def _cover(self, module: nn.Module, call: functools.partial[Any], *, named: bool) -> None:
         for name in _entry_points(module, named):
-            method = getattr(module, name)
-            region = functools.partial(call_in, dtype, method)
+            method = (
+                self._entries[id(module), name][1] if (id(module), name) in self._entries else getattr(module, name)
+            )
+            region = functools.partial(call.func, *call.args, method)
             vars(region).update(__wrapped__=method, __name__=name)
-            self._methods.append((module, name, region, vars(module).get(name)))
+            self._set(module, name, region)
+
+    def _set(self, module: nn.Module, name: str, value: Any) -> None:
+        self._entries[id(module), name] = module, value, vars(module).get(name)
 
     def attach(self) -> None:
         """Put the same regions back after `detach()`. New ones would make `torch.compile` compile again."""
-        for module, name, region, _ in self._methods:
+        self._weights.widen()
+        for (_, name), (module, region, _) in self._entries.items():
             vars(module)[name] = region
 
-    def detach(self) -> None:
-        """Take the regions off, and leave the half weights of fp32 modules widened."""
-        for module, name, region, previous in self._methods:
+    def detach(self, *, exactly: bool = True) -> None:
+        """Take the regions off. With `exactly`, widened weights go back to 16 bits only if that loses nothing."""
+        for (_, name), (module, region, previous) in self._entries.items():
             if vars(module).get(name) is region:
                 del vars(module)[name]
                 if previous is not None:
                     vars(module)[name] = previous
+        self._weights.narrow(exactly=exactly)
 
     def remove(self) -> None:
         """Leave the model as it was before the plan."""
-        self.detach()
-        while self._widened:
-            store_as(*self._widened.pop())
+        self.detach(exactly=False)
 
     def __enter__(self) -> Regions:
         return self
@@ -87,8 +114,49 @@ class Regions:
         self.remove()
 
 
+def caller(
+    plan: Mapping[str, torch.dtype], strict: Collection[str], path: str, by_op: bool = False
+) -> functools.partial[Any]:
+    """What calls a function as the plan says for `path`, which it must cover."""
+    dtype = dtype_at(plan, path)
+    call: Callable[..., Any] = call_in
+    if dtype == torch.float32 and path in strict:
+        call = call_strictly
+    elif dtype != torch.float32 and (by_op or any(is_within(path, outer) for outer in strict)):
+        call = call_spared
+    return functools.partial(call, dtype)
+
+
 def is_ours(value: object) -> bool:
-    return isinstance(value, functools.partial) and value.func is call_in
+    """Whether `value` is something that a plan puts among a module's attributes."""
+    ours = (call_in, call_strictly, call_spared, call_half_model, _state_without_plan, _copy_with_plan)
+    return isinstance(value, functools.partial) and value.func in ours
+
+
+def _is_matrix(module: nn.Module, tensor: Tensor) -> bool:
+    # An RNN checks the dtype of its weights before any op runs.
+    frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    return frozen and tensor.ndim > 1 and type(tensor) is nn.Parameter and not isinstance(module, nn.RNNBase)
+
+
+def _half_models(modules: Mapping[str, nn.Module], plan: Mapping[str, torch.dtype], widened: list[str]) -> list[str]:
+    """The modules around the `widened` ones whose other weights are all stored in 16 bits."""
+    found, looked_at = [], set()
+    for path in widened:
+        while path and (path := parent_of(path)) not in looked_at:
+            looked_at.add(path)
+            inside = (
+                module
+                for inner, module in modules.items()
+                if is_within(inner, path) and dtype_at(plan, inner) != torch.float32
+            )
+            dtypes = {
+                weight.dtype for module in inside for weight in module.parameters(False) if weight.is_floating_point()
+            }
+            if not dtypes <= set(HALF):
+                break
+            found += [path] * bool(dtypes)
+    return found
 
 
 def _entry_points(module: nn.Module, named: bool) -> Iterator[str]:
@@ -107,28 +175,19 @@ def _entry_points(module: nn.Module, named: bool) -> Iterator[str]:
             yield name
 
 
-def call_in(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call `method` in a region of `dtype`."""
-    if dtype == torch.float32:
-        args, kwargs = map_tensors(_widen, (args, kwargs))
-    # An fp32 region is autocast switched off with its dtype set to float32. That tells it from code that runs
-    # without autocast, where a plan leaves it off, and activation checkpointing restores it along with the rest.
-    for device in _DEVICE_TYPES:
-        current = torch.get_autocast_dtype(device)
-        if torch.is_autocast_enabled(device) or current == torch.float32:
-            break
-    else:
-        return method(*args, **kwargs)
-    if dtype == torch.float32:
-        with torch.autocast(device, dtype=dtype, enabled=False):
-            return method(*args, **kwargs)
-    if dtype == current:
-        return method(*args, **kwargs)
-    with torch.autocast(device, dtype=dtype):
-        output = method(*args, **kwargs)
-    # The caller computes in another dtype, and with autocast off it would go on in whichever it is handed.
-    return map_tensors(_widen, output)
+def _state_without_plan(module: nn.Module) -> dict[str, Any]:
+    state = {}
+    for name, value in type(module).__getstate__(module).items():  # type: ignore[attr-defined]
+        while is_ours(value):
+            value = getattr(value, "__wrapped__", state)
+        is_own_method = getattr(value, "__func__", None) is getattr(type(module), name, state)
+        if value is not state and not is_own_method:
+            state[name] = value
+    return state
 
 
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALF else tensor
+def _copy_with_plan(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """A copy that is made during a run, such as a moving average, has to compute as the model does."""
+    memo[id(module)] = twin = type(module).__new__(type(module))
+    twin.__setstate__(copy.deepcopy(type(module).__getstate__(module), memo))  # type: ignore[attr-defined]
+    return twin

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_amp_guard.plan import Plan, parse_dtype
+from lightning_amp_guard.plan import STRICT, Plan, encode, is_strict, parse_dtype
 from lightning_amp_guard.plan.modules import clean_path, named_modules
 from lightning_amp_guard.plan.paths import near_names
 
@@ -30,12 +30,14 @@ def check_selectors(value: Any, option: str) -> tuple[Selector, ...]:
     return selectors
 
 
-def check_pins(value: Any) -> dict[Selector, torch.dtype]:
+def check_pins(value: Any) -> dict[Selector, torch.dtype | str]:
     """A mapping from selectors to dtypes. Selectors that come without dtypes mean fp32."""
     if isinstance(value, os.PathLike):
         raise TypeError(f"plan got a file. To use a saved plan, pass Plan.load({os.fspath(value)!r}).")
     if isinstance(value, Mapping):
-        return {key: parse_dtype(value[key], key) for key in check_selectors(list(value), "plan")}
+        given: Mapping[Any, Any] = encode(value) if isinstance(value, Plan) else value
+        keys = check_selectors(list(given), "plan")
+        return {key: STRICT if is_strict(given[key]) else parse_dtype(given[key], key) for key in keys}
     return dict.fromkeys(check_selectors(value, "plan"), torch.float32)
 
 
@@ -55,5 +57,5 @@ def select(model: nn.Module, selector: Selector, option: str) -> list[str]:
     return found
 
 
-def resolve_pins(model: nn.Module, pins: Mapping[Selector, torch.dtype]) -> Plan:
+def resolve_pins(model: nn.Module, pins: Mapping[Selector, torch.dtype | str]) -> Plan:
     return Plan({path: dtype for selector, dtype in pins.items() for path in select(model, selector, "plan")})

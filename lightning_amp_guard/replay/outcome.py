@@ -35,6 +35,10 @@ class Outcome:
     """The buffers of each module that has any."""
     effects: dict[str, Tensor] = field(default_factory=dict)
     """What else the step gave, by a phrase for each: integer outputs, logged values, and its changes to the state."""
+    casts: dict[str, str] = field(default_factory=dict)
+    """In the fp32 reference, the user's line that asks each module for 16 bits."""
+    blocks: dict[str, torch.dtype] = field(default_factory=dict)
+    """There too, the modules that run in an autocast block of the user's, with its dtype."""
     suspects: list[Suspect] = field(default_factory=list)
     bad_parts: set[int] = field(default_factory=set)
     """The micro-batches, or under manual optimization the optimizer steps, whose gradients are not finite."""

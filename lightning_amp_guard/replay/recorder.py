@@ -16,6 +16,7 @@ from lightning_amp_guard.base.tree import numbers_in
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.modules import clean_path
 from lightning_amp_guard.plan.paths import parent_of
+from lightning_amp_guard.plan.widening import widening
 from lightning_amp_guard.replay.outcome import Outcome
 from lightning_amp_guard.rollback.health import poisoned_slots, top
 from lightning_amp_guard.rollback.snapshot import Snapshot
@@ -167,6 +168,7 @@ class Recorder:
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack, torch.no_grad():
+            stack.enter_context(widening(active=False))
             for mode in filter(None, (self._tracer, self._shadows)):
                 stack.enter_context(mode.pause())
             yield

@@ -6,7 +6,7 @@ import contextlib
 import gc
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,7 +16,9 @@ from lightning_amp_guard.base.threads import silenced, uncompiled
 from lightning_amp_guard.base.tree import tensors_in
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.regions import Regions
+from lightning_amp_guard.plan.widening import widening
 from lightning_amp_guard.replay.alteration import Alteration
+from lightning_amp_guard.replay.casts import Casts
 from lightning_amp_guard.replay.draws import common_draws
 from lightning_amp_guard.replay.flag import replaying
 from lightning_amp_guard.replay.outcome import Outcome, ReplayError
@@ -33,6 +35,16 @@ Replay = Callable[[Calls, Recorder], None]
 """Runs the user's step once for each tuple of arguments, under autocast, and reports to the recorder."""
 _CHECKED = 2
 """The first replays check the undo: one in 16 bits and one in fp32, which may take different paths."""
+
+
+class _Request(NamedTuple):
+    plan: Plan
+    scale: float
+    trace: bool
+    compare: bool
+    alter: Alteration | None
+    screen: Screen | None
+    reference: bool
 
 
 class Replayer:
@@ -72,6 +84,10 @@ class Replayer:
         """How many values in the batches are not finite."""
         return self.window.bad_values()
 
+    def raised_too(self, error: Exception) -> bool:
+        """Whether the real step raised the same, as far as is known."""
+        return self._raised is None or repr(error) == repr(self._raised)
+
     def on_all_ranks(self, holds: bool) -> bool:
         """Whether something `holds` in each process that takes part in these replays."""
         return holds
@@ -85,18 +101,21 @@ class Replayer:
         compare: bool = True,
         alter: Alteration | None = None,
         screen: Screen | None = None,
+        reference: bool = False,
     ) -> Outcome:
         """Replay under `plan` at the loss scale `scale`.
 
         With `compare` the outcome holds values, and randomness does not depend on dtype; without, the step draws just
-        what it drew the first time. `alter` changes the weights as ops see them. With a `screen` it has shadows.
+        what it drew the first time. `alter` changes the weights as ops see them. With a `screen` it has shadows. The `reference` undoes all casts to 16 bits.
         """
         self.count += 1
-        outcome = self._attempt(plan, scale, trace, compare, alter, screen)
+        request = _Request(plan, scale, trace, compare, alter, screen, reference)
+        outcome = self._attempt(request)
         if is_out_of_memory(outcome.error) and not self._offload:
             del outcome
             self._make_room()
-            outcome = self._attempt(plan, scale, trace, compare, alter, screen)
+            request = _Request(plan, scale, trace, compare, alter, screen, reference)
+        outcome = self._attempt(request)
         if is_out_of_memory(outcome.error):
             raise ReplayError("a replay ran out of memory, even with its activations on the host")
         if isinstance(outcome.error, ReplayError):
@@ -113,43 +132,46 @@ class Replayer:
                 self._weights[index] = weight, gradient.cpu(), required
         gc.collect()
 
-    def _attempt(
-        self, plan: Plan, scale: float, trace: bool, compare: bool, alter: Alteration | None, screen: Screen | None
-    ) -> Outcome:
-        window = self.window
-        tracer = Tracer(self.model) if trace else None
-        shadows = None if screen is None else Shadows(self.model, window.device)
-        recorder = Recorder(self.model, plan, scale, tracer, shadows, compare, self.on_all_ranks)
-        recorder.retains_graph = window.retains_graph
+    def _attempt(self, request: _Request) -> Outcome:
+        window, model, plan = self.window, self.model, request.plan
+        tracer = Tracer(model) if request.trace else None
+        shadows = None if request.screen is None else Shadows(model, window.device)
+        recorder = Recorder(model, plan, request.scale, tracer, shadows, request.compare, self.on_all_ranks)
+        recorder.retains_graph, outcome = window.retains_graph, recorder.outcome
         self._clear_gradients()
         try:
             calls = window.rewind()
             for slot in self.carried:
                 self._now.restore_slot(slot)
             rewound = Census(window.state, window.device) if self.count <= _CHECKED else None
-            with Regions(self.model, plan):
-                with (
-                    Journal(*filter(None, (self._now, rewound))),
-                    alter.applied(self.model) if alter else contextlib.nullcontext(),
-                ):
-                    self._run_step(calls, recorder, tracer, shadows, compare)
+            # The last of these is the first to see each op.
+            modes = [
+                Journal(*filter(None, (self._now, rewound))),
+                common_draws(model) if request.compare else None,
+                tracer,
+                shadows,
+                Casts(model, outcome.casts, outcome.blocks) if request.reference else None,
+                request.alter and request.alter.applied(model),
+            ]
+            with Regions(model, plan, plan.strict, by_op=request.reference):
+                self._run_step(_labelled(calls, tracer) if tracer else calls, recorder, tracer, modes)
                 watched = [slot for slot in window.state.slots if slot.name not in window.state.unwatched]
                 recorder.keep_buffers(window.start, watched)
-                if shadows and screen:
-                    recorder.outcome.suspects = screen.suspects(shadows.read(recorder.kept), scale)
+                if shadows and request.screen:
+                    outcome.suspects = request.screen.suspects(shadows.read(recorder.kept), request.scale)
                 self._clear_gradients()
             if rewound is not None:
                 self._check_undo(rewound)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            recorder.outcome.error = MemoryError()
+            outcome.error = MemoryError()
         finally:
             self._clear_gradients()
             self._now.restore()
             for weight, _gradient, required in self._weights:
                 weight.requires_grad = required
-        return recorder.outcome
+        return outcome
 
     def _check_undo(self, rewound: Census) -> None:
         """What this replay changed, the real step changed too. If the window holds no copy, that change stands."""
@@ -158,9 +180,7 @@ class Replayer:
         window.lost = list(dict.fromkeys([*window.lost, *rewound.beyond(window.start, window.keep), *spoiled]))
         rewound.learn(window.keep)
 
-    def _run_step(
-        self, calls: Calls, recorder: Recorder, tracer: Tracer | None, shadows: Shadows | None, compare: bool
-    ) -> None:
+    def _run_step(self, calls: Calls, recorder: Recorder, tracer: Tracer | None, modes: list[Any]) -> None:
         with contextlib.ExitStack() as stack:
             stack.enter_context(silenced())  # The step has had its say once.
             stack.enter_context(uncompiled())
@@ -170,12 +190,8 @@ class Replayer:
                 stack.enter_context(torch.autograd.set_detect_anomaly(False))
             if self._offload:
                 stack.enter_context(torch.autograd.graph.save_on_cpu())
-            if compare:
-                stack.enter_context(common_draws(self.model))
-            if tracer:
-                calls = _labelled(calls, stack.enter_context(tracer))
-            if shadows:
-                stack.enter_context(shadows)
+            for mode in filter(None, modes):
+                stack.enter_context(mode)
             try:
                 self._step(calls, recorder)
             except Exception as error:
@@ -191,7 +207,7 @@ class Replayer:
 
 def _labelled(calls: Calls, tracer: Tracer) -> Calls:
     while True:
-        with tracer.pause():
+        with tracer.pause(), widening(active=False):
             arguments = next(calls, None)
             if arguments is None:
                 return

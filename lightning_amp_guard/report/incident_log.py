@@ -16,7 +16,7 @@ from lightning_amp_guard.incident import Incident, to_record
 from lightning_amp_guard.report import board
 from lightning_amp_guard.report.board import Board
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER = "amp_guard"
 FILE = "incidents.jsonl"
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from lightning_amp_guard.incident import counted
+from lightning_amp_guard.incident import Incident, counted
 from lightning_amp_guard.plan import check_version
 from lightning_amp_guard.report import board
 from lightning_amp_guard.report.board import Board
@@ -125,9 +125,20 @@ class ScaleLog:
         return (
             f"amp-guard, step {step}: the loss scale has collapsed, from 2^{log2(start):.3g} at step {since} to "
             f"2^{log2(scale):.3g}, with {skipped} of {counted(skipped + sum(history.applied.values()), 'update')} "
-            "skipped. The ordinary search for a scale does not go this far. The usual causes are NaN in the data, or "
-            "an op whose result or derivative does not fit fp16 at any scale."
+            "skipped. The ordinary search for a scale does not go this far."
         )
+
+
+def collapse_advice(handle: str | None, incidents: Sequence[Incident] = ()) -> str:
+    """`handle` is the expression that gives the guard, if there is one."""
+    if handle is None:
+        return (
+            "The usual causes are NaN in the data, or an op whose result or derivative does not fit fp16 at any scale. "
+            'Add NonFiniteDetector() to find where, or train with precision="guarded16" to have it repaired.'
+        )
+    if any(not incident.repaired for incident in incidents):
+        return f"{handle}.incidents has what the guard found."
+    return "The guard found no fault behind it: the gradients are that large. Normalise the targets, or scale the loss down."
 
 
 def log2(scale: float) -> float:

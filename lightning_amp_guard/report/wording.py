@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -14,7 +15,7 @@ from lightning_amp_guard.diagnosis.finding import Fault, PrecisionFault, Repair,
 from lightning_amp_guard.incident import Action, Incident, counted, figure, listing, module_name
 from lightning_amp_guard.plan import Plan, encode, uses_fp16
 from lightning_amp_guard.plan.modules import named_modules
-from lightning_amp_guard.plan.paths import dtype_at, is_within
+from lightning_amp_guard.plan.paths import dtype_at, is_within, parent_of
 from lightning_amp_guard.tracing.trace import Event
 
 Fate = Literal[
@@ -23,6 +24,7 @@ Fate = Literal[
 ]  # fmt: skip
 """What becomes of a step whose fault is not repaired."""
 
+_LITTLE = 0.2
 EMULATING = "amp-guard: no GPU in use, so fp16 computes as it would on CUDA (emulate_cuda=True)"
 
 _FATES: dict[Fate, tuple[Action, str]] = {
@@ -80,10 +82,12 @@ class Author:
         if applied:
             steps = counted(applied, "optimizer step")
             lines.append(f"not exact: {steps} of this batch had gone through and moved the weights")
+        if repair.half_flop_share < _LITTLE:
+            lines.append("so little stays in 16 bits that plain fp32 is likely the better choice")
         lines.append(f"{done}; {_agreement(repair, 'gradients' if training else 'outputs')}")
-        return self.incident(fault, _action_of(repair, before), lines, step=step, stage=stage)
+        return self.incident(fault, _action_of(repair, before), lines, plan=before, step=step, stage=stage)
 
-    def unrepaired(self, fault: Fault, fate: Fate, tally: Tally, *, step: int, stage: str) -> Incident:
+    def unrepaired(self, fault: Fault, plan: Plan, fate: Fate, tally: Tally, *, step: int, stage: str) -> Incident:
         lines = []
         if repair := repair_of(fault):
             scale = f", init_scale=2.0**{round(math.log2(repair.scale))}" * repair.needs_scale
@@ -95,20 +99,29 @@ class Author:
             limit = ", within what never_promote allows" * self._limited
             lines.append(f"no plan was found that makes the step agree with fp32{limit}")
         action, done = _FATES[fate]
+        done = re.sub("( and undid| and restored|; restored) .*", "", done) if fault.lost else done
         steps = counted(tally.parts + tally.applied, "optimizer step")
         lines.append(done.format(**tally._asdict(), steps=steps, stock=self._words.stock))
         action = "kept" if fate == "some steps" and not tally.parts else action
-        return self.incident(fault, action, lines, step=step, stage=stage)
+        return self.incident(fault, action, lines, plan=plan, step=step, stage=stage)
 
-    def incident(self, fault: Fault, action: Action, outcome: Sequence[str], *, step: int, stage: str) -> Incident:
+    def incident(
+        self, fault: Fault, action: Action, outcome: Sequence[str], *, plan: Plan | None = None, step: int, stage: str
+    ) -> Incident:
         """`outcome` holds the lines that say what was done."""
         origin, repair = fault.origin, repair_of(fault)
-        lines = [*([self._what_happened(origin, fault)] if origin else []), *fault.notes]
+        in_bf16 = origin.dtype == torch.bfloat16 if origin and origin.dtype else not uses_fp16(plan or Plan())
+        half = "bf16" if in_bf16 else "fp16"
+        lines = [*([self._what_happened(origin, fault, half)] if origin else []), *fault.notes]
         lines += [f"it arose {on_ranks(fault.arose_on)}"] if fault.arose_on else []
         for path, ranks in fault.elsewhere:
             lines.append(f"{'the step' if path is None else self._name(path)} failed too, {on_ranks(ranks)}")
         for other in repair.also if repair else ():
-            lines.append(f"behind that, in {self._name(other.site.module)}: {self._what_happened(other, fault)}")
+            lines.append(f"behind that, in {self._name(other.site.module)}: {self._what_happened(other, fault, half)}")
+        if fault.lost:
+            lines.append(
+                f"not exact: the rollback could not put back {listing(fault.lost)}; see state= and is_replaying()"
+            )
         lines += outcome
         if fault.replays:
             lines[-1] += f" ({counted(fault.replays, 'replay')})"
@@ -128,6 +141,7 @@ class Author:
             error=repair.error if repair else None,
             half_flop_share=repair.half_flop_share if repair else None,
             replays=fault.replays,
+            dtype=half,
             details=tuple(lines),
         )
 
@@ -146,6 +160,21 @@ class Author:
             ),
         )
 
+    def spoiled_weights(self, names: Sequence[str], *, step: int) -> Incident:
+        details = (
+            f"{listing(names)} ended the run with NaN or inf in {'it' if len(names) == 1 else 'them'}, which no step was seen to cause",
+            "look at the optimizer and at hooks that write to weights, and resume from an earlier checkpoint",
+        )
+        module = parent_of(names[0])
+        return Incident(
+            step=step,
+            cause="unknown",
+            action="raised",
+            module=module,
+            module_type=self._type_of(module),
+            details=details,
+        )
+
     def summary(
         self, incidents: Sequence[Incident], updates: Sequence[tuple[int, ...]], plan: Plan, dismissed: int
     ) -> str:
@@ -160,6 +189,8 @@ class Author:
             who = f"optimizer {index}: " * (len(updates) > 1)
             routine = f" ({searching} in the usual search for a loss scale)" * bool(searching)
             lines.append(f"{who}{counted(applied, 'update')} applied, {skipped} skipped{routine}")
+        if updates and not any(applied for applied, _, _ in updates):
+            lines.append("no update was made, so the model has learned nothing")
         if dismissed:
             lines.append(f"{counted(dismissed, 'suspicion')} dismissed, each after a replay of its step")
         if len(plan) > 6:
@@ -175,7 +206,7 @@ class Author:
         module = dict(named_modules(self._model)).get(path)
         return None if module is None or not (path or self._words.root_is_module) else type(module).__name__
 
-    def _what_happened(self, origin: Event, fault: Fault) -> str:
+    def _what_happened(self, origin: Event, fault: Fault, half: str) -> str:
         in_fp32_too = fp32_symptom_of(fault) is not None
         if origin.kind == "raised" and origin.site.op is None and not in_fp32_too:
             return f"{origin.site.source or 'the step'} raises under autocast, and runs in fp32"
@@ -183,13 +214,17 @@ class Author:
         op = f"an input of {origin.consumer}" if origin.consumer else op
         where = op + (f" at {origin.site.source}" if origin.site.source else "")
         size = figure(origin.magnitude) if origin.magnitude else None
-        if origin.kind == "overflow" and size:
+        if origin.kind == "overflow" and size and half == "fp16":
             verb = "has reached" if origin.magnitude and origin.magnitude < FP16.largest else "reaches"
             return f"{where} {verb} {'-' * origin.masklike}{size} in fp32; fp16 ends at 65504"
         if origin.victim is not None:
-            return f"{where} rounds away digits that {origin.victim.op} in {self._name(origin.victim.module)} needs"
+            victim = origin.victim
+            place = f"at {victim.source}" if origin.lost_at else f"in {self._name(victim.module)}"
+            return f"{where} rounds away digits that {victim.op} {place} needs"
         if origin.kind == "singular" and not in_fp32_too:
-            return f"{where} meets a value that fp16 rounded " + ("to zero" if origin.met_zero else "out of its domain")
+            return f"{where} meets a value that {half} rounded " + (
+                "to zero" if origin.met_zero else "out of its domain"
+            )
         scaled = " with the loss scale" * origin.site.scaled
         return {
             "overflow": f"{where} overflows" + " fp32 too" * in_fp32_too,
@@ -212,6 +247,7 @@ class Author:
         moved += [
             path for path in before if path not in after and before[path] != torch.float32 == dtype_at(after, path)
         ]
+        moved += [path for path in sorted(after.strict - before.strict) if path not in moved]
         if _action_of(repair, before) == "bf16":
             changes.append("switched from fp16 to bf16")
         elif moved:
@@ -221,6 +257,7 @@ class Author:
             if shells:
                 names = listing(path or self._words.root for path in shells)
                 changes.append(f"moved {names} to fp32, but not the layers inside")
+        changes += ["that cast is undone"] if after.strict - before.strict else []
         half = "fp16" if uses_fp16(after) else "16 bits"
         return "; ".join([*changes, f"{_percent(repair.half_flop_share)} of FLOPs stay in {half}"])
 
@@ -228,6 +265,13 @@ class Author:
 def redone(poisoned: int, *, training: bool) -> str:
     restored = f"restored {counted(poisoned, 'poisoned buffer')} and " if poisoned else ""
     return f"{restored}redid the {'step' if training else 'batch'}"
+
+
+def overruled(stored: Plan, allowed: Plan) -> str:
+    return (
+        f"amp-guard: the stored plan is {encode(stored)}, but never_promote and allow_bf16 of this run win, so it "
+        f"follows {encode(allowed)}"
+    )
 
 
 def on_ranks(ranks: Collection[int]) -> str:

@@ -16,7 +16,7 @@ from lightning_amp_guard.rollback.kinds import ARRAY, SEQUENCE, TENSOR, Keyed
 from lightning_amp_guard.rollback.reach import Care, Place
 from lightning_amp_guard.rollback.rng import RngState
 from lightning_amp_guard.rollback.snapshot import Snapshot, address
-from lightning_amp_guard.rollback.state import ModelState, version
+from lightning_amp_guard.rollback.state import ModelState, is_large, version
 
 _MOST_ARRAY_BYTES = 1 << 30
 
@@ -87,24 +87,29 @@ class Census(Snapshot):
             if key in self._written or (moved and tensor.dtype == data.dtype):
                 yield tensor, self._places[key], Care.ALL
 
-    def learn(self, keep: Collection[int] = ()) -> None:
-        """Tell the model's state what has changed since."""
+    def learn(self, keep: Collection[int] = (), *, with_gaps: bool = False) -> None:
+        """Tell the model's state what has changed since. `with_gaps` says that hooks have run in that time too."""
         self.state.uses_other_rngs |= self.rng.others_have_moved()
-        self.state.learn(self.changed(keep))
+        changed = list(self.changed(keep))
+        # To redo a window exactly, such a tensor would have to be copied after each of its calls.
+        by_hooks = {id(value) for value, _, _ in changed if with_gaps and isinstance(value, Tensor) and is_large(value)}
+        by_hooks -= self.tensors.keys()
+        self.state.written_in_gaps.update(str(place) for value, place, _ in changed if id(value) in by_hooks)
+        self.state.learn(entry for entry in changed if id(entry[0]) not in by_hooks)
 
     def covers(self, value: Any, care: Care) -> bool:
         mark = self._marks.get(id(value))
         return super().covers(value, care) or (mark is not None and version(value) == mark.version)
 
     def beyond(self, start: Snapshot, keep: Collection[int]) -> list[str]:
-        """The names of what a replay has changed that `start` cannot put back, so that the real step's change stands."""
+        """The names of what has changed since, and `start` cannot put back."""
         changed = [
             entry for entry in self.changed(keep) if id(entry[0]) not in keep and not start.covers(entry[0], entry[2])
         ]
         return [self._name(value, place) for value, place, _ in changed]
 
     def _name(self, value: Any, place: Place) -> str:
-        _, kind, saved = self.objects.get(id(value), (None, None, None))
+        _, kind, saved = self.objects.get(id(value), (None, None, {}))
         if isinstance(kind, Keyed) and (kind.named or place.parent is None):
             keys = kind.changed_keys(kind.save(value), saved)
             return str(Place(place, keys[0], None, True) if keys else place).replace(" .", ".")

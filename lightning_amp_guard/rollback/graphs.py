@@ -1,21 +1,29 @@
-"""Autograd graphs that were made before a step, and that its backward pass would free."""
+"""Looking into the autograd graph of a loss."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def reached(loss: Tensor, nodes: Collection[Any]) -> Any:
     """One of these autograd nodes that `loss` depends on, or None."""
-    pending, seen = [loss.grad_fn] if nodes else [], set()
+    return next((node for node in _nodes(loss) if node in nodes), None) if nodes else None
+
+
+def nearest_weight(loss: Tensor) -> Any:
+    """The node that accumulates the gradient of a weight near the loss, or None."""
+    return next((node for node in _nodes(loss) if type(getattr(node, "variable", None)) is nn.Parameter), None)
+
+
+def _nodes(loss: Tensor) -> Iterator[Any]:
+    pending, seen = deque([loss.grad_fn]), set()
     while pending:
-        node = pending.pop()
-        if node in nodes:
-            return node
+        node = pending.popleft()
         if node is not None and node not in seen:
             seen.add(node)
+            yield node
             pending += [earlier for earlier, _ in node.next_functions]
-    return None

@@ -136,7 +136,7 @@ class _Object(Keyed):
 
     def save(self, value: Any) -> dict[Any, Any]:
         entries = dict(getattr(value, "__dict__", ()))
-        for name, slot in _slots(type(value)).items():
+        for name, slot in _slots(type(value)).items():  # type: ignore[arg-type]
             try:  # noqa: SIM105
                 entries[name] = slot.__get__(value)
             except AttributeError:
@@ -144,7 +144,7 @@ class _Object(Keyed):
         return entries
 
     def assign(self, value: Any, key: Any, entry: Any) -> None:
-        slot = _slots(type(value)).get(key)
+        slot = _slots(type(value)).get(key)  # type: ignore[arg-type]
         if slot is None:
             super().assign(vars(value), key, entry)
         elif entry is ABSENT:
@@ -249,8 +249,8 @@ FUNCTION, WRAPPING, TENSOR, ARRAY, GENERATOR, POSITION = (
 
 
 def kind_of(value: Any) -> Kind | None:
-    """None for what cannot change or is out of reach. An object that owns a lock, a thread or a file is not ours to undo."""
-    kind = _kind_of_type(type(value))
+    """None for what cannot change or is out of reach. An object that owns a lock, a thread or a file is."""
+    kind = _kind_of_type(type(value))  # type: ignore[arg-type]
     if kind is OBJECT:
         return None if any(isinstance(entry, _LIVE) for entry in getattr(value, "__dict__", {}).values()) else kind
     if kind is ARRAY:
@@ -263,7 +263,7 @@ def kind_of(value: Any) -> Kind | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _kind_of_type(cls: type) -> Kind | None:
+def _kind_of_type(cls: Any) -> Kind | None:
     table: list[tuple[Any, Kind | None]] = [
         (Tensor, TENSOR),
         (Rewindable, POSITION),

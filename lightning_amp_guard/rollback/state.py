@@ -88,6 +88,8 @@ class ModelState:
         """Whether a step has been seen to draw from Python's or NumPy's global generator."""
         self.edits_batches = False
         self.holds_iterators = True
+        self.written_in_gaps: set[str] = set()
+        """The names of large tensors that hooks write to between the calls of a window. They are not copied."""
         self.unwatched: set[str] = set()
         """The names of slots that are allowed to turn non-finite."""
         self.written: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()

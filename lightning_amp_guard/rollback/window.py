@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +51,8 @@ class Window:
         """The names of what the step has been seen to change, and going back does not restore."""
         self.retains_graph = False
         """Whether the loss depends on a graph from before the window, which backward must then not free."""
+        self.also_tell: Callable[[Tensor], None] | None = None
+        """Is told of each write too."""
         self._one_stream = one_stream
         self._trainable = [(weight, weight.requires_grad) for weight in moving]
         self._calls: list[_Call] = []
@@ -84,10 +86,13 @@ class Window:
         """Note that a call has ended and another will follow."""
         self._calls[-1].batch.park()
         self._gap = Gap(self.start)
+        self.lost = sorted(self.state.written_in_gaps)
 
     def before_write(self, tensor: Tensor) -> None:
         """An op of the real step is about to write to `tensor`."""
         self.start.before_write(tensor)
+        if self.also_tell is not None:
+            self.also_tell(tensor)
         for call in self._calls if self._one_stream else self._calls[-1:]:
             self.state.edits_batches |= call.batch.before_write(tensor)
 
@@ -95,7 +100,7 @@ class Window:
         """Call once the calls have been made, and before the weights are updated unless they are `moving`."""
         self.state.edits_batches |= any(call.batch.is_spoiled for call in self._calls)
         if isinstance(self.start, Census):
-            self.start.learn(self.keep)
+            self.start.learn(self.keep, with_gaps=len(self) > 1 and not self._one_stream)
 
     def close(self) -> None:
         for holder, kind, key in self._iterators:
@@ -113,6 +118,11 @@ class Window:
         """How many values in the batches are not finite."""
         counts = [(~t.isfinite()).sum() for batch in self.batches for t in batch.originals() if is_measurable(t)]
         return int(sum(read(counts, self.device)))
+
+    def largest_value(self) -> float:
+        """The largest finite magnitude in the batches, masks aside."""
+        tensors = [t.nan_to_num(0.0, 0.0, 0.0) for batch in self.batches for t in batch.originals() if is_measurable(t)]
+        return max(read([t.where(t > -1e8, 0.0).abs().amax().float() for t in tensors], self.device), default=0.0)
 
     @contextlib.contextmanager
     def keeping_progress(self) -> Iterator[None]:

@@ -68,6 +68,8 @@ class Shadows(Mode):
     def __init__(self, model: nn.Module, device: torch.device, *, watch_compiled: bool = False) -> None:
         super().__init__()
         self.compiled = False
+        self.uses_scale = False
+        """Whether the step itself scales something other than the loss, as a gradient penalty may."""
         self.error: Exception | None = None
         """What first went wrong in our own code. Nothing is shadowed after it."""
         self.before_write: Callable[[Tensor], None] | None = None
@@ -255,6 +257,7 @@ class Shadows(Mode):
             after_unchecked=any(known.unchecked for known in call.inputs),
         )
         self._results.append(result)
+        self.uses_scale |= call.scaled and call.site.phase == "forward" and got.numel() > 1
         return result
 
     def _hold(self, known: _Known, got: Tensor, want: Tensor) -> None:

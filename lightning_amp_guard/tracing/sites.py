@@ -50,7 +50,7 @@ class Locator:
 
         `feeder` gives the module that computed the op's input in 16 bits.
         """
-        module, source = self._innermost(_outwards(frame))
+        module, source = self.running(frame)
         site = Site(module or "", source, op, "forward")
         node = torch._C._current_autograd_node()
         # A module's frame inside backward is a checkpoint's recomputation, which counts as forward.
@@ -67,6 +67,10 @@ class Locator:
         self.last = site
         return site
 
+    def running(self, frame: FrameType) -> tuple[str | None, str | None]:
+        """The innermost module and user's line, looking no further out than the step or the backward pass."""
+        return self._innermost(_outwards(frame))
+
     def raising(self, error: BaseException) -> tuple[str | None, str | None]:
         frames = list(traceback.walk_tb(error.__traceback__))
         return self._innermost(reversed(frames))
@@ -81,10 +85,19 @@ class Locator:
             if module is None and code.co_argcount and (users or code.co_varnames[0] == "self"):
                 module = self._paths.get(id(frame.f_locals.get(code.co_varnames[0])))
             if source is None and users:
-                source = f"{_short(code.co_filename)}:{line}"
+                source = f"{short_path(code.co_filename)}:{line}"
             if module is not None and source is not None:
                 break
         return module, source
+
+
+def users_frames(frame: FrameType) -> Iterator[FrameType]:
+    """The frames of the step that are the user's, from the innermost out."""
+    for outer, _ in _outwards(frame):
+        if outer.f_code in _boundaries:
+            return
+        if not is_framework(outer.f_globals.get("__name__")):
+            yield outer
 
 
 def in_compiled_code(frame: FrameType | None) -> bool:
@@ -107,7 +120,7 @@ def _outwards(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _short(filename: str) -> str:
+def short_path(filename: str) -> str:
     """The path from the working directory or from the package's root, where there is one."""
     for marker in (f"-packages{os.sep}", os.getcwd().rstrip(os.sep) + os.sep):
         if marker in filename and marker != os.sep:

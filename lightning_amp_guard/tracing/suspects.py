@@ -232,4 +232,5 @@ def _suspect(origin: _Value, witness: _Value) -> Suspect:
     known = origin.cause in ("overflow", "underflow") and magnitude and magnitude < math.inf
     cause: Kind = "singular" if origin.cause == "overflow" and not origin.overflowed else origin.cause
     event = Event(cause, result.site, result.order, magnitude if known else None, feeders=result.feeders)
+    event.dtype = result.dtype if result.dtype in HALF else None
     return Suspect(event, origin.peak if origin.overflowed else max(witness.error, _WRONG))

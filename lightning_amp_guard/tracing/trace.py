@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from lightning_amp_guard.tracing.sites import Site
@@ -43,6 +44,10 @@ class Event:
     consumer: str | None = None
     """For a cast that autocast made, the op that it was made for."""
     victim: Site | None = None
+    dtype: torch.dtype | None = None
+    """The half dtype that the op read or wrote."""
+    lost_at: Site | None = None
+    """For `singular`, the op that last rounded one of its inputs onto 0 or 1."""
 
 
 @dataclass
@@ -56,6 +61,7 @@ class SiteStats:
     forced_peak: float = 0.0
     """The largest value that autocast would put in 16 bits here, even if all the inputs came in fp32."""
     half: bool = False
+    in_fp16: bool = False
     feeders: tuple[str, ...] = ()
     events: tuple[Event, ...] = ()
     """The events behind its first non-finite result."""
@@ -69,7 +75,7 @@ class Trace:
     module_peaks: dict[str, float] = field(default_factory=dict)
     """The largest finite input or output of each module's own ops."""
     flops: Counter[str] = field(default_factory=Counter)
-    half_flops: int = 0
+    half_flops: Counter[str] = field(default_factory=Counter)
     matmuls: set[Site] = field(default_factory=set)
     """The sites that have FLOPs: matmuls, convolutions and attention."""
     swallowed: tuple[Event, ...] = ()
@@ -80,4 +86,4 @@ class Trace:
     @property
     def half_flop_share(self) -> float:
         total = self.flops.total()
-        return self.half_flops / total if total else 1.0
+        return self.half_flops.total() / total if total else 1.0

@@ -118,7 +118,7 @@ class Tracer(Mode):
     ) -> None:
         flops = count_flops(op, args, kwargs, output)
         self.trace.flops[site.module] += flops
-        self.trace.half_flops += flops if inputs and inputs[0].dtype in HALF else 0
+        self.trace.half_flops[site.module] += flops if inputs and inputs[0].dtype in HALF else 0
         written = args[:1] if output is None and op._schema.is_mutable else output
         outputs = [tensor for tensor in tensors_in(written) if is_measurable(tensor)]
         if "attention" in op.__name__ and "backward" not in op.__name__:
@@ -136,11 +136,20 @@ class Tracer(Mode):
             events: tuple[Event, ...] = ()
             if result.bad:
                 events = self._explain(op, args, kwargs, site, inputs, facts, result, half)
-            elif half and result.peak < _TINY and facts and all(fact.peak for fact in facts):
+            elif tensor.dtype == torch.float16 and result.peak < _TINY and facts and all(fact.peak for fact in facts):
                 self._check_underflow(op, args, kwargs, site, facts, result)
+            lost_at = None if flops else next((fact.lost_at for fact in facts if fact.lost_at), None)
+            if half and not result.bad and _rounded_onto_edge(op, args, kwargs, result):
+                lost_at = site
+            for event in events:
+                event.dtype = event.dtype or (tensor.dtype if half else None)
             feeder = site.module if half else next(iter(feeders_of(facts)), None)
-            self._store(tensor, result._replace(events=events, feeder=feeder, half=half))
+            self._store(
+                tensor,
+                result._replace(events=events, feeder=feeder, half=tensor.dtype if half else None, lost_at=lost_at),
+            )
             stats.half |= half
+            stats.in_fp16 |= tensor.dtype == torch.float16
             stats.events = stats.events or events
             stats.peak = max(stats.peak, result.peak)
             if flops:
@@ -196,6 +205,7 @@ class Tracer(Mode):
         huge = any(fact.peak > 1e15 for fact in facts) or site.op == "exp"
         overflowed = not wide.bad if wide and not huge else huge or (half and "nan" not in result.bad)
         event = self._event("overflow" if overflowed else "singular", site, facts)
+        event.lost_at = None if overflowed else next((fact.lost_at for fact in facts if fact.lost_at), None)
         event.masklike = overflowed and result.bad == {"-inf"}
         event.magnitude = wide.peak if wide and not wide.bad else None
         event.met_zero = any(part in op.__name__ for part in _SINGULAR) and any(
@@ -213,5 +223,16 @@ class Tracer(Mode):
     def _event(self, kind: Kind, site: Site, facts: list[ValueStats]) -> Event:
         peak = max((fact.peak for fact in facts), default=None)
         event = Event(kind, site, self._order, input_magnitude=peak, feeders=feeders_of(facts))
+        event.dtype = next((fact.half for fact in facts if fact.half), None)
         self.trace.events.append(event)
         return event
+
+
+def _rounded_onto_edge(op: Any, args: Any, kwargs: Any, result: ValueStats) -> bool:
+    """Whether an op's extremes are exactly 0 or 1 only in 16 bits, as with `clamp(max=1 - 1e-7)` or `+ 1e-10`."""
+    if result.low not in (0.0, -1.0, 1.0) and result.high not in (0.0, 1.0):
+        return False
+    wide = in_float32(op, args, kwargs)
+    return wide is not None and any(
+        edge in (0.0, -1.0, 1.0) and edge != exact for edge, exact in zip(result[:2], wide[:2], strict=True)
+    )

@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.tensors import is_measurable
 from lightning_amp_guard.base.tree import map_tensors, tensors_in
+from lightning_amp_guard.tracing.sites import Site
 from lightning_amp_guard.tracing.trace import Event
 
 _MOST_EVENTS = 8
@@ -25,7 +26,9 @@ class ValueStats(NamedTuple):
     bad: frozenset[str] = frozenset()
     events: tuple[Event, ...] = ()
     feeder: str | None = None
-    half: bool = False
+    half: torch.dtype | None = None
+    lost_at: Site | None = None
+    """The op that last rounded the largest or the least of them onto 0 or 1, if no matmul has mixed them since."""
 
     @property
     def peak(self) -> float:

@@ -49,6 +49,10 @@ class GuardPlugin:
         raise NotImplementedError
 
     @property
+    def incidents(self) -> list[Incident]:
+        raise NotImplementedError
+
+    @property
     def advisor(self) -> Advisor | None:
         raise NotImplementedError
 

@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard.base import checks
 from lightning_amp_guard.incident import Incident
-from lightning_amp_guard.integrations.callbacks.base import GuardPlugin, Monitor, harmless, stock_only
+from lightning_amp_guard.integrations.callbacks.base import VOCABULARY, GuardPlugin, Monitor, harmless, stock_only
 from lightning_amp_guard.integrations.callbacks.stock_scaler import StockScaler
 from lightning_amp_guard.integrations.loggers import board_of
 from lightning_amp_guard.report.listener import Update
-from lightning_amp_guard.report.scale_log import ScaleLog, ScaleView
+from lightning_amp_guard.report.scale_log import ScaleLog, ScaleView, collapse_advice
 
 
 class LossScaleMonitor(Monitor):
@@ -151,10 +151,7 @@ class LossScaleMonitor(Monitor):
 
 def _view(trainer: Trainer) -> ScaleView:
     plugin, every = trainer.precision_plugin, trainer.log_every_n_steps  # type: ignore[attr-defined]
-    share, advice = (
-        None,
-        'Add NonFiniteDetector() to find where, or train with precision="guarded16" to have it repaired.',
-    )
+    share, advice = None, collapse_advice(None)
     if isinstance(plugin, GuardPlugin):
-        share, advice = plugin.half_flop_share, "trainer.precision_plugin.incidents has what the guard found."
+        share, advice = plugin.half_flop_share, collapse_advice(VOCABULARY.handle, plugin.incidents)
     return ScaleView(board_of(trainer), every, len(trainer.optimizers), share, advice)

@@ -12,7 +12,7 @@ from lightning_amp_guard.base.checks import MisuseError
 from lightning_amp_guard.base.functions import captured
 from lightning_amp_guard.base.tree import tensors_in
 from lightning_amp_guard.plan import Plan
-from lightning_amp_guard.plan.regions import call_in
+from lightning_amp_guard.plan.regions import caller
 from lightning_amp_guard.rollback.graphs import reached
 from lightning_amp_guard.tracing.sites import boundary
 
@@ -26,7 +26,11 @@ _OUTSIDE = (
 def call(function: Callable[..., Any], arguments: tuple[Any, ...], plan: Plan | None, device: torch.device) -> Any:
     """Run `function` under autocast. Its own code follows the plan's entry for `""`."""
     with torch.autocast(device.type, torch.float16):
-        return call_in(plan[""], function, *arguments) if plan and "" in plan else function(*arguments)
+        return (
+            caller(plan, plan.strict, "", by_op=bool(plan.strict))(function, *arguments)
+            if plan and "" in plan
+            else function(*arguments)
+        )
 
 
 def loss_in(output: Any) -> Tensor:

@@ -16,7 +16,7 @@ from lightning_amp_guard.report.board import Board, FolderWriter, Writer
 from lightning_amp_guard.report.incident_log import IncidentLog
 from lightning_amp_guard.report.listener import Update
 from lightning_amp_guard.report.range_log import RangeLog
-from lightning_amp_guard.report.scale_log import ScaleLog, ScaleView
+from lightning_amp_guard.report.scale_log import ScaleLog, ScaleView, collapse_advice
 
 _EVERY_N_STEPS = 50
 
@@ -42,7 +42,7 @@ class Monitors:
     @contextlib.contextmanager
     def watching(self, track: str, group: Group) -> Iterator[None]:
         """Around each training step, on all ranks. On a step whose ranges are sampled it ends with a collective."""
-        guard, step = self._guard, self._guard.clock()
+        guard, step = self._guard, self._guard.now
         with self._harmless():
             self._ranges.begin(guard.model, step, (torch.float16,), guard.advisor(track))
         try:
@@ -77,7 +77,7 @@ class Monitors:
         with self._harmless():
             for scales in self._scales.values():
                 scales.finish(self._view())
-            self._ranges.finish(self._board, self._guard.clock())
+            self._ranges.finish(self._board, self._guard.now)
             for writer in self._own:
                 writer.close()
 
@@ -99,8 +99,10 @@ class Monitors:
         return self._scales[track]
 
     def _view(self) -> ScaleView:
-        share = self._guard.ledger.half_flop_share
-        return ScaleView(self._board, _EVERY_N_STEPS, 1, share, "guard.incidents has what the guard found.")
+        ledger = self._guard.ledger
+        return ScaleView(
+            self._board, _EVERY_N_STEPS, 1, ledger.half_flop_share, collapse_advice("guard", ledger.incidents)
+        )
 
     def _harmless(self) -> contextlib.AbstractContextManager[None]:
         return self._warnings.tolerating("monitoring", "the charts may have gaps", let_through=(Warning,))

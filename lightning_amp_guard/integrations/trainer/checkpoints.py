@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -25,6 +26,8 @@ STOCK_KEY = "MixedPrecision"
 
 def resume_from_stock(state: Mapping[str, Any], first: LossScale) -> LossScale:
     """The loss scale of a 16-mixed run, unless it had collapsed."""
+    if not state["scale"] < math.inf:
+        raise ValueError(f"its loss scale is {state['scale']}")
     if state["scale"] >= SEARCH_FLOOR:
         return first.resumed(state)
     log.warning(

@@ -22,6 +22,7 @@ from lightning_amp_guard.integrations.trainer.training import TrainerStep
 from lightning_amp_guard.replay.recorder import Recorder
 from lightning_amp_guard.replay.replayer import Calls
 from lightning_amp_guard.report.listener import Update
+from lightning_amp_guard.rollback.gradients import PendingGradients
 from lightning_amp_guard.rollback.health import Health, Symptom
 from lightning_amp_guard.rollback.window import Window
 
@@ -54,6 +55,7 @@ class ManualStep(TrainerStep):
         self._batches = 0
         self._calls = 0
         self._backwards = 0
+        self._pending = PendingGradients()
         self._holding = False
         self._inside = False
 
@@ -74,6 +76,11 @@ class ManualStep(TrainerStep):
         if not self._batches % LONGEST_WINDOW or (self.window is None and not self.ranks.several):
             self._batches = 0
             (arguments,) = self.open_window(arguments, moving=weights_of(*self.optimizers))
+            self._pending.save(
+                weights_of(*self.optimizers), self.scale.value, learning=bool(self.window and self.window.is_full)
+            )
+            if self.window is not None:
+                self.window.also_tell = self._pending.before_write
         else:
             arguments = self.add_call(arguments)
         self._batches += 1
@@ -206,7 +213,7 @@ class ManualStep(TrainerStep):
     def rerun(self, without: frozenset[int]) -> Attempt:
         """When salvaging, each optimizer step goes through if its own gradients are finite, so that none is starved."""
         assert self.window is not None
-        self.model.zero_grad()
+        self._pending.restore(self.model, self.scale.value)
         for call, arguments in enumerate(self.window.rewind()):
             private.begin_batch(self.model, arguments[0], "training_step")
             self._run(arguments, call)

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from lightning_amp_guard.base.tensors import weights_of
-from lightning_amp_guard.guard.ledger import SHARED, Ledger
+from lightning_amp_guard.guard.ledger import SHARED, Ledger, explaining_damage
 from lightning_amp_guard.guard.options import OnFault, Options
 from lightning_amp_guard.guard.scaler import Scaler
 from lightning_amp_guard.incident import Incident
 from lightning_amp_guard.integrations import private
 from lightning_amp_guard.integrations.callbacks.base import GuardPlugin
 from lightning_amp_guard.integrations.replays import retaining
-from lightning_amp_guard.integrations.trainer import checkpoints
+from lightning_amp_guard.integrations.trainer import checkpoints, earlier_runs
 from lightning_amp_guard.integrations.trainer.manual import ManualStep
 from lightning_amp_guard.integrations.trainer.run import Run
 from lightning_amp_guard.integrations.trainer.training import TrainerStep
@@ -130,6 +130,7 @@ class GuardedMixin(GuardPlugin, _Base):
         if not self._ledger.plan.keys() <= dict(named_modules(module, shared=True)).keys():
             self._ledger = Ledger(self._options.first_scale)  # What was learned is about another model.
         self._ledger.pin(pins)
+        self._ledger.promote(*earlier_runs.recall(module))
         # This is the last moment before DDP and the optimizers get hold of the weights.
         self._widened = widen_trainable(module) if module.trainer.state.fn == "fit" else []
         return module
@@ -147,8 +148,10 @@ class GuardedMixin(GuardPlugin, _Base):
     def teardown(self) -> None:
         run = self._run
         self._release()
-        if run is not None and run.training is not None:
-            run.guard.summarize()
+        if run is not None:
+            earlier_runs.remember(run.model, self._ledger)
+            if run.training is not None:
+                run.guard.summarize()
 
     def _release(self) -> None:
         run, self._run, self._training = self._run, None, None
@@ -191,7 +194,8 @@ class GuardedMixin(GuardPlugin, _Base):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         ledger = self._ledger
         if "version" not in state_dict and "scale" in state_dict:
-            scale = checkpoints.resume_from_stock(state_dict, self._options.first_scale)
+            with explaining_damage():
+                scale = checkpoints.resume_from_stock(state_dict, self._options.first_scale)
             ledger.tracks[SHARED] = ledger.track(SHARED)._replace(scale=scale)
         else:
             ledger.load_state_dict(state_dict)
@@ -204,7 +208,8 @@ class GuardedMixin(GuardPlugin, _Base):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         ours = checkpoint.get(CHECKPOINT_KEY)
-        if state := ours or checkpoint.get(checkpoints.STOCK_KEY):
+        state = checkpoint.get(checkpoints.STOCK_KEY) or None if ours is None else ours
+        if state is not None:
             self.load_state_dict(state)
         if self._run is not None:
             widened = {*self._widened, *(ours or {}).get("widened", ())}

@@ -37,6 +37,7 @@ def register() -> None:
             trainer._knows_guarded16 = True
             choose = functools.partial(_choose_plugins, legacy=namespace != private.NAMESPACES[0])
             private.wrap_connectors(namespace, choose, _check_setting, _add_monitors)
+            private.after_every_run(namespace, _tear_down)
             private.wrap_launcher(namespace, spawn.pack, spawn.unpack)
             # LightningCLI checks its arguments against this annotation.
             annotations = inspect.unwrap(trainer.__init__).__annotations__
@@ -87,6 +88,11 @@ def _check_setting(connector: Any) -> None:
             f"guarded16 runs on CUDA and on the CPU, not on {type(connector.accelerator).__name__}. Pass "
             f"accelerator='cpu' to rehearse a CUDA run. {_CALLBACKS_INSTEAD}"
         )
+
+
+def _tear_down(trainer: Trainer) -> None:
+    if isinstance(trainer.precision_plugin, GuardedMixin):
+        trainer.precision_plugin.teardown()
 
 
 def _add_monitors(trainer: Trainer) -> None:

@@ -10,7 +10,6 @@ from lightning_amp_guard.distributed.rescue import is_final
 from lightning_amp_guard.incident import AmpGuardError, Incident
 from lightning_amp_guard.integrations import private
 from lightning_amp_guard.integrations.trainer.evaluation import TrainerEvaluation
-from lightning_amp_guard.plan.regions import Regions
 from lightning_amp_guard.report.wording import on_ranks
 
 _INEXACT = "this batch's results are not exact: the step's collectives were over, so the redo answered them locally"
@@ -81,10 +80,7 @@ class SharedEvaluation(TrainerEvaluation):
         if any(own != promotions[0] for own in promotions):
             ledger.promotions = []
             ledger.promote(*(promotion for own in promotions for promotion in own))
-            guard.attachment.attach(None)
-            # This widens half weights and buffers, and DDP can broadcast only what has the same dtype everywhere.
-            Regions(self.model, ledger.plan).detach()
-            guard.prepare(self)
+            guard.prepare(self)  # DDP can broadcast only buffers that have the same dtype everywhere.
         incidents = self._announce(enumerate(held))
         if error is not None and text:
             raise error

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningModule
 from torch.optim import Optimizer
 
+from lightning_amp_guard.base.tensors import is_measurable, local, read
 from lightning_amp_guard.distributed.ranks import Ranks
 from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.guard.half_weights import HalfWeights
 from lightning_amp_guard.guard.scaler import Scaler
 from lightning_amp_guard.guard.training import TrainingStep
+from lightning_amp_guard.incident import AmpGuardError
 from lightning_amp_guard.integrations import private
 from lightning_amp_guard.integrations.replays import why_unreplayable
+from lightning_amp_guard.plan.modules import clean_path
 from lightning_amp_guard.report.listener import Update
 from lightning_amp_guard.rollback.health import Health
 
@@ -36,6 +41,7 @@ class TrainerStep(TrainingStep):
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         """Get between Lightning and the step, until `stack` closes."""
+        stack.enter_context(private.before_fit_ends(self.trainer, self._check_weights))
         if self.ranks.several:
             stack.enter_context(private.follow_progress(self.trainer.strategy, self.ranks.progress))
 
@@ -50,6 +56,19 @@ class TrainerStep(TrainingStep):
         if self.trainer.current_epoch != self._epoch:
             self._epoch = self.trainer.current_epoch
             self.guard.state.scan()
+
+    def _check_weights(self) -> None:
+        """No step sees what the last update, or a hook after it, has done to the weights. Call it on all ranks."""
+        guard = self.guard
+        named = {clean_path(name): local(weight.detach()) for name, weight in self.model.named_parameters()}
+        # Some weights hold -inf on purpose, as the transitions of a CRF do.
+        tops = {name: weight.amax().float() for name, weight in named.items() if is_measurable(weight)}
+        own = [name for name, top in zip(tops, read([*tops.values()], guard.device), strict=True) if not top < math.inf]
+        if self.group.any(bool(own)) and not private.is_tuning(self.trainer):
+            incident = guard.author.spoiled_weights(max(self.group.gather(own), key=len), step=self.trainer.global_step)
+            if guard.options.on_fault != "warn":
+                raise AmpGuardError(guard.announce(incident), "The weights are not finite.")
+            guard.announce(replace(incident, action="reported"))
 
     def restore(self, health: Health) -> None:
         super().restore(health)

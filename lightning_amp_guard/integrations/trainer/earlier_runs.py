@@ -1,0 +1,31 @@
+"""Taking a model's plan along to the next guarded Trainer in the process, as libraries that build their own need."""
+
+from __future__ import annotations
+
+import weakref
+
+from torch import nn
+
+from lightning_amp_guard.guard.ledger import Ledger
+from lightning_amp_guard.plan import Plan, encode
+from lightning_amp_guard.plan.modules import named_modules
+from lightning_amp_guard.plan.promotions import Promotion
+
+# By `id`, since a module may define equality. Nothing is put on the model, so nothing gets into its pickles.
+_promotions: dict[int, list[Promotion]] = {}
+
+
+def remember(model: nn.Module, ledger: Ledger) -> None:
+    if id(model) not in _promotions:
+        weakref.finalize(model, _promotions.pop, id(model), None)
+    _promotions[id(model)] = list(ledger.promotions)
+
+
+def recall(model: nn.Module) -> list[Promotion]:
+    """The repairs that earlier runs have made to `model`, for the modules that it still has."""
+    paths = dict(named_modules(model, shared=True)) if _promotions.get(id(model)) else {}
+    earlier = _promotions.get(id(model), [])
+    return [
+        p._replace(entries=Plan({path: name for path, name in encode(p.entries).items() if path in paths}))
+        for p in earlier
+    ]

@@ -1,0 +1,93 @@
+"""Computing in fp32 even where the code asks for 16 bits by name."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from lightning_amp_guard.base.formats import HALF
+from lightning_amp_guard.base.memory import is_out_of_memory
+from lightning_amp_guard.base.modes import Mode, is_composite, unseen
+from lightning_amp_guard.base.ops import OpInfo, info_of, tensors_of
+from lightning_amp_guard.base.tensors import is_dense
+from lightning_amp_guard.base.tree import map_tensors
+
+
+class Widening(Mode):
+    """Casts to 16 bits give fp32, those of autocast too, and half inputs are widened one op at a time.
+
+    Only an op that refuses fp32 runs in 16 bits.
+    """
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(hasattr(cls, "to_local") for cls in types):
+            return NotImplemented
+        if self.paused or types or not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs)
+        if is_composite(op, args):
+            return self.decomposed(op, args, kwargs)
+        info = info_of(op)
+        if op.is_view or torch.Tag.inplace_view in op.tags or info.name in ("set_", "_unsafe_view"):
+            return op(*args, **kwargs)
+        # Autograd's own casts have to give each gradient the dtype of its tensor.
+        in_backward = torch._C._current_autograd_node() is not None and not torch.is_grad_enabled()
+        asked = next(
+            (value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype) and value in HALF), None
+        )
+        if in_backward and (asked or not any(tensor.dtype == torch.float32 for tensor in tensors_of(args, kwargs))):
+            return op(*args, **kwargs)
+        self.note(info, asked)
+        written = set(map(id, info.written_in(args, kwargs)))
+        with unseen():
+            wide_args, wide_kwargs = (
+                _converted(args, written),
+                dict(zip(kwargs, _converted(kwargs.values(), written), strict=True)),
+            )
+        try:
+            return op(*wide_args, **wide_kwargs)
+        except RuntimeError as error:
+            if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+                raise
+            return _in_half(op, args, kwargs, written, error)
+
+    def note(self, info: OpInfo, asked: torch.dtype | None) -> None:
+        """An op is about to run in fp32. It has `asked` for this half dtype, if for any."""
+
+
+def _converted(values: Any, written: set[int], to: torch.dtype = torch.float32) -> list[Any]:
+    sources = HALF if to == torch.float32 else (torch.float32,)
+
+    def convert(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return _converted(value, written, to)
+        if isinstance(value, Tensor):
+            return value.to(to) if value.dtype in sources and id(value) not in written and is_dense(value) else value
+        return to if to == torch.float32 and isinstance(value, torch.dtype) and value in HALF else value
+
+    return list(map(convert, values))
+
+
+def _in_half(op: Any, args: Any, kwargs: Any, written: set[int], error: RuntimeError) -> Any:
+    halves = [tensor.dtype for tensor in tensors_of(args, kwargs) if tensor.dtype in HALF]
+    try:
+        with unseen():
+            args = _converted(args, written, next(iter(halves), torch.float16))
+        output = op(*args, **kwargs)
+    except RuntimeError:
+        raise error from None
+    with unseen():
+        return map_tensors(lambda tensor: _converted([tensor], written)[0], output)
+
+
+@contextlib.contextmanager
+def widening(*, active: bool = True) -> Iterator[None]:
+    """Switch the thread's `Widening` on or off for a while, or start one."""
+    mode = next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Widening)), None)
+    with mode.pause(not active) if mode else Widening() if active else contextlib.nullcontext():
+        yield
