@@ -81,7 +81,7 @@ class Plan(Mapping[str, torch.dtype]):
         return f"Plan({self._entries | dict.fromkeys(self.strict, STRICT)})"
 
     def below(self, path: str) -> Plan:
-        """The plan of the submodule at `path`, with paths that start there: for the bare model, or its moving average."""
+        """The plan of the submodule at `path`, with paths that start there: for the bare model or a copy of it."""
         if not isinstance(path, str):
             raise TypeError(f"below() takes the path of a submodule, such as 'model', got {path!r:.80}.")
         entries = encode(self)

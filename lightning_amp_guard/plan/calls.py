@@ -46,7 +46,7 @@ def call_spared(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, *
 
 
 def call_half_model(weight: Tensor, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a model in the dtype of its `weight`, though a part of it is in fp32. Without autocast the rest would raise."""
+    """Call a model in the dtype of its `weight`, though a part is in fp32. Without autocast the rest would raise."""
     if _autocast_device() is not None or weight.dtype not in HALF:
         return method(*args, **kwargs)
     with torch.autocast(weight.device.type, weight.dtype):

@@ -176,8 +176,8 @@ def _entry_points(module: nn.Module, named: bool) -> Iterator[str]:
 
 
 def _state_without_plan(module: nn.Module) -> dict[str, Any]:
-    state = {}
-    for name, value in type(module).__getstate__(module).items():  # type: ignore[attr-defined]
+    state: dict[str, Any] = {}
+    for name, value in type(module).__getstate__(module).items():
         while is_ours(value):
             value = getattr(value, "__wrapped__", state)
         is_own_method = getattr(value, "__func__", None) is getattr(type(module), name, state)
@@ -189,5 +189,5 @@ def _state_without_plan(module: nn.Module) -> dict[str, Any]:
 def _copy_with_plan(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     """A copy that is made during a run, such as a moving average, has to compute as the model does."""
     memo[id(module)] = twin = type(module).__new__(type(module))
-    twin.__setstate__(copy.deepcopy(type(module).__getstate__(module), memo))  # type: ignore[attr-defined]
+    twin.__setstate__(copy.deepcopy(type(module).__getstate__(module), memo))
     return twin

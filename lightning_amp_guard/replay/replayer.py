@@ -106,7 +106,8 @@ class Replayer:
         """Replay under `plan` at the loss scale `scale`.
 
         With `compare` the outcome holds values, and randomness does not depend on dtype; without, the step draws just
-        what it drew the first time. `alter` changes the weights as ops see them. With a `screen` it has shadows. The `reference` undoes all casts to 16 bits.
+        what it drew the first time. `alter` changes the weights as ops see them. With a `screen` it has shadows.
+        The `reference` undoes all casts to 16 bits.
         """
         self.count += 1
         request = _Request(plan, scale, trace, compare, alter, screen, reference)
@@ -114,8 +115,7 @@ class Replayer:
         if is_out_of_memory(outcome.error) and not self._offload:
             del outcome
             self._make_room()
-            request = _Request(plan, scale, trace, compare, alter, screen, reference)
-        outcome = self._attempt(request)
+            outcome = self._attempt(request)
         if is_out_of_memory(outcome.error):
             raise ReplayError("a replay ran out of memory, even with its activations on the host")
         if isinstance(outcome.error, ReplayError):

@@ -138,7 +138,7 @@ def collapse_advice(handle: str | None, incidents: Sequence[Incident] = ()) -> s
         )
     if any(not incident.repaired for incident in incidents):
         return f"{handle}.incidents has what the guard found."
-    return "The guard found no fault behind it: the gradients are that large. Normalise the targets, or scale the loss down."
+    return "The guard found no fault: the gradients are that large. Normalise the targets, or scale the loss down."
 
 
 def log2(scale: float) -> float:

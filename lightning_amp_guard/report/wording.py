@@ -162,7 +162,7 @@ class Author:
 
     def spoiled_weights(self, names: Sequence[str], *, step: int) -> Incident:
         details = (
-            f"{listing(names)} ended the run with NaN or inf in {'it' if len(names) == 1 else 'them'}, which no step was seen to cause",
+            f"the run ended with NaN or inf in {listing(names)}, which no step was seen to cause",
             "look at the optimizer and at hooks that write to weights, and resume from an earlier checkpoint",
         )
         module = parent_of(names[0])

@@ -43,9 +43,9 @@ class PendingGradients:
     def restore(self, model: nn.Module, scale: float) -> None:
         """Leave the model with the gradients that the window found, at the loss scale `scale`."""
         kept = [
-            (weight, weight.grad)
+            (weight, gradient)
             for weight, old, count in self._untouched
-            if weight.grad is old() is not None and weight.grad._version == count
+            if (gradient := old()) is not None and gradient is weight.grad and gradient._version == count
         ]
         model.zero_grad()
         for weight, gradient in [*self._saved, *kept]:
