@@ -60,7 +60,7 @@ def test_edited_files_load(content, tmp_path):
         (TEXT[:40], "neither valid JSON"),
         ("", "neither valid JSON"),
         ('{"stem": "float32"}', "expected JSON such as"),
-        (TEXT.replace('"version": 1', '"version": 2'), "version 2.*Upgrade"),
+        (TEXT.replace('"version": 1', '"version": 3'), "version 3.*Upgrade"),
         (TEXT.replace('"version": 1,', ""), "no valid"),
         (TEXT.replace("bfloat16", "int8"), "'head' is given the dtype 'int8'"),
         (TEXT.replace('"head"', '"stem"'), "'stem' is given twice"),

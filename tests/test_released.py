@@ -54,6 +54,7 @@ def test_the_state_of_a_checkpoint_migrates_whole():
     new = plugin.state_dict()
     assert new["version"] == 2
     del old["audit"]["second_looks"]  # Audits no longer take any.
+    old["incidents"] = [incident | {"dtype": "fp16"} for incident in old["incidents"]]
     assert {key: new[key] for key in old} == old | {"version": 2}
 
 

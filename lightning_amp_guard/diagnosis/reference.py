@@ -66,7 +66,8 @@ class Reference:
             return True
         earlier = [module for module in trace.flops if trace.flops[module] and module not in self.half_only]
         chosen = [module for module in earlier if is_within(module, raised)] if raised else []
-        shapes = {re.sub(r"\d+", "0", module) for module in chosen or earlier[-1:]}  # The same in every layer.
+        chosen = chosen or [module for feeder in earlier[-1:] for module in _route(feeder, raised)]
+        shapes = {re.sub(r"\d+", "0", module) for module in chosen}  # The same in every layer.
         self.half_only |= {path for path in self._modules if re.sub(r"\d+", "0", path) in shapes}
         return bool(shapes)
 
@@ -87,3 +88,12 @@ class Reference:
             # A loss that is zero by construction is rounding noise in any dtype, and at times exactly 0.
             self._loss_counts = loss_error(nudged, self.outcome) < _CLOSE and not is_noise(self.outcome)
             self._floor = distance(nudged, self.outcome, loss=self._loss_counts)
+
+
+def _route(start: str, end: str) -> set[str]:
+    """`start`, and the modules whose own code hands its output on to `end`."""
+    route = {start}
+    for path, other in (start, end), (end, start):
+        while not is_within(other, path):
+            route.add(path := parent_of(path))
+    return route

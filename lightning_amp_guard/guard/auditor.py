@@ -115,6 +115,8 @@ class Auditor:
             audit.read(kept)
             attempt = attempt._replace(suspects=audit.suspects(scale))
         self._failed |= attempt.symptom is not None
+        # What one rank sees as a bad loss or buffer, the others see as an overflow, and all must audit the same steps.
+        self._unexplained |= self._failed and self._step.ranks.several
         if attempt.symptom == "gradient":
             return self._judge_overflow(attempt, scale)
         if audit is None or attempt.symptom is not None:

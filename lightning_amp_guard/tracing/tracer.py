@@ -139,7 +139,7 @@ class Tracer(Mode):
             elif tensor.dtype == torch.float16 and result.peak < _TINY and facts and all(fact.peak for fact in facts):
                 self._check_underflow(op, args, kwargs, site, facts, result)
             lost_at = None if flops else next((fact.lost_at for fact in facts if fact.lost_at), None)
-            if half and not result.bad and _rounded_onto_edge(op, args, kwargs, result):
+            if half and not result.bad and _rounded_onto_edge(op, args, kwargs, result, lost_at is not None):
                 lost_at = site
             for event in events:
                 event.dtype = event.dtype or (tensor.dtype if half else None)
@@ -228,11 +228,14 @@ class Tracer(Mode):
         return event
 
 
-def _rounded_onto_edge(op: Any, args: Any, kwargs: Any, result: ValueStats) -> bool:
-    """Whether an op's extremes are exactly 0 or 1 only in 16 bits, as with `clamp(max=1 - 1e-7)` or `+ 1e-10`."""
+def _rounded_onto_edge(op: Any, args: Any, kwargs: Any, result: ValueStats, lost_before: bool) -> bool:
+    """Whether an op's extremes are exactly 0 or 1 only in 16 bits, as with `clamp(max=1 - 1e-7)` or `+ 1e-10`.
+
+    An op that hands on an edge that was `lost_before`, as `1 - p` does, leaves the blame where it is.
+    """
     if result.low not in (0.0, -1.0, 1.0) and result.high not in (0.0, 1.0):
         return False
     wide = in_float32(op, args, kwargs)
-    return wide is not None and any(
-        edge in (0.0, -1.0, 1.0) and edge != exact for edge, exact in zip(result[:2], wide[:2], strict=True)
-    )
+    pairs = zip(result[:2], wide[:2], strict=True) if wide else ()
+    rounded = [edge != exact for edge, exact in pairs if edge in (0.0, -1.0, 1.0)]
+    return any(rounded) and (all(rounded) or not lost_before)

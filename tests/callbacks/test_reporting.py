@@ -52,7 +52,7 @@ def test_is_on_disk_before_the_step_ends(tmp_path):
         def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
             if batch_idx == 1:
                 (record,) = records(tmp_path)
-                assert (record["version"], record["message"], record["batch"]) == (1, str(INCIDENT), None)
+                assert (record["version"], record["message"], record["batch"]) == (2, str(INCIDENT), None)
                 assert from_record(record) == INCIDENT
                 assert str(INCIDENT) in texts(tmp_path)[1]
 

@@ -51,5 +51,6 @@ def test_a_healthy_step_stays_on_the_device_until_its_one_transfer(monkeypatch):
         reading = watch.HealthCheck(state, CUDA).read(window.start, [loss], [found_inf], scale)
     assert reading.symptom is None
     assert [(vector.device, len(vector)) for vector in transfers] == [(CUDA, 6)]
-    assert [tensor.device.type for tensor in window.arguments(1)[0].values()] == ["cuda", "cpu"]
+    # The earlier batches of a window wait on the host, and come back for a replay.
+    assert [tensor.device.type for tensor in window.batches[1].fresh()[0].values()] == ["cuda", "cpu"]
     assert [window.start.value_of(slot).device.type for slot in state.slots] == ["cuda", "cuda", "cuda", "cpu"]

@@ -86,7 +86,7 @@ def test_a_healthy_step_copies_neither_weights_nor_large_constants():
     def run(train):
         weigh = Weigh()
         weigh.before = live_tensor_bytes()
-        model = Regressor(nn.Sequential(nn.Linear(16, 8192), nn.Linear(8192, 16)))
+        model = Regressor(nn.Sequential(nn.Linear(16, 8192), nn.Linear(8192, 16)), lr=1e-5)
         model.register_buffer("mask", torch.ones(512, 512))
         train(model, batches(11), callbacks=[weigh])
         return weigh.held

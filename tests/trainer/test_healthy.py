@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_amp_guard.replay import replayer as replay
 from lightning_amp_guard.rollback import snapshot
+from lightning_amp_guard.tracing.shadows import Shadows
 from tests.models import QUIET, Apply, Regressor, assert_identical, batches, fit, fit_plain, outcome
 
 CALLS = []
@@ -197,8 +197,7 @@ class SecondLoader(Regressor):
 
 
 def test_audits_take_nothing_from_an_iterator():
-    with pytest.warns(UserWarning, match="draws from the iterator self.unlabelled"):
-        assert_equals_stock(SecondLoader)
+    assert_equals_stock(SecondLoader)
 
 
 def test_a_statistic_that_is_nan_on_purpose_is_left_alone():
@@ -244,17 +243,18 @@ def test_a_step_that_returns_none_makes_no_update():
     assert_equals_stock(Skipping)
 
 
-def test_a_replay_that_runs_out_of_memory_does_not_end_the_run():
+def test_a_healthy_step_that_would_not_fit_in_fp32_is_never_run_so():
     def needs_more_in_fp32(x):
         if x.dtype == torch.float32:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return x
 
-    with pytest.warns(UserWarning, match="ran out of memory"):
-        assert_equals_stock(lambda: Regressor(Apply(needs_more_in_fp32)))
+    assert_equals_stock(lambda: Regressor(Apply(needs_more_in_fp32)))
 
 
-@pytest.mark.parametrize(("owner", "method"), [(snapshot.Snapshot, "__init__"), (replay.Replayer, "run")])
+@pytest.mark.parametrize(
+    ("owner", "method"), [(snapshot.Snapshot, "__init__"), (Shadows, "__init__"), (Shadows, "read")]
+)
 def test_a_fault_in_the_guard_does_not_end_the_run(owner, method, monkeypatch):
     monkeypatch.setattr(owner, method, lambda *args, **kwargs: 1 / 0)
     with pytest.warns(UserWarning, match="amp-guard"):

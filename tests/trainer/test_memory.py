@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_amp_guard.plan import weights
 from lightning_amp_guard.replay import replayer as replay
-from lightning_amp_guard.rollback import snapshot
+from lightning_amp_guard.rollback import census
 from tests.models import Apply, Regressor, batches, count_updates, fit, only_incident
 
 
@@ -32,8 +32,7 @@ def test_half_weights_that_cannot_all_be_widened_go_back_to_half(monkeypatch):
         set_dtype(tensor, dtype)
 
     monkeypatch.setattr(weights, "set_dtype", runs_out)
-    with pytest.warns(UserWarning, match="ran out of memory"):
-        fit(model)
+    assert "ran out of memory" in str(only_incident(fit(model, batches(hot=[3]))))
     assert {weight.dtype for weight in model.middle.parameters()} == {torch.float16}
 
 
@@ -55,7 +54,7 @@ def test_a_step_that_raised_has_freed_its_activations_before_the_redo():
 @pytest.fixture
 def host_memory(monkeypatch):
     def limit(size):
-        for module in (replay, snapshot):
+        for module in (replay, census):
             monkeypatch.setattr(module, "host_budget", lambda: size)
 
     return limit
@@ -69,8 +68,8 @@ def test_frozen_weights_that_the_host_cannot_hold_do_not_prevent_a_repair(host_m
     assert torch.equal(model.middle[0].weight, frozen)
 
 
-def test_a_host_with_no_room_costs_the_audits_and_not_the_run(host_memory):
+def test_a_host_with_no_room_costs_the_diagnosis_and_not_the_run(host_memory):
     host_memory(100)
-    with pytest.warns(UserWarning, match="too little free memory"):
-        trainer = fit(Regressor(), batches(nan=[3]))
+    trainer = fit(Regressor(), batches(nan=[3]))
+    assert "too little free memory" in str(only_incident(trainer))
     assert count_updates(trainer) == [(7, 1)]

@@ -172,11 +172,13 @@ def test_half_weights_that_are_unfrozen_later_are_widened_then():
     assert not torch.equal(trainer.model.middle.weight, half_model().middle.weight.float())
 
 
-def test_frozen_half_weights_of_a_promoted_module_are_widened():
+def test_frozen_half_weights_of_a_promoted_module_are_widened_for_the_run():
     model = Regressor()
     model.stem.half().requires_grad_(False)
+    dtypes = []
+    model.on_train_epoch_end = lambda: dtypes.append(model.stem.weight.dtype)
     assert count_updates(fit(model, batches(hot=[3]))) == [(8, 0)]
-    assert model.stem.weight.dtype == torch.float32
+    assert [*dtypes, model.stem.weight.dtype] == [torch.float32, torch.float16]
 
 
 def emulating():

@@ -1,5 +1,6 @@
 """Tell the truth: faults that are not about precision, and steps that cannot be replayed."""
 
+import io
 import itertools
 import logging
 import traceback
@@ -143,8 +144,8 @@ def test_ctrl_c_is_not_replayed(monkeypatch):
 
 
 def test_a_failure_that_a_replay_cannot_reproduce_is_skipped_and_explained():
-    calls = itertools.count()
-    trainer = fit(Regressor(Apply(lambda x: x * (torch.inf if next(calls) == 3 else 1))), options={"audit": False})
+    calls = io.BytesIO(bytes([0, 0, 0, 1]))
+    trainer = fit(Regressor(Apply(lambda x: x * (torch.inf if any(calls.read(1)) else 1))), options={"audit": False})
     assert only_incident(trainer).cause == "unknown"
     assert "does not fail as the step did" in str(only_incident(trainer))
     assert count_updates(trainer) == [(7, 1)]
@@ -157,8 +158,7 @@ def test_a_step_that_takes_the_iterator_is_skipped_and_explained():
             (x, y), _, _ = next(dataloader_iter)
             return F.mse_loss(self(x), y) / 8
 
-    with pytest.warns(UserWarning, match="could not be compared with fp32"):
-        trainer = fit(Iterating(), batches(hot=[3]))
+    trainer = fit(Iterating(), batches(hot=[3]))
     assert "dataloader_iter" in str(only_incident(trainer))
     assert count_updates(trainer) == [(7, 1)]
     assert is_finite(trainer.model)

@@ -1,0 +1,171 @@
+"""A promotion changes precision only, and only upwards; and its incident says what happened."""
+
+import math
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_amp_guard import Plan, cuda_numerics
+from tests.models import (
+    Apply,
+    Evaluated,
+    Regressor,
+    batches,
+    count_updates,
+    fit,
+    guarded,
+    is_finite,
+    only_incident,
+)
+
+
+def test_a_promoted_module_edits_the_containers_of_its_caller():
+    class Consume(nn.Linear):
+        def forward(self, skips, notes):
+            notes["dtype"] = skips[-1].dtype
+            return super().forward(skips.pop())
+
+    model, first = nn.Sequential(Consume(4, 4)), torch.ones(4).half()
+    skips, notes = [first, torch.ones(4).half()], {}
+    with Plan({"0": "fp32"}).apply(model), cuda_numerics(), torch.autocast("cpu", torch.float16):
+        model[0](skips, notes)
+    assert notes == {"dtype": torch.float32}
+    assert [id(skip) for skip in skips] == [id(first)]
+
+
+def test_a_layer_that_the_user_keeps_in_fp32_stays_there():
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fast, self.exact = nn.Linear(16, 16), nn.Linear(16, 16)
+
+        def forward(self, x):
+            x = self.fast(x) * 1e7 / 1e7
+            with torch.autocast("cuda", enabled=False):
+                x = self.exact(x.float())
+            self.dtype = x.dtype
+            return x
+
+    model = Regressor(Mixed())
+    assert only_incident(fit(model, batches(3))).repaired
+    assert model.middle.dtype == torch.float32
+
+
+def test_complex_weights_train():
+    class Spectral(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(9, dtype=torch.cfloat))
+
+        def forward(self, x):
+            return torch.fft.irfft(torch.fft.rfft(x.float()) * self.weight)
+
+    model = Regressor(Spectral())
+    assert count_updates(fit(model, batches(3), {"init_scale": 256})) == [(3, 0)]
+    assert (model.middle.weight != 1).any()
+
+
+def test_a_module_pickled_during_a_run_does_not_name_the_package():
+    class Saving(Regressor):
+        def on_train_epoch_end(self):
+            self.saved = pickle.dumps(self.stem)
+
+    model = Saving()
+    assert "stem" in fit(model, batches(3, hot=[1])).precision_plugin.plan
+    assert b"lightning_amp_guard" not in model.saved
+
+
+def test_a_plan_follows_its_model_to_the_next_trainer():
+    model = Evaluated()
+    plan = fit(model, batches(3, hot=[1]), val=batches(1)).precision_plugin.plan
+    later = guarded()
+    assert torch.cat(later.predict(model, batches(2, hot=[1]))).isfinite().all()
+    assert later.precision_plugin.plan == plan
+    assert not later.precision_plugin.incidents
+
+
+def test_below_gives_the_plan_of_a_part():
+    plan = Plan({"net": "fp32", "net.body": "fp16", "net2.head": "fp32"})
+    assert plan.below("net") == Plan({"": "fp32", "body": "fp16"})
+    assert plan.below("net.tail") == Plan({"": "fp32"})
+    assert plan.below("other") == Plan()
+
+
+def test_the_options_of_a_resumed_run_win(tmp_path, caplog):
+    fit(Regressor(), batches(3, hot=[1])).save_checkpoint(tmp_path / "last.ckpt")
+    resumed = fit(Regressor(), batches(3), {"never_promote": ["stem"]}, ckpt_path=tmp_path / "last.ckpt", max_epochs=2)
+    assert "stem" not in resumed.precision_plugin.plan
+    assert "never_promote" in caplog.text
+
+
+def own_cast(x):
+    return (x.float() * 1e6).half().float() / 1e6
+
+
+def own_block(x):
+    with torch.autocast("cuda", torch.float16):
+        return F.linear(x.float(), 1e6 * torch.eye(16)).float() / 1e6
+
+
+@pytest.mark.parametrize("function", [own_cast, own_block])
+def test_an_overflow_in_the_users_own_fp16_is_repaired(function):
+    model = Regressor(Apply(function))
+    trainer = fit(model, batches(3), {"init_scale": 256})
+    incident = only_incident(trainer)
+    assert (incident.cause, incident.module, incident.action) == ("overflow", "middle", "promoted")
+    assert f"test_promotions.py:{function.__code__.co_firstlineno + 1}" in str(incident)
+    assert count_updates(trainer) == [(3, 0)]
+    assert is_finite(model)
+
+
+def test_a_kernel_that_takes_only_16_bits_does_not_defeat_a_diagnosis():
+    def kernel(x):
+        if x.dtype != torch.float16:
+            raise RuntimeError("this kernel takes only fp16")
+        return x.tanh()
+
+    model = Regressor(nn.Sequential(nn.Linear(16, 16), Apply(kernel)))
+    incident = only_incident(fit(model, batches(3, hot=[1])))
+    assert (incident.module, incident.action) == ("stem", "promoted")
+
+
+def test_a_redone_step_makes_its_update_at_the_scale_that_the_replay_proved():
+    trainer = fit(Regressor(), batches(1, hot=[0]), {"init_scale": 2.0**30})
+    assert "redid the step" in str(only_incident(trainer))
+    assert count_updates(trainer) == [(1, 0)]
+
+
+def test_a_fit_that_made_no_update_says_so(caplog):
+    assert count_updates(fit(Regressor(), batches(2), {"init_scale": 2.0**30})) == [(0, 2)]
+    assert "no update" in caplog.text
+
+
+def test_the_line_that_lost_a_value_is_blamed_and_not_the_one_that_met_it():
+    def logit(x):
+        share = (20 * x).sigmoid().clamp(1e-4, 1 - 1e-4)
+        return (1 - share).log()
+
+    trainer = fit(Regressor(nn.Sequential(nn.Linear(16, 16), Apply(logit))), batches(2), {"init_scale": 64})
+    assert trainer.precision_plugin.incidents[0].source.endswith(f":{logit.__code__.co_firstlineno + 1}")
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [(lambda state: state.pop("scaler"), "scaler"), (lambda state: state["scaler"].update(scale=math.nan), "scale")],
+)
+def test_a_damaged_state_is_refused_with_its_cause(damage, named):
+    state = fit(Regressor(), batches(1)).precision_plugin.state_dict()
+    damage(state)
+    with pytest.raises(ValueError, match=named):
+        guarded().precision_plugin.load_state_dict(state)
+
+
+def test_a_huge_plan_file_is_refused(tmp_path):
+    with open(tmp_path / "plan.json", "wb") as file:
+        file.write(b"{")
+        file.truncate(1 << 30)
+    with pytest.raises(ValueError, match="at most 16"):
+        Plan.load(tmp_path / "plan.json")

@@ -1,0 +1,137 @@
+"""Faults that stay finite are found by the shadows of the real step."""
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.models import Apply, Regressor, batches, fit, guarded, only_incident
+
+OPTIONS = {"init_scale": 1024}
+
+
+class Lookup(nn.Module):
+    """Adds the rows that `choose` picks, so its output is finite whatever the choice was."""
+
+    def __init__(self, choose):
+        super().__init__()
+        torch.manual_seed(1)
+        self.keys, self.rows = nn.Linear(16, 64, bias=False), nn.Embedding(64, 16)
+        self.choose = choose
+
+    def forward(self, x):
+        return x + 3 * self.rows(self.choose(self.keys(x)))
+
+
+CHOICES = {
+    "overflow behind argmin": lambda scores: ((scores.abs() + 1) * 7e4).argmin(1),
+    "tie behind argmin": lambda scores: (scores + 8192).argmin(1),
+    "tie behind topk": lambda scores: (scores + 8192).topk(2).indices[:, 0],
+    "rounding behind a cast": lambda scores: (scores[:, 0] * 8 + 30000).long() % 64,
+}
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_wrong_indices_are_blamed_on_the_module_that_chose_them(choice):
+    incident = only_incident(fit(Regressor(Lookup(CHOICES[choice])), batches(3), OPTIONS))
+    assert (incident.step, incident.module, incident.action) == (0, "middle", "promoted")
+    assert incident.cause == ("overflow" if "overflow" in choice else "rounding")
+    assert "test_silent_faults.py" in incident.source
+
+
+def hide_overflow(x):
+    return (x * 1e9).nan_to_num() / 1e9
+
+
+def test_a_fault_in_a_small_part_of_a_large_model():
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.large = nn.Sequential(nn.Linear(16, 512), nn.GELU(), nn.Linear(512, 16))
+            self.small = nn.Sequential(nn.Linear(16, 4), Apply(hide_overflow), nn.Linear(4, 16))
+
+        def forward(self, x):
+            return self.large(x) + 0.01 * self.small(x)
+
+    incident = only_incident(fit(Regressor(Branches()), batches(2), OPTIONS))
+    assert (incident.step, incident.module, incident.action) == (0, "middle.small.1", "promoted")
+
+
+def test_a_fault_that_only_long_batches_have():
+    class Positions(Regressor):
+        def training_step(self, batch, batch_idx):
+            features = self.norm(self.stem(batch))
+            return F.mse_loss(self.head(self.middle(features)), add_positions(batch[:, :2]))
+
+    def add_positions(x):
+        return x + torch.arange(len(x)).to(x.dtype).sin()[:, None] * 3
+
+    torch.manual_seed(0)
+    data = [torch.randn(8000 if step % 8 == 6 else 64, 8) for step in range(8)]
+    incident = only_incident(fit(Positions(Apply(add_positions)), DataLoader(data, batch_size=None), OPTIONS))
+    assert (incident.step, incident.module, incident.action) == (6, "middle", "promoted")
+
+
+def test_a_fault_that_only_reaches_a_buffer():
+    class Statistic(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mix = nn.Linear(16, 16)
+            self.register_buffer("level", torch.zeros(16))
+
+        def forward(self, x):
+            x = self.mix(x)
+            self.level.lerp_(hide_overflow(x.detach()).abs().mean(0).float(), 0.5)
+            return x
+
+    model = Regressor(Statistic())
+    assert only_incident(fit(model, batches(2), OPTIONS)).module == "middle"
+    assert model.middle.level.min() > 0.1
+
+
+def test_a_fault_that_only_reaches_a_metric():
+    class Measured(Regressor):
+        def training_step(self, batch, batch_idx):
+            prediction = self(batch[0])
+            self.size.update(self.measure(prediction.detach()).abs().float())
+            return F.mse_loss(prediction, batch[1])
+
+    model = Measured()
+    model.size, model.measure = torchmetrics.MeanMetric(), Apply(hide_overflow)
+    assert only_incident(fit(model, batches(2), OPTIONS)).module == "measure"
+    assert model.size.compute() > 0.1
+
+
+class Classifier(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.scores, self.pick = nn.Linear(8, 32), Apply(CHOICES["overflow behind argmin"])
+
+    def predict_step(self, batch, batch_idx):
+        return self.pick(self.scores(batch[0]))
+
+    validation_step = test_step = predict_step
+
+
+@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
+def test_the_first_batch_of_an_evaluation_outside_fit(stage):
+    trainer = guarded()
+    getattr(trainer, stage)(Classifier(), batches(1))
+    incident = only_incident(trainer)
+    assert (incident.stage, incident.module, incident.action) == (stage, "pick", "promoted")
+
+
+@pytest.mark.filterwarnings("ignore:.*dataloader_iter")
+def test_a_step_that_cannot_be_replayed_has_its_fault_named():
+    class Pulling(Regressor):
+        def training_step(self, dataloader_iter):
+            (x, y), _, _ = next(dataloader_iter)
+            return F.mse_loss(self(x), y)
+
+    trainer = fit(Pulling(nn.Sequential(nn.Linear(16, 16), Apply(hide_overflow))), batches(3), OPTIONS)
+    incident = only_incident(trainer)
+    assert (incident.module, incident.cause, incident.repaired) == ("middle.1", "overflow", False)
