@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_amp_guard.base.formats import FP16
+from lightning_amp_guard.base.tensors import local
 from lightning_amp_guard.diagnosis.finding import SEARCH_FLOOR
 from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.guard.step import Step
@@ -64,9 +65,8 @@ class Audit:
         """Whether the step is compiled, so that only a replay can have shadows."""
         return self._guard.compiled and self._guard.options.audit
 
-    @property
-    def uses_scale(self) -> bool:
-        return self._shadows is not None and self._shadows.uses_scale
+    def descends_from_scale(self, tensor: Tensor) -> bool:
+        return self._shadows is not None and self._shadows.is_scaled(local(tensor))
 
     @property
     def saw(self) -> bool:

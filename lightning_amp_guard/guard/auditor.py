@@ -42,17 +42,16 @@ class Auditor:
         """Whether shadows have yet to show how large the gradients are: at the start, and after an overflow."""
         self._peak: float | None = None
         """The largest unscaled gradient in fp16 that is known not to be a fault."""
-        self._failed = self._odd = self._audited = self._uses_scale = False
+        self._failed = self._odd = self._audited = False
+        self.uses_scale = False
+        """Whether shadows have shown the loss itself to depend on the loss scale, as a gradient penalty may."""
 
     @property
     def _track(self) -> Track:
         return self._guard.ledger.track(self._step.track)
 
-    @property
-    def uses_scale(self) -> bool:
-        """Whether shadows have shown the step to use the loss scale itself."""
-        self._uses_scale |= self.audit is not None and self.audit.uses_scale
-        return self._uses_scale
+    def before_backward(self, loss: Tensor) -> None:
+        self.uses_scale |= self.audit is not None and self.audit.descends_from_scale(loss)
 
     def before_window(self, calls: Sequence[tuple[Any, ...]], scale: Tensor, how: dict[str, Any]) -> bool:
         """Decide whether to audit the window that begins with these calls. Call it on all ranks.
@@ -171,7 +170,7 @@ class Auditor:
         guard.ledger.tracks[self._step.track] = track._replace(schedule=schedule.after_step())
         if guard.options.audit:
             self._rarities.after_step(odd=self._odd or track.trend.is_odd(), audited=self._audited)
-        self._uses_scale, self.audit, self._scheduled = self.uses_scale, None, False
+        self.audit, self._scheduled = None, False
 
     def _promote_early(self, arguments: tuple[Any, ...], how: dict[str, Any]) -> None:
         """Act on a sample that has shown modules near fp16's limit, ahead of the step. A collective."""

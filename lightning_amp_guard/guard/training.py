@@ -154,6 +154,7 @@ class TrainingStep(Step):
     def before_backward(self, loss: Tensor) -> Tensor:
         """Call with each loss, before it is scaled. Returns the loss to go on with."""
         self._losses.append(as_scalar(loss))
+        self.auditor.before_backward(loss)
         if self._graphs and self.window is not None:
             if reached(loss, self._graphs):
                 self.window.retains_graph = True

@@ -68,8 +68,6 @@ class Shadows(Mode):
     def __init__(self, model: nn.Module, device: torch.device, *, watch_compiled: bool = False) -> None:
         super().__init__()
         self.compiled = False
-        self.uses_scale = False
-        """Whether the step itself scales something other than the loss, as a gradient penalty may."""
         self.error: Exception | None = None
         """What first went wrong in our own code. Nothing is shadowed after it."""
         self.before_write: Callable[[Tensor], None] | None = None
@@ -85,6 +83,10 @@ class Shadows(Mode):
     def mark_scale(self, scale: Tensor) -> None:
         """Say that what descends from this tensor is multiplied by the loss scale."""
         self._known[scale.untyped_storage()] = _Known(scaled=True)
+
+    def is_scaled(self, tensor: Tensor) -> bool:
+        known = self._known.get(tensor.untyped_storage()) if is_dense(tensor) else None
+        return known is not None and known.scaled
 
     def read(self, kept: Iterable[Tensor] = ()) -> Reading:
         """What the shadows have shown so far, in one transfer. `kept` are the tensors that outlive the step."""
@@ -257,7 +259,6 @@ class Shadows(Mode):
             after_unchecked=any(known.unchecked for known in call.inputs),
         )
         self._results.append(result)
-        self.uses_scale |= call.scaled and call.site.phase == "forward" and got.numel() > 1
         return result
 
     def _hold(self, known: _Known, got: Tensor, want: Tensor) -> None:

@@ -44,13 +44,14 @@ def test_a_healthy_step_stays_on_the_device_until_its_one_transfer(monkeypatch):
         model.register_buffer("on_host", torch.zeros(4))
         state = ModelState(model)
         window = Window(state, CUDA)
-        for _ in range(2):
+        for index in range(2):
+            if index:
+                window.pause()
             window.add(({"x": torch.ones(3, device=CUDA), "lengths": torch.ones(3, dtype=torch.int64)}, 0))
-            window.pause()
         loss, found_inf, scale = (torch.ones((), device=CUDA) for _ in range(3))
         reading = watch.HealthCheck(state, CUDA).read(window.start, [loss], [found_inf], scale)
     assert reading.symptom is None
     assert [(vector.device, len(vector)) for vector in transfers] == [(CUDA, 6)]
-    # The earlier batches of a window wait on the host, and come back for a replay.
-    assert [tensor.device.type for tensor in window.batches[1].fresh()[0].values()] == ["cuda", "cpu"]
+    places = [[tensor.device.type for tensor in window.arguments(index)[0].values()] for index in range(2)]
+    assert places == [["cpu", "cpu"], ["cuda", "cpu"]]  # The earlier batches of a window wait on the host.
     assert [window.start.value_of(slot).device.type for slot in state.slots] == ["cuda", "cuda", "cuda", "cpu"]

@@ -1,6 +1,7 @@
 """Scenarios: DDP training in which values turn non-finite."""
 
 import contextlib
+import io
 import itertools
 import json
 import math
@@ -121,10 +122,10 @@ def check_one_rank_overflows_in_the_middle_of_a_window():
 
 
 def check_a_static_graph_is_repaired_in_any_step_and_keeps_its_hook():
-    calls = []
+    calls = io.BytesIO()  # A list would be rolled back.
 
     def hook(state, bucket):
-        calls.append(bucket.index())
+        calls.write(b".")
         return allreduce_hook(state, bucket)
 
     class Hooked(Net):
@@ -132,10 +133,10 @@ def check_a_static_graph_is_repaired_in_any_step_and_keeps_its_hook():
             self.trainer.strategy.model.register_comm_hook(None, hook)
 
     for step, options in ((0, AUDITED), (1, {}), (3, {})):
-        calls.clear()
+        calls.seek(0)
         loader = batches(left=[(0, step)])
         assert_repaired(fit(Hooked(), loader, options, STATIC), "left", "rank 0", like=fit_plain(Net(), loader))
-        assert len(calls) == 7
+        assert calls.tell() == 7
 
 
 def check_two_ranks_fail_in_different_modules():

@@ -26,10 +26,10 @@ def test_half_weights_that_cannot_all_be_widened_go_back_to_half(monkeypatch):
     model = Regressor(nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))).half().requires_grad_(False))
     set_dtype = weights.set_dtype
 
-    def runs_out(tensor, dtype):
+    def runs_out(tensor, dtype, *values):
         if tensor is model.middle[2].weight and dtype == torch.float32:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        set_dtype(tensor, dtype)
+        set_dtype(tensor, dtype, *values)
 
     monkeypatch.setattr(weights, "set_dtype", runs_out)
     assert "ran out of memory" in str(only_incident(fit(model, batches(hot=[3]))))
