@@ -166,17 +166,9 @@ class Shadows(Mode):
 
     def _run_shadow(self, op: Any, args: Any, kwargs: Any, call: _Call) -> None:
         info = call.info
-
-        def widen(value: Any, copy: bool = False) -> Any:
-            if isinstance(value, (list, tuple)):
-                return [widen(item) for item in value]
-            if not isinstance(value, Tensor):
-                return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
-            known = self._known.get(value.untyped_storage()) if call.shadowed and value.dtype in _COMPARED else None
-            value = value if known is None else known.shadow_of(value)
-            return value.float() if value.dtype in HALF else value.clone() if copy else value
-
-        wide = {name: widen(value, name in info.written) for name, value in info.named(args, kwargs).items()}
+        wide = {
+            name: self._widen(value, call, name in info.written) for name, value in info.named(args, kwargs).items()
+        }
         positional = [wide.pop(name) for name in info.arguments[: len(args)]]
         if info.name == "_to_copy" and positional[0].dtype == wide.get("dtype") == torch.float32:
             call.wanted = positional[0]  # So that no weight is copied.
@@ -188,6 +180,15 @@ class Shadows(Mode):
                 self._release(0)
         if info.chooses:
             call.scores, call.dim = positional[0], info.named(args, kwargs).get("dim", _default_dim(op))
+
+    def _widen(self, value: Any, call: _Call, copy: bool = False) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [self._widen(item, call) for item in value]
+        if not isinstance(value, Tensor):
+            return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
+        known = self._known.get(value.untyped_storage()) if call.shadowed and value.dtype in _COMPARED else None
+        value = value if known is None else known.shadow_of(value)
+        return value.float() if value.dtype in HALF else value.clone() if copy else value
 
     def _forget(self, info: OpInfo, args: Any, kwargs: Any) -> None:
         """Drop the shadows that an op is about to make stale."""

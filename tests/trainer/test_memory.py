@@ -1,12 +1,14 @@
 """Replays must fit where the fp16 step fits."""
 
+import gc
 import weakref
 
+import lightning as L
 import pytest
 import torch
 from torch import nn
 
-from lightning_amp_guard.plan import weights
+from lightning_amp_guard.plan import Plan, weights
 from lightning_amp_guard.replay import replayer as replay
 from lightning_amp_guard.rollback import census
 from tests.models import Apply, Regressor, batches, count_updates, fit, only_incident
@@ -32,7 +34,8 @@ def test_half_weights_that_cannot_all_be_widened_go_back_to_half(monkeypatch):
         set_dtype(tensor, dtype, *values)
 
     monkeypatch.setattr(weights, "set_dtype", runs_out)
-    assert "ran out of memory" in str(only_incident(fit(model, batches(hot=[3]))))
+    with pytest.raises(torch.OutOfMemoryError):
+        Plan({"middle": torch.float32}).apply(model)
     assert {weight.dtype for weight in model.middle.parameters()} == {torch.float16}
 
 
@@ -73,3 +76,20 @@ def test_a_host_with_no_room_costs_the_diagnosis_and_not_the_run(host_memory):
     trainer = fit(Regressor(), batches(nan=[3]))
     assert "too little free memory" in str(only_incident(trainer))
     assert count_updates(trainer) == [(7, 1)]
+
+
+def test_an_audit_leaves_no_tensor_to_the_garbage_collector():
+    class Collect(L.Callback):
+        def on_train_batch_start(self, *_):
+            gc.collect()
+            gc.set_debug(gc.DEBUG_SAVEALL)
+
+        def on_train_batch_end(self, *_):
+            gc.collect()
+            gc.set_debug(0)
+            counts.append(sum(type(value) is torch.Tensor for value in gc.garbage))
+            gc.garbage.clear()
+
+    counts = []
+    fit(Regressor(), batches(3), callbacks=[Collect()])
+    assert counts == [0, 0, 0]
