@@ -50,6 +50,11 @@ def spread(flat: Tensor, count: int) -> Tensor:
     return flat.as_strided([-(-size // stride)], [stride * flat.stride(0)])
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor's parts, for reading; any other tensor as it is."""
+    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() and is_plain(tensor) else tensor
+
+
 def is_measurable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and is_plain(tensor) and tensor.numel() > 0 and tensor.element_size() > 1
 

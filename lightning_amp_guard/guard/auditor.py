@@ -135,7 +135,8 @@ class Auditor:
     def _judge_overflow(self, attempt: Attempt, scale: float) -> Attempt:
         track, audit = self._track, self.audit
         self._unexplained = True
-        if self._guard.compiled or track.scale.backing_off_helps:
+        # Where the loss depends on the scale, only a replay can tell why it is not finite.
+        if self._guard.compiled or track.scale.backing_off_helps or (self.uses_scale and not attempt.loss):
             return attempt
         if audit is not None and not audit.everywhere and attempt.suspects:
             return attempt._replace(suspicious=True)  # This rank has spoiled the gradients, to be heard.

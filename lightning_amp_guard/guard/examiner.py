@@ -143,15 +143,18 @@ class Examiner:
         if only_gradients and scale.backing_off_helps:
             return attempt, ScaleTooHigh(scale.helps_down_to)
         if only_gradients and (helps := _agreed(opinions, surprised)):
-            # A fault that stays finite in the forward pass often inflates the gradients too.
-            attempt = attempt._replace(suspects=tuple(s for s in attempt.suspects if not s.event.site.scaled))
-            hidden = self._confirm(step, attempt, repair, max(helps / 16, min(helps, 1.0))) if any(suspecting) else None
-            return attempt, hidden if isinstance(hidden, Fault) else ScaleTooHigh(helps)
-        if len(symptoms) == 1:
+            finding: Finding = ScaleTooHigh(helps)
+        elif len(symptoms) == 1:
             finding = self._diagnose(step, step.window, symptoms[0], repair, raised=attempt.error)
         else:
             finding = self._diagnose_on_all_ranks(step, raised.window if raised else step.window, symptoms, repair)
         self._ledger.dismissed += all(surprised) and isinstance(finding, ScaleTooHigh)
+        if isinstance(finding, ScaleTooHigh) and any(suspecting):
+            # A fault that stays finite in the forward pass often inflates the gradients too.
+            attempt = attempt._replace(suspects=tuple(s for s in attempt.suspects if not s.event.site.scaled))
+            helps = finding.helps_down_to or 1.0
+            hidden = self._confirm(step, attempt, repair, max(helps / 16, min(helps, 1.0)))
+            return attempt, hidden if isinstance(hidden, Fault) else finding
         if isinstance(finding, Undiagnosed) and only_gradients and scale.value > scale.minimum:
             return attempt, ScaleTooHigh(scale.minimum)  # With no replay, do as GradScaler does.
         if isinstance(finding, Undiagnosed) and step.unreplayable and attempt.symptom != "exception":

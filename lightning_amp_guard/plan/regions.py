@@ -58,7 +58,10 @@ class Regions:
                 continue
             done.add(id(module))
             if dtype == torch.float32:
-                self._weights.add(module, [t for t in own_tensors(module) if not (by_op and _is_matrix(module, t))])
+                held = [t for t in vars(module).values() if type(t) is Tensor and not t.requires_grad]
+                self._weights.add(
+                    module, [t for t in own_tensors(module) if not (by_op and _is_matrix(module, t))] + held
+                )
                 widened += [path] * (path in plan)
             if path in plan or not by_op:
                 self._cover(module, caller(plan, strict, path, by_op), named=path in plan)

@@ -41,7 +41,9 @@ class Casts(Widening):
         if source is None:
             return
         if depth > _OURS:
-            self._blocks.setdefault(module or "", asked or torch.float32)
+            dtype = asked or torch.float32
+            # A module that runs in blocks of two dtypes must not lose the wider one.
+            self._blocks[module or ""] = dtype if self._blocks.get(module or "", dtype) == dtype else torch.float32
         if asked:
             self._casts.setdefault(module or "", (depth > _OURS and _autocast_block(frame)) or source)
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_amp_guard.base.tensors import all_finite, is_measurable, local, read
+from lightning_amp_guard.base.tensors import all_finite, as_real, is_measurable, local, read
 from lightning_amp_guard.base.tree import numbers_in
 from lightning_amp_guard.rollback.snapshot import Snapshot
 from lightning_amp_guard.rollback.state import ModelState, Slot
@@ -64,7 +64,11 @@ class HealthCheck:
         slots, tensors = [], []
         for slot in self._state.slots:
             tensor = slot.tensor
-            if tensor is not None and slot.name not in self._state.unwatched and is_measurable(tensor := local(tensor)):
+            if (
+                tensor is not None
+                and slot.name not in self._state.unwatched
+                and is_measurable(tensor := as_real(local(tensor)))
+            ):
                 slots.append(slot)
                 tensors.append(tensor)
         if not tensors:
@@ -96,12 +100,13 @@ def poisoned_slots(start: Snapshot, slots: Iterable[Slot]) -> list[Slot]:
 
 
 def _turned_bad(slot: Slot, before: Tensor | None) -> bool:
-    if slot.tensor is None or not is_measurable(tensor := local(slot.tensor)):
+    if slot.tensor is None or not is_measurable(tensor := as_real(local(slot.tensor))):
         return False
-    if before is None or local(before).shape != tensor.shape:
+    before = None if before is None else as_real(local(before))
+    if before is None or before.shape != tensor.shape:
         # A new tensor may well be a mask of -inf, or a minimum that starts at inf.
         return bool(tensor.isnan().any())
-    before = local(before).to(tensor.device)
+    before = before.to(tensor.device)
     # Attributes often keep the latest scores for a plot, masks and all.
     infinite = tensor.isposinf() if slot.attribute else tensor.isinf()
     return bool(((before.isfinite() & infinite) | (tensor.isnan() & ~before.isnan())).any())

@@ -228,13 +228,13 @@ class _Generator(_Leaf):
 
 class _Position(_Leaf):
     def save(self, value: Any) -> Any:
-        return value.position
+        return value._drawn
 
     def same(self, value: Any, saved: Any) -> bool:
-        return value.position == saved
+        return value._drawn == saved
 
     def restore(self, value: Any, saved: Any) -> None:
-        value.position = saved
+        value._seek(saved)
 
 
 TUPLE, SEQUENCE, DICT, OBJECT, CLASS = Kind(), _Sequence(), Keyed(), _Object(), _Class()

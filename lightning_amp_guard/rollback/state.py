@@ -209,7 +209,7 @@ class ModelState:
                     places.append((holder, kind, key))
 
         for label, way in self._iterators.onwards.items() if self.holds_iterators else ():
-            way.follow(self._roots.get(label), visit)
+            way.follow(self._roots.get(label) or self.around.roots().get(label), visit)
         return places
 
 

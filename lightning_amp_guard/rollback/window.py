@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_amp_guard.base.tensors import is_measurable, read
+from lightning_amp_guard.base.tensors import as_real, is_measurable, read
 from lightning_amp_guard.rollback.batches import Batch
 from lightning_amp_guard.rollback.census import Census
 from lightning_amp_guard.rollback.gaps import Gap
@@ -30,8 +30,8 @@ class Window:
 
     Args:
         full: Take a census, and not only a snapshot of what is known to change.
-        moving: The weights that an optimizer may update inside the window. Going back keeps their values, and
-            restores only which of them are trainable, since such steps toggle that.
+        moving: The weights that an optimizer may update inside the window. Going back restores which of them are
+            trainable, since such steps toggle that.
         one_stream: Nothing draws random numbers between the calls, so the generators are restored once.
     """
 
@@ -46,7 +46,8 @@ class Window:
     ) -> None:
         self.state = state
         self.device = device
-        self.keep = set(map(id, moving))
+        self.keep: set[int] = set()
+        """The `id` of each tensor that going back must leave, such as the weights of an optimizer that has stepped."""
         self.lost: list[str] = []
         """The names of what the step has been seen to change, and going back does not restore."""
         self.retains_graph = False
@@ -97,7 +98,7 @@ class Window:
             self.state.edits_batches |= call.batch.before_write(tensor)
 
     def learn(self) -> None:
-        """Call once the calls have been made, and before the weights are updated unless they are `moving`."""
+        """Call once the calls have been made, and before the weights are updated unless they are in `keep`."""
         self.state.edits_batches |= any(call.batch.is_spoiled for call in self._calls)
         if isinstance(self.start, Census):
             self.start.learn(self.keep, with_gaps=len(self) > 1 and not self._one_stream)
@@ -116,7 +117,9 @@ class Window:
 
     def bad_values(self) -> int:
         """How many values in the batches are not finite."""
-        counts = [(~t.isfinite()).sum() for batch in self.batches for t in batch.originals() if is_measurable(t)]
+        counts = [
+            (~t.isfinite()).sum() for batch in self.batches for t in map(as_real, batch.originals()) if is_measurable(t)
+        ]
         return int(sum(read(counts, self.device)))
 
     def largest_value(self) -> float:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lightning_amp_guard.base.formats import FP16, HALF
 from lightning_amp_guard.base.modes import Mode, is_composite
-from lightning_amp_guard.base.tensors import fills, is_measurable, local
+from lightning_amp_guard.base.tensors import as_real, fills, is_measurable, local
 from lightning_amp_guard.base.tree import tensors_in
 from lightning_amp_guard.tracing.flops import count_flops
 from lightning_amp_guard.tracing.sites import Locator, Site
@@ -44,11 +44,12 @@ class Tracer(Mode):
 
     def label(self, tensors: Iterable[Tensor], role: Kind) -> None:
         """Say what a non-finite value in these tensors would mean."""
-        self._roles.update({tensor.untyped_storage(): role for tensor in map(local, tensors) if is_measurable(tensor)})
+        parts = (as_real(local(tensor)) for tensor in tensors)
+        self._roles.update({tensor.untyped_storage(): role for tensor in parts if is_measurable(tensor)})
 
     def blame(self, tensor: Tensor) -> None:
         """Note that `tensor` is part of the failure."""
-        tensor = local(tensor)
+        tensor = as_real(local(tensor))
         if is_measurable(tensor):
             self.trace.blamed = merge_events(
                 [self.trace.blamed, self._facts.get(tensor.untyped_storage(), ValueStats()).events]
@@ -80,7 +81,7 @@ class Tracer(Mode):
                 self._facts[output.untyped_storage()] = ValueStats()
             return output
         self._order += 1
-        inputs = [tensor for tensor in tensors_in((args, kwargs)) if is_measurable(tensor)]
+        inputs = [tensor for tensor in map(as_real, tensors_in((args, kwargs))) if is_measurable(tensor)]
         facts = [self._facts_of(tensor, site) for tensor in inputs]
         try:
             output = op(*args, **kwargs)
@@ -120,7 +121,7 @@ class Tracer(Mode):
         self.trace.flops[site.module] += flops
         self.trace.half_flops[site.module] += flops if inputs and inputs[0].dtype in HALF else 0
         written = args[:1] if output is None and op._schema.is_mutable else output
-        outputs = [tensor for tensor in tensors_in(written) if is_measurable(tensor)]
+        outputs = [tensor for tensor in map(as_real, tensors_in(written)) if is_measurable(tensor)]
         if "attention" in op.__name__ and "backward" not in op.__name__:
             # What follows the result is the kernel's own bookkeeping, which CUDA pads with inf.
             self._facts.update({tensor.untyped_storage(): ValueStats() for tensor in outputs[1:]})

@@ -169,3 +169,39 @@ def test_a_huge_plan_file_is_refused(tmp_path):
         file.truncate(1 << 30)
     with pytest.raises(ValueError, match="at most 16"):
         Plan.load(tmp_path / "plan.json")
+
+
+def test_an_overflow_is_followed_through_complex_numbers():
+    model = Regressor(Apply(lambda x: torch.fft.irfft(torch.fft.rfft(x.float()))))
+    incident = only_incident(fit(model, batches(3, hot=[1])))
+    assert (incident.cause, list(incident.plan)) == ("overflow", ["stem"])
+
+
+def test_a_half_tensor_in_an_attribute_is_widened_in_the_reference_too():
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = torch.zeros(16).half()
+
+        def forward(self, x):
+            self.total += 3e4
+            return x + self.total / 1e6
+
+    model = Regressor(Total())
+    assert only_incident(fit(model, batches(4))).action == "promoted"
+    assert model.middle.total.tolist() == [12e4] * 16
+
+
+def test_a_step_that_uses_the_scaler_loses_no_batch_to_a_real_overflow():
+    class Penalised(Regressor):
+        def training_step(self, batch, batch_idx):
+            x, scaler = batch[0].requires_grad_(), self.trainer.scaler
+            prediction = self(x)
+            (slope,) = torch.autograd.grad(scaler.scale(prediction.float().mean()), x, create_graph=True)
+            return F.mse_loss(prediction, batch[1]) + (slope / scaler.get_scale()).square().sum()
+
+    model = Penalised()
+    model.norm = nn.LayerNorm(16)
+    trainer = fit(model, batches(5, hot=[3]), {"init_scale": 2.0**13})
+    assert only_incident(trainer).module == "stem"
+    assert count_updates(trainer) == [(5, 0)]

@@ -219,3 +219,37 @@ def test_fit_does_not_return_with_nan_weights():
 
     with pytest.raises(RuntimeError, match=r"head\.weight"):
         fit(Spoiling(), batches(3))
+
+
+def test_a_weight_that_a_manual_step_moves_itself_is_moved_once():
+    class Manual(Regressor):
+        def training_step(self, batch, batch_idx):
+            shrink_weights(self)
+            self.manual_backward(super().training_step(batch, batch_idx))
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    model = Manual(lr=0.0)
+    model.automatic_optimization, before = False, model.head.weight.detach().clone()
+    assert only_incident(fit(model, batches(4, hot=[3]), OPTIONS)).repaired
+    torch.testing.assert_close(model.head.weight.detach(), before * 0.95**4)
+
+
+def test_an_iterator_is_still_its_own_object_inside_a_step():
+    class Sampler:
+        position = 0
+
+        def __next__(self):
+            self.position += 1
+            return self.position
+
+    class Drawing(Regressor):
+        def training_step(self, batch, batch_idx):
+            assert isinstance(self.sampler, Sampler)
+            self.sampler.position = 10 * next(self.sampler)
+            return super().training_step(batch, batch_idx)
+
+    model = Drawing()
+    model.sampler = Sampler()
+    fit(model, batches(2))
+    assert vars(model.sampler) == {"position": 110}

@@ -135,3 +135,12 @@ def test_a_step_that_cannot_be_replayed_has_its_fault_named():
     trainer = fit(Pulling(nn.Sequential(nn.Linear(16, 16), Apply(hide_overflow))), batches(3), OPTIONS)
     incident = only_incident(trainer)
     assert (incident.module, incident.cause, incident.repaired) == ("middle.1", "overflow", False)
+
+
+def test_a_silent_fault_that_also_overflows_the_gradients_is_no_routine_overflow():
+    def divide(x):
+        count = x.new_zeros(1).index_add_(0, torch.zeros(20_000, dtype=torch.long), x.new_ones(20_000))
+        return x * (20_000 / count)  # In fp16 the count stops at 2048.
+
+    trainer = fit(Regressor(Apply(divide)), batches(2))
+    assert (only_incident(trainer).step, only_incident(trainer).module) == (0, "middle")

@@ -192,6 +192,8 @@ class ManualStep(TrainerStep):
         others = weights_of(*(other for other in self.optimizers if other is not optimizer))
         result = None
         if apply:
+            if self.window is not None:
+                self.window.keep.update(map(id, weights_of(optimizer)))
             with self.around_backward():
                 result = optimizer.step(**options)
             guard.grow_scale(self, others)

@@ -11,7 +11,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch.optim import Optimizer
 
-from lightning_amp_guard.base.tensors import is_measurable, local, read
+from lightning_amp_guard.base.tensors import as_real, is_measurable, local, read
 from lightning_amp_guard.distributed.ranks import Ranks
 from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.guard.half_weights import HalfWeights
@@ -60,7 +60,7 @@ class TrainerStep(TrainingStep):
     def _check_weights(self) -> None:
         """No step sees what the last update, or a hook after it, has done to the weights. Call it on all ranks."""
         guard = self.guard
-        named = {clean_path(name): local(weight.detach()) for name, weight in self.model.named_parameters()}
+        named = {clean_path(name): as_real(local(weight.detach())) for name, weight in self.model.named_parameters()}
         # Some weights hold -inf on purpose, as the transitions of a CRF do.
         tops = {name: weight.amax().float() for name, weight in named.items() if is_measurable(weight)}
         own = [name for name, top in zip(tops, read([*tops.values()], guard.device), strict=True) if not top < math.inf]
