@@ -43,8 +43,11 @@ class Mode(TorchDispatchMode):
 
     def decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Run an op that `is_composite`, and watch the ops that it is made of."""
-        with self:
+        _push_mode(self)  # Not `with self`, which for a subclass ends a stretch of the step.
+        try:
             return op._op_dk(_COMPOSITE, *args, **kwargs)
+        finally:
+            _pop_mode()
 
 
 def is_composite(op: Any, args: Any) -> bool:

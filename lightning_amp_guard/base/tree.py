@@ -31,15 +31,17 @@ def tensors_in(tree: Any, *, objects: bool = False, _depth: int = 0) -> Iterator
 
 
 def numbers_in(tree: Any, _depth: int = 0) -> Iterator[Tensor]:
-    """The tensors in what a step returns or logs, and its Python floats and NumPy arrays of floats as tensors."""
+    """The tensors in what a step returns or logs, and its floats, NumPy arrays and lists of numbers as tensors."""
     if isinstance(tree, Tensor):
         yield tree
-    elif isinstance(tree, (float, np.floating)) or (isinstance(tree, np.ndarray) and tree.dtype.kind == "f"):
+    elif isinstance(tree, (float, np.floating)) or (isinstance(tree, np.ndarray) and tree.dtype.kind in "fi"):
         yield torch.tensor(np.array(tree))
     elif type(tree) not in _PLAIN and _depth < _DEEPEST:
         children = tree if type(tree) in _SEQUENCES else list((_children(tree, False) or {}).values())
         if len(children) > _FEW and all(type(child) is float for child in children):
             yield torch.tensor(children, dtype=torch.float64)
+        elif len(children) > _FEW and all(type(child) is int and abs(child) < 1 << 63 for child in children):
+            yield torch.tensor(children)
         else:
             for child in children:
                 yield from numbers_in(child, _depth + 1)

@@ -30,9 +30,9 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
     reference = Reference(replayer, settings)
     if reference.outcome.symptom is not None or not half.suspects:
         return None
-    # The noise floor has no say here. Where nudging the weights moves the results far, that may be the fault's doing.
     part, error = worst_part(half, reference.outcome)
-    if error < _HARM:
+    # Other suspects get no excuse from the noise floor, since a high floor may be their own doing.
+    if error < _HARM or (all(suspect.only_gradients for suspect in half.suspects) and reference.agrees(half)):
         return None
     origin = suspected_origin(half, reference.outcome.trace)
     repairer = Repairer(replayer, reference, half.trace, settings, origin, screened=True)

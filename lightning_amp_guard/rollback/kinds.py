@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard.base import frameworks
@@ -34,7 +35,7 @@ _LIVE = (
     socket.socket,
     io.IOBase,
 )
-_OPAQUE = (*_LIVE, Iterator, types.ModuleType, logging.Logger, DataLoader)
+_OPAQUE = (*_LIVE, Iterator, types.ModuleType, logging.Logger, DataLoader, DistributedDataParallel)
 _OPAQUE_PACKAGES = (
     "lightning_amp_guard.",
     "multiprocessing.",

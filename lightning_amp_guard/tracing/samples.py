@@ -74,7 +74,7 @@ class Samples:
             scores, got, wanted, dim = scores.reshape(-1), got.reshape(1), wanted.reshape(1), 0
         got, wanted = (picks if picks.ndim == scores.ndim else picks.unsqueeze(dim) for picks in (got, wanted))
         rows = (values.movedim(dim, -1).reshape(-1, values.shape[dim]) for values in (scores, got, wanted))
-        scores, got, wanted = (values[:: -(-len(values) // _PICKED_ROWS)] for values in rows)
+        scores, got, wanted = (values[:: -(-len(values) // _PICKED_ROWS) | 1] for values in rows)
         got, wanted = (scores.gather(1, picks).sort().values for picks in (got, wanted))
         unmasked = scores.where(scores.abs() < _MASK, math.nan)
         deviation = (unmasked - unmasked.nanmean(1, keepdim=True)).abs().nanmean()

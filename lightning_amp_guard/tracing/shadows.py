@@ -29,10 +29,13 @@ _KEEP = 8
 """How many shadows are held, so that memory does not grow with depth."""
 _REACH = 4
 """After this many matmuls a shadow starts again from the real values, so that depth does not amplify rounding."""
+_PART = 16
+"""A write to a slice is followed if that is at least this part of its tensor, all of which is then copied."""
 _BUDGET = 1 << 30
 """The bytes that the held shadows may take, and again those of one op."""
 _COMPARED = (*HALF, torch.float32)
 _INDICES = (torch.int32, torch.int64)
+_MAKE_INTEGERS = ("_to_copy", "bucketize", "searchsorted")
 
 
 @dataclass(eq=False)
@@ -214,7 +217,9 @@ class Shadows(Mode):
             if known.result is not None:
                 compared = True
                 if got.is_floating_point() and fills(got) and not got.storage_offset():
-                    self._hold(known, got, want)
+                    self._hold(known, _laid_out_like(got, want))
+                elif got.is_floating_point() and info.written and _PART * got.nbytes >= got.untyped_storage().nbytes():
+                    self._hold(known, _storage_around(got, want))
             elif want is None:
                 # Through dropout, say, a wrong tensor is still the same wrong tensor.
                 alike = index == 0 and call.inputs and got.shape == call.tensors[0].shape and got.is_floating_point()
@@ -234,7 +239,7 @@ class Shadows(Mode):
         info, indexed = call.info, False
         if got.dtype in _INDICES and call.scores is not None and call.scores.ndim:
             kind, index = "choice", self._samples.add_choice(call.scores, got, want, call.dim)
-        elif got.dtype in _INDICES and info.name == "_to_copy":
+        elif got.dtype in (*_INDICES, torch.int16) and info.name in _MAKE_INTEGERS:
             kind, index = "integer", self._samples.add(got, want)
         elif got.dtype in HALF or (got.dtype == torch.float32 and first):  # The rest are a kernel's own statistics.
             # An op that adds into chosen places can saturate in one of them, which a sample would miss.
@@ -262,10 +267,8 @@ class Shadows(Mode):
         self._results.append(result)
         return result
 
-    def _hold(self, known: _Known, got: Tensor, want: Tensor) -> None:
-        if want.stride() != got.stride():
-            want = torch.empty_strided(got.shape, got.stride(), dtype=torch.float32, device=got.device).copy_(want)
-        known.shadow = want
+    def _hold(self, known: _Known, shadow: Tensor) -> None:
+        known.shadow = shadow
         self._held = deque(ref for ref in self._held if (other := ref()) is not None and other.shadow is not None)
         self._held.append(weakref.ref(known))
         self._release(_KEEP)
@@ -320,6 +323,19 @@ class _Call:
     wanted: Any = None
     scores: Tensor | None = None
     dim: int | None = None
+
+
+def _laid_out_like(got: Tensor, want: Tensor) -> Tensor:
+    if want.stride() == got.stride():
+        return want
+    return torch.empty_strided(got.shape, got.stride(), dtype=torch.float32, device=got.device).copy_(want)
+
+
+def _storage_around(got: Tensor, want: Tensor) -> Tensor:
+    """The storage of `got` in fp32, with `want` in its place."""
+    whole = got.as_strided([got.untyped_storage().nbytes() // got.itemsize], [1], 0).to(torch.float32, copy=True)
+    whole.as_strided(got.shape, got.stride(), got.storage_offset()).copy_(want)
+    return whole
 
 
 def _can_shadow(info: OpInfo, args: Any, kwargs: Any, tensors: list[Tensor]) -> bool:

@@ -67,6 +67,8 @@ class Suspect(NamedTuple):
     event: Event
     size: float
     """How bad it is, for telling later whether it has grown."""
+    only_gradients: bool = False
+    """It is rounding that reaches nothing else. At an optimum, where gradients vanish, any rounding does that."""
 
 
 @dataclass(eq=False)
@@ -108,13 +110,16 @@ class Reading:
     def suspects(self, negligible: float = math.inf) -> list[Suspect]:
         """In the order of the step. `negligible` is the size, with the loss scale, below which no gradient counts."""
         gradients = (value.typical for value in self._values if value.result.scaled and value.result.matmul)
-        largest, found = max(gradients, default=0.0), {}
+        largest = max(gradients, default=0.0)
+        found: dict[Site, Suspect] = {}
         for value in self._values:
             origin = value.origin
-            if origin is None or origin.result.site in found:
+            if origin is None or (origin.result.site in found and not found[origin.result.site].only_gradients):
                 continue
             if _matters_in_backward(value, largest, negligible) if value.result.scaled else _matters(value):
-                found[origin.result.site] = _suspect(origin, value)
+                suspect = _suspect(origin, value)
+                first = found.get(origin.result.site, suspect)
+                found[origin.result.site] = first._replace(only_gradients=suspect.only_gradients)
         return sorted(found.values(), key=lambda suspect: suspect.event.order)
 
     @property
@@ -233,4 +238,7 @@ def _suspect(origin: _Value, witness: _Value) -> Suspect:
     cause: Kind = "singular" if origin.cause == "overflow" and not origin.overflowed else origin.cause
     event = Event(cause, result.site, result.order, magnitude if known else None, feeders=result.feeders)
     event.dtype = result.dtype if result.dtype in HALF else None
-    return Suspect(event, origin.peak if origin.overflowed else max(witness.error, _WRONG))
+    reached = witness.result
+    in_forward = not reached.scaled and (reached.feeds_matmul or reached.kept or not reached.feeds_backward)
+    size = origin.peak if origin.overflowed else max(witness.error, _WRONG)
+    return Suspect(event, size, cause == "drift" and reached.kind == "values" and not in_forward)
