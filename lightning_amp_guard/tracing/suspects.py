@@ -136,6 +136,9 @@ class Reading:
                 if value.overflowed and result.site.phase == "backward":
                     return False  # As in a second derivative, it is as large at any scale.
             elif result.kind == "values" and (value.broken or value.overflowed or not value.peak < math.inf):
+                inputs = [self._values[parent.order] for parent in result.parents if not parent.scaled]
+                if any(given.origin and given.origin.cause == "underflow" for given in inputs):
+                    return False  # It may have divided by that zero, which fails at any scale.
                 # At the root of 0 the shadow is not finite either.
                 return value.overflowed or (result.after_unchecked and not value.peak < math.inf)
         return None

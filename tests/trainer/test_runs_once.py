@@ -191,3 +191,17 @@ def test_audits_and_replays_leave_other_threads_alone(calls):
     fit(Watched(), batches(4, hot=[2]))
     assert len(calls()) > 6
     assert len(set(calls())) == 1
+
+
+def test_rounding_at_an_optimum_is_not_repaired():
+    class Converged(Regressor):
+        def training_step(self, batch, batch_idx):
+            return F.mse_loss(self.line(batch[0]), batch[0][:, :2] + 20.007 + 0.02 * torch.randn(len(batch[0]), 2))
+
+    def run(train):
+        model = Converged(lr=1e-4)
+        model.line = nn.Linear(8, 2)
+        model.line.load_state_dict({"weight": torch.eye(2, 8), "bias": torch.full((2,), 20.007)})
+        return outcome(train(model, batches(5)))
+
+    assert_identical(run(fit), run(fit_plain))

@@ -137,6 +137,39 @@ def test_a_step_that_cannot_be_replayed_has_its_fault_named():
     assert (incident.module, incident.cause, incident.repaired) == ("middle.1", "overflow", False)
 
 
+def test_shadows_last_through_the_composite_ops_of_inference_mode():
+    model = Classifier()
+    model.pick = nn.Sequential(Apply(lambda scores: scores + 8192), nn.Softmax(1))
+    (probabilities,) = guarded().predict(model, batches(1))
+    torch.testing.assert_close(probabilities, model.predict_step(next(iter(batches(1))), 0), rtol=0.01, atol=0)
+
+
+def test_predictions_that_leave_as_lists_are_compared_too():
+    model = Classifier()
+    model.pick = Apply(lambda scores: (scores + 8192).argmin(1).tolist())
+    assert guarded().predict(model, batches(1)) == [model.predict_step(next(iter(batches(1))), 0)]
+
+
+def test_rounding_is_followed_through_a_write_to_a_slice():
+    def shift(x):
+        x = x.clone()
+        x[:, :8] += 8192
+        return torch.cat([x[:, :8] - 8192, x[:, 8:]], 1)
+
+    assert only_incident(fit(Regressor(Apply(shift)), batches(1), OPTIONS)).module == "middle"
+
+
+@pytest.mark.parametrize("place", range(8))
+def test_a_fault_on_one_batch_in_eight_is_met_wherever_it_falls(place):
+    class Cyclic(Regressor):
+        def training_step(self, batch, batch_idx):
+            self.middle.choose = CHOICES["tie behind argmin"] if batch_idx % 8 == place else lambda s: s.argmin(1)
+            self.trainer.should_stop = bool(self.trainer.precision_plugin.incidents)
+            return super().training_step(batch, batch_idx)
+
+    assert only_incident(fit(Cyclic(Lookup(None)), batches(136), OPTIONS)).module == "middle"
+
+
 def test_a_silent_fault_that_also_overflows_the_gradients_is_no_routine_overflow():
     def divide(x):
         count = x.new_zeros(1).index_add_(0, torch.zeros(20_000, dtype=torch.long), x.new_ones(20_000))
