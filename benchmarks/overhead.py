@@ -30,7 +30,7 @@ LONG_RUN = 10_000
 
 
 class Kinds(Monitor):
-    """Notes whether each step was plain, sampled by the range monitor, or replayed."""
+    """Notes whether each step was plain, sampled by the range monitor, or audited on schedule."""
 
     def __init__(self) -> None:
         self.kinds: list[str] = []

@@ -40,7 +40,7 @@ def numbers_in(tree: Any, _depth: int = 0) -> Iterator[Tensor]:
         children = tree if type(tree) in _SEQUENCES else list((_children(tree, False) or {}).values())
         if len(children) > _FEW and all(type(child) is float for child in children):
             yield torch.tensor(children, dtype=torch.float64)
-        elif len(children) > _FEW and all(type(child) is int and abs(child) < 1 << 63 for child in children):
+        elif children and all(type(child) is int and abs(child) < 1 << 63 for child in children):
             yield torch.tensor(children)
         else:
             for child in children:

@@ -196,12 +196,15 @@ def test_audits_and_replays_leave_other_threads_alone(calls):
 def test_rounding_at_an_optimum_is_not_repaired():
     class Converged(Regressor):
         def training_step(self, batch, batch_idx):
-            return F.mse_loss(self.line(batch[0]), batch[0][:, :2] + 20.007 + 0.02 * torch.randn(len(batch[0]), 2))
+            return F.mse_loss(self.line(batch[0]), batch[0] + means + 0.04 * torch.randn_like(batch[0]))
 
     def run(train):
         model = Converged(lr=1e-4)
-        model.line = nn.Linear(8, 2)
-        model.line.load_state_dict({"weight": torch.eye(2, 8), "bias": torch.full((2,), 20.007)})
-        return outcome(train(model, batches(5)))
+        model.line = nn.Linear(8, 8)
+        model.line.load_state_dict({"weight": torch.eye(8), "bias": means})
+        return train(model, batches(5))
 
-    assert_identical(run(fit), run(fit_plain))
+    means = torch.linspace(20, 30, 8)
+    stock, trainer = outcome(run(fit_plain)), run(fit)
+    assert_identical(outcome(trainer), stock)
+    assert trainer.precision_plugin.state_dict()["dismissed"]
