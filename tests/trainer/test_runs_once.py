@@ -196,7 +196,7 @@ def test_audits_and_replays_leave_other_threads_alone(calls):
 def test_rounding_at_an_optimum_is_not_repaired():
     class Converged(Regressor):
         def training_step(self, batch, batch_idx):
-            return F.mse_loss(self.line(batch[0]), batch[0] + means + 0.04 * torch.randn_like(batch[0]))
+            return F.mse_loss(self.line(batch[0]), batch[0] + means + 0.025 * torch.randn_like(batch[0]))
 
     def run(train):
         model = Converged(lr=1e-4)
