@@ -62,6 +62,7 @@ def promote_early(replayer: Replayer, settings: Settings, peaks: Mapping[str, fl
     site = max(sources, key=sources.__getitem__)
     origin = Event("overflow", site, 0, magnitude=max(peaks[site.module], sources[site]))
     repair = Repairer(replayer, reference, half.trace, settings, origin).find({site.module for site in sources})
-    if repair is None:
+    # The real step has no host to fall back on, and a precaution must not be what ends the run.
+    if repair is None or replayer.offloading:
         return None
     return PrecisionFault(cause="overflow", origin=origin, repair=repair, notes=("no step has failed yet",))

@@ -61,7 +61,8 @@ class Replayer:
         """Slots that replays begin with as the failed step left them."""
         self._step = step
         self._raised = raised
-        self._offload = False
+        self.offloading = False
+        """Whether a replay has run out of memory, so that all later ones keep their activations on the host."""
 
     def __enter__(self) -> Replayer:
         # The gradients of up to three replays.
@@ -112,7 +113,7 @@ class Replayer:
         self.count += 1
         request = _Request(plan, scale, trace, compare, alter, screen, reference)
         outcome = self._attempt(request)
-        if is_out_of_memory(outcome.error) and not self._offload:
+        if is_out_of_memory(outcome.error) and not self.offloading:
             del outcome
             self._make_room()
             outcome = self._attempt(request)
@@ -123,7 +124,7 @@ class Replayer:
         return outcome
 
     def _make_room(self) -> None:
-        self._offload = True
+        self.offloading = True
         if self._raised is not None:
             traceback.clear_frames(self._raised.__traceback__)  # They hold the real step's activations.
         for index, (weight, gradient, required) in enumerate(self._weights):
@@ -188,7 +189,7 @@ class Replayer:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if torch.is_anomaly_enabled():  # It would raise at the very NaN that is being traced.
                 stack.enter_context(torch.autograd.set_detect_anomaly(False))
-            if self._offload:
+            if self.offloading:
                 stack.enter_context(torch.autograd.graph.save_on_cpu())
             for mode in filter(None, modes):
                 stack.enter_context(mode)

@@ -93,3 +93,16 @@ def test_an_audit_leaves_no_tensor_to_the_garbage_collector():
     counts = []
     fit(Regressor(), batches(3), callbacks=[Collect()])
     assert counts == [0, 0, 0]
+
+
+def test_no_precaution_is_taken_that_fits_only_offloaded():
+    def near_limit(x):
+        offloading = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        if limited and x.dtype == torch.float32 and not offloading:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return x.tanh() * 5e4
+
+    for limited in (False, True):
+        model = Regressor(nn.Sequential(Apply(near_limit), Apply(lambda x: x / 5e4)))
+        trainer = fit(model, batches(), {"init_scale": 1024})
+        assert bool(trainer.precision_plugin.plan) != limited
