@@ -38,8 +38,9 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
     repairer = Repairer(replayer, reference, half.trace, settings, origin, screened=True)
     found = repairer.find() if repair else None
     note = f"the step did not fail, but {part} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
+    notes = (note,) if half.symptom in (None, "output") else ()
     return PrecisionFault(
-        cause=cause_of(origin), origin=repairer.origin, repair=found, notes=(note, *repairer.notes(found))
+        cause=cause_of(origin), origin=repairer.origin, repair=found, notes=(*notes, *repairer.notes(found))
     )
 
 
