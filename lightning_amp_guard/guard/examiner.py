@@ -34,6 +34,7 @@ from lightning_amp_guard.replay.outcome import ReplayError
 from lightning_amp_guard.replay.recorder import Recorder
 from lightning_amp_guard.replay.replayer import Calls, Replayer
 from lightning_amp_guard.report.listener import Listener, log
+from lightning_amp_guard.report.progress import ProgressLog
 from lightning_amp_guard.report.wording import on_ranks
 from lightning_amp_guard.rollback.health import Symptom
 from lightning_amp_guard.rollback.window import Window
@@ -113,9 +114,13 @@ class Examiner:
             with step.replaying_at(recorder.outcome.scale):
                 step.replay(calls, recorder)
 
+        def with_progress(replayer: Replayer) -> T:
+            replayer.before_run = ProgressLog() if ranks.group.rank == 0 else None
+            return procedure(replayer)
+
         try:
             with self._attachment.detached():
-                return ranks.replay(window, replay, procedure, together=together, raised=raised)
+                return ranks.replay(window, replay, with_progress, together=together, raised=raised)
         except ReplayError:
             raise
         except Exception as error:

@@ -59,6 +59,8 @@ class Replayer:
         self.window = window
         self.carried: list[Slot] = []
         """Slots that replays begin with as the failed step left them."""
+        self.before_run: Callable[[Plan, bool], None] | None = None
+        """Is told the plan of each replay that is about to start, and whether that is the reference."""
         self._step = step
         self._raised = raised
         self.offloading = False
@@ -110,6 +112,8 @@ class Replayer:
         what it drew the first time. `alter` changes the weights as ops see them. With a `screen` it has shadows.
         The `reference` undoes all casts to 16 bits.
         """
+        if self.before_run is not None:
+            self.before_run(plan, reference)
         self.count += 1
         request = _Request(plan, scale, trace, compare, alter, screen, reference)
         outcome = self._attempt(request)
