@@ -21,6 +21,7 @@ test: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 tests/device
 
 test-pretrained: $(VENV)/installed-pretrained
 	$(BIN)/pytest -m pretrained
