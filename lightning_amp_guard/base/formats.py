@@ -27,4 +27,5 @@ def _format(dtype: torch.dtype, name: str, *, needs_scale: bool = False) -> Floa
 FP16 = _format(torch.float16, "fp16", needs_scale=True)
 BF16 = _format(torch.bfloat16, "bf16")
 FP32 = _format(torch.float32, "fp32")
+FORMATS = {entry.dtype: entry for entry in (FP16, BF16, FP32)}
 HALF = (torch.float16, torch.bfloat16)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import torch
+
 from lightning_amp_guard.incident import Cause
-from lightning_amp_guard.plan import Plan
+from lightning_amp_guard.plan import Plan, uses_fp16
 from lightning_amp_guard.rollback.health import Symptom
 from lightning_amp_guard.tracing.suspects import Screen
 from lightning_amp_guard.tracing.trace import Event
@@ -20,6 +22,9 @@ class Settings:
     """The run as it stands, and the limits that the user has set."""
 
     plan: Plan
+    dtype: torch.dtype = torch.float16
+    """That of the run's autocast."""
+    has_scale: bool = True
     scale: float = 1.0
     top_scale: float = 1.0
     """The highest loss scale at which to try a repair."""
@@ -30,6 +35,10 @@ class Settings:
     may_dismiss: bool = True
     """Whether this process alone may decide to stop watching a buffer."""
     screen: Screen = Screen()  # noqa: RUF009
+
+    @property
+    def in_fp16(self) -> bool:
+        return uses_fp16(self.plan, self.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)

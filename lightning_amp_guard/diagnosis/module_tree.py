@@ -30,6 +30,8 @@ class ModuleTree:
     """Modules whose own code refuses fp32."""
     blocks: Mapping[str, torch.dtype] = field(default_factory=dict)
     """Modules that the user runs in an autocast block of their own, with its dtype."""
+    half: torch.dtype = torch.float16
+    """The dtype of modules that no plan covers."""
 
     @classmethod
     def of(
@@ -73,8 +75,8 @@ class ModuleTree:
         entries = {path: dtype for path, dtype in self.base.items() if path not in known}
         for path in self.paths:
             before = dtype_at(self.base, path)
-            wanted = torch.float32 if path in wide else before or torch.float16
-            inherited = (dtype_at(entries, parent_of(path)) if path else None) or torch.float16
+            wanted = torch.float32 if path in wide else before or self.half
+            inherited = (dtype_at(entries, parent_of(path)) if path else None) or self.half
             if inherited == torch.float32 and path not in wide and before != torch.float32:
                 wanted = self._in_users_block(path) or wanted  # An entry in fp16 would take it out of that block.
             matters = wanted == torch.float32 or path in self.heavy or self._is_forbidden(path)

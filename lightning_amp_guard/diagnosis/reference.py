@@ -6,7 +6,7 @@ import re
 
 from lightning_amp_guard.base.formats import BF16, FP16
 from lightning_amp_guard.diagnosis.finding import Settings
-from lightning_amp_guard.plan import STRICT, Plan, uses_fp16
+from lightning_amp_guard.plan import STRICT, Plan
 from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.plan.paths import is_within, parent_of
 from lightning_amp_guard.replay.alteration import Alteration
@@ -32,7 +32,7 @@ class Reference:
     def __init__(self, replayer: Replayer, settings: Settings, *, raised: bool = False) -> None:
         self._replayer = replayer
         self._settings = settings
-        self._half = FP16 if uses_fp16(settings.plan) else BF16
+        self._half = FP16 if settings.in_fp16 else BF16
         self._modules = dict(named_modules(replayer.model))
         self.half_only: set[str] = set()
         """The modules whose own code has to stay in 16 bits."""

@@ -19,7 +19,7 @@ from lightning_amp_guard.diagnosis.origin import (
 from lightning_amp_guard.diagnosis.reference import Reference
 from lightning_amp_guard.diagnosis.search import Modules, Trial, search
 from lightning_amp_guard.incident import figure, listing
-from lightning_amp_guard.plan import Plan, uses_fp16
+from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.paths import parent_of
 from lightning_amp_guard.plan.promotions import in_bf16
 from lightning_amp_guard.replay.outcome import Outcome, result_error
@@ -53,7 +53,11 @@ class Repairer:
         self._settings = settings
         self._failing = failing
         self._fp32 = reference.outcome.trace
-        known = {"half_only": frozenset(reference.half_only), "blocks": reference.outcome.blocks}
+        known = {
+            "half_only": frozenset(reference.half_only),
+            "blocks": reference.outcome.blocks,
+            "half": settings.dtype,
+        }
         self._tree = ModuleTree.of(replayer.model, self._fp32.flops, settings.plan, settings.forbidden, **known)
         self._strict: Modules = frozenset()
         """The modules that have been seen to stay in 16 bits when promoted, through casts of their own."""
@@ -83,8 +87,8 @@ class Repairer:
             repair = min(options, key=lambda option: self._tree.fp32_share(option.plan), default=None)
         settings = self._settings
         too_costly = repair is None or self._tree.fp32_share(repair.plan) > settings.max_fp32_share
-        if too_costly and settings.allow_bf16 and uses_fp16(settings.plan):
-            return self._try(in_bf16(settings.plan), settings.scale)[0] or repair
+        if too_costly and settings.allow_bf16 and settings.in_fp16:
+            return self._try(in_bf16(settings.plan), 1.0)[0] or repair
         return repair
 
     def notes(self, repair: Repair | None) -> tuple[str, ...]:
@@ -104,6 +108,8 @@ class Repairer:
         """Gradients that underflow may need only a higher scale, and fp32 for the few modules that hold it down."""
         origin = self.origin
         if origin is None or origin.kind != "underflow" or not origin.site.scaled or not origin.magnitude:
+            return None
+        if not self._settings.has_scale:
             return None
         scale = 2.0 ** min(round(math.log2(self._settings.scale / origin.magnitude)), 64)
         wide = self._overflowing_at(scale)
@@ -143,7 +149,7 @@ class Repairer:
             self.origin = Event("lossy", sites[-1], origin.order, victim=origin.site)
 
     def _near_limit(self, trace: Trace) -> Modules:
-        return frozenset(near_limit(trace, self._fp32) if uses_fp16(self._settings.plan) else ())
+        return frozenset(near_limit(trace, self._fp32) if self._settings.in_fp16 else ())
 
     def _probe(self, wide: Modules) -> Trial:
         scale = max(fitting_scale(self._peaks, wide, self._settings.top_scale), self._lowest)

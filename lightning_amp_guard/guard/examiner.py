@@ -26,7 +26,7 @@ from lightning_amp_guard.diagnosis.origin import cause_of
 from lightning_amp_guard.distributed.findings import combine
 from lightning_amp_guard.guard.decision import Attempt
 from lightning_amp_guard.guard.ledger import Ledger
-from lightning_amp_guard.guard.loss_scale import COLLAPSED
+from lightning_amp_guard.guard.loss_scale import COLLAPSED, NO_SCALE
 from lightning_amp_guard.guard.options import Options
 from lightning_amp_guard.guard.step import Step
 from lightning_amp_guard.plan.attachment import Attachment
@@ -77,12 +77,15 @@ class Examiner:
         return Screen(max(eps, _LEAST_GRADIENT), self._dismissed)
 
     def settings(self, step: Step) -> Settings:
-        options, scale = self._options, self._ledger.track(step.track).scale.value if step.training else 1.0
+        options, scaling = self._options, self._ledger.track(step.track).scale if step.training else NO_SCALE
+        scale = scaling.value
         return Settings(
             plan=self._ledger.training_plan if step.training else self._ledger.plan,
+            dtype=options.dtype,
             scale=scale,
-            top_scale=max(scale, options.init_scale) if scale <= COLLAPSED and step.training else scale,
-            min_scale=options.min_scale,
+            has_scale=not scaling.is_fixed,
+            top_scale=max(scale, options.init_scale) if scale <= COLLAPSED and not scaling.is_fixed else scale,
+            min_scale=scaling.minimum,
             forbidden=self._forbidden,
             allow_bf16=options.bf16_allowed(self._device),
             max_fp32_share=options.max_fp32_share,

@@ -72,7 +72,7 @@ class Guard:
         """Whether a step has been seen to run compiled code."""
         self.near_limit: dict[str, float] = {}
         """The modules that a sample has shown near fp16's limit, with their peaks, until the next step acts on it."""
-        self.author = Author(self.model, vocabulary, limited=bool(forbidden))
+        self.author = Author(self.model, vocabulary, options.dtype, limited=bool(forbidden))
         self.warnings = self.examiner.warnings
         self.latest: Incident | None = None
         """The incident that was last met or met again."""
@@ -80,7 +80,8 @@ class Guard:
         self._prints = prints
         self._stage = ""
         self._told_of: Plan | None = None
-        ledger.limit(Limits(forbidden, options.bf16_allowed(device)))
+        options.check_device(device)
+        ledger.limit(Limits(forbidden, options.bf16_allowed(device), options.dtype))
         self._faults: dict[str, Incident] = {}
 
     def plan_for(self, step: Step) -> Plan:
@@ -254,7 +255,11 @@ class Guard:
     def grow_scale(self, step: Step, pending: Sequence[Tensor] = ()) -> None:
         """Call after each sound update. Without fp16 in the plan there is nothing for the scale to track."""
         scale = self.ledger.track(step.track).scale
-        grown = scale.after_update() if uses_fp16(self.ledger.training_plan) else scale._replace(helps_down_to=None)
+        grown = (
+            scale.after_update()
+            if uses_fp16(self.ledger.training_plan, self.options.dtype)
+            else scale._replace(helps_down_to=None)
+        )
         self.set_scale(step, grown, pending)
 
     def count(self, step: Step, update: Update, *, stalled: bool | None, who: str, may_stop: bool = True) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from lightning_amp_guard.base.formats import FORMATS
 from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.incident import AmpGuardError
 from lightning_amp_guard.plan.weights import half_parameters, widen_trainable
@@ -15,7 +16,7 @@ class HalfWeights:
 
     def __init__(self, guard: Guard, widened: list[str]) -> None:
         self._guard = guard
-        self._frozen = half_parameters(guard.model)
+        self._frozen = half_parameters(guard.model) if FORMATS[guard.options.dtype].needs_scale else []
         self._unreported = widened
 
     def check(self) -> None:

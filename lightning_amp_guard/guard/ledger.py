@@ -7,11 +7,11 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning_amp_guard.guard.loss_scale import LossScale
+from lightning_amp_guard.guard.loss_scale import NO_SCALE, LossScale
 from lightning_amp_guard.guard.track import Track
 from lightning_amp_guard.incident import Incident, from_record, to_record
-from lightning_amp_guard.plan import STATE_VERSION, Plan, check_version, encode, merge
-from lightning_amp_guard.plan.promotions import Limits, Promotion, build_plan
+from lightning_amp_guard.plan import STATE_VERSION, Plan, check_version, encode, merge, parse_dtype
+from lightning_amp_guard.plan.promotions import Limits, Promotion, build_plan, needs_scale
 
 MOST_INCIDENTS = 200
 SHARED = ""
@@ -37,6 +37,13 @@ class Ledger:
         self.training_plan = build_plan(self.pins, self.promotions, self._limits, training=True)
         self.plan = build_plan(self.pins, self.promotions, self._limits, training=False)
         """The training plan, and on top of it what only evaluation needs."""
+        scale = self._starting_scale()
+        for key, track in self.tracks.items():
+            if track.scale.is_fixed != scale.is_fixed:
+                self.tracks[key] = track._replace(scale=scale)
+
+    def _starting_scale(self) -> LossScale:
+        return self._first_scale if needs_scale(self.training_plan, self._limits.dtype) else NO_SCALE
 
     def limit(self, limits: Limits) -> None:
         self._limits = limits
@@ -44,7 +51,7 @@ class Ledger:
 
     @property
     def unlimited_plan(self) -> Plan:
-        return build_plan(self.pins, self.promotions, training=False)
+        return build_plan(self.pins, self.promotions, Limits(dtype=self._limits.dtype), training=False)
 
     def pin(self, pins: Plan) -> None:
         self.pins = merge(self.pins, pins)
@@ -55,7 +62,7 @@ class Ledger:
         self._rebuild()
 
     def track(self, key: str) -> Track:
-        return self.tracks.get(key) or Track(self._first_scale)
+        return self.tracks.get(key) or Track(self._starting_scale())
 
     def record(self, incident: Incident) -> tuple[Incident, bool]:
         """Add an incident, or count it with an earlier one of its kind. Returns the entry, and whether it is new."""
@@ -77,6 +84,7 @@ class Ledger:
             "plan": encode(self.plan),
             "training_plan": encode(self.training_plan),
             "limits": {"forbidden": list(self._limits.forbidden), "allow_bf16": self._limits.allow_bf16},
+            "dtype": str(self._limits.dtype).removeprefix("torch."),
             "half_flop_share": self.half_flop_share,
             "incidents": list(map(to_record, self.incidents)),
             "dismissed": self.dismissed,
@@ -117,9 +125,8 @@ def explaining_damage() -> Iterator[None]:
 def _pins_and_promotions(state: Mapping[str, Any]) -> tuple[Plan, list[Promotion]]:
     training, evaluation = Plan(state["training_plan"]), Plan(state["plan"])
     pins, promotions = Plan(state.get("pins")), list(map(Promotion.from_record, state.get("promotions", ())))
-    limits = (
-        Limits(tuple(state["limits"]["forbidden"]), state["limits"]["allow_bf16"]) if "limits" in state else Limits()
-    )
+    stored = state.get("limits", {"forbidden": (), "allow_bf16": True})
+    limits = Limits(tuple(stored["forbidden"]), stored["allow_bf16"], parse_dtype(state.get("dtype", "fp16"), "dtype"))
     if [build_plan(pins, promotions, limits, training=flag) for flag in (True, False)] == [training, evaluation]:
         return pins, promotions
     # The plans are all that version 1 has, and in a later state they win if someone has edited them.

@@ -27,6 +27,11 @@ class LossScale(NamedTuple):
     def backing_off_helps(self) -> bool:
         return self.helps_down_to is not None and self.value > max(self.helps_down_to, self.minimum)
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether this is `NO_SCALE`."""
+        return self.growth_factor == 1
+
     def after_update(self) -> LossScale:
         if self.clean_steps + 1 < self.growth_interval:
             return LossScale(*self[:5], clean_steps=self.clean_steps + 1)
@@ -38,7 +43,7 @@ class LossScale(NamedTuple):
         return self._replace(value=max(_as_float32(self.value * self.backoff_factor), self.minimum), clean_steps=0)
 
     def reset_to(self, value: float) -> LossScale:
-        return self._replace(value=value, clean_steps=0, helps_down_to=None)
+        return self if self.is_fixed else self._replace(value=value, clean_steps=0, helps_down_to=None)
 
     def to_record(self) -> dict[str, Any]:
         """In GradScaler's own format."""
@@ -52,7 +57,13 @@ class LossScale(NamedTuple):
 
     def resumed(self, record: Mapping[str, Any]) -> LossScale:
         """With the scale of `record` and its progress towards growth. The settings stay as they are."""
+        if self.is_fixed or record.get("growth_factor") == 1:  # One of the two runs has no scale.
+            return self
         return self.reset_to(float(record["scale"]))._replace(clean_steps=int(record["_growth_tracker"]))
+
+
+NO_SCALE = LossScale(1.0, growth_factor=1.0, backoff_factor=1.0, growth_interval=1, minimum=1.0)
+"""That of a run in bf16."""
 
 
 def _as_float32(value: float) -> float:

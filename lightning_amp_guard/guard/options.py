@@ -14,10 +14,12 @@ from torch import nn
 from lightning_amp_guard.base import checks
 from lightning_amp_guard.base.checks import NUMBER, check
 from lightning_amp_guard.base.device import has_native_bf16
-from lightning_amp_guard.guard.loss_scale import LossScale
-from lightning_amp_guard.plan import Plan
+from lightning_amp_guard.base.formats import FORMATS, HALF
+from lightning_amp_guard.guard.loss_scale import NO_SCALE, LossScale
+from lightning_amp_guard.plan import Plan, dtype_named
 from lightning_amp_guard.plan.paths import dtype_at
 from lightning_amp_guard.plan.selectors import Selector, check_pins, check_selectors, resolve_pins, select
+from lightning_amp_guard.plan.weights import widen_trainable
 
 OnFault = Literal["repair", "warn", "raise"]
 
@@ -26,6 +28,7 @@ OnFault = Literal["repair", "warn", "raise"]
 class Options:
     """See `GuardedPrecision` for what each one means."""
 
+    dtype: torch.dtype = torch.float16
     on_fault: OnFault = "repair"
     plan: Mapping[Selector, torch.dtype | str] = field(default_factory=dict)
     never_promote: tuple[Selector, ...] = ()
@@ -53,6 +56,7 @@ class Options:
         return cls(**given)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", _half_dtype(self.dtype))
         if self.on_fault not in get_args(OnFault):
             raise ValueError(f"on_fault must be 'repair', 'warn' or 'raise', got {self.on_fault!r}.")
         object.__setattr__(self, "plan", {} if self.plan is None else check_pins(self.plan))
@@ -75,11 +79,24 @@ class Options:
 
     @property
     def first_scale(self) -> LossScale:
+        if not FORMATS[self.dtype].needs_scale:
+            return NO_SCALE
         factors = float(self.growth_factor), float(self.backoff_factor)
         return LossScale(float(self.init_scale), *factors, self.growth_interval, float(self.min_scale))
 
     def bf16_allowed(self, device: torch.device) -> bool:
         return has_native_bf16(device) if self.allow_bf16 is None else self.allow_bf16
+
+    def check_device(self, device: torch.device) -> None:
+        if self.dtype == torch.bfloat16 and device.type == "cuda" and not (self.allow_bf16 or has_native_bf16(device)):
+            raise ValueError(
+                f"{device} has no bf16 in hardware, which came with Ampere (A100, RTX 30). Train in fp16, with "
+                "precision='guarded16' or dtype=torch.float16, or pass allow_bf16=True to have it emulated, slowly."
+            )
+
+    def widen(self, model: nn.Module) -> list[str]:
+        """Store trainable half weights in fp32 if gradients will be unscaled, and return the modules' paths."""
+        return widen_trainable(model) if FORMATS[self.dtype].needs_scale else []
 
     def resolve(self, model: nn.Module) -> tuple[Plan, tuple[str, ...]]:
         """The pins, and the paths that may never be promoted, in `model`."""
@@ -89,3 +106,10 @@ class Options:
             if dtype_at(pins, path) == torch.float32:
                 raise ValueError(f"{path!r} is pinned to fp32 by plan and also in never_promote. Remove it from one.")
         return pins, forbidden
+
+
+def _half_dtype(value: object) -> torch.dtype:
+    dtype = dtype_named(value)
+    if dtype not in HALF:
+        raise ValueError(f"dtype must be torch.float16 or torch.bfloat16, got {value!r}.")
+    return dtype

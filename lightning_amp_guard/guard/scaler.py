@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.tensors import local, weights_of
 from lightning_amp_guard.guard.loss_scale import LossScale
 
@@ -23,6 +25,7 @@ class Scaler:
         self.grad_scaler = GradScaler(device.type)
         self.grad_scaler.load_state_dict(scale.to_record())
         self._device = device
+        self._fixed = scale.is_fixed
 
     @property
     def tensor(self) -> Tensor:
@@ -45,6 +48,8 @@ class Scaler:
         if not scaler._found_inf_per_device(optimizer):
             scaler._per_optimizer_states.pop(id(optimizer))
             weights = weights_of(optimizer)
+            if self._fixed and any(weight.dtype in HALF for weight in weights):
+                return _not_finite(weights)  # Without a scale there is no need for fp32 weights.
             if any(map(Tensor.is_complex, weights)):  # GradScaler's kernel takes only real numbers.
                 optimizer = SimpleNamespace(param_groups=[{"params": list(map(_as_real, weights))}])  # type: ignore[assignment]
             scaler.unscale_(optimizer)
@@ -64,6 +69,16 @@ def _as_real(weight: Tensor) -> Tensor:
     real = torch.view_as_real(weight.detach())
     real.grad = torch.view_as_real(weight.grad)
     return real
+
+
+def _not_finite(weights: Iterable[Tensor]) -> list[Tensor]:
+    """What `unscale` returns, for gradients that need no unscaling."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for gradient in (local(weight.grad.detach()) for weight in weights if weight.grad is not None):
+        if gradient.numel():
+            by_device.setdefault(gradient.device, []).append(gradient._values() if gradient.is_sparse else gradient)
+    peaks = (torch.stack(torch._foreach_norm(gradients, math.inf)) for gradients in by_device.values())
+    return [(~values.isfinite().all()).float() for values in peaks]
 
 
 def _multiply(weights: Iterable[Tensor], factor: float | Tensor) -> None:

@@ -32,7 +32,6 @@ from lightning_amp_guard.integrations.loop.optimizers import Optimizers
 from lightning_amp_guard.integrations.loop.steps import BackwardStep, RunStep
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.modules import unwrapped
-from lightning_amp_guard.plan.weights import widen_trainable
 from lightning_amp_guard.report.listener import Update, log
 from lightning_amp_guard.report.wording import EMULATING, Vocabulary
 from lightning_amp_guard.rollback.state import ModelState, Surroundings
@@ -56,7 +55,7 @@ class Result:
 
 
 class AmpGuard:
-    """Trains in fp16 in a hand-written loop or under Fabric: finds what fails, moves it to fp32 and redoes the step.
+    """Trains in 16 bits in a hand-written loop or under Fabric: finds what fails, moves it to fp32, redoes the step.
 
     It takes the place of both `torch.autocast` and `GradScaler`. Build it once the model is on its device and wrapped.
 
@@ -95,7 +94,7 @@ class AmpGuard:
         self._ledger.pin(pins)
         self._sharded = Sharded(root) if backend.sharded else None
         self._replicas = {replica: Replicated(replica, self._group.size) for replica in backend.replicas}
-        widened = widen_trainable(root)
+        widened = self._options.widen(root)
         for wrapper in self._replicas.values() if widened else ():
             wrapper.new_reducer()  # Its buckets have the dtypes that the weights had.
 

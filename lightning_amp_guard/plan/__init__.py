@@ -35,7 +35,7 @@ _ALIASES = {
 
 
 class Plan(Mapping[str, torch.dtype]):
-    """An immutable mapping from module path to dtype. The empty plan is plain fp16 autocast.
+    """An immutable mapping from module path to dtype. The empty plan is plain autocast.
 
     An entry covers a module and all below it, the innermost entry wins, and `""` is the root module. So
     `{"": torch.float32, "encoder": torch.float16}` widens only the code around the encoder.
@@ -116,8 +116,9 @@ class Plan(Mapping[str, torch.dtype]):
             raise ValueError(f"Cannot load a plan from {os.fspath(path)}: {error}") from error
 
 
-def uses_fp16(plan: Mapping[str, torch.dtype]) -> bool:
-    return "" not in plan or torch.float16 in plan.values()
+def uses_fp16(plan: Mapping[str, torch.dtype], autocast: torch.dtype = torch.float16) -> bool:
+    """Whether any module computes in fp16, under `plan` and an autocast to that dtype."""
+    return ("" not in plan and autocast == torch.float16) or torch.float16 in plan.values()
 
 
 def merge(*plans: Mapping[str, torch.dtype]) -> Plan:
@@ -138,12 +139,15 @@ def is_strict(value: object) -> bool:
     return isinstance(value, str) and value.strip().lower() == STRICT
 
 
-def parse_dtype(value: object, owner: object) -> torch.dtype:
+def dtype_named(value: object) -> torch.dtype | None:
     name = str(value).strip().lower().removeprefix("torch.")
-    name = _ALIASES.get(name, name)
-    if name not in DTYPES:
+    return DTYPES.get(_ALIASES.get(name, name))
+
+
+def parse_dtype(value: object, owner: object) -> torch.dtype:
+    if (dtype := dtype_named(value)) is None:
         raise ValueError(f"{owner!r} is given the dtype {value!r}. Use float32, float16 or bfloat16.")
-    return DTYPES[name]
+    return dtype
 
 
 def check_version(version: object, newest: int, what: str) -> None:
@@ -191,6 +195,6 @@ def _read_checkpoint(path: str | os.PathLike[str]) -> Any:
         ) from error
     state = checkpoint.get(CHECKPOINT_KEY) if isinstance(checkpoint, dict) else None
     if not isinstance(state, dict) or "plan" not in state:
-        raise ValueError("the checkpoint holds no plan. It was not saved under guarded16, or with weights only.")
+        raise ValueError("the checkpoint holds no plan. It is not from a guarded run, or has weights only.")
     check_version(state.get("version"), STATE_VERSION, "the checkpoint")
     return state["plan"]

@@ -42,6 +42,8 @@ class Limits(NamedTuple):
 
     forbidden: tuple[str, ...] = ()
     allow_bf16: bool = True
+    dtype: torch.dtype = torch.float16
+    """That of the run's autocast, which a plan leaves unsaid."""
 
 
 def build_plan(pins: Plan, promotions: Iterable[Promotion], limits: Limits = Limits(), *, training: bool) -> Plan:  # noqa: B008
@@ -49,10 +51,18 @@ def build_plan(pins: Plan, promotions: Iterable[Promotion], limits: Limits = Lim
     plan, refused_bf16 = pins, False
     for promotion in promotions:
         if promotion.for_training or not training:
-            refused_bf16 |= promotion.to_bf16 and not limits.allow_bf16
+            refused_bf16 |= promotion.to_bf16 and not limits.allow_bf16 and limits.dtype == torch.float16
             entries = _with(promotion.entries, torch.bfloat16, torch.float16) if refused_bf16 else promotion.entries
             plan = _promoted(in_bf16(plan) if promotion.to_bf16 and not refused_bf16 else plan, entries)
-    return _sparing(merge(plan, pins), limits.forbidden)
+    plan = _sparing(merge(plan, pins), limits.forbidden)
+    if limits.dtype == torch.bfloat16:
+        return Plan({path: name for path, name in encode(in_bf16(plan)).items() if path or name != "bfloat16"})
+    return plan
+
+
+def needs_scale(plan: Plan, autocast: torch.dtype) -> bool:
+    """Whether a run has a loss scale. One that is in bf16, from the start or since a switch, has none."""
+    return autocast == torch.float16 and (uses_fp16(plan) or torch.bfloat16 not in plan.values())
 
 
 def in_bf16(plan: Plan) -> Plan:

@@ -55,6 +55,9 @@ class Vocabulary(NamedTuple):
     stock: str
     """The unguarded way to train in fp16."""
 
+    def in_bf16(self) -> Vocabulary:
+        return self._replace(constructor=f"{self.constructor}dtype=torch.bfloat16, ", stock="plain bf16 autocast")
+
 
 class Tally(NamedTuple):
     """How many parts of a step waited for the verdict, had been applied before it, and were left out."""
@@ -67,9 +70,12 @@ class Tally(NamedTuple):
 class Author:
     """Makes the incidents of one model. `limited` says whether `never_promote` rules some of it out."""
 
-    def __init__(self, model: nn.Module, vocabulary: Vocabulary, *, limited: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, vocabulary: Vocabulary, dtype: torch.dtype = torch.float16, *, limited: bool = False
+    ) -> None:
+        self._dtype = dtype
         self._model = model
-        self._words = vocabulary
+        self._words = vocabulary if dtype == torch.float16 else vocabulary.in_bf16()
         self._limited = limited
 
     def repaired(
@@ -110,8 +116,8 @@ class Author:
     ) -> Incident:
         """`outcome` holds the lines that say what was done."""
         origin, repair = fault.origin, repair_of(fault)
-        in_bf16 = origin.dtype == torch.bfloat16 if origin and origin.dtype else not uses_fp16(plan or Plan())
-        half = "bf16" if in_bf16 else "fp16"
+        in_fp16 = origin.dtype == torch.float16 if origin and origin.dtype else uses_fp16(plan or Plan(), self._dtype)
+        half = "fp16" if in_fp16 else "bf16"
         lines = [*([self._what_happened(origin, fault, half)] if origin else []), *fault.notes]
         lines += [f"it arose {on_ranks(fault.arose_on)}"] if fault.arose_on else []
         for path, ranks in fault.elsewhere:
@@ -249,7 +255,7 @@ class Author:
         ]
         moved += [path for path in sorted(after.strict - before.strict) if path not in moved]
         if _action_of(repair, before) == "bf16":
-            changes.append("switched from fp16 to bf16")
+            changes.append("switched from fp16 to bf16, which needs no loss scale")
         elif moved:
             shells = [path for path in moved if any(other != path and is_within(other, path) for other in after)]
             if whole := [path or "the whole model" for path in moved if path not in shells]:
@@ -258,7 +264,7 @@ class Author:
                 names = listing(path or self._words.root for path in shells)
                 changes.append(f"moved {names} to fp32, but not the layers inside")
         changes += ["that cast is undone"] if after.strict - before.strict else []
-        half = "fp16" if uses_fp16(after) else "16 bits"
+        half = "fp16" if uses_fp16(after, self._dtype) else "bf16" if self._dtype == torch.bfloat16 else "16 bits"
         return "; ".join([*changes, f"{_percent(repair.half_flop_share)} of FLOPs stay in {half}"])
 
 

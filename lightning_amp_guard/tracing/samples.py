@@ -12,7 +12,8 @@ from lightning_amp_guard.base.formats import FP16
 from lightning_amp_guard.base.tensors import spread
 
 SAMPLE = 256
-_PAIRS_PER_BLOCK = 128
+_FIRST_BLOCK = 16
+_LARGEST_BLOCK = 128
 _WIDTH = 2 * SAMPLE + 4
 _PICKED_ROWS = 64
 _MASK = 1e8
@@ -49,10 +50,11 @@ class Samples:
 
     def add(self, got: Tensor, wanted: Tensor, *, with_peak: bool = False) -> int:
         """Returns the index of the pair."""
-        if self._block is None or self._used == _PAIRS_PER_BLOCK:
+        if self._block is None or self._used == len(self._block):
             self._summarize()
+            rows = min(max(self._count, _FIRST_BLOCK), _LARGEST_BLOCK)  # A small model gets small blocks.
             with torch.inference_mode(False):
-                self._block = torch.zeros(_PAIRS_PER_BLOCK, _WIDTH, dtype=torch.float32, device=self._device)
+                self._block = torch.zeros(rows, _WIDTH, dtype=torch.float32, device=self._device)
         place, start = self._block.as_strided, self._used * _WIDTH
         got, wanted = _flat_alike(got, wanted)
         for offset, values in ((start, spread(got, SAMPLE)), (start + SAMPLE, spread(wanted, SAMPLE))):

@@ -122,6 +122,15 @@ class Reading:
                 found[origin.result.site] = first._replace(only_gradients=suspect.only_gradients)
         return sorted(found.values(), key=lambda suspect: suspect.event.order)
 
+    def errors(self) -> dict[str, float]:
+        """The largest relative error among each module's forward results, leaving out those that mean nothing."""
+        worst: dict[str, float] = {}
+        for value in self._values:
+            site = value.result.site
+            if site.phase == "forward" and value.result.kind == "values" and (value.origin or not value.tainted):
+                worst[site.module] = max(worst.get(site.module, 0.0), value.error)
+        return worst
+
     @property
     def gradient_peak(self) -> float:
         """The largest finite value that fp16 had to hold of the scaled gradients."""

@@ -62,10 +62,9 @@ class LossScaleMonitor(Monitor):
 
     @harmless
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._log.has_scale = True
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._log.has_scale = isinstance(scaler, GradScaler) and scaler.is_enabled()
         if not isinstance(trainer.precision_plugin, GuardPlugin):
-            scaler = getattr(trainer.precision_plugin, "scaler", None)
-            self._log.has_scale = isinstance(scaler, GradScaler) and scaler.is_enabled()
             self._stock = StockScaler(scaler if self._log.has_scale else None)
 
     @harmless

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_amp_guard.base.checks import MisuseError
 from lightning_amp_guard.base.functions import captured
 from lightning_amp_guard.base.tree import tensors_in
+from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.regions import caller
 from lightning_amp_guard.rollback.graphs import reached
@@ -23,9 +24,9 @@ _OUTSIDE = (
 
 
 @boundary
-def call(function: Callable[..., Any], arguments: tuple[Any, ...], plan: Plan | None, device: torch.device) -> Any:
+def call(function: Callable[..., Any], arguments: tuple[Any, ...], plan: Plan | None, guard: Guard) -> Any:
     """Run `function` under autocast. Its own code follows the plan's entry for `""`."""
-    with torch.autocast(device.type, torch.float16):
+    with torch.autocast(guard.device.type, guard.options.dtype):
         return (
             caller(plan, plan.strict, "", by_op=bool(plan.strict))(function, *arguments)
             if plan and "" in plan

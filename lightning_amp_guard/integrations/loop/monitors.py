@@ -96,6 +96,7 @@ class Monitors:
     def _scale_log(self, track: str) -> ScaleLog:
         if track not in self._scales:
             self._scales[track] = ScaleLog(suffix=f"/optimizer_{len(self._scales)}" if self._scales else "")
+            self._scales[track].has_scale = self._guard.options.dtype == torch.float16
         return self._scales[track]
 
     def _view(self) -> ScaleView:

@@ -105,7 +105,7 @@ class BackwardStep(TrainingStep):
         return map_tensors(Tensor.detach, output, objects=True)
 
     def _forward(self, arguments: tuple[Any, ...], plan: Any) -> tuple[Any, Tensor]:
-        output = user.call(self._function, arguments, plan, self.guard.device)
+        output = user.call(self._function, arguments, plan, self.guard)
         loss = user.loss_in(output)
         user.refuse_captured(loss, self._captured)
         return output, loss / len(self._outputs) if len(self._outputs) > 1 else loss
@@ -162,7 +162,7 @@ class RunStep(EvaluationStep):
         recorder.keep_outputs(outputs, self.window.start)
 
     def _call_under(self, plan: Any, arguments: tuple[Any, ...]) -> Any:
-        return user.call(functools.partial(_with_keywords, self._function), arguments, plan, self.guard.device)
+        return user.call(functools.partial(_with_keywords, self._function), arguments, plan, self.guard)
 
 
 def _go_on_broadcasting(replica: Any, *_: Any) -> None:

@@ -28,7 +28,7 @@ def resume_from_stock(state: Mapping[str, Any], first: LossScale) -> LossScale:
     """The loss scale of a 16-mixed run, unless it had collapsed."""
     if not state["scale"] < math.inf:
         raise ValueError(f"its loss scale is {state['scale']}")
-    if state["scale"] >= SEARCH_FLOOR:
+    if state["scale"] >= SEARCH_FLOOR or first.is_fixed:
         return first.resumed(state)
     log.warning(
         "amp-guard: the loss scale in this checkpoint had collapsed to %s; it starts again from %s",

@@ -26,7 +26,6 @@ from lightning_amp_guard.integrations.trainer.run import Run
 from lightning_amp_guard.integrations.trainer.training import TrainerStep
 from lightning_amp_guard.plan import CHECKPOINT_KEY, Plan
 from lightning_amp_guard.plan.modules import named_modules
-from lightning_amp_guard.plan.weights import widen_trainable
 from lightning_amp_guard.report.range_log import Advisor
 
 # Each of Lightning's namespaces needs a concrete class on its own MixedPrecision: one class on both would silently
@@ -41,6 +40,7 @@ class GuardedMixin(GuardPlugin, _Base):
     def __init__(
         self,
         *,
+        dtype: str | torch.dtype = "float16",
         on_fault: OnFault = "repair",
         plan: Mapping[Any, Any] | Sequence[Any] | str | type | None = None,
         never_promote: Sequence[Any] | str | type = (),
@@ -59,6 +59,7 @@ class GuardedMixin(GuardPlugin, _Base):
     ) -> None:
         """
         Args:
+            dtype: The 16-bit dtype to train in: float16, or bfloat16, which has no loss scale.
             on_fault: Whether to repair a fault, only warn and suggest a plan, or raise `AmpGuardError` at once.
             plan: Modules to pin from the start, by path, glob or class: a mapping to dtypes, or a list for fp32.
             never_promote: Modules that no repair may move to fp32, by path, glob or class.
@@ -77,6 +78,7 @@ class GuardedMixin(GuardPlugin, _Base):
         """
         private.check_available()
         self._options = Options(
+            dtype=dtype,  # type: ignore[arg-type]
             on_fault=on_fault,
             plan=plan,  # type: ignore[arg-type]
             never_promote=never_promote,  # type: ignore[arg-type]
@@ -95,7 +97,10 @@ class GuardedMixin(GuardPlugin, _Base):
         )
         self._ledger = Ledger(self._options.first_scale)
         self._scaler = Scaler(torch.device("cpu"), self._options.first_scale)
-        super().__init__("16-mixed", "cpu", self._scaler.grad_scaler)
+        if self._options.dtype == torch.bfloat16:
+            super().__init__("bf16-mixed", "cpu")
+        else:
+            super().__init__("16-mixed", "cpu", self._scaler.grad_scaler)
         self._forbidden: tuple[str, ...] = ()
         self._widened: list[str] = []
         self._run: Run | None = None
@@ -132,17 +137,18 @@ class GuardedMixin(GuardPlugin, _Base):
         self._ledger.pin(pins)
         self._ledger.promote(*earlier_runs.recall(module))
         # This is the last moment before DDP and the optimizers get hold of the weights.
-        self._widened = widen_trainable(module) if module.trainer.state.fn == "fit" else []
+        self._widened = self._options.widen(module) if module.trainer.state.fn == "fit" else []
         return module
 
     def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> Any:
         self._release()
         module: Any = next(module for module in model.modules() if hasattr(type(module), "training_step"))
         device = module.trainer.strategy.root_device
-        self._scaler = Scaler(device, self._ledger.track(SHARED).scale)
-        self.device, self.scaler = device.type, self._scaler.grad_scaler
+        self._scaler = Scaler(device, self._options.first_scale)
+        self.device, self.scaler = device.type, self.scaler and self._scaler.grad_scaler
         self._run = Run(module, self._options, self._ledger, self._scaler, self._forbidden, self._widened)
         self._training = self._run.training
+        self._scaler.set(self._ledger.track(SHARED).scale.value)
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
@@ -159,7 +165,12 @@ class GuardedMixin(GuardPlugin, _Base):
             run.close()
 
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
-        return super().pre_backward(self._training.before_backward(tensor) if self._training else tensor, module)
+        if self._training is not None:
+            tensor = self._training.before_backward(tensor)
+            if self.scaler is None and self._training.auditor.audit is not None:
+                # The scale is 1, but shadows know gradients by their descent from it.
+                tensor = tensor * self._scaler.tensor.to(tensor.dtype)
+        return super().pre_backward(tensor, module)
 
     def backward(self, tensor: Tensor, model: LightningModule, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         training = self._training
@@ -204,7 +215,8 @@ class GuardedMixin(GuardPlugin, _Base):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Lightning files our state under the name of the class, which a subclass changes.
         checkpoint[CHECKPOINT_KEY] = checkpoint.pop(type(self).__qualname__)
-        checkpoint[checkpoints.STOCK_KEY] = self._ledger.track(SHARED).scale.to_record()
+        if not (scale := self._ledger.track(SHARED).scale).is_fixed:
+            checkpoint[checkpoints.STOCK_KEY] = scale.to_record()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         ours = checkpoint.get(CHECKPOINT_KEY)
@@ -218,7 +230,8 @@ class GuardedMixin(GuardPlugin, _Base):
 
 
 class GuardedPrecision(GuardedMixin, MixedPrecision):
-    """Mixed fp16 precision that finds what fails, moves it to fp32 and redoes the step.
+    """Mixed precision that finds what fails, moves it to fp32 and redoes the step.
 
-    `Trainer(precision="guarded16")` uses it with its defaults. To set options, pass it in `Trainer(plugins=...)`.
+    `Trainer(precision="guarded16")` and `"guarded-bf16"` use it with its defaults. To set options, pass it in
+    `Trainer(plugins=...)`.
     """

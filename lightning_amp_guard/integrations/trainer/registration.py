@@ -1,4 +1,4 @@
-"""Teaching Trainer the precision string. For any other precision, what is installed here does nothing."""
+"""Teaching Trainer the precision strings. For any other precision, what is installed here does nothing."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import inspect
 from typing import Any, Literal, Union
 
+import torch
 from lightning.pytorch import Trainer
 
 from lightning_amp_guard.integrations import private
@@ -15,7 +16,7 @@ from lightning_amp_guard.integrations.callbacks.non_finite import NonFiniteDetec
 from lightning_amp_guard.integrations.trainer import spawn
 from lightning_amp_guard.integrations.trainer.plugin import GuardedMixin, GuardedPrecision
 
-PRECISION = "guarded16"
+PRECISIONS = {"guarded16": torch.float16, "guarded-bf16": torch.bfloat16}
 _MONITORS = (LossScaleMonitor, ActivationRangeMonitor, NonFiniteDetector)
 _CALLBACKS_INSTEAD = (
     "Use precision='16-mixed' or 'bf16-mixed' with callbacks=[LossScaleMonitor(), ActivationRangeMonitor(), "
@@ -41,15 +42,15 @@ def register() -> None:
             private.wrap_launcher(namespace, spawn.pack, spawn.unpack)
             # LightningCLI checks its arguments against this annotation.
             annotations = inspect.unwrap(trainer.__init__).__annotations__
-            annotations["precision"] = Union[annotations.get("precision"), Literal["guarded16"]]  # noqa: UP007
+            annotations["precision"] = Union[annotations.get("precision"), Literal["guarded16", "guarded-bf16"]]  # noqa: UP007
     for namespace in private.FABRIC_NAMESPACES:
         private.check_fabric_arguments(namespace, _refuse_under_fabric)
 
 
 def _refuse_under_fabric(precision: Any, plugins: Any) -> None:
-    if precision == PRECISION or any(isinstance(plugin, GuardedMixin) for plugin in _listed(plugins)):
+    if precision in PRECISIONS or any(isinstance(plugin, GuardedMixin) for plugin in _listed(plugins)):
         raise ValueError(
-            "GuardedPrecision and precision='guarded16' are for a Trainer, which owns the step that they redo. Under "
+            "GuardedPrecision and its precisions are for a Trainer, which owns the step that they redo. Under "
             "Fabric, leave the precision unset and use lightning_amp_guard.AmpGuard(model, fabric=fabric)."
         )
 
@@ -61,19 +62,24 @@ def _listed(plugins: Any) -> list[Any]:
 def _choose_plugins(precision: Any, plugins: Any, *, legacy: bool) -> tuple[Any, Any]:
     listed = _listed(plugins)
     guards = [plugin for plugin in listed if isinstance(plugin, GuardedMixin)]
-    if not guards and precision != PRECISION:
+    if not guards and precision not in PRECISIONS:
         return precision, plugins
     if not guards:
         other = next((plugin for plugin in listed if hasattr(plugin, "forward_context")), None)
         if other is not None:
             raise ValueError(
-                f"precision='guarded16' and the plugin {type(other).__name__} both set the precision. Choose one."
+                f"precision={precision!r} and the plugin {type(other).__name__} both set the precision. Choose one."
             )
-        guards.append(GuardedPrecision())
+        guards.append(GuardedPrecision(dtype=PRECISIONS[precision]))
         listed += guards
+    elif precision in PRECISIONS and (precision == "guarded-bf16") != (guards[0].precision == "bf16-mixed"):
+        raise ValueError(
+            f"precision={precision!r} and the plugin's dtype disagree. Leave precision out, and choose with "
+            "GuardedPrecision(dtype=...)."
+        )
     if legacy and type(guards[0]) is GuardedPrecision:
         guards[0].__class__ = LegacyGuardedPrecision
-    return None if precision == PRECISION else precision, listed
+    return None if precision in PRECISIONS else precision, listed
 
 
 def _check_setting(connector: Any) -> None:
@@ -82,10 +88,10 @@ def _check_setting(connector: Any) -> None:
     accelerator = {cls.__name__ for cls in type(connector.accelerator).__mro__}
     if private.manages_precision(connector.strategy):
         name = type(connector.strategy).__name__
-        raise ValueError(f"guarded16 cannot be used with {name}, which manages precision itself. {_CALLBACKS_INSTEAD}")
+        raise ValueError(f"The guard cannot be used with {name}, which manages precision itself. {_CALLBACKS_INSTEAD}")
     if not accelerator & {"CPUAccelerator", "CUDAAccelerator"}:
         raise ValueError(
-            f"guarded16 runs on CUDA and on the CPU, not on {type(connector.accelerator).__name__}. Pass "
+            f"The guard runs on CUDA and on the CPU, not on {type(connector.accelerator).__name__}. Pass "
             f"accelerator='cpu' to rehearse a CUDA run. {_CALLBACKS_INSTEAD}"
         )
 
