@@ -9,7 +9,8 @@ reach the device through the `gpu` fixture of tests/device/, which also runs the
 | memory.py | Allocation, a memory limit, and copies over the bus |
 | kernels.py | Ops: no mixing of devices, a generator of their own, waits, and device-side asserts |
 | numerics.py | Sums in fp32 for 16-bit operands, and TF32 |
-| attention.py, recurrent.py | Flash attention; cuDNN's RNNs and the generator of their dropout |
+| attention.py | The fused attention kernels that take only 16 bits |
+| norms.py, recurrent.py | cuDNN's batch norm; its RNNs and the generator of their dropout |
 | autocast.py | CUDA's cast lists. Autocast for "cuda" is this device's |
 | backend.py | `torch.standin` and the autograd thread |
 | trainer.py | A Lightning accelerator |

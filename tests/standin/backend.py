@@ -9,22 +9,21 @@ import types
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.standin import attention, autocast, kernels, memory, recurrent
+from tests.standin import attention, autocast, kernels, memory, norms, recurrent
 from tests.standin.card import HALVES, NAME, card
 
 
 @functools.cache
 def install():
     """Register the device for the rest of the process. The cache keeps the registrations alive."""
-    guard = _DeviceGuard()
-    _setup_privateuseone_for_python_backend(NAME, backend_module=_device_module(), device_guard=guard)
-    torch.autograd.Variable._execution_engine = _Engine(torch.autograd.Variable._execution_engine, guard)
+    _setup_privateuseone_for_python_backend(NAME, backend_module=_device_module(), device_guard=_DeviceGuard())
+    torch.autograd.Variable._execution_engine = _Engine(torch.autograd.Variable._execution_engine)
     torch.UntypedStorage.clone = memory.clone_storage
 
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    composites = attention.COMPOSITES | recurrent.COMPOSITES
+    composites = attention.COMPOSITES | norms.COMPOSITES | recurrent.COMPOSITES
     tables = {
-        "PrivateUse1": kernels.all_kernels() | memory.KERNELS | attention.KERNELS | composites,
+        "PrivateUse1": kernels.all_kernels() | memory.KERNELS | attention.KERNELS | norms.KERNELS | composites,
         "AutogradPrivateUse1": composites,
         "AutocastPrivateUse1": autocast.all_rules(),
     }
@@ -35,9 +34,8 @@ def install():
     autocast.answer_to_cuda()
 
     # Real kernels leave no Python frames. The guard looks for the user's line, and passes over frames of torch's.
-    for module in (attention, autocast, kernels, kernels.numerics, memory, recurrent, sys.modules[__name__]):
-        module.__name__ = f"torch.{NAME}"
-    sys.modules["tests.standin.card"].__name__ = f"torch.{NAME}"
+    for name in [name for name in sys.modules if name.startswith(f"{__package__}.")]:
+        sys.modules[name].__name__ = f"torch.{NAME}"
     return aten, everything
 
 
@@ -77,28 +75,29 @@ class _DefaultGenerator:
         card.generator = generator
 
 
+_caught = []
+_raise_pending = ctypes.pythonapi.PyErr_Occurred
+_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
+
+
 class _DeviceGuard(torch._C._acc.DeviceGuard):
     """C++ destructors call `type_` while an exception of backward unwinds, and abort if Python then reports it."""
 
-    def __init__(self):
-        super().__init__()
-        self.caught = []
-        self._raise_pending = ctypes.pythonapi.PyErr_Occurred
-        self._type = torch._C._autograd.DeviceType.PrivateUse1
+    __slots__ = ()  # With an exception pending, a look into an instance's dict would fail before the method is found.
 
     def type_(self):
         try:
-            self._raise_pending()
+            _raise_pending()
         except BaseException as error:
-            self.caught.append(error)
-        return self._type
+            _caught.append(error)
+        return _DEVICE_TYPE
 
 
 class _Engine:
     """Autograd's engine, raising the exception that the device guard had to take from it."""
 
-    def __init__(self, engine, guard):
-        self._engine, self._guard = engine, guard
+    def __init__(self, engine):
+        self._engine = engine
 
     def __getattr__(self, name):
         return getattr(self._engine, name)
@@ -107,6 +106,6 @@ class _Engine:
         try:
             return self._engine.run_backward(*args, **kwargs)
         except SystemError:
-            if not self._guard.caught:
+            if not _caught:
                 raise
-        raise self._guard.caught.pop()
+        raise _caught.pop()

@@ -41,6 +41,12 @@ class Card:
         if self.asserted:
             raise torch.AcceleratorError("CUDA error: device-side assert triggered")
 
+    def check_room(self, size):
+        """A real kernel has its outputs before it starts, so call this ahead of any work that has side effects."""
+        if self.memory.live + size > self.capacity:
+            self.failed_allocations += 1
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
+
 
 card = Card()
 

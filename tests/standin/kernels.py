@@ -14,7 +14,7 @@ _INDEXING = {"index", "index_put_", "_index_put_impl_"}
 # The host needs a value from the device, or the size of the result depends on one.
 _WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2", "unique_dim"}
 _WITHOUT_LAUNCH = {"_local_scalar_dense", "empty", "empty_strided"}
-_TENSORS_PER_LAUNCH = 100
+_TENSORS_PER_LAUNCH = 100  # From 30 to 770 in MultiTensorApply.cuh, by the number of lists and the CUDA version.
 # The CPU's words for the checks that a GPU makes inside the kernel.
 _ASSERTS = (
     "out of bounds",
@@ -63,6 +63,8 @@ def _launch(op, /, *args, **kwargs):
         args, kwargs = each_tensor(lower, (args, kwargs))
         if "device" in kwargs:
             kwargs["device"] = "cpu"
+        if op is torch.ops.aten.native_batch_norm.default:
+            card.check_room(batch_norm_bytes(args[0]))
         results = _run(op, args, kwargs)
         _count(op.overloadpacket.__name__, args)
         if op._schema.is_mutable:
@@ -70,6 +72,11 @@ def _launch(op, /, *args, **kwargs):
                 if tensor.shape != view.shape:  # The op resized its `out`.
                     adopt(view, into=tensor)
         return each_tensor(lambda view: originals[id(view)][0] if id(view) in originals else adopt(view), results)
+
+
+def batch_norm_bytes(values):
+    """The output, and two statistics in fp32 for each channel."""
+    return values.nbytes + 8 * values.shape[1]
 
 
 def _refuse_host_tensors(op, args, kwargs):
@@ -83,7 +90,10 @@ def _refuse_host_tensors(op, args, kwargs):
 def _run(op, args, kwargs):
     try:
         with _cards_generator() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext():
-            return numerics.compute(op, args, kwargs)
+            results = numerics.compute(op, args, kwargs)
+            if not op._schema.is_mutable:
+                card.check_room(sum(tensor.nbytes for tensor in tensors_in(results)))
+            return results
     except (IndexError, RuntimeError) as error:
         if not any(words in str(error) for words in _ASSERTS):
             raise
@@ -98,8 +108,8 @@ def _cards_generator():
     torch.default_generator.set_state(card.generator.get_state())
     try:
         yield
+        card.generator.set_state(torch.default_generator.get_state())  # An op that failed has drawn nothing.
     finally:
-        card.generator.set_state(torch.default_generator.get_state())
         torch.default_generator.set_state(hosts)
 
 

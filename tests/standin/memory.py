@@ -25,9 +25,7 @@ def adopt(host, into=None):
     host = host.resolve_conj()
     backing = host.untyped_storage()
     size = backing.nbytes()
-    if card.memory.live + size > card.capacity:
-        card.failed_allocations += 1
-        raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
+    card.check_room(size)
     storage = torch._C._construct_storage_from_data_pointer(backing.data_ptr(), torch.device(NAME, 0), size)
     storage.backing = backing
     _charge(card.memory, storage)
