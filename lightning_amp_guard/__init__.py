@@ -7,6 +7,7 @@ from lightning_amp_guard.integrations.amp_guard import AmpGuard
 from lightning_amp_guard.integrations.callbacks.activation_range import ActivationRangeMonitor
 from lightning_amp_guard.integrations.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard.integrations.callbacks.non_finite import NonFiniteDetector
+from lightning_amp_guard.integrations.diagnose import diagnose
 from lightning_amp_guard.integrations.trainer import registration as _registration
 from lightning_amp_guard.integrations.trainer.plugin import GuardedPrecision
 from lightning_amp_guard.plan import Plan
@@ -22,6 +23,7 @@ __all__ = [
     "NonFiniteDetector",
     "Plan",
     "cuda_numerics",
+    "diagnose",
     "is_replaying",
 ]
 

@@ -72,5 +72,6 @@ def test_the_exports_are_the_contract():
         "NonFiniteDetector",
         "Plan",
         "cuda_numerics",
+        "diagnose",
         "is_replaying",
     ]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_amp_guard import Plan, cuda_numerics
+from lightning_amp_guard import Plan, cuda_numerics, diagnose
 from tests.models import count_updates, fit, fit_plain
 
 pytestmark = [pytest.mark.pretrained, pytest.mark.filterwarnings("default")]
@@ -64,6 +64,28 @@ def test_flan_t5_is_repaired_and_generates_as_in_fp32_with_the_saved_plan():
         assert generate() == ["", ""]
         with Plan.load("plan.json").apply(model):
             assert generate() == wanted != ["", ""]
+
+
+def test_diagnose_finds_the_overflow_of_flan_t5_and_its_fix_cures_it():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(FLAN, dtype=torch.float32)
+    prompts, answers = [f"translate English to German: {text}" for text, _ in PAIRS[:2]], [t for _, t in PAIRS[:2]]
+    batch = transformers.AutoTokenizer.from_pretrained(FLAN)(
+        prompts, text_target=answers, padding=True, return_tensors="pt"
+    )
+
+    def half_loss():
+        with cuda_numerics(), torch.autocast("cpu", torch.float16):
+            return model(**batch).loss.item()
+
+    wanted = pytest.approx(model(**batch).loss.item(), rel=0.02)
+    report = diagnose(model, lambda batch: model(**batch), batch)
+    (incident,) = report.incidents
+    assert (incident.cause, incident.module.rpartition(".")[2]) == ("overflow", "wo")
+    assert report.half_flop_share >= 0.95
+    assert half_loss() != wanted
+    exec(report.fix, {"model": model})
+    assert half_loss() == wanted
 
 
 def test_resnet_50_raises_no_alarm():

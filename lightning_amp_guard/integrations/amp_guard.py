@@ -27,6 +27,7 @@ from lightning_amp_guard.guard.options import Options
 from lightning_amp_guard.incident import Incident
 from lightning_amp_guard.integrations.fabric import backend_for
 from lightning_amp_guard.integrations.loop import calls
+from lightning_amp_guard.integrations.loop.backend import root_of
 from lightning_amp_guard.integrations.loop.monitors import Monitors
 from lightning_amp_guard.integrations.loop.optimizers import Optimizers
 from lightning_amp_guard.integrations.loop.steps import BackwardStep, RunStep
@@ -83,7 +84,7 @@ class AmpGuard:
                 "amp-guard: your loop steps the scheduler, so hold it back with `if result.ok:`.", stacklevel=2
             )
         self._backend = backend = backend_for(modules.values(), fabric)
-        root = _root({name: unwrapped(module) for name, module in modules.items()}, isinstance(model, Mapping))
+        root = root_of({name: unwrapped(module) for name, module in modules.items()}, isinstance(model, Mapping))
         device, self._group = backend.device, backend.group()
         if device.type in ("mps", "xla", "meta"):
             raise ValueError(
@@ -255,14 +256,3 @@ class _Clock:
 
     def __call__(self) -> int:
         return self.step
-
-
-def _root(modules: dict[str, nn.Module], several: bool) -> nn.Module:
-    """The module at which paths start."""
-    if not several:
-        return modules[""]
-    if bad := [name for name in modules if not isinstance(name, str) or not name or "." in name]:
-        raise ValueError(f"The keys of the dict start module paths, so they are names with no dot, got {bad[0]!r}.")
-    root = nn.Module()
-    root._modules.update(modules)
-    return root

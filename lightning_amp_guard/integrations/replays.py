@@ -50,7 +50,7 @@ def replay_automatic(model: LightningModule, calls: Calls, recorder: Recorder) -
 
     def run(arguments: tuple[Any, ...]) -> None:
         logged: list[Any] = []
-        with _muted(model, logged):
+        with muted(model, logged):
             output = _run_step(model, "training_step", arguments)
             loss = output if output is None or isinstance(output, Tensor) else output["loss"]
             recorder.keep_extras(logged, "a logged value")
@@ -80,7 +80,7 @@ def replay_manual(model: LightningModule, calls: Calls, recorder: Recorder) -> N
     logged: list[Any] = []
     for arguments in calls:
         with (
-            _muted(model, logged),
+            muted(model, logged),
             patched(trainer.strategy, backward=backward, optimizer_step=optimizer_step),
             patched(model, clip_gradients=_ignore),
         ):
@@ -94,7 +94,7 @@ def replay_manual(model: LightningModule, calls: Calls, recorder: Recorder) -> N
 def replay_evaluation(model: LightningModule, name: str, start: Snapshot, calls: Calls, recorder: Recorder) -> None:
     """One validation, test or prediction step. Its results are what it returns, logs and stores."""
     logged: list[Any] = []
-    with _muted(model, logged):
+    with muted(model, logged):
         outputs = [_run_step(model, name, arguments) for arguments in calls]
     recorder.keep_outputs([outputs, logged], start)
 
@@ -106,7 +106,7 @@ def _run_step(model: LightningModule, name: str, arguments: tuple[Any, ...]) -> 
 
 
 @contextlib.contextmanager
-def _muted(model: LightningModule, logged: list[Any]) -> Iterator[None]:
+def muted(model: LightningModule, logged: list[Any]) -> Iterator[None]:
     """Collect what the step logs instead of logging it."""
 
     def log(name: str, value: Any, *_: Any, **__: Any) -> None:

@@ -40,6 +40,8 @@ class Outcome:
     blocks: dict[str, torch.dtype] = field(default_factory=dict)
     """There too, the modules that run in an autocast block of the user's, with its dtype."""
     suspects: list[Suspect] = field(default_factory=list)
+    errors: dict[str, float] = field(default_factory=dict)
+    """With shadows, the largest relative error among each module's forward results."""
     bad_parts: set[int] = field(default_factory=set)
     """The micro-batches, or under manual optimization the optimizer steps, whose gradients are not finite."""
     bad_output: bool = False

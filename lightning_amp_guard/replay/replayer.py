@@ -163,7 +163,8 @@ class Replayer:
                 watched = [slot for slot in window.state.slots if slot.name not in window.state.unwatched]
                 recorder.keep_buffers(window.start, watched)
                 if shadows and request.screen:
-                    outcome.suspects = request.screen.suspects(shadows.read(recorder.kept), request.scale)
+                    reading = shadows.read(recorder.kept)
+                    outcome.suspects, outcome.errors = request.screen.suspects(reading, request.scale), reading.errors()
                 self._clear_gradients()
             if rewound is not None:
                 self._check_undo(rewound)

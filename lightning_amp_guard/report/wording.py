@@ -90,8 +90,19 @@ class Author:
             lines.append(f"not exact: {steps} of this batch had gone through and moved the weights")
         if repair.half_flop_share < _LITTLE:
             lines.append("so little stays in 16 bits that plain fp32 is likely the better choice")
-        lines.append(f"{done}; {_agreement(repair, 'gradients' if training else 'outputs')}")
+        lines.append(f"{done}; {agreement(repair.error, 'gradients' if training else 'outputs')}")
         return self.incident(fault, _action_of(repair, before), lines, plan=before, step=step, stage=stage)
+
+    def proposed(self, fault: Fault, before: Plan, *, training: bool, stage: str) -> Incident:
+        """A fault in a step that is only being looked at, with the repair that a replay has proved."""
+        lines = []
+        if repair := repair_of(fault):
+            subject = "gradients" if training else "outputs"
+            lines = [f"in a replay, {self._change_made(repair, before)}", f"then {agreement(repair.error, subject)}"]
+        elif isinstance(fault, PrecisionFault):
+            limit = ", within what never_promote allows" * self._limited
+            lines = [f"no plan was found that makes the step agree with fp32{limit}"]
+        return self.incident(fault, "reported", lines, plan=before, step=0, stage=stage)
 
     def unrepaired(self, fault: Fault, plan: Plan, fate: Fate, tally: Tally, *, step: int, stage: str) -> Incident:
         lines = []
@@ -129,7 +140,7 @@ class Author:
                 f"not exact: the rollback could not put back {listing(fault.lost)}; see state= and is_replaying()"
             )
         lines += outcome
-        if fault.replays:
+        if fault.replays and lines:
             lines[-1] += f" ({counted(fault.replays, 'replay')})"
         return Incident(
             step=step,
@@ -265,7 +276,7 @@ class Author:
                 changes.append(f"moved {names} to fp32, but not the layers inside")
         changes += ["that cast is undone"] if after.strict - before.strict else []
         half = "fp16" if uses_fp16(after, self._dtype) else "bf16" if self._dtype == torch.bfloat16 else "16 bits"
-        return "; ".join([*changes, f"{_percent(repair.half_flop_share)} of FLOPs stay in {half}"])
+        return "; ".join([*changes, f"{percent(repair.half_flop_share)} of FLOPs stay in {half}"])
 
 
 def redone(poisoned: int, *, training: bool) -> str:
@@ -294,15 +305,15 @@ def _action_of(repair: Repair, before: Plan) -> Action:
     return "bf16" if uses_fp16(before) and repair.plan.get("") == torch.bfloat16 else "promoted"
 
 
-def _agreement(repair: Repair, subject: str) -> str:
-    if repair.error is None:
+def agreement(error: float | None, subject: str) -> str:
+    if error is None:
         return "nothing overflows now, but the step gives no floating point values to verify against fp32"
-    if repair.error > 0.75:
-        return f"could not verify it: {subject} lie {_percent(repair.error)} from fp32's, which are as unstable"
-    if repair.error > 0.1:
-        return f"{subject} lie {_percent(repair.error)} from fp32's, which is within this model's rounding noise"
-    return f"{subject} are within {_percent(max(repair.error, 1e-4))} of fp32"
+    if error > 0.75:
+        return f"could not verify it: {subject} lie {percent(error)} from fp32's, which are as unstable"
+    if error > 0.1:
+        return f"{subject} lie {percent(error)} from fp32's, which is within this model's rounding noise"
+    return f"{subject} are within {percent(max(error, 1e-4))} of fp32"
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
     return f"{100 * share:.2g}%" if share < 0.1 else f"{100 * share:.0f}%"

@@ -19,6 +19,11 @@ def nearest_weight(loss: Tensor) -> Any:
     return next((node for node in _nodes(loss) if type(getattr(node, "variable", None)) is nn.Parameter), None)
 
 
+def leaves(loss: Tensor) -> list[Tensor]:
+    """The tensors to which a backward pass of `loss` gives gradients."""
+    return [node.variable for node in _nodes(loss) if hasattr(node, "variable")]
+
+
 def _nodes(loss: Tensor) -> Iterator[Any]:
     pending, seen = deque([loss.grad_fn]), set()
     while pending:

@@ -70,3 +70,14 @@ def _call_inside(replica: DistributedDataParallel, /, *args: Any, **kwargs: Any)
     if replica.device_ids:
         args, kwargs = map_tensors(lambda tensor: tensor.to(replica.device), (args, kwargs))
     return replica.module(*args, **kwargs)
+
+
+def root_of(modules: dict[str, nn.Module], several: bool) -> nn.Module:
+    """The module at which paths start."""
+    if not several:
+        return modules[""]
+    if bad := [name for name in modules if not isinstance(name, str) or not name or "." in name]:
+        raise ValueError(f"The keys of the dict start module paths, so they are names with no dot, got {bad[0]!r}.")
+    root = nn.Module()
+    root._modules.update(modules)
+    return root

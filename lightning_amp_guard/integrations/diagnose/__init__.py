@@ -1,0 +1,89 @@
+"""`diagnose()`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_amp_guard.base.checks import MisuseError
+from lightning_amp_guard.distributed.ranks import Ranks
+from lightning_amp_guard.emulation import cuda_numerics
+from lightning_amp_guard.guard.options import Options
+from lightning_amp_guard.integrations.diagnose.inquiry import Inquiry
+from lightning_amp_guard.integrations.diagnose.lightning import LightningSubject, trainer_package
+from lightning_amp_guard.integrations.diagnose.subject import Subject
+from lightning_amp_guard.integrations.loop.backend import Backend, root_of
+from lightning_amp_guard.plan.modules import unwrapped
+from lightning_amp_guard.report.diagnosis import Diagnosis
+
+_NOTHING: Any = object()
+_OPTIONS = ("plan", "never_promote", "allow_bf16", "max_fp32_share", "init_scale", "emulate_cuda", "state")
+
+
+def diagnose(
+    model: nn.Module | Mapping[str, nn.Module],
+    function: Any = None,
+    batch: Any = _NOTHING,
+    dtype: torch.dtype = torch.float16,
+    **options: Any,
+) -> Diagnosis:
+    """Find out whether one step is sound under autocast, which layer is at fault if not, and how to fix it.
+
+    The step runs several times and trains nothing: the model, its gradients, the batch and the generators are left as
+    they were. Print the result to read it.
+
+    Args:
+        model: A module, or a dict of all the modules that the step uses.
+        function: Computes the step from the batch. If it returns a loss, the backward pass is looked at too. A
+            LightningModule needs none: `diagnose(module, batch)` looks at its `training_step`.
+        batch: The argument of `function`, which without it is called with none.
+        dtype: `torch.float16` or `torch.bfloat16`.
+        options: `plan`, `never_promote`, `allow_bf16`, `max_fp32_share`, `init_scale`, `emulate_cuda` and `state`, as
+            for `GuardedPrecision`.
+    """
+    for name in options.keys() - _OPTIONS:
+        raise TypeError(f"diagnose() got an unexpected keyword argument {name!r}. It takes {', '.join(_OPTIONS)}.")
+    settings = Options(dtype=dtype, **options)
+    modules = dict(model) if isinstance(model, Mapping) else {"": model}
+    if not modules or not all(isinstance(module, nn.Module) for module in modules.values()):
+        raise TypeError(f"diagnose takes an nn.Module first, or a dict of them, got {model!r:.200}.")
+    backend = Backend(modules.values())
+    root = root_of({name: unwrapped(module) for name, module in modules.items()}, isinstance(model, Mapping))
+    _check_model(root, backend)
+    settings.check_device(backend.device)
+
+    if trainer_package(root) and batch is _NOTHING and function is not None and not _is_function(function):
+        function, batch = None, function
+    if isinstance(batch, DataLoader):
+        raise TypeError("diagnose takes one batch, and got a DataLoader. Pass next(iter(loader)).")
+    arguments = () if batch is _NOTHING else (batch,)
+    if trainer_package(root):
+        subject: Subject = LightningSubject(root, function, arguments, backend, settings)
+    else:
+        subject = Subject(root, function, arguments, backend, settings)
+    emulated = backend.device.type == "cpu" and settings.emulate_cuda
+    with cuda_numerics() if emulated else contextlib.nullcontext(), subject.prepared():
+        handle = "torch.nn.ModuleDict(model)" if isinstance(model, Mapping) else "model"
+        handle += ".module" * isinstance(model, nn.parallel.DistributedDataParallel)
+        return Inquiry(subject, settings, Ranks(backend.group())).run(handle=handle, emulated=emulated)
+
+
+def _is_function(value: Any) -> bool:
+    """Some batches can be called too, such as the graphs of PyTorch Geometric."""
+    return inspect.isroutine(value) or isinstance(value, (functools.partial, nn.Module))
+
+
+def _check_model(root: nn.Module, backend: Backend) -> None:
+    if backend.device.type in ("mps", "xla", "meta"):
+        raise MisuseError(f"diagnose runs on CUDA and on the CPU, and this model is on {backend.device.type}. Move it.")
+    if backend.sharded:
+        raise MisuseError("diagnose takes a whole model, and this one is sharded. Call it before fully_shard.")
+    if any(map(nn.parameter.is_lazy, (*root.parameters(), *root.buffers()))):
+        raise MisuseError("This model has lazy modules with no weights yet. Run one batch through it first.")

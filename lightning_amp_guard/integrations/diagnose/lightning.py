@@ -1,0 +1,173 @@
+"""Running a step of a LightningModule with no call of `fit`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_amp_guard.base.checks import MisuseError
+from lightning_amp_guard.base.frameworks import is_framework
+from lightning_amp_guard.base.patches import patched
+from lightning_amp_guard.base.threads import silenced
+from lightning_amp_guard.guard.options import Options
+from lightning_amp_guard.integrations import private
+from lightning_amp_guard.integrations.diagnose.subject import Subject
+from lightning_amp_guard.integrations.loop.backend import Backend
+from lightning_amp_guard.integrations.replays import muted, replay_manual, why_unreplayable
+from lightning_amp_guard.integrations.surroundings import AroundModule
+from lightning_amp_guard.replay.recorder import Recorder
+from lightning_amp_guard.replay.replayer import Calls
+from lightning_amp_guard.rollback.census import Census, Journal
+from lightning_amp_guard.rollback.snapshot import Snapshot
+from lightning_amp_guard.rollback.state import ModelState
+
+_FLAGS = dict(zip(private.STEP_NAMES, ("training", "validating", "testing", "predicting"), strict=True))
+_STEPS = 1000
+"""The length of the run that a scheduler or a step is told of."""
+
+
+def trainer_package(model: nn.Module) -> str | None:
+    """The namespace whose Trainer takes `model`, if it is a LightningModule."""
+    classes = {package: private.find(package, "core:LightningModule") for package in private.NAMESPACES}
+    return next((package for package, cls in classes.items() if cls and isinstance(model, cls)), None)
+
+
+class LightningSubject(Subject):
+    """A step method, or any function of the module. If it has no Trainer, it is lent one that never runs."""
+
+    model: Any
+
+    def __init__(
+        self, model: Any, function: Any, arguments: tuple[Any, ...], backend: Backend, options: Options
+    ) -> None:
+        if function is None:
+            own = [name for name in _FLAGS if not is_framework(getattr(type(model), name).__module__)]
+            function = getattr(model, own[0] if own else "predict_step")
+        steps = [name for name in _FLAGS if function == getattr(model, name)]
+        super().__init__(model, function, arguments, backend, options)
+        self._step = next(iter(steps), None)
+        if self._step is not None:
+            self.method = self._step
+            self.vocabulary = self.vocabulary._replace(root="the LightningModule", root_is_module=True)
+            if not arguments:
+                raise TypeError(f"diagnose needs a batch for {self._step}, such as next(iter(loader)).")
+            if why_unreplayable(function):
+                raise MisuseError(f"{self._step} takes dataloader_iter. Pass a function of one batch in its place.")
+        self._manual = self._step == "training_step" and not model.automatic_optimization
+
+    @property
+    def backward_methods(self) -> Sequence[str]:
+        return ["manual_backward"] * self._manual
+
+    def logs(self) -> Any:
+        return self._around.logs()
+
+    def roots(self) -> Any:
+        return {**self._around.roots(), **super().roots()}
+
+    def distant_roots(self) -> Any:
+        return self._around.distant_roots()
+
+    def managed(self) -> Any:
+        return self._around.managed()
+
+    @contextlib.contextmanager
+    def prepared(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(super().prepared())
+            if not _has_trainer(self.model):
+                stack.enter_context(self._lent_trainer())
+            trainer = self.model.trainer
+            self._around = AroundModule(self.model, with_logs=False)
+            autocast = functools.partial(torch.autocast, self.device.type, self.dtype)
+            precision = "16-mixed" if self.dtype == torch.float16 else "bf16-mixed"
+            stack.enter_context(patched(trainer.precision_plugin, forward_context=autocast, precision=precision))
+            stack.enter_context(patched(trainer.state, stage=trainer.state.stage))
+            setattr(trainer, _FLAGS[self._step or "training_step"], True)
+            yield
+
+    @contextlib.contextmanager
+    def _lent_trainer(self) -> Iterator[None]:
+        model, package = self.model, trainer_package(self.model) or ""
+        before = Census(ModelState(model), self.device)  # `configure_optimizers` may store things in the module.
+        try:
+            with _quietly(), Journal(before):
+                trainer = private.find(package, "trainer:Trainer")(
+                    accelerator="cpu",
+                    devices=1,
+                    max_epochs=-1,
+                    max_steps=_STEPS,
+                    logger=private.find(package, "loggers.logger:DummyLogger")(),
+                    enable_checkpointing=False,
+                    enable_progress_bar=False,
+                    enable_model_summary=False,
+                )
+                trainer.strategy.connect(model)
+                model.trainer = trainer
+                self._configure_optimizers()
+            self.caveats.append("No hook of the module has run, so if the step relies on one such as setup, call it.")
+            yield
+        finally:
+            model.trainer = None
+            before.restore()
+
+    def _configure_optimizers(self) -> None:
+        trainer = self.model.trainer
+        try:
+            if self._step in (None, "training_step"):
+                trainer.strategy.setup_optimizers(trainer)
+        except Exception as error:  # Most steps never ask for them.
+            if self._manual:
+                raise MisuseError(
+                    f"training_step needs its optimizers, and outside fit configure_optimizers raised {error!r}. "
+                    "Pass a function that returns the loss: diagnose(module, function, batch)."
+                ) from error
+            self.caveats.append(f"It has no optimizers, as configure_optimizers raised {error!r:.200}.")
+
+    def run(self, calls: Calls, recorder: Recorder, start: Snapshot, logged: Sequence[Any] = ()) -> None:
+        calls = calls if self._step is None else (self._arguments_for(batch) for (batch,) in calls)
+        if self._manual:
+            replay_manual(self.model, calls, recorder)
+            return
+        if self._step not in (None, "training_step"):
+            self.model.eval()
+        values: list[Any] = []
+        gradients = torch.is_grad_enabled() if self._step is None else self._step == "training_step"
+        with muted(self.model, values), torch.set_grad_enabled(gradients):
+            super().run(calls, recorder, start, values)
+
+    def _arguments_for(self, batch: Any) -> tuple[Any, ...]:
+        """The batch as the module's own hooks hand it on, and 0 for each index that the step asks for."""
+        batch = self.model.on_before_batch_transfer(batch, 0)
+        batch = self.model.on_after_batch_transfer(self.model.transfer_batch_to_device(batch, self.device, 0), 0)
+        _, *others = inspect.signature(self.function).parameters.values()
+        asked = [p for p in others if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD, p.VAR_POSITIONAL)]
+        return batch, *(0 for index, p in enumerate(asked) if not index or p.default is p.empty)
+
+
+def _has_trainer(model: Any) -> bool:
+    if model.fabric is not None:
+        raise MisuseError("This module has been set up by Fabric. Call diagnose before fabric.setup.")
+    try:
+        return model.trainer.lightning_module is model
+    except RuntimeError:
+        return False
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """A new Trainer announces the hardware that it has found."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
+    try:
+        with silenced():
+            yield
+    finally:
+        logging.disable(level)
