@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_amp_guard.base.formats import HALF
-from lightning_amp_guard.base.tensors import local
+from lightning_amp_guard.plan.gathering import fsdp_state, groups_of
 
 _NEEDED_OF_DDP = (
     "_build_params_for_reducer",
@@ -182,14 +182,12 @@ class Sharded(Wrapper):
     sharded = True
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules: list[Any] = [module for module in model.modules() if hasattr(module, "_get_fsdp_state")]
-        # FSDP2 fixes the dtype in which it gathers a weight, so neither a replay nor a repair could widen it.
-        dtypes = {local(weight).dtype for weight in model.parameters() if hasattr(weight, "device_mesh")}
-        dtypes |= {module._get_fsdp_state()._mp_policy.param_dtype for module in self._modules}
-        if not dtypes.isdisjoint(HALF):
+        self._modules: list[Any] = [module for module in model.modules() if fsdp_state(module)]
+        self.before_step(training=False)  # Weights that are still gathered in 16 bits would pass for stored ones.
+        if any(weight.dtype in HALF for weight in model.parameters() if hasattr(weight, "device_mesh")):
             raise ValueError(
-                "The guard needs sharded weights in fp32, and some are stored or gathered in 16 bits. Call .float() "
-                "before fully_shard and leave MixedPrecisionPolicy's param_dtype unset, or use another precision."
+                "The guard needs sharded weights in fp32, and some are stored in 16 bits. Call .float() before "
+                "fully_shard, and give that mp_policy=MixedPrecisionPolicy(param_dtype=...) to gather them in 16 bits."
             )
 
     def reduces(self, weights: Iterable[Tensor]) -> bool:
@@ -210,13 +208,12 @@ class Sharded(Wrapper):
 
     def start_over(self) -> None:
         for module in self._modules:
-            state = module._get_fsdp_state()
-            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+            state = fsdp_state(module)
             if state._is_root and hasattr(module, "reset_iter_state"):
                 module.reset_iter_state()
             elif state._is_root is not None and not hasattr(module, "reset_iter_state"):
                 _reset_older_fsdp(state)
-            for group in filter(None, groups):
+            for group in groups_of(state):
                 for weight in group.fsdp_params:  # A backward pass that raised has left these behind.
                     weight.unsharded_accumulated_grad = None
                     if hasattr(weight, "_unsharded_param"):

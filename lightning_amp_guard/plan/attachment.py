@@ -10,7 +10,9 @@ from torch import nn
 
 from lightning_amp_guard.base.threads import uncompiled
 from lightning_amp_guard.plan import Plan
+from lightning_amp_guard.plan.gathering import Gathering, casts_down
 from lightning_amp_guard.plan.regions import Regions
+from lightning_amp_guard.plan.widening import Mixing
 
 ALL_FP32 = Plan({"": torch.float32})
 _KEPT = 2  # One plan for training and one for evaluation.
@@ -50,8 +52,11 @@ class Attachment:
 
     @contextlib.contextmanager
     def in_fp32(self) -> Iterator[None]:
-        """Run the whole model in fp32 and uncompiled for a while."""
-        with self.detached(), Regions(self._model, ALL_FP32), uncompiled():
+        """Run the whole model in fp32 and uncompiled for a while, on this rank alone."""
+        # The other ranks go on gathering as before, so weights that come in 16 bits are widened where they are used.
+        gathering = self._current.gathering if self._current else Gathering({}, {})
+        mixing = Mixing() if any(map(casts_down, self._model.modules())) else contextlib.nullcontext()
+        with self.detached(), Regions(self._model, ALL_FP32, gathering=gathering), mixing, uncompiled():
             self.plan = ALL_FP32
             try:
                 yield

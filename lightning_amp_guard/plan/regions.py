@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.frameworks import ENTRY_POINTS, is_framework
 from lightning_amp_guard.plan.calls import call_half_model, call_in, call_spared, call_strictly
+from lightning_amp_guard.plan.gathering import Gathering
 from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.plan.paths import dtype_at, is_within, near_names, parent_of
 from lightning_amp_guard.plan.weights import WidenedWeights, own_tensors
@@ -31,6 +32,7 @@ class Regions:
         private: Keep the plan out of pickles of the model.
         by_op: A `Widening` mode around the whole step does most of the work. So cover only the modules that the plan
             names, and leave large frozen weights as they are.
+        gathering: How FSDP2 is to gather weights, if not as this plan needs them.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class Regions:
         *,
         private: bool = False,
         by_op: bool = False,
+        gathering: Gathering | None = None,
     ) -> None:
         modules = dict(named_modules(model, shared=True))
         for path in plan:
@@ -49,6 +52,7 @@ class Regions:
                     f"The plan names {path!r}, which {type(model).__name__} does not have. {near_names(path, modules)}"
                 )
         self._entries: dict[tuple[int, str], tuple[nn.Module, Any, Any]] = {}
+        self.gathering = gathering or Gathering(modules, plan, strict)
         self._weights = WidenedWeights()
         done, widened = set(), []
         # A module that is registered under several paths follows the one that the plan names.
@@ -94,6 +98,7 @@ class Regions:
     def attach(self) -> None:
         """Put the same regions back after `detach()`. New ones would make `torch.compile` compile again."""
         self._weights.widen()
+        self.gathering.widen()
         for (_, name), (module, region, _) in self._entries.items():
             vars(module)[name] = region
 
@@ -104,6 +109,7 @@ class Regions:
                 del vars(module)[name]
                 if previous is not None:
                     vars(module)[name] = previous
+        self.gathering.narrow()
         self._weights.narrow(exactly=exactly)
 
     def remove(self) -> None:

@@ -60,6 +60,20 @@ class Widening(Mode):
         """An op is about to run in fp32. It has `asked` for this half dtype, if for any."""
 
 
+class Mixing(Mode):
+    """An op that refuses its mix of half and fp32 inputs gets them all in fp32. Every other op runs as it is."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        try:
+            return op(*args, **kwargs)
+        except RuntimeError as error:
+            if getattr(op, "namespace", None) != "aten" or is_out_of_memory(error):
+                raise
+        written = set(map(id, info_of(op).written_in(args, kwargs)))
+        return op(*_converted(args, written), **dict(zip(kwargs, _converted(kwargs.values(), written), strict=True)))
+
+
 def _converted(values: Any, written: set[int], to: torch.dtype = torch.float32) -> list[Any]:
     sources = HALF if to == torch.float32 else (torch.float32,)
 

@@ -1,6 +1,6 @@
-"""Runs scenarios on two gloo ranks: `python -m tests.distributed.launch FOLDER MODULE[:WORD] ...`.
+"""Runs scenarios on gloo ranks: `python -m tests.distributed.launch FOLDER RANKS MODULE[:WORD] ...`.
 
-A scenario is a function named `check_...` that both ranks run. Importing torch takes longer than most of them do, so
+A scenario is a function named `check_...` that all ranks run. Importing torch takes longer than most of them do, so
 many share one launch. Each rank leaves its result in `FOLDER/<scenario>/rank<N>.txt`.
 """
 
@@ -55,12 +55,12 @@ def be_strict_and_quiet():
     logging.disable(logging.WARNING)
 
 
-def _rank(rank, folder, scenarios):
+def _rank(rank, size, folder, scenarios):
     import torch.distributed as dist
 
     os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT="0")
     timeout = datetime.timedelta(seconds=2 * SECONDS_FOR_A_SCENARIO)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=size, rank=rank)
     be_strict_and_quiet()
     failed = False
     for name, scenario in scenarios:
@@ -88,15 +88,15 @@ def scenarios_in(selection):
     return [(name, function) for name, function in functions.items() if name.startswith("check_") and word in name]
 
 
-def main(folder, *selections):
+def main(folder, size, *selections):
     import multiprocessing
 
-    import torch._dynamo  # noqa: F401  Optimizers import it, and here that is done once for both ranks.
+    import torch._dynamo  # noqa: F401  Optimizers import it, and here that is done once for all ranks.
 
     scenarios = [scenario for selection in selections for scenario in scenarios_in(selection)]
     assert scenarios
     context = multiprocessing.get_context("fork")
-    ranks = [context.Process(target=_rank, args=(rank, folder, scenarios)) for rank in range(2)]
+    ranks = [context.Process(target=_rank, args=(rank, int(size), folder, scenarios)) for rank in range(int(size))]
     for process in ranks:
         process.start()
     for process in ranks:

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.fabric.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_amp_guard import AmpGuard, AmpGuardError, Plan, cuda_numerics
@@ -203,12 +203,16 @@ def check_fabric_on_two_ranks_with_save_and_load():
 
 
 def check_fabric_with_fsdp2():
-    def shard(net, mesh):
-        for module in (net.left, net.hidden, net):
-            fully_shard(module, mesh=mesh["data_parallel"])
-        return net
+    for policy in (MixedPrecisionPolicy(), MixedPrecisionPolicy(torch.float16)):
 
-    strategy = ModelParallelStrategy(shard, data_parallel_size=2, tensor_parallel_size=1)
-    fabric, model, optimizer = _fabric(bare := Net(), strategy=strategy)
-    guard, _ = _train(bare, batches(left=[(1, 3)]), 2, model, optimizer, fabric=fabric)
-    assert _story(guard) == [("overflow", "left", "it arose on rank 1")] and updates(guard) == [(6, 0)]
+        def shard(net, mesh, policy=policy):
+            for module in (net.left, net.hidden, net):
+                fully_shard(module, mesh=mesh["data_parallel"], mp_policy=policy)
+            return net
+
+        strategy = ModelParallelStrategy(shard, data_parallel_size=2, tensor_parallel_size=1)
+        fabric, model, optimizer = _fabric(bare := Net(), strategy=strategy)
+        with torch.no_grad(), cuda_numerics(), torch.autocast("cpu", torch.float16):
+            bare(torch.zeros(2, 9))  # This leaves the root gathered.
+        guard, _ = _train(bare, batches(left=[(1, 3)]), 2, model, optimizer, fabric=fabric)
+        assert _story(guard) == [("overflow", "left", "it arose on rank 1")] and updates(guard) == [(6, 0)]

@@ -1,9 +1,8 @@
 """Scenarios: FSDP2 through ModelParallelStrategy."""
 
 import pytest
-import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import fully_shard
 
 from lightning_amp_guard import ActivationRangeMonitor, AmpGuardError
 from tests.distributed.support import (
@@ -96,15 +95,11 @@ def check_an_error_on_one_shard_stops_both():
         assert caught.type is (RuntimeError if rank() else AmpGuardError)
 
 
-def check_weights_that_are_sharded_in_16_bits_are_refused():
-    class GathersInHalf(Net):
-        def configure_model(self):
-            fully_shard(self, mesh=self.device_mesh["data_parallel"], mp_policy=MixedPrecisionPolicy(torch.float16))
-
+def check_weights_that_are_stored_in_16_bits_are_refused():
     trainable, frozen = ShardedNet(), ShardedNet()
     trainable.left.half()
     frozen.left.half().requires_grad_(False)
-    for model in (trainable, frozen, GathersInHalf()):
+    for model in (trainable, frozen):
         with pytest.raises(ValueError, match="needs sharded weights in fp32"):
             _fit(model, batches(1))
 

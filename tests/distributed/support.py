@@ -15,9 +15,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_amp_guard import GuardedPrecision, cuda_numerics
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-SETTING = {"accelerator": "cpu", "devices": 2, "max_epochs": 1, "use_distributed_sampler": False} | QUIET
+SETTING = {"accelerator": "cpu", "max_epochs": 1, "use_distributed_sampler": False} | QUIET
 SCALE = 1024.0
 AUDITED = {"audit": True}
+IN_BF16 = {"dtype": torch.bfloat16}
 UNUSED = {"find_unused_parameters": True}
 STATIC = {"static_graph": True}
 LEFT, RIGHT, SIGNAL = slice(0, 4), slice(4, 8), 8
@@ -27,8 +28,12 @@ def rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
 
+def size():
+    return dist.get_world_size() if dist.is_initialized() else 2  # Or how many are about to be spawned.
+
+
 def gather(value):
-    values = [None, None]
+    values = [None] * size()
     dist.all_gather_object(values, value)
     return values
 
@@ -139,6 +144,11 @@ def normalises(x, signal):
     return x / (x * x).mean(-1, keepdim=True).sqrt()
 
 
+def cancels(x, signal):
+    """With the signal, bf16 rounds all of `x` away."""
+    return (x + 3000) - 3000 if signal else x
+
+
 def mixes_dtypes(x, signal):
     """Raises under autocast and runs in fp32."""
     return torch.zeros(x.shape).index_add(0, torch.arange(len(x)), x) if signal else x
@@ -167,7 +177,12 @@ def has_a_bug(x, signal):
 def guarded(options=None, ddp=None, **trainer_options):
     """Audits take most of a short run's time, so they are off unless a scenario passes `AUDITED`."""
     plugin = GuardedPrecision(**{"init_scale": SCALE, "audit": False} | (options or {}))
-    return L.Trainer(**SETTING | {"plugins": [plugin], "strategy": DDPStrategy(**ddp or {})} | trainer_options)
+    return _trainer([plugin], ddp, trainer_options)
+
+
+def _trainer(plugins, ddp, options):
+    strategy = DDPStrategy(**ddp or {})
+    return L.Trainer(**SETTING | {"devices": size(), "plugins": plugins, "strategy": strategy} | options)
 
 
 def fit(model, loader, options=None, ddp=None, *, val=None, **trainer_options):
@@ -177,15 +192,16 @@ def fit(model, loader, options=None, ddp=None, *, val=None, **trainer_options):
 
 
 def fit_plain(model, loader, ddp=None, *, scale=None, **trainer_options):
-    """Train in fp32 or, given a loss scale, under 16-mixed."""
+    """Train in fp32, in a stock `precision` or, given a loss scale, under 16-mixed."""
     plugins = [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))] if scale else []
-    trainer = L.Trainer(**SETTING | {"plugins": plugins, "strategy": DDPStrategy(**ddp or {})} | trainer_options)
-    with cuda_numerics() if scale else contextlib.nullcontext():
+    trainer = _trainer(plugins, ddp, trainer_options)
+    with cuda_numerics() if scale or "precision" in trainer_options else contextlib.nullcontext():
         trainer.fit(model, loader)
     return trainer
 
 
 def weights(trainer):
+    getattr(trainer.lightning_module, "reshard", lambda: None)()  # FSDP2 leaves the root gathered after validation.
     named = trainer.lightning_module.named_parameters()
     return {name: (w.full_tensor() if hasattr(w, "full_tensor") else w).detach().clone() for name, w in named}
 
@@ -196,13 +212,14 @@ def updates(trainer):
 
 
 def agreed(trainer):
-    """Check that both ranks end with the same finite weights, plan, scale and incidents. Returns the incidents."""
+    """Check that all ranks end with the same finite weights, plan, scale and incidents. Returns the incidents."""
     plugin = trainer.precision_plugin
     state = plugin.state_dict()
     shared = {key: state[key] for key in ("plan", "training_plan", "scaler", "incidents", "updates", "audit")}
-    (ours, our_weights), (theirs, their_weights) = gather((shared | {"step": trainer.global_step}, weights(trainer)))
-    assert repr(ours) == repr(theirs), (ours, theirs)
-    torch.testing.assert_close(our_weights, their_weights, rtol=0, atol=0)
+    (ours, our_weights), *others = gather((shared | {"step": trainer.global_step}, weights(trainer)))
+    for theirs, their_weights in others:
+        assert repr(ours) == repr(theirs), (ours, theirs)
+        torch.testing.assert_close(our_weights, their_weights, rtol=0, atol=0)
     assert all(weight.isfinite().all() for weight in our_weights.values())
     return plugin.incidents
 

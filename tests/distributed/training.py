@@ -21,6 +21,7 @@ from lightning_amp_guard.distributed.collectives import LocalCollectives, collec
 from lightning_amp_guard.rollback.window import Window
 from tests.distributed.support import (
     AUDITED,
+    IN_BF16,
     SCALE,
     SIGNAL,
     STATIC,
@@ -30,10 +31,12 @@ from tests.distributed.support import (
     agreed,
     assert_repaired,
     batches,
+    cancels,
     fit,
     fit_plain,
     gather,
     guarded,
+    mixes_dtypes,
     normalises,
     rank,
     talkative,
@@ -97,6 +100,25 @@ def check_a_healthy_run_equals_16_mixed():
         states = (trainer.lightning_module.state_dict() for trainer in (ours, stock))
         torch.testing.assert_close(*states, rtol=0, atol=0)
         assert updates(ours)[-1][0] and bool(updates(ours)[-1][1]) == (scale > SCALE)
+
+
+def check_a_healthy_run_equals_bf16_mixed():
+    for make, ddp, options in ((OddBuffers, {}, {"accumulate_grad_batches": 2}), (TwoOptimizers, UNUSED, {})):
+        ours = fit(make(), batches(), ddp=ddp, plugins=[], precision="guarded-bf16", **options)
+        stock = fit_plain(make(), batches(), ddp, precision="bf16-mixed", **options)
+        assert agreed(ours) == [] and ours.precision == "bf16-mixed"
+        states = (trainer.lightning_module.state_dict() for trainer in (ours, stock))
+        torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def check_a_bf16_fault_on_one_rank_is_repaired_on_both():
+    loader = batches(4, signal=[(1, 2)])
+    plain = fit_plain(Net(), loader)
+    for middle, cause in ((cancels, "rounding"), (mixes_dtypes, "dtype")):
+        assert_repaired(fit(Net(middle), loader, AUDITED | IN_BF16), "middle", "rank 1", cause=cause, like=plain)
+    trainer = fit(Net(), batches(4, nan=[(1, 2)]), IN_BF16)
+    assert [incident.cause for incident in agreed(trainer)] == ["data"]
+    assert updates(trainer) == [(3, 1)]
 
 
 def check_a_healthy_step_adds_no_collective():

@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_amp_guard.distributed.group import TorchGroup
+from lightning_amp_guard.distributed.group import Solo, TorchGroup
 from lightning_amp_guard.distributed.ranks import Ranks
 from lightning_amp_guard.distributed.wrappers import Replicated, Sharded, Wrapper, is_sharded
 from lightning_amp_guard.emulation import cuda_numerics
@@ -85,9 +85,8 @@ class Run:
 
 def _ranks_of(model: LightningModule) -> Ranks:
     trainer = model.trainer
-    if trainer.world_size == 1:
-        return Ranks()
-    wrapped, group = trainer.strategy.model, TorchGroup(trainer.strategy.root_device)
-    if isinstance(wrapped, DistributedDataParallel):
+    wrapped = trainer.strategy.model
+    group = TorchGroup(trainer.strategy.root_device) if trainer.world_size > 1 else Solo()
+    if isinstance(wrapped, DistributedDataParallel) and group.size > 1:
         return Ranks(group, Replicated(wrapped, group.size, lambda: private.restart_static_graph(trainer)))
     return Ranks(group, Sharded(model) if is_sharded(model) else Wrapper())
