@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -60,8 +61,14 @@ def is_measurable(tensor: Tensor) -> bool:
 
 
 def all_finite(tensor: Tensor) -> bool:
-    tensor = local(tensor.detach())
-    return not is_plain(tensor) or bool(tensor.isfinite().all())
+    return are_finite([tensor])[0]
+
+
+def are_finite(tensors: Sequence[Tensor]) -> list[bool]:
+    """Whether each tensor is free of NaN and inf, in one transfer from each device."""
+    parts = [as_real(local(tensor.detach())) for tensor in tensors]
+    peaks = iter(read_all([torch.linalg.vector_norm(part, math.inf) for part in parts if is_measurable(part)]))
+    return [not is_measurable(part) or math.isfinite(next(peaks)[0]) for part in parts]
 
 
 def clone_all(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
@@ -93,6 +100,25 @@ def as_scalar(loss: Tensor) -> Tensor:
 def read(scalars: Sequence[Tensor], device: torch.device) -> list[float]:
     """The values of one-element tensors, fetched in a single transfer."""
     return stack_on(scalars, device).tolist() if scalars else []
+
+
+def read_all(tensors: Sequence[Tensor]) -> list[list[float]]:
+    """The values of small tensors of floats or bools, fetched in one transfer from each device."""
+    places = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        places[tensor.device].append(index)
+    results: list[list[float]] = [[] for _ in tensors]
+    for indices in places.values():
+        with torch._C._DisableAutocast():  # It would refuse fp16 beside bf16, of which cat makes fp32.
+            values = iter(torch.cat([tensors[index].reshape(-1) for index in indices]).tolist())
+        for index in indices:
+            results[index] = list(itertools.islice(values, tensors[index].numel()))
+    return results
+
+
+def hold(conditions: Sequence[Tensor]) -> list[bool]:
+    """Whether each of these one-element tensors is true, in one transfer from each device."""
+    return [bool(value) for (value,) in read_all(conditions)]
 
 
 def stack_on(scalars: Sequence[Tensor], device: torch.device) -> Tensor:

@@ -74,7 +74,9 @@ class Reference:
     def agrees(self, got: Outcome) -> bool:
         if got.symptom is not None:
             return False
-        if self._floor is None and distance(got, self.outcome) > _CLOSE:
+        if self._floor is None:
+            if distance(got, self.outcome) <= _CLOSE:
+                return True
             self._measure_floor()
         noise = self._floor or 0.0
         # A distance of 1 is that of no gradient at all, so beyond it only the floor itself excuses anything.

@@ -22,7 +22,7 @@ from lightning_amp_guard.incident import figure, listing
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.paths import parent_of
 from lightning_amp_guard.plan.promotions import in_bf16
-from lightning_amp_guard.replay.outcome import Outcome, result_error
+from lightning_amp_guard.replay.outcome import Outcome, largest, result_error
 from lightning_amp_guard.replay.replayer import Replayer
 from lightning_amp_guard.tracing.trace import Event, Trace
 
@@ -178,8 +178,7 @@ class Repairer:
         outcome = self._replayer.run(plan, scale, trace=True, screen=self._screen)
         if outcome.suspects or not self._reference.agrees(outcome):
             return None, outcome
-        comparable = any(values.any() for group in outcome.results for values in group.values())
-        error = result_error(outcome, self._reference.outcome) if comparable else None
+        error = result_error(outcome, self._reference.outcome) if largest(outcome) else None
         trace = outcome.trace
         shares = {module: flops / trace.flops.total() for module, flops in trace.half_flops.items() if flops}
         return Repair(

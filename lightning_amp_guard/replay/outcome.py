@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from lightning_amp_guard.replay.norms import relative, typical
 from lightning_amp_guard.rollback.health import Symptom
 from lightning_amp_guard.tracing.suspects import Suspect
 from lightning_amp_guard.tracing.trace import Trace
 
-_MASKED = -1e8
 _BUFFER_WEIGHT = 0.4
 _NOISE = 1e-5
 _PLAIN = 0.25
@@ -25,7 +24,7 @@ class ReplayError(Exception):
 
 @dataclass
 class Outcome:
-    """The result of a replay. Its tensors are on the host."""
+    """The result of a replay. Its tensors are on the device, unless that is short of memory."""
 
     scale: float
     losses: list[float] = field(default_factory=list)
@@ -65,9 +64,16 @@ class Outcome:
 
 def result_error(got: Outcome, wanted: Outcome) -> float:
     """The relative distance between the gradients, or outputs, of two replays."""
+    return _errors(got, wanted)[0]
+
+
+def _errors(got: Outcome, wanted: Outcome) -> tuple[float, float]:
+    """The distance in results, and in buffers."""
     if len(got.results) != len(wanted.results):
-        return math.inf
-    return max(map(_relative, got.results, wanted.results), default=0.0)
+        return math.inf, 0.0
+    results = list(zip(got.results, wanted.results, strict=True))
+    errors = relative([*results, *zip(got.buffers, wanted.buffers, strict=False)])
+    return max(errors[: len(results)], default=0.0), max(errors[len(results) :], default=0.0)
 
 
 def loss_error(got: Outcome, wanted: Outcome) -> float:
@@ -77,14 +83,14 @@ def loss_error(got: Outcome, wanted: Outcome) -> float:
 
 def is_noise(wanted: Outcome) -> bool:
     """Whether the loss is too small, beside the gradients, to be more than what is left of terms that cancel."""
-    return sum(map(abs, wanted.losses)) < _NOISE * _largest(wanted)
+    return sum(map(abs, wanted.losses)) < _NOISE * largest(wanted)
 
 
 def distance(got: Outcome, wanted: Outcome, *, loss: bool = True) -> float:
     """The largest relative distance in gradients, buffers or the `loss`."""
-    buffers = max(map(_relative, got.buffers, wanted.buffers), default=0.0)
+    results, buffers = _errors(got, wanted)
     # One near-tie that falls the other way moves a whole row of a codebook, so buffers get more slack.
-    return max(result_error(got, wanted), loss_error(got, wanted) if loss else 0.0, _BUFFER_WEIGHT * buffers)
+    return max(results, loss_error(got, wanted) if loss else 0.0, _BUFFER_WEIGHT * buffers)
 
 
 def worst_part(got: Outcome, wanted: Outcome) -> tuple[str, float]:
@@ -92,50 +98,19 @@ def worst_part(got: Outcome, wanted: Outcome) -> tuple[str, float]:
     results = "its gradients" if wanted.losses else "its outputs"
     if got.symptom is not None:
         return results, math.inf
-    wholes = {results: result_error(got, wanted), "its loss": 0.0 if is_noise(wanted) else loss_error(got, wanted)}
-    parts = {
-        name: _relative({name: got.effects[name]} if name in got.effects else {}, {name: value})
-        for name, value in wanted.effects.items()
-    }
-    least = _NOISE * _largest(wanted)
-    for ours, theirs in zip(got.results, wanted.results, strict=False) if wanted.losses else ():
-        # The gradient of a bias before a norm is zero by construction.
-        parts |= {
-            f"the gradient of {name}": _relative(ours, {name: g}) for name, g in theirs.items() if _typical(g) > least
-        }
-    phrase, error = max((wholes if max(wholes.values()) > _PLAIN else wholes | parts).items(), key=lambda item: item[1])
+    errors = {results: result_error(got, wanted), "its loss": 0.0 if is_noise(wanted) else loss_error(got, wanted)}
+    if max(errors.values()) <= _PLAIN:
+        parts = {name: (got.effects, {name: value}) for name, value in wanted.effects.items()}
+        least = _NOISE * largest(wanted)
+        for ours, theirs in zip(got.results, wanted.results, strict=False) if wanted.losses else ():
+            # The gradient of a bias before a norm is zero by construction.
+            names = [name for name, size in zip(theirs, typical([*theirs.values()]), strict=True) if size > least]
+            parts |= {f"the gradient of {name}": (ours, {name: theirs[name]}) for name in names}
+        errors |= zip(parts, relative([*parts.values()]), strict=True)
+    phrase, error = max(errors.items(), key=lambda item: item[1])
     return phrase.strip(), error
 
 
-def _largest(outcome: Outcome) -> float:
-    return max((_typical(values) for group in outcome.results for values in group.values()), default=0.0)
-
-
-def _typical(values: Tensor) -> float:
-    return _norm(values) / math.sqrt(max(values.numel(), 1))
-
-
-def _relative(got: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> float:
-    difference = size = 0.0
-    for name, reference in wanted.items():
-        value = got.get(name)
-        if value is None or value.shape != reference.shape:
-            value = torch.zeros_like(reference)
-        if not (reference.is_floating_point() or reference.is_complex()):
-            return float((value != reference).float().mean())
-        norm = _norm(reference)
-        if not norm < -_MASKED:
-            kept = reference.isfinite() & ((reference > _MASKED) | value.isfinite())
-            value, reference = value[kept], reference[kept]
-            norm = _norm(reference)
-        difference += _norm(value - reference) ** 2
-        size += norm**2
-    if math.isnan(difference):
-        return math.inf
-    return math.sqrt(difference / size) if size else 0.0
-
-
-def _norm(tensor: Tensor) -> float:
-    norm = float(torch.linalg.vector_norm(tensor))
-    # Squares leave fp32's range long before the values do.
-    return norm if 1e-12 < norm < 1e18 or tensor.is_complex() else float(torch.linalg.vector_norm(tensor.double()))
+def largest(outcome: Outcome) -> float:
+    """The largest typical size among the results."""
+    return max(typical([values for group in outcome.results for values in group.values()]), default=0.0)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard.base.tensors import all_finite, is_measurable, is_plain, local
+from lightning_amp_guard.base.tensors import are_finite, as_real, is_measurable, is_plain, local, read_all
 from lightning_amp_guard.base.tree import numbers_in
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.modules import clean_path
@@ -58,7 +58,7 @@ class Recorder:
             self.outcome.losses.append(float(loss.detach().sum()))
             if not math.isfinite(self.outcome.losses[-1]):
                 self._blame(loss)
-            scale = torch.tensor(self.outcome.scale, dtype=torch.float32, device=loss.device)
+            scale = torch.full((), self.outcome.scale, dtype=torch.float32, device=loss.device)
         if self._shadows:
             self._shadows.mark_scale(scale)
         if self._tracer:
@@ -83,8 +83,10 @@ class Recorder:
         """Whether the gradients are finite so far. If not, `part` is marked as bad."""
         with self._aside():
             gradients = [local(weight.grad) for weight in parameters if weight.grad is not None]
-            bad = [gradient for gradient in gradients if not all_finite(gradient)]
-            self.outcome.any_gradient |= not bad and any(bool(gradient.any()) for gradient in gradients)
+            gradients = list(filter(is_measurable, map(as_real, gradients)))
+            peaks = [peak for (peak,) in read_all([torch.linalg.vector_norm(g, math.inf) for g in gradients])]
+            bad = [gradient for gradient, peak in zip(gradients, peaks, strict=True) if not math.isfinite(peak)]
+            self.outcome.any_gradient |= not bad and any(peaks)
             if bad and self.outcome.symptom is None:
                 for gradient in bad:
                     self._blame(gradient)
@@ -100,20 +102,24 @@ class Recorder:
                 known = [weight for weight in parameters if id(weight) in self._names]
                 gradients = {self._names[id(weight)]: weight.grad for weight in known if weight.grad is not None}
                 scale = self.outcome.scale
-                self.outcome.results.append({name: _to_host(value).div_(scale) for name, value in gradients.items()})
+                self.outcome.results.append({name: self._copy(value).div_(scale) for name, value in gradients.items()})
 
     def keep_outputs(self, outputs: Any, start: Snapshot) -> None:
         """Record what an evaluation step returned or logged, and what it has stored since `start`."""
         with self._aside():
-            stored = [new for new, old in start.produced() if old is None or all_finite(old)]
-            self.kept += [*numbers_in(outputs), *stored]
+            produced = list(start.produced())
+            sound = are_finite([torch.empty(0) if old is None else old for _, old in produced])
+            self.kept += [*numbers_in(outputs), *(new for (new, _), was in zip(produced, sound, strict=True) if was)]
             self.keep_extras([tensor for tensor in numbers_in(outputs) if not tensor.is_floating_point()], "an output")
-            for tensor in filter(is_measurable, map(local, self.kept)):
-                if not math.isfinite(float(top(tensor))):
+            tensors = list(filter(is_measurable, map(local, self.kept)))
+            for tensor, finite in zip(tensors, are_finite(list(map(top, tensors))), strict=True):
+                if not finite:
                     self.outcome.bad_output = True
                     self._blame(tensor)
                 if self._keep_values:
-                    self.outcome.results.append({"output": _to_host(tensor)})
+                    self.outcome.results.append({"output": self._copy(tensor)})
+        if self._tracer:
+            self._tracer.catch_up()
         trace = self.outcome.trace
         if trace.swallowed and not self.outcome.bad_output:
             self.outcome.bad_output, trace.blamed = True, trace.swallowed
@@ -122,9 +128,7 @@ class Recorder:
         """Record values that are no part of the result, and can still show that a suspect does harm."""
         with self._aside():
             for tensor in filter(is_plain, map(local, numbers_in(values))) if self._keep_values else ():
-                self._add_effect(
-                    phrase, tensor.detach().to("cpu", copy=True) if not tensor.is_floating_point() else _to_host(tensor)
-                )
+                self._add_effect(phrase, self._copy(tensor) if tensor.is_floating_point() else tensor.detach().clone())
 
     def _add_effect(self, phrase: str, values: Tensor) -> None:
         while phrase in self.outcome.effects:
@@ -132,12 +136,14 @@ class Recorder:
         self.outcome.effects[phrase] = values
 
     def keep_buffers(self, start: Snapshot, slots: list[Slot]) -> None:
+        if self._tracer:
+            self._tracer.catch_up()
         with self._aside():
             for name, new, old in start.changes(slots):
                 self.kept.append(new)
                 if self._keep_values and is_plain(new := local(new)):
                     alike = old is not None and local(old).shape == new.shape
-                    change = _to_host(new) - _to_host(local(old)) if old is not None and alike else _to_host(new)
+                    change = self._copy(new) - self._copy(local(old)) if old is not None and alike else self._copy(new)
                     self._add_effect(f"what it wrote to {name}", change)
             poisoned = poisoned_slots(start, slots)
             if self.outcome.symptom in (None, "gradient") and poisoned:
@@ -149,7 +155,7 @@ class Recorder:
             by_module: dict[str, dict[str, Tensor]] = defaultdict(dict)
             for slot in slots if self._keep_values else ():
                 if not slot.attribute and slot.tensor is not None and is_measurable(local(slot.tensor)):
-                    by_module[parent_of(slot.name)][slot.key] = _to_host(local(slot.tensor))
+                    by_module[parent_of(slot.name)][slot.key] = self._copy(local(slot.tensor))
             self.outcome.buffers = list(by_module.values())
 
     def _blame_owner(self, slot: Slot) -> None:
@@ -173,9 +179,8 @@ class Recorder:
                 stack.enter_context(mode.pause())
             yield
 
-
-def _to_host(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    if hasattr(tensor, "full_tensor"):
-        tensor = tensor.full_tensor()
-    return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True).to_dense()
+    def _copy(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()
+        if hasattr(tensor, "full_tensor"):
+            tensor = tensor.full_tensor()
+        return tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True).to_dense()

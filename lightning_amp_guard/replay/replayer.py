@@ -139,7 +139,7 @@ class Replayer:
 
     def _attempt(self, request: _Request) -> Outcome:
         window, model, plan = self.window, self.model, request.plan
-        tracer = Tracer(model) if request.trace else None
+        tracer = Tracer(model, deferred=window.device.type != "cpu" and not self.offloading) if request.trace else None
         shadows = None if request.screen is None else Shadows(model, window.device)
         recorder = Recorder(model, plan, request.scale, tracer, shadows, request.compare, self.on_all_ranks)
         recorder.retains_graph, outcome = window.retains_graph, recorder.outcome

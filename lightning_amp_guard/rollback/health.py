@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_amp_guard.base.tensors import all_finite, as_real, is_measurable, local, read
+from lightning_amp_guard.base.tensors import all_finite, as_real, hold, is_measurable, local, read
 from lightning_amp_guard.base.tree import numbers_in
 from lightning_amp_guard.rollback.snapshot import Snapshot
 from lightning_amp_guard.rollback.state import ModelState, Slot
@@ -96,17 +96,18 @@ def top(output: Tensor) -> Tensor:
 
 def poisoned_slots(start: Snapshot, slots: Iterable[Slot]) -> list[Slot]:
     """Those of `slots` that have gained a non-finite value since `start`."""
-    return [slot for slot in slots if _turned_bad(slot, start.value_of(slot))]
+    tests = [(slot, test) for slot in slots if (test := _turned_bad(slot, start.value_of(slot))) is not None]
+    return [slot for (slot, _), bad in zip(tests, hold([test for _, test in tests]), strict=True) if bad]
 
 
-def _turned_bad(slot: Slot, before: Tensor | None) -> bool:
+def _turned_bad(slot: Slot, before: Tensor | None) -> Tensor | None:
     if slot.tensor is None or not is_measurable(tensor := as_real(local(slot.tensor))):
-        return False
+        return None
     before = None if before is None else as_real(local(before))
     if before is None or before.shape != tensor.shape:
         # A new tensor may well be a mask of -inf, or a minimum that starts at inf.
-        return bool(tensor.isnan().any())
+        return tensor.isnan().any()
     before = before.to(tensor.device)
     # Attributes often keep the latest scores for a plot, masks and all.
     infinite = tensor.isposinf() if slot.attribute else tensor.isinf()
-    return bool(((before.isfinite() & infinite) | (tensor.isnan() & ~before.isnan())).any())
+    return ((before.isfinite() & infinite) | (tensor.isnan() & ~before.isnan())).any()

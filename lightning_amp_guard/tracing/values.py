@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from lightning_amp_guard.base.formats import HALF
+from lightning_amp_guard.base.memory import is_out_of_memory
 from lightning_amp_guard.base.tensors import is_measurable
 from lightning_amp_guard.base.tree import map_tensors, tensors_in
 from lightning_amp_guard.tracing.sites import Site
 from lightning_amp_guard.tracing.trace import Event
 
 _MOST_EVENTS = 8
+_PARTS = 8
+_NOT_AGAIN = {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape}
 
 
 class ValueStats(NamedTuple):
@@ -40,26 +43,46 @@ class ValueStats(NamedTuple):
         return self.peak if self.high > self.peak / 64 else self.high
 
 
-def measure(tensor: Tensor) -> ValueStats:
-    low, high = torch.stack(torch.aminmax(tensor.detach())).tolist()
-    if math.isfinite(low) and math.isfinite(high):
-        return ValueStats(low, high)
-    tests = {"nan": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}
-    bad = frozenset(name for name, test in tests.items() if test(tensor).any())
-    return measure(tensor.detach().nan_to_num(0.0, 0.0, 0.0))._replace(bad=bad)
+def extremes(tensor: Tensor, *, wait: bool) -> Tensor:
+    """The least and the largest finite value, and then some that are NaN, inf or -inf if any of the tensor's is.
+
+    If it may `wait` for the device, a finite tensor takes one pass, and no tensor takes much memory.
+    """
+    tensor = tensor.detach()
+    plain = torch.aminmax(tensor)
+    if wait and (bounds := torch.stack(plain)).isfinite().all():
+        return bounds
+    longest = max(range(tensor.ndim), key=tensor.size, default=None)
+    finite: list[Tensor] = []
+    rest = [plain.max]
+    for part in tensor.chunk(_PARTS, longest) if wait and longest is not None else [tensor]:
+        part = part.nan_to_num(0.0, math.inf, -math.inf)
+        rest += torch.aminmax(part)
+        finite += torch.aminmax(part.nan_to_num_(0.0, 0.0, 0.0))
+    return torch.stack([*(torch.aminmax(torch.stack(finite)) if wait else finite), *rest])
 
 
-def in_float32(op: Any, args: Any, kwargs: Any) -> ValueStats | None:
-    """What an op gives on the same inputs in fp32, if it can be run a second time."""
-    if op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags or "batch_norm" in op.__name__:
-        return None
-    args, kwargs = map_tensors(lambda tensor: tensor.float() if tensor.dtype in HALF else tensor, (args, kwargs))
-    try:
-        output = op(*args, **{key: torch.float32 if value in HALF else value for key, value in kwargs.items()})
-    except RuntimeError:
-        return None
-    results = [measure(tensor) for tensor in tensors_in(output) if is_measurable(tensor)]
+def worst_of(measured: list[list[float]]) -> ValueStats | None:
+    """From the `extremes` of some tensors, what is known of the one that is furthest gone."""
+    results = [
+        ValueStats(low, high, frozenset(str(value) for value in rest if not math.isfinite(value)))
+        for low, high, *rest in measured
+    ]
     return max(results, key=lambda facts: (bool(facts.bad), facts.peak), default=None)
+
+
+def in_float32(op: Any, args: Any, kwargs: Any, *, wait: bool) -> list[Tensor]:
+    """The `extremes` of what an op gives on the same inputs in fp32, if it can be run a second time."""
+    if op._schema.is_mutable or _NOT_AGAIN.intersection(op.tags) or "batch_norm" in op.__name__:
+        return []
+    try:
+        args, kwargs = map_tensors(lambda tensor: tensor.float() if tensor.dtype in HALF else tensor, (args, kwargs))
+        output = op(*args, **{key: torch.float32 if value in HALF else value for key, value in kwargs.items()})
+        return [extremes(tensor, wait=wait) for tensor in tensors_in(output) if is_measurable(tensor)]
+    except RuntimeError as error:
+        if is_out_of_memory(error) and not wait:
+            raise  # A trace that waits may have the room.
+        return []
 
 
 def feeders_of(facts: list[ValueStats]) -> tuple[str, ...]:
