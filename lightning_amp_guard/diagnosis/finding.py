@@ -54,6 +54,8 @@ class Repair:
     """Each module's part of that share."""
     also: tuple[Event, ...] = ()
     """Other faults that came to light behind the first."""
+    without_tf32: frozenset[str] = frozenset()
+    """The modules that are strict only because TF32 has too few bits for them."""
     needs_scale: bool = False
     """The scale is part of the repair, and not merely one that did not overflow."""
 

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+import torch
+
 from lightning_amp_guard.diagnosis.finding import SEARCH_FLOOR, Repair, Settings
 from lightning_amp_guard.diagnosis.module_tree import ModuleTree
 from lightning_amp_guard.diagnosis.origin import (
@@ -20,13 +22,14 @@ from lightning_amp_guard.diagnosis.reference import Reference
 from lightning_amp_guard.diagnosis.search import Modules, Trial, search
 from lightning_amp_guard.incident import figure, listing
 from lightning_amp_guard.plan import Plan
-from lightning_amp_guard.plan.paths import parent_of
+from lightning_amp_guard.plan.paths import dtype_at, parent_of
 from lightning_amp_guard.plan.promotions import in_bf16
 from lightning_amp_guard.replay.outcome import Outcome, largest, result_error
 from lightning_amp_guard.replay.replayer import Replayer
 from lightning_amp_guard.tracing.trace import Event, Trace
 
 _WORTH_A_REPLAY = 0.02
+_NEAR_ENOUGH = 0.01
 _UNNORMALISED = 1e3
 _FEW_BITS_LEFT = 2.0**-16
 
@@ -166,6 +169,9 @@ class Repairer:
             # The forecast missed a gradient that only exists in 16 bits.
             repair, outcome = self._try(plan, max(scale / 256, self._lowest))
             origin = None if repair else suspected_origin(outcome, self._fp32)
+        if not (origin and origin.kind == "overflow"):
+            repair, outcome = self._without_tf32(wide, plan, repair, outcome)
+            origin = None if repair else suspected_origin(outcome, self._fp32)
         if repair:
             self._repairs[wide] = repair
             return Trial(agrees=True)
@@ -173,6 +179,19 @@ class Repairer:
             origin and self.origin and origin.site == self.origin.site and origin.site.module in wide
         )
         return self._failure(origin, outcome.trace)
+
+    def _without_tf32(
+        self, wide: Modules, plan: Plan, repair: Repair | None, outcome: Outcome
+    ) -> tuple[Repair | None, Outcome]:
+        """The better of a trial and the same with TF32 off, which is much slower and so has to earn its place."""
+        rounded = frozenset(path for path in outcome.trace.in_tf32 if dtype_at(plan, path) == torch.float32)
+        error = (repair.error or 0.0) if repair else math.inf
+        if not rounded or error < _NEAR_ENOUGH:
+            return repair, outcome
+        exact, its_outcome = self._try(self._tree.plan(wide, self._strict & wide | rounded), outcome.scale)
+        if exact is not None and (exact.error or 0.0) < error / 2:
+            return replace(exact, without_tf32=rounded), its_outcome
+        return repair, outcome if repair else its_outcome
 
     def _try(self, plan: Plan, scale: float) -> tuple[Repair | None, Outcome]:
         outcome = self._replayer.run(plan, scale, trace=True, screen=self._screen)

@@ -38,6 +38,7 @@ def combine(findings: Mapping[int, Finding]) -> Finding:
             scale=min(repair.scale for repair in repairs),
             error=None if None in errors else max(error or 0.0 for error in errors),
             half_flop_share=min(shares),
+            without_tf32=frozenset().union(*(repair.without_tf32 for repair in repairs)),
         )
         return replace(_first_of(mendable), repair=repair)
     first = _first_of(faults)

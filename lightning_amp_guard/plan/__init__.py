@@ -19,7 +19,7 @@ FORMAT_VERSION = 2
 """That of a plan file. Version 2 adds `STRICT`, and is written only for a plan that has it."""
 LARGEST_FILE = 16 << 20
 STRICT = "float32-strict"
-"""In the place of a dtype: fp32, with the module's own casts to 16 bits and its autocast blocks undone."""
+"""In the place of a dtype: fp32 without TF32, with the module's own casts to 16 bits and autocast blocks undone."""
 STATE_VERSION = 2
 """That of the guard's state in a checkpoint."""
 CHECKPOINT_KEY = "GuardedPrecision"

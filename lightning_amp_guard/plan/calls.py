@@ -33,7 +33,7 @@ def call_in(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwa
 
 @torch.compiler.disable
 def call_strictly(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call `method` in fp32, and undo its own casts to 16 bits."""
+    """Call `method` in fp32 with TF32 off, and undo its own casts to 16 bits."""
     with widening():
         return call_in(dtype, method, *args, **kwargs)
 

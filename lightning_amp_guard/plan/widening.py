@@ -12,20 +12,22 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.memory import is_out_of_memory
-from lightning_amp_guard.base.modes import Mode, is_composite, unseen
+from lightning_amp_guard.base.modes import is_composite, unseen
 from lightning_amp_guard.base.ops import OpInfo, info_of, tensors_of
 from lightning_amp_guard.base.tensors import is_dense
+from lightning_amp_guard.base.tf32 import WithoutTF32
 from lightning_amp_guard.base.tree import map_tensors
 
 
-class Widening(Mode):
+class Widening(WithoutTF32):
     """Casts to 16 bits give fp32, those of autocast too, and half inputs are widened one op at a time.
 
-    Only an op that refuses fp32 runs in 16 bits.
+    Only an op that refuses fp32 runs in 16 bits, and none in TF32.
     """
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.follow_last()
         if any(hasattr(cls, "to_local") for cls in types):
             return NotImplemented
         if self.paused or types or not isinstance(op, torch._ops.OpOverload):
@@ -50,7 +52,7 @@ class Widening(Mode):
                 dict(zip(kwargs, _converted(kwargs.values(), written), strict=True)),
             )
         try:
-            return op(*wide_args, **wide_kwargs)
+            return self.run(op, wide_args, wide_kwargs)
         except RuntimeError as error:
             if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
                 raise

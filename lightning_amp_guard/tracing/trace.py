@@ -78,6 +78,8 @@ class Trace:
     half_flops: Counter[str] = field(default_factory=Counter)
     matmuls: set[Site] = field(default_factory=set)
     """The sites that have FLOPs: matmuls, convolutions and attention."""
+    in_tf32: set[str] = field(default_factory=set)
+    """The modules that have such a site in fp32, where torch's settings let it drop bits."""
     swallowed: tuple[Event, ...] = ()
     """The events whose bad values went into a choice, such as an argmax, and left only integers behind."""
     blamed: tuple[Event, ...] = ()

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.modes import Mode, is_composite, unseen
 from lightning_amp_guard.base.tensors import as_real, fills, is_measurable, local
+from lightning_amp_guard.base.tf32 import rounds_fp32
 from lightning_amp_guard.base.tree import tensors_in
 from lightning_amp_guard.tracing.backlog import Backlog
 from lightning_amp_guard.tracing.flops import count_flops
@@ -131,6 +132,8 @@ class Tracer(Mode):
         flops = count_flops(op, args, kwargs, output)
         self.trace.flops[site.module] += flops
         self.trace.half_flops[site.module] += flops if inputs and inputs[0].dtype in HALF else 0
+        if flops and inputs and inputs[0].dtype == torch.float32 and rounds_fp32(inputs[0].device, op.__name__):
+            self.trace.in_tf32.add(site.module)
         written = args[:1] if output is None and op._schema.is_mutable else output
         outputs = [tensor for tensor in map(as_real, tensors_in(written)) if is_measurable(tensor)]
         if "attention" in op.__name__ and "backward" not in op.__name__:
