@@ -275,9 +275,8 @@ class Author:
                 names = listing(path or self._words.root for path in shells)
                 changes.append(f"moved {names} to fp32, but not the layers inside")
         changes += ["that cast is undone"] if after.strict - before.strict - repair.without_tf32 else []
-        changes += [f"TF32 is off in {listing(map(self._name, sorted(repair.without_tf32)))}"] * bool(
-            repair.without_tf32
-        )
+        if repair.without_tf32:
+            changes.append(f"TF32 is off in {listing(map(self._name, sorted(repair.without_tf32)))}")
         half = "fp16" if uses_fp16(after, self._dtype) else "bf16" if self._dtype == torch.bfloat16 else "16 bits"
         return "; ".join([*changes, f"{percent(repair.half_flop_share)} of FLOPs stay in {half}"])
 
