@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.memory import is_out_of_memory
-from lightning_amp_guard.base.modes import is_composite, unseen
+from lightning_amp_guard.base.modes import Mode, is_composite, unseen
 from lightning_amp_guard.base.ops import OpInfo, info_of, tensors_of
 from lightning_amp_guard.base.tensors import is_dense
 from lightning_amp_guard.base.tf32 import WithoutTF32
