@@ -14,7 +14,7 @@ import torch
 from lightning_amp_guard.base.formats import FORMATS
 from lightning_amp_guard.incident import Incident, counted, module_name
 from lightning_amp_guard.plan import Plan, encode
-from lightning_amp_guard.report.wording import agreement, percent
+from lightning_amp_guard.report.wording import UNVERIFIABLE, agreement, percent
 
 _ROWS = 5
 _PRECISION = ("overflow", "underflow", "rounding", "dtype")
@@ -99,6 +99,8 @@ class Diagnosis:
 
     def _verdict(self) -> str:
         name, causes = FORMATS[self.dtype].name, [incident.cause for incident in self.incidents]
+        if not causes and (self.error or 0.0) > UNVERIFIABLE:
+            return f"no fault was found in {name}, but this step is too sensitive to rounding to be sure"
         if not causes:
             return f"this step is sound in {name}, on this batch and with these weights"
         if causes == ["unknown"]:
@@ -112,10 +114,11 @@ class Diagnosis:
         passes = "forward and backward" if self.trains else "forward only, as it gave no loss"
         passes = passes if self.trains or self.sound else ""
         yield ", ".join(filter(None, [self.subject, passes, "on the CPU with CUDA's numerics" * self.emulated]))
-        if self.sound and not self.incidents:
-            scale = f" at a loss scale of 2**{math.log2(self.loss_scale):g}" if self.loss_scale else ""
-            yield agreement(self.error, "gradients" if self.trains else "outputs") + scale
-            yield f"{percent(self.half_flop_share or 0.0)} of FLOPs run in 16 bits"
+        if not self.incidents and self.error is not None:
+            scale = f"at a loss scale of 2**{math.log2(self.loss_scale):g}, " if self.loss_scale else ""
+            yield scale + agreement(self.error, "gradients" if self.trains else "outputs")
+        elif not self.incidents:
+            yield "it gives no floating point values, or only zeros, to compare with fp32's"
         tightest = next(iter(self.headroom.items()), None)
         if tightest and tightest[1] < _LEAST_BITS:
             yield f"{module_name(tightest[0], self.root)} is near its limit, so another batch may overflow there"

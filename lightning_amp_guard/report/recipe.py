@@ -29,11 +29,15 @@ _CONTAINERS = """\
 # A partial, since with a closure a deep copy of the model would compute with the original's weights.
 _WRAP = """\
 def call_in(dtype, method, /, *args, **kwargs):
-    with torch.autocast({device}, dtype, enabled=dtype != torch.float32):
+{outside}    with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
         return widen(method(*map(widen, args), **{{key: widen(x) for key, x in kwargs.items()}}))
 
 def wrap(method, dtype):
     return functools.update_wrapper(functools.partial(call_in, dtype, method), method)
+"""
+_OUTSIDE = """\
+    if not torch.is_autocast_enabled(DEVICE) and torch.get_autocast_dtype(DEVICE) != torch.float32:
+        return method(*args, **kwargs)  # Neither under autocast, nor inside a call in fp32.
 """
 _TRAINABLE = """\
 for module in {model}.modules():
@@ -87,7 +91,8 @@ class Recipe:
         if not self._plan:
             return
         widen = _WIDEN.format(containers=_CONTAINERS * nested)
-        self._definitions = f"\n{widen}\n{_WRAP.format(device=self._device)}"
+        wrap = _WRAP.format(outside=_OUTSIDE * any(dtype in HALF for dtype in self._plan.values()))
+        self._definitions = f"\nDEVICE = {self._device}\n\n{widen}\n{wrap}"
         if (root := self._plan.get("")) is not None and is_method:
             methods = {("", step): root, **methods}
         groups = defaultdict(list)
@@ -99,7 +104,12 @@ class Recipe:
             self._lines.append(f"{step} = wrap({step}, {root})  # the function that was diagnosed")
         if root == torch.bfloat16:
             self._lines.append("# Or just switch your own autocast to torch.bfloat16, and drop the GradScaler.")
-        for path in sorted(self._plan.strict):
+
+    def undo_casts(self, without_tf32: frozenset[str], step: str) -> None:
+        """What the plan's strict entries do. Those `without_tf32` have no casts of their own."""
+        if without_tf32:
+            self._lines.append("torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False")
+        for path in sorted(self._plan.strict - without_tf32):
             where = _literal(path) if path else step
             self._lines.append(f"# Edit {where} too: remove its own cast to 16 bits, at the line that is named above.")
 
@@ -117,11 +127,8 @@ class Recipe:
             names = list(map(_literal, paths))
             listed = ", ".join(names)
             listed = listed if len(listed) < _WIDTH - 20 else "\n" + "".join(f"    {name},\n" for name in names)
-            self._lines += [
-                f"for path in [{listed}]:",
-                f"    module = {self._handle}.get_submodule(path)",
-                f"    {statement.format('module')}",
-            ]
+            head = [f"for path in [{listed}]:", f"    module = {self._handle}.get_submodule(path)"]
+            self._lines += [*head * (self._lines[-3:-1] != head), f"    {statement.format('module')}"]
 
 
 def _literal(text: str) -> str:

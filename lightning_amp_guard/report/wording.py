@@ -25,6 +25,7 @@ Fate = Literal[
 """What becomes of a step whose fault is not repaired."""
 
 _LITTLE = 0.2
+UNVERIFIABLE = 0.75
 EMULATING = "amp-guard: no GPU in use, so fp16 computes as it would on CUDA (emulate_cuda=True)"
 
 _FATES: dict[Fate, tuple[Action, str]] = {
@@ -98,7 +99,7 @@ class Author:
         lines = []
         if repair := repair_of(fault):
             subject = "gradients" if training else "outputs"
-            lines = [f"in a replay, {self._change_made(repair, before)}", f"then {agreement(repair.error, subject)}"]
+            lines = [f"in a replay, {self._change_made(repair, before)}", agreement(repair.error, subject)]
         elif isinstance(fault, PrecisionFault):
             limit = ", within what never_promote allows" * self._limited
             lines = [f"no plan was found that makes the step agree with fp32{limit}"]
@@ -310,7 +311,7 @@ def _action_of(repair: Repair, before: Plan) -> Action:
 def agreement(error: float | None, subject: str) -> str:
     if error is None:
         return "nothing overflows now, but the step gives no floating point values to verify against fp32"
-    if error > 0.75:
+    if error > UNVERIFIABLE:
         return f"could not verify it: {subject} lie {percent(error)} from fp32's, which are as unstable"
     if error > 0.1:
         return f"{subject} lie {percent(error)} from fp32's, which is within this model's rounding noise"

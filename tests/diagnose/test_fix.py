@@ -169,3 +169,10 @@ def test_a_copy_of_the_fixed_model_has_its_own_weights():
         weight.data.zero_()
     assert not twin.stem(batch()[0]).any()
     assert model.state_dict().keys() == Net().state_dict().keys()
+
+
+def test_outside_autocast_the_fixed_model_stays_in_fp32():
+    model = Net(Scoring())
+    wanted = model(batch()[0])
+    cured(model, batch())
+    assert torch.equal(model(batch()[0]), wanted)

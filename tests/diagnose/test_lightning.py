@@ -126,21 +126,35 @@ def test_any_function_may_log():
 
 class Late(Regressor):
     def setup(self, stage):
+        self.extra = torch.nn.Linear(8, 8, bias=False)
+        self.head.weight.data.zero_()
+        assert (stage, self.trainer.precision) == ("fit", "16-mixed")
+
+    def on_train_start(self):
         self.gain = 2
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), self.trainer.datamodule.rate)
 
     def training_step(self, batch, batch_idx):
-        return self.gain * super().training_step(batch, batch_idx)
+        return self.gain * super().training_step((self.extra(batch[0] * 100), batch[1]), batch_idx)
 
 
-def test_a_step_that_needs_a_hook_is_told_so():
+def test_the_hooks_that_a_step_needs_are_run_and_undone():
     model = Late()
-    with pytest.raises(RuntimeError, match=r"no attribute 'gain'\n(.*\n)*.*such as setup"):
-        diagnose(model, hot())
-    model.setup("fit")
-    assert diagnose(model, hot()).plan == STEM
+    before = everything(model)
+    report = diagnose(model, hot())
+    assert "extra" in report.plan
+    assert "the step needs setup and on_train_start" in str(report)
+    assert_identical(everything(model), before)
+
+
+def test_a_step_that_needs_no_hook_runs_none():
+    class Loading(Regressor):
+        def setup(self, stage):
+            raise AssertionError
+
+    assert diagnose(Loading(), hot()).plan == STEM
 
 
 def test_what_cannot_be_run_is_refused():
@@ -156,5 +170,5 @@ def test_what_cannot_be_run_is_refused():
         diagnose(Pulling(), hot())
     model = Late()
     model.automatic_optimization = False
-    with pytest.raises(ValueError, match="needs its optimizers"):
+    with pytest.raises(RuntimeError, match=r"configure_optimizers raised .* Pass a function"):
         diagnose(model, hot())

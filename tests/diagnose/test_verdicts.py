@@ -66,6 +66,22 @@ def test_inference_needs_no_loss():
     assert "forward only" in str(report)
 
 
+def test_integer_outputs_are_compared():
+    model = Net()
+    assert "its integer outputs equal fp32's" in str(diagnose(model, lambda x: model(x).argmax(1), batch()[0]))
+    assert "of its 32 integer outputs differ" in str(
+        diagnose(model, lambda x: (model(x) * 300).float().long(), batch()[0])
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_is_looked_at_as_a_whole():
+    model = torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.ReLU()))
+    report = diagnose(model, model, batch(1e5)[0])
+    assert (report.plan[""], report.sound) == (torch.float32, True)
+    assert "step = wrap(step, torch.float32)" in report.fix
+
+
 def test_half_weights_are_no_fault_in_inference():
     model = Net().half()
     assert not diagnose(model, model, batch()[0]).incidents
@@ -143,6 +159,7 @@ def test_names_stay_text(gain):
         ((Net(), torch.sum, batch(), torch.float32), {}, "dtype must be"),
         ((Net(), torch.sum, batch()), {"patience": 3}, "unexpected keyword argument 'patience'"),
         ((Net(), torch.sum, batch()), {"plan": ["stm"]}, "Did you mean 'stem'"),
+        ((Net(), print, 1), {}, "returned None"),
         ((nn.LazyLinear(2), torch.sum, batch()), {}, "Run one batch through it first"),
         ((Net().to("meta"), torch.sum, batch()), {}, "this model is on meta"),
     ],

@@ -18,7 +18,7 @@ from lightning_amp_guard.emulation import cuda_numerics
 from lightning_amp_guard.guard.options import Options
 from lightning_amp_guard.integrations.diagnose.inquiry import Inquiry
 from lightning_amp_guard.integrations.diagnose.lightning import LightningSubject, trainer_package
-from lightning_amp_guard.integrations.diagnose.subject import Subject
+from lightning_amp_guard.integrations.diagnose.subject import StepError, Subject
 from lightning_amp_guard.integrations.loop.backend import Backend, root_of
 from lightning_amp_guard.plan.modules import unwrapped
 from lightning_amp_guard.report.diagnosis import Diagnosis
@@ -64,15 +64,24 @@ def diagnose(
     if isinstance(batch, DataLoader):
         raise TypeError("diagnose takes one batch, and got a DataLoader. Pass next(iter(loader)).")
     arguments = () if batch is _NOTHING else (batch,)
-    if trainer_package(root):
-        subject: Subject = LightningSubject(root, function, arguments, backend, settings)
-    else:
-        subject = Subject(root, function, arguments, backend, settings)
     emulated = backend.device.type == "cpu" and settings.emulate_cuda
-    with cuda_numerics() if emulated else contextlib.nullcontext(), subject.prepared():
-        handle = "torch.nn.ModuleDict(model)" if isinstance(model, Mapping) else "model"
-        handle += ".module" * isinstance(model, nn.parallel.DistributedDataParallel)
-        return Inquiry(subject, settings, Ranks(backend.group())).run(handle=handle, emulated=emulated)
+    handle = "torch.nn.ModuleDict(model)" if isinstance(model, Mapping) else "model"
+    handle += ".module" * isinstance(model, nn.parallel.DistributedDataParallel)
+
+    def examine(subject: Subject) -> Diagnosis:
+        with cuda_numerics() if emulated else contextlib.nullcontext(), subject.prepared():
+            return Inquiry(subject, settings, Ranks(backend.group())).run(handle=handle, emulated=emulated)
+
+    if not trainer_package(root):
+        return examine(Subject(root, function, arguments, backend, settings))
+    module_step = LightningSubject(root, function, arguments, backend, settings)
+    try:
+        return examine(module_step)
+    except StepError:
+        # Hooks may load a whole data set, so they run only for a step that cannot do without them.
+        if not module_step.add_hooks():
+            raise
+    return examine(module_step)
 
 
 def _is_function(value: Any) -> bool:

@@ -12,12 +12,14 @@ import torch
 
 from lightning_amp_guard.base.checks import MisuseError
 from lightning_amp_guard.base.formats import FORMATS, HALF
+from lightning_amp_guard.base.frameworks import is_framework
 from lightning_amp_guard.diagnosis.audit import confirm
 from lightning_amp_guard.diagnosis.failure import diagnose, undiagnosed
 from lightning_amp_guard.diagnosis.finding import (
     SEARCH_FLOOR,
     Fault,
     PrecisionFault,
+    Repair,
     ScaleTooHigh,
     Settings,
     fp32_symptom_of,
@@ -30,12 +32,12 @@ from lightning_amp_guard.distributed.ranks import Ranks
 from lightning_amp_guard.guard.guard import MOST_REDOS
 from lightning_amp_guard.guard.options import Options
 from lightning_amp_guard.incident import Incident
-from lightning_amp_guard.integrations.diagnose.subject import Subject
+from lightning_amp_guard.integrations.diagnose.subject import StepError, Subject
 from lightning_amp_guard.integrations.diagnose.switches import Switches
 from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.plan.promotions import needs_scale
 from lightning_amp_guard.plan.weights import WidenedWeights, own_tensors
-from lightning_amp_guard.replay.outcome import Outcome, ReplayError, result_error, worst_part
+from lightning_amp_guard.replay.outcome import Outcome, ReplayError, largest, result_error, worst_part
 from lightning_amp_guard.replay.recorder import Recorder
 from lightning_amp_guard.replay.replayer import Calls, Replayer
 from lightning_amp_guard.report.diagnosis import Diagnosis
@@ -83,10 +85,11 @@ class Inquiry:
         self._sound: Outcome | None = None
         """The replay, under the latest plan, in which nothing was wrong. It holds no tensors of results."""
         self._error: float | None = None
+        self._integers: tuple[int, int] | None = None
 
     def run(self, *, handle: str, emulated: bool) -> Diagnosis:
         """`handle` is how the fix refers to the model."""
-        subject, incidents, raises_scale = self._subject, list[Incident](), False
+        subject, incidents, repairs = self._subject, list[Incident](), list[Repair]()
         with self._trainable_in_fp32() as widened:
             if widened:
                 incident = self._author.half_weights(widened, stops=True, step=0)
@@ -99,7 +102,7 @@ class Inquiry:
                 incidents.append(self._author.proposed(fault, before, training=subject.trains, stage=_STAGE))
                 if (repair := repair_of(fault)) is None:
                     break
-                raises_scale |= repair.needs_scale
+                repairs.append(repair)
                 self._error = repair.error
                 self._settings = replace(self._settings, plan=repair.plan, scale=repair.scale)
                 if not needs_scale(repair.plan, subject.dtype):
@@ -111,7 +114,8 @@ class Inquiry:
             recipe.store_in_fp32(trainable=bool(widened))
             methods = self._switches.methods | {("", name): torch.float32 for name in subject.backward_methods}
             recipe.wrap(methods, subject.name, is_method=bool(subject.method), nested=self._switches.nested)
-            recipe.set_scale(scale if raises_scale else None)
+            recipe.undo_casts(frozenset().union(*(repair.without_tf32 for repair in repairs)), subject.name)
+            recipe.set_scale(scale if any(repair.needs_scale for repair in repairs) else None)
         return Diagnosis(
             incidents=incidents,
             plan=settings.plan,
@@ -127,10 +131,14 @@ class Inquiry:
             root=subject.vocabulary.root,
             trains=subject.trains,
             emulated=emulated,
-            notes=tuple(self._notes()),
+            notes=(*self._notes(), *subject.notes),
         )
 
     def _notes(self) -> Iterator[str]:
+        if self._sound and self._integers:
+            unequal, total = self._integers
+            some = f"{unequal} of its {total} integer outputs differ from" if unequal else "its integer outputs equal"
+            yield "with the fix, " * bool(self._settings.plan) + f"{some} fp32's"
         if self._sound and not any(self._sound.trace.flops.keys()) and next(self._model.children(), None) is not None:
             yield "no submodule of the model ran; check that it is the model that the function calls"
 
@@ -158,17 +166,16 @@ class Inquiry:
                 weight.grad = gradient
 
     def _find_fault(self) -> Fault | None:
-        subject, self._sound = self._subject, None
-        first = self._replay(self._settle_scale)
-        raised, symptom = subject.raised, first.symptom
+        self._sound, first = None, self._replay(self._settle_scale)
+        symptom = first.symptom
         if isinstance(first.error, MisuseError):
-            self._raise(raised)
+            self._raise()
         try:
             if symptom is not None:
                 finding = self._replay(lambda replayer: diagnose(replayer, self._settings, symptom), first.error)
                 if isinstance(finding, Fault):
                     if fp32_symptom_of(finding) == "exception" and finding.cause != "data":
-                        self._raise(subject.raised)
+                        self._raise()
                     return finding
                 if isinstance(finding, ScaleTooHigh) and finding.helps_down_to:
                     self._settings = replace(self._settings, scale=finding.helps_down_to)
@@ -178,14 +185,16 @@ class Inquiry:
                 raise
             return undiagnosed(symptom, error)
 
-    def _raise(self, raised: tuple[Exception, object] | None) -> NoReturn:
-        """The step has a bug, or is not what `diagnose` takes."""
-        assert raised is not None
-        error = raised[0].with_traceback(raised[1])  # type: ignore[arg-type]
+    def _raise(self) -> NoReturn:
+        """The last replay has shown that the step has a bug, or is not what `diagnose` takes."""
+        assert self._subject.raised is not None
+        error, frames = self._subject.raised
         if isinstance(error, MisuseError):
             raise error
+        while frames and frames.tb_next and is_framework(frames.tb_frame.f_globals.get("__name__")):
+            frames = frames.tb_next
         verdict = f"The step raises in fp32 too, so precision is not the cause: {type(error).__name__}: {error}"
-        raise RuntimeError("\n".join([verdict, *self._subject.caveats])) from error
+        raise StepError("\n".join([verdict, *self._subject.caveats])) from error.with_traceback(frames)
 
     def _settle_scale(self, replayer: Replayer) -> Outcome:
         """The step as it would first run, at the loss scale that GradScaler would come down to."""
@@ -216,8 +225,8 @@ class Inquiry:
             reference = Reference(replayer, settings)
             if reference.outcome.symptom is None and not reference.agrees(half):
                 return _far_from_fp32(replayer, reference, half, settings)
-            comparable = any(values.any() for group in reference.outcome.results for values in group.values())
-            self._error = result_error(half, reference.outcome) if comparable else None
+            self._error = result_error(half, reference.outcome) if largest(reference.outcome) else None
+            self._integers = None if self._subject.trains else _unequal_integers(half, reference.outcome)
         self._sound = replace(half, results=[], buffers=[], effects={})
         return None
 
@@ -254,6 +263,17 @@ def _far_from_fp32(replayer: Replayer, reference: Reference, half: Outcome, sett
     note = f"the step did not fail, but {part} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
     origin = repairer.origin
     return PrecisionFault(cause=cause_of(origin), origin=origin, repair=repair, notes=(note, *repairer.notes(repair)))
+
+
+def _unequal_integers(got: Outcome, wanted: Outcome) -> tuple[int, int] | None:
+    """How many of the integer outputs, such as tokens or classes, differ, and how many there are."""
+    unequal = total = 0
+    for name, values in wanted.effects.items():
+        if not (values.is_floating_point() or values.is_complex()):
+            ours, total = got.effects.get(name), total + values.numel()
+            alike = ours is not None and ours.shape == values.shape
+            unequal += int((values.cpu() != ours.cpu()).sum()) if ours is not None and alike else values.numel()
+    return (unequal, total) if total else None
 
 
 def _headroom(trace: Trace) -> dict[str, float]:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,20 +17,30 @@ from lightning_amp_guard.base.frameworks import is_framework
 from lightning_amp_guard.base.patches import patched
 from lightning_amp_guard.base.threads import silenced
 from lightning_amp_guard.guard.options import Options
+from lightning_amp_guard.incident import listing
 from lightning_amp_guard.integrations import private
-from lightning_amp_guard.integrations.diagnose.subject import Subject
+from lightning_amp_guard.integrations.diagnose.subject import StepError, Subject, keeping_modes
 from lightning_amp_guard.integrations.loop.backend import Backend
 from lightning_amp_guard.integrations.replays import muted, replay_manual, why_unreplayable
 from lightning_amp_guard.integrations.surroundings import AroundModule
 from lightning_amp_guard.replay.recorder import Recorder
 from lightning_amp_guard.replay.replayer import Calls
+from lightning_amp_guard.rollback.batches import Batch
 from lightning_amp_guard.rollback.census import Census, Journal
 from lightning_amp_guard.rollback.snapshot import Snapshot
 from lightning_amp_guard.rollback.state import ModelState
 
 _FLAGS = dict(zip(private.STEP_NAMES, ("training", "validating", "testing", "predicting"), strict=True))
+_HOOKS = {
+    "training_step": ("fit", "on_fit_start", "on_train_start", "on_train_epoch_start"),
+    "validation_step": ("validate", "on_validation_start", "on_validation_epoch_start"),
+    "test_step": ("test", "on_test_start", "on_test_epoch_start"),
+    "predict_step": ("predict", "on_predict_start", "on_predict_epoch_start"),
+}
+"""The stage that `setup` is told of, and the hooks that follow it before the first batch."""
 _STEPS = 1000
 """The length of the run that a scheduler or a step is told of."""
+_REMEDY = "Pass a function that returns the loss, as diagnose(module, function, batch), or call it after a short fit."
 
 
 def trainer_package(model: nn.Module) -> str | None:
@@ -48,7 +58,7 @@ class LightningSubject(Subject):
         self, model: Any, function: Any, arguments: tuple[Any, ...], backend: Backend, options: Options
     ) -> None:
         if function is None:
-            own = [name for name in _FLAGS if not is_framework(getattr(type(model), name).__module__)]
+            own = _overridden(model, _FLAGS)
             function = getattr(model, own[0] if own else "predict_step")
         steps = [name for name in _FLAGS if function == getattr(model, name)]
         super().__init__(model, function, arguments, backend, options)
@@ -61,6 +71,18 @@ class LightningSubject(Subject):
             if why_unreplayable(function):
                 raise MisuseError(f"{self._step} takes dataloader_iter. Pass a function of one batch in its place.")
         self._manual = self._step == "training_step" and not model.automatic_optimization
+        self._given = arguments
+        self._hooks: list[str] = []
+
+    def add_hooks(self) -> bool:
+        """Have the next diagnosis begin with the hooks that precede a first batch. Returns whether there are any."""
+        _, *starts = _HOOKS[self._step or "training_step"]
+        hooks = _overridden(self.model, ["setup", "configure_model", *starts])
+        if not hooks or _has_trainer(self.model):
+            return False
+        self._hooks, self.caveats = hooks, []
+        self.notes.append(f"the step needs {listing(hooks)}, which ran first; what that did to the module is undone")
+        return True
 
     @property
     def backward_methods(self) -> Sequence[str]:
@@ -80,59 +102,71 @@ class LightningSubject(Subject):
 
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:
+        model, lends = self.model, not _has_trainer(self.model)
         with contextlib.ExitStack() as stack:
             stack.enter_context(super().prepared())
-            if not _has_trainer(self.model):
-                stack.enter_context(self._lent_trainer())
-            trainer = self.model.trainer
-            self._around = AroundModule(self.model, with_logs=False)
+            # The module's hooks run outside the replays, and may draw, or change the module or the batch.
+            before = Census(ModelState(model), self.device)
+            stack.callback(before.restore)
+            stack.callback(Batch(self._given, edited=True).fresh)
+            stack.enter_context(keeping_modes(model))
+            if lends:
+                stack.callback(setattr, model, "trainer", None)
+                self._lend_trainer()
+            trainer = model.trainer
             autocast = functools.partial(torch.autocast, self.device.type, self.dtype)
             precision = "16-mixed" if self.dtype == torch.float16 else "bf16-mixed"
             stack.enter_context(patched(trainer.precision_plugin, forward_context=autocast, precision=precision))
             stack.enter_context(patched(trainer.state, stage=trainer.state.stage))
             setattr(trainer, _FLAGS[self._step or "training_step"], True)
+            with silenced(), muted(model, []), Journal(before):
+                if lends:
+                    self._start()
+                if self._step is not None:
+                    self.arguments = self._arguments_for(*self._given)
+            self._around = AroundModule(model, with_logs=False)
             yield
 
-    @contextlib.contextmanager
-    def _lent_trainer(self) -> Iterator[None]:
-        model, package = self.model, trainer_package(self.model) or ""
-        before = Census(ModelState(model), self.device)  # `configure_optimizers` may store things in the module.
-        try:
-            with _quietly(), Journal(before):
-                trainer = private.find(package, "trainer:Trainer")(
-                    accelerator="cpu",
-                    devices=1,
-                    max_epochs=-1,
-                    max_steps=_STEPS,
-                    logger=private.find(package, "loggers.logger:DummyLogger")(),
-                    enable_checkpointing=False,
-                    enable_progress_bar=False,
-                    enable_model_summary=False,
-                )
-                trainer.strategy.connect(model)
-                model.trainer = trainer
-                self._configure_optimizers()
-            self.caveats.append("No hook of the module has run, so if the step relies on one such as setup, call it.")
-            yield
-        finally:
-            model.trainer = None
-            before.restore()
+    def _lend_trainer(self) -> None:
+        package = trainer_package(self.model) or ""
+        with _quietly():
+            trainer = private.find(package, "trainer:Trainer")(
+                accelerator="cpu",
+                devices=1,
+                max_epochs=-1,
+                max_steps=_STEPS,
+                logger=private.find(package, "loggers.logger:DummyLogger")(),
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+                enable_model_summary=False,
+            )
+        trainer.strategy.connect(self.model)
+        self.model.trainer = trainer
 
-    def _configure_optimizers(self) -> None:
-        trainer = self.model.trainer
+    def _start(self) -> None:
+        """Do what comes before a run's first batch."""
+        model, (stage, *starts) = self.model, _HOOKS[self._step or "training_step"]
+        for name in self._hooks:
+            if name not in starts:
+                self._run_hook(name, *[stage] * (name == "setup"))
         try:
-            if self._step in (None, "training_step"):
-                trainer.strategy.setup_optimizers(trainer)
+            if stage == "fit":
+                model.trainer.strategy.setup_optimizers(model.trainer)
         except Exception as error:  # Most steps never ask for them.
             if self._manual:
-                raise MisuseError(
-                    f"training_step needs its optimizers, and outside fit configure_optimizers raised {error!r}. "
-                    "Pass a function that returns the loss: diagnose(module, function, batch)."
-                ) from error
+                raise StepError(f"Outside fit, configure_optimizers raised {error!r}. {_REMEDY}") from error
             self.caveats.append(f"It has no optimizers, as configure_optimizers raised {error!r:.200}.")
+        for name in self._hooks:
+            if name in starts:
+                self._run_hook(name)
+
+    def _run_hook(self, name: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self.model, name)(*arguments)
+        except Exception as error:
+            raise StepError(f"Outside a run, {name} raised {error!r}. {_REMEDY}") from error
 
     def run(self, calls: Calls, recorder: Recorder, start: Snapshot, logged: Sequence[Any] = ()) -> None:
-        calls = calls if self._step is None else (self._arguments_for(batch) for (batch,) in calls)
         if self._manual:
             replay_manual(self.model, calls, recorder)
             return
@@ -145,11 +179,16 @@ class LightningSubject(Subject):
 
     def _arguments_for(self, batch: Any) -> tuple[Any, ...]:
         """The batch as the module's own hooks hand it on, and 0 for each index that the step asks for."""
-        batch = self.model.on_before_batch_transfer(batch, 0)
-        batch = self.model.on_after_batch_transfer(self.model.transfer_batch_to_device(batch, self.device, 0), 0)
+        batch = self._run_hook("on_before_batch_transfer", batch, 0)
+        batch = self._run_hook("transfer_batch_to_device", batch, self.device, 0)
+        batch = self._run_hook("on_after_batch_transfer", batch, 0)
         _, *others = inspect.signature(self.function).parameters.values()
         asked = [p for p in others if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD, p.VAR_POSITIONAL)]
         return batch, *(0 for index, p in enumerate(asked) if not index or p.default is p.empty)
+
+
+def _overridden(model: nn.Module, names: Iterable[str]) -> list[str]:
+    return [name for name in names if not is_framework(getattr(type(model), name).__module__)]
 
 
 def _has_trainer(model: Any) -> bool:

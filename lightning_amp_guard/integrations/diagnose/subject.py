@@ -29,6 +29,10 @@ from lightning_amp_guard.rollback.state import Surroundings
 from lightning_amp_guard.tracing.sites import boundary
 
 
+class StepError(RuntimeError):
+    """The step cannot be run in any dtype."""
+
+
 class Subject(Surroundings):
     """A function of a model and a batch. It is a training step if it returns a loss, and inference if not."""
 
@@ -46,16 +50,20 @@ class Subject(Surroundings):
         self.method: str | None = None
         """The name of the function, if it is a method of the model."""
         if any(function is given for given in (model, *backend.modules)) and len(backend.modules) == 1:
-            self.method = "forward" if type(model).forward is not nn.Module.forward else None
+            self.method = "forward" if has_forward(model) else None
         elif getattr(function, "__self__", None) is model:
             self.method = function.__name__
-        self.vocabulary = Vocabulary("the model" if self.method else "the step", bool(self.method), "", "", "")
+        self.vocabulary = Vocabulary("the step", False, "", "", "")
         self.trains = False
         """Whether any replay has had a loss."""
         self.raised: tuple[Exception, TracebackType | None] | None = None
         """The exception of the last replay, with the traceback that its outcome drops."""
         self.caveats: list[str] = []
-        """Sentences on how the step's surroundings differ from those of a real run."""
+        """Sentences on what may be the matter if the step raises."""
+        self.notes: list[str] = []
+        """Lines for the report."""
+        if isinstance(function, nn.Module) and arguments and isinstance(arguments[0], (Mapping, tuple, list)):
+            self.caveats.append("The batch is one argument. To spread it, pass a function: lambda b: model(**b).")
 
     def roots(self) -> Mapping[str, Any]:
         return {f"{self.name}()": self.function}
@@ -92,6 +100,8 @@ class Subject(Surroundings):
         """`logged` fills with the step's other results as it runs."""
         for arguments in calls:
             output = self._call(arguments, recorder.plan)
+        if output is None and not self.vocabulary.root_is_module:
+            raise MisuseError("The function returned None. Have it return the loss, or for inference the outputs.")
         if (loss := _loss_in(output)) is None:
             recorder.keep_outputs([output, logged], start)
             return
@@ -112,6 +122,11 @@ class Subject(Surroundings):
             if "" in plan:
                 return caller(plan, plan.strict, "", by_op=bool(plan.strict))(function, *arguments)
             return function(*arguments)
+
+
+def has_forward(module: nn.Module) -> bool:
+    """Whether it has a `forward` that can be wrapped."""
+    return not isinstance(module, torch.jit.ScriptModule) and type(module).forward is not nn.Module.forward
 
 
 def _loss_in(output: Any) -> Tensor | None:

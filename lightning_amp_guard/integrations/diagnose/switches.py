@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.patches import patched
 from lightning_amp_guard.base.tree import tensors_in
+from lightning_amp_guard.integrations.diagnose.subject import has_forward
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.plan.paths import dtype_at
@@ -26,9 +27,7 @@ class Switches:
         self._model, self._plan = model, plan
         self._dtypes = [plan.get("", dtype)]
         modules = dict(named_modules(model, shared=True))
-        self.methods = {
-            (path, "forward"): plan[path] for path in plan if type(modules[path]).forward is not nn.Module.forward
-        }
+        self.methods = {(path, "forward"): plan[path] for path in plan if has_forward(modules[path])}
         """The dtype for each module path and method name. Those of the plan's entries count even if they were idle."""
         self.nested = False
         """Whether 16-bit tensors cross into fp32 code inside containers."""
