@@ -28,7 +28,7 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-        and not isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer))
+        and (type(tensor) in _DENSE or not isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer)))
     )
 
 

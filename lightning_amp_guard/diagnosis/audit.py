@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from lightning_amp_guard.diagnosis.finding import PrecisionFault, Settings
-from lightning_amp_guard.diagnosis.origin import cause_of, suspected_origin
+from lightning_amp_guard.diagnosis.origin import cause_of, suspected_origin, where_lost
 from lightning_amp_guard.diagnosis.reference import Reference
 from lightning_amp_guard.diagnosis.repair import Repairer
 from lightning_amp_guard.replay.outcome import worst_part
@@ -40,7 +40,7 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
     note = f"the step did not fail, but {part} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
     notes = (note,) if half.symptom in (None, "output") else ()
     return PrecisionFault(
-        cause=cause_of(origin), origin=repairer.origin, repair=found, notes=(*notes, *repairer.notes(found))
+        cause=cause_of(origin), origin=where_lost(repairer.origin), repair=found, notes=(*notes, *repairer.notes(found))
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 from lightning_amp_guard.diagnosis.finding import (
@@ -23,6 +24,7 @@ from lightning_amp_guard.replay.alteration import Alteration
 from lightning_amp_guard.replay.outcome import Outcome, ReplayError
 from lightning_amp_guard.replay.replayer import Replayer
 from lightning_amp_guard.rollback.health import Symptom
+from lightning_amp_guard.tracing.trace import Event
 
 _SYMPTOMS: dict[Symptom, str] = {
     "exception": "the step raised an exception",
@@ -123,6 +125,8 @@ def _fails_in_half(
     origin = precision_origin(failing.trace, reference.outcome.trace)
     if runaway and _weights_are_to_blame(reference):
         return OtherFault(cause="divergence", origin=origin, notes=_runaway_note(runaway))
+    if failing.error is not None:
+        origin = _wrong_index(replayer, settings, scale, failing.error) or origin
     notes = (f"the step raised {_brief(failing.error)}",) if failing.error else ()
     repairer = Repairer(replayer, reference, failing.trace, settings, origin)
     if failing.symptom == "gradient" and (lower := repairer.lower_scale()):
@@ -138,6 +142,14 @@ def _fails_in_half(
     return PrecisionFault(
         cause=cause_of(origin), origin=where_lost(repairer.origin), repair=found, notes=(*notes, *repairer.notes(found))
     )
+
+
+def _wrong_index(replayer: Replayer, settings: Settings, scale: float, error: Exception) -> Event | None:
+    """An index that is out of range in 16 bits only is no dtype error. Shadows show where it was rounded."""
+    if not isinstance(error, (IndexError, KeyError)) and not re.search("out of (bounds|range)", str(error)):
+        return None
+    suspects = replayer.run(settings.plan, scale, compare=False, screen=settings.screen).suspects
+    return next((suspect.event for suspect in suspects), None)
 
 
 def _weights_are_to_blame(reference: Reference) -> bool:

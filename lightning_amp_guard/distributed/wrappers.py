@@ -56,6 +56,9 @@ class Wrapper:
     def forget_replays(self) -> None:
         """Replays have run backward passes, and the next real one starts a window."""
 
+    def after_new_dtypes(self) -> None:
+        """Trainable weights have changed their dtype, if only for a while. All ranks call this together."""
+
     def start_over(self) -> None:
         """Some rank's step has raised. All ranks call this together."""
 
@@ -127,6 +130,9 @@ class Replicated(Wrapper):
             self.new_reducer()
         elif self._ddp.find_unused_parameters and not self._ddp.static_graph:
             self._ddp.reducer._reset_state()
+
+    def after_new_dtypes(self) -> None:
+        self.new_reducer()
 
     def start_over(self) -> None:
         if self._ddp.static_graph:
@@ -257,6 +263,10 @@ class Combined(Wrapper):
     def forget_replays(self) -> None:
         for part in self._parts:
             part.forget_replays()
+
+    def after_new_dtypes(self) -> None:
+        for part in self._parts:
+            part.after_new_dtypes()
 
     def start_over(self) -> None:
         for part in self._parts:

@@ -76,6 +76,10 @@ class Audit:
     def gradient_peak(self) -> float:
         return self._reading.gradient_peak if self._reading else 0.0
 
+    def tell_errors(self) -> None:
+        if self._reading is not None:
+            self._guard.listener.on_audit(self._reading.errors(), self._guard.now)
+
     def suspects(self, scale: float = 1.0) -> tuple[Suspect, ...]:
         if self._reading is None or not self._guard.options.audit:
             return ()

@@ -161,7 +161,12 @@ class Auditor:
         return max(read(peaks, self._guard.device), default=0.0) * scale < limit
 
     def before_redo(self) -> None:
-        self.audit = None
+        self._end_audit()
+
+    def _end_audit(self) -> None:
+        audit, self.audit = self.audit, None
+        if audit is not None:
+            audit.tell_errors()
 
     def after_window(self) -> None:
         guard, track = self._guard, self._track
@@ -171,7 +176,8 @@ class Auditor:
         guard.ledger.tracks[self._step.track] = track._replace(schedule=schedule.after_step())
         if guard.options.audit:
             self._rarities.after_step(odd=self._odd or track.trend.is_odd(), audited=self._audited)
-        self.audit, self._scheduled = None, False
+        self._end_audit()
+        self._scheduled = False
 
     def _promote_early(self, arguments: tuple[Any, ...], how: dict[str, Any]) -> None:
         """Act on a sample that has shown modules near fp16's limit, ahead of the step. A collective."""

@@ -62,6 +62,8 @@ class Examiner:
         self._attachment = attachment
         self._listener = listener
         self.warnings = Once()
+        self.replays = 0
+        """How often it has set out to replay a step."""
         self._device = device
         self._forbidden = forbidden
         self._unrepaired: dict[tuple[str, str, Symptom], tuple[Fault, int]] = {}
@@ -107,6 +109,7 @@ class Examiner:
         It is a collective with `together`, and for a sharded model.
         """
         self._listener.on_replay()
+        self.replays += 1
         ranks, together = step.ranks, together or step.ranks.sharded
         if step.unreplayable:
             raise ReplayError(step.unreplayable)

@@ -237,16 +237,23 @@ class Guard:
         """Record an incident and, unless it has been met before, print it and tell the listener."""
         if step is not None and step.holds(incident, batch):
             return incident
+        known = self.ledger.met_in_another_stage(incident)
         self.latest, new = self.ledger.record(incident)
         if new:
             # What a rank meets on its own, no other can tell of.
             if incident.action != "raised" and (self._prints or (step is not None and step.group.size == 1)):
-                if self.options.on_fault == "warn":
-                    warnings.warn(str(incident), stacklevel=2)
-                else:
-                    log.warning("%s", incident)
+                self._print(incident, known=known)
             self.listener.on_incident(incident, batch)
         return self.latest
+
+    def _print(self, incident: Incident, *, known: bool) -> None:
+        if known:
+            if incident.repaired:
+                log.warning("%s", wording.repaired_again(incident))
+        elif self.options.on_fault == "warn":
+            warnings.warn(str(incident), stacklevel=3)
+        else:
+            log.warning("%s", incident)
 
     def set_scale(self, step: Step, scale: LossScale, pending: Sequence[Tensor] = ()) -> None:
         self.ledger.tracks[step.track] = self.ledger.track(step.track)._replace(scale=scale)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from lightning_amp_guard.base.formats import FORMATS
+from torch import nn
+
 from lightning_amp_guard.guard.guard import Guard
+from lightning_amp_guard.guard.trained_halves import TrainedHalves
 from lightning_amp_guard.incident import AmpGuardError
-from lightning_amp_guard.plan.weights import half_parameters, widen_trainable
 
 
 class HalfWeights:
@@ -16,8 +17,9 @@ class HalfWeights:
 
     def __init__(self, guard: Guard, widened: list[str]) -> None:
         self._guard = guard
-        self._frozen = half_parameters(guard.model) if FORMATS[guard.options.dtype].needs_scale else []
+        self._frozen = self._untrainable()
         self._unreported = widened
+        self.trained = TrainedHalves(guard)
 
     def check(self) -> None:
         """Widen the weights that have become trainable. Call it before a step, and before unscaling."""
@@ -26,9 +28,12 @@ class HalfWeights:
             paths, self._unreported = self._unreported, []
             self._report([path for path in paths if path not in guard.ledger.widened])
         if any(weight.requires_grad for weight in self._frozen):
-            self._report(widen_trainable(guard.model))
-            self._frozen = half_parameters(guard.model)
+            self._report(guard.options.widen(guard.model))
+            self._frozen = self._untrainable()
             guard.state.scan()
+
+    def _untrainable(self) -> list[nn.Parameter]:
+        return [weight for weight in self._guard.model.parameters() if weight.dtype in self._guard.options.untrainable]
 
     def _report(self, paths: list[str]) -> None:
         if not paths:

@@ -75,6 +75,11 @@ class Ledger:
         self.incidents.append(incident)
         return incident, True
 
+    def met_in_another_stage(self, incident: Incident) -> bool:
+        """Whether the same op has failed in the same way, with the same outcome, in another kind of step."""
+        kind = _kind(incident, exact=True)[1:]
+        return any(other.stage != incident.stage and _kind(other, exact=True)[1:] == kind for other in self.incidents)
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "version": STATE_VERSION,

@@ -94,9 +94,14 @@ class Options:
                 "precision='guarded16' or dtype=torch.float16, or pass allow_bf16=True to have it emulated, slowly."
             )
 
+    @property
+    def untrainable(self) -> tuple[torch.dtype, ...]:
+        """The dtypes in which weights cannot be trained: they cannot be unscaled, and Adam's eps is 0 in fp16."""
+        return HALF if FORMATS[self.dtype].needs_scale else (torch.float16,)
+
     def widen(self, model: nn.Module) -> list[str]:
-        """Store trainable half weights in fp32 if gradients will be unscaled, and return the modules' paths."""
-        return widen_trainable(model) if FORMATS[self.dtype].needs_scale else []
+        """Store such weights in fp32, and return their modules' paths."""
+        return widen_trainable(model, self.untrainable)
 
     def resolve(self, model: nn.Module) -> tuple[Plan, tuple[str, ...]]:
         """The pins, and the paths that may never be promoted, in `model`."""

@@ -80,6 +80,7 @@ class TrainingStep(Step):
         self._losses, self._readings, self._left_out = [], [], None
         self._half_weights.check()
         full = self.auditor.before_window(calls, self.scaler.tensor, how)
+        self._half_weights.trained.before_window(self.ranks)
         if full or is_due(self._windows):
             guard.state.scan()
             self._stale_graphs.clear()
@@ -172,6 +173,7 @@ class TrainingStep(Step):
         """Unscale the gradients and make the step's one transfer to the host. Call it on all ranks."""
         self._signal.stop()
         self._half_weights.check()
+        self._half_weights.trained.before_update(optimizers)
         found_inf = [flag for optimizer in optimizers for flag in self.scaler.unscale(optimizer)]
         losses, self._losses = self._losses, []
         health = self._check.read(self.window.start if self.window else None, losses, found_inf, self.scaler.tensor)
@@ -219,6 +221,7 @@ class TrainingStep(Step):
         assert self.window is not None
         self._losses, self._readings, self._left_out = [], [], without
         self.auditor.before_redo()
+        self._half_weights.trained.before_window(self.ranks)
         if without is None:
             return self.rerun(frozenset())
         with self.window.keeping_progress():

@@ -13,6 +13,7 @@ _OVER_FIRST = 10
 _BELOW_ZERO = 1000
 _CALM = 8
 _JUMP = 1.25
+_SETBACK = 0.5
 _SPIKE = 3
 _USUAL = 16
 
@@ -52,8 +53,14 @@ class LossTrend(NamedTuple):
         )
 
     def is_odd(self) -> bool:
-        """Whether the last loss is a spike, or the last few are all well above the many before."""
+        """Whether the last loss is a spike, or the last few are all well above the many before.
+
+        Late in a run a hard batch does that too, so the loss must also have given back much of its fall.
+        """
         latest = self.latest[-2 * _CALM :]
         if len(latest) < _CALM or latest[-1] <= _JUMP * latest[0] or min(latest) <= 0:
+            return False
+        usual = statistics.median(latest)
+        if latest[-1] - usual < _SETBACK * ((self.first or 0.0) - usual):
             return False
         return self.is_spike(latest[-1]) or min(latest[-_RECENT:]) > _JUMP * max(latest[:-_CALM], default=math.inf)

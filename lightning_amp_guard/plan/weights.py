@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -71,16 +71,15 @@ class WidenedWeights:
             store_as(module, [])
 
 
-def half_parameters(model: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in model.parameters() if parameter.dtype in HALF]
-
-
-def widen_trainable(model: nn.Module) -> list[str]:
-    """Store every module that has trainable half weights in fp32, and return their paths."""
+def widen_trainable(
+    model: nn.Module, dtypes: Collection[torch.dtype] = HALF, *, only: Collection[str] | None = None
+) -> list[str]:
+    """Store in fp32 every module that has trainable weights in `dtypes`, or `only` some. Returns their paths."""
     found = {
         path: module
         for path, module in named_modules(model)
-        if any(weight.requires_grad and weight.dtype in HALF for weight in module.parameters(recurse=False))
+        if (only is None or path in only)
+        and any(weight.requires_grad and weight.dtype in dtypes for weight in module.parameters(recurse=False))
     }
     for module in found.values():
         # Norm kernels want weight, bias and statistics in one dtype; a frozen matrix beside them can stay half.

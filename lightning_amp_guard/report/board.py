@@ -22,6 +22,9 @@ WORST_GRADIENT_UNDERFLOW = "amp_guard/worst_gradient_underflow_share"
 HEADROOM = "amp_guard/headroom_bits/"
 EXPONENTS = "amp_guard/activation_exponents/"
 GRADIENT_EXPONENTS = "amp_guard/gradient_exponents/"
+WORST_ROUNDING_ERROR = "amp_guard/worst_rounding_error"
+ROUNDING_ERROR = "amp_guard/rounding_error/"
+ROUNDING_ERRORS = "amp_guard/rounding_errors"
 HEAT_MAP = "amp_guard/headroom_map"
 INCIDENTS = "amp_guard/incidents"
 
@@ -35,6 +38,10 @@ _PAGES = {
         "Bits of headroom, worst module (0 overflows)": [WORST_HEADROOM],
         "Bits of headroom, modules most at risk": [HEADROOM],
         "Share of values that underflow, worst module": [WORST_UNDERFLOW, WORST_GRADIENT_UNDERFLOW],
+    },
+    "amp-guard: rounding": {
+        "Relative distance from fp32, worst module": [WORST_ROUNDING_ERROR],
+        "Relative distance from fp32, modules with the most": [ROUNDING_ERROR],
     },
 }
 
@@ -124,6 +131,9 @@ class Board:
         squares = sum(count * (edge + 0.5) ** 2 for count, edge in zip(kept, edges, strict=False))
         summary = (edges[0], edges[-1], sum(kept), total, squares, list(edges[1:]), list(kept))
         self._to_tensorboard(lambda writer: writer.add_histogram_raw(tag, *summary, global_step=step))
+
+    def table(self, tag: str, rows: str, step: int) -> None:
+        self._to_tensorboard(lambda writer: writer.add_text(tag, _literal(rows), step))
 
     def tolerating(self, destination: str) -> contextlib.AbstractContextManager[None]:
         """A write that fails costs one warning for each destination, and keeps no other write from happening."""

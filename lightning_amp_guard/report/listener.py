@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from lightning_amp_guard.incident import Incident
@@ -28,6 +29,9 @@ class Listener(Protocol):
 
     def on_replay(self) -> None:
         """The current step is about to be audited or run again. Remove hooks and forget what they saw of it."""
+
+    def on_audit(self, errors: Mapping[str, float], step: int) -> None:
+        """An audit of a training step has measured how far each module's results lie from fp32's."""
 
     def on_incident(self, incident: Incident, batch: Any) -> None:
         """A new incident, with the batch that provoked it if there is one. Recurrences are not announced."""

@@ -46,7 +46,7 @@ class RangeCharts:
             if path not in self._tags and len(self._tags) < self._top_k * (4 if alarming else 2):
                 self._tags[path] = board.tag_for(path, list(self._tags.values()), self._root)
         self._map.add(step, {path: _cell(activation) for path, activation in activations.items()})
-        self._undrawn = True
+        self._undrawn |= any(activation.exposed for activation in activations.values())  # In bf16 none is.
 
         values = _worst(activations.values(), board.WORST_HEADROOM, board.WORST_UNDERFLOW)
         values |= _worst(gradients.values(), board.WORST_GRADIENT_HEADROOM, board.WORST_GRADIENT_UNDERFLOW)
@@ -67,7 +67,7 @@ class RangeCharts:
         """The picture follows with the next sample, which shows what the repair did."""
         self._map.mark(incident.step, incident.module, incident.plan)
         self._picture_due = -math.inf
-        self._undrawn = True
+        self._undrawn |= incident.dtype == "fp16"
 
     def draw(self, out: Board, step: int) -> None:
         """Bring the heat map and the histograms up to date."""

@@ -18,6 +18,7 @@ from lightning_amp_guard.ranges.hooks import RangeHooks
 from lightning_amp_guard.ranges.metric import ModuleRange, RangeMetric, Sample, read_sample
 from lightning_amp_guard.ranges.recorder import blank
 from lightning_amp_guard.report.board import Board
+from lightning_amp_guard.report.error_charts import ErrorCharts
 from lightning_amp_guard.report.range_charts import RangeCharts
 
 STATE_VERSION = 1
@@ -60,6 +61,7 @@ class RangeLog:
         self._request: dict[str, float] = {}
         self._resumed = False
         self._charts = RangeCharts(top_k, root)
+        self.errors = ErrorCharts(top_k, root)
 
     @property
     def is_sampling(self) -> bool:
@@ -110,6 +112,7 @@ class RangeLog:
         self.unhook()
         self._metric = None
         self._charts.draw(out, step)
+        self.errors.finish(out, step)
 
     def state_dict(self) -> dict[str, Any]:
         return {

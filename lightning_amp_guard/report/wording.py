@@ -166,6 +166,8 @@ class Author:
     def half_weights(self, paths: Sequence[str], *, stops: bool, step: int) -> Incident:
         root = self._words.root if self._words.root_is_module else "the model"
         names = listing(path or root for path in paths)
+        scaled = self._dtype == torch.float16
+        stored = "16 bits, where their gradients cannot be unscaled" if scaled else "fp16, where updates underflow"
         return Incident(
             step=step,
             cause="dtype",
@@ -173,8 +175,25 @@ class Author:
             module=paths[0],
             module_type=self._type_of(paths[0]),
             details=(
-                f"the trainable weights of {names} are stored in 16 bits, where their gradients cannot be unscaled",
+                f"the trainable weights of {names} are stored in {stored}",
                 "call .float() on them" if stops else "they are now stored in fp32; frozen weights stay as they are",
+            ),
+        )
+
+    def stalled_weights(self, paths: Sequence[str], lost: float, *, widened: bool, step: int) -> Incident:
+        root = self._words.root if self._words.root_is_module else "the model"
+        names = listing(path or root for path in paths)
+        remedy = "keep them in fp32, or use an optimizer with stochastic rounding or Kahan summation"
+        return Incident(
+            step=step,
+            cause="rounding",
+            action="widened" if widened else "reported",
+            module=paths[0],
+            module_type=self._type_of(paths[0]),
+            dtype="bf16",
+            details=(
+                f"the weights of {names} are trained in bf16, and the last update rounded away for {lost:.0%} of them",
+                "they are now stored in fp32, as is their optimizer's state" if widened else remedy,
             ),
         )
 
@@ -238,7 +257,8 @@ class Author:
         if origin.victim is not None:
             victim = origin.victim
             place = f"at {victim.source}" if origin.lost_at else f"in {self._name(victim.module)}"
-            return f"{where} rounds away digits that {victim.op} {place} needs"
+            needy = "the cast" if victim.op == "_to_copy" else victim.op
+            return f"{where} rounds away digits that {needy} {place} needs"
         if origin.kind == "singular" and not in_fp32_too:
             return f"{where} meets a value that {half} rounded " + (
                 "to zero" if origin.met_zero else "out of its domain"
@@ -253,7 +273,7 @@ class Author:
             "spread": f"{where} turns inf into NaN",
             "constant": f"{where} brings in inf or NaN",
             "raised": f"{where} raises" + " under autocast, and runs in fp32" * (not in_fp32_too),
-            "tie": f"{where} gives other indices than in fp32, from values that 16 bits cannot tell apart",
+            "tie": f"{where} decides otherwise than in fp32, on values that 16 bits cannot tell apart",
             "drift": f"{where} is the first op whose result is far from fp32's",
         }[origin.kind]
 
@@ -285,6 +305,12 @@ class Author:
 def redone(poisoned: int, *, training: bool) -> str:
     restored = f"restored {counted(poisoned, 'poisoned buffer')} and " if poisoned else ""
     return f"{restored}redid the {'step' if training else 'batch'}"
+
+
+def repaired_again(incident: Incident) -> str:
+    """For a fault that has been printed in full when another stage met it."""
+    stage = "training" if incident.stage == "train" else incident.stage.replace("_", " ")
+    return f"amp-guard, step {incident.step}: {stage} meets that fault too, and now follows {encode(incident.plan)}"
 
 
 def overruled(stored: Plan, allowed: Plan) -> str:

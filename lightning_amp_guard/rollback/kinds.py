@@ -27,6 +27,7 @@ from lightning_amp_guard.rollback.iterators import Rewindable
 
 ABSENT = object()
 INERT = frozenset({int, float, bool, str, bytes, complex, type(None)})
+_DICTS = (dict, OrderedDict)
 _LIVE = (
     type(threading.Lock()),
     type(threading.RLock()),
@@ -94,6 +95,8 @@ class Keyed(Kind):
         return value.copy() if type(value) is dict else dict(value.items())
 
     def same(self, value: Any, saved: Any) -> bool:
+        if not saved and type(value) in _DICTS:  # Most are a module's hooks.
+            return not value or not self.changed_keys(value, saved)
         now = value if type(value) is dict else self.save(value)
         if (
             len(now) == len(saved)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lightning_amp_guard.rollback.iterators import is_iterator
-from lightning_amp_guard.rollback.kinds import DICT, INERT, Kind, kind_of
+from lightning_amp_guard.rollback.kinds import DICT, INERT, SEQUENCE, Kind, kind_of
 
 ANY = ...
 """Stands for every key of a container."""
@@ -87,6 +87,8 @@ def walk(roots: Mapping[str, Any], known: Iterable[Any], iterators: list[Place])
         if kind is None:
             continue
         yield value, kind, place
+        if kind in (DICT, SEQUENCE) and not len(value):
+            continue
         named = kind.named or (kind is DICT and (place.parent is None or len(value) <= _FEW_KEYS))
         for key, child in kind.children(value):
             if type(child) not in INERT and id(child) not in seen and len(seen) < _MOST_OBJECTS:

@@ -16,6 +16,7 @@ _FIRST_BLOCK = 16
 _LARGEST_BLOCK = 128
 _WIDTH = 2 * SAMPLE + 4
 _PICKED_ROWS = 64
+_FEW_ANSWERS = 16
 _MASK = 1e8
 
 
@@ -82,6 +83,12 @@ class Samples:
         deviation = (unmasked - unmasked.nanmean(1, keepdim=True)).abs().nanmean()
         regret = (got - wanted).abs().nan_to_num(0.0, 0.0).mean() / deviation
         self._regrets.append(regret.nan_to_num(0.0, 0.0).reshape(1).to(self._device))
+        return len(self._regrets) - 1
+
+    def add_test(self, got: Tensor, wanted: Tensor) -> int:
+        """Note how many answers of a comparison are wrong, as a share of the rarer answer. Returns the index."""
+        trues, wrong = torch.stack([wanted.sum(), (got != wanted).sum()]).to(self._device)
+        self._regrets.append((wrong / torch.minimum(trues, got.numel() - trues).clamp(min=_FEW_ANSWERS)).reshape(1))
         return len(self._regrets) - 1
 
     def read(self) -> tuple[list[Comparison], list[float]]:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -20,46 +19,18 @@ from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.memory import is_out_of_memory
 from lightning_amp_guard.base.modes import Mode, is_composite, unseen
 from lightning_amp_guard.base.ops import OpInfo, info_of, tensors_of
-from lightning_amp_guard.base.tensors import fills, is_dense, local
+from lightning_amp_guard.base.tensors import is_dense, local
+from lightning_amp_guard.tracing.held import BUDGET, Held, Known
 from lightning_amp_guard.tracing.samples import Samples
 from lightning_amp_guard.tracing.sites import Locator, Site, in_compiled_code
 from lightning_amp_guard.tracing.suspects import Reading, Result
 
-_KEEP = 8
-"""How many shadows are held, so that memory does not grow with depth."""
 _REACH = 4
 """After this many matmuls a shadow starts again from the real values, so that depth does not amplify rounding."""
-_PART = 16
-"""A write to a slice is followed if that is at least this part of its tensor, all of which is then copied."""
-_BUDGET = 1 << 30
-"""The bytes that the held shadows may take, and again those of one op."""
 _COMPARED = (*HALF, torch.float32)
 _INDICES = (torch.int32, torch.int64)
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _MAKE_INTEGERS = ("_to_copy", "bucketize", "searchsorted")
-
-
-@dataclass(eq=False)
-class _Known:
-    """What is known of the values in one storage."""
-
-    result: Result | None = None
-    scaled: bool = False
-    """They descend from the loss scale."""
-    unchecked: bool = False
-    """An op that has no shadow wrote them in fp16."""
-    shadow: Tensor | None = None
-    """Laid out as the storage is, from the shadow's own offset on."""
-    depth: int = 0
-
-    def shadow_of(self, view: Tensor) -> Tensor:
-        """The shadow of any view of the storage, or else the view itself."""
-        shadow = self.shadow
-        # FSDP frees the storage of a weight, which may be serving as the shadow of its own cast.
-        if shadow is None or not shadow.untyped_storage().nbytes():
-            return view
-        if view.untyped_storage().nbytes() != shadow.numel() * view.itemsize:
-            return view
-        return shadow.as_strided(view.shape, view.stride(), shadow.storage_offset() + view.storage_offset())
 
 
 class Shadows(Mode):
@@ -79,13 +50,13 @@ class Shadows(Mode):
         self._locator = Locator(model)
         self._samples = Samples(device)
         self._results: list[Result] = []
-        self._known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
-        self._held: deque[weakref.ref[_Known]] = deque()
+        self._known: weakref.WeakKeyDictionary[Any, Known] = weakref.WeakKeyDictionary()
+        self._held = Held()
         self._touchy: Tensor | None = None
 
     def mark_scale(self, scale: Tensor) -> None:
         """Say that what descends from this tensor is multiplied by the loss scale."""
-        self._known[scale.untyped_storage()] = _Known(scaled=True)
+        self._known[scale.untyped_storage()] = Known(scaled=True)
 
     def is_scaled(self, tensor: Tensor) -> bool:
         known = self._known.get(tensor.untyped_storage()) if is_dense(tensor) else None
@@ -97,13 +68,13 @@ class Shadows(Mode):
             known = self._known.get(tensor.untyped_storage())
             if known is not None and known.result is not None:
                 known.result.kept = True
-        self._release(0)
+        self._held.clear()
         with unseen(), torch.no_grad():
             return Reading(self._results, *self._samples.read())
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
-        self._release(0)
+        self._held.clear()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -118,6 +89,8 @@ class Shadows(Mode):
         if self._watch_compiled and in_compiled_code(sys._getframe(1)):
             self.compiled = True
             return op(*args, **kwargs)
+        if op.is_view and not self._locator.has_new_node():
+            return op(*args, **kwargs)
         call = self._guarded(self._before, op, args, kwargs)
         try:
             output = op(*args, **kwargs)
@@ -129,7 +102,7 @@ class Shadows(Mode):
             if call is not None:
                 self._guarded(self._after, call, output)
             return output
-        self._release(0)
+        self._held.clear()
         self._forget(info_of(op), args, kwargs)
         return op(*args, **kwargs)
 
@@ -138,7 +111,7 @@ class Shadows(Mode):
             with unseen():
                 return method(*args)
         except Exception as error:
-            self._release(0)
+            self._held.clear()
             if not is_out_of_memory(error):
                 self.error = error.with_traceback(None)
             elif method == self._before:
@@ -150,7 +123,8 @@ class Shadows(Mode):
         info = info_of(op)
         for tensor in info.written_in(args, kwargs) if self.before_write else ():
             self.before_write(tensor)  # type: ignore[misc]
-        tensors = [tensor for tensor in tensors_of(args, kwargs) if is_dense(tensor)]
+        given = tensors_of(args, kwargs)
+        tensors = list(filter(is_dense, given))
         inputs = [known for tensor in tensors if (known := self._known.get(tensor.untyped_storage())) is not None]
         feeder = next((known.result.feeder for known in inputs if known.result), None)
         scaled = any(known.scaled for known in inputs)
@@ -162,7 +136,7 @@ class Shadows(Mode):
         depth = max((known.depth for known in held), default=0) + info.matmul
         call = _Call(info, site, tensors, inputs, scaled, *((held, depth) if depth <= _REACH else ([], 1)))
         involved = held or kwargs.get("dtype") in HALF or any(tensor.dtype in HALF for tensor in tensors)
-        if involved and _can_shadow(info, args, kwargs, tensors):
+        if involved and len(tensors) == len(given) and _can_shadow(info, args, kwargs, tensors):
             self._run_shadow(op, args, kwargs, call)
         self._forget(info, args, kwargs)
         return call
@@ -180,7 +154,7 @@ class Shadows(Mode):
             call.wanted = op(*positional, **wide)
         except (RuntimeError, IndexError) as error:  # A kernel may refuse fp32, or the real op may be about to raise.
             if is_out_of_memory(error):
-                self._release(0)
+                self._held.clear()
         if info.chooses:
             call.scores, call.dim = positional[0], info.named(args, kwargs).get("dim", _default_dim(op))
 
@@ -197,29 +171,25 @@ class Shadows(Mode):
         """Drop the shadows that an op is about to make stale."""
         for tensor in info.written_in(args, kwargs):
             storage = tensor.untyped_storage()
-            for known in filter(None, (reference() for reference in self._held)):
-                if known is self._known.get(storage) or (
-                    known.shadow is not None and known.shadow.untyped_storage() is storage
-                ):
-                    known.shadow = None
+            self._held.forget(storage, self._known.get(storage))
 
     def _after(self, call: _Call, output: Any) -> None:
         info = call.info
         outputs = output if isinstance(output, (list, tuple)) else (output,)
         wanted = call.wanted if isinstance(call.wanted, (list, tuple)) else [call.wanted] * len(outputs)
         compared = False
+        for source in call.inputs:
+            self._held.note_use(source)
         for index, (got, want) in enumerate(zip(outputs, wanted, strict=True)):
             if not isinstance(got, Tensor) or not is_dense(got):
                 continue
-            known = _Known(scaled=call.scaled, depth=call.depth)
+            known = Known(scaled=call.scaled, depth=call.depth)
             if want is not None and want.shape == got.shape and got.numel():
                 known.result = self._compare(call, got, want, first=index == 0)
             if known.result is not None:
                 compared = True
-                if got.is_floating_point() and fills(got) and not got.storage_offset():
-                    self._hold(known, _laid_out_like(got, want))
-                elif got.is_floating_point() and info.written and _PART * got.nbytes >= got.untyped_storage().nbytes():
-                    self._hold(known, _storage_around(got, want))
+                if got.is_floating_point():
+                    self._held.add(known, got, want, in_place=bool(info.written))
             elif want is None:
                 # Through dropout, say, a wrong tensor is still the same wrong tensor.
                 alike = index == 0 and call.inputs and got.shape == call.tensors[0].shape and got.is_floating_point()
@@ -241,6 +211,8 @@ class Shadows(Mode):
             kind, index = "choice", self._samples.add_choice(call.scores, got, want, call.dim)
         elif got.dtype in (*_INDICES, torch.int16) and info.name in _MAKE_INTEGERS:
             kind, index = "integer", self._samples.add(got, want)
+        elif got.dtype == torch.bool and info.name in _COMPARISONS and call.is_fair_test:
+            kind, index = "test", self._samples.add_test(got, want)
         elif got.dtype in HALF or (got.dtype == torch.float32 and first):  # The rest are a kernel's own statistics.
             # An op that adds into chosen places can saturate in one of them, which a sample would miss.
             indexed = any(tensor.dtype in _INDICES for tensor in call.tensors)
@@ -267,27 +239,6 @@ class Shadows(Mode):
         self._results.append(result)
         return result
 
-    def _hold(self, known: _Known, shadow: Tensor) -> None:
-        known.shadow = shadow
-        self._held = deque(ref for ref in self._held if (other := ref()) is not None and other.shadow is not None)
-        self._held.append(weakref.ref(known))
-        self._release(_KEEP)
-
-    def _release(self, keep: int) -> None:
-        """Let go of the oldest shadows, down to `keep` and to the budget."""
-        held = [
-            (known.shadow.nbytes if known and known.shadow is not None else 0, known)
-            for known in (r() for r in self._held)
-        ]
-        total = sum(size for size, _ in held)
-        for size, known in held:
-            if len(self._held) <= keep and total <= _BUDGET:
-                break
-            self._held.popleft()
-            total -= size
-            if known is not None:
-                known.shadow = None
-
     def _step_aside_in_backward(self) -> None:
         """Leave the backward pass of the last op unwatched. Autograd has given the op its node by now."""
         assert self._touchy is not None
@@ -303,7 +254,7 @@ class Shadows(Mode):
                 _push_mode(mode := left.pop())
                 known = [mode._known.get(g.untyped_storage()) for g in gradients if g is not None and is_dense(g)]
                 for result in (result for result in results if result is not None and is_dense(result)):
-                    mode._known[result.untyped_storage()] = _Known(None, any(k and k.scaled for k in known), True)
+                    mode._known[result.untyped_storage()] = Known(None, any(k and k.scaled for k in known), True)
 
         if node is not None:
             node.register_prehook(leave)
@@ -315,35 +266,24 @@ class _Call:
     info: OpInfo
     site: Site
     tensors: list[Tensor]
-    inputs: list[_Known]
+    inputs: list[Known]
     scaled: bool
-    shadowed: list[_Known]
+    shadowed: list[Known]
     """The inputs whose shadows it takes."""
     depth: int
     wanted: Any = None
     scores: Tensor | None = None
     dim: int | None = None
 
-
-def _laid_out_like(got: Tensor, want: Tensor) -> Tensor:
-    if want.stride() == got.stride():
-        return want
-    return torch.empty_strided(got.shape, got.stride(), dtype=torch.float32, device=got.device).copy_(want)
-
-
-def _storage_around(got: Tensor, want: Tensor) -> Tensor:
-    """The storage of `got` in fp32, with `want` in its place."""
-    whole = got.as_strided([got.untyped_storage().nbytes() // got.itemsize], [1], 0).to(torch.float32, copy=True)
-    whole.as_strided(got.shape, got.stride(), got.storage_offset()).copy_(want)
-    return whole
+    @property
+    def is_fair_test(self) -> bool:
+        """Whether it is in the forward pass, and does not hold a shadow against a value that has lost its own."""
+        lost = any(known.result and known not in self.shadowed for known in self.inputs)
+        return self.site.phase == "forward" and not (lost and self.shadowed)
 
 
 def _can_shadow(info: OpInfo, args: Any, kwargs: Any, tensors: list[Tensor]) -> bool:
-    if (
-        not info.repeatable
-        or len(tensors) != len(tensors_of(args, kwargs))
-        or 4 * sum(map(Tensor.numel, tensors)) > _BUDGET
-    ):
+    if not info.repeatable or 4 * sum(map(Tensor.numel, tensors)) > BUDGET:
         return False
     if "dropout_p" in info.arguments and info.named(args, kwargs).get("dropout_p"):
         return False

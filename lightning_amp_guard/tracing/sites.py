@@ -67,6 +67,10 @@ class Locator:
         self.last = site
         return site
 
+    def has_new_node(self) -> bool:
+        """Whether autograd has made a node since the last `locate`. If not, a view needs no site."""
+        return torch.autograd._get_sequence_nr() - 1 not in self._nodes
+
     def running(self, frame: FrameType) -> tuple[str | None, str | None]:
         """The innermost module and user's line, looking no further out than the step or the backward pass."""
         return self._innermost(_outwards(frame))

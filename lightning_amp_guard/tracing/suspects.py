@@ -35,9 +35,9 @@ class Result:
 
     site: Site
     order: int
-    kind: Literal["values", "integer", "choice"]
+    kind: Literal["values", "integer", "choice", "test"]
     index: int
-    """Its place among the comparisons, or for a choice among the regrets."""
+    """Its place among the comparisons, or for a choice or a test among the regrets."""
     dtype: torch.dtype
     size: int
     parents: list[Result]
@@ -85,6 +85,7 @@ class _Value:
     origin: _Value | None = None
     """For a tainted value, where the error began. None if there is an innocent reason for it."""
     cause: Kind = "drift"
+    parents: list[_Value] = field(default_factory=list)
     children: list[_Value] = field(default_factory=list)
 
     @property
@@ -101,11 +102,11 @@ class Reading:
     def __init__(self, results: list[Result], comparisons: list[Comparison], regrets: list[float]) -> None:
         self._values = [_measured(result, comparisons, regrets) for result in results]
         for value in self._values:
-            parents = [self._values[parent.order] for parent in value.result.parents]
-            for parent in parents:
+            value.parents = [self._values[parent.order] for parent in value.result.parents]
+            for parent in value.parents:
                 parent.children.append(value)
             if value.tainted:
-                _trace_back(value, parents)
+                _trace_back(value, value.parents)
 
     def suspects(self, negligible: float = math.inf) -> list[Suspect]:
         """In the order of the step. `negligible` is the size, with the loss scale, below which no gradient counts."""
@@ -145,7 +146,7 @@ class Reading:
                 if value.overflowed and result.site.phase == "backward":
                     return False  # As in a second derivative, it is as large at any scale.
             elif result.kind == "values" and (value.broken or value.overflowed or not value.peak < math.inf):
-                inputs = [self._values[parent.order] for parent in result.parents if not parent.scaled]
+                inputs = [parent for parent in value.parents if not parent.result.scaled]
                 if any(given.origin and given.origin.cause == "underflow" for given in inputs):
                     return False  # It may have divided by that zero, which fails at any scale.
                 # At the root of 0 the shadow is not finite either.
@@ -167,8 +168,8 @@ class Screen(NamedTuple):
 
 
 def _measured(result: Result, comparisons: list[Comparison], regrets: list[float]) -> _Value:
-    if result.kind == "choice":
-        return _Value(result, float(regrets[result.index] > _REGRET))
+    if result.kind in ("choice", "test"):
+        return _Value(result, float(regrets[result.index] > (_REGRET if result.kind == "choice" else _UNEQUAL)))
     measured, count = comparisons[result.index], min(result.size, SAMPLE)
     if result.kind == "integer":
         return _Value(result, float(count >= _FEW and measured.unequal > _UNEQUAL * count))
@@ -243,6 +244,13 @@ def _matters_in_backward(value: _Value, largest: float, negligible: float) -> bo
     return value.error * value.typical > 0.1 * largest and not exact_zero
 
 
+def _rounded_integers(value: _Value) -> Site | None:
+    """The cast of integers to 16 bits, such as timesteps or positions, to which all the error of `value` goes back."""
+    while len(inexact := [parent for parent in value.parents if parent.error]) == 1 and not value.result.matmul:
+        value = inexact[0]
+    return value.result.site if value.result.indexed and value.result.site.op == "_to_copy" else None
+
+
 def _suspect(origin: _Value, witness: _Value) -> Suspect:
     result = origin.result
     magnitude = origin.peak if origin.cause != "overflow" else origin.measured and origin.measured.high
@@ -250,6 +258,7 @@ def _suspect(origin: _Value, witness: _Value) -> Suspect:
     cause: Kind = "singular" if origin.cause == "overflow" and not origin.overflowed else origin.cause
     event = Event(cause, result.site, result.order, magnitude if known else None, feeders=result.feeders)
     event.dtype = result.dtype if result.dtype in HALF else None
+    event.lost_at = _rounded_integers(origin) if cause == "tie" else None
     reached = witness.result
     in_forward = not reached.scaled and (reached.feeds_matmul or reached.kept or not reached.feeds_backward)
     size = origin.peak if origin.overflowed else max(witness.error, _WRONG)

@@ -28,7 +28,7 @@ class Event:
     - `raised`: it raised an exception.
     - `drift`: its result is the first that lies far from the fp32 replay's.
     - `lossy`: its result looks right, but lacks digits that its `victim` needs.
-    - `tie`: it picks among values, or makes integers of values, that 16 bits cannot tell apart.
+    - `tie`: it picks among, compares, or makes integers of values that 16 bits cannot tell apart.
     """
 
     kind: Kind
@@ -47,7 +47,7 @@ class Event:
     dtype: torch.dtype | None = None
     """The half dtype that the op read or wrote."""
     lost_at: Site | None = None
-    """For `singular`, the op that last rounded one of its inputs onto 0 or 1."""
+    """For `singular`, the op that last rounded one of its inputs onto 0 or 1. For `tie`, a cast of integers."""
 
 
 @dataclass

@@ -29,7 +29,7 @@ def test_the_layout_is_written_once_and_finds_its_curves(tmp_path):
     fit(Model(), monitors(), 4, logger=TensorBoardLogger(tmp_path, name="", version="", prefix="run"))
     log = events(tmp_path)
     (event,) = log.Tensors("custom_scalars__config__")
-    scale_page, range_page = Layout.FromString(event.tensor_proto.string_val[0]).category
+    scale_page, range_page, _ = Layout.FromString(event.tensor_proto.string_val[0]).category
     for chart in [*scale_page.chart[:2], *range_page.chart]:
         for pattern in chart.multiline.tag:
             assert any(re.match(pattern, tag) for tag in log.Tags()["scalars"]), pattern

@@ -121,6 +121,16 @@ def check_a_bf16_fault_on_one_rank_is_repaired_on_both():
     assert updates(trainer) == [(3, 1)]
 
 
+def check_weights_in_bf16_stay_in_step_through_replays_and_widening():
+    for middle, faults, action in ((None, {"nan": [(1, 1)]}, "skipped"), (cancels, {"signal": [(1, 2)]}, "promoted")):
+        model = Net(middle).bfloat16()
+        model.middle.gain = nn.Parameter(torch.ones((), dtype=torch.bfloat16))
+        model.extra = lambda model, prediction: (prediction * model.middle.gain).square().mean()
+        trainer = fit(model, batches(5, **faults), AUDITED | IN_BF16)
+        assert [incident.action for incident in agreed(trainer)] == [action]
+        assert model.middle.gain.dtype == (torch.float32 if middle else torch.bfloat16)
+
+
 def check_a_healthy_step_adds_no_collective():
     for make, ddp in ((OddBuffers, {}), (TwoOptimizers, UNUSED)):
         ours, stock = CountsCollectives(), CountsCollectives()

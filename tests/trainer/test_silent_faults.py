@@ -42,6 +42,31 @@ def test_wrong_indices_are_blamed_on_the_module_that_chose_them(choice):
     assert "test_silent_faults.py" in incident.source
 
 
+def stack_of_twelve(x):
+    return torch.stack([x + 8192 + index for index in range(12)])[:2].mean(0) - 8192
+
+
+def used_much_later(x):
+    shifted, other = x + 8192, x
+    for _ in range(12):
+        other = other.tanh()
+    return shifted - 8192 + other
+
+
+ROUNDINGS = {
+    "a threshold": lambda x: x * (x + 8192 > 8192.5),
+    "ties for the maximum": lambda x: 4 * ((y := x + 8192) == y.amax(1, keepdim=True)).to(x.dtype) + x / 4,
+    "a list of results": stack_of_twelve,
+    "a result that is used much later": used_much_later,
+}
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_rounding_that_shows_only_in_a_later_op(rounding):
+    incident = only_incident(fit(Regressor(Apply(ROUNDINGS[rounding])), batches(1), OPTIONS))
+    assert (incident.module, incident.cause, incident.action) == ("middle", "rounding", "promoted")
+
+
 def hide_overflow(x):
     return (x * 1e9).nan_to_num() / 1e9
 

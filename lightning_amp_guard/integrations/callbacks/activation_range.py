@@ -22,6 +22,7 @@ class ActivationRangeMonitor(Monitor):
     """On sampled steps, measures how near each module's outputs and their gradients come to fp16's limits.
 
     A module that is running out of headroom moves to fp32 under `guarded16`, and is named in a warning otherwise.
+    In a guarded run it also charts the rounding errors that audits measure, which is what matters in bf16.
 
     Args:
         every_n_steps: Optimizer steps between samples. By default the samples start dense, when ranges change
@@ -77,6 +78,10 @@ class ActivationRangeMonitor(Monitor):
     @harmless
     def on_guard_replay(self, trainer: Trainer) -> None:
         self._log.unhook()
+
+    @harmless
+    def on_guard_audit(self, trainer: Trainer, errors: Mapping[str, float], step: int) -> None:
+        self._log.errors.add(board_of(trainer), errors, step)
 
     @harmless
     def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -71,6 +71,9 @@ class Monitor(_Callback):
     def on_guard_replay(self, trainer: Trainer) -> None:
         """The current step is about to be audited or run again. Remove hooks and forget what they saw of it."""
 
+    def on_guard_audit(self, trainer: Trainer, errors: Mapping[str, float], step: int) -> None:
+        """An audit has measured how far each module's results lie from fp32's."""
+
     def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
         """A new incident, with the batch that provoked it if there is one. Recurrences are not announced."""
 
@@ -93,6 +96,10 @@ class Monitors:
     def on_replay(self) -> None:
         for monitor in monitors_of(self._trainer):
             monitor.on_guard_replay(self._trainer)
+
+    def on_audit(self, errors: Mapping[str, float], step: int) -> None:
+        for monitor in monitors_of(self._trainer):
+            monitor.on_guard_audit(self._trainer, errors, step)
 
     def on_incident(self, incident: Incident, batch: Any) -> None:
         # A detector that is set to raise goes last, so that the others have heard.

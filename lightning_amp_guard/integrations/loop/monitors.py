@@ -65,6 +65,10 @@ class Monitors:
     def on_replay(self) -> None:
         self._ranges.unhook()
 
+    def on_audit(self, errors: Mapping[str, float], step: int) -> None:
+        with self._harmless():
+            self._ranges.errors.add(self._board, errors, step)
+
     def on_incident(self, incident: Incident, batch: Any) -> None:
         with self._harmless():
             if incident.repaired and incident.stage == "train":

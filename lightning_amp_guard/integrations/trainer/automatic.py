@@ -108,7 +108,8 @@ class AutomaticStep(TrainerStep):
         if loss is None and self._closures:
             guard.settle(self, self.read_without_update(backwards=0))
             loss = self._closures[-1].loss
-        if loss is None:  # As in stock Lightning, None means no update.
+        # As in stock Lightning, None means no update in fp16, and in bf16 one with what has been accumulated.
+        if loss is None and plugin.scaler is not None:
             self.close_window()
             private.before_update(plugin, self.model, optimizer)
             return None
