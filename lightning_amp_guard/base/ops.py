@@ -33,6 +33,8 @@ class OpInfo(NamedTuple):
     pointwise: bool
     chooses: bool
     touchy: bool
+    misreads_fp32: bool
+    """It takes only 16 bits, and given fp32 returns noise instead of raising."""
 
     def named(self, args: Any, kwargs: Any) -> dict[str, Any]:
         return dict(zip(self.arguments, args, strict=False)) | kwargs
@@ -64,15 +66,17 @@ def info_of(op: Any) -> OpInfo:
     draws = torch.Tag.nondeterministic_seeded in tags and "dropout_p" not in arguments
     waits = torch.Tag.data_dependent_output in tags or (torch.Tag.dynamic_output_shape in tags and name != "index")
     once_only = any(part in name for part in _ONCE_ONLY) and "with_logits" not in name
+    misreads_fp32 = "cudnn_attention" in name
     writes_elsewhere = any(key != arguments[0] and not key.startswith("running_") for key in declared)
     return OpInfo(
         name,
         arguments,
         moves_no_values=op.is_view or name in _NO_VALUES or name == "_unsafe_view" or torch.Tag.inplace_view in tags,
-        repeatable=op.namespace == "aten" and not (draws or waits or once_only or writes_elsewhere),
+        repeatable=op.namespace == "aten" and not (draws or waits or once_only or writes_elsewhere or misreads_fp32),
         written=(*declared, *hidden),
         matmul=op.overloadpacket in flop_registry or "attention" in name or name in ("mv", "addmv", "dot"),
         pointwise=torch.Tag.pointwise in tags,
         chooses=name in _CHOICES,
         touchy=name in _TOUCHY,
+        misreads_fp32=misreads_fp32,
     )

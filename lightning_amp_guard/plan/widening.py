@@ -46,6 +46,8 @@ class Widening(WithoutTF32):
             return op(*args, **kwargs)
         self.note(info, asked)
         written = set(map(id, info.written_in(args, kwargs)))
+        if info.misreads_fp32:
+            return _in_half(op, args, kwargs, written)
         with unseen():
             wide_args, wide_kwargs = (
                 _converted(args, written),
@@ -89,14 +91,16 @@ def _converted(values: Any, written: set[int], to: torch.dtype = torch.float32) 
     return list(map(convert, values))
 
 
-def _in_half(op: Any, args: Any, kwargs: Any, written: set[int], error: RuntimeError) -> Any:
+def _in_half(op: Any, args: Any, kwargs: Any, written: set[int], error: RuntimeError | None = None) -> Any:
     halves = [tensor.dtype for tensor in tensors_of(args, kwargs) if tensor.dtype in HALF]
+    # Attention kernels keep this statistic in fp32 for their backward pass, whatever the other dtypes.
+    untouched = written | {id(info_of(op).named(args, kwargs).get("logsumexp"))}
     try:
         with unseen():
-            args = _converted(args, written, next(iter(halves), torch.float16))
+            args = _converted(args, untouched, next(iter(halves), torch.float16))
         output = op(*args, **kwargs)
-    except RuntimeError:
-        raise error from None
+    except RuntimeError as other:
+        raise error or other from None
     with unseen():
         return map_tensors(lambda tensor: _converted([tensor], written)[0], output)
 
