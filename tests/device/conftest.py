@@ -6,13 +6,11 @@ One that is marked `standin` or `cuda` runs only there.
 import pytest
 import torch
 
-from tests.device.gpus import Cuda, StandIn
-
-KINDS = ("standin", "cuda")
+from tests.device.gpus import GPUS
 
 
 def pytest_generate_tests(metafunc):
-    kinds = [kind for kind in KINDS if metafunc.definition.get_closest_marker(kind)] or KINDS
+    kinds = [kind for kind in GPUS if metafunc.definition.get_closest_marker(kind)] or GPUS
     metafunc.parametrize("gpu", [pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in kinds], indirect=True)
 
 
@@ -32,7 +30,7 @@ def gpu(request):
         pytest.importorskip("torch", minversion="2.10", reason="a device in Python needs torch 2.10")
     elif not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    gpu = StandIn() if request.param == "standin" else Cuda()
+    gpu = GPUS[request.param]()
     torch.manual_seed(0)
     yield gpu
     gpu.reset()

@@ -96,6 +96,11 @@ class StandIn(Gpu):
     def allocated(self):
         return card.memory.live
 
+    def take_peak(self):
+        """The most bytes that were allocated since the last call."""
+        peak, card.memory.peak = card.memory.peak, card.memory.live
+        return peak
+
     def synchronize(self):
         card.check()
 
@@ -145,6 +150,11 @@ class Cuda(Gpu):
     def allocated(self):
         return torch.cuda.memory_allocated()
 
+    def take_peak(self):
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
+
     def synchronize(self):
         torch.cuda.synchronize()
 
@@ -163,6 +173,9 @@ class Cuda(Gpu):
     def _release(self):
         gc.collect()
         torch.cuda.empty_cache()
+
+
+GPUS = {"standin": StandIn, "cuda": Cuda}
 
 
 def count_events(events, usage):

@@ -7,6 +7,7 @@ from torch import nn
 
 from lightning_amp_guard import GuardedPrecision
 from tests.models import Apply, Evaluated, Regressor, assert_identical, batches, is_finite, only_incident, outcome
+from tests.trainer.test_repair import FAULTS
 
 
 def outcome_of(gpu, model, loader, plugin):
@@ -24,10 +25,13 @@ def test_a_repaired_run_equals_one_that_was_given_the_plan(gpu):
     assert_identical(repaired, outcome_of(gpu, Regressor(), batches(hot=[0]), GuardedPrecision(plan=["stem"])))
 
 
-def test_a_fault_in_backward_is_traced_to_its_line(gpu):
-    incident = only_incident(gpu.fit(Regressor(Apply(lambda x: x + (x * 0 + 1e-10).sqrt())), batches()))
-    assert (incident.module, incident.phase, incident.action) == ("middle", "backward", "promoted")
-    assert "test_training.py" in incident.source
+@pytest.mark.parametrize("name", FAULTS)
+def test_each_kind_of_fault_is_traced_to_its_line(gpu, name):
+    function, cause, phase = FAULTS[name]
+    plugin = GuardedPrecision(init_scale=1024, allow_bf16=False)
+    incident = only_incident(gpu.fit(Regressor(Apply(function)), batches(2), plugin))
+    assert (incident.cause, incident.module, incident.phase, incident.action) == (cause, "middle", phase, "promoted")
+    assert "test_repair.py" in incident.source
 
 
 def test_bf16_is_chosen_only_where_the_gpu_has_it(gpu):

@@ -124,7 +124,7 @@ class Recompute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient @ torch.eye(16)  # Autocast is off in backward.
+        return gradient @ torch.eye(16, device=gradient.device)  # Autocast is off in backward.
 
 
 def needs_finite_input(x):
@@ -134,7 +134,7 @@ def needs_finite_input(x):
 
 
 def put_into_fp32(x):
-    out = torch.zeros(x.shape)
+    out = torch.zeros(x.shape, device=x.device)
     out[torch.arange(len(x))] = x
     return out
 
@@ -143,7 +143,7 @@ FAULTS = {
     "square overflows": (lambda x: (x * 300) * (x * 300) / 9e4, "overflow", "forward"),
     "epsilon underflows": (lambda x: x + (x - x) / (x - x + 1e-9), "underflow", "forward"),
     "sqrt of zero": (lambda x: x + (x * 0 + 1e-10).sqrt(), "underflow", "backward"),
-    "masked row": (lambda x: x + (x + torch.full((16,), -1e9).to(x.dtype)).softmax(-1) * 0, "overflow", "forward"),
+    "masked row": (lambda x: x + (x + torch.full((16,), -1e9).to(x)).softmax(-1) * 0, "overflow", "forward"),
     "masked_fill": (lambda x: x.masked_fill(x > 9, -1e9), "dtype", "forward"),
     "index_put": (put_into_fp32, "dtype", "forward"),
     "no half kernel": (lambda x: torch.fft.irfft(torch.fft.rfft(x, 18), 18)[:, :16], "dtype", "forward"),
