@@ -48,9 +48,14 @@ def tests(kind: str, quick: bool, emit: Emit) -> None:
                 error = crash.message if crash else report.longreprtext
                 emit(name=report.nodeid.rpartition("/")[2], outcome=report.outcome, error=error)
 
+        def pytest_collectreport(self, report: Any) -> None:
+            if report.failed:
+                emit(name=report.nodeid, outcome="failed", error=report.longreprtext.splitlines()[-1])
+
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Whatever else is installed must not change the outcome.
     target = ROOT / "tests" / "device" / ("test_assumptions.py" if quick else "")
-    code = pytest.main([str(target), "-m", kind, "-p", "no:cacheprovider", "--tb=short"], [Reporter()])
+    flags = ["-m", kind, "-p", "no:cacheprovider", "--tb=short", "--continue-on-collection-errors"]
+    code = pytest.main([str(target), *flags], [Reporter()])
     sys.exit(0 if code == pytest.ExitCode.TESTS_FAILED else int(code))
 
 

@@ -47,7 +47,7 @@ def checking_first(query, key, value):
 
 KERNELS = {
     "torch's choice": F.scaled_dot_product_attention,
-    "torch's choice, dropout": lambda *qkv: scaled_dot_product_attention(*qkv, dropout_p=0.2, is_causal=True),
+    "torch's choice, dropout": lambda *qkv: scaled_dot_product_attention(*qkv, dropout_p=0.2),
     "flash": forcing(SDPBackend.FLASH_ATTENTION),
     "flash, dropout": forcing(SDPBackend.FLASH_ATTENTION, 0.2),
     "cudnn": forcing(SDPBackend.CUDNN_ATTENTION),
