@@ -29,14 +29,14 @@ _CONTAINERS = """\
 # A partial, since with a closure a deep copy of the model would compute with the original's weights.
 _WRAP = """\
 def call_in(dtype, method, /, *args, **kwargs):
-{outside}    with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
+{outside}    with torch.autocast(AMP_DEVICE, dtype, enabled=dtype != torch.float32):
         return widen(method(*map(widen, args), **{{key: widen(x) for key, x in kwargs.items()}}))
 
 def wrap(method, dtype):
     return functools.update_wrapper(functools.partial(call_in, dtype, method), method)
 """
 _OUTSIDE = """\
-    if not torch.is_autocast_enabled(DEVICE) and torch.get_autocast_dtype(DEVICE) != torch.float32:
+    if not torch.is_autocast_enabled(AMP_DEVICE) and torch.get_autocast_dtype(AMP_DEVICE) != torch.float32:
         return method(*args, **kwargs)  # Neither under autocast, nor inside a call in fp32.
 """
 _TRAINABLE = """\
@@ -92,7 +92,7 @@ class Recipe:
             return
         widen = _WIDEN.format(containers=_CONTAINERS * nested)
         wrap = _WRAP.format(outside=_OUTSIDE * any(dtype in HALF for dtype in self._plan.values()))
-        self._definitions = f"\nDEVICE = {self._device}\n\n{widen}\n{wrap}"
+        self._definitions = f"\nAMP_DEVICE = {self._device}\n\n{widen}\n{wrap}"
         if (root := self._plan.get("")) is not None and is_method:
             methods = {("", step): root, **methods}
         groups = defaultdict(list)
@@ -127,7 +127,7 @@ class Recipe:
             names = list(map(_literal, paths))
             listed = ", ".join(names)
             listed = listed if len(listed) < _WIDTH - 20 else "\n" + "".join(f"    {name},\n" for name in names)
-            head = [f"for path in [{listed}]:", f"    module = {self._handle}.get_submodule(path)"]
+            head = [f"for module_path in [{listed}]:", f"    module = {self._handle}.get_submodule(module_path)"]
             self._lines += [*head * (self._lines[-3:-1] != head), f"    {statement.format('module')}"]
 
 

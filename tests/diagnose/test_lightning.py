@@ -166,6 +166,8 @@ def test_what_cannot_be_run_is_refused():
         diagnose(Regressor())
     with pytest.raises(TypeError, match=r"next\(iter\(loader\)\)"):
         diagnose(Regressor(), batches())
+    with pytest.raises(TypeError, match=r"dtype=torch\.bfloat16"):
+        diagnose(Regressor(), hot(), torch.bfloat16)
     with pytest.raises(ValueError, match="takes dataloader_iter"):
         diagnose(Pulling(), hot())
     model = Late()

@@ -58,6 +58,21 @@ def test_a_finite_fault_behind_an_overflow():
     assert report.error < 0.01
 
 
+def test_a_fault_that_only_the_loss_shows():
+    model = Net()
+    report = diagnose(model, lambda data: (model(data[0]).mean() + 4096) - 4096, batch())
+    assert (only_incident(report).module, report.plan[""]) == ("", torch.float32)
+    assert "its loss lay" in str(report)
+
+
+def test_a_step_that_rounding_swamps_is_not_called_sound():
+    model = Net()
+    target = model(batch()[0]).detach() + 1e-5
+    report = diagnose(model, lambda x: (model(x) - target).square().mean(), batch()[0])
+    assert not report.incidents
+    assert "too sensitive to rounding to be sure" in str(report)
+
+
 def test_inference_needs_no_loss():
     model = Net(Apply(lambda x: (x + 8192).argmin(1, keepdim=True) * torch.ones(16))).eval()
     with torch.inference_mode():

@@ -59,8 +59,11 @@ def diagnose(
     _check_model(root, backend)
     settings.check_device(backend.device)
 
-    if trainer_package(root) and batch is _NOTHING and function is not None and not _is_function(function):
-        function, batch = None, function
+    if trainer_package(root) and function is not None and not _is_function(function):
+        if isinstance(batch, torch.dtype):
+            raise TypeError(f"With no function, give the dtype by name: diagnose(module, batch, dtype={batch}).")
+        if batch is _NOTHING:
+            function, batch = None, function
     if isinstance(batch, DataLoader):
         raise TypeError("diagnose takes one batch, and got a DataLoader. Pass next(iter(loader)).")
     arguments = () if batch is _NOTHING else (batch,)
