@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The libraries of the recipes hold back others, so they get an environment of their own.
+RECIPES := $(VENV)-recipes
 
-.PHONY: demo test test-pretrained test-cuda bench
+.PHONY: demo test test-pretrained test-recipes test-cuda bench
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -11,6 +13,11 @@ $(VENV)/installed: setup.cfg
 
 $(VENV)/installed-pretrained: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable ".[dev,pretrained]"
+	touch $@
+
+$(RECIPES)/installed: setup.cfg
+	$(PYTHON) -m venv $(RECIPES)
+	$(RECIPES)/bin/pip install --quiet --editable ".[dev,recipes,trackers]"
 	touch $@
 
 demo: $(VENV)/installed
@@ -25,6 +32,9 @@ test: $(VENV)/installed
 
 test-pretrained: $(VENV)/installed-pretrained
 	$(BIN)/pytest -m pretrained
+
+test-recipes: $(RECIPES)/installed
+	$(RECIPES)/bin/pytest -m "recipes or trackers" tests/recipes
 
 test-cuda: $(VENV)/installed
 	$(BIN)/pytest -m cuda

@@ -27,10 +27,22 @@ class LoggerWriter:
         if self.tensorboard() is None:  # That one saves in the background.
             self._logger.save()
 
+    def texts(self, tag: str, texts: Mapping[int, str]) -> None:
+        logger, step = self._logger, list(texts)[-1]
+        if _is_a(logger, "WandbLogger"):
+            # A run's page shows only the newest table under a key.
+            logger.log_text(tag, columns=["step", "text"], data=list(map(list, texts.items())), step=step)
+        elif _is_a(logger, "MLFlowLogger"):
+            logger.experiment.log_text(logger.run_id, texts[step], f"{tag}/step_{step:08d}.txt")
+
     def tensorboard(self) -> Any:
-        # By name, since Lightning has several TensorBoardLoggers, each with a choice of two SummaryWriters.
         writer = getattr(self._logger, "experiment", None)
-        return writer if any(kind.__name__ == "SummaryWriter" for kind in type(writer).__mro__) else None
+        return writer if _is_a(writer, "SummaryWriter") else None
+
+
+def _is_a(value: object, name: str) -> bool:
+    # By name, since each logger comes in several namespaces, and TensorBoard's with a choice of two SummaryWriters.
+    return any(kind.__name__ == name for kind in type(value).__mro__)
 
 
 def board_of(trainer: Trainer) -> Board:
@@ -40,5 +52,7 @@ def board_of(trainer: Trainer) -> Board:
 
 def folder_of(logger: Any) -> str | None:
     """Where a logger keeps its files. Unlike `trainer.log_dir`, this is no collective."""
+    if _is_a(logger, "MLFlowLogger"):
+        return None  # MLflow would take a folder of ours in its store for a damaged experiment.
     folder = logger and (logger.log_dir or getattr(logger, "save_dir", None))
     return os.fspath(folder) if folder else None

@@ -1,4 +1,4 @@
-"""Writing to logs: scalars to all of them, and the richer views to TensorBoard."""
+"""Writing to logs: scalars to all of them, text to those that take it, and the richer views to TensorBoard."""
 
 from __future__ import annotations
 
@@ -55,6 +55,9 @@ class Writer(Protocol):
 
     def scalars(self, values: Mapping[str, float], step: int) -> None: ...
 
+    def texts(self, tag: str, texts: Mapping[int, str]) -> None:
+        """Write plain text in some other way than through `tensorboard`. `texts` are by step, and the last is new."""
+
     def tensorboard(self) -> Any:
         """Its `SummaryWriter`, or None."""
 
@@ -69,6 +72,9 @@ class FolderWriter:
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         for tag, value in values.items():
             self.tensorboard().add_scalar(tag, value, step)
+
+    def texts(self, tag: str, texts: Mapping[int, str]) -> None:
+        pass
 
     def tensorboard(self) -> Any:
         from torch.utils.tensorboard import SummaryWriter
@@ -109,12 +115,17 @@ class Board:
 
         self._to_tensorboard(write)
 
-    def text(self, tag: str, message: str, step: int) -> None:
-        def write(writer: Any) -> None:
-            writer.add_text(tag, _literal(message), step)
-            writer.flush()
-
-        self._to_tensorboard(write)
+    def texts(self, tag: str, texts: Mapping[int, str]) -> None:
+        """`texts` are all that `tag` has had, by step. The last is new, and replaces any that its step had before."""
+        shown = {step: _printable(text) for step, text in texts.items()}
+        step = list(shown)[-1]
+        for writer in self._writers:
+            with self.tolerating(writer.name):
+                if (summaries := writer.tensorboard()) is None:
+                    writer.texts(tag, shown)
+                else:
+                    summaries.add_text(tag, _literal(shown[step]), step)
+                    summaries.flush()
 
     def image(self, tag: str, draw: Callable[[], np.ndarray], step: int) -> None:
         """`draw` returns height by width by RGB, and is called only if there is a TensorBoard to show it."""
@@ -157,8 +168,11 @@ def tag_for(path: str, taken: Sequence[str], root: str) -> str:
     return tag
 
 
-def _literal(message: str) -> str:
-    """Markdown that shows `message` as it is: a code block whose fence is longer than any run of backticks in it."""
-    shown = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in message)
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", shown))])
-    return f"{fence}\n{shown}\n{fence}"
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def _literal(text: str) -> str:
+    """Markdown that shows `text` as it is: a code block whose fence is longer than any run of backticks in it."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"

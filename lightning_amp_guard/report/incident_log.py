@@ -1,4 +1,4 @@
-"""Keeping a record of each incident: in TensorBoard, in a JSON Lines file, and with its batch."""
+"""Keeping a record of each incident: as text in the run's logs, in a JSON Lines file, and with its batch."""
 
 from __future__ import annotations
 
@@ -19,14 +19,15 @@ from lightning_amp_guard.report.board import Board
 FORMAT_VERSION = 2
 FOLDER = "amp_guard"
 FILE = "incidents.jsonl"
+_MOST_STEPS = 200
 
 
 class IncidentLog:
     def __init__(self) -> None:
-        self._latest: list[Incident] = []
+        self._texts: dict[int, str] = {}
 
     def write(self, out: Board, folder: str | None, incident: Incident, batch_file: str | None = None) -> None:
-        """Add to the log below `folder`, if there is one, and to TensorBoard."""
+        """Add to the log below `folder`, if there is one, and to the logs that take text."""
         if folder is not None and out.speaks:
             with out.tolerating(FILE):
                 record = {
@@ -36,9 +37,10 @@ class IncidentLog:
                     "batch": batch_file,
                 }
                 _append(folder, json.dumps({key: _strict(value) for key, value in record.items()}, allow_nan=False))
-        # TensorBoard keeps one text for a tag and a step, so a later one has to repeat those before it.
-        self._latest = [*(earlier for earlier in self._latest if earlier.step == incident.step), incident]
-        out.text(board.INCIDENTS, "\n\n".join(map(str, self._latest)), incident.step)
+        # Logs keep one text for a tag and a step, so a later one has to repeat those before it.
+        text = "\n\n".join(filter(None, [self._texts.pop(incident.step, None), str(incident)]))
+        self._texts = dict([*self._texts.items(), (incident.step, text)][-_MOST_STEPS:])
+        out.texts(board.INCIDENTS, self._texts)
 
 
 def _strict(value: Any) -> Any:

@@ -14,7 +14,7 @@ from lightning_amp_guard.report.incident_log import IncidentLog, save_batch
 
 
 class IncidentReporter(Monitor):
-    """Writes each incident as it happens, to TensorBoard and to `amp_guard/incidents.jsonl` in the log folder.
+    """Writes each incident as it happens, to the loggers and to `amp_guard/incidents.jsonl` in the log folder.
 
     Args:
         save_batch: Also save the batch that provoked the incident, beside that file. Each rank saves its own.
