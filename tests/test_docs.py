@@ -18,6 +18,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = [
     pytest.param(code, id=f"{page.name}-{index}")
     for page in PAGES
+    if page.name != "recipes.md"  # Those need other libraries, and run in tests/recipes.
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
 ]
 

@@ -16,6 +16,7 @@ from tests.models import (
     batches,
     count_updates,
     fit,
+    fit_plain,
     guarded,
     is_finite,
     only_incident,
@@ -85,6 +86,18 @@ def test_a_plan_follows_its_model_to_the_next_trainer():
     assert torch.cat(later.predict(model, batches(2, hot=[1]))).isfinite().all()
     assert later.precision_plugin.plan == plan
     assert not later.precision_plugin.incidents
+
+
+def test_a_stock_trainer_that_leaves_the_repairs_behind_is_named(caplog):
+    model = Regressor()
+    plan = fit(model, batches(2, hot=[1])).precision_plugin.plan
+    fit_plain(Regressor(), batches(1))
+    fit_plain(model, batches(1), "32-true")
+    with plan.apply(model):
+        fit_plain(model, batches(1))
+    assert "without the repairs" not in caplog.text
+    fit_plain(model, batches(1))
+    assert "repaired this Regressor, and this Trainer runs it in plain 16-mixed, without the repairs" in caplog.text
 
 
 def test_below_gives_the_plan_of_a_part():

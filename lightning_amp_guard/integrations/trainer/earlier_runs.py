@@ -10,6 +10,8 @@ from lightning_amp_guard.guard.ledger import Ledger
 from lightning_amp_guard.plan import Plan, encode
 from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.plan.promotions import Promotion
+from lightning_amp_guard.plan.regions import is_ours
+from lightning_amp_guard.report.listener import log
 
 # By `id`, since a module may define equality. Nothing is put on the model, so nothing gets into its pickles.
 _promotions: dict[int, list[Promotion]] = {}
@@ -29,3 +31,17 @@ def recall(model: nn.Module) -> list[Promotion]:
         p._replace(entries=Plan({path: name for path, name in encode(p.entries).items() if path in paths}))
         for p in earlier
     ]
+
+
+def warn_if_left_behind(model: nn.Module, precision: str) -> None:
+    """Call when a stock Trainer starts on `model`. Some libraries build one from a guarded Trainer's `precision`."""
+    if not precision.endswith("-mixed") or not _promotions.get(id(model)):
+        return
+    if not any(is_ours(value) for module in model.modules() for value in vars(module).values()):
+        log.warning(
+            "amp-guard: an earlier run repaired this %s, and this Trainer runs it in plain %s, without the repairs. "
+            "Give it a guarded precision, or apply the plan. A guarded Trainer's own `precision` reads as the stock "
+            "one, so it cannot be passed on.",
+            type(model).__name__,
+            precision,
+        )

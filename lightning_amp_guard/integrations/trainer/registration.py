@@ -1,4 +1,4 @@
-"""Teaching Trainer the precision strings. For any other precision, what is installed here does nothing."""
+"""Teaching Trainer the precision strings. For any other precision, what is installed here changes nothing."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from lightning_amp_guard.integrations import private
 from lightning_amp_guard.integrations.callbacks.activation_range import ActivationRangeMonitor
 from lightning_amp_guard.integrations.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard.integrations.callbacks.non_finite import NonFiniteDetector
-from lightning_amp_guard.integrations.trainer import spawn
+from lightning_amp_guard.integrations.trainer import earlier_runs, spawn
 from lightning_amp_guard.integrations.trainer.plugin import GuardedMixin, GuardedPrecision
 
 PRECISIONS = {"guarded16": torch.float16, "guarded-bf16": torch.bfloat16}
@@ -37,7 +37,7 @@ def register() -> None:
         if trainer is not None and not hasattr(trainer, "_knows_guarded16"):
             trainer._knows_guarded16 = True
             choose = functools.partial(_choose_plugins, legacy=namespace != private.NAMESPACES[0])
-            private.wrap_connectors(namespace, choose, _check_setting, _add_monitors)
+            private.wrap_connectors(namespace, choose, _check_setting, _before_run)
             private.after_every_run(namespace, _tear_down)
             private.wrap_launcher(namespace, spawn.pack, spawn.unpack)
             # LightningCLI checks its arguments against this annotation.
@@ -101,8 +101,10 @@ def _tear_down(trainer: Trainer) -> None:
         trainer.precision_plugin.teardown()
 
 
-def _add_monitors(trainer: Trainer) -> None:
-    """Add the monitors that the user left out, ahead of the checkpoint callbacks, which must stay last."""
-    if isinstance(trainer.precision_plugin, GuardedMixin):
+def _before_run(trainer: Trainer) -> None:
+    if not isinstance(trainer.precision_plugin, GuardedMixin):
+        earlier_runs.warn_if_left_behind(trainer.lightning_module, str(trainer.precision))
+    else:
+        # The monitors that the user left out go ahead of the checkpoint callbacks, which must stay last.
         present = trainer.callbacks  # type: ignore[attr-defined]
         present[:0] = [monitor() for monitor in _MONITORS if not any(isinstance(other, monitor) for other in present)]
