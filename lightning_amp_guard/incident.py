@@ -43,6 +43,7 @@ class Incident:
     module_type: str | None = None
     phase: Phase | None = None
     op: str | None = None
+    """The op at fault or, for a fault around the step, the hook: `"Model.on_after_backward()"`."""
     source: str | None = None
     """The user's line, as `file:line`."""
     magnitude: float | None = None
@@ -71,7 +72,10 @@ class Incident:
         when = f"step {self.step}" + ("" if self.stage == "train" else f" ({self.stage.replace('_', ' ')})")
         foreseen = self.cause == "overflow" and self.magnitude is not None and self.magnitude <= FP16.largest
         text = f"{when}: {'near ' * foreseen}{_HEADLINES[self.cause].format(dtype=self.dtype)}"
-        if self.module is not None:
+        if self.module == "" and self.op is not None and self.op.endswith("()"):  # A hook.
+            text = f"{when}: clipping of scaled gradients" if self.cause == "underflow" else text
+            text += f" in {self.op}"
+        elif self.module is not None:
             # Outside a Trainer the code at "" is a function, which has no type.
             name = module_name(self.module, "the LightningModule" if self.module_type else "the step")
             text += f" in {name}" + (f" ({self.module_type})" if self.module_type else "")

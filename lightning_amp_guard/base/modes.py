@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BACKENDS = {"cpu": "CPU", "cuda": "CUDA"}
@@ -48,6 +48,33 @@ class Mode(TorchDispatchMode):
             return op._op_dk(_COMPOSITE, *args, **kwargs)
         finally:
             _pop_mode()
+
+
+@contextlib.contextmanager
+def beneath(mode: Mode) -> Iterator[None]:
+    """Enter a mode below all others. One of the user's hooks may enter a FLOP counter, for another to leave."""
+    _restack(lambda modes: [mode, *modes])
+    try:
+        yield
+    finally:
+        _restack(lambda modes: [other for other in modes if other is not mode])
+
+
+@contextlib.contextmanager
+def without(kind: type[Mode]) -> Iterator[None]:
+    """Take the modes of one class, which were entered `beneath`, away for a while."""
+    taken = [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, kind)]
+    _restack(lambda modes: [mode for mode in modes if not isinstance(mode, kind)])
+    try:
+        yield
+    finally:
+        _restack(lambda modes: [*taken, *modes])
+
+
+def _restack(edit: Callable[[list[Any]], list[Any]]) -> None:
+    modes = [_pop_mode() for _ in _get_current_dispatch_mode_stack()]
+    for mode in edit(modes[::-1]):
+        _push_mode(mode)
 
 
 def is_composite(op: Any, args: Any) -> bool:

@@ -17,6 +17,7 @@ from lightning_amp_guard.guard.step import Step
 from lightning_amp_guard.rollback.window import Window
 from lightning_amp_guard.tracing.shadows import Shadows
 from lightning_amp_guard.tracing.sites import has_compiled_parts
+from lightning_amp_guard.tracing.stalls import Follower
 from lightning_amp_guard.tracing.suspects import Reading, Suspect
 
 _GRADIENT_PER_LOSS = 100
@@ -44,6 +45,11 @@ class Audit:
             return contextlib.nullcontext()
         self._shadows.before_write = None if window is None else window.before_write
         return self._shadows
+
+    def follow(self, follower: Follower | None) -> None:
+        """Show the step's ops to `follower` too."""
+        if self._shadows is not None:
+            self._shadows.follower = follower
 
     def pause(self) -> contextlib.AbstractContextManager[None]:
         """A context for the guard's own work, and the optimizer's, inside a call."""

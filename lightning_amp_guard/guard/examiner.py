@@ -91,6 +91,7 @@ class Examiner:
             forbidden=self._forbidden,
             allow_bf16=options.bf16_allowed(self._device),
             max_fp32_share=options.max_fp32_share,
+            reads_gradients=step.steps_inside,
             may_dismiss=not step.ranks.several,
             screen=self.screen(step),
         )

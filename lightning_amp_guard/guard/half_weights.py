@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
+from lightning_amp_guard.guard.around.stalls import Stalls
 from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.guard.trained_halves import TrainedHalves
 from lightning_amp_guard.incident import AmpGuardError
@@ -16,6 +17,7 @@ class HalfWeights:
     """
 
     def __init__(self, guard: Guard, widened: list[str]) -> None:
+        self.stalls = Stalls(guard)
         self._guard = guard
         self._frozen = self._untrainable()
         self._unreported = widened

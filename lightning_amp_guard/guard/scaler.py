@@ -55,6 +55,10 @@ class Scaler:
             scaler.unscale_(optimizer)
         return list(scaler._per_optimizer_states.pop(id(optimizer))["found_inf_per_device"].values())
 
+    def has_unscaled(self, optimizer: Optimizer) -> bool:
+        """Whether the user has called `unscale_` for this optimizer since its last update."""
+        return bool(self.grad_scaler._per_optimizer_states.get(id(optimizer), {}).get("found_inf_per_device"))
+
     def rescale(self, weights: Iterable[Tensor], found_inf: list[Tensor]) -> None:
         """Undo `unscale`. Gradients that had overflowed become non-finite again, even if they were clipped since."""
         overflowed = torch.stack([flag.to(self._device) for flag in found_inf]).amax()

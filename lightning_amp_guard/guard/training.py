@@ -39,6 +39,7 @@ class TrainingStep(Step):
         self.scaler = scaler
         self.auditor = Auditor(guard, self)
         self._half_weights = half_weights
+        self.stalls = half_weights.stalls
         self._check = HealthCheck(guard.state, guard.device)
         self._signal = FailureSignal(self._check)
         self._left_out: frozenset[int] | None = None
@@ -81,6 +82,7 @@ class TrainingStep(Step):
         self._half_weights.check()
         full = self.auditor.before_window(calls, self.scaler.tensor, how)
         self._half_weights.trained.before_window(self.ranks)
+        self.stalls.before_window(self, self.auditor.audit if full else None)
         if full or is_due(self._windows):
             guard.state.scan()
             self._stale_graphs.clear()
@@ -115,6 +117,7 @@ class TrainingStep(Step):
                 yield value.grad_fn, slot.name
 
     def close_window(self) -> None:
+        self.stalls.after_window(sound=True)
         self.auditor.after_window()
         self.release_window()
         self._signal.stop()
@@ -222,6 +225,7 @@ class TrainingStep(Step):
         self._losses, self._readings, self._left_out = [], [], without
         self.auditor.before_redo()
         self._half_weights.trained.before_window(self.ranks)
+        self.stalls.after_window(sound=False)
         if without is None:
             return self.rerun(frozenset())
         with self.window.keeping_progress():
@@ -232,6 +236,7 @@ class TrainingStep(Step):
         raise NotImplementedError
 
     def undo(self, *, only_damage: bool) -> None:
+        self.stalls.after_window(sound=False)
         if self.window is None:
             return
         if only_damage:

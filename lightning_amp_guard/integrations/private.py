@@ -216,11 +216,29 @@ def before_evaluation_ends(trainer: Trainer, hook: Callable[[str], None]) -> Ite
         hook(trainer.state.stage.value)
         return original()
 
-    loops = trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop
     with contextlib.ExitStack() as stack:
-        for loop in loops:
+        for loop in _evaluation_loops(trainer):
             stack.enter_context(patched(loop, on_run_end=functools.partial(on_run_end, loop.on_run_end)))
         yield
+
+
+@contextlib.contextmanager
+def after_loops_end(trainer: Trainer, hook: Callable[[], None]) -> Iterator[None]:
+    """Call `hook` when a fit, an evaluation or a prediction has run to its end, after the hooks for that."""
+
+    def on_run_end(original: Callable[[], Any]) -> Any:
+        result = original()
+        hook()
+        return result
+
+    with contextlib.ExitStack() as stack:
+        for loop in (trainer.fit_loop, *_evaluation_loops(trainer)):
+            stack.enter_context(patched(loop, on_run_end=functools.partial(on_run_end, loop.on_run_end)))
+        yield
+
+
+def _evaluation_loops(trainer: Trainer) -> tuple[Any, ...]:
+    return trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop
 
 
 def follow_progress(strategy: Any, progress: Progress) -> contextlib.AbstractContextManager[None]:
@@ -331,6 +349,12 @@ def logged_values(trainer: Trainer) -> list[dict[Any, Any]]:
     """The dicts that `self.log` writes to: that of all entries, then each entry's own."""
     results = None if trainer.predicting else trainer._results
     return [] if results is None else [results, *(entry.__dict__ for entry in results.values())]
+
+
+def logged_in(trainer: Trainer, hook: str) -> dict[str, Tensor]:
+    """The values that hooks of this name have logged in the epoch, as this rank has them."""
+    entries = [entry for entry in (trainer._results or {}).values() if entry.is_tensor and not entry.has_reset]
+    return {entry.meta.name: entry.value for entry in entries if entry.meta.fx == hook}
 
 
 def first_logged(trainer: Trainer, start: Snapshot) -> list[Tensor]:

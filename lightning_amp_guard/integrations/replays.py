@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -60,21 +60,35 @@ def replay_automatic(model: LightningModule, calls: Calls, recorder: Recorder) -
     recorder.accumulate(calls, run, weights_of(*model.trainer.optimizers))
 
 
-def replay_manual(model: LightningModule, calls: Calls, recorder: Recorder) -> None:
-    """Steps under manual optimization. Its parts are the calls to an optimizer's `step`, which change nothing."""
-    trainer, parts = model.trainer, 0
+def replay_manual(
+    model: LightningModule,
+    calls: Calls,
+    recorder: Recorder,
+    hand_over: Callable[[Sequence[Optimizer]], None] = lambda _: None,
+) -> None:
+    """Steps under manual optimization. Its parts are the calls to an optimizer's `step`, which change nothing.
+
+    `hand_over` is told whenever it changes which optimizers' fresh gradients the step's own code has.
+    """
+    trainer, parts, unstepped = model.trainer, 0, list[Optimizer]()
 
     def backward(loss: Tensor, _optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        hand_over([])
         with around_backward(loss.device, promoted=bool(recorder.plan)):
             _backward(model, recorder, loss, *args, **kwargs)
+        unstepped[:] = trainer.optimizers
+        hand_over(unstepped)
         return loss.detach()
 
     def optimizer_step(optimizer: Optimizer, closure: Callable[[], Any], *_: Any, **__: Any) -> Any:
         nonlocal parts
         result = closure()
+        hand_over([])
         recorder.check_gradients(weights_of(optimizer), parts)
         recorder.keep_gradients(weights_of(optimizer))
         parts += 1
+        unstepped[:] = [other for other in unstepped if other is not optimizer]
+        hand_over(unstepped)
         return result
 
     logged: list[Any] = []
@@ -85,6 +99,7 @@ def replay_manual(model: LightningModule, calls: Calls, recorder: Recorder) -> N
             patched(model, clip_gradients=_ignore),
         ):
             _run_step(model, "training_step", arguments)
+        hand_over([])
     recorder.keep_extras(logged, "a logged value")
     if not parts:  # The step only accumulates gradients for a later one.
         recorder.check_gradients(model.parameters(), 0)

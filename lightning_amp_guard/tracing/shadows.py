@@ -23,6 +23,7 @@ from lightning_amp_guard.base.tensors import is_dense, local
 from lightning_amp_guard.tracing.held import BUDGET, Held, Known
 from lightning_amp_guard.tracing.samples import Samples
 from lightning_amp_guard.tracing.sites import Locator, Site, in_compiled_code
+from lightning_amp_guard.tracing.stalls import Follower
 from lightning_amp_guard.tracing.suspects import Reading, Result
 
 _REACH = 4
@@ -46,6 +47,8 @@ class Shadows(Mode):
         """What first went wrong in our own code. Nothing is shadowed after it."""
         self.before_write: Callable[[Tensor], None] | None = None
         """Is told of each tensor that an op is about to write to."""
+        self.follower: Follower | None = None
+        """Makes the real call of each op, if there is state in 16 bits to follow."""
         self._watch_compiled = watch_compiled
         self._locator = Locator(model)
         self._samples = Samples(device)
@@ -93,7 +96,7 @@ class Shadows(Mode):
             return op(*args, **kwargs)
         call = self._guarded(self._before, op, args, kwargs)
         try:
-            output = op(*args, **kwargs)
+            output = op(*args, **kwargs) if self.follower is None else self.follower.run(op, args, kwargs)
         except Exception as error:
             if not (is_out_of_memory(error) and (self._held or call)):
                 raise

@@ -89,6 +89,7 @@ class NonFiniteDetector(IncidentReporter):
 
     def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
         super().on_guard_incident(trainer, pl_module, incident, batch)
+        self._explained |= (incident.op or "").endswith("_epoch_end()") and incident.cause == "overflow"
         if not incident.repaired:
             self._explained |= incident.action == "reported"
             if self.on_fault == "raise":

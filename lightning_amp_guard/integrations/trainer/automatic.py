@@ -61,6 +61,7 @@ class AutomaticStep(TrainerStep):
         self.prepare()
         if not self._closures or private.batch_index(trainer) % trainer.accumulate_grad_batches == 0:
             self._closures = []
+            self.clipping.before_window()
             (arguments,) = self.open_window(arguments)
         else:
             arguments = self.add_call(arguments)
@@ -116,9 +117,15 @@ class AutomaticStep(TrainerStep):
         attempt, scale = self.read_window(optimizer), self.scale.value
         self._due = optimizer
         verdict = guard.settle(self, attempt)
+        while self.clipping.looking and isinstance(verdict, Apply):
+            if self.clipping.wants_redo(optimizer):
+                verdict = guard.settle(self, self.attempt(self.redo, None))
+            else:
+                self.clipping.after_update()
         self.close_window()
-        self._skipped = not isinstance(verdict, Apply)
+        self._skipped = self.overflows.skipped = not isinstance(verdict, Apply)
         private.before_update(plugin, self.model, optimizer)
+        self.after_hooks(verdict, skipped=self._skipped)
         result = None
         if self._skipped:
             private.note_skipped(optimizer)

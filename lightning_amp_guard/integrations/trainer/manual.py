@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,7 +13,10 @@ from torch.optim import Optimizer
 from lightning_amp_guard.base.patches import patched
 from lightning_amp_guard.base.tensors import weights_of
 from lightning_amp_guard.base.tree import tensors_in
-from lightning_amp_guard.guard.decision import Attempt
+from lightning_amp_guard.distributed.rescue import is_final
+from lightning_amp_guard.guard.around.hook import Hook
+from lightning_amp_guard.guard.around.overflows import CHECKS, gradients_overflowed
+from lightning_amp_guard.guard.decision import Apply, Attempt, Skip
 from lightning_amp_guard.guard.loss_scale import LossScale
 from lightning_amp_guard.guard.training import LONGEST_WINDOW
 from lightning_amp_guard.integrations import private
@@ -21,7 +24,9 @@ from lightning_amp_guard.integrations.replays import around_backward, replay_man
 from lightning_amp_guard.integrations.trainer.training import TrainerStep
 from lightning_amp_guard.replay.recorder import Recorder
 from lightning_amp_guard.replay.replayer import Calls
+from lightning_amp_guard.report.hook_wording import Remark, overflow_reached
 from lightning_amp_guard.report.listener import Update
+from lightning_amp_guard.rollback.damage import poisoned_since
 from lightning_amp_guard.rollback.gradients import PendingGradients
 from lightning_amp_guard.rollback.health import Health, Symptom
 from lightning_amp_guard.rollback.window import Window
@@ -58,6 +63,13 @@ class ManualStep(TrainerStep):
         self._pending = PendingGradients()
         self._holding = False
         self._inside = False
+        self._own = Hook(self.model, "training_step")
+        """The step's code after a backward pass has the gradients, as a hook does."""
+        self.clipping.add(self._own)
+        self._unstepped: list[Optimizer] = []
+        self._on_trial = False
+        self._aborted: Exception | None = None
+        """What the step raised while its gradients were not finite."""
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         super().attach(stack)
@@ -68,13 +80,33 @@ class ManualStep(TrainerStep):
 
     def before_backward(self, loss: Tensor) -> Tensor:
         self._backwards += 1
+        self.clipping.end()
         return super().before_backward(loss)
+
+    def after_backward(self) -> None:
+        self._unstepped = list(self.optimizers)
+        self.hand_over()
+
+    def hand_over(self) -> None:
+        """The step's own code has the gradients from here on, until `clipping.end()`."""
+        if self._inside and (self.clipping.looking or self.clipping.given):
+            self.clipping.begin(self._own, self._unstepped)
+
+    @contextlib.contextmanager
+    def unscaled(self, optimizer: Optimizer) -> Iterator[None]:
+        """A context in which the optimizer's gradients are true ones."""
+        with self.clipping.unwatched():
+            found_inf = self.scaler.unscale(optimizer)
+            yield
+            if found_inf:
+                self.scaler.rescale(weights_of(optimizer), found_inf)
 
     def _run_batch(self, *arguments: Any) -> Any:
         self.prepare()
         # Ranks must open their windows together, even if one of them has failed to record its own.
         if not self._batches % LONGEST_WINDOW or (self.window is None and not self.ranks.several):
             self._batches = 0
+            self.clipping.before_window()
             (arguments,) = self.open_window(arguments, moving=weights_of(*self.optimizers))
             self._pending.save(
                 weights_of(*self.optimizers), self.scale.value, learning=bool(self.window and self.window.is_full)
@@ -86,6 +118,13 @@ class ManualStep(TrainerStep):
         self._batches += 1
         self._parts, self._readings = {}, []
         verdict = self.guard.settle(self, self.attempt(self._run_and_read, arguments))
+        if len(self._parts) > self.applied:
+            verdict = self._after_skip(verdict)
+        if self._parts:
+            skipped = len(self._parts) > self.applied
+            self.after_hooks(verdict, skipped=skipped)
+            if not skipped:
+                self.clipping.after_update()
         for update, _, _ in self._parts.values():
             if verdict.stalled and not update.applied:  # Its back-off has been taken back.
                 update = update._replace(scale_before=self.scale.value, scale_after=self.scale.value)
@@ -101,21 +140,68 @@ class ManualStep(TrainerStep):
 
     def _run_and_read(self, arguments: tuple[Any, ...]) -> Attempt:
         self._run(arguments, -1)
-        return self._read_batch()
+        return self.redo(None) if self._on_trial else self._read_batch()
+
+    def _after_skip(self, verdict: Apply | Skip) -> Apply | Skip:
+        """Redo a step at a lower scale if a routine overflow has done harm in its own code. Call it on all ranks."""
+        guard, first = self.guard, None
+        while isinstance(verdict, Skip) and verdict.fate is None:
+            remark = self._harm()
+            remark = next(filter(None, self.group.gather(remark)), None)
+            if remark is None:
+                break
+            if self.scale.value <= self.scale.minimum or self.group.any(self.window is None or bool(self.unreplayable)):
+                self.undo(only_damage=True)
+                break
+            first = first or remark
+            if self._holding:  # Otherwise the skipped update has backed off already.
+                guard.set_scale(self, self.scale.after_overflow())
+            verdict = guard.settle(self, self.attempt(self.redo, None))
+        if self._aborted is not None:
+            raise self._aborted
+        if first is not None:
+            self.notices.tell(self._own, first)
+            self.notices.share()
+        return verdict
+
+    def _harm(self) -> Remark | None:
+        poisoned: list[str] = []
+        if self.window is not None:
+            with self.guard.warnings.tolerating("looking at what a step changed", "an overflow may have spoiled it"):
+                poisoned = poisoned_since(self.window.start, self.guard.device)
+        harmed = poisoned or self._aborted or self._holding
+        return overflow_reached(poisoned, self._aborted, redone=True) if harmed else None
 
     def _run(self, arguments: tuple[Any, ...], call: int) -> None:
         self._output = self.run_call(call, lambda: self._run_once(arguments), self._run_once)
 
     def _run_once(self, arguments: tuple[Any, ...]) -> Any:
         self._calls, self._backwards, self._holding, self._inside = 0, 0, False, True
+        self._on_trial, self._aborted, self._unstepped = False, None, []
         try:
             with contextlib.ExitStack() as stack:
                 for config in self.trainer.lr_scheduler_configs * self.guard.options.hold_scheduler_on_skip:
                     held = functools.partial(self._step_scheduler, config.scheduler.step, config.scheduler.optimizer)
                     stack.enter_context(patched(config.scheduler, step=held))
                 return self._training_step(*arguments)
+        except CHECKS as error:
+            self.clipping.end()
+            if is_final(error) or not self._skip_for(error):
+                raise
         finally:
+            self.clipping.end()
             self._inside = False
+
+    def _skip_for(self, error: Exception) -> bool:
+        """If the step has raised with gradients that overflowed, skip the update that it was about to make."""
+        if self.ranks.raised is not None or self.scale.value <= 1:
+            return False
+        overflowed = [one for one in self._unstepped if gradients_overflowed(self.guard, weights_of(one))]
+        if overflowed:
+            self._aborted = error
+            with self.auditor.pause():
+                self._step_optimizer(overflowed[0], {})
+        return bool(overflowed)
 
     def _read_batch(self) -> Attempt:
         if not self._parts:
@@ -168,8 +254,12 @@ class ManualStep(TrainerStep):
 
     def optimizer_step(self, optimizer: Optimizer, closure: Any, options: dict[str, Any]) -> Any:
         closure()
+        self.clipping.end()
         with self.auditor.pause():
-            return self._step_optimizer(optimizer, options)
+            result = self._step_optimizer(optimizer, options)
+        self._unstepped = [other for other in self._unstepped if other is not optimizer]
+        self.hand_over()
+        return result
 
     def _step_optimizer(self, optimizer: Optimizer, options: dict[str, Any]) -> Any:
         guard, ranks = self.guard, self.ranks
@@ -177,9 +267,12 @@ class ManualStep(TrainerStep):
         call, self._calls = self._calls, self._calls + 1
         if self._inside and call in self._parts and (self._parts[call].update.applied or ranks.progress.repeating):
             return None
-        self.updating = True
+        if self.clipping.looking and self._inside and health.symptom is None and not self._holding:
+            self._holding = self._on_trial = self.clipping.wants_redo(optimizer)
+        self.updating, self.overflows.skipped = True, not health.gradients_finite
         try:
-            private.before_update(self.trainer.precision_plugin, self.model, optimizer)
+            if self._aborted is None and not self._on_trial:
+                private.before_update(self.trainer.precision_plugin, self.model, optimizer)
         finally:
             self.updating = False
         scale, salvaging = self.scale, self._left_out is not None
@@ -206,11 +299,20 @@ class ManualStep(TrainerStep):
             self._parts[call] = _Part(update, health, scale)
         else:  # Stepped from a hook, where there is nothing to replay.
             self._readings = []
+            self.after_hooks(Apply(), skipped=not apply)
             self.count(update, stalled=None)
         return result
 
     def replay(self, calls: Calls, recorder: Recorder) -> None:
-        replay_manual(self.model, calls, recorder)
+        def hand_over(optimizers: Sequence[Optimizer]) -> None:
+            self.clipping.end()
+            if self._own in self.clipping.given:
+                self.clipping.begin(self._own, optimizers)
+
+        try:
+            replay_manual(self.model, calls, recorder, hand_over)
+        finally:
+            self.clipping.end()
 
     def rerun(self, without: frozenset[int]) -> Attempt:
         """When salvaging, each optimizer step goes through if its own gradients are finite, so that none is starved."""
@@ -219,7 +321,7 @@ class ManualStep(TrainerStep):
         for call, arguments in enumerate(self.window.rewind()):
             private.begin_batch(self.model, arguments[0], "training_step")
             self._run(arguments, call)
-        return self._read_batch()
+        return self.redo(None) if self._on_trial else self._read_batch()
 
     def undo(self, *, only_damage: bool) -> None:
         super().undo(only_damage=only_damage or self.applied > 0)

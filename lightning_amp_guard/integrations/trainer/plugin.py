@@ -12,7 +12,6 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from lightning_amp_guard.base.tensors import weights_of
 from lightning_amp_guard.guard.ledger import SHARED, Ledger, explaining_damage
 from lightning_amp_guard.guard.options import OnFault, Options
 from lightning_amp_guard.guard.scaler import Scaler
@@ -178,6 +177,12 @@ class GuardedMixin(GuardPlugin, _Base):
         with training.around_backward() if isinstance(training, ManualStep) else contextlib.nullcontext():
             super().backward(tensor, model, *args, **retaining(model, kwargs) if retains else kwargs)
 
+    def post_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
+        loss = super().post_backward(tensor, module)
+        if self._training is not None:
+            self._training.after_backward()
+        return loss
+
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
@@ -193,11 +198,11 @@ class GuardedMixin(GuardPlugin, _Base):
             return
         optimizer = getattr(optimizer, "optimizer", optimizer) if hasattr(optimizer, "toggle_model") else optimizer
         clip = self.clip_grad_by_value if gradient_clip_algorithm == "value" else self.clip_grad_by_norm
-        still_scaled = isinstance(self._training, ManualStep) and not self._training.updating
-        found_inf = self._scaler.unscale(optimizer) if still_scaled else []
-        clip(optimizer, clip_val)
-        if found_inf:
-            self._scaler.rescale(weights_of(optimizer), found_inf)
+        if isinstance(self._training, ManualStep) and not self._training.updating:
+            with self._training.unscaled(optimizer):
+                clip(optimizer, clip_val)
+        else:
+            clip(optimizer, clip_val)
 
     def state_dict(self) -> dict[str, Any]:
         return self._ledger.state_dict()

@@ -22,6 +22,7 @@ from lightning_amp_guard.integrations.callbacks.base import VOCABULARY, Monitors
 from lightning_amp_guard.integrations.surroundings import AroundModule
 from lightning_amp_guard.integrations.trainer.automatic import AutomaticStep
 from lightning_amp_guard.integrations.trainer.evaluation import TrainerEvaluation, attach_evaluation
+from lightning_amp_guard.integrations.trainer.hooks import Hooks
 from lightning_amp_guard.integrations.trainer.manual import ManualStep
 from lightning_amp_guard.integrations.trainer.shared import SharedEvaluation
 from lightning_amp_guard.integrations.trainer.training import TrainerStep
@@ -73,13 +74,15 @@ class Run:
             steps: dict[str, Any] = attach_evaluation(stack, model, functools.partial(kind, model, guard, ranks))
             if ranks.several:
                 stack.enter_context(private.before_evaluation_ends(trainer, lambda stage: steps[stage].share()))
+            hooks = Hooks(model, guard, ranks.group)
             if trainer.state.fn == "fit":
                 training = AutomaticStep if model.automatic_optimization else ManualStep
-                self.training = training(model, guard, ranks, scaler, widened)
+                self.training = training(model, guard, ranks, scaler, widened, hooks.notices)
                 self.training.attach(stack)
                 stack.callback(self.training.release_window)
                 for monitor in monitors_of(trainer):
                     stack.enter_context(private.skip_idle_hooks(monitor, monitor.idle_under_guard()))
+            hooks.attach(stack, self.training)
             self.close = stack.pop_all().close
 
 

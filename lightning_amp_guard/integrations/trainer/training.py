@@ -13,6 +13,10 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard.base.tensors import as_real, is_measurable, local, read
 from lightning_amp_guard.distributed.ranks import Ranks
+from lightning_amp_guard.guard.around.clipping import Clipping
+from lightning_amp_guard.guard.around.notices import Notices
+from lightning_amp_guard.guard.around.overflows import Overflows
+from lightning_amp_guard.guard.decision import Apply, Skip
 from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.guard.half_weights import HalfWeights
 from lightning_amp_guard.guard.scaler import Scaler
@@ -28,11 +32,16 @@ from lightning_amp_guard.rollback.health import Health
 class TrainerStep(TrainingStep):
     """The `training_step` of a LightningModule."""
 
-    def __init__(self, model: LightningModule, guard: Guard, ranks: Ranks, scaler: Scaler, widened: list[str]) -> None:
+    def __init__(
+        self, model: LightningModule, guard: Guard, ranks: Ranks, scaler: Scaler, widened: list[str], notices: Notices
+    ) -> None:
         super().__init__(guard, ranks, scaler, HalfWeights(guard, widened))
         self.model = model
         self.trainer = model.trainer
         self.unreplayable = why_unreplayable(model.training_step)
+        self.notices = notices
+        self.overflows = Overflows(guard, notices)
+        self.clipping = Clipping(self, notices)
         self._epoch = -1
 
     @property
@@ -48,6 +57,15 @@ class TrainerStep(TrainingStep):
     def optimizer_step(self, optimizer: Optimizer, closure: Any, options: dict[str, Any]) -> Any:
         """Take the place of the plugin's method of that name."""
         raise NotImplementedError
+
+    def after_backward(self) -> None:
+        """Call after each backward pass and its hooks."""
+
+    def after_hooks(self, verdict: Apply | Skip, *, skipped: bool) -> None:
+        """Call on all ranks, when an update has been made or `skipped` and the hooks before it have run."""
+        self.overflows.conclude(skipped=skipped, routine=verdict.fate is None)
+        if skipped or (self.ranks.several and self.clipping.is_due):
+            self.notices.share()
 
     def prepare(self) -> None:
         """Call before each batch, on all ranks."""

@@ -1,0 +1,195 @@
+"""Finding code that clips gradients while they still carry the loss scale, and giving it true ones."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_amp_guard.base.tensors import read, weights_of
+from lightning_amp_guard.guard.around.hook import Hook, is_looked_at
+from lightning_amp_guard.guard.around.notices import Notices
+from lightning_amp_guard.guard.around.overflows import gradient_peaks, has_gradient
+from lightning_amp_guard.guard.training import TrainingStep
+from lightning_amp_guard.report import hook_wording
+
+_SHRINKS = 16
+"""Code that makes a gradient this many times smaller is a suspect."""
+_AGREES = 0.01
+_Peaks = dict[int, Tensor]
+
+
+class _Loan(NamedTuple):
+    """Gradients that are unscaled for a while."""
+
+    scale: float
+    optimizers: Sequence[Optimizer]
+    parts: list[tuple[list[Tensor], list[Tensor]]]
+    """The weights of each optimizer, and whether their gradients had overflowed."""
+
+
+class _Trial(NamedTuple):
+    suspects: dict[Hook, float]
+    peaks: list[float]
+    """Those of the update that the suspects' work on scaled gradients has led to."""
+    scale: float
+
+
+class Clipping:
+    """Code between `begin` and `end` is a suspect if it shrinks scaled gradients a lot.
+
+    The step is then redone with true gradients for that code. If the update differs, the code gets them from then on.
+    """
+
+    def __init__(self, step: TrainingStep, notices: Notices) -> None:
+        self.looking = False
+        """Whether this window is looked at. It is the same on all ranks."""
+        self.given: set[Hook] = set()
+        self._step = step
+        self._notices = notices
+        self._hooks: dict[str, list[Hook]] = {}
+        self._judged: set[Hook] = set()
+        self._windows = 0
+        self._loan: _Loan | None = None
+        self._before: tuple[Hook, Sequence[Optimizer], _Peaks] | None = None
+        self._seen: list[tuple[Hook, Tensor, Tensor]] = []
+        self._trial: _Trial | None = None
+
+    def add(self, hook: Hook) -> None:
+        """Say that this code runs while gradients are scaled."""
+        self._hooks.setdefault(hook.name, []).append(hook)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether a look has begun with this window, or would have if there were a loss scale."""
+        return is_looked_at(self._windows)
+
+    def before_window(self) -> None:
+        """A look goes on until it has met an update that was made. Call it on all ranks."""
+        self._windows += 1
+        if self._trial is not None:  # With true gradients the update overflowed, which the clipping had hidden.
+            self._conclude(differs=True)
+        if self._windows == 1:
+            hooks = (hook for hooks in self._hooks.values() for hook in hooks)
+            self.given = {hook for hook in hooks if self._notices.has_repaired(hook, "underflow")}
+        if self.looking or self.is_due:
+            self._seen = []
+            self.looking = self._step.guard.options.audit and self._step.scale.value > 1
+
+    def run(self, hook: Hook, call: Callable[[], Any]) -> Any:
+        """Run a hook that comes straight after a backward pass."""
+        if not (self.looking or self.given):
+            return call()
+        self.begin(hook, self._step.optimizers)
+        try:
+            return call()
+        finally:
+            self.end()
+
+    def begin(self, hook: Hook, optimizers: Sequence[Optimizer]) -> None:
+        """The code of `hook` is about to have the gradients of these optimizers."""
+        scaler = self._step.scaler
+        optimizers = [optimizer for optimizer in optimizers if not scaler.has_unscaled(optimizer)]
+        if not optimizers:
+            return
+        if hook in self.given and scaler.value != 1:
+            parts, seen = [], set[int]()
+            for optimizer in optimizers:
+                weights = [weight for weight in weights_of(optimizer) if id(weight) not in seen]
+                seen.update(map(id, weights))
+                alone: Any = SimpleNamespace(param_groups=[{"params": weights}])
+                parts.append((weights, scaler.unscale(alone)))
+            self._loan = _Loan(scaler.value, optimizers, parts)
+            scaler.set(1.0)  # For code that asks.
+        elif self.looking and hook not in self._judged:
+            self._before = hook, optimizers, _peaks_by_weight(optimizers)
+
+    def end(self) -> None:
+        """Leave the gradients scaled again."""
+        scaler = self._step.scaler
+        if self._loan is not None:
+            loan, self._loan = self._loan, None
+            for optimizer in filter(scaler.has_unscaled, loan.optimizers):
+                scaler.unscale(optimizer)  # It only forgets the user's call, which divided by 1.
+            scaler.set(loan.scale)
+            for weights, found_inf in loan.parts:
+                if found_inf:
+                    scaler.rescale(weights, found_inf)
+        elif self._before is not None:
+            (hook, optimizers, before), self._before = self._before, None
+            after = _peaks_by_weight([optimizer for optimizer in optimizers if not scaler.has_unscaled(optimizer)])
+            self._seen += [(hook, before[key], peak) for key, peak in after.items() if key in before]
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """A context for clipping that is known to be sound, inside code that is being looked at."""
+        before = self._before
+        if before is not None:
+            self.end()
+        yield
+        if before is not None:
+            self.begin(*before[:2])
+
+    def wants_redo(self, optimizer: Optimizer) -> bool:
+        """Call while `looking`, before an update with sound gradients, and again after the redo. A collective."""
+        step, trial = self._step, self._trial
+        if trial is not None:
+            now = self._peaks(optimizer)
+            same = len(now) == len(trial.peaks) and all(map(_agree, now, trial.peaks))
+            return self._conclude(differs=step.group.any(not same))
+        found = {name: shrink for own in step.group.gather(self._suspects()) for name, shrink in own.items()}
+        if not found:
+            return False
+        suspects = {hook: shrink for name, shrink in found.items() for hook in self._hooks.get(name, ())}
+        self.given |= suspects.keys()
+        self._judged |= suspects.keys()
+        self._trial = _Trial(suspects, self._peaks(optimizer), step.scale.value)
+        if step.group.any(step.window is None or bool(step.unreplayable)):
+            self._conclude(differs=True, redone=False)
+            return False
+        return True
+
+    def after_update(self) -> None:
+        """The window has led to an update."""
+        self.looking, self._seen = False, []
+
+    def _peaks(self, optimizer: Optimizer) -> list[float]:
+        return read(gradient_peaks(weights_of(optimizer)), self._step.guard.device)
+
+    def _suspects(self) -> dict[str, float]:
+        seen, self._seen = self._seen, []
+        values = read([peak for _, *peaks in seen for peak in peaks], self._step.guard.device)
+        suspects: dict[str, float] = {}
+        for (hook, _, _), before, after in zip(seen, values[::2], values[1::2], strict=True):
+            shrink = before / after if 0 < after < before < math.inf else 1.0
+            is_constant = shrink <= 1000 and abs(shrink - round(shrink)) < 1e-3  # Such as 0.01 for a backbone.
+            if shrink > _SHRINKS and not is_constant:
+                suspects[hook.name] = max(shrink, suspects.get(hook.name, 0.0))
+        return suspects
+
+    def _conclude(self, *, differs: bool, redone: bool = True) -> bool:
+        """Returns whether the step has to be redone once more, as it was."""
+        assert self._trial is not None
+        trial, self._trial, guard = self._trial, None, self._step.guard
+        repairs = differs and guard.options.on_fault == "repair"
+        if not repairs:
+            self.given -= trial.suspects.keys()
+        guard.ledger.dismissed += not differs
+        for hook, shrink in trial.suspects.items() if differs else ():
+            self._notices.tell(hook, hook_wording.clipped_scaled(shrink, trial.scale, redone=redone))
+        self._notices.share()
+        return differs and not repairs
+
+
+def _peaks_by_weight(optimizers: Sequence[Optimizer]) -> _Peaks:
+    weights = list(filter(has_gradient, weights_of(*optimizers)))
+    return dict(zip(map(id, weights), gradient_peaks(weights), strict=True))
+
+
+def _agree(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=_AGREES)

@@ -1,0 +1,95 @@
+"""Metrics that overflow at the end of an epoch, because the steps handed on their values in fp16."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_amp_guard.base.formats import FP16
+from lightning_amp_guard.base.tensors import is_dense, read
+from lightning_amp_guard.base.tree import map_tensors
+from lightning_amp_guard.guard.around.hook import Hook
+from lightning_amp_guard.guard.around.notices import Notices
+from lightning_amp_guard.guard.guard import Guard
+from lightning_amp_guard.report import hook_wording
+from lightning_amp_guard.rollback.reach import Place
+
+
+class HandedOn:
+    """Once a hook's metric has overflowed, the fp16 values that were put aside for it are widened before it runs."""
+
+    def __init__(self, guard: Guard, notices: Notices) -> None:
+        self._guard = guard
+        self._notices = notices
+        self._hooks: list[Hook] = []
+
+    def add(self, hook: Hook) -> None:
+        """Say that this hook runs at the end of an epoch."""
+        self._hooks.append(hook)
+
+    def _widens_for(self, owner: Any) -> bool:
+        """Whether one of the owner's metrics has overflowed, in this run or in one that it resumes."""
+        return any(hook.owner is owner and self._notices.has_repaired(hook, "overflow") for hook in self._hooks)
+
+    def outputs_for(self, hook: Hook, arguments: tuple[Any, ...], index: int) -> tuple[Any, ...]:
+        """The arguments for a hook that gets a step's outputs at `index`, and may be adding them up."""
+        if index >= len(arguments) or not self._widens_for(hook.owner):
+            return arguments
+        outputs = map_tensors(lambda t: t.float() if t.dtype == torch.float16 else t, arguments[index])
+        return (*arguments[:index], outputs, *arguments[index + 1 :])
+
+    def run(self, hook: Hook, call: Callable[[], Any], logged: Callable[[], Mapping[str, Tensor]]) -> Any:
+        """Run a hook at the end of an epoch. `logged` gives what it has logged."""
+        guard = self._guard
+        if guard.options.dtype != torch.float16:  # bf16 has fp32's range.
+            return call()
+        halves: list[tuple[Tensor, Place]] = []
+        with guard.warnings.tolerating("looking at a hook", "its metrics go unchecked"):
+            reached = hook.state(guard.state).reachable()
+            halves = [(value, place) for value, _, place in reached if _is_handed_on(value, place)]
+        if self._widens_for(hook.owner):
+            for tensor, _ in halves:
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data = tensor.data.float()
+            return call()
+        if not halves:
+            return call()
+        # A running total is often reset in place.
+        totals = [tensor.detach().float() for tensor, place in halves if place.step is not ... and not tensor.ndim]
+        attributes = vars(hook.owner).copy()
+        result = call()
+        metrics = {key: value for key, value in vars(hook.owner).items() if value is not attributes.get(key)}
+        metrics = {key: torch.as_tensor(value) for key, value in metrics.items() if _is_number(value)} | {**logged()}
+        values = dict(
+            zip(metrics, read([value.detach().float() for value in metrics.values()], guard.device), strict=True)
+        )
+        bad = {key: value for key, value in values.items() if not math.isfinite(value)}
+        if bad and _explain([*totals, *(tensor for tensor, _ in halves)], bad, guard.device):
+            places = dict.fromkeys(str(place).partition("[")[0] for _, place in halves)
+            self._notices.tell(hook, hook_wording.metric_overflowed(list(bad), list(places)))
+        return result
+
+
+def _is_handed_on(value: Any, place: Place) -> bool:
+    if not isinstance(value, Tensor) or value.dtype != torch.float16 or not is_dense(value) or not value.numel():
+        return False
+    return not isinstance(value, nn.Parameter) and (
+        place.parent is None or place.parent.key != "_buffers" or not value.ndim
+    )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, Tensor) and not value.ndim and value.is_floating_point())
+
+
+def _explain(halves: list[Tensor], bad: Mapping[str, float], device: torch.device) -> bool:
+    """Whether fp16's range can be the cause. A NaN from values that are few and small has another, such as 0 / 0."""
+    norms = read([torch.linalg.vector_norm(tensor.detach(), dtype=torch.float32) for tensor in halves], device)
+    if any(map(math.isnan, norms)):
+        return False
+    size = max(sum(norm * norm for norm in norms), sum(map(Tensor.numel, halves)))
+    return size > FP16.largest or any(map(math.isinf, bad.values()))

@@ -1,0 +1,125 @@
+"""Keeping gradients that have overflowed from doing harm in the hooks that read them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_amp_guard.base.modes import beneath
+from lightning_amp_guard.base.tensors import as_real, is_measurable, local, read
+from lightning_amp_guard.distributed.rescue import is_final
+from lightning_amp_guard.guard.around.hook import Hook, is_looked_at
+from lightning_amp_guard.guard.around.notices import Notices
+from lightning_amp_guard.guard.guard import Guard
+from lightning_amp_guard.report import hook_wording
+from lightning_amp_guard.rollback.census import Census, Journal
+from lightning_amp_guard.rollback.damage import poisoned_since, statistics_kept
+
+CHECKS = (ArithmeticError, AssertionError, RuntimeError, ValueError)
+"""What a check of the gradients may raise."""
+_ABOUT_OVERFLOW = re.compile(r"\b(nan|inf)s?\b|finit|overflow|explod|gradient|histogram", re.IGNORECASE)
+
+
+class _Harm(NamedTuple):
+    hook: Hook
+    poisoned: list[str]
+    error: Exception | None
+
+
+class Overflows:
+    """Hooks are called on a skipped update as they are in stock. What that call poisons is put back."""
+
+    def __init__(self, guard: Guard, notices: Notices) -> None:
+        self.skipped = False
+        """Whether the last update was skipped, so that its gradients may still lie on the weights."""
+        self._guard = guard
+        self._notices = notices
+        self._routine = False
+        self._harm: list[_Harm] = []
+        self._keep_statistics: set[Hook] = set()
+
+    def before_verdict(self, hook: Hook, call: Callable[[], Any]) -> Any:
+        """Run a hook that reads gradients which have not been checked yet.
+
+        To check them costs a wait for the device, so that is done only for a hook that is seen to keep a statistic.
+        """
+        if hook in self._keep_statistics:
+            return self._run(hook, call, watch=gradients_overflowed(self._guard))
+        looks = is_looked_at(hook.calls) and self._guard.options.dtype == torch.float16
+        return self._run(hook, call, watch=looks, learn=looks)
+
+    def before_update(self, hook: Hook, call: Callable[[], Any]) -> Any:
+        """Run a hook that works on the gradients of an update."""
+        return self._run(hook, call, watch=True) if self.skipped else call()
+
+    def after_update(self, hook: Hook, call: Callable[[], Any]) -> Any:
+        """Run a hook that may read the gradients which an update has left, and may raise for any other reason."""
+        if not (self.skipped and gradients_overflowed(self._guard)):
+            return call()
+        result = self._run(hook, call, watch=True, pattern=_ABOUT_OVERFLOW)
+        self.conclude(skipped=True, routine=self._routine)
+        return result
+
+    def _run(
+        self,
+        hook: Hook,
+        call: Callable[[], Any],
+        *,
+        watch: bool,
+        learn: bool = False,
+        pattern: re.Pattern[str] | None = None,
+    ) -> Any:
+        guard, census, result, error = self._guard, None, None, None
+        if watch:
+            with guard.warnings.tolerating("looking at a hook", "an overflow may spoil what it keeps"):
+                census = Census(hook.state(guard.state), guard.device)
+        try:
+            if census is None:
+                return call()
+            with beneath(Journal(census)):
+                result = call()
+        except CHECKS as caught:
+            if is_final(caught) or (pattern and not pattern.search(str(caught))) or not gradients_overflowed(guard):
+                raise
+            error = caught
+        poisoned: list[str] = []
+        with guard.warnings.tolerating("looking at a hook", "an overflow may spoil what it keeps"):
+            if census is not None:
+                if learn and statistics_kept(census, hook.owner):
+                    self._keep_statistics.add(hook)
+                poisoned = poisoned_since(census, guard.device, hook.owner)
+                if poisoned := poisoned * (bool(poisoned) and (self.skipped or gradients_overflowed(guard))):
+                    census.restore()
+        if poisoned or error:
+            self._harm.append(_Harm(hook, poisoned, error))
+        return result
+
+    def conclude(self, *, skipped: bool, routine: bool) -> None:
+        """Call when the fate of an update is known, and its hooks have run. `routine` is a skip for the loss scale."""
+        harm, self._harm = {entry.hook: entry for entry in self._harm}, []
+        self.skipped, self._routine = skipped, routine
+        for hook, poisoned, error in harm.values() if skipped else ():
+            if error is not None and not routine:
+                raise error  # The user's check has met a real fault, as it would in fp32.
+            self._notices.tell(hook, hook_wording.overflow_reached(poisoned, error, routine=routine))
+
+
+def gradients_overflowed(guard: Guard, weights: Iterable[Tensor] | None = None) -> bool:
+    """Whether any gradient on this rank, of `weights` or else of the model, is not finite. Waits for the device."""
+    peaks = gradient_peaks(guard.model.parameters() if weights is None else weights)
+    return not all(map(math.isfinite, read(peaks, guard.device)))
+
+
+def gradient_peaks(weights: Iterable[Tensor]) -> list[Tensor]:
+    """The largest magnitude in the gradient of each of the weights that `has_gradient`."""
+    gradients = [as_real(local(weight.grad.detach())) for weight in filter(has_gradient, weights)]  # type: ignore[union-attr]
+    return list(torch._foreach_norm(gradients, math.inf)) if gradients else []
+
+
+def has_gradient(weight: Tensor) -> bool:
+    return weight.grad is not None and is_measurable(as_real(local(weight.grad)))

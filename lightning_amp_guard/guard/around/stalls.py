@@ -1,0 +1,144 @@
+"""Widening state that is stored in 16 bits and has stopped moving, such as a moving average of the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_amp_guard.base.formats import BF16, FP16, HALF
+from lightning_amp_guard.base.modes import beneath
+from lightning_amp_guard.base.tensors import is_dense, weights_of
+from lightning_amp_guard.guard.around.hook import Hook, is_looked_at
+from lightning_amp_guard.guard.around.notices import announce
+from lightning_amp_guard.guard.audit import Audit
+from lightning_amp_guard.guard.guard import Guard
+from lightning_amp_guard.guard.step import Step
+from lightning_amp_guard.plan.modules import named_modules
+from lightning_amp_guard.plan.weights import own_tensors, set_dtype, store_as
+from lightning_amp_guard.report import hook_wording
+from lightning_amp_guard.tracing.stalls import Follower, Following
+
+_LOST = 0.5
+_BURST = 32
+"""A look at a hook lasts until it updates something or for this many calls, as many do so on every tenth."""
+
+
+class _Found(NamedTuple):
+    hook: str | None
+    """None for the step itself."""
+    stalled: list[str]
+    slow: list[str]
+    """All that moves as slowly, and would stall sooner or later."""
+    lost: float
+    dtype: str
+
+
+class Stalls:
+    """Finds stalls in audited steps and in some calls of hooks, and widens the state between two steps."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.on_widening: Callable[[Hook], None] = lambda _: None
+        """Is told of a hook whose state has been widened."""
+        self._guard = guard
+        self._optimizers: Sequence[Optimizer] = ()
+        self._found: list[_Found] = []
+        self._hooks: dict[str, Hook] = {}
+        self._bursts: dict[Hook, int] = {}
+        self._told: set[str] = set()
+        self._in_step: Follower | None = None
+
+    def before_window(self, step: Step, audit: Audit | None) -> None:
+        """Widen what has been found, and follow the window if all ranks `audit` it. Then this is a collective."""
+        self._optimizers = step.optimizers
+        if audit is not None if step.ranks.several else self._found:
+            own, self._found = self._found, []
+            for found in [found for of_rank in step.group.gather(own) for found in of_rank]:
+                self._widen(found)
+        self._in_step = None if audit is None else self._follower()
+        if audit is not None:
+            audit.follow(self._in_step)
+
+    def after_window(self, *, sound: bool) -> None:
+        follower, self._in_step = self._in_step, None
+        if follower is not None and sound:
+            self._judge(follower)
+
+    def run(self, hook: Hook, call: Callable[[], Any]) -> Any:
+        """Run a hook that may keep an average."""
+        if is_looked_at(hook.calls):
+            self._bursts[hook], self._hooks[hook.name] = _BURST, hook
+        left = self._bursts.pop(hook, 0)
+        follower = self._follower(hook) if left else None
+        if follower is None:
+            return call()
+        with beneath(Following(follower)):
+            result = call()
+        if not self._judge(follower, hook):
+            self._bursts[hook] = left - 1
+        return result
+
+    def _follower(self, hook: Hook | None = None) -> Follower | None:
+        """For one call of a hook, or else one window of steps. None if it can reach no state in 16 bits."""
+        with self._tolerating():
+            state = self._state(hook) if self._guard.options.audit else None
+            return Follower(state) if state else None
+        return None
+
+    def _judge(self, follower: Follower, hook: Hook | None = None) -> bool:
+        """Call when the code has run. Returns whether it has updated any slow state."""
+        with self._tolerating():
+            state = self._state(hook) if follower.has_followed else {}
+            slow = follower.read(state, self._guard.device)
+            if stalled := [name for name, lost in slow.items() if lost > _LOST]:
+                lost, dtype = min(slow[name] for name in stalled), state[stalled[0]].dtype
+                name = (FP16 if dtype == torch.float16 else BF16).name
+                self._found.append(_Found(hook.name if hook else None, stalled, list(slow), lost, name))
+            return bool(slow)
+        return False
+
+    def _widen(self, found: _Found) -> None:
+        guard, hook = self._guard, self._hooks.get(found.hook or "")
+        if self._told.issuperset(found.stalled):
+            return
+        self._told.update(found.slow)
+        state = self._state(hook)
+        slow = {id(state[name]) for name in found.slow if name in state}
+        owners = {path: module for path, module in named_modules(guard.model) if slow & _ids(module)}
+        if guard.options.on_fault == "repair":
+            trained = set(map(id, weights_of(*self._optimizers)))
+            for module in owners.values():  # Norm kernels want all of a layer's tensors in one dtype.
+                halves = [t for t in own_tensors(module) if t.dtype in HALF and id(t) not in trained]
+                store_as(module, [(tensor, torch.float32) for tensor in halves])
+            for tensor in (state[name] for name in found.slow if name in state):
+                set_dtype(tensor, torch.float32)
+            guard.ledger.widened += [path for path in owners if path not in guard.ledger.widened]
+            guard.state.scan()
+            if hook is not None:
+                self.on_widening(hook)
+        remark = hook_wording.stalled(guard.model, found.stalled, found.slow, found.lost, found.hook, found.dtype)
+        incident = hook_wording.incident_of(remark, found.hook, None, guard.options.on_fault, step=guard.now)
+        if not any(known.op == incident.op and known.details == incident.details for known in guard.ledger.incidents):
+            announce(guard, incident)
+
+    def _state(self, hook: Hook | None) -> dict[str, Tensor]:
+        """The 16-bit tensors that the code can reach, apart from what optimizers update and keep."""
+        state = self._guard.state if hook is None else hook.state(self._guard.state)
+        trained = set(map(id, weights_of(*self._optimizers)))
+        return {
+            str(place): value
+            for value, _, place in state.reachable()
+            if isinstance(value, Tensor) and value.dtype in HALF and is_dense(value) and value.is_leaf
+            if id(value) not in trained and not str(place.steps[0]).startswith("optimizers[")
+        }
+
+    def _tolerating(self) -> Any:
+        return self._guard.warnings.tolerating("following 16-bit state", "an average that stalls may go unnoticed")
+
+
+def _ids(module: Any) -> set[int]:
+    held: Iterable[Any] = (*own_tensors(module), *vars(module).values())
+    return set(map(id, held))
