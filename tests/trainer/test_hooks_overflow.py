@@ -1,0 +1,335 @@
+"""Code that reads gradients: routine overflows, and clipping while they are scaled."""
+
+import collections
+import itertools
+import math
+import statistics
+
+import lightning as L
+import pytest
+import pytorch_lightning as legacy
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+from lightning_amp_guard import AmpGuardError, GuardedPrecision
+from tests.models import (
+    QUIET,
+    assert_identical,
+    batches,
+    count_updates,
+    fit,
+    fit_plain,
+    guarded,
+    is_finite,
+    only_incident,
+    outcome,
+)
+
+TOO_HIGH = {"init_scale": 2.0**20}
+SOUND = {"init_scale": 2.0**12}
+
+
+class Body:
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 2))
+
+    def loss(self, batch):
+        return 4 * F.mse_loss(self.net(batch[0]), batch[1])
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05)
+
+
+class Plain(Body, L.LightningModule):
+    pass
+
+
+class Manual(Plain):
+    """`between(model)` runs after the backward pass and before the update."""
+
+    def __init__(self, between=lambda model: None):
+        super().__init__()
+        self.automatic_optimization, self.between = False, between
+
+    def training_step(self, batch, batch_idx):
+        self.toggle_optimizer(self.optimizers())
+        self.optimizers().zero_grad()
+        self.manual_backward(loss := self.loss(batch))
+        self.between(self)
+        self.optimizers().step()
+        self.untoggle_optimizer(self.optimizers())
+        return loss.detach()
+
+
+def norm_of(model):
+    return torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+
+
+def calling(hook, function):
+    """A callback whose `hook` calls `function(callback, model)`."""
+    return type("Watcher", (L.Callback,), {hook: lambda self, trainer, model, *_: function(self, model)})()
+
+
+def assert_like_fp32(trainer, reference, **options):
+    wanted = fit_plain(reference, batches(), "32-true", **options).model.state_dict()
+    torch.testing.assert_close(trainer.model.state_dict(), wanted, rtol=0, atol=2e-3)
+
+
+class RunningNorm(L.Callback):
+    def __init__(self):
+        self.mean, self.count = None, 0
+
+    def observe(self, trainer, model, *_):
+        self.count += 1
+        norm = norm_of(model).item()
+        self.mean = norm if self.mean is None else self.mean + (norm - self.mean) / self.count
+
+
+@pytest.mark.parametrize("model", [Plain, Manual])
+@pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step", "on_train_batch_end"])
+def test_a_statistic_leaves_out_the_steps_that_overflowed(hook, model):
+    watcher = type("Watcher", (RunningNorm,), {hook: RunningNorm.observe})()
+    trainer = fit(model(), options=TOO_HIGH, callbacks=[watcher])
+    ((applied, skipped),), incident = count_updates(trainer), only_incident(trainer)
+    assert math.isfinite(watcher.mean)
+    assert (watcher.count, incident.count) == (applied, skipped)
+    assert incident.headline == f"step 0: fp16 overflow in Watcher.{hook}()"
+    assert "Watcher.mean" in str(incident)
+    assert not trainer.precision_plugin.plan
+
+
+def test_a_clipper_with_a_history_trains_as_one_that_checks():
+    class AutoClip(Plain):
+        def __init__(self, checks):
+            super().__init__()
+            self.checks, self.history = checks, collections.deque(maxlen=50)
+
+        def configure_gradient_clipping(self, *_, **__):
+            if not self.checks or norm_of(self).isfinite():
+                self.history.append(norm_of(self).item())
+                clip_grad_norm_(self.parameters(), statistics.fmean(self.history))
+
+    checking = outcome(fit_plain(AutoClip(True), scaler=torch.amp.GradScaler("cpu", **TOO_HIGH)))
+    trainer = fit(AutoClip(False), options=TOO_HIGH)
+    assert_identical(outcome(trainer), checking)
+    assert "history" in str(only_incident(trainer))
+
+
+def test_a_hook_that_moves_weights_along_gradients_writes_no_nan():
+    @torch.no_grad()
+    def descend(_, model):
+        for weight in model.parameters():
+            weight.data = weight.data - 1e-3 * weight.grad.sign() * weight.grad.abs().sqrt()
+
+    trainer = fit(Plain(), options=TOO_HIGH, callbacks=[calling("on_before_optimizer_step", descend)])
+    assert is_finite(trainer.model)
+    assert "net.2.weight" in str(only_incident(trainer))
+
+
+def insists(model):
+    clip_grad_norm_(model.parameters(), math.inf, error_if_nonfinite=True)
+
+
+@pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step", "on_train_batch_end"])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_check_for_finite_gradients_does_not_end_the_run(hook, accumulate):
+    options = {"accumulate_grad_batches": accumulate}
+    check = calling(hook, lambda _, model: norm_of(model).isfinite() or insists(model))
+    stock = outcome(fit_plain(Plain(), batches(12), scaler=torch.amp.GradScaler("cpu", **TOO_HIGH), **options))
+    trainer = fit(Plain(), batches(12), TOO_HIGH, callbacks=[check], **options)
+    assert_identical(outcome(trainer), stock)
+    assert "non-finite" in str(only_incident(trainer))
+
+
+def test_the_check_still_raises_for_bad_data():
+    check = calling("on_before_optimizer_step", lambda _, model: insists(model))
+    with pytest.raises(RuntimeError, match="non-finite"):
+        fit(Plain(), batches(nan=[2]), SOUND, callbacks=[check])
+
+
+def test_an_unrelated_error_on_a_skipped_step_goes_up():
+    def stop(*_):
+        raise RuntimeError("the disk is full")
+
+    with pytest.raises(RuntimeError, match="disk"):
+        fit(Plain(), batches(1), TOO_HIGH, callbacks=[calling("on_train_batch_end", stop)])
+
+
+def test_a_manual_step_that_checks_its_gradients_is_redone_at_a_lower_scale():
+    trainer = fit(Manual(insists), options=TOO_HIGH)
+    assert (only_incident(trainer).op, count_updates(trainer)) == ("Manual.training_step()", [(8, 0)])
+    assert trainer.global_step == 8
+    assert_like_fp32(trainer, Manual(insists))
+
+
+def test_a_manual_step_that_checks_its_gradients_raises_for_bad_data():
+    with pytest.raises(RuntimeError, match="non-finite"):
+        fit(Manual(insists), batches(nan=[2]), SOUND)
+
+
+def test_a_statistic_in_a_manual_step_stays_finite():
+    def track(model):
+        model.typical = 0.9 * getattr(model, "typical", 0.0) + 0.1 * norm_of(model).item()
+
+    trainer = fit(Manual(track), options=TOO_HIGH)
+    assert math.isfinite(trainer.model.typical)
+    assert "typical" in str(only_incident(trainer))
+
+
+class Sharpness(Manual):
+    """Keeps the old weights and assigns them back, and returns the second loss."""
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        norm, old = norm_of(self), [weight.data.clone() for weight in self.parameters()]
+        for weight in self.parameters():
+            weight.data.add_(0.05 * weight.grad / norm)
+        self.zero_grad()
+        self.manual_backward(loss := self.loss(batch))
+        for weight, values in zip(self.parameters(), old, strict=True):
+            weight.data = values
+        self.optimizers().step()
+        self.zero_grad()
+        self.log("loss", loss, on_step=False, on_epoch=True)
+
+
+def test_a_sharpness_aware_step_trains_as_in_fp32():
+    trainer = fit(Sharpness(), options=TOO_HIGH)
+    assert only_incident(trainer).op == "Sharpness.training_step()"
+    assert not trainer.precision_plugin.plan
+    assert trainer.callback_metrics["loss"].isfinite()
+    assert_like_fp32(trainer, Sharpness())
+
+
+CLIPPERS = {
+    "norm": lambda model: clip_grad_norm_(model.parameters(), 0.5),
+    "value": lambda model: clip_grad_value_(model.parameters(), 0.1),
+    "one layer": lambda model: setattr(model.net[2].weight, "grad", model.net[2].weight.grad.clamp(-0.1, 0.1)),
+}
+
+
+@pytest.mark.parametrize("clip", CLIPPERS.values(), ids=CLIPPERS)
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_callback_that_clips_after_backward_gets_true_gradients(clip, accumulate):
+    options = {"callbacks": [calling("on_after_backward", lambda _, model: clip(model))]}
+    trainer = fit(Plain(), options=SOUND, accumulate_grad_batches=accumulate, **options)
+    assert only_incident(trainer).headline == "step 0: clipping of scaled gradients in Watcher.on_after_backward()"
+    assert_like_fp32(trainer, Plain(), accumulate_grad_batches=accumulate, callbacks=options["callbacks"][:1])
+
+
+@pytest.mark.parametrize("clip", CLIPPERS.values(), ids=CLIPPERS)
+def test_a_manual_step_that_clips_gets_true_gradients(clip):
+    trainer = fit(Manual(clip), options=SOUND)
+    assert (only_incident(trainer).op, only_incident(trainer).action) == ("Manual.training_step()", "rescaled")
+    assert_like_fp32(trainer, Manual(clip))
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_clipping_by_value_hides_no_overflow(manual):
+    model = Manual(CLIPPERS["value"]) if manual else Plain()
+    hook = calling("on_after_backward", lambda _, model: manual or CLIPPERS["value"](model))
+    trainer = fit(model, batches(12), TOO_HIGH, callbacks=[hook])
+    assert only_incident(trainer).action == "rescaled"
+    assert trainer.scaler.get_scale() < 2**18
+
+
+def test_a_manual_step_that_clips_is_repaired_when_a_layer_overflows():
+    def model():
+        result = Manual(CLIPPERS["norm"])
+        result.net[0].weight.data *= 10
+        result.net[1] = nn.LayerNorm(16)
+        return result
+
+    trainer = fit(model(), batches(hot=[5]), SOUND)
+    assert [incident.action for incident in trainer.precision_plugin.incidents] == ["rescaled", "promoted"]
+    assert "net.0" in trainer.precision_plugin.plan
+
+
+def test_a_resumed_run_goes_on_giving_true_gradients():
+    fit(Manual(CLIPPERS["norm"]), options=SOUND).save_checkpoint("last.ckpt")
+    trainer = fit(Manual(CLIPPERS["norm"]), options=SOUND, ckpt_path="last.ckpt", max_epochs=2)
+    assert only_incident(trainer).step == 0
+    assert_like_fp32(trainer, Manual(CLIPPERS["norm"]), max_epochs=2)
+
+
+def test_clipping_is_only_reported_or_stops_the_run_if_asked():
+    stock = outcome(fit_plain(Manual(CLIPPERS["norm"]), scaler=torch.amp.GradScaler("cpu", **SOUND)))
+    with pytest.warns(UserWarning, match="clipping of scaled gradients"):
+        assert_identical(outcome(fit(Manual(CLIPPERS["norm"]), options=SOUND | {"on_fault": "warn"})), stock)
+    with pytest.raises(AmpGuardError, match="clipping of scaled gradients"):
+        fit(Manual(CLIPPERS["norm"]), options=SOUND | {"on_fault": "raise"})
+
+
+def test_the_other_namespace_is_guarded_too():
+    class Model(Body, legacy.LightningModule):
+        def on_after_backward(self):
+            CLIPPERS["norm"](self)
+
+    class Check(legacy.Callback):
+        def on_before_optimizer_step(self, trainer, model, optimizer):
+            insists(model)
+
+    plugin = GuardedPrecision(**TOO_HIGH)
+    trainer = legacy.Trainer(accelerator="cpu", max_epochs=1, plugins=[plugin], callbacks=[Check()], **QUIET)
+    trainer.fit(Model(), batches())
+    assert [incident.op for incident in plugin.incidents] == [
+        "Check.on_before_optimizer_step()",
+        "Model.on_after_backward()",
+    ]
+
+
+def record(watcher, model):
+    watcher.last = norm_of(model).item()
+    watcher.norms.append(watcher.last)
+    model.log("norm", watcher.last)
+
+
+def unscale_and_clip(_, model):
+    model.trainer.scaler.unscale_(model.trainer.optimizers[0])
+    clip_grad_norm_(model.parameters(), 0.01)
+
+
+HEALTHY = {
+    "a record": ("on_before_optimizer_step", record),
+    "a record of scaled norms": ("on_after_backward", record),
+    "a mask": ("on_after_backward", lambda _, model: model.net[0].weight.grad[::2].zero_()),
+    "a constant factor": ("on_after_backward", lambda _, model: model.net[0].weight.grad.mul_(0.01)),
+    "clipping in time": ("on_before_optimizer_step", lambda _, model: clip_grad_norm_(model.parameters(), 0.01)),
+}
+
+
+@pytest.mark.parametrize("model", [Plain, Manual])
+@pytest.mark.parametrize(("hook", "function"), HEALTHY.values(), ids=HEALTHY)
+def test_a_sound_hook_is_called_as_in_stock(hook, function, model):
+    def run(train):
+        calls = itertools.count()
+        watcher = calling(hook, lambda *arguments: (next(calls), function(*arguments)))
+        watcher.norms = []
+        trainer = train(model(), callbacks=[watcher])
+        assert hook not in vars(watcher)
+        return trainer, outcome(trainer), (next(calls), repr(watcher.norms))
+
+    _, stock, stock_calls = run(lambda *a, **k: fit_plain(*a, scaler=torch.amp.GradScaler("cpu", **TOO_HIGH), **k))
+    trainer, ours, calls = run(lambda *a, **k: fit(*a, options=TOO_HIGH, **k))
+    assert_identical(ours, stock)
+    assert calls == stock_calls
+    assert not trainer.precision_plugin.incidents
+
+
+def test_clipping_that_allows_for_the_scale_is_dismissed():
+    def clip(model):
+        clip_grad_norm_(model.parameters(), 0.01 * model.trainer.scaler.get_scale())
+
+    stock = fit_plain(Manual(clip), scaler=torch.amp.GradScaler("cpu", **SOUND))
+    trainer = guarded(SOUND)
+    trainer.fit(Manual(clip), batches())
+    torch.testing.assert_close(trainer.model.state_dict(), stock.model.state_dict())
+    assert not trainer.precision_plugin.incidents
+    assert trainer.precision_plugin.state_dict()["dismissed"] == 1
