@@ -7,7 +7,7 @@ import inspect
 import itertools
 import math
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lightning_amp_guard.base.tensors import as_real, is_measurable, local, read
 from lightning_amp_guard.base.tree import numbers_in
+from lightning_amp_guard.rollback.census import Census
 from lightning_amp_guard.rollback.kinds import ARRAY, SEQUENCE, Keyed
 from lightning_amp_guard.rollback.reach import Place
 from lightning_amp_guard.rollback.snapshot import Snapshot
@@ -33,9 +34,12 @@ class _Change(NamedTuple):
         return self.holder is self.new
 
 
-def poisoned_since(start: Snapshot, device: torch.device, owner: Any = None) -> list[str]:
-    """The names of the weights and statistics that were finite at `start`, or absent, and are so no longer."""
-    changes = list(_changes(start))
+def poisoned_since(start: Snapshot, device: torch.device, owner: Any = None, keep: Collection[int] = ()) -> list[str]:
+    """The names of the weights and statistics that were finite at `start`, or absent, and are so no longer.
+
+    `owner` is the object whose hook has run, and `keep` has the `id` of each weight that an optimizer has updated.
+    """
+    changes = list(_changes(start, keep))
     bad = [change for change, flag in zip(changes, _not_finite(changes, "new", device), strict=True) if flag]
     fresh = [change for change, flag in zip(bad, _not_finite(bad, "old", device), strict=True) if not flag]
     return _statistics(fresh, start, owner)
@@ -47,7 +51,11 @@ def statistics_kept(start: Snapshot, owner: Any = None) -> list[str]:
     return _statistics([c for c in changes if not (c.in_place and _equal(c.new, c.old))], start, owner)
 
 
-def _changes(start: Snapshot) -> Iterator[_Change]:
+def _changes(start: Snapshot, keep: Collection[int] = ()) -> Iterator[_Change]:
+    if isinstance(start, Census):
+        for value, _, _ in list(start.changed(keep)):
+            if isinstance(value, Tensor):
+                start.preserve(value)  # It may have been given other values by an assignment to `.data`.
     for tensor, saved, _ in start.tensors.values():
         yield _Change(tensor, None, tensor, saved)
     for value, kind, saved in start.objects.values():
@@ -126,6 +134,8 @@ def _with_inner(codes: Iterable[Any]) -> Iterator[types.CodeType]:
 
 def _reads_back(code: types.CodeType, name: Any) -> bool:
     """Whether a function uses what an earlier call left under `name`, other than to append to it."""
+    if "getattr" in code.co_names and name in code.co_consts:
+        return True
     if name not in code.co_names and name not in code.co_freevars:
         return False
     for instruction, following in itertools.pairwise(dis.get_instructions(code)):

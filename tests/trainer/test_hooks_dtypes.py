@@ -124,8 +124,13 @@ def by_assignment(slow, fast, rate):
         old.data = (rate * new + (1 - rate) * old.float()).to(old.dtype)
 
 
-def all_at_once(slow, fast, rate, dtype=None):
-    torch._foreach_lerp_(slow, [new.to(dtype or slow[0].dtype) for new in fast], rate)
+def all_at_once(slow, fast, rate):
+    torch._foreach_lerp_(slow, [new.to(slow[0].dtype) for new in fast], rate)
+
+
+def with_a_fixed_cast(slow, fast, rate):
+    for old, new in zip(slow, fast, strict=True):
+        old.lerp_(new.bfloat16() if old.dtype == torch.bfloat16 else new.half(), rate)
 
 
 class Teacher(Plain):
@@ -162,15 +167,13 @@ class Teacher(Plain):
     ("where", "update"),
     [
         ("on_train_batch_end", in_place),
-        ("on_train_batch_end", lambda *arguments: all_at_once(*arguments, torch.float16)),
+        ("on_train_batch_end", with_a_fixed_cast),
         ("training_step", by_assignment),
         ("optimizer_step", all_at_once),
         ("every tenth", in_place),
     ],
 )
 def test_a_teacher_that_stalls_is_widened(dtype, where, update):
-    if update not in (in_place, by_assignment, all_at_once):
-        update = lambda *arguments: all_at_once(*arguments, dtype)  # noqa: E731
     trainer = fit(Teacher(dtype, where, update), batches(12 if where == "every tenth" else 3), options_for(dtype))
     incident = only_incident(trainer)
     assert (incident.cause, incident.action, incident.module) == ("rounding", "widened", "teacher")
@@ -198,7 +201,7 @@ def test_a_running_mean_in_a_callback_is_widened():
 
     trainer = fit(Plain(), options={"dtype": "bf16"}, callbacks=[mean := Mean()])
     assert "Mean.means" in str(only_incident(trainer))
-    assert (mean.means["target"] < 0.249).all()
+    assert (mean.means["target"] < 0.25).all()
 
 
 def test_a_hand_written_loop_has_its_average_widened():

@@ -55,6 +55,7 @@ class Clipping:
         self._hooks: dict[str, list[Hook]] = {}
         self._judged: set[Hook] = set()
         self._windows = 0
+        self._enabled = False
         self._loan: _Loan | None = None
         self._before: tuple[Hook, Sequence[Optimizer], _Peaks] | None = None
         self._seen: list[tuple[Hook, Tensor, Tensor]] = []
@@ -67,7 +68,7 @@ class Clipping:
     @property
     def is_due(self) -> bool:
         """Whether a look has begun with this window, or would have if there were a loss scale."""
-        return is_looked_at(self._windows)
+        return is_looked_at(self._windows - 1)  # As audits are.
 
     def before_window(self) -> None:
         """A look goes on until it has met an update that was made. Call it on all ranks."""
@@ -77,9 +78,10 @@ class Clipping:
         if self._windows == 1:
             hooks = (hook for hooks in self._hooks.values() for hook in hooks)
             self.given = {hook for hook in hooks if self._notices.has_repaired(hook, "underflow")}
+            self._enabled = self._step.guard.options.audit and self._step.group.any(bool(self._hooks))
         if self.looking or self.is_due:
             self._seen = []
-            self.looking = self._step.guard.options.audit and self._step.scale.value > 1
+            self.looking = self._enabled and self._step.scale.value > 1
 
     def run(self, hook: Hook, call: Callable[[], Any]) -> Any:
         """Run a hook that comes straight after a backward pass."""

@@ -60,7 +60,7 @@ class Overflows:
     def after_update(self, hook: Hook, call: Callable[[], Any]) -> Any:
         """Run a hook that may read the gradients which an update has left, and may raise for any other reason."""
         if not (self.skipped and gradients_overflowed(self._guard)):
-            return call()
+            return self._run(hook, call, watch=False, pattern=_ABOUT_OVERFLOW)  # The update may be yet to come.
         result = self._run(hook, call, watch=True, pattern=_ABOUT_OVERFLOW)
         self.conclude(skipped=True, routine=self._routine)
         return result

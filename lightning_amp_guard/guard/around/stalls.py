@@ -109,7 +109,7 @@ class Stalls:
         slow = {id(state[name]) for name in found.slow if name in state}
         owners = {path: module for path, module in named_modules(guard.model) if slow & _ids(module)}
         if guard.options.on_fault == "repair":
-            trained = set(map(id, weights_of(*self._optimizers)))
+            trained = self._trained()
             for module in owners.values():  # Norm kernels want all of a layer's tensors in one dtype.
                 halves = [t for t in own_tensors(module) if t.dtype in HALF and id(t) not in trained]
                 store_as(module, [(tensor, torch.float32) for tensor in halves])
@@ -127,13 +127,16 @@ class Stalls:
     def _state(self, hook: Hook | None) -> dict[str, Tensor]:
         """The 16-bit tensors that the code can reach, apart from what optimizers update and keep."""
         state = self._guard.state if hook is None else hook.state(self._guard.state)
-        trained = set(map(id, weights_of(*self._optimizers)))
+        trained = self._trained()
         return {
             str(place): value
             for value, _, place in state.reachable()
             if isinstance(value, Tensor) and value.dtype in HALF and is_dense(value) and value.is_leaf
             if id(value) not in trained and not str(place.steps[0]).startswith("optimizers[")
         }
+
+    def _trained(self) -> set[int]:
+        return {id(weight) for weight in weights_of(*self._optimizers) if weight.requires_grad}
 
     def _tolerating(self) -> Any:
         return self._guard.warnings.tolerating("following 16-bit state", "an average that stalls may go unnoticed")

@@ -168,8 +168,11 @@ class ManualStep(TrainerStep):
         poisoned: list[str] = []
         if self.window is not None:
             with self.guard.warnings.tolerating("looking at what a step changed", "an overflow may have spoiled it"):
-                poisoned = poisoned_since(self.window.start, self.guard.device)
-        harmed = poisoned or self._aborted or self._holding
+                poisoned = poisoned_since(self.window.start, self.guard.device, keep=self.window.keep)
+        # A loss that depends on the scale is not judged, and that of a step which moves weights along gradients does.
+        unjudged = self.auditor.uses_scale and any(part.health.loss is None for part in self._parts.values())
+        moves_weights = unjudged and any(tensor.requires_grad for tensor in self.guard.state.written.values())
+        harmed = poisoned or self._aborted or self._holding or moves_weights
         return overflow_reached(poisoned, self._aborted, redone=True) if harmed else None
 
     def _run(self, arguments: tuple[Any, ...], call: int) -> None:
