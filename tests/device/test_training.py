@@ -3,10 +3,12 @@
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
-from lightning_amp_guard import GuardedPrecision
+from lightning_amp_guard import AmpGuard, GuardedPrecision, diagnose
 from tests.models import Apply, Evaluated, Regressor, assert_identical, batches, is_finite, only_incident, outcome
+from tests.trainer.test_healthy import Checkpointed
 from tests.trainer.test_repair import FAULTS
 
 
@@ -20,9 +22,33 @@ def test_a_healthy_run_equals_16_mixed(gpu, fused):
     assert_identical(outcome_of(gpu, Regressor(fused=fused), batches(20), GuardedPrecision()), stock)
 
 
-def test_a_repaired_run_equals_one_that_was_given_the_plan(gpu):
-    repaired = outcome_of(gpu, Regressor(), batches(hot=[0]), GuardedPrecision(allow_bf16=False))
-    assert_identical(repaired, outcome_of(gpu, Regressor(), batches(hot=[0]), GuardedPrecision(plan=["stem"])))
+def test_a_healthy_run_equals_bf16_mixed(gpu):
+    gpu.require_ampere()
+    stock = outcome_of(gpu, Regressor(), batches(6), MixedPrecision("bf16-mixed", gpu.device.type))
+    assert_identical(outcome_of(gpu, Regressor(), batches(6), GuardedPrecision(dtype=torch.bfloat16)), stock)
+
+
+@pytest.mark.parametrize(("middle", "window"), [(nn.Identity, 1), (nn.Identity, 3), (lambda: Checkpointed(False), 1)])
+def test_a_repaired_run_equals_one_that_was_given_the_plan(gpu, middle, window):
+    def run(**options):
+        torch.manual_seed(0)
+        model, loader, plugin = Regressor(middle()), batches(4, hot=[window - 1]), GuardedPrecision(**options)
+        return outcome(gpu.fit(model, loader, plugin, accumulate_grad_batches=window)), gpu.rng_state()
+
+    assert_identical(run(allow_bf16=False), run(plan=["stem"]))
+
+
+def test_a_loop_of_ones_own_is_diagnosed_and_repaired(device):
+    model, (inputs, _) = Regressor().to(device), next(iter(batches(1, hot=[0])))
+
+    def loss_of(inputs):
+        return model(inputs).square().mean() / 8
+
+    assert diagnose(model, loss_of, inputs.to(device)).plan == {"stem": torch.float32}
+    with AmpGuard(model, allow_bf16=False) as guard:
+        result = guard.backward(loss_of, inputs.to(device), optimizer=model.configure_optimizers())
+    assert (result.ok, result.incident.module) == (True, "stem")
+    assert is_finite(model)
 
 
 @pytest.mark.parametrize("name", FAULTS)
