@@ -110,7 +110,7 @@ class AutomaticStep(TrainerStep):
             guard.settle(self, self.read_without_update(backwards=0))
             loss = self._closures[-1].loss
         # As in stock Lightning, None means no update in fp16, and in bf16 one with what has been accumulated.
-        if loss is None and plugin.scaler is not None:
+        if loss is None and getattr(plugin, "scaler", None) is not None:
             self.close_window()
             private.before_update(plugin, self.model, optimizer)
             return None
