@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_amp_guard.base.formats import HALF
+from lightning_amp_guard.base.patches import patched
 from lightning_amp_guard.base.tensors import local, weights_of
 from lightning_amp_guard.guard.loss_scale import LossScale
 
@@ -54,6 +56,10 @@ class Scaler:
                 optimizer = SimpleNamespace(param_groups=[{"params": list(map(_as_real, weights))}])  # type: ignore[assignment]
             scaler.unscale_(optimizer)
         return list(scaler._per_optimizer_states.pop(id(optimizer))["found_inf_per_device"].values())
+
+    def reading_one(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which users' code finds a scale of 1. Unlike `set`, it is safe inside a backward pass."""
+        return patched(self.grad_scaler, _scale=torch.ones_like(self.tensor))
 
     def has_unscaled(self, optimizer: Optimizer) -> bool:
         """Whether the user has called `unscale_` for this optimizer since its last update."""

@@ -13,6 +13,7 @@ from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.plan.paths import is_within
 
 NO_CAST_HELPS = "casting the arguments of an op does not cure it"
+NOT_RECORDED = "its state could not be recorded, so it cannot be run again"
 TALKED_TO_RANKS = "it had made a collective before the error, so it cannot be run again"
 
 
@@ -134,6 +135,10 @@ def stalled(
         type(modules[module]).__name__ if module else None,
         dtype,
     )
+
+
+def narrowed_again(stall: Remark) -> Remark:
+    return stall._replace(action="reported", done="widening has not helped, as the code casts it back to 16 bits")
 
 
 def _brief(error: Exception) -> str:

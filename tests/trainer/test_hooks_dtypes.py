@@ -181,6 +181,15 @@ def test_a_teacher_that_stalls_is_widened(dtype, where, update):
     assert not trainer.precision_plugin.plan
 
 
+def test_a_teacher_that_is_cast_back_is_reported_as_not_cured():
+    def casts_back(slow, fast, rate):
+        for old, new in zip(slow, fast, strict=True):
+            old.data = torch.lerp(old.float(), new, rate).bfloat16()
+
+    trainer = fit(Teacher(torch.bfloat16, update=casts_back), options={"dtype": "bf16"})
+    assert [incident.action for incident in trainer.precision_plugin.incidents] == ["widened", "reported"]
+
+
 def test_a_widened_teacher_resumes_exactly():
     first = fit(Teacher(torch.bfloat16), batches(3), {"dtype": "bf16"})
     first.save_checkpoint("last.ckpt")
@@ -220,6 +229,13 @@ def test_a_teacher_that_keeps_up_or_never_moves_equals_stock(where, rate):
     trainer = fit(Teacher(torch.bfloat16, where, rate=rate), options={"dtype": "bf16"})
     assert_identical(outcome(trainer), stock)
     assert not trainer.precision_plugin.incidents
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_hooks_run_beside_a_scripted_module():
+    model = Teacher(torch.float32)
+    model.teacher = torch.jit.script(model.teacher)
+    assert not fit(model, batches(2), SOUND).precision_plugin.incidents
 
 
 def test_a_mode_of_the_users_may_span_two_hooks():
@@ -285,6 +301,18 @@ def test_a_total_that_a_callback_adds_up_is_right_from_the_next_epoch():
     trainer = fit(Features(), batches(2), SOUND, val=batches(), max_epochs=2, callbacks=[Total()])
     assert only_incident(trainer).op == "Total.on_validation_epoch_end()"
     assert 65504 < 8 * trainer.callback_metrics["mean"] < math.inf
+
+
+def test_losses_that_training_steps_collect_with_their_graphs_are_widened():
+    class Model(Collects):
+        def training_step(self, batch, batch_idx):
+            self.validation_step(batch, batch_idx)
+            return self.loss(batch)
+
+        on_train_epoch_end = Collects.on_validation_epoch_end
+
+    totals = fit(Model(), batches(), SOUND, max_epochs=2).model.totals
+    assert list(map(math.isfinite, totals)) == [False, True]
 
 
 def test_a_sum_that_fits_is_left_in_fp16():

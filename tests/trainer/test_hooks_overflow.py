@@ -1,6 +1,7 @@
 """Code that reads gradients: routine overflows, and clipping while they are scaled."""
 
 import collections
+import functools
 import itertools
 import math
 import statistics
@@ -208,6 +209,17 @@ def test_a_sharpness_aware_step_trains_as_in_fp32():
     assert_like_fp32(trainer, Sharpness())
 
 
+def test_a_sharpness_aware_step_that_begins_late_is_undone_too():
+    class Late(Sharpness):
+        def training_step(self, batch, batch_idx):
+            (Sharpness if batch_idx > 9 else Manual).training_step(self, batch, batch_idx)
+            self.zero_grad()
+
+    trainer = fit(Late(), batches(18), SOUND | {"growth_factor": 256.0, "growth_interval": 14})
+    assert only_incident(trainer).step == 14
+    assert is_finite(trainer.model)
+
+
 CLIPPERS = {
     "norm": lambda model: clip_grad_norm_(model.parameters(), 0.5),
     "value": lambda model: clip_grad_value_(model.parameters(), 0.1),
@@ -229,6 +241,41 @@ def test_a_manual_step_that_clips_gets_true_gradients(clip):
     trainer = fit(Manual(clip), options=SOUND)
     assert (only_incident(trainer).op, only_incident(trainer).action) == ("Manual.training_step()", "rescaled")
     assert_like_fp32(trainer, Manual(clip))
+
+
+class ClipsInBackward(Plain):
+    def backward(self, loss):
+        loss.backward()
+        CLIPPERS["norm"](self)
+
+
+class ClipsOnTheWeights(Plain):
+    def on_train_start(self):
+        for weight in self.parameters():
+            weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+
+
+@pytest.mark.parametrize(
+    ("model", "hook"), [(ClipsInBackward, "backward()"), (ClipsOnTheWeights, "on_train_start.<lambda>()")]
+)
+def test_clipping_during_the_backward_pass_gets_true_gradients(model, hook):
+    trainer = fit(model(), options=SOUND)
+    assert only_incident(trainer).op == f"{model.__name__}.{hook}"
+    assert_like_fp32(trainer, model())
+    assert fit(model(), batches(12), TOO_HIGH).scaler.get_scale() < 2**18
+    assert all(
+        type(hook) is not functools.partial for hook in (trainer.model.net[0].bias._backward_hooks or {}).values()
+    )
+
+
+def test_a_mask_on_the_weights_equals_stock():
+    class Masked(Plain):
+        def on_train_start(self):
+            self.net[0].weight.register_hook(lambda gradient: gradient * (torch.arange(8) % 2))
+
+    stock = outcome(fit_plain(Masked()))
+    assert_identical(outcome(trainer := fit(Masked())), stock)
+    assert not trainer.precision_plugin.incidents
 
 
 @pytest.mark.parametrize("manual", [False, True])

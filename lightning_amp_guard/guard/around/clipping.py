@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
-from lightning_amp_guard.base.tensors import read, weights_of
+from lightning_amp_guard.base.tensors import is_dense, is_measurable, read, weights_of
 from lightning_amp_guard.guard.around.hook import Hook, is_looked_at
 from lightning_amp_guard.guard.around.notices import Notices
 from lightning_amp_guard.guard.around.overflows import gradient_peaks, has_gradient
+from lightning_amp_guard.guard.around.tensor_hooks import TensorHooks
 from lightning_amp_guard.guard.training import TrainingStep
 from lightning_amp_guard.report import hook_wording
 
@@ -50,12 +53,12 @@ class Clipping:
         self.looking = False
         """Whether this window is looked at. It is the same on all ranks."""
         self.given: set[Hook] = set()
+        self.tensor_hooks = TensorHooks(self._run_tensor_hook)
         self._step = step
         self._notices = notices
         self._hooks: dict[str, list[Hook]] = {}
         self._judged: set[Hook] = set()
         self._windows = 0
-        self._enabled = False
         self._loan: _Loan | None = None
         self._before: tuple[Hook, Sequence[Optimizer], _Peaks] | None = None
         self._seen: list[tuple[Hook, Tensor, Tensor]] = []
@@ -75,13 +78,39 @@ class Clipping:
         self._windows += 1
         if self._trial is not None:  # With true gradients the update overflowed, which the clipping had hidden.
             self._conclude(differs=True)
-        if self._windows == 1:
+        step = self._step
+        if self.is_due and step.guard.options.audit and step.scale.value > 1:
+            for hook in self.tensor_hooks.wrap(weights_of(*step.optimizers)):
+                self.add(hook)
             hooks = (hook for hooks in self._hooks.values() for hook in hooks)
-            self.given = {hook for hook in hooks if self._notices.has_repaired(hook, "underflow")}
-            self._enabled = self._step.guard.options.audit and self._step.group.any(bool(self._hooks))
-        if self.looking or self.is_due:
-            self._seen = []
-            self.looking = self._enabled and self._step.scale.value > 1
+            self.given |= {hook for hook in hooks if self._notices.has_repaired(hook, "underflow")}
+            self.looking = step.group.any(bool(self._hooks))
+        self._seen.clear()
+
+    def run_backward(self, hook: Hook, call: Callable[[], Any]) -> Any:
+        """Run a hook that makes the backward pass itself, and has the gradients after it."""
+        if not (self.looking or self.given):
+            return call()
+        try:
+            with _AroundBackward(self.end, lambda: self.begin(hook, self._step.optimizers)):
+                return call()
+        finally:
+            self.end()
+
+    def _run_tensor_hook(self, hook: Hook, function: Callable[[Tensor], Any], gradient: Tensor) -> Any:
+        scaler = self._step.scaler
+        if gradient is None or not (is_dense(gradient) and is_measurable(gradient)):
+            return function(gradient)
+        if hook in self.given:
+            true, overflowed = gradient / scaler.value, gradient.abs().amax() * 0
+            with scaler.reading_one():
+                result = function(true)
+            return (true if result is None else result) * scaler.value + overflowed
+        before = gradient.abs().amax() if self.looking and hook not in self._judged else None
+        result = function(gradient)
+        if before is not None:
+            self._seen.append((hook, before, (gradient if result is None else result).abs().amax()))
+        return result
 
     def run(self, hook: Hook, call: Callable[[], Any]) -> Any:
         """Run a hook that comes straight after a backward pass."""
@@ -186,6 +215,20 @@ class Clipping:
             self._notices.tell(hook, hook_wording.clipped_scaled(shrink, trial.scale, redone=redone))
         self._notices.share()
         return differs and not repairs
+
+
+class _AroundBackward(TorchFunctionMode):
+    def __init__(self, before: Callable[[], None], after: Callable[[], None]) -> None:
+        super().__init__()
+        self._before, self._after = before, after
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in (Tensor.backward, torch.autograd.backward):
+            return function(*args, **kwargs or {})
+        self._before()
+        result = function(*args, **kwargs or {})
+        self._after()
+        return result
 
 
 def _peaks_by_weight(optimizers: Sequence[Optimizer]) -> _Peaks:

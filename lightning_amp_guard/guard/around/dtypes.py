@@ -34,7 +34,8 @@ class MixedDtypes:
 
     def run(self, hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_looked_at(hook.calls):
-            self._modules = list(map(vars, self._guard.model.modules()))
+            # Scripted and compiled modules keep their mode elsewhere.
+            self._modules = [own for own in map(vars, self._guard.model.modules()) if "training" in own]
             if hook.calls == 1 and self._notices.has_repaired(hook, "dtype"):
                 self.casting.add(hook)
         # A second run has to start from these: hooks count their calls, and switch to eval mode and back.
@@ -65,9 +66,11 @@ class MixedDtypes:
             obstacle = hook_wording.TALKED_TO_RANKS
         _, source = Locator(self._guard.model).raising(error)
         if obstacle is None:
-            second = _SecondRun(hook, self._guard, (args, kwargs), self._modules)
-            result = second.run(start_over)
-            obstacle = second.obstacle
+            second, obstacle = None, hook_wording.NOT_RECORDED
+            with self._guard.warnings.tolerating("looking at a hook", "its error is not repaired"):
+                second = _SecondRun(hook, self._guard, (args, kwargs), self._modules)
+            if second is not None:
+                result, obstacle = second.run(start_over), second.obstacle
         remark = hook_wording.mixed_dtypes(source, error, obstacle)
         if obstacle is not None:
             error.__notes__ = [*getattr(error, "__notes__", ()), hook_wording.note(hook.name, remark)]
@@ -123,7 +126,7 @@ class _SecondRun:
 
 
 def _only_mode_differs(census: Census, value: Any) -> bool:
-    if not isinstance(value, dict) or "_modules" not in value:
+    if not isinstance(value, dict) or not {"_modules", "training"} <= value.keys():
         return False
     _, kind, saved = census.objects[id(value)]
     return kind.same(value | {"training": saved["training"]}, saved)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_amp_guard.base.formats import FP16
 from lightning_amp_guard.base.tensors import is_dense, read
 from lightning_amp_guard.base.tree import map_tensors
-from lightning_amp_guard.guard.around.hook import Hook
+from lightning_amp_guard.guard.around.hook import Hook, is_looked_at
 from lightning_amp_guard.guard.around.notices import Notices
 from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.report import hook_wording
@@ -26,6 +26,7 @@ class HandedOn:
         self._guard = guard
         self._notices = notices
         self._hooks: list[Hook] = []
+        self._get_halves: set[Hook] = set()
 
     def add(self, hook: Hook) -> None:
         """Say that this hook runs at the end of an epoch."""
@@ -45,12 +46,15 @@ class HandedOn:
     def run(self, hook: Hook, call: Callable[[], Any], logged: Callable[[], Mapping[str, Tensor]]) -> Any:
         """Run a hook at the end of an epoch. `logged` gives what it has logged."""
         guard = self._guard
-        if guard.options.dtype != torch.float16:  # bf16 has fp32's range.
+        # bf16 has fp32's range. And the search takes a walk through the model, which short epochs would feel.
+        if guard.options.dtype != torch.float16 or not (hook in self._get_halves or is_looked_at(hook.calls)):
             return call()
         halves: list[tuple[Tensor, Place]] = []
         with guard.warnings.tolerating("looking at a hook", "its metrics go unchecked"):
             reached = hook.state(guard.state).reachable()
             halves = [(value, place) for value, _, place in reached if _is_handed_on(value, place)]
+        if halves or self._widens_for(hook.owner):
+            self._get_halves.add(hook)
         if self._widens_for(hook.owner):
             for tensor, _ in halves:
                 with torch.inference_mode(tensor.is_inference()):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from lightning_amp_guard.base.repeats import is_due
@@ -27,6 +28,12 @@ class Hook:
         self.function: Callable[..., Any] = getattr(owner, method)
         self.name = f"{type(owner).__name__}.{method}()"
         self.calls = 0
+
+    @classmethod
+    def of_function(cls, function: Callable[..., Any]) -> Hook:
+        hook = cls(SimpleNamespace(function=function), "function")
+        hook.name = f"{getattr(function, '__qualname__', type(function).__name__).replace('.<locals>', '')}()"
+        return hook
 
     @property
     def source(self) -> str | None:

@@ -24,7 +24,7 @@ from lightning_amp_guard.tracing.stalls import Follower, Following
 
 _LOST = 0.5
 _BURST = 32
-"""A look at a hook lasts until it updates something or for this many calls, as many do so on every tenth."""
+"""A look at a hook lasts until it works on 16-bit state, or for this many calls: many do so on every tenth."""
 
 
 class _Found(NamedTuple):
@@ -35,6 +35,8 @@ class _Found(NamedTuple):
     """All that moves as slowly, and would stall sooner or later."""
     lost: float
     dtype: str
+    again: bool
+    """It has been widened before."""
 
 
 class Stalls:
@@ -47,7 +49,7 @@ class Stalls:
         self._optimizers: Sequence[Optimizer] = ()
         self._found: list[_Found] = []
         self._hooks: dict[str, Hook] = {}
-        self._bursts: dict[Hook, int] = {}
+        self._looks: dict[Hook, tuple[Follower, int]] = {}
         self._told: set[str] = set()
         self._in_step: Follower | None = None
 
@@ -69,46 +71,46 @@ class Stalls:
 
     def run(self, hook: Hook, call: Callable[[], Any]) -> Any:
         """Run a hook that may keep an average."""
-        if is_looked_at(hook.calls):
-            self._bursts[hook], self._hooks[hook.name] = _BURST, hook
-        left = self._bursts.pop(hook, 0)
-        follower = self._follower(hook) if left else None
-        if follower is None:
+        if is_looked_at(hook.calls) and (new := self._follower(hook)):
+            self._looks[hook], self._hooks[hook.name] = (new, _BURST), hook
+        if hook not in self._looks:
             return call()
+        follower, calls_left = self._looks.pop(hook)
         with beneath(Following(follower)):
             result = call()
-        if not self._judge(follower, hook):
-            self._bursts[hook] = left - 1
+        if follower.has_followed:
+            self._judge(follower, hook)
+        elif calls_left > 1:
+            self._looks[hook] = follower, calls_left - 1
         return result
 
     def _follower(self, hook: Hook | None = None) -> Follower | None:
-        """For one call of a hook, or else one window of steps. None if it can reach no state in 16 bits."""
+        """For one look at a hook, or else one window of steps. None if it can reach no state in 16 bits."""
         with self._tolerating():
             state = self._state(hook) if self._guard.options.audit else None
             return Follower(state) if state else None
         return None
 
-    def _judge(self, follower: Follower, hook: Hook | None = None) -> bool:
-        """Call when the code has run. Returns whether it has updated any slow state."""
+    def _judge(self, follower: Follower, hook: Hook | None = None) -> None:
+        """Call when the code has run."""
         with self._tolerating():
             state = self._state(hook) if follower.has_followed else {}
             slow = follower.read(state, self._guard.device)
             if stalled := [name for name, lost in slow.items() if lost > _LOST]:
                 lost, dtype = min(slow[name] for name in stalled), state[stalled[0]].dtype
                 name = (FP16 if dtype == torch.float16 else BF16).name
-                self._found.append(_Found(hook.name if hook else None, stalled, list(slow), lost, name))
-            return bool(slow)
-        return False
+                again = self._told.issuperset(stalled)
+                self._found.append(_Found(hook.name if hook else None, stalled, list(slow), lost, name, again))
 
     def _widen(self, found: _Found) -> None:
         guard, hook = self._guard, self._hooks.get(found.hook or "")
-        if self._told.issuperset(found.stalled):
+        if self._told.issuperset(found.stalled) and not (found.again and guard.options.on_fault == "repair"):
             return
         self._told.update(found.slow)
         state = self._state(hook)
         slow = {id(state[name]) for name in found.slow if name in state}
         owners = {path: module for path, module in named_modules(guard.model) if slow & _ids(module)}
-        if guard.options.on_fault == "repair":
+        if guard.options.on_fault == "repair" and not found.again:
             trained = self._trained()
             for module in owners.values():  # Norm kernels want all of a layer's tensors in one dtype.
                 halves = [t for t in own_tensors(module) if t.dtype in HALF and id(t) not in trained]
@@ -120,6 +122,7 @@ class Stalls:
             if hook is not None:
                 self.on_widening(hook)
         remark = hook_wording.stalled(guard.model, found.stalled, found.slow, found.lost, found.hook, found.dtype)
+        remark = hook_wording.narrowed_again(remark) if found.again else remark
         incident = hook_wording.incident_of(remark, found.hook, None, guard.options.on_fault, step=guard.now)
         if not any(known.op == incident.op and known.details == incident.details for known in guard.ledger.incidents):
             announce(guard, incident)

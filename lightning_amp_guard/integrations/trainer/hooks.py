@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -40,10 +41,14 @@ _MAY_AVERAGE = (
 )
 _EPOCH_ENDS = tuple(f"on_{stage}_epoch_end" for stage in ("train", "validation", "test"))
 _BATCH_ENDS = tuple(f"on_{stage}_batch_end" for stage in ("train", "validation", "test"))
+_HOLD_THE_STEP = ("optimizer_step", "backward")
+"""Part of the step runs inside these, and it has its own repairs."""
+_AVERAGERS = {"WeightAveraging", "StochasticWeightAveraging"}
+_AVERAGING = ("on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end")
 _GUARDED = {
     *(name for cls in (LightningModule, Callback) for name in dir(cls) if name.startswith("on_")),
     *_BEFORE_UPDATE,
-    "optimizer_step",
+    *_HOLD_THE_STEP,
 } - {"on_gpu", "on_exception", "on_save_checkpoint", "on_load_checkpoint"}
 
 
@@ -72,9 +77,11 @@ class Hooks:
 
     def _overridden(self) -> Iterator[Hook]:
         for owner in (self._model, *self._trainer.callbacks):  # type: ignore[attr-defined]
-            for method in sorted(_GUARDED):
+            averages = any(cls.__name__ in _AVERAGERS for cls in type(owner).__mro__)
+            for method in sorted(name for name in _GUARDED if owner is self._model or name.startswith("on_")):
                 function = getattr(owner, method, None)
-                if callable(function) and not is_framework(getattr(function, "func", function).__module__):
+                users = not is_framework(getattr(getattr(function, "func", function), "__module__", None))
+                if callable(function) and (users or (averages and method in _AVERAGING)):
                     yield Hook(owner, method)
 
     def _layers(self, hook: Hook, training: TrainerStep | None) -> list[_Layer]:
@@ -93,6 +100,9 @@ class Hooks:
         if method == "on_after_backward":
             training.clipping.add(hook)
             layers += [training.overflows.before_verdict, training.clipping.run]
+        elif method == "backward":
+            training.clipping.add(hook)
+            layers.append(training.clipping.run_backward)
         elif method in _BEFORE_UPDATE:
             layers.append(training.overflows.before_update)
         elif method in _AFTER_UPDATE:
@@ -100,7 +110,7 @@ class Hooks:
         return layers
 
     def _call(self, hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if hook.method == "optimizer_step":  # It holds the whole step, which has its own repairs.
+        if hook.method in _HOLD_THE_STEP:
             return hook.function(*args, **kwargs)
         if hook.method in _BATCH_ENDS:
             args = self._handed_on.outputs_for(hook, args, 0 if hook.owner is self._model else 2)
@@ -118,6 +128,7 @@ class _Wrapper:
 
     def __init__(self, hook: Hook, call: Callable[..., Any], layers: list[_Layer]) -> None:
         self.__wrapped__ = hook.function
+        self.__signature__ = inspect.signature(hook.function)
         self._hook = hook
         self._call = call
         self._layers = layers

@@ -60,6 +60,7 @@ class ManualStep(TrainerStep):
         self._batches = 0
         self._calls = 0
         self._backwards = 0
+        self._most_backwards = 1
         self._pending = PendingGradients()
         self._holding = False
         self._inside = False
@@ -80,6 +81,10 @@ class ManualStep(TrainerStep):
 
     def before_backward(self, loss: Tensor) -> Tensor:
         self._backwards += 1
+        if self._backwards > self._most_backwards:  # Such a step may have begun to move weights, which an audit learns.
+            self._most_backwards = self._backwards
+            if self.auditor.audit is None:
+                self.guard.advisor(self.track).audit_soon()
         self.clipping.end()
         return super().before_backward(loss)
 

@@ -51,6 +51,7 @@ class TrainerStep(TrainingStep):
     def attach(self, stack: contextlib.ExitStack) -> None:
         """Get between Lightning and the step, until `stack` closes."""
         stack.enter_context(private.before_fit_ends(self.trainer, self._check_weights))
+        stack.callback(self.clipping.tensor_hooks.unwrap)
         if self.ranks.several:
             stack.enter_context(private.follow_progress(self.trainer.strategy, self.ranks.progress))
 
