@@ -18,16 +18,18 @@ import lightning_amp_guard  # The import teaches Trainer precision="guarded16".
 
 OUTPUTS = Path(__file__).resolve().parents[1] / "outputs"
 PRECISIONS = ("guarded16", "16-mixed", "32-true")
+IN_BF16 = ("guarded-bf16", "bf16-mixed", "32-true")
 
 
-def command_line(description, *, name, steps, precision=True):
+def command_line(description, *, name, steps, precisions=PRECISIONS):
     parser = argparse.ArgumentParser(description=description)
-    if precision:
+    if precisions:
+        guarded, stock, reference = precisions
         parser.add_argument(
             "--precision",
-            choices=PRECISIONS,
-            default="guarded16",
-            help="16-mixed fails, guarded16 (the default) recovers, 32-true is the reference",
+            choices=precisions,
+            default=guarded,
+            help=f"{stock} fails, {guarded} (the default) recovers, {reference} is the reference",
         )
     parser.add_argument("--steps", type=int, default=steps, help="optimizer steps to train for (default: %(default)s)")
     parser.add_argument("--output", type=Path, default=OUTPUTS / name, help="where logs go (default: %(default)s)")
@@ -57,8 +59,8 @@ def hardware(precision, devices=1):
 
 
 def numerics(precision):
-    """A context in which stock fp16 computes on a CPU as it does on CUDA. guarded16 sees to that itself."""
-    return lightning_amp_guard.cuda_numerics() if precision == "16-mixed" else contextlib.nullcontext()
+    """A context in which a stock run computes on a CPU as it does on CUDA. The guard sees to that itself."""
+    return lightning_amp_guard.cuda_numerics() if precision.endswith("mixed") else contextlib.nullcontext()
 
 
 def fit(model, *loaders, precision, steps, output, devices=1, **settings):

@@ -32,7 +32,7 @@ def side_by_side(columns):
 
 
 def main(argv=None):
-    options = common.command_line(__doc__, name="demo", steps=STEPS, precision=False).parse_args(argv)
+    options = common.command_line(__doc__, name="demo", steps=STEPS, precisions=()).parse_args(argv)
     columns = [("Originals", "photos by danielbuechele and vultilion, CC BY 2.0", common.photos())]
     outcomes = []
     for label, precision in [("Stock fp16", "16-mixed"), ("Guarded", "guarded16")]:

@@ -27,7 +27,10 @@ def tensors_in(tree: Any, *, objects: bool = False, _depth: int = 0) -> Iterator
         yield tree
     elif type(tree) not in _PLAIN and _depth < _DEEPEST:
         for child in tree if type(tree) in _SEQUENCES else (_children(tree, objects) or {}).values():
-            yield from tensors_in(child, objects=objects, _depth=_depth + 1)
+            if isinstance(child, Tensor):
+                yield child
+            elif type(child) not in _PLAIN:
+                yield from tensors_in(child, objects=objects, _depth=_depth + 1)
 
 
 def numbers_in(tree: Any, _depth: int = 0) -> Iterator[Tensor]:

@@ -14,6 +14,7 @@ from lightning_amp_guard.tracing.sites import Site
 from lightning_amp_guard.tracing.trace import Event
 
 _HARM = 0.1
+_MUCH = 0.5
 
 
 def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: bool) -> PrecisionFault | None:
@@ -37,6 +38,8 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
     origin = suspected_origin(half, reference.outcome.trace)
     repairer = Repairer(replayer, reference, half.trace, settings, origin, screened=True)
     found = repairer.find() if repair else None
+    if (found is None or found.half_flop_share < _MUCH or (found.error or 0.0) > _HARM) and reference.is_noise():
+        return None
     note = f"the step did not fail, but {part} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
     notes = (note,) if half.symptom in (None, "output") else ()
     return PrecisionFault(

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 
-from lightning_amp_guard.base.formats import BF16, FP16
+from lightning_amp_guard.base.formats import BF16, FP16, FP32
 from lightning_amp_guard.diagnosis.finding import Settings
 from lightning_amp_guard.plan import STRICT, Plan
 from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.plan.paths import is_within, parent_of
 from lightning_amp_guard.replay.alteration import Alteration
-from lightning_amp_guard.replay.outcome import Outcome, ReplayError, distance, is_noise, loss_error
+from lightning_amp_guard.replay.outcome import Outcome, ReplayError, distance, is_noise, loss_error, result_error
 from lightning_amp_guard.replay.replayer import Replayer
 
 _CLOSE = 0.1
+_WHOLLY = 0.5
+_NUDGE = 8 * FP32.rounding
 _TIMES_THE_FLOOR = 3.0
 _MOST_SPARINGS = 12
 _SCALE_FOR_HALF_KERNELS = 128.0
@@ -82,6 +84,11 @@ class Reference:
         # A distance of 1 is that of no gradient at all, so beyond it only the floor itself excuses anything.
         allowed = max(_CLOSE, min(_TIMES_THE_FLOOR * noise, 1.0), noise)
         return distance(got, self.outcome, loss=self._loss_counts) <= allowed
+
+    def is_noise(self) -> bool:
+        """Whether fp32's own rounding changes the results wholly, as when a student still equals its teacher."""
+        nudged = self.run(alter=Alteration(noise=_NUDGE))
+        return nudged.symptom is None and result_error(nudged, self.outcome) > _WHOLLY
 
     def _measure_floor(self) -> None:
         nudged = self.run(alter=Alteration(noise=self._half.rounding))

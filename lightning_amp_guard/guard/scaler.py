@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 from collections.abc import Iterable
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +19,13 @@ from lightning_amp_guard.base.patches import patched
 from lightning_amp_guard.base.tensors import local, weights_of
 from lightning_amp_guard.guard.loss_scale import LossScale
 
+_kind_of = operator.attrgetter("__class__", "dtype", "layout", "device", "requires_grad")
+
 
 class Scaler:
     """Wraps a real `GradScaler`, so that users' code which reaches for one finds what it expects."""
+
+    _inverse: tuple[Any, Tensor] | None = None
 
     def __init__(self, device: torch.device, scale: LossScale) -> None:
         self.value = scale.value
@@ -47,9 +53,12 @@ class Scaler:
     def unscale(self, optimizer: Optimizer) -> list[Tensor]:
         """Unscale the gradients, unless the user has. Returns a flag for each device: 1 if any is not finite."""
         scaler, _ = self.grad_scaler, self.tensor
-        if not scaler._found_inf_per_device(optimizer):
-            scaler._per_optimizer_states.pop(id(optimizer))
+        if not self.has_unscaled(optimizer):
+            scaler._per_optimizer_states.pop(id(optimizer), None)
             weights = weights_of(optimizer)
+            gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+            if set(map(_kind_of, gradients)) == {(Tensor, torch.float32, torch.strided, self._device, False)}:
+                return [self._unscale_usual(gradients)]
             if self._fixed and any(weight.dtype in HALF for weight in weights):
                 return _not_finite(weights)  # Without a scale there is no need for fp32 weights.
             if any(map(Tensor.is_complex, weights)):  # GradScaler's kernel takes only real numbers.
@@ -64,6 +73,15 @@ class Scaler:
     def has_unscaled(self, optimizer: Optimizer) -> bool:
         """Whether the user has called `unscale_` for this optimizer since its last update."""
         return bool(self.grad_scaler._per_optimizer_states.get(id(optimizer), {}).get("found_inf_per_device"))
+
+    def _unscale_usual(self, gradients: list[Tensor]) -> Tensor:
+        """GradScaler's kernel, without the six others that it launches first."""
+        scale = self.tensor
+        if self._inverse is None or self._inverse[0] != (id(scale), scale._version, self.value):
+            self._inverse = (id(scale), scale._version, self.value), scale.double().reciprocal().float()
+        found_inf = torch.zeros_like(scale)
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, self._inverse[1])
+        return found_inf
 
     def rescale(self, weights: Iterable[Tensor], found_inf: list[Tensor]) -> None:
         """Undo `unscale`. Gradients that had overflowed become non-finite again, even if they were clipped since."""

@@ -44,6 +44,7 @@ class Rarities:
 
     def __init__(self) -> None:
         self._largest = (0, 0)
+        self._last: list[Any] = []
         self._steps = 0
         self._hunt = 0
         self._spent = 0
@@ -51,9 +52,10 @@ class Rarities:
 
     def is_record(self, arguments: Any) -> bool:
         """Whether a batch is far larger or longer than any before that this was true of."""
-        shapes = [
-            tensor.shape for tensor in tensors_in(arguments, objects=True) if tensor.ndim and not tensor.is_nested
-        ]
+        shapes = [tensor.shape for tensor in tensors_in(arguments, objects=True) if not tensor.is_nested]
+        if shapes == self._last:
+            return False
+        self._last, shapes = shapes, list(filter(None, shapes))
         size, length = sum(shape.numel() for shape in shapes), max(map(max, shapes), default=0)
         if size <= _RECORD * self._largest[0] and length <= _RECORD * self._largest[1]:
             return False

@@ -17,6 +17,7 @@ from lightning_amp_guard.base.modes import Mode
 from lightning_amp_guard.base.threads import uncompiled
 from lightning_amp_guard.base.tree import tensors_in
 from lightning_amp_guard.plan.modules import clean_path, compiles_children, is_call_compiled
+from lightning_amp_guard.ranges.metric import Sample, detailed_after
 from lightning_amp_guard.ranges.recorder import RangeRecorder
 
 
@@ -26,12 +27,17 @@ class RangeHooks:
     Args:
         exposed: As for `RangeRecorder`.
         eager: Switch compilation off until `remove()`, so that compiled modules are seen too.
+        earlier: The last sample. With it, a large model is looked at in detail only in part: see `detailed_after`.
     """
 
-    def __init__(self, model: nn.Module, exposed: Collection[torch.dtype], *, eager: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, exposed: Collection[torch.dtype], *, eager: bool = False, earlier: Sample | None = None
+    ) -> None:
         found = list(_walk(model, "", eager, set(), open_to_hooks=True))
         self.paths = [path for path, _, _ in found]
         self.modules = [module for _, module, _ in found]
+        self.detailed = detailed_after(earlier, self.paths)
+        """For each module, whether more is recorded than the extremes of its output."""
         self.recorder = RangeRecorder(2 * len(found), exposed)
         self.error: Exception | None = None
         """What first went wrong in a hook, where raising would have ended the user's step."""
@@ -57,7 +63,7 @@ class RangeHooks:
             for tensor in tensors_in(output):
                 if (tensor.is_floating_point() or tensor.is_complex()) and self._is_new(tensor):
                     self._record(channel, tensor)
-                    if tensor.requires_grad:
+                    if tensor.requires_grad and self.detailed[channel // 2]:
                         # A module's own backward hook would wrap the output, which breaks in-place ops on it.
                         self._handles.append(tensor.register_hook(functools.partial(self._on_gradient, channel + 1)))
         except Exception as error:
@@ -72,12 +78,12 @@ class RangeHooks:
 
     def _record(self, channel: int, tensor: Tensor) -> None:
         # Ours are no ops for an audit, nor for selective checkpointing, which pairs ops by counting them.
-        mode = _get_current_dispatch_mode()
+        mode, only_extremes = _get_current_dispatch_mode(), not self.detailed[channel // 2]
         if isinstance(mode, Mode) or type(mode).__module__ == "torch.utils.checkpoint":
             with _disable_current_modes():
-                self.recorder.record(channel, tensor)
+                self.recorder.record(channel, tensor, only_extremes=only_extremes)
         else:
-            self.recorder.record(channel, tensor)
+            self.recorder.record(channel, tensor, only_extremes=only_extremes)
 
     def _is_new(self, tensor: Tensor) -> bool:
         """Values belong to the module that made them, not to the containers and reshapes that hand them on."""

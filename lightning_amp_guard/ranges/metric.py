@@ -14,6 +14,9 @@ from torchmetrics import Metric
 from lightning_amp_guard.ranges import recorder as ranges
 
 _FIRST_SCALE_BITS = 16  # GradScaler starts at 2^16.
+_FEW_MODULES = 40
+_TURNS = 11  # A prime, so that the turns do not fall in with the pattern of a model's blocks.
+_LITTLE_HEADROOM = 4
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,11 @@ class ModuleRange:
 class Sample:
     modules: dict[str, ModuleRange]
     channels: dict[str, int]
+    highs: np.ndarray
     counts: np.ndarray
+    paths: Sequence[str]
+    turn: int
+    """How many samples in a row have built on one another."""
 
     def exponents(self, path: str, *, gradient: bool) -> list[int]:
         """How many of the sampled values have each exponent, from `ranges.LOWEST_EXPONENT` up."""
@@ -85,10 +92,34 @@ def _reduce(state: Tensor, group: Any = None) -> list[Tensor]:
     return [reduced]
 
 
-def read_sample(table: Tensor, paths: Sequence[str], *, scaled: bool) -> Sample:
-    """Bring `RangeMetric.compute()` to the host. `scaled` says whether the run has a loss scale."""
+def detailed_after(earlier: Sample | None, paths: Sequence[str]) -> list[bool]:
+    """Which modules the next sample should see in full. Gradients and underflow change slowly, so most take turns."""
+    if earlier is None or earlier.paths != paths or len(earlier.modules) <= _FEW_MODULES:
+        return [True] * len(paths)
+    resting = {
+        path
+        for index, (path, entry) in enumerate(earlier.modules.items())
+        if (index - earlier.turn) % _TURNS
+        and not earlier.highs[earlier.channels[path], ranges.MASKED] > 0  # It takes a sample to tell a mask.
+        and not (entry.activation.exposed and entry.activation.headroom < _LITTLE_HEADROOM)
+        and not (entry.gradient and entry.gradient.exposed and entry.gradient.underflow_share >= 0.5)
+    }
+    return [path not in resting for path in paths]
+
+
+def read_sample(
+    table: Tensor, paths: Sequence[str], *, scaled: bool, earlier: Sample | None = None, detailed: Sequence[bool] = ()
+) -> Sample:
+    """Bring `RangeMetric.compute()` to the host. `scaled` says whether the run has a loss scale.
+
+    For a module that was not `detailed`, all but its output's extremes stay as they were in the `earlier` sample.
+    """
     host = table.cpu().numpy()
-    highs, counts = host[:, :3], host[:, 3:].astype(np.int64)
+    highs, counts = host[:, :4].copy(), host[:, 4:].astype(np.int64)
+    if earlier is not None and not all(detailed):
+        resting = ~np.array(detailed)
+        highs[1::2][resting] = earlier.highs[1::2][resting]
+        counts[resting.repeat(2)] = earlier.counts[resting.repeat(2)]
     exposed = highs[:, ranges.EXPOSED_PEAK] >= 0
     peaks = np.where(exposed, highs[:, ranges.EXPOSED_PEAK], highs[:, ranges.OTHER_PEAK])
     finite = highs[:, ranges.NON_FINITE] <= 0
@@ -109,7 +140,7 @@ def read_sample(table: Tensor, paths: Sequence[str], *, scaled: bool) -> Sample:
         if activation[0] >= 0:
             modules[path] = ModuleRange(Range(*activation), Range(*gradient) if gradient[0] >= 0 else None)
             channels[path] = channel
-    return Sample(modules, channels, counts)
+    return Sample(modules, channels, highs, counts, paths, earlier.turn + 1 if earlier else 0)
 
 
 def _underflow_shares(counts: np.ndarray, scale_bits: int) -> np.ndarray:

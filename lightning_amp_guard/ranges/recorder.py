@@ -22,7 +22,7 @@ EXPONENTS = 88
 VALUES_PER_TENSOR = 256
 
 # The columns of `highs`. A peak is -1 where there was no such tensor.
-EXPOSED_PEAK, OTHER_PEAK, NON_FINITE = range(3)
+EXPOSED_PEAK, OTHER_PEAK, NON_FINITE, MASKED = range(4)
 # `counts` has a column for each exponent, and then one for the zeros of fp16 tensors.
 ZEROS = EXPONENTS
 
@@ -56,17 +56,19 @@ class RangeRecorder:
         self._exposed = exposed
         self._blocks: dict[tuple[torch.device, torch.dtype], list[_Block]] = {}
 
-    def record(self, channel: int, tensor: Tensor) -> None:
+    def record(self, channel: int, tensor: Tensor, *, only_extremes: bool = False) -> None:
         flat = _flat_reals(tensor.detach())
         if flat is None:
             return
-        block, values = self._block_for(flat), spread(flat, VALUES_PER_TENSOR)
+        block, sampled = self._block_for(flat), 0
         start = len(block.facts) * _ROW
         torch.aminmax(flat, out=(block.rows.as_strided((), (), start), block.rows.as_strided((), (), start + 1)))
-        block.rows.as_strided(values.shape, (1,), start + 2).copy_(values)
+        if not only_extremes:
+            values = spread(flat, VALUES_PER_TENSOR)
+            sampled = block.rows.as_strided(values.shape, (1,), start + 2).copy_(values).numel()
         # Autocast leaves reductions in fp32, so a lone number such as a summed loss would not be in fp16.
         exposed = flat.dtype in self._exposed and (tensor.dim() > 0 or flat.dtype.itemsize == 2)
-        block.facts.append((channel, exposed, values.numel()))
+        block.facts.append((channel, exposed, sampled))
 
     def summarize(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """`highs` and `counts`, with a row for each channel. Ranks combine the first by maximum, the second by sum."""
@@ -90,7 +92,7 @@ class RangeRecorder:
 def blank(channels: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The summary of no tensors."""
     return (
-        torch.full((channels, 3), -1.0, dtype=torch.float32, device=device),
+        torch.full((channels, 4), -1.0, dtype=torch.float32, device=device),
         torch.zeros((channels, EXPONENTS + 1), dtype=torch.int32, device=device),
     )
 
@@ -122,12 +124,13 @@ def _flat_reals(tensor: Tensor) -> Tensor | None:
 def _add(rows: Tensor, facts: Tensor, highs: Tensor, counts: Tensor) -> None:
     channel, exposed, length, half = facts.unbind(1)
     sizes = rows.abs().nan_to_num(0.0, 0.0)
-    sizes = sizes.masked_fill(_is_mask(rows, sizes), 0.0)
+    masks = _is_mask(rows, sizes)
+    sizes = sizes.masked_fill(masks, 0.0)
     peaks = sizes.amax(1)
     # Masks are made of -inf, so only NaN and +inf tell of a failure. Either shows in the maximum.
     non_finite = (_maximum(rows) < math.inf).logical_not().squeeze(1)
-    found = torch.stack([peaks.where(exposed == 1, -1.0), peaks.where(exposed == 0, -1.0), non_finite.float()], 1)
-    highs.scatter_reduce_(0, channel.unsqueeze(1).expand(-1, 3), found, "amax")
+    found = torch.stack([peaks.where(exposed == 1, -1.0), peaks.where(exposed == 0, -1.0), non_finite, masks.any(1)], 1)
+    highs.scatter_reduce_(0, channel.unsqueeze(1).expand(-1, 4), found, "amax")
 
     sizes = _sample(sizes)
     exponents = (sizes.log2().floor() - LOWEST_EXPONENT).clamp(0, EXPONENTS - 1).long()

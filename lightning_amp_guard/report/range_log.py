@@ -53,6 +53,7 @@ class RangeLog:
         self._eager = eager
         self._hooks: RangeHooks | None = None
         self._metric: RangeMetric | None = None
+        self._earlier: Sample | None = None
         self._scaled = True
         self._step = 0
         # Step 0 is when a compiled function gets traced, and it should find no hooks on the modules that it calls.
@@ -80,7 +81,7 @@ class RangeLog:
         if step >= self._due:
             self.unhook()
             self._step, self._scaled = step, exposed == (torch.float16,)
-            self._hooks = RangeHooks(model, exposed, eager=self._eager)
+            self._hooks = RangeHooks(model, exposed, eager=self._eager, earlier=self._earlier)
 
     def end(self, out: Board, device: torch.device, advisor: Advisor | None, group: Group) -> None:
         """Call after each training batch. If it was sampled, this is a collective."""
@@ -90,7 +91,7 @@ class RangeLog:
         self.unhook()
         self._due = (step // every + 1) * every if every else step + min(max(step // 2, 1), LONGEST_DEFAULT_INTERVAL)
         sample = self._collect(hooks, device, group)
-        self.ranges = sample.modules
+        self.ranges, self._earlier = sample.modules, sample
         # All ranks have the same sample. They act on it before anything that can fail on one rank alone.
         self._flag(dict(zip(hooks.paths, hooks.modules, strict=True)), advisor, out.speaks)
         self._suspect(advisor)
@@ -106,11 +107,11 @@ class RangeLog:
 
     def mark_repair(self, incident: Incident) -> None:
         self._charts.mark_repair(incident)
-        self._due = min(self._due, incident.step + 1)
+        self._due, self._earlier = min(self._due, incident.step + 1), None
 
     def finish(self, out: Board, step: int) -> None:
         self.unhook()
-        self._metric = None
+        self._metric = self._earlier = None
         self._charts.draw(out, step)
         self.errors.finish(out, step)
 
@@ -144,7 +145,9 @@ class RangeLog:
             self._metric = RangeMetric(channels, device, distributed=group.size > 1, group=group.backend)
         self._metric.reset()
         self._metric.update(*summary)
-        return read_sample(self._metric.compute(), hooks.paths, scaled=self._scaled)
+        return read_sample(
+            self._metric.compute(), hooks.paths, scaled=self._scaled, earlier=self._earlier, detailed=hooks.detailed
+        )
 
     def _suspect(self, advisor: Advisor | None) -> None:
         """An output that is not finite in a step that did not fail may be an overflow that something later hides."""

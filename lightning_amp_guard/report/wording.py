@@ -26,7 +26,7 @@ Fate = Literal[
 
 _LITTLE = 0.2
 UNVERIFIABLE = 0.75
-EMULATING = "amp-guard: no GPU in use, so fp16 computes as it would on CUDA (emulate_cuda=True)"
+EMULATING = "amp-guard: no GPU in use, so autocast computes as it would on CUDA (emulate_cuda=True)"
 
 _FATES: dict[Fate, tuple[Action, str]] = {
     "skipped": ("skipped", "skipped the update and undid what the step wrote"),

@@ -45,12 +45,18 @@ class HealthCheck:
     def read(
         self, start: Snapshot | None, losses: Sequence[Tensor], found_inf: Sequence[Tensor], scale: Tensor
     ) -> Health:
-        slots, norms = self.buffer_norms()
+        # While all buffers are finite, which nearly always holds, they need not be told apart.
+        together = not (self._known or self._state.unwatched)
+        slots, norms = ([], self._pack_norms()) if together else self.buffer_norms()
         values = read([scale, *found_inf, *losses, *norms], self._device)
         first_loss, first_norm = 1 + len(found_inf), len(values) - len(norms)
+        sizes = values[first_norm:]
         poisoned: list[Slot] = []
-        if self._known or not math.isfinite(sum(values[first_norm:])):
-            pairs = [(slot, norm) for slot, norm in zip(slots, values[first_norm:], strict=True) if not norm < math.inf]
+        if self._known or not math.isfinite(sum(sizes)):
+            if together:
+                slots, norms = self.buffer_norms()
+                sizes = read(norms, self._device)
+            pairs = [(slot, norm) for slot, norm in zip(slots, sizes, strict=True) if not norm < math.inf]
             # Only a change, from finite to inf or from inf to NaN, is worth a second look.
             changed = [slot for slot, norm in pairs if self._known.get(slot.name) != str(norm)]
             poisoned = poisoned_slots(start, changed) if start else []
@@ -59,10 +65,14 @@ class HealthCheck:
         loss = sum(values[first_loss:first_norm]) / len(losses) if losses else None
         return Health(values[0], loss, not any(values[1:first_loss]), tuple(poisoned))
 
-    def buffer_norms(self) -> tuple[list[Slot], Sequence[Tensor]]:
+    def _pack_norms(self) -> list[Tensor]:
+        packs = [values for _, values in self._state.packed(only_floating=True)]
+        return [*(torch._foreach_norm(packs, math.inf) if packs else ()), *self.buffer_norms(self._state.loose)[1]]
+
+    def buffer_norms(self, among: Sequence[Slot] | None = None) -> tuple[list[Slot], Sequence[Tensor]]:
         """The watched buffers, and for each a number on the device that is finite only if the buffer is."""
         slots, tensors = [], []
-        for slot in self._state.slots:
+        for slot in self._state.slots if among is None else among:
             tensor = slot.tensor
             if (
                 tensor is not None

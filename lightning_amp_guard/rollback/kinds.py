@@ -252,9 +252,15 @@ FUNCTION, WRAPPING, TENSOR, ARRAY, GENERATOR, POSITION = (
 )
 
 
+_SETTLED = frozenset({None, TUPLE, SEQUENCE, DICT, TENSOR})
+"""The kinds that follow from the type alone."""
+
+
 def kind_of(value: Any) -> Kind | None:
     """None for what cannot change or is out of reach. An object that owns a lock, a thread or a file is."""
     kind = _kind_of_type(type(value))  # type: ignore[arg-type]
+    if kind in _SETTLED:
+        return kind
     if kind is OBJECT:
         return None if any(isinstance(entry, _LIVE) for entry in getattr(value, "__dict__", {}).values()) else kind
     if kind is ARRAY:

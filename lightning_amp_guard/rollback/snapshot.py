@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_amp_guard.base.modes import unseen
 from lightning_amp_guard.base.tensors import clone_all, is_dense, is_plain, local
 from lightning_amp_guard.base.tree import tensors_in
 from lightning_amp_guard.rollback.kinds import ARRAY, DICT, GENERATOR, POSITION, SEQUENCE, TENSOR, Keyed, Kind
@@ -44,6 +46,8 @@ class Copies:
             self.objects[id(value)] = value, kind, kind.save(value)
 
     def finish(self) -> None:
+        if not self._pending:
+            return
         pending = [tensor for key, tensor in self._pending.items() if key not in self.tensors]
         clones, self._pending = clone_all(pending), {}
         self.tensors.update({id(tensor): (tensor, clones[id(tensor)], address(tensor)) for tensor in pending})
@@ -72,19 +76,34 @@ class Snapshot(Copies):
     """What steps are known to change, at one moment. It is cheap enough for every step."""
 
     def __init__(self, state: ModelState, device: torch.device, more: Sequence[Any] = ()) -> None:
-        super().__init__()
+        self._pending = {}
         self.state = state
         self._logs = {id(holder): (holder, DICT, DICT.save(holder)) for holder in state.around.logs()}
-        state.visit_changing(self.add)
-        self.objects |= {key: (holder, DICT, holder.copy()) for key, holder in state.holders.items()} | self._logs
-        for tensor in [*(slot.tensor for slot in state.slots), *(state.written.values() if state.written else ())]:
+        self._loose = loose = Copies()
+        state.visit_changing(loose.add)
+        self._packed = state.packed()
+        self._holders = list(state.holders.values())
+        self._entries = [holder.copy() for holder in self._holders]
+        for tensor in [*(slot.tensor for slot in state.loose), *(state.written.values() if state.written else ())]:
             if tensor is not None and is_plain(tensor):
-                self._pending[id(tensor)] = tensor
+                loose._pending[id(tensor)] = tensor
         for value in more:
-            self.add(value, POSITION)
-        self.finish()
+            loose.add(value, POSITION)
+        loose.finish()
         self._stateful = [(owner, copy.deepcopy(owner.state_dict())) for owner in state.around.stateful]
         self.rng = RngState(device, others=state.uses_other_rngs)
+
+    # Few snapshots are ever read, so these two are put together only then.
+    @functools.cached_property
+    def objects(self) -> dict[int, tuple[Any, Kind, Any]]:  # type: ignore[override]
+        pairs = zip(self._holders, self._entries, strict=True)
+        return self._loose.objects | {id(holder): (holder, DICT, saved) for holder, saved in pairs} | self._logs
+
+    @functools.cached_property
+    def tensors(self) -> dict[int, tuple[Tensor, Tensor, int]]:  # type: ignore[override]
+        with unseen():
+            packed = {id(entry[0]): entry for pack, values in self._packed for entry in pack.split(values)}
+        return self._loose.tensors | packed
 
     def restore(self, keep: Collection[int] = ()) -> None:
         super().restore(keep)

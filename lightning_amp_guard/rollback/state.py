@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from lightning_amp_guard.rollback.kinds import (
     Kind,
     kind_of,
 )
+from lightning_amp_guard.rollback.packs import Pack, is_packable, packs_of
 from lightning_amp_guard.rollback.reach import Care, Place, Way, walk
 
 LARGE_BYTES = 1 << 16
@@ -106,6 +107,7 @@ class ModelState:
         self.attributes: list[Slot] = []
         self.holders: dict[int, dict[str, Any]] = {}
         self._constants: list[tuple[Slot, int | None]] = []
+        self._restless: set[tuple[int, str]] = set()
         self._roots: dict[str, Any] = {}
         self._usual: list[tuple[Any, Way]] = []
         self._outside: dict[str, Way] = {}
@@ -115,6 +117,28 @@ class ModelState:
             if "ScriptModule" not in type(module).__name__:
                 self._scan_module(path, module)
         self.slots += self.attributes if self._watch_attributes else []
+        self._pack(())
+
+    def _pack(self, moved: Collection[tuple[int, str]]) -> None:
+        self._restless.update(moved)
+        self.loose: list[Slot] = []
+        """The slots that are in no pack."""
+        places = []
+        for slot in self.slots:
+            steady = not slot.attribute and (id(slot.holder), slot.key) not in self._restless
+            if steady and is_packable(slot.tensor) and not is_large(slot.tensor):
+                places.append((slot.holder, slot.key))
+            else:
+                self.loose.append(slot)
+        self._packs = packs_of(places)
+
+    def packed(self, *, only_floating: bool = False) -> list[tuple[Pack, Tensor]]:
+        """Copies of all slots but the `loose` ones, which this may add to."""
+        packs = [(pack, pack.values()) for pack in self._packs if pack.is_floating or not only_floating]
+        if broken := [pack for pack, values in packs if values is None]:
+            self._pack({place for pack in broken for place in pack.moved()})
+            return self.packed(only_floating=only_floating)
+        return packs  # type: ignore[return-value]
 
     def _scan_module(self, path: str, module: nn.Module) -> None:
         attributes, builtin = vars(module), type(module).__module__.startswith("torch.nn.")

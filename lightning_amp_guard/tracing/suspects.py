@@ -251,6 +251,16 @@ def _rounded_integers(value: _Value) -> Site | None:
     return value.result.site if value.result.indexed and value.result.site.op == "_to_copy" else None
 
 
+def _magnified(value: _Value) -> Site | None:
+    """The op of the same module whose rounding a pointwise op has magnified, as it cannot be that far off itself."""
+    source = value
+    while source is value or source.result.dtype not in HALF:
+        if not (source.parents and (source.result.pointwise or source.result.site.op == "_to_copy")):
+            return None
+        source = max(source.parents, key=lambda parent: parent.error * parent.typical)
+    return source.result.site if source.error and source.result.site.module == value.result.site.module else None
+
+
 def _suspect(origin: _Value, witness: _Value) -> Suspect:
     result = origin.result
     magnitude = origin.peak if origin.cause != "overflow" else origin.measured and origin.measured.high
@@ -258,7 +268,7 @@ def _suspect(origin: _Value, witness: _Value) -> Suspect:
     cause: Kind = "singular" if origin.cause == "overflow" and not origin.overflowed else origin.cause
     event = Event(cause, result.site, result.order, magnitude if known else None, feeders=result.feeders)
     event.dtype = result.dtype if result.dtype in HALF else None
-    event.lost_at = _rounded_integers(origin) if cause == "tie" else None
+    event.lost_at = _rounded_integers(origin) if cause == "tie" else _magnified(origin) if cause == "drift" else None
     reached = witness.result
     in_forward = not reached.scaled and (reached.feeds_matmul or reached.kept or not reached.feeds_backward)
     size = origin.peak if origin.overflowed else max(witness.error, _WRONG)

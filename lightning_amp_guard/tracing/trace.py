@@ -47,7 +47,8 @@ class Event:
     dtype: torch.dtype | None = None
     """The half dtype that the op read or wrote."""
     lost_at: Site | None = None
-    """For `singular`, the op that last rounded one of its inputs onto 0 or 1. For `tie`, a cast of integers."""
+    """For `singular`, the op that last rounded one of its inputs onto 0 or 1. For `tie` and `drift`, the one
+    whose rounding it shows."""
 
 
 @dataclass

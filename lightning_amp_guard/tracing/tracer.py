@@ -18,6 +18,7 @@ from lightning_amp_guard.base.modes import Mode, is_composite, unseen
 from lightning_amp_guard.base.tensors import as_real, fills, is_measurable, local
 from lightning_amp_guard.base.tf32 import rounds_fp32
 from lightning_amp_guard.base.tree import tensors_in
+from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.tracing.backlog import Backlog
 from lightning_amp_guard.tracing.flops import count_flops
 from lightning_amp_guard.tracing.lineage import Call, Lineage, Operand, Stored, Written
@@ -48,6 +49,7 @@ class Tracer(Mode):
         self._sampled: set[Site] = set()
         self._raised: tuple[BaseException, Call] | None = None
         self._order = 0
+        self._recurrent = {path: False for path, module in named_modules(model) if isinstance(module, nn.RNNBase)}
         self.label(model.parameters(), "weight")
 
     def label(self, tensors: Iterable[Tensor], role: Kind) -> None:
@@ -131,7 +133,11 @@ class Tracer(Mode):
         site, ask, wait = call.site, self._backlog.ask, not self._backlog.deferred
         flops = count_flops(op, args, kwargs, output)
         self.trace.flops[site.module] += flops
-        self.trace.half_flops[site.module] += flops if inputs and inputs[0].dtype in HALF else 0
+        # The emulation runs an RNN as cuDNN does, from 16 bits to 16 bits with fp32 between.
+        if site.module in self._recurrent:
+            self._recurrent[site.module] |= getattr(output, "dtype", None) in HALF
+        if self._recurrent.get(site.module) or (inputs and inputs[0].dtype in HALF):
+            self.trace.half_flops[site.module] += flops
         if flops and inputs and inputs[0].dtype == torch.float32 and rounds_fp32(inputs[0].device, op.__name__):
             self.trace.in_tf32.add(site.module)
         written = args[:1] if output is None and op._schema.is_mutable else output

@@ -1,4 +1,4 @@
-"""Each example fails in stock fp16 and recovers under the guard, in the way that its README describes."""
+"""Each example fails in stock mixed precision and recovers under the guard, in the way that its README describes."""
 
 import os
 import re
@@ -13,6 +13,7 @@ from PIL import Image
 from example_projects.bert_qa import train as bert_qa
 from example_projects.common import skipped_updates
 from example_projects.half_lstm import train as half_lstm
+from example_projects.rotary import train as rotary
 from example_projects.vit import train as vit
 from example_projects.vqvae import demo
 from example_projects.vqvae import loop as vqvae_loop
@@ -81,6 +82,15 @@ def test_vit(run):
     assert trainer.callback_metrics["val_accuracy"] > 0.5
 
 
+def test_rotary(run):
+    stock = run(rotary, "bf16-mixed", 110).callback_metrics
+    assert stock["loss"].isfinite() and stock["late_accuracy"] < 0.6
+
+    trainer = run(rotary, "guarded-bf16", 110)
+    assert_repaired(trainer, "rounding", "rotary")
+    assert trainer.callback_metrics["late_accuracy"] > 0.9
+
+
 def test_wgan_gp(run):
     with collapse():
         trainer = run(wgan_gp, "16-mixed", 40)
@@ -124,8 +134,8 @@ def test_bert_qa_recovers_on_two_processes(tmp_path):
 
 @pytest.mark.parametrize(
     ("example", "flags"),
-    [(vqvae, []), (vit, []), (wgan_gp, []), (half_lstm, []), (bert_qa, ["--devices", "1"])],
-    ids=["vqvae", "vit", "wgan_gp", "half_lstm", "bert_qa"],
+    [(vqvae, []), (vit, []), (rotary, []), (wgan_gp, []), (half_lstm, []), (bert_qa, ["--devices", "1"])],
+    ids=["vqvae", "vit", "rotary", "wgan_gp", "half_lstm", "bert_qa"],
 )
 def test_nothing_fails_in_fp32(run, example, flags):
     trainer = run(example, "32-true", 4, *flags)

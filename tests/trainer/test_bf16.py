@@ -69,7 +69,37 @@ class WithClosure(Regressor):
         self.optimizers().step(closure=closure)
 
 
+class Sharp(torch.optim.SGD):
+    """Takes its gradient a little way uphill, from a closure. With `primed`, the first one is there already."""
+
+    primed = False
+
+    def step(self, closure):
+        loss = None if self.primed else closure()
+        moves = [(weight, 0.01 * weight.grad) for weight in self.param_groups[0]["params"]]
+        for weight, move in moves:
+            weight.data += move
+        closure()
+        for weight, move in moves:
+            weight.data -= move
+        super().step()
+        return loss
+
+
+class SharpByHand(WithClosure):
+    def configure_optimizers(self):
+        optimizer = Sharp(self.parameters(), 0.01)
+        optimizer.primed = True
+        return optimizer
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(F.mse_loss(self(batch[0]), batch[1]))
+        super().training_step(batch, batch_idx)
+
+
 HEALTHY = {
+    "an optimizer that calls its closure twice": (lambda: Regressor(optimizer=Sharp), {}),
+    "one that moves the weights first": (SharpByHand, {}),
     "plain": (Regressor, {}),
     "accumulated and clipped": (Regressor, {"accumulate_grad_batches": 3, "gradient_clip_val": 0.01}),
     "fused": (lambda: Regressor(fused=True), {}),

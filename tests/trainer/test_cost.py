@@ -11,7 +11,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.models import Regressor, batches, count_updates, fit, fit_plain, only_incident
+from lightning_amp_guard import ActivationRangeMonitor
+from tests.models import Regressor, batches, count_updates, fit, fit_plain, only_incident, outcome
 
 QUIET_STEP = 50  # Neither audited nor sampled.
 
@@ -65,6 +66,50 @@ def test_a_healthy_step_adds_few_ops_and_no_host_read(layers, fused):
     fit(deep(layers, fused=fused), batches(QUIET_STEP + 1), callbacks=[ours])
     assert ours.reads.count == stock.reads.count + fused
     assert ours.ops.count <= stock.ops.count + 20
+
+
+def test_later_samples_of_a_large_model_give_every_peak_for_a_third_of_the_kernels():
+    class CountSample(L.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            self.ops = Kernels().__enter__()
+
+        def on_train_batch_end(self, trainer, *_):
+            self.ops.__exit__(None, None, None)
+            counts.append(self.ops.count)
+            samples.append(monitor.ranges)
+
+    class Kernels(Ops):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.count += op.overloadpacket.__name__ in ("aminmax", "copy_")
+            return op(*args, **kwargs or {})
+
+    counts, samples, monitor = [], [], ActivationRangeMonitor(every_n_steps=1)
+    fit_plain(deep(100), batches(13), callbacks=[monitor, CountSample()], scaler=torch.amp.GradScaler("cpu", 64))
+    assert max(counts[1:]) < counts[0] / 3 + 10
+    for path, entry in samples[1].items():
+        assert entry.activation.peak != samples[0][path].activation.peak
+        assert len({sample[path].gradient.peak for sample in samples}) > 1
+
+
+def test_buffers_that_are_copied_together_are_put_back_apart():
+    class Rebinding(nn.Module):
+        def __init__(self):
+            super().__init__()
+            for name, shape in ("rebound", 3), ("grown", 1), ("matrix", (2, 2)), ("steady", 3):
+                self.register_buffer(name, torch.zeros(shape))
+
+        def forward(self, x):
+            level = x.detach().float().abs().mean()
+            self.rebound = self.rebound + level
+            self.grown.data = torch.cat([self.grown, level[None]])
+            self.matrix[0] += level
+            self.steady += level
+            return x
+
+    repaired = outcome(fit(Regressor(Rebinding()), batches(hot=[6]), {"audit": False}))["weights"]
+    assert repaired["middle.grown"].shape == (9,)
+    for name in ("rebound", "steady", "matrix"):
+        torch.testing.assert_close(repaired[f"middle.{name}"].max(), repaired["middle.grown"].sum())
 
 
 def live_tensor_bytes():

@@ -67,6 +67,32 @@ def test_rounding_that_shows_only_in_a_later_op(rounding):
     assert (incident.module, incident.cause, incident.action) == ("middle", "rounding", "promoted")
 
 
+def test_the_line_that_rounded_is_blamed_and_not_the_one_that_showed_it():
+    def shift(x):
+        shifted = x + 8192
+        return shifted - 8192
+
+    incident = only_incident(fit(Regressor(Apply(shift)), batches(1), OPTIONS))
+    assert (incident.op, incident.source.rpartition(":")[2]) == ("add", str(shift.__code__.co_firstlineno + 1))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_student_that_equals_its_teacher_is_no_fault(seed):
+    class Distilling(Regressor):
+        def training_step(self, batch, batch_idx):
+            student, teacher = (self.middle(batch[0]) for _ in range(2))
+            return F.kl_div(student.log_softmax(1), teacher.softmax(1).detach(), reduction="batchmean")
+
+    torch.manual_seed(seed)
+    trainer = fit(Distilling(nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 16))), batches(1))
+    assert not trainer.precision_plugin.incidents
+
+
+def test_the_flops_of_an_rnn_count_as_16_bit():
+    middle = nn.Sequential(nn.GRU(16, 64), Apply(lambda pair: hide_overflow(pair[0])), nn.Linear(64, 16))
+    assert only_incident(fit(Regressor(middle), batches(1), OPTIONS)).half_flop_share > 0.99
+
+
 def hide_overflow(x):
     return (x * 1e9).nan_to_num() / 1e9
 

@@ -27,6 +27,8 @@ class LossScaleMonitor(Monitor):
             scale. Lower it if the loss is so large that it needs a scale below 1.
     """
 
+    _seen: ScaleView | None = None
+
     def __init__(self, *, collapse_below: float = 1.0) -> None:
         self.collapse_below = checks.non_negative("collapse_below", collapse_below)
         self._log = ScaleLog(self.collapse_below)
@@ -69,6 +71,7 @@ class LossScaleMonitor(Monitor):
 
     @harmless
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._seen = None
         if self._stock is not None:
             self._stock.read_scaler()
 
@@ -85,6 +88,7 @@ class LossScaleMonitor(Monitor):
 
     @harmless
     def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
+        self._seen = None
         if incident.repaired and incident.stage == "train":
             self._log.history.search_again()
 
@@ -126,7 +130,7 @@ class LossScaleMonitor(Monitor):
         self._log.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stock": None}
+        return vars(self) | {"_stock": None, "_seen": None}
 
     def _finish(self, trainer: Trainer) -> None:
         try:
@@ -135,17 +139,23 @@ class LossScaleMonitor(Monitor):
             if self._stock is not None:
                 self._stock.remove()
                 self._stock = None
+        self._seen = None
         self._log.finish(_view(trainer))
 
     def _catch_up(self, trainer: Trainer, *, wait: bool) -> None:
         if self._stock is not None:
             for step, update in self._stock.updates(wait=wait):
-                self._log.note(_view(trainer), step, update)
+                self._log.note(self._view(trainer), step, update)
         elif self._from_guard:
             updates, self._from_guard = self._from_guard, []
             # A batch that raised has updates that global_step does not count.
             for step, update in enumerate(updates, max(trainer.global_step - len(updates), self._log.step)):
-                self._log.note(_view(trainer), step, update)
+                self._log.note(self._view(trainer), step, update)
+
+    def _view(self, trainer: Trainer) -> ScaleView:
+        """It is made anew for each epoch, and after an incident."""
+        self._seen = self._seen or _view(trainer)
+        return self._seen
 
 
 def _view(trainer: Trainer) -> ScaleView:

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -110,7 +111,7 @@ class AutomaticStep(TrainerStep):
             guard.settle(self, self.read_without_update(backwards=0))
             loss = self._closures[-1].loss
         # As in stock Lightning, None means no update in fp16, and in bf16 one with what has been accumulated.
-        if loss is None and getattr(plugin, "scaler", None) is not None:
+        if loss is None and guard.options.dtype == torch.float16:
             self.close_window()
             private.before_update(plugin, self.model, optimizer)
             return None
@@ -130,10 +131,26 @@ class AutomaticStep(TrainerStep):
         if self._skipped:
             private.note_skipped(optimizer)
         else:
+            if guard.options.dtype == torch.bfloat16:
+                options = options | {"closure": self._as_called_once(optimizer, closure, loss)}
             result = optimizer.step(**options)
             guard.grow_scale(self)
         self.count(Update(0, not self._skipped, scale, self.scale.value), stalled=verdict.stalled)
         return result
+
+    def _as_called_once(self, optimizer: Optimizer, closure: Any, loss: Tensor | None) -> Callable[[], Any]:
+        """The closure for an optimizer under bf16-mixed, which may want the loss, or another evaluation of it."""
+        unclaimed = [loss]
+
+        def evaluate() -> Tensor | None:
+            if unclaimed:
+                return unclaimed.pop()
+            again = closure()
+            self.close_window()
+            private.before_update(self.trainer.precision_plugin, self.model, optimizer)
+            return again
+
+        return evaluate
 
     def close_window(self) -> None:
         super().close_window()

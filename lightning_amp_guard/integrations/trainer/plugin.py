@@ -12,6 +12,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from lightning_amp_guard.base.frameworks import is_framework
 from lightning_amp_guard.guard.ledger import SHARED, Ledger, explaining_damage
 from lightning_amp_guard.guard.options import OnFault, Options
 from lightning_amp_guard.guard.scaler import Scaler
@@ -186,7 +187,9 @@ class GuardedMixin(GuardPlugin, _Base):
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
-        if self._training is None or isinstance(optimizer, LBFGS):  # Stock Lightning explains why LBFGS cannot work.
+        # In fp16 stock Lightning explains why LBFGS cannot work. In bf16 it works, as does a SAM with a closure.
+        drives = self.scaler is None and isinstance(self._training, ManualStep) and _may_drive(optimizer, closure)
+        if self._training is None or drives or isinstance(optimizer, LBFGS):
             return super().optimizer_step(optimizer, model=model, closure=closure, **kwargs)
         return self._training.optimizer_step(optimizer, closure, kwargs)
 
@@ -232,6 +235,12 @@ class GuardedMixin(GuardPlugin, _Base):
             widened = {*self._widened, *(ours or {}).get("widened", ())}
             checkpoints.reload_widened(self._run.model, checkpoint.get("state_dict", {}), widened)
             checkpoints.warn_of_damage(self._run.model)
+
+
+def _may_drive(optimizer: Optimizer, closure: Callable[[], Any]) -> bool:
+    """Whether the optimizer may call the user's closure at weights of its own choosing, where no check can be made."""
+    is_users = not is_framework(getattr(closure, "__module__", None))
+    return is_users and not is_framework(type(optimizer).step.__module__)
 
 
 class GuardedPrecision(GuardedMixin, MixedPrecision):
