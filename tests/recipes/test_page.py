@@ -9,6 +9,7 @@ import pytorch_lightning
 import torch
 
 from lightning_amp_guard import GuardedPrecision
+from lightning_amp_guard.guard.ledger import Ledger
 
 # These libraries warn of much that is no concern of ours.
 pytestmark = [pytest.mark.recipes, pytest.mark.filterwarnings("ignore", "error:amp-guard")]
@@ -25,18 +26,22 @@ def run(code):
     return names
 
 
-def repairs(caplog):
-    return [record.message for record in caplog.records if re.match(r"amp-guard, step .*fp16", record.message)]
+@pytest.fixture
+def recorded(monkeypatch):
+    """The incidents of every guard in the process, also of those in Trainers that a library drops."""
+    incidents, record = [], Ledger.record
+    monkeypatch.setattr(Ledger, "record", lambda ledger, new: incidents.append(new) or record(ledger, new))
+    return incidents
 
 
 @pytest.mark.parametrize("library", SAMPLES)
-def test_a_recipe_meets_a_fault_and_predicts_with_the_repair(library, caplog):
+def test_a_recipe_meets_a_fault_and_predicts_with_the_repair(library, recorded, caplog):
     names = run(SAMPLES[library])
     incidents = names["incidents"]
     assert all(incident.repaired for incident in incidents)
     assert [incident.step for incident in incidents if incident.stage == "train"] == [0]
     # Prediction has a Trainer of its own, which would find the fault anew if the repair had not followed the model.
-    assert len(repairs(caplog)) == len(incidents) and not any("(predict)" in text for text in repairs(caplog))
+    assert recorded == incidents and all(incident.stage != "predict" for incident in recorded)
     assert "without the repairs" not in caplog.text
     result = names["forecast"] if "forecast" in names else names["generated"].detach()
     assert np.isfinite(np.asarray(result)).all()
