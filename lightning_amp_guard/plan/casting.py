@@ -15,6 +15,7 @@ from lightning_amp_guard.base.tree import map_tensors, tensors_in
 
 _HALF_NAMES = re.compile(r"\b(Half|b?float16)\b|HalfTensor|BFloat16", re.IGNORECASE)
 _ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
@@ -35,11 +36,11 @@ class Casting(TorchFunctionMode):
         super().__init__()
         self._allows = allows
         self.moved_weights = False
-        """Whether there has been a backward pass, or an assignment to a tensor's `.data`."""
+        """Whether there has been a backward pass, or an assignment to the `.data` of a weight that is trained."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        self.moved_weights |= function in _BACKWARD or function == Tensor.data.__set__  # type: ignore[attr-defined]
+        self.moved_weights |= function in _BACKWARD or (function == _SET_DATA and args[0].requires_grad)
         try:
             return function(*args, **kwargs)
         except Exception as error:

@@ -39,9 +39,9 @@ def poisoned_since(start: Snapshot, device: torch.device, owner: Any = None, kee
 
     `owner` is the object whose hook has run, and `keep` has the `id` of each weight that an optimizer has updated.
     """
-    changes = list(_changes(start, keep))
-    bad = [change for change, flag in zip(changes, _not_finite(changes, "new", device), strict=True) if flag]
-    fresh = [change for change, flag in zip(bad, _not_finite(bad, "old", device), strict=True) if not flag]
+    changes, masks = list(_changes(start, keep)), owner is None  # A step may cache a mask of -inf.
+    bad = [change for change, flag in zip(changes, _not_finite(changes, "new", device, masks), strict=True) if flag]
+    fresh = [change for change, flag in zip(bad, _not_finite(bad, "old", device, masks), strict=True) if not flag]
     return _statistics(fresh, start, owner)
 
 
@@ -71,14 +71,14 @@ def _changes(start: Snapshot, keep: Collection[int] = ()) -> Iterator[_Change]:
             yield _Change(value, None, value, np.frombuffer(saved, value.dtype).reshape(value.shape))
 
 
-def _not_finite(changes: Sequence[_Change], side: str, device: torch.device) -> list[bool]:
-    """For each change, whether its `side` holds NaN or inf. In a new tensor -inf is taken for a mask."""
+def _not_finite(changes: Sequence[_Change], side: str, device: torch.device, masks: bool) -> list[bool]:
+    """For each change, whether its `side` holds NaN or inf. With `masks`, a new array may hold -inf."""
     owners, tops = [], []
     for index, change in enumerate(changes):
         for tensor in filter(is_measurable, (as_real(local(t.detach())) for t in numbers_in(getattr(change, side)))):
             owners.append(index)
-            masks = tensor.ndim > 0 and not change.in_place
-            tops.append((tensor.amax() if masks else torch.linalg.vector_norm(tensor, math.inf)).float())
+            is_mask = masks and tensor.ndim > 0 and change.old is None
+            tops.append((tensor.amax() if is_mask else torch.linalg.vector_norm(tensor, math.inf)).float())
     bad = {index for index, top in zip(owners, read(tops, device), strict=True) if not math.isfinite(top)}
     return [index in bad for index in range(len(changes))]
 
@@ -101,16 +101,17 @@ def _statistics(changes: Sequence[_Change], start: Snapshot, owner: Any) -> list
             if change.key is not None:
                 named = not isinstance(change.holder, dict) or place.parent is None
                 place = Place(place, change.key, None, named)
-            if change.in_place or any(_reads_back(code, _attribute_of(place)) for code in codes):
+            name = _attribute_of(place)
+            if change.in_place or name is None or any(_reads_back(code, name) for code in codes):
                 names.append(str(place).replace(" .", "."))
     return list(dict.fromkeys(names))
 
 
 def _attribute_of(place: Place) -> Any:
-    """The attribute or variable by which code gets to a place."""
+    """The attribute or variable by which code gets to a place. None for the likes of an optimizer's learning rate."""
     while place.parent is not None and not (place.attribute or place.parent.key in ("_buffers", "_parameters")):
         place = place.parent
-    return place.key
+    return place.parent and place.key
 
 
 def _code_of(objects: Sequence[Any]) -> set[types.CodeType]:

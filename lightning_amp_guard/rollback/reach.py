@@ -66,9 +66,9 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         if self.parent is None:
             return str(self.key)
-        if self.key in ("_buffers", "_parameters", "__self__", "__func__", "__wrapped__", "func"):
+        if self.key in ("_buffers", "_parameters", "_modules", "__self__", "__func__", "__wrapped__", "func"):
             return str(self.parent)
-        dotted = self.attribute or self.parent.key in ("_buffers", "_parameters")
+        dotted = self.attribute or self.parent.key in ("_buffers", "_parameters", "_modules")
         return f"{self.parent}.{self.key}".lstrip(".") if dotted else f"{self.parent}[{self.key!r:.40}]"
 
 

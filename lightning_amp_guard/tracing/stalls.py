@@ -18,6 +18,7 @@ _NUDGE = 1 / 16
 _DEAD_ZONE = 0.04
 """An average that follows at the rate r stops `rounding / r` short of its target. Less than this does no harm."""
 _FP32_NOISE = 1e-6
+_UNFOLLOWED = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}
 
 
 class _Lanes(NamedTuple):
@@ -87,7 +88,9 @@ class Follower:
         if not any(self._get(tensor) is not None for tensor in tensors_of(args, kwargs)):
             return
         foreach = info.name.startswith("_foreach")
-        if not (info.pointwise or foreach or info.name in ("_to_copy", "copy_", "clone")) or _draws(op):
+        if not (info.pointwise or foreach or info.name in ("_to_copy", "copy_", "clone")) or not _UNFOLLOWED.isdisjoint(
+            op.tags
+        ):
             yield from ((None, None) for _ in info.written_in(args, kwargs))
             return
         named = info.named(args, kwargs)
@@ -153,10 +156,6 @@ class Following(Mode):
         if types or not isinstance(op, torch._ops.OpOverload):
             return op(*args, **kwargs)
         return self.decomposed(op, args, kwargs) if is_composite(op, args) else self._follower.run(op, args, kwargs)
-
-
-def _draws(op: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
 
 
 def _view(tensor: Tensor) -> tuple[int, Sequence[int], Sequence[int]]:

@@ -181,6 +181,18 @@ def test_a_teacher_that_stalls_is_widened(dtype, where, update):
     assert not trainer.precision_plugin.plan
 
 
+def test_a_hook_that_updates_a_teacher_and_then_raises_updates_it_once():
+    class Previews(Teacher):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            super().on_train_batch_end(outputs, batch, batch_idx)
+            if batch_idx == 2:
+                self.net[2](self.teacher[0](batch[0].half()))
+
+    wanted = outcome(fit(Teacher(torch.float16, rate=0.5), options=SOUND))
+    assert_identical(outcome(trainer := fit(Previews(torch.float16, rate=0.5), options=SOUND)), wanted)
+    assert only_incident(trainer).cause == "dtype"
+
+
 def test_a_teacher_that_is_cast_back_is_reported_as_not_cured():
     def casts_back(slow, fast, rate):
         for old, new in zip(slow, fast, strict=True):
@@ -313,6 +325,20 @@ def test_losses_that_training_steps_collect_with_their_graphs_are_widened():
 
     totals = fit(Model(), batches(), SOUND, max_epochs=2).model.totals
     assert list(map(math.isfinite, totals)) == [False, True]
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+def test_numpy_arrays_that_steps_collect_are_widened():
+    class Model(Collects):
+        def validation_step(self, batch, batch_idx):
+            self.errors.append(((self.net(batch[0]).abs() + 1) * self.size).numpy())
+
+        def on_validation_epoch_end(self):
+            self.total = float(sum(array.sum() for array in self.errors))
+            self.errors.clear()
+
+    trainer = fit(Model(), batches(2), SOUND, val=batches(), max_epochs=2)
+    assert 65504 < trainer.model.total < math.inf
 
 
 def test_a_sum_that_fits_is_left_in_fp16():

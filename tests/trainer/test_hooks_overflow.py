@@ -134,6 +134,43 @@ def test_a_hook_that_moves_weights_along_gradients_writes_no_nan():
     assert "net.2.weight" in str(only_incident(trainer))
 
 
+class Amplifies(Plain):
+    average = None
+
+    def on_before_optimizer_step(self, optimizer):
+        gradient = self.net[2].weight.grad
+        self.average = gradient.clone() if self.average is None else 0.9 * self.average + 0.1 * gradient
+        gradient += self.average
+
+
+class AdaptsItsRate(Plain):
+    def on_before_optimizer_step(self, optimizer):
+        optimizer.param_groups[0]["lr"] *= 0.99 + 0.01 * norm_of(self).item()
+
+
+class SharpensInTheUpdate(Plain):
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        closure()
+        weights, norm = [weight.data for weight in self.parameters()], norm_of(self)
+        moves = [0.05 * weight.grad / norm for weight in self.parameters()]
+        torch._foreach_add_(weights, moves)
+        optimizer.step(closure=lambda: (closure(), torch._foreach_sub_(weights, moves))[0])
+
+
+@pytest.mark.parametrize("model", [Amplifies, AdaptsItsRate, SharpensInTheUpdate])
+def test_no_overflow_reaches_the_weights_by_a_detour(model):
+    trainer = fit(model(), options=TOO_HIGH)
+    ((applied, skipped),) = count_updates(trainer)
+    assert is_finite(trainer.model)
+    assert applied > 0
+    assert only_incident(trainer).count == skipped
+
+
+def test_the_epochs_mean_of_a_logged_norm_leaves_out_overflows():
+    log = calling("on_before_optimizer_step", lambda _, model: model.log("norm", norm_of(model), on_epoch=True))
+    assert fit(Plain(), options=TOO_HIGH, callbacks=[log]).callback_metrics["norm_epoch"].isfinite()
+
+
 def insists(model):
     clip_grad_norm_(model.parameters(), math.inf, error_if_nonfinite=True)
 

@@ -15,7 +15,6 @@ from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.plan.casting import Casting, is_dtype_error
 from lightning_amp_guard.report import hook_wording
 from lightning_amp_guard.rollback.census import Census, Journal
-from lightning_amp_guard.rollback.reach import Care
 from lightning_amp_guard.tracing.sites import Locator
 
 _IS_TRAINING = itemgetter("training")
@@ -54,8 +53,7 @@ class MixedDtypes:
         def start_over() -> None:
             vars(hook.owner).clear()
             vars(hook.owner).update(attributes)
-            for module, training in zip(self._modules, modes, strict=True):
-                module["training"] = training
+            _set_modes(self._modules, modes)
 
         obstacle: str | None = None
         if self._guard.options.on_fault != "repair":
@@ -108,25 +106,24 @@ class _SecondRun:
         return result
 
     def _catch_up(self) -> bool:
-        """At the first cast, take back what has been appended and logged twice. Any other change forbids going on."""
+        """At the first cast, take back what has now been done twice.
+
+        Weights that are trained forbid that: the first run may have swapped them out, and lost its copy with the error.
+        """
         if self.obstacle is None:
             return True
-        census, own = self._census, vars(self._hook.owner)
-        changed = [
-            str(place)
-            for value, place, care in census.changed()
-            if value is not own and care is Care.ALL and not _only_mode_differs(census, value)
-        ]
-        if changed or self._casting.moved_weights:
-            self.obstacle = hook_wording.has_changed(changed)
+        census = self._census
+        moved = [str(place) for value, place, _ in census.changed() if getattr(value, "requires_grad", None) is True]
+        if moved or self._casting.moved_weights:
+            self.obstacle = hook_wording.has_changed(moved)
             return False
-        census.restore(keep={id(own), *map(id, self._modules)})
+        modes = list(map(_IS_TRAINING, self._modules))
+        census.restore(keep={id(vars(self._hook.owner))})
+        _set_modes(self._modules, modes)
         self.obstacle = None
         return True
 
 
-def _only_mode_differs(census: Census, value: Any) -> bool:
-    if not isinstance(value, dict) or not {"_modules", "training"} <= value.keys():
-        return False
-    _, kind, saved = census.objects[id(value)]
-    return kind.same(value | {"training": saved["training"]}, saved)
+def _set_modes(modules: list[dict[str, Any]], modes: list[bool]) -> None:
+    for module, training in zip(modules, modes, strict=True):
+        module["training"] = training

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -50,16 +51,21 @@ class HandedOn:
         if guard.options.dtype != torch.float16 or not (hook in self._get_halves or is_looked_at(hook.calls)):
             return call()
         halves: list[tuple[Tensor, Place]] = []
+        lists: list[tuple[list[Any], Place]] = []
         with guard.warnings.tolerating("looking at a hook", "its metrics go unchecked"):
-            reached = hook.state(guard.state).reachable()
+            reached = list(hook.state(guard.state).reachable())
+            lists = [(value, place) for value, _, place in reached if type(value) is list and _has_half_arrays(value)]
             halves = [(value, place) for value, _, place in reached if _is_handed_on(value, place)]
-        if halves or self._widens_for(hook.owner):
+        if halves or lists or self._widens_for(hook.owner):
             self._get_halves.add(hook)
         if self._widens_for(hook.owner):
             for tensor, _ in halves:
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data = tensor.data.float()
+            for values, _ in lists:
+                values[:] = [value.astype(np.float32) if _is_half_array(value) else value for value in values]
             return call()
+        halves += [(torch.tensor(np.array(v)), place) for values, place in lists for v in values if _is_half_array(v)]
         if not halves:
             return call()
         # A running total is often reset in place.
@@ -84,6 +90,14 @@ def _is_handed_on(value: Any, place: Place) -> bool:
     return not isinstance(value, nn.Parameter) and (
         place.parent is None or place.parent.key != "_buffers" or not value.ndim
     )
+
+
+def _has_half_arrays(values: list[Any]) -> bool:
+    return bool(values) and _is_half_array(values[-1])
+
+
+def _is_half_array(value: Any) -> bool:
+    return isinstance(value, (np.ndarray, np.generic)) and value.dtype == np.float16
 
 
 def _is_number(value: Any) -> bool:

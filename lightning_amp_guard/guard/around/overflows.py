@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.report import hook_wording
 from lightning_amp_guard.rollback.census import Census, Journal
 from lightning_amp_guard.rollback.damage import poisoned_since, statistics_kept
+from lightning_amp_guard.rollback.snapshot import Snapshot
 
 CHECKS = (ArithmeticError, AssertionError, RuntimeError, ValueError)
 """What a check of the gradients may raise."""
@@ -32,16 +34,23 @@ class _Harm(NamedTuple):
 
 
 class Overflows:
-    """Hooks are called on a skipped update as they are in stock. What that call poisons is put back."""
+    """Hooks are called on a skipped update as they are in stock. What that call poisons is put back.
 
-    def __init__(self, guard: Guard, notices: Notices) -> None:
+    `drop_logs(start, method)` takes a non-finite value out of the epoch's means that a hook has logged since `start`.
+    """
+
+    def __init__(self, guard: Guard, notices: Notices, drop_logs: Callable[[Snapshot, str], None]) -> None:
         self.skipped = False
         """Whether the last update was skipped, so that its gradients may still lie on the weights."""
         self._guard = guard
         self._notices = notices
+        self._drop_logs = drop_logs
         self._routine = False
         self._harm: list[_Harm] = []
         self._keep_statistics: set[Hook] = set()
+        self._holder: tuple[Hook, contextlib.ExitStack] | None = None
+        self._since_overflow: Census | None = None
+        self._told: Collection[Hook] = ()
 
     def before_verdict(self, hook: Hook, call: Callable[[], Any]) -> Any:
         """Run a hook that reads gradients which have not been checked yet.
@@ -64,6 +73,39 @@ class Overflows:
         result = self._run(hook, call, watch=True, pattern=_ABOUT_OVERFLOW)
         self.conclude(skipped=True, routine=self._routine)
         return result
+
+    def around_update(self, hook: Hook, call: Callable[[], Any]) -> Any:
+        """Run a hook that makes the update itself, and so may work on gradients between two backward passes."""
+        try:
+            with contextlib.ExitStack() as stack:
+                self._holder = hook, stack
+                return call()
+        finally:
+            self._holder = self._since_overflow = None
+
+    def after_own_pass(self) -> None:
+        """The hook of `around_update` has asked for a backward pass, whose gradients it gets unchecked."""
+        if self._holder is None or self._since_overflow is not None or not gradients_overflowed(self._guard):
+            return
+        hook, stack = self._holder
+        with self._guard.warnings.tolerating("looking at a hook", "an overflow may spoil what it keeps"):
+            self._since_overflow = census = Census(hook.state(self._guard.state), self._guard.device)
+            stack.callback(self._after_holder)
+            stack.enter_context(beneath(Journal(census)))
+
+    def before_pass(self) -> None:
+        """Undo what the hook of `around_update` has made of an overflow, so that the step meets sound weights."""
+        if self._holder is not None and (census := self._since_overflow) is not None:
+            hook = self._holder[0]
+            if poisoned := poisoned_since(census, self._guard.device, hook.owner):
+                census.restore()
+                self._harm.append(_Harm(hook, poisoned, None))
+
+    def _after_holder(self) -> None:
+        told = self._told
+        self.before_pass()
+        self._harm = [harm for harm in self._harm if harm.hook not in told]
+        self.conclude(skipped=True, routine=True)
 
     def _run(
         self,
@@ -93,8 +135,12 @@ class Overflows:
                 if learn and statistics_kept(census, hook.owner):
                     self._keep_statistics.add(hook)
                 poisoned = poisoned_since(census, guard.device, hook.owner)
-                if poisoned := poisoned * (bool(poisoned) and (self.skipped or gradients_overflowed(guard))):
+                if poisoned and not gradients_overflowed(guard) and not self.skipped:
+                    poisoned = []  # Not for an overflow, then.
+                if poisoned:
                     census.restore()
+                elif self.skipped:
+                    self._drop_logs(census, hook.method)
         if poisoned or error:
             self._harm.append(_Harm(hook, poisoned, error))
         return result
@@ -102,7 +148,7 @@ class Overflows:
     def conclude(self, *, skipped: bool, routine: bool) -> None:
         """Call when the fate of an update is known, and its hooks have run. `routine` is a skip for the loss scale."""
         harm, self._harm = {entry.hook: entry for entry in self._harm}, []
-        self.skipped, self._routine = skipped, routine
+        self.skipped, self._routine, self._told = skipped, routine, harm if skipped else ()
         for hook, poisoned, error in harm.values() if skipped else ():
             if error is not None and not routine:
                 raise error  # The user's check has met a real fault, as it would in fp32.

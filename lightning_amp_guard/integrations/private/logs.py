@@ -29,11 +29,12 @@ def first_logged(trainer: Trainer, start: Snapshot) -> list[Tensor]:
     return [entry["value"] for entry in entries if entry["is_tensor"] and not start.holds(entry)]
 
 
-def drop_bad_logs(trainer: Trainer, start: Snapshot) -> None:
-    """Take back what was logged since `start` under the keys that are no longer finite."""
+def drop_bad_logs(trainer: Trainer, start: Snapshot, hook: str | None = None) -> None:
+    """Take back what was logged since `start` under keys that are no longer finite: all, or a `hook`'s epoch means."""
     results: dict[str, Any] = trainer._results or {}
     for key, entry in list(results.items()):
-        if entry.is_tensor and not all_finite(entry.value):
+        chosen = hook is None or (entry.meta.fx == hook and entry.meta.on_epoch)
+        if chosen and entry.is_tensor and not all_finite(entry.value):
             if start.holds(vars(entry)):
                 start.restore_entries(vars(entry))
                 entry._forward_cache = None

@@ -49,7 +49,7 @@ class AutomaticStep(TrainerStep):
         self._closures: list[_Closure] = []
         self._due: Optimizer | None = None
         """The optimizer whose update is being settled."""
-        self._skipped = False
+        self._skipped = self._updating = False
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         super().attach(stack)
@@ -59,6 +59,7 @@ class AutomaticStep(TrainerStep):
 
     def run_batch(self, closure: _Closure, arguments: tuple[Any, ...]) -> None:
         trainer = self.trainer
+        self.overflows.before_pass()
         self.prepare()
         if not self._closures or private.batch_index(trainer) % trainer.accumulate_grad_batches == 0:
             self._closures = []
@@ -71,6 +72,8 @@ class AutomaticStep(TrainerStep):
         self.guard.settle(self, self.attempt(self._run, closure, closure.inner, -1))
         if self.window is not None and private.is_accumulating(trainer):
             self.window.pause()
+        elif not self._updating:
+            self.overflows.after_own_pass()
 
     def _run(self, closure: _Closure, inner: Any, part: int) -> Attempt:
         """Run Lightning's closure of one batch, with its hooks and its backward pass."""
@@ -106,7 +109,11 @@ class AutomaticStep(TrainerStep):
 
     def optimizer_step(self, optimizer: Optimizer, closure: Any, options: dict[str, Any]) -> Any:
         guard, plugin = self.guard, self.trainer.precision_plugin
-        loss = closure()
+        self._updating = True
+        try:
+            loss = closure()
+        finally:
+            self._updating = False
         if loss is None and self._closures:
             guard.settle(self, self.read_without_update(backwards=0))
             loss = self._closures[-1].loss

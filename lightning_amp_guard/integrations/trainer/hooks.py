@@ -94,7 +94,7 @@ class Hooks:
         if training is None:
             return layers
         if method == "optimizer_step":
-            layers.append(self._around_update)
+            layers += [self._around_update, training.overflows.around_update]
         if method in _MAY_AVERAGE:
             layers.append(training.stalls.run)
         if method == "on_after_backward":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -149,7 +150,7 @@ class ManualStep(TrainerStep):
 
     def _after_skip(self, verdict: Apply | Skip) -> Apply | Skip:
         """Redo a step at a lower scale if a routine overflow has done harm in its own code. Call it on all ranks."""
-        guard, first = self.guard, None
+        guard, first, tried = self.guard, None, math.inf
         while isinstance(verdict, Skip) and verdict.fate is None:
             remark = self._harm()
             remark = next(filter(None, self.group.gather(remark)), None)
@@ -159,8 +160,9 @@ class ManualStep(TrainerStep):
                 self.undo(only_damage=True)
                 break
             first = first or remark
-            if self._holding:  # Otherwise the skipped update has backed off already.
+            if self._holding or self.scale.value >= tried:  # Otherwise the skipped update has backed off already.
                 guard.set_scale(self, self.scale.after_overflow())
+            tried = self.scale.value
             verdict = guard.settle(self, self.attempt(self.redo, None))
         if self._aborted is not None:
             raise self._aborted

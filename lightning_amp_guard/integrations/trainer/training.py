@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -40,7 +41,7 @@ class TrainerStep(TrainingStep):
         self.trainer = model.trainer
         self.unreplayable = why_unreplayable(model.training_step)
         self.notices = notices
-        self.overflows = Overflows(guard, notices)
+        self.overflows = Overflows(guard, notices, functools.partial(private.drop_bad_logs, self.trainer))
         self.clipping = Clipping(self, notices)
         self._epoch = -1
 
