@@ -62,8 +62,8 @@ class HandedOn:
             for tensor, _ in halves:
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data = tensor.data.float()
-            for values, _ in lists:
-                values[:] = [value.astype(np.float32) if _is_half_array(value) else value for value in values]
+            for arrays, _ in lists:
+                arrays[:] = [value.astype(np.float32) if _is_half_array(value) else value for value in arrays]
             return call()
         halves += [(torch.tensor(np.array(v)), place) for values, place in lists for v in values if _is_half_array(v)]
         if not halves:
