@@ -6,7 +6,7 @@ import gc
 
 import torch
 
-from lightning_amp_guard.base.memory import host_budget
+from lightning_amp_guard.base.host import host_budget
 
 
 def has_native_bf16(device: torch.device) -> bool:
@@ -20,11 +20,6 @@ def free_memory(device: torch.device) -> float:
         return host_budget()
     free, _ = torch.cuda.mem_get_info(device)
     return free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
-
-
-def offloaded(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy in host memory. From a GPU it goes to pinned memory in the background, so that nothing waits."""
-    return tensor.to("cpu", non_blocking=tensor.is_cuda and tensor.layout == torch.strided, copy=True)
 
 
 def release_cached_memory(device: torch.device) -> None:

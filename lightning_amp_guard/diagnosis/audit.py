@@ -43,7 +43,11 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
     note = f"the step did not fail, but {part} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
     notes = (note,) if half.symptom in (None, "output") else ()
     return PrecisionFault(
-        cause=cause_of(origin), origin=where_lost(repairer.origin), repair=found, notes=(*notes, *repairer.notes(found))
+        cause=cause_of(origin),
+        origin=where_lost(repairer.origin),
+        repair=found,
+        notes=(*notes, *repairer.notes(found)),
+        too_large=repairer.unfit,
     )
 
 

@@ -58,6 +58,10 @@ def diagnose(
     reference = Reference(replayer, settings, raised=symptom == "exception")
     if reference.outcome.symptom is not None:
         fault = _fails_in_fp32(reference.outcome, bad_values, runaway)
+        if replayer.pieces > 1:
+            if fault.cause != "data":
+                raise ReplayError("it fails, which the whole batch may not")
+            fault = replace(fault, bad_parts=None)  # They number the pieces.
         if fault.cause != "data" and replayer.window.lost:
             # The replay has started from what the failed step left, so it says nothing of fp32.
             raise ReplayError(f"the rollback could not restore {listing(replayer.window.lost)}")
@@ -144,7 +148,11 @@ def _fails_in_half(
         return earlier
     found = repairer.find() if repair else None
     return PrecisionFault(
-        cause=cause_of(origin), origin=where_lost(repairer.origin), repair=found, notes=(*notes, *repairer.notes(found))
+        cause=cause_of(origin),
+        origin=where_lost(repairer.origin),
+        repair=found,
+        notes=(*notes, *repairer.notes(found)),
+        too_large=repairer.unfit,
     )
 
 

@@ -96,6 +96,8 @@ class PrecisionFault(Fault):
     """The step is sound in fp32."""
 
     repair: Repair | None = None
+    too_large: Plan | None = None
+    """A plan that agrees with fp32, under which the step does not fit in memory."""
     unverified: str | None = None
     """If only shadows have seen the fault, why no replay has."""
 

@@ -19,7 +19,7 @@ from lightning_amp_guard.diagnosis.origin import (
     twins,
 )
 from lightning_amp_guard.diagnosis.reference import Reference
-from lightning_amp_guard.diagnosis.search import Modules, Trial, search
+from lightning_amp_guard.diagnosis.search import Modules, Trial, search, trim
 from lightning_amp_guard.incident import figure, listing
 from lightning_amp_guard.plan import Plan
 from lightning_amp_guard.plan.paths import dtype_at, parent_of
@@ -67,6 +67,8 @@ class Repairer:
         self._peaks = gradient_peaks(failing, self._fp32, reference.outcome.scale)
         self._repairs: dict[Modules, Repair] = {}
         self._persisted = False
+        self.unfit: Plan | None = None
+        """The last plan that was turned down for lack of memory."""
         self._lines: dict[str | None, Event] = {}
         self.origin = origin or precision_origin(failing, self._fp32)
         overflows_in_backward = self.origin is not None and self.origin.site.scaled and self.origin.kind == "overflow"
@@ -81,18 +83,27 @@ class Repairer:
         return scale if outcome.symptom is None and self._reference.agrees(outcome) else None
 
     def find(self, required: Iterable[str] = ()) -> Repair | None:
-        repair = self._raise_scale()
-        if (
-            repair is None
-            or self._tree.fp32_share(repair.plan) > self._tree.fp32_share(self._settings.plan) + _WORTH_A_REPLAY
-        ):
+        """The cheapest repair under which the real step fits in memory. It promotes at least the `required` modules."""
+        settings, share = self._settings, self._tree.fp32_share
+        repair = self._if_it_fits(self._raise_scale())
+        if repair is None or share(repair.plan) > share(settings.plan) + _WORTH_A_REPLAY:
             options = filter(None, [repair, self._promote(frozenset(required))])
-            repair = min(options, key=lambda option: self._tree.fp32_share(option.plan), default=None)
-        settings = self._settings
-        too_costly = repair is None or self._tree.fp32_share(repair.plan) > settings.max_fp32_share
+            repair = min(options, key=lambda option: share(option.plan), default=None)
+        too_costly = repair is None or share(repair.plan) > settings.max_fp32_share
         if too_costly and settings.allow_bf16 and settings.in_fp16:
-            return self._try(in_bf16(settings.plan), 1.0)[0] or repair
+            return self._if_it_fits(self._try(in_bf16(settings.plan), 1.0)[0]) or repair
         return repair
+
+    def _if_it_fits(self, repair: Repair | None) -> Repair | None:
+        """A replay that had to save memory does not show that a real step can do the same."""
+        if repair is None or not self._replayer.offloading:
+            return repair
+        outcome = self._replayer.rehearse(repair.plan, repair.scale, self._settings.plan)
+        if outcome is None:
+            self.unfit = repair.plan
+            return None
+        # A fault that takes the whole batch, such as a sum over it, does not show in pieces.
+        return repair if self._replayer.pieces == 1 or outcome.symptom in (None, "gradient") else None
 
     def notes(self, repair: Repair | None) -> tuple[str, ...]:
         """What else the user should know of the fault: a cast of their own, or a batch that wants normalising."""
@@ -105,6 +116,8 @@ class Repairer:
         peak, size = self._replayer.window.largest_value(), max(origin.magnitude or 0.0, origin.input_magnitude or 0.0)
         if origin.kind == "overflow" and peak > _UNNORMALISED and size / 64 < peak < size * 64:
             notes.append(f"the batch holds values up to {figure(peak)}; normalising inputs and targets may avoid this")
+        if repair is not None and self._replayer.pieces > 1:
+            notes.append(f"fp32 does not fit in memory, so replays cut the batch into {self._replayer.pieces} pieces")
         return tuple(notes)
 
     def _raise_scale(self) -> Repair | None:
@@ -126,9 +139,12 @@ class Repairer:
         return self._tree.promotable(path for path in peaks if fitting_scale({path: peaks[path]}, ()) < scale)
 
     def _promote(self, required: Modules) -> Repair | None:
-        required = self._tree.promotable(required | self._near_limit(self._failing))
-        required |= self._overflowing_at(self._lowest)
-        wide = search(self._tree, self._failure(self.origin, self._failing), required, self._probe)
+        start = self._tree.promotable(required | self._near_limit(self._failing)) | self._overflowing_at(self._lowest)
+        wide = search(self._tree, self._failure(self.origin, self._failing), start, self._probe)
+        if wide is not None and self._if_it_fits(self._repairs[wide]) is None:
+            # The search has taken along what is cheap in FLOPs or near the limit, and there is no room for that.
+            fewer = trim(self._tree, wide, required, self._probe)
+            wide = fewer if fewer != wide and self._if_it_fits(self._repairs[fewer]) else None
         if wide is None:
             return None
         self._look_upstream(wide)

@@ -60,6 +60,13 @@ def search(tree: ModuleTree, failure: Trial, required: Modules, probe: Callable[
     return _shrink(tree, everything, everything - required, agrees, _PROBES_TO_BISECT, 0.0)
 
 
+def trim(tree: ModuleTree, wide: Modules, required: Modules, probe: Callable[[Modules], Trial]) -> Modules:
+    """Those of `wide` that cannot be done without, however little they cost, and the `required`."""
+    return _shrink(
+        tree, wide, wide - required, lambda fewer: bool(fewer) and probe(fewer).agrees, _PROBES_TO_BISECT, 0.0
+    )
+
+
 def _shrink(
     tree: ModuleTree, wide: Modules, optional: Modules, agrees: Callable[[Modules], bool], probes: int, least: float
 ) -> Modules:

@@ -106,4 +106,4 @@ class Ranks:
             result, count, self._sightings = lockstep.replay_together(self.group, window, across_ranks, procedure)
             return result, count
         with Replayer(window, across_ranks if self.several else step, raised) as replayer:
-            return procedure(replayer), replayer.count
+            return replayer.carry_out(procedure), replayer.count

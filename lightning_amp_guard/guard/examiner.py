@@ -121,13 +121,15 @@ class Examiner:
             with step.replaying_at(recorder.outcome.scale):
                 step.replay(calls, recorder)
 
-        def with_progress(replayer: Replayer) -> T:
+        def prepared(replayer: Replayer) -> T:
             replayer.before_run = ProgressLog() if ranks.group.rank == 0 else None
+            # Where ranks replay together, ballast that ran one of them out of memory would hang the others.
+            replayer.optimizers = () if together else step.optimizers
             return procedure(replayer)
 
         try:
             with self._attachment.detached():
-                return ranks.replay(window, replay, with_progress, together=together, raised=raised)
+                return ranks.replay(window, replay, prepared, together=together, raised=raised)
         except ReplayError:
             raise
         except Exception as error:

@@ -101,6 +101,15 @@ class TrainingStep(Step):
         self.window = self.window and self.guard.record(self, self.window, arguments)
         return self._recorded([arguments])[0]
 
+    def pause_window(self) -> None:
+        """Call when a call has ended and another will follow."""
+        try:
+            if self.window is not None:
+                self.window.pause()
+        except MemoryError as error:
+            self.guard.warnings.warn("host", f"{error}. Training goes on, but such an update cannot be repaired.")
+            self.release_window()
+
     def _recorded(self, calls: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
         if self.window is None or self.unreplayable:
             return list(calls)

@@ -32,6 +32,7 @@ class Regions:
         private: Keep the plan out of pickles of the model.
         by_op: A `Widening` mode around the whole step does most of the work. So cover only the modules that the plan
             names, and leave large frozen weights as they are.
+        lean: Leave frozen matrices as they are, for a `WidenedOnReading` mode.
         gathering: How FSDP2 is to gather weights, if not as this plan needs them.
     """
 
@@ -43,6 +44,7 @@ class Regions:
         *,
         private: bool = False,
         by_op: bool = False,
+        lean: bool = False,
         gathering: Gathering | None = None,
     ) -> None:
         modules = dict(named_modules(model, shared=True))
@@ -54,6 +56,7 @@ class Regions:
         self._entries: dict[tuple[int, str], tuple[nn.Module, Any, Any]] = {}
         self.gathering = gathering or Gathering(modules, plan, strict)
         self._weights = WidenedWeights()
+        self.left_in_half: list[Tensor] = []
         done, widened = set(), []
         # A module that is registered under several paths follows the one that the plan names.
         for path in [*plan, *modules]:
@@ -63,9 +66,9 @@ class Regions:
             done.add(id(module))
             if dtype == torch.float32:
                 held = [t for t in vars(module).values() if type(t) is Tensor and not t.requires_grad]
-                self._weights.add(
-                    module, [t for t in own_tensors(module) if not (by_op and _is_matrix(module, t))] + held
-                )
+                left = [t for t in own_tensors(module) if (by_op or lean) and _is_matrix(module, t)]
+                self._weights.add(module, [t for t in own_tensors(module) if all(t is not m for m in left)] + held)
+                self.left_in_half += [matrix for matrix in left if matrix.dtype in HALF]
                 widened += [path] * (path in plan)
             if path in plan or not by_op:
                 self._cover(module, caller(plan, strict, path, by_op), named=path in plan)

@@ -78,6 +78,28 @@ class Mixing(Mode):
         return op(*_converted(args, written), **dict(zip(kwargs, _converted(kwargs.values(), written), strict=True)))
 
 
+class WidenedOnReading(Mode):
+    """Hands each op an fp32 copy of these half `weights`, so that only those of one op exist at a time."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        super().__init__()
+        self._storages = {weight.untyped_storage() for weight in weights}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if types or not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs)
+        if is_composite(op, args):
+            return self.decomposed(op, args, kwargs)
+        if not (info_of(op).moves_no_values or info_of(op).written):
+            with unseen():
+                args = map_tensors(self._widen, args)
+        return op(*args, **kwargs)
+
+    def _widen(self, tensor: Tensor) -> Tensor:
+        return tensor.float() if is_dense(tensor) and tensor.untyped_storage() in self._storages else tensor
+
+
 def _converted(values: Any, written: set[int], to: torch.dtype = torch.float32) -> list[Any]:
     sources = HALF if to == torch.float32 else (torch.float32,)
 

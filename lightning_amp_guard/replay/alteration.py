@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.modes import Mode, is_composite, unseen
 from lightning_amp_guard.base.ops import info_of, tensors_of
 from lightning_amp_guard.base.tensors import is_dense, is_measurable, local
+
+_PARTS = 4
 
 
 class Alteration(NamedTuple):
@@ -22,6 +25,12 @@ class Alteration(NamedTuple):
         return _Altered(self, model)
 
     def of(self, weight: Tensor) -> Tensor:
+        if weight.dtype not in HALF or weight.ndim < 2:
+            return self._altered(weight)
+        # The work takes six times the memory of a half matrix.
+        return torch.cat([self._altered(rows) for rows in weight.chunk(_PARTS)])
+
+    def _altered(self, weight: Tensor) -> Tensor:
         # A function of the value itself gives every view of a weight the same noise, with no generator.
         noise = (weight.float().frexp().mantissa * 12345.678).sin_().mul_(self.noise * 2**0.5)
         return noise.add_(self.factor).mul_(weight).to(weight.dtype)

@@ -40,10 +40,16 @@ class Recorder:
         shadows: Shadows | None,
         keep_values: bool,
         on_all_ranks: Callable[[bool], bool],
+        copy: Callable[[Tensor], Tensor],
     ) -> None:
         self.plan = plan
         self.retains_graph = False
+        self.share = 1.0
+        """The part of its batch that the call at hand has, by which its loss is weighted."""
+        self.until_backward: list[Tensor] = []
+        """Memory that a real step would hold through its forward pass."""
         self._on_all_ranks = on_all_ranks
+        self._copy = copy
         self.outcome = Outcome(scale, trace=tracer.trace) if tracer else Outcome(scale)
         self._names = {id(parameter): clean_path(name) for name, parameter in model.named_parameters()}
         self._tracer = tracer
@@ -54,11 +60,12 @@ class Recorder:
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
         """Have `run` do the backward pass of the scaled `loss`."""
+        self.until_backward.clear()
         with self._aside():
-            self.outcome.losses.append(float(loss.detach().sum()))
+            self.outcome.losses.append(self.share * float(loss.detach().sum()))
             if not math.isfinite(self.outcome.losses[-1]):
                 self._blame(loss)
-            scale = torch.full((), self.outcome.scale, dtype=torch.float32, device=loss.device)
+            scale = torch.full((), self.share * self.outcome.scale, dtype=torch.float32, device=loss.device)
         if self._shadows:
             self._shadows.mark_scale(scale)
         if self._tracer:
@@ -128,7 +135,7 @@ class Recorder:
         """Record values that are no part of the result, and can still show that a suspect does harm."""
         with self._aside():
             for tensor in filter(is_plain, map(local, numbers_in(values))) if self._keep_values else ():
-                self._add_effect(phrase, self._copy(tensor) if tensor.is_floating_point() else tensor.detach().clone())
+                self._add_effect(phrase, self._copy(tensor))
 
     def _add_effect(self, phrase: str, values: Tensor) -> None:
         while phrase in self.outcome.effects:
@@ -142,8 +149,10 @@ class Recorder:
             for name, new, old in start.changes(slots):
                 self.kept.append(new)
                 if self._keep_values and is_plain(new := local(new)):
-                    alike = old is not None and local(old).shape == new.shape
-                    change = self._copy(new) - self._copy(local(old)) if old is not None and alike else self._copy(new)
+                    change = self._copy(new)
+                    if old is not None and local(old).shape == new.shape:
+                        change = change.to(torch.promote_types(change.dtype, torch.float32))
+                        change -= local(old).to(change)
                     self._add_effect(f"what it wrote to {name}", change)
             poisoned = poisoned_slots(start, slots)
             if self.outcome.symptom in (None, "gradient") and poisoned:
@@ -178,9 +187,3 @@ class Recorder:
             for mode in filter(None, (self._tracer, self._shadows)):
                 stack.enter_context(mode.pause())
             yield
-
-    def _copy(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.detach()
-        if hasattr(tensor, "full_tensor"):
-            tensor = tensor.full_tensor()
-        return tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True).to_dense()

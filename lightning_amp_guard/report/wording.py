@@ -101,8 +101,7 @@ class Author:
             subject = "gradients" if training else "outputs"
             lines = [f"in a replay, {self._change_made(repair, before)}", agreement(repair.error, subject)]
         elif isinstance(fault, PrecisionFault):
-            limit = ", within what never_promote allows" * self._limited
-            lines = [f"no plan was found that makes the step agree with fp32{limit}"]
+            lines = self._why_no_repair(fault)
         return self.incident(fault, "reported", lines, plan=before, step=0, stage=stage)
 
     def unrepaired(self, fault: Fault, plan: Plan, fate: Fate, tally: Tally, *, step: int, stage: str) -> Incident:
@@ -114,14 +113,22 @@ class Author:
             lines.append(f"this could not be verified or repaired, as {fault.unverified}")
             lines.append(f"try {self._words.constructor}plan={[fault.origin.site.module]})")
         elif isinstance(fault, PrecisionFault):
-            limit = ", within what never_promote allows" * self._limited
-            lines.append(f"no plan was found that makes the step agree with fp32{limit}")
+            lines += self._why_no_repair(fault)
         action, done = _FATES[fate]
         done = re.sub("( and undid| and restored|; restored) .*", "", done) if fault.lost else done
         steps = counted(tally.parts + tally.applied, "optimizer step")
         lines.append(done.format(**tally._asdict(), steps=steps, stock=self._words.stock))
         action = "kept" if fate == "some steps" and not tally.parts else action
         return self.incident(fault, action, lines, plan=plan, step=step, stage=stage)
+
+    def _why_no_repair(self, fault: PrecisionFault) -> list[str]:
+        if fault.too_large is not None:
+            return [
+                f"the step agrees with fp32 under plan={encode(fault.too_large)}, but then runs out of memory",
+                "make room with a smaller batch or activation checkpointing, or train in bf16",
+            ]
+        limit = ", within what never_promote allows" * self._limited
+        return [f"no plan was found that makes the step agree with fp32{limit}"]
 
     def incident(
         self, fault: Fault, action: Action, outcome: Sequence[str], *, plan: Plan | None = None, step: int, stage: str

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard.base.device import offloaded
+from lightning_amp_guard.base.host import to_host
 from lightning_amp_guard.base.tensors import is_dense
 from lightning_amp_guard.base.tree import copy_tree, tensors_in
 from lightning_amp_guard.rollback.iterators import Rewindable, is_iterator
@@ -69,16 +69,21 @@ class Batch:
         return [self._copies.tensors[id(t)][1] if id(t) in self._copies.tensors else t for t in self.tensors]
 
     def park(self) -> None:
-        """Swap the caller's objects for copies, off the device, since the loop is about to let go of them."""
+        """Swap the caller's objects for copies, off the device, since the loop is about to let go of them.
+
+        Raises MemoryError if the host has no room for them. The batch is then of no more use.
+        """
         used = Copies()
         for value, kind, _ in self._copies.objects.values():
             used.add(value, kind)
         self._copies.restore(keep=self._copies.tensors)
-        found = list(tensors_in(self.arguments, objects=True))
-        saved = {key: values for key, (_, values, _) in self._copies.tensors.items()}
-        moved = {id(t): t if t.requires_grad else offloaded(saved.get(id(t), t)) for t in found}
-        spoiled, self.arguments = self.is_spoiled, copy_tree(self.arguments, moved)
-        used.restore()
+        try:
+            found = {id(tensor): tensor for tensor in tensors_in(self.arguments, objects=True)}.values()
+            saved = {key: values for key, (_, values, _) in self._copies.tensors.items()}
+            moved = {id(t): t if t.requires_grad else _parked(saved.get(id(t), t)) for t in found}
+            spoiled, self.arguments = self.is_spoiled, copy_tree(self.arguments, moved)
+        finally:
+            used.restore()
         self._devices = {id(moved[id(tensor)]): tensor.device for tensor in found}
         self.tensors, arrays = (
             list(moved.values()),
@@ -95,5 +100,13 @@ class Batch:
             return self.arguments
         devices = self._devices
         return copy_tree(
-            self.arguments, {id(t): t if t.requires_grad else t.to(devices[id(t)], copy=True) for t in self.tensors}
+            self.arguments,
+            {id(t): t if t.requires_grad else t.to(devices[id(t)], non_blocking=True, copy=True) for t in self.tensors},
         )
+
+
+def _parked(tensor: Tensor) -> Tensor:
+    copy = tensor.clone() if tensor.is_cpu else to_host(tensor, background=True)
+    if copy is None:
+        raise MemoryError("the host has too little free memory to keep the batches behind an update")
+    return copy

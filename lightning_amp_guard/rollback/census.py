@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_amp_guard.base.memory import host_budget
+from lightning_amp_guard.base.host import host_budget
 from lightning_amp_guard.base.modes import Mode, unseen
 from lightning_amp_guard.base.ops import info_of
 from lightning_amp_guard.base.tensors import is_dense, local
@@ -35,7 +35,7 @@ class Census(Snapshot):
 
     def __init__(self, state: ModelState, device: torch.device, more: Any = ()) -> None:
         super().__init__(state, device, more)
-        self.rng = RngState(device, others=True)
+        self.rng = RngState(device, *state.devices, others=True)
         self._places: dict[int, Place] = {}
         self._marks: dict[int, _Mark] = {}
         self._unwritten: dict[Any, list[Tensor]] = {}

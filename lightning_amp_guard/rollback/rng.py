@@ -14,15 +14,18 @@ _OTHER_LIBRARIES = (random, np.random)
 
 
 class RngState:
-    """Torch's generators for the CPU and `device` as they are now.
+    """Torch's generators for the CPU and `devices` as they are now.
 
     The global generators of Python and NumPy are slow to read, so they are included only with `others`.
     """
 
-    def __init__(self, device: torch.device, *, others: bool) -> None:
-        self._device = device
+    def __init__(self, *devices: torch.device, others: bool) -> None:
         self._on_host = torch.default_generator.get_state()
-        self._on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        self._on_devices = {
+            device: torch.get_device_module(device).get_rng_state(device)
+            for device in set(devices)
+            if device.type not in ("cpu", "meta")
+        }
         self._others = [(source, state_of(source)) for source in _OTHER_LIBRARIES] if others else []
 
     def others_have_moved(self) -> bool:
@@ -30,8 +33,8 @@ class RngState:
 
     def restore(self) -> None:
         torch.default_generator.set_state(self._on_host)
-        if self._on_device is not None:
-            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+        for device, state in self._on_devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
         for source, state in self._others:
             set_state(source, state)
 

@@ -91,7 +91,7 @@ class Snapshot(Copies):
             loose.add(value, POSITION)
         loose.finish()
         self._stateful = [(owner, copy.deepcopy(owner.state_dict())) for owner in state.around.stateful]
-        self.rng = RngState(device, others=state.uses_other_rngs)
+        self.rng = RngState(device, *state.devices, others=state.uses_other_rngs)
 
     # Few snapshots are ever read, so these two are put together only then.
     @functools.cached_property

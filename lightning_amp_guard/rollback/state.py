@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lightning_amp_guard.base.frameworks import BOOKKEEPING
@@ -105,6 +106,8 @@ class ModelState:
         self.slots: list[Slot] = []
         """The buffers and parameters that are copied before every step, and checked after it."""
         self.attributes: list[Slot] = []
+        self.devices: set[torch.device] = set()
+        """Those that hold any of its weights and buffers."""
         self.holders: dict[int, dict[str, Any]] = {}
         self._constants: list[tuple[Slot, int | None]] = []
         self._restless: set[tuple[int, str]] = set()
@@ -169,6 +172,8 @@ class ModelState:
 
     def _classify(self, slot: Slot, averages: bool) -> None:
         tensor = slot.holder[slot.key]
+        if tensor is not None:
+            self.devices.add(tensor.device)
         is_parameter = isinstance(tensor, nn.Parameter)
         may_change = not is_large(tensor) and (not is_parameter or (averages and not tensor.requires_grad))
         if may_change or slot.name in self._written_slots:

@@ -75,7 +75,8 @@ class Window:
             self._gap.end()
         # The data loader may have drawn random numbers since the last call.
         fresh_stream = self._calls and not self._one_stream
-        rng = RngState(self.device, others=self.state.uses_other_rngs or self.is_full) if fresh_stream else None
+        others = self.state.uses_other_rngs or self.is_full
+        rng = RngState(self.device, *self.state.devices, others=others) if fresh_stream else None
         self._calls.append(_Call(Batch(arguments, edited=self.state.edits_batches), rng, self._gap))
         self._gap = None
 
@@ -130,7 +131,7 @@ class Window:
     @contextlib.contextmanager
     def keeping_progress(self) -> Iterator[None]:
         """Keep generators, iterators and counters as they are now, or a fault that depends on them would recur."""
-        rng, progress = RngState(self.device, others=True), self.start.progress()
+        rng, progress = RngState(self.device, *self.state.devices, others=True), self.start.progress()
         counters = [
             (holder, {key: value for key, value in holder.items() if type(value) is int and key != "_update_count"})
             for holder in self.state.holders.values()

@@ -63,6 +63,8 @@ class Samples:
         start += 2 * SAMPLE
         if wanted.dtype == torch.float32 and wanted.device == self._device:
             torch.aminmax(wanted, out=(place((), (), start + 1), place((), (), start)))
+        elif wanted.dtype == torch.float32 and not wanted.is_cpu:
+            place((2,), (1,), start).copy_(torch.stack(torch.aminmax(wanted)[::-1]))
         if with_peak:
             place((), (), start + 2).copy_(torch.linalg.vector_norm(got, math.inf))
         self._used, self._count = self._used + 1, self._count + 1
@@ -99,7 +101,21 @@ class Samples:
         width, end = len(Comparison._fields), len(values) - len(self._regrets)
         return [Comparison(*values[start : start + width]) for start in range(0, end, width)], values[end:]
 
+    def move_to_host(self) -> None:
+        """Call when the device has run out of memory. From then on each pair costs a wait."""
+        self._device = torch.device("cpu")
+        with torch.inference_mode(False):
+            self._block = None if self._block is None else self._block.cpu()
+        self._summaries, self._regrets = ([part.cpu() for part in parts] for parts in (self._summaries, self._regrets))
+
     def _summarize(self) -> None:
+        try:
+            self._summarize_block()
+        except torch.OutOfMemoryError:
+            self.move_to_host()
+            self._summarize_block()
+
+    def _summarize_block(self) -> None:
         if self._block is None:
             return
         got, wanted, extremes = self._block[: self._used].split([SAMPLE, SAMPLE, 4], 1)

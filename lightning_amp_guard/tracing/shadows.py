@@ -98,7 +98,7 @@ class Shadows(Mode):
         try:
             output = op(*args, **kwargs) if self.follower is None else self.follower.run(op, args, kwargs)
         except Exception as error:
-            if not (is_out_of_memory(error) and (self._held or call)):
+            if not is_out_of_memory(error):
                 raise
             call = None  # The room that the shadows take belongs to the step.
         else:
@@ -106,6 +106,7 @@ class Shadows(Mode):
                 self._guarded(self._after, call, output)
             return output
         self._held.clear()
+        self._guarded(self._samples.move_to_host)
         self._forget(info_of(op), args, kwargs)
         return op(*args, **kwargs)
 

@@ -57,6 +57,13 @@ class Tracer(Mode):
         for tensor in filter(is_measurable, (as_real(local(tensor)) for tensor in tensors)):
             self._stored(tensor).role = role
 
+    def history_of(self, tensor: Tensor) -> Stored:
+        """What is known of a tensor's storage, for a copy of all of it to `inherit`."""
+        return self._stored(tensor)
+
+    def inherit(self, copy: Tensor, history: Stored) -> None:
+        self._storages[copy.untyped_storage()] = history
+
     def catch_up(self) -> None:
         """Bring the trace up to date."""
         with unseen():

@@ -70,8 +70,8 @@ class AutomaticStep(TrainerStep):
         closure.inner = closure.make(arguments)
         self._closures.append(closure)
         self.guard.settle(self, self.attempt(self._run, closure, closure.inner, -1))
-        if self.window is not None and private.is_accumulating(trainer):
-            self.window.pause()
+        if private.is_accumulating(trainer):
+            self.pause_window()
         elif not self._updating:
             self.overflows.after_own_pass()
 

@@ -139,8 +139,8 @@ class ManualStep(TrainerStep):
         if self._parts or not (self._losses or self.ranks.several or any(self.stored_graphs())):
             self.close_window()
             self._batches = 0
-        elif self.window is not None:
-            self.window.pause()
+        else:
+            self.pause_window()
         output, self._output = self._output, None
         return output
 
