@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import inspect
 import io
@@ -28,14 +29,8 @@ from lightning_amp_guard.rollback.iterators import Rewindable
 ABSENT = object()
 INERT = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _DICTS = (dict, OrderedDict)
-_LIVE = (
-    type(threading.Lock()),
-    type(threading.RLock()),
-    threading.Condition,
-    threading.Thread,
-    socket.socket,
-    io.IOBase,
-)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
+_LIVE = (*_LOCKS, threading.Thread, socket.socket, io.IOBase)
 _OPAQUE = (*_LIVE, Iterator, types.ModuleType, logging.Logger, DataLoader, DistributedDataParallel)
 _OPAQUE_PACKAGES = (
     "lightning_amp_guard.",
@@ -219,6 +214,31 @@ class _Array(_Leaf):
         value[...] = np.frombuffer(saved, value.dtype).reshape(value.shape)
 
 
+class _Bytes(_Leaf):
+    """A `bytearray` or an `array.array`."""
+
+    def save(self, value: Any) -> Any:
+        return value[:]
+
+    def same(self, value: Any, saved: Any) -> bool:
+        return bytes(value) == bytes(saved)
+
+    def restore(self, value: Any, saved: Any) -> None:
+        value[:] = saved
+
+
+class _Shared(_Leaf):
+    """An object of the user's that has a lock. Other threads may be writing to it, so a change is only noticed."""
+
+    def save(self, value: Any) -> Any:
+        entries = list(vars(value).values())
+        return entries, [len(entry) for entry in entries if isinstance(entry, (list, dict, set, deque))]
+
+    def same(self, value: Any, saved: Any) -> bool:
+        entries, lengths = self.save(value)
+        return SEQUENCE.same(entries, saved[0]) and lengths == saved[1]
+
+
 class _Generator(_Leaf):
     def save(self, value: Any) -> Any:
         return rng.state_of(value)
@@ -242,6 +262,7 @@ class _Position(_Leaf):
 
 
 TUPLE, SEQUENCE, DICT, OBJECT, CLASS = Kind(), _Sequence(), Keyed(), _Object(), _Class()
+BYTES, SHARED = _Bytes(), _Shared()
 FUNCTION, WRAPPING, TENSOR, ARRAY, GENERATOR, POSITION = (
     _Function(),
     _Wrapping(),
@@ -257,12 +278,15 @@ _SETTLED = frozenset({None, TUPLE, SEQUENCE, DICT, TENSOR})
 
 
 def kind_of(value: Any) -> Kind | None:
-    """None for what cannot change or is out of reach. An object that owns a lock, a thread or a file is."""
+    """None for what cannot change or is out of reach. An object that owns a thread or a file is."""
     kind = _kind_of_type(type(value))  # type: ignore[arg-type]
     if kind in _SETTLED:
         return kind
     if kind is OBJECT:
-        return None if any(isinstance(entry, _LIVE) for entry in getattr(value, "__dict__", {}).values()) else kind
+        live = [entry for entry in getattr(value, "__dict__", {}).values() if isinstance(entry, _LIVE)]
+        if live and all(isinstance(entry, _LOCKS) for entry in live) and not is_installed(type(value).__module__):
+            return SHARED
+        return None if live else kind
     if kind is ARRAY:
         return kind if value.flags.writeable and not value.dtype.hasobject else None
     if kind is CLASS:
@@ -278,6 +302,7 @@ def _kind_of_type(cls: Any) -> Kind | None:
         (Tensor, TENSOR),
         (Rewindable, POSITION),
         (rng.GENERATORS, GENERATOR),
+        ((bytearray, array.array), BYTES),
         (np.memmap, None),
         (np.ndarray, ARRAY),
         ((*_OPAQUE, *frameworks.OUT_OF_REACH), None),

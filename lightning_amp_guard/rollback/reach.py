@@ -13,6 +13,7 @@ from lightning_amp_guard.rollback.kinds import DICT, INERT, SEQUENCE, Kind, kind
 
 ANY = ...
 """Stands for every key of a container."""
+OWN = "__dict__"
 _MOST_OBJECTS = 200_000
 _FEW_KEYS = 32
 
@@ -46,8 +47,11 @@ class Way:
         if self.care:
             visit(value, kind, self.care)
         for key, way in self.onwards.items():
-            for child in (child for _, child in kind.children(value)) if key is ANY else (kind.child(value, key),):
-                way.follow(child, visit)
+            if key is ANY:
+                for _, child in kind.children(value):
+                    way.follow(child, visit)
+            else:
+                way.follow(getattr(value, OWN, None) if key == OWN else kind.child(value, key), visit)
 
 
 class Place(NamedTuple):
@@ -87,8 +91,12 @@ def walk(roots: Mapping[str, Any], known: Iterable[Any], iterators: list[Place])
         if kind is None:
             continue
         yield value, kind, place
-        if kind in (DICT, SEQUENCE) and not len(value):
-            continue
+        if kind in (DICT, SEQUENCE):
+            if getattr(value, "__dict__", None) and id(vars(value)) not in seen:  # A subclass, with attributes.
+                seen.add(id(vars(value)))
+                pending.append((vars(value), Place(place, OWN, OWN, attribute=True)))
+            if not len(value):
+                continue
         named = kind.named or (kind is DICT and (place.parent is None or len(value) <= _FEW_KEYS))
         for key, child in kind.children(value):
             if type(child) not in INERT and id(child) not in seen and len(seen) < _MOST_OBJECTS:

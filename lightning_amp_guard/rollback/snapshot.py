@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_amp_guard.base.modes import unseen
 from lightning_amp_guard.base.tensors import clone_all, is_dense, is_plain, local
 from lightning_amp_guard.base.tree import tensors_in
-from lightning_amp_guard.rollback.kinds import ARRAY, DICT, GENERATOR, POSITION, SEQUENCE, TENSOR, Keyed, Kind
+from lightning_amp_guard.rollback.kinds import ARRAY, DICT, GENERATOR, POSITION, SEQUENCE, SHARED, TENSOR, Keyed, Kind
 from lightning_amp_guard.rollback.reach import Care
 from lightning_amp_guard.rollback.rng import RngState
 from lightning_amp_guard.rollback.state import LARGE_BYTES, ModelState, Slot, is_large
@@ -59,6 +59,8 @@ class Copies:
     def covers(self, value: Any, care: Care) -> bool:
         """Whether it can undo a change to `value` that takes this much care."""
         entry = self.objects.get(id(value))
+        if entry is not None and entry[1] is SHARED:
+            return False
         by_length = entry is not None and entry[1] is SEQUENCE and isinstance(entry[2], int)
         return id(value) in self.tensors or (entry is not None and not (by_length and care is Care.ALL))
 

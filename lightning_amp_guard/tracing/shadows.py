@@ -191,7 +191,7 @@ class Shadows(Mode):
             if want is not None and want.shape == got.shape and got.numel():
                 known.result = self._compare(call, got, want, first=index == 0)
             if known.result is not None:
-                compared = True
+                compared = got.dtype != torch.bool  # A few answers, as to isfinite, can steer the whole step.
                 if got.is_floating_point():
                     self._held.add(known, got, want, in_place=bool(info.written))
             elif want is None:

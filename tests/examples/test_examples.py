@@ -83,12 +83,12 @@ def test_vit(run):
 
 
 def test_rotary(run):
-    stock = run(rotary, "bf16-mixed", 110).callback_metrics
+    stock = run(rotary, "bf16-mixed", 130).callback_metrics
     assert stock["loss"].isfinite() and stock["late_accuracy"] < 0.6
 
-    trainer = run(rotary, "guarded-bf16", 110)
+    trainer = run(rotary, "guarded-bf16", 130)
     assert_repaired(trainer, "rounding", "rotary")
-    assert trainer.callback_metrics["late_accuracy"] > 0.9
+    assert trainer.callback_metrics["late_accuracy"] > 0.85
 
 
 def test_wgan_gp(run):

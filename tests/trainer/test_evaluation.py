@@ -172,3 +172,12 @@ def test_validation_in_the_middle_of_a_window_survives_its_repair():
     trainer = fit(Evaluated(), batches(4, hot=[3]), val=batches(1), callbacks=[Collect()], **options)
     assert [isinstance(entry, str) for entry in trainer.model.losses] == [False, False, True] * 2
     assert trainer.model.training
+
+
+@pytest.mark.parametrize("fault", [{"hot": [0]}, {"nan": [0]}])
+def test_a_fault_that_every_stage_meets_is_printed_once(fault, caplog):
+    model = Evaluated()
+    trainer = fit(model, batches(2, **fault), val=batches(1, **fault))
+    trainer.predict(model, batches(1, **fault))
+    assert len({incident.stage for incident in trainer.precision_plugin.incidents}) > 1
+    assert sum(" at " in message and message.startswith("amp-guard, step") for message in caplog.messages) == 1

@@ -1,8 +1,10 @@
 """A repaired run equals one that was given the plan, whatever state its steps keep."""
 
+import array
 import collections
 import io
 import random
+import threading
 import types
 
 import numpy as np
@@ -11,7 +13,7 @@ import torch
 from torch import nn
 
 from lightning_amp_guard import is_replaying
-from tests.models import Regressor, assert_identical, batches, fit, only_incident, outcome
+from tests.models import Regressor, assert_identical, batches, count_updates, fit, only_incident, outcome
 
 STEPS = 8
 OPTIONS = {"init_scale": 256}
@@ -53,6 +55,22 @@ def edit_foreign_object(model):
     return model.foreign.inner.level + model.foreign.counts["steps"]
 
 
+def fill_bytes(model):
+    model.numbers.append(model.seen)
+    model.flags[0] += 1
+    return sum(model.numbers) + model.flags[0]
+
+
+class Ring(list):
+    pass
+
+
+def turn_ring(model):
+    model.ring[model.ring.position % 2] += 1
+    model.ring.position += 1
+    return model.ring[0] + model.ring.position
+
+
 def draw_privately(model):
     return model.private.random() + torch.rand((), generator=model.generator).item()
 
@@ -83,6 +101,8 @@ HABITS = (
     fill_bank,
     fill_table,
     edit_foreign_object,
+    fill_bytes,
+    turn_ring,
     draw_privately,
     draw_item,
     shrink_weights,
@@ -103,11 +123,13 @@ def model_with(habits):
     model.queue, model.items = collections.deque(maxlen=3), iter(range(100))
     model.array, model.bank, model.table = np.zeros(100_000), torch.zeros(100_000), dict.fromkeys(range(5000), 0)
     model.foreign = types.SimpleNamespace(inner=types.SimpleNamespace(level=0), counts=collections.Counter())
+    model.numbers, model.flags, model.ring = array.array("d"), bytearray(2), Ring([0, 0])
+    model.ring.position = 0
     model.private, model.generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
     return model
 
 
-@pytest.mark.parametrize("seed", range(33))
+@pytest.mark.parametrize("seed", range(39))
 def test_a_repaired_run_equals_one_that_was_given_the_plan_and_the_scale(seed):
     rng = random.Random(seed)
     habits = [HABITS[seed % len(HABITS)], *rng.sample(HABITS, 2)]
@@ -137,6 +159,19 @@ def test_a_repaired_run_equals_one_that_was_given_the_plan_and_the_scale(seed):
     assert_identical(outcome(given), repaired)
 
 
+@pytest.mark.parametrize("seed", range(len(HABITS)))
+def test_so_does_one_whose_repair_lowers_the_scale(seed):
+    habits, options = [HABITS[seed], random.Random(seed).choice(HABITS)], {"init_scale": 2.0**30}
+    trainer = fit(model_with(habits), batches(3, hot=[0]), options)
+    repaired, incident = outcome(trainer), only_incident(trainer)
+    scale = trainer.precision_plugin.scaler.get_scale()
+    assert scale < options["init_scale"] and count_updates(trainer)[0][0] > 0
+
+    skipped = count_updates(trainer)[0][1]
+    given = fit(model_with(habits), batches(3, hot=[0]), {"plan": incident.plan, "init_scale": scale * 2**skipped})
+    assert_identical(outcome(given), repaired)
+
+
 def test_state_that_was_not_put_back_is_named():
     class Late(Regressor):
         def training_step(self, batch, batch_idx):
@@ -149,6 +184,21 @@ def test_state_that_was_not_put_back_is_named():
     message = str(only_incident(fit(model, batches(STEPS, hot=[6]), OPTIONS)))
     assert "bank" in message
     assert "restored" not in message
+
+
+def test_an_object_that_other_threads_may_use_is_named_and_left_alone():
+    class Pool:
+        def __init__(self):
+            self.lock, self.items = threading.Lock(), []
+
+    class Pooling(Regressor):
+        def training_step(self, batch, batch_idx):
+            self.pool.items.append(batch_idx)
+            return super().training_step(batch, batch_idx)
+
+    model = Pooling()
+    model.pool = Pool()
+    assert "could not put back pool" in str(only_incident(fit(model, batches(2, hot=[1]), OPTIONS)))
 
 
 class Tape:

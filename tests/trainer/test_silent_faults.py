@@ -67,6 +67,16 @@ def test_rounding_that_shows_only_in_a_later_op(rounding):
     assert (incident.module, incident.cause, incident.action) == ("middle", "rounding", "promoted")
 
 
+def test_an_overflow_that_the_step_tests_for_and_replaces():
+    class Careful(Regressor):
+        def validation_step(self, batch, batch_idx):
+            size = self.middle(self.stem(batch[0])).abs().mean()
+            self.log("size", size if size.isfinite() else -1.0)
+
+    (logged,) = guarded().validate(Careful(Apply(lambda x: x * 1e5)), batches(1), verbose=False)
+    assert logged["size"] > 1e5
+
+
 def test_the_line_that_rounded_is_blamed_and_not_the_one_that_showed_it():
     def shift(x):
         shifted = x + 8192
