@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_SHARE = 0.4
+"""With the small transfers that are not counted, the guard then stays below half of what is free."""
 _ROOT = Path("/")
 _CGROUPS = {
     "": ("sys/fs/cgroup", ("memory.max", "memory.high"), "memory.current", "inactive_file"),
@@ -31,9 +33,9 @@ class _Account:
 
 
 def host_budget() -> float:
-    """The bytes that this process may still take: its share of half of what was free when it last held nothing."""
+    """The bytes that this process may still take: its part of what was free when it last held nothing."""
     if not _Account.held:
-        _Account.limit = _free() / 2 / _ranks_on_node()
+        _Account.limit = _SHARE * _free() / _ranks_on_node()
     return _Account.limit - _Account.held
 
 

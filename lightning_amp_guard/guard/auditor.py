@@ -183,6 +183,8 @@ class Auditor:
         """Act on a sample that has shown modules near fp16's limit, ahead of the step. A collective."""
         guard, step = self._guard, self._step
         peaks, guard.near_limit, own = guard.near_limit, {}, None
+        if (precautions := guard.ledger.precautions) is None:
+            return
         window, settings = guard.record(step, None, arguments, **how), guard.examiner.settings(step)
         with contextlib.suppress(ReplayError):
             own, replays = guard.examiner.replay(
@@ -195,6 +197,8 @@ class Auditor:
         ranks = step.group.gather((own, self._track.trend.runaway()))
         finding = step.ranks.combine([finding for finding, _ in ranks])
         if isinstance(finding, PrecisionFault) and not any(runaway for _, runaway in ranks):
+            known = len(guard.ledger.promotions)
             guard.adopt(step, finding, next(iter(arguments), None), "done ahead of the step")
+            precautions += [promotion for promotion in guard.ledger.promotions[known:] if not promotion.to_bf16]
         else:
             guard.ledger.dismissed += 1

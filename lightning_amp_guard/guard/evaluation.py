@@ -16,6 +16,7 @@ from lightning_amp_guard.distributed.ranks import Ranks
 from lightning_amp_guard.guard.audit import Audit
 from lightning_amp_guard.guard.decision import Attempt
 from lightning_amp_guard.guard.guard import Guard
+from lightning_amp_guard.guard.precautions import withdraw_precautions
 from lightning_amp_guard.guard.schedule import Rarities
 from lightning_amp_guard.guard.step import Step
 from lightning_amp_guard.incident import AmpGuardError, Incident
@@ -86,6 +87,9 @@ class EvaluationStep(Step):
         """The result of the batch. The step keeps nothing of it alive."""
         output, self.output, self.window = self.output, None, None
         return output
+
+    def make_room(self) -> bool:
+        return withdraw_precautions(self.guard, self)
 
     def redo(self, without: frozenset[int] | None) -> Attempt:
         assert self.window is not None

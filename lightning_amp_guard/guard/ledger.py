@@ -22,6 +22,8 @@ class Ledger:
     def __init__(self, first_scale: LossScale) -> None:
         self.pins = Plan()
         self.promotions: list[Promotion] = []
+        self.precautions: list[Promotion] | None = []
+        """The promotions of this process that no step had failed for. None once they have had to be withdrawn."""
         self.half_flop_share = 1.0
         self.incidents: list[Incident] = []
         self.widened: list[str] = []
@@ -60,6 +62,16 @@ class Ledger:
     def promote(self, *promotions: Promotion) -> None:
         self.promotions = [p for p in dict.fromkeys([*self.promotions, *promotions]) if p.entries or p.to_bf16]
         self._rebuild()
+
+    def withdraw_precautions(self) -> bool:
+        """Returns whether there were any."""
+        if not self.precautions:
+            return False
+        self.promotions = [promotion for promotion in self.promotions if promotion not in self.precautions]
+        self.precautions = None
+        self.half_flop_share = self.half_flop_share if self.promotions else 1.0
+        self._rebuild()
+        return True
 
     def track(self, key: str) -> Track:
         return self.tracks.get(key) or Track(self._starting_scale())

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_amp_guard.base.memory import is_out_of_memory
 from lightning_amp_guard.diagnosis.finding import Finding
 from lightning_amp_guard.distributed.group import Group, Solo
 from lightning_amp_guard.distributed.ranks import Ranks
@@ -95,7 +97,14 @@ class Step(abc.ABC):
         try:
             return run(*arguments)
         except Exception as error:
-            # With several ranks, an exception that gets this far could not be told to the others.
-            if is_final(error) or self.group.size > 1:
-                raise
-            return Attempt("exception", error=error, applied=self.applied)
+            if not (is_out_of_memory(error) and self.make_room()):
+                # With several ranks, an exception that gets this far could not be told to the others.
+                if is_final(error) or self.group.size > 1:
+                    raise
+                return Attempt("exception", error=error, applied=self.applied)
+            traceback.clear_frames(error.__traceback__)  # They hold activations.
+        return self.attempt(self.redo, None)
+
+    def make_room(self) -> bool:
+        """The step has run out of memory. Returns whether some was freed, so that it is worth a redo."""
+        return False

@@ -20,6 +20,7 @@ from lightning_amp_guard.guard.decision import Attempt, Stake
 from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.guard.half_weights import HalfWeights
 from lightning_amp_guard.guard.loss_scale import LossScale
+from lightning_amp_guard.guard.precautions import withdraw_precautions
 from lightning_amp_guard.guard.scaler import Scaler
 from lightning_amp_guard.guard.step import Step
 from lightning_amp_guard.rollback.graphs import reached
@@ -228,6 +229,9 @@ class TrainingStep(Step):
         self._readings = [health]
         stake: Stake = "gradients" if backwards else "state"
         return self.judged(Attempt(health.symptom, stake, poisoned=len(health.poisoned)))
+
+    def make_room(self) -> bool:
+        return withdraw_precautions(self.guard, self)
 
     def redo(self, without: frozenset[int] | None) -> Attempt:
         assert self.window is not None

@@ -56,21 +56,21 @@ MACHINES = {
 
 
 @pytest.mark.parametrize("name", MACHINES)
-def test_the_budget_is_half_of_what_the_container_has_left(machine, name):
+def test_the_budget_is_a_share_of_what_the_container_has_left(machine, name):
     left, files = MACHINES[name]
     machine(files)
-    assert host.host_budget() == left * GIB / 2
+    assert host.host_budget() == 0.4 * left * GIB
 
 
 @pytest.mark.parametrize(("name", "value"), [("LOCAL_WORLD_SIZE", "4"), ("SLURM_STEP_TASKS_PER_NODE", "2(x16),4")])
 def test_the_ranks_of_a_node_share_it(machine, monkeypatch, name, value):
     machine({})
     monkeypatch.setenv(name, value)
-    assert host.host_budget() == 8 * GIB
+    assert host.host_budget() == 0.4 * 16 * GIB
 
 
 def test_copies_count_against_it_while_they_live(machine):
-    machine({"proc/meminfo": "MemAvailable: 8 kB\n"})
+    machine({"proc/meminfo": "MemAvailable: 10 kB\n"})
     copy = host.to_host(torch.ones(750))
     assert host.host_budget() == 4096 - 3000
     assert host.to_host(copy) is None

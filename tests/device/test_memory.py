@@ -96,7 +96,7 @@ def test_replays_take_at_most_half_of_the_hosts_free_memory_and_give_it_back(gpu
     with gpu.measure() as usage:
         assert only_incident(gpu.fit(deep(), batches, GuardedPrecision(init_scale=16.0))).action == "promoted"
     assert card / 4 < usage.peak_host_bytes <= card / 2
-    assert host.host_budget() == card / 2
+    assert host.host_budget() == pytest.approx(0.4 * card)
 
 
 def test_an_index_into_the_whole_batch_does_not_bring_the_gpu_down(gpu, rows):
@@ -173,6 +173,22 @@ def test_a_module_that_is_merely_near_the_limit_is_left_out_if_there_is_no_room(
     trainer = fit_at(gpu, 0.85, build, [inputs] * 4, {"allow_bf16": False})
     assert trainer.precision_plugin.plan == {"layers.19": torch.float32}
     assert count_updates(trainer) == [(4, 0)]
+
+
+def test_a_precaution_is_withdrawn_when_a_larger_batch_does_not_fit_under_it(gpu, rows, caplog):
+    inputs = torch.randn(rows, 4)
+
+    def build():
+        model = doubling()
+        hot(model.layers[0], 5e4 / model.layers[0](inputs[:8]).abs().max().item())
+        return model
+
+    batches = [inputs[:8]] * 5 + [inputs[:8].repeat(rows // 8, 1)] * 2
+    trainer = fit_at(gpu, 0.85, build, batches, {"allow_bf16": False})
+    assert "no step has failed yet" in str(only_incident(trainer))
+    assert "as a precaution goes back" in caplog.text
+    assert trainer.precision_plugin.plan == {}
+    assert count_updates(trainer) == [(7, 0)]
 
 
 @pytest.mark.standin
