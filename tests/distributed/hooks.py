@@ -4,8 +4,10 @@ import math
 
 import lightning as L
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.nn.utils import clip_grad_norm_
 
+from tests.distributed.sharded import ShardedNet
 from tests.distributed.support import AUDITED, Net, agreed, batches, fit, fit_plain, gather, rank, updates, weights
 
 TOO_HIGH = {"init_scale": 2.0**19}
@@ -58,6 +60,22 @@ def check_an_overflow_in_a_manual_step():
         assert (incident.op, updates(trainer)) == ("Manual.training_step()", [(6, 0)])
         assert not trainer.precision_plugin.plan
         assert_like_fp32(trainer, Manual(between))
+
+
+def check_hooks_of_a_sharded_model():
+    class Model(ShardedNet):
+        typical = 1.0
+
+        def on_after_backward(self):
+            clip_grad_norm_(self.parameters(), 0.5)
+
+        def on_before_optimizer_step(self, optimizer):
+            self.typical = (self.typical + insists(self).full_tensor().item()) / 2
+
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    trainer = fit(Model(), batches(8), AUDITED | TOO_HIGH, strategy=strategy)
+    assert [incident.action for incident in agreed(trainer)] == ["skipped", "rescaled"]
+    assert math.isfinite(trainer.lightning_module.typical)
 
 
 def check_clipping_of_scaled_gradients():

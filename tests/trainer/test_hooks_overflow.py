@@ -70,7 +70,7 @@ class Manual(Plain):
 
 
 def norm_of(model):
-    return torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+    return torch.nn.utils.get_total_norm([weight.grad for weight in model.net.parameters()])
 
 
 def calling(hook, function):

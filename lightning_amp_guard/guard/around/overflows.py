@@ -41,7 +41,7 @@ class Overflows:
 
     def __init__(self, guard: Guard, notices: Notices, drop_logs: Callable[[Snapshot, str], None]) -> None:
         self.skipped = False
-        """Whether the last update was skipped, so that its gradients may still lie on the weights."""
+        """Whether an update has been skipped since the last backward pass began."""
         self._guard = guard
         self._notices = notices
         self._drop_logs = drop_logs
@@ -68,7 +68,7 @@ class Overflows:
 
     def after_update(self, hook: Hook, call: Callable[[], Any]) -> Any:
         """Run a hook that may read the gradients which an update has left, and may raise for any other reason."""
-        if not (self.skipped and gradients_overflowed(self._guard)):
+        if not self.skipped:
             return self._run(hook, call, watch=False, pattern=_ABOUT_OVERFLOW)  # The update may be yet to come.
         result = self._run(hook, call, watch=True, pattern=_ABOUT_OVERFLOW)
         self.conclude(skipped=True, routine=self._routine)
@@ -126,7 +126,7 @@ class Overflows:
             with beneath(Journal(census)):
                 result = call()
         except CHECKS as caught:
-            if is_final(caught) or (pattern and not pattern.search(str(caught))) or not gradients_overflowed(guard):
+            if is_final(caught) or (pattern and not pattern.search(str(caught))) or not self._overflowed():
                 raise
             error = caught
         poisoned: list[str] = []
@@ -135,7 +135,7 @@ class Overflows:
                 if learn and statistics_kept(census, hook.owner):
                     self._keep_statistics.add(hook)
                 poisoned = poisoned_since(census, guard.device, hook.owner)
-                if poisoned and not gradients_overflowed(guard) and not self.skipped:
+                if poisoned and not self._overflowed():
                     poisoned = []  # Not for an overflow, then.
                 if poisoned:
                     census.restore()
@@ -144,6 +144,9 @@ class Overflows:
         if poisoned or error:
             self._harm.append(_Harm(hook, poisoned, error))
         return result
+
+    def _overflowed(self) -> bool:
+        return self.skipped or gradients_overflowed(self._guard)  # A shard may be sound though another rank's is not.
 
     def conclude(self, *, skipped: bool, routine: bool) -> None:
         """Call when the fate of an update is known, and its hooks have run. `routine` is a skip for the loss scale."""

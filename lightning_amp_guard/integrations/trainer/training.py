@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningModule
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard.base.tensors import as_real, is_measurable, local, read
@@ -59,6 +60,10 @@ class TrainerStep(TrainingStep):
     def optimizer_step(self, optimizer: Optimizer, closure: Any, options: dict[str, Any]) -> Any:
         """Take the place of the plugin's method of that name."""
         raise NotImplementedError
+
+    def before_backward(self, loss: Tensor) -> Tensor:
+        self.overflows.skipped = False
+        return super().before_backward(loss)
 
     def after_backward(self) -> None:
         """Call after each backward pass and its hooks."""
