@@ -28,6 +28,7 @@ class Ops(TorchDispatchMode):
 def test_only_scalars_and_indices_may_come_from_the_host(device):
     values = torch.ones(3, device=device)
     assert (values * torch.tensor(2.0))[torch.tensor([0, 2])].tolist() == [2, 2]
+    assert (values.long() * 7 % 4).tolist() == [3, 3, 3]
     with pytest.raises(RuntimeError, match="same device"):
         values + torch.ones(3)
 

@@ -60,7 +60,7 @@ def _launch(op, /, *args, **kwargs):
 
     with inside_kernel():
         _refuse_host_tensors(op, args, kwargs)
-        args, kwargs = each_tensor(lower, (args, kwargs))
+        args, kwargs = each_tensor(lower, (_with_tensors(op, args), kwargs))
         if "device" in kwargs:
             kwargs["device"] = "cpu"
         if op is torch.ops.aten.native_batch_norm.default:
@@ -72,6 +72,18 @@ def _launch(op, /, *args, **kwargs):
                 if tensor.shape != view.shape:  # The op resized its `out`.
                     adopt(view, into=tensor)
         return each_tensor(lambda view: originals[id(view)][0] if id(view) in originals else adopt(view), results)
+
+
+def _with_tensors(op, args):
+    """In `x % 2` the dispatcher hands over the number itself for a tensor, and only some ops take that back."""
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return args
+    return [
+        torch.tensor(value, dtype=torch.result_type(tensors_in(args)[0], value))
+        if isinstance(value, int | float) and isinstance(argument.type, torch.TensorType)
+        else value
+        for value, argument in zip(args, op._schema.arguments, strict=False)
+    ]
 
 
 def batch_norm_bytes(values):
