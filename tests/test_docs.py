@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import lightning as L
@@ -15,11 +16,18 @@ from tests.models import Regressor, batches
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDE = ROOT / "docs" / "guide.md"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
 SAMPLES = [
     pytest.param(code, id=f"{page.name}-{index}")
     for page in PAGES
-    if page.name != "recipes.md"  # Those need other libraries, and run in tests/recipes.
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    if page != GUIDE and page.name != "recipes.md"  # The recipes need other libraries, and run in tests/recipes.
+    for index, code in enumerate(blocks(page, "python"))
 ]
 
 
@@ -37,6 +45,19 @@ def test_a_sample_runs(code):
     names["loss_of"] = lambda batch: (names["model"](batch[0]) - batch[1]).square().mean()
     exec(code, names)
     torch.compiler.reset()
+
+
+@pytest.mark.filterwarnings("ignore:Precision 16-mixed is not supported by the model summary")
+def test_the_guide_runs_as_one_script_and_prints_what_it_shows(caplog):
+    def without_error(text):  # Its digits depend on the CPU's kernels.
+        return re.sub(r"within [\d.]+%", "within", text.strip())
+
+    script = Path("train.py").absolute()
+    script.write_text("\n".join(blocks(GUIDE, "python")), encoding="utf-8")
+    runpy.run_path(str(script))
+    shown, printed = blocks(GUIDE, "text"), list(map(without_error, caplog.messages))
+    assert shown and [text for text in shown if without_error(text) not in printed] == []
+    assert Path("batches.txt").read_text().split() == list("012334567" + "01234567")
 
 
 @pytest.mark.parametrize(
