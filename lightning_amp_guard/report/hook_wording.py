@@ -58,16 +58,13 @@ def note(hook: str, remark: Remark) -> str:
     return "\n  ".join([f"amp-guard: a dtype error in {hook}", *remark.found[1:], remark.done, remark.remedy])
 
 
-def overflow_reached(
-    poisoned: Sequence[str], error: Exception | None, *, routine: bool = True, redone: bool = False
-) -> Remark:
+def overflow_reached(poisoned: Sequence[str], error: Exception | None, *, redone: bool = False) -> Remark:
     harm = [f"wrote NaN or inf into {listing(poisoned)}"] * bool(poisoned)
     harm += [f"raised {_brief(error)}"] if error else []
-    why = "overflowed at this loss scale, as is routine" if routine else "were not finite"
     done = "skipped the update" + " and undid what that call wrote" * bool(poisoned)
     return Remark(
         "overflow",
-        (f"the gradients {why}, and with them this code {listing(harm) or 'made the loss NaN or inf'}",),
+        (f"after a routine overflow of the gradients, this code {listing(harm) or 'made the loss NaN or inf'}",),
         "skipped",
         "undid the step and redid it at a lower loss scale" if redone else done,
         "nothing needs fp32; have the code pass over gradients that are not finite",

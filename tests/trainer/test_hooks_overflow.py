@@ -192,6 +192,19 @@ def test_the_check_still_raises_for_bad_data():
         fit(Plain(), batches(nan=[2]), SOUND, callbacks=[check])
 
 
+def test_bad_data_spoils_no_statistic_and_keeps_its_own_verdict():
+    class Watcher(RunningNorm):
+        on_before_optimizer_step, total = RunningNorm.observe, 0.0
+
+        def on_train_batch_end(self, trainer, model, outputs, *_):
+            self.total += outputs["loss"].item()
+
+    trainer = fit(Plain(), batches(nan=[2]), SOUND, callbacks=[watcher := Watcher()])
+    assert only_incident(trainer).cause == "data"
+    assert math.isfinite(watcher.mean)
+    assert math.isnan(watcher.total)
+
+
 def test_an_unrelated_error_on_a_skipped_step_goes_up():
     def stop(*_):
         raise RuntimeError("the disk is full")

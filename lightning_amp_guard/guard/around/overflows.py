@@ -42,6 +42,8 @@ class Overflows:
     def __init__(self, guard: Guard, notices: Notices, drop_logs: Callable[[Snapshot, str], None]) -> None:
         self.skipped = False
         """Whether an update has been skipped since the last backward pass began."""
+        self.loss_is_spared = True
+        """Whether a routine overflow leaves the loss finite, so that a NaN in a hook can only be from gradients."""
         self._guard = guard
         self._notices = notices
         self._drop_logs = drop_logs
@@ -70,7 +72,9 @@ class Overflows:
         """Run a hook that may read the gradients which an update has left, and may raise for any other reason."""
         if not self.skipped:
             return self._run(hook, call, watch=False, pattern=_ABOUT_OVERFLOW)  # The update may be yet to come.
-        result = self._run(hook, call, watch=True, pattern=_ABOUT_OVERFLOW)
+        if not self._routine:  # The loss may be NaN as well, and such hooks are there to see it.
+            return call()
+        result = self._run(hook, call, watch=self.loss_is_spared, pattern=_ABOUT_OVERFLOW)
         self.conclude(skipped=True, routine=self._routine)
         return result
 
@@ -155,7 +159,8 @@ class Overflows:
         for hook, poisoned, error in harm.values() if skipped else ():
             if error is not None and not routine:
                 raise error  # The user's check has met a real fault, as it would in fp32.
-            self._notices.tell(hook, hook_wording.overflow_reached(poisoned, error, routine=routine))
+            if routine:  # A fault has an incident of its own.
+                self._notices.tell(hook, hook_wording.overflow_reached(poisoned, error))
 
 
 def gradients_overflowed(guard: Guard, weights: Iterable[Tensor] | None = None) -> bool:

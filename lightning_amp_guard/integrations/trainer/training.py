@@ -70,6 +70,7 @@ class TrainerStep(TrainingStep):
 
     def after_hooks(self, verdict: Apply | Skip, *, skipped: bool) -> None:
         """Call on all ranks, when an update has been made or `skipped` and the hooks before it have run."""
+        self.overflows.loss_is_spared = not self.auditor.uses_scale
         self.overflows.conclude(skipped=skipped, routine=verdict.fate is None)
         if skipped or (self.ranks.several and self.clipping.is_due):
             self.notices.share()
