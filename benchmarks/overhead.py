@@ -6,46 +6,45 @@ import argparse
 import contextlib
 import functools
 import gc
+import itertools
 import logging
 import statistics
 import tempfile
 import warnings
-from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import lightning as L
 import torch
 from lightning.pytorch.plugins import MixedPrecision
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import lightning_amp_guard as guard
 from benchmarks.turns import Turns, interleave
-from benchmarks.workloads import WORKLOADS, Workload
-from lightning_amp_guard.integrations.callbacks.base import Monitor
+from benchmarks.workloads import WORKLOADS, Batch, Classifier, Workload
 
 STOCK, GUARDED = "16-mixed", "guarded16"
+STOCK_BF16, GUARDED_BF16 = "bf16-mixed", "guarded-bf16"
+SCALER_LOOP, GUARDED_LOOP = "GradScaler loop", "AmpGuard loop"
+BASELINES = {GUARDED: STOCK, GUARDED_BF16: STOCK_BF16, GUARDED_LOOP: SCALER_LOOP}
 CALLBACKS = ("LossScaleMonitor", "ActivationRangeMonitor", "NonFiniteDetector")
 PEERS = ("detect_anomaly", "DebugUnderflowOverflow")
-LONG_RUN = 10_000
+FIRST_SCALE = 1024  # detect_anomaly aborts on a scale that is too high, so every arm starts from one that fits.
 
 
-class Kinds(Monitor):
-    """Notes whether each step was plain, sampled by the range monitor, or audited on schedule."""
+class Kinds:
+    """Notes whether each step was plain, sampled by the range monitor, or audited."""
 
-    def __init__(self) -> None:
-        self.kinds: list[str] = []
-        self._kind = "plain"
+    def __init__(self, model: Classifier) -> None:
+        self.seen: list[str] = []
+        first = model.net[0]
 
-    def on_guard_replay(self, trainer: L.Trainer) -> None:
-        self._kind = "audited"
+        def note(*_: Any) -> None:
+            audited = _get_current_dispatch_mode() is not None
+            self.seen.append("audited" if audited else "sampled" if first._forward_hooks else "plain")
 
-    def on_before_backward(self, trainer: L.Trainer, pl_module: Any, loss: torch.Tensor) -> None:
-        if self._kind == "plain" and pl_module.net[0]._forward_hooks:
-            self._kind = "sampled"
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        self.kinds.append(self._kind)
-        self._kind = "plain"
+        model.net.register_forward_pre_hook(note)
 
 
 class Anomaly(L.Callback):
@@ -58,18 +57,17 @@ class Anomaly(L.Callback):
         torch.set_anomaly_enabled(False)
 
 
-def prepare(arm: str, workload: Workload, steps: int, device: str, folder: str, *callbacks: L.Callback) -> Any:
-    """A function that trains one arm."""
-    model, batches = workload.build()
+def trainer_for(arm: str, audit: bool, steps: int, device: str, folder: str, *callbacks: L.Callback) -> L.Trainer:
     extra = [getattr(guard, arm)()] if arm in CALLBACKS else [Anomaly()] if arm == PEERS[0] else []
-    if arm == PEERS[1]:
-        DebugUnderflowOverflow(model.net)
-    # detect_anomaly aborts on a scale that is too high, so every arm starts from one that fits.
-    if arm == GUARDED:
-        plugins: list[Any] = [guard.GuardedPrecision(init_scale=1024)]
+    if arm in (GUARDED, GUARDED_BF16):
+        plugins: list[Any] = [
+            guard.GuardedPrecision(dtype="fp16" if arm == GUARDED else "bf16", audit=audit, init_scale=FIRST_SCALE)
+        ]
+    elif arm == STOCK_BF16:
+        plugins = [MixedPrecision(STOCK_BF16, device)]
     else:
-        plugins = [] if arm == "fp32" else [MixedPrecision(STOCK, device, torch.amp.GradScaler(device, 1024))]
-    trainer = L.Trainer(
+        plugins = [] if arm == "fp32" else [MixedPrecision(STOCK, device, torch.amp.GradScaler(device, FIRST_SCALE))]
+    return L.Trainer(
         accelerator=device,
         devices=1,
         plugins=plugins,
@@ -80,18 +78,46 @@ def prepare(arm: str, workload: Workload, steps: int, device: str, folder: str, 
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    return functools.partial(trainer.fit, model, batches)
+
+
+def loop(arm: str, model: Classifier, batches: Iterator[Batch], steps: int, device: str, turns: Turns) -> None:
+    optimizer = model.to(device).configure_optimizers()
+    batches = (tuple(part.to(device) for part in batch) for batch in itertools.islice(batches, steps))
+    if arm == GUARDED_LOOP:
+        with guard.AmpGuard(model, init_scale=FIRST_SCALE) as amp:
+            for batch in batches:
+                amp.backward(model.loss, batch, optimizer=optimizer)
+                optimizer.step()
+                turns.on_train_batch_end()
+        return
+    scaler = torch.amp.GradScaler(device, FIRST_SCALE)
+    for batch in batches:
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.float16):
+            loss = model.loss(batch)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        turns.on_train_batch_end()
 
 
 def measure(
     workload: Workload, steps: dict[str, int], device: str, folder: str
-) -> tuple[dict[str, list[float]], list[str]]:
-    """The seconds of each arm's steps, and the kind of each guarded step."""
-    turns = {arm: Turns(device, workload.steps_a_turn) for arm in steps}
-    kinds = {arm: Kinds() for arm in steps}
-    fits = {arm: prepare(arm, workload, steps[arm], device, folder, kinds[arm], turns[arm]) for arm in steps}
-    interleave([(turns[arm], fits[arm]) for arm in steps])
-    return {arm: turns[arm].seconds for arm in steps}, kinds[GUARDED].kinds
+) -> tuple[dict[str, list[float]], dict[str, list[str]]]:
+    """The seconds of each arm's steps, and the kind of each."""
+    runs, kinds = {}, {}
+    for arm, count in steps.items():
+        turns, (model, batches) = Turns(device, workload.steps_a_turn), workload.build()
+        kinds[arm] = Kinds(model).seen
+        if arm == PEERS[1]:
+            DebugUnderflowOverflow(model.net)
+        if arm in (SCALER_LOOP, GUARDED_LOOP):
+            runs[arm] = turns, functools.partial(loop, arm, model, batches, count, device, turns)
+        else:
+            trainer = trainer_for(arm, workload.audit, count, device, folder, turns)
+            runs[arm] = turns, functools.partial(trainer.fit, model, batches)
+    interleave(list(runs.values()))
+    return {arm: turns.seconds for arm, (turns, _) in runs.items()}, kinds
 
 
 def spread(values: list[float], digits: int = 3) -> str:
@@ -99,25 +125,23 @@ def spread(values: list[float], digits: int = 3) -> str:
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def report(seconds: dict[str, list[float]], kinds: list[str], long_run: Counter[str]) -> None:
-    stock, guarded = seconds[STOCK], seconds[GUARDED]
-    print(f"  a stock step takes {1e3 * statistics.median(stock):.2f} ms; time over stock, median (quartiles):")
-    for arm in list(seconds)[1:]:
-        print(
-            f"  {arm:<24}{spread([ours / theirs for ours, theirs in zip(seconds[arm][1:-1], stock[1:], strict=False)])}"
-        )
-    extra = {}
-    for kind in long_run:
-        pairs = [(guarded[step], stock[step]) for step in range(1, len(kinds)) if kinds[step] == kind]
-        extra[kind] = statistics.mean(ours - theirs for ours, theirs in pairs)
-        print(f"  {GUARDED + ', ' + kind:<24}{spread([ours / theirs for ours, theirs in pairs])}, {len(pairs)} steps")
-    added = [1e6 * (guarded[step] - stock[step]) for step in range(1, len(kinds)) if kinds[step] == "plain"]
-    print(f"  a plain step adds {spread(added, 0)} microseconds")
-    print(f"  whole run of {len(kinds):,} steps, with set-up and tear-down: {sum(guarded) / sum(stock):.3f}")
-    if len(kinds) != LONG_RUN:
-        ends = guarded[0] + guarded[-1] - stock[0] - stock[-1]
-        total = ends + sum(extra[kind] * count for kind, count in long_run.items())
-        print(f"  {LONG_RUN:,} steps, added up by kind: {1 + total / (LONG_RUN * statistics.mean(stock[1:-1])):.3f}")
+def report(seconds: dict[str, list[float]], kinds: dict[str, list[str]]) -> None:
+    for arm in seconds:
+        if arm in BASELINES.values():
+            print(f"  {arm:<24}a step takes {1e3 * statistics.median(seconds[arm]):.2f} ms")
+            continue
+        ours, stock = seconds[arm], seconds[BASELINES.get(arm, STOCK)]
+        pairs = list(zip(ours[1:-1], stock[1:], kinds[arm][1:], strict=False))
+        if arm not in BASELINES:
+            print(f"  {arm:<24}{spread([one / other for one, other, _ in pairs])}")
+            continue
+        print(f"  {arm:<24}{sum(ours) / sum(stock):.3f} for {len(ours) - 1:,} steps, with set-up and tear-down")
+        for kind in ("plain", "sampled", "audited"):
+            ratios = [one / other for one, other, seen in pairs if seen == kind]
+            if len(ratios) > 1:
+                print(f"    {kind:<22}{spread(ratios)}, {len(ratios)} steps")
+        added = [1e6 * (one - other) for one, other, seen in pairs if seen == "plain"]
+        print(f"    a plain step adds {spread(added, 0)} microseconds")
 
 
 def report_memory(workload: Workload, arms: list[str], folder: str) -> None:
@@ -132,7 +156,7 @@ def report_memory(workload: Workload, arms: list[str], folder: str) -> None:
     for arm in arms:
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
-        prepare(arm, workload, 30, "cuda", folder, early := AfterAudits())()
+        trainer_for(arm, workload.audit, 30, "cuda", folder, early := AfterAudits()).fit(*workload.build())
         later = torch.cuda.max_memory_allocated()
         print(
             f"  {arm:<24}peak memory {later / 2**20:.0f} MiB; {early.with_audits / 2**20:.0f} MiB in the first 20 steps"
@@ -141,10 +165,9 @@ def report_memory(workload: Workload, arms: list[str], folder: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="*", choices=list(WORKLOADS)[1:], default=list(WORKLOADS)[1:])
-    parser.add_argument(
-        "--steps", type=int, default=1000, help="of the stock and the guarded run; the rest get a tenth"
-    )
+    parser.add_argument("--models", nargs="*", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--steps", type=int, default=1000, help="of 16-mixed and guarded16 (default: %(default)s)")
+    parser.add_argument("--other-steps", type=int, default=1000, help="in bf16 and in the loops; a tenth for the rest")
     arguments = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.set_num_threads(1)
@@ -152,23 +175,22 @@ def main() -> None:
     logging.disable(logging.WARNING)
     hardware = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     print(f"torch {torch.__version__}, Lightning {L.__version__}, {hardware}")
-    others = [*CALLBACKS, *PEERS, *["fp32"] * (device == "cuda")]
-    long_run: Counter[str] = Counter()
+    print("Time over that of the stock arm above it, or else of 16-mixed: the median, and the quartiles")
+    others = dict.fromkeys([*CALLBACKS, *PEERS, *["fp32"] * (device == "cuda")], arguments.other_steps // 10)
+    lengths = dict.fromkeys([STOCK, GUARDED], arguments.steps) | others
+    lengths |= dict.fromkeys([STOCK_BF16, GUARDED_BF16, SCALER_LOOP, GUARDED_LOOP], arguments.other_steps)
     with (
         tempfile.TemporaryDirectory() as folder,
         guard.cuda_numerics() if device == "cpu" else contextlib.nullcontext(),
     ):
-        measure(WORKLOADS["mlp"], dict.fromkeys([STOCK, GUARDED, *others], 3), device, folder)  # Imports and caches.
-        for name in ["mlp", *arguments.models]:
-            # The MLP is cheap enough for a real long run, which also tells how many steps there are of each kind.
-            steps = LONG_RUN if name == "mlp" else arguments.steps
-            lengths = {STOCK: steps, GUARDED: steps} | dict.fromkeys(others, steps // 10)
-            seconds, kinds = measure(WORKLOADS[name], lengths, device, folder)
-            long_run = long_run or Counter(kinds)
-            print(name)
-            report(seconds, kinds, long_run)
+        measure(WORKLOADS["mlp"], dict.fromkeys(lengths, 3), device, folder)  # Imports and caches.
+        for name in arguments.models:
+            print(name, flush=True)
+            # It is there for what grows with the number of modules, and its steps are slow.
+            steps = dict.fromkeys([STOCK, GUARDED], 40) if name == "many_modules" else lengths
+            report(*measure(WORKLOADS[name], steps, device, folder))
             if device == "cuda":
-                report_memory(WORKLOADS[name], list(lengths), folder)
+                report_memory(WORKLOADS[name], [arm for arm in steps if "loop" not in arm], folder)
 
 
 if __name__ == "__main__":

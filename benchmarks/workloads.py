@@ -18,9 +18,12 @@ class Classifier(L.LightningModule):
         super().__init__()
         self.net = net
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def loss(self, batch: Batch) -> Tensor:
         inputs, labels = batch
-        loss = F.cross_entropy(self.net(inputs).flatten(0, -2), labels.flatten())
+        return F.cross_entropy(self.net(inputs).flatten(0, -2), labels.flatten())
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        loss = self.loss(batch)
         self.log("loss", loss)
         return loss
 
@@ -62,6 +65,11 @@ def mlp() -> nn.Module:
     return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
 
 
+def many_modules() -> nn.Module:
+    """The norms have no weights, so that the optimizer's time does not hide the guard's."""
+    return nn.Sequential(nn.Linear(8, 16), *(nn.BatchNorm1d(16, affine=False) for _ in range(3000)), nn.Linear(16, 4))
+
+
 def tokens() -> Batch:
     inputs = torch.randint(512, (4, 64))
     return inputs, torch.where(torch.rand(4, 64) < 0.7, inputs, torch.randint(512, (4, 64)))
@@ -84,6 +92,8 @@ class Workload:
     steps_a_turn: int = 1
     """More for a model so small that a change of threads would cost as much as its step."""
 
+    audit: bool = True
+
     def build(self) -> tuple[Classifier, Iterator[Batch]]:
         """The same model every time, and an endless supply of ready-made batches."""
         torch.manual_seed(0)
@@ -99,4 +109,5 @@ WORKLOADS = {
     "mlp": Workload(mlp, vectors, steps_a_turn=20),
     "transformer": Workload(transformer, tokens),
     "resnet": Workload(resnet, images),
+    "many_modules": Workload(many_modules, vectors, audit=False),
 }

@@ -213,18 +213,23 @@ class ModelState:
 
     def learn(self, changed: Iterable[tuple[Any, Place, Care]]) -> None:
         """Note that a step has changed these objects, so that every later snapshot holds what is in their places."""
-        names = set()
-        for value, place, care in changed:
-            way = self._learned.to(*place.steps)
-            way.care = max(way.care, care)
+        changed, names = list(changed), set()
+        for value, place, _ in changed:
             if isinstance(value, Tensor):
-                self.written[id(value)] = value
                 names.add(str(place))
-            elif place.key in ("_buffers", "_parameters"):
-                names.update(f"{place}.{key}".lstrip(".") for key in value if place.key == "_buffers")
+            elif place.key == "_buffers":
+                names.update(f"{place}.{key}".lstrip(".") for key in value)
         if not names <= self._written_slots:
             self._written_slots |= names
             self.scan()
+        # The buffers of torch's own layers can be thousands, and their slots cover them.
+        covered = {id(slot.tensor) for slot in self.slots if slot.builtin}
+        for value, place, care in changed:
+            if id(value) not in covered:
+                way = self._learned.to(*place.steps)
+                way.care = max(way.care, care)
+                if isinstance(value, Tensor):
+                    self.written[id(value)] = value
 
     def hold_iterators(self) -> list[tuple[Any, Keyed, Any]]:
         """Put a `Rewindable` in the place of each iterator. Returns the places, as holder, its kind and key."""
