@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+
 from lightning_amp_guard.guard.loss_scale import NO_SCALE, LossScale
 from lightning_amp_guard.guard.track import Track
 from lightning_amp_guard.incident import Incident, from_record, to_record
@@ -101,7 +103,7 @@ class Ledger:
             "plan": encode(self.plan),
             "training_plan": encode(self.training_plan),
             "limits": {"forbidden": list(self._limits.forbidden), "allow_bf16": self._limits.allow_bf16},
-            "dtype": str(self._limits.dtype).removeprefix("torch."),
+            **({"dtype": "bfloat16"} if self._limits.dtype == torch.bfloat16 else {}),
             "half_flop_share": self.half_flop_share,
             "incidents": list(map(to_record, self.incidents)),
             "dismissed": self.dismissed,

@@ -23,6 +23,7 @@ from lightning_amp_guard.guard.loss_scale import LossScale
 from lightning_amp_guard.guard.precautions import withdraw_precautions
 from lightning_amp_guard.guard.scaler import Scaler
 from lightning_amp_guard.guard.step import Step
+from lightning_amp_guard.rollback.census import Census
 from lightning_amp_guard.rollback.graphs import reached
 from lightning_amp_guard.rollback.health import Health, HealthCheck
 
@@ -93,6 +94,8 @@ class TrainingStep(Step):
         self.window = guard.record(self, None, calls[0], full=full, **how)
         for arguments in calls[1:]:
             self.window = self.window and guard.record(self, self.window, arguments)
+        if self.auditor.audit and self.window and isinstance(self.window.start, Census):
+            self.stalls.follow(self.auditor.audit, self.window.start)
         self._graphs = {}
         return self._recorded(calls)
 

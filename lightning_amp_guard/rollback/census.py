@@ -54,6 +54,9 @@ class Census(Snapshot):
             self._marks[id(tensor)] = _Mark(tensor, tensor.data, version(tensor), tensor.requires_grad)
             self._unwritten.setdefault(local(tensor).untyped_storage(), []).append(tensor)
 
+    def holds_any(self, dtypes: Collection[torch.dtype]) -> bool:
+        return any(mark.tensor.dtype in dtypes for mark in self._marks.values())
+
     def before_write(self, tensor: Tensor) -> None:
         for owner in self._unwritten.pop(tensor.untyped_storage(), ()):
             self._written.add(id(owner))

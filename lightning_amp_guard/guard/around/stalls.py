@@ -20,6 +20,7 @@ from lightning_amp_guard.guard.step import Step
 from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.plan.weights import own_tensors, set_dtype, store_as
 from lightning_amp_guard.report import hook_wording
+from lightning_amp_guard.rollback.census import Census
 from lightning_amp_guard.tracing.stalls import Follower, Following
 
 _LOST = 0.5
@@ -54,15 +55,18 @@ class Stalls:
         self._in_step: Follower | None = None
 
     def before_window(self, step: Step, audit: Audit | None) -> None:
-        """Widen what has been found, and follow the window if all ranks `audit` it. Then this is a collective."""
+        """Widen what has been found. If all ranks `audit` the window, this is a collective."""
         self._optimizers = step.optimizers
         if audit is not None if step.ranks.several else self._found:
             own, self._found = self._found, []
             for found in [found for of_rank in step.group.gather(own) for found in of_rank]:
                 self._widen(found)
-        self._in_step = None if audit is None else self._follower()
-        if audit is not None:
-            audit.follow(self._in_step)
+        self._in_step = None
+
+    def follow(self, audit: Audit, census: Census) -> None:
+        """Follow the state through an audited window, which began with `census`."""
+        self._in_step = self._follower() if census.holds_any(HALF) else None
+        audit.follow(self._in_step)
 
     def after_window(self, *, sound: bool) -> None:
         follower, self._in_step = self._in_step, None
