@@ -63,7 +63,7 @@ class Attempt(NamedTuple):
     may_be_meant: bool = False
     """Whether its non-finite results are all arrays, such as targets that are masked with NaN."""
     repaired: bool = False
-    """It is the redo after a repair, which has promised an update."""
+    """It is the redo after a repair, which has promised an update, and the loss scale can still be lowered."""
     scale: LossScale | None = None
     """The loss scale that the failure met, if the step has backed off by itself since."""
 
@@ -127,7 +127,7 @@ def decide(attempt: Attempt, finding: Finding, on_fault: OnFault, redos_left: in
     if isinstance(finding, (ScaleTooHigh, Harmless)):
         if attempt.stake not in ("update", "steps"):
             return Apply()
-        if redos_left and isinstance(finding, ScaleTooHigh) and attempt.repaired:
+        if isinstance(finding, ScaleTooHigh) and attempt.repaired:
             return Redo(back_off=True)
         return Redo() if isinstance(finding, Harmless) and redos_left else Skip(back_off=attempt.stake == "update")
     if attempt.stake == "gradients" or (attempt.may_be_meant and fp32_symptom_of(finding) == "output"):

@@ -133,11 +133,13 @@ class Guard:
 
         Call it on all ranks of `step.group`. Unless the attempt is clean on all of them, it is a collective.
         """
-        redos_left, repaired = MOST_REDOS, False
+        redos_left, repaired, back_offs = MOST_REDOS, False, 0
         while not attempt.is_clean:
             if attempt.left_out is None:
                 attempt, finding = self._examine(step, attempt, repair=redos_left > 0)
-            decision = decide(attempt._replace(repaired=repaired), finding, self.options.on_fault, redos_left)
+            scale = self.ledger.track(step.track).scale
+            attempt = attempt._replace(repaired=repaired and scale.value > scale.minimum)
+            decision = decide(attempt, finding, self.options.on_fault, redos_left)
             if isinstance(decision, Raise):
                 self._raise(step, attempt, finding, decision.fate)
             if not isinstance(decision, Redo):
@@ -151,19 +153,14 @@ class Guard:
                 )
                 self.adopt(step, finding, step.batch(finding), done, attempt.applied)
             elif decision.back_off:
-                scale = self.ledger.track(step.track).scale
-                self.set_scale(
-                    step,
-                    scale.reset_to(
-                        max(min(scale.helps_down_to or 0.0, scale.value / 2), scale.value / 16, scale.minimum)
-                    ),
-                )
+                back_offs += 1
+                self.set_scale(step, scale.for_redo(back_offs))
             elif decision.fate is not None:
                 self.report(step, finding, decision.fate, step.batch(finding))
             if attempt.error is not None:
                 traceback.clear_frames(attempt.error.__traceback__)  # They hold activations, and the redo needs room.
             attempt = step.attempt(step.redo, decision.without)
-            redos_left = max(redos_left - 1, 0)
+            redos_left = max(redos_left - (not decision.back_off), 0)  # The lowest scale sets an end to those.
         self._note_loss(step, attempt)
         return _CLEAN
 

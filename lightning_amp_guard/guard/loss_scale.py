@@ -42,6 +42,11 @@ class LossScale(NamedTuple):
     def after_overflow(self) -> LossScale:
         return self._replace(value=max(_as_float32(self.value * self.backoff_factor), self.minimum), clean_steps=0)
 
+    def for_redo(self, tries: int) -> LossScale:
+        """For a step that must go through, and has overflowed so many times. The strides grow, up to a factor of 16."""
+        wanted = min(self.helps_down_to or 0.0, self.value / 2**tries)
+        return self.reset_to(max(wanted, self.value / 16, self.minimum))
+
     def reset_to(self, value: float) -> LossScale:
         return self if self.is_fixed else self._replace(value=value, clean_steps=0, helps_down_to=None)
 

@@ -100,6 +100,16 @@ def test_an_overflow_beside_the_kernel_is_repaired(gpu, kernel):
     assert count_updates(trainer) == [(2, 0)]
 
 
+def test_the_redo_goes_through_where_dropout_needs_a_far_lower_scale_than_the_replays_did(gpu):
+    """Replays compare without attention's dropout. With it, a first token can lose all that it attends to."""
+    gpu.require_ampere()
+    model = encoder(lambda *qkv: scaled_dot_product_attention(*qkv, dropout_p=0.2, is_causal=True))
+    nn.init.normal_(model.layers[1].out.weight, std=3e5)
+    trainer = gpu.fit(model, sequences(1), GuardedPrecision(allow_bf16=False))
+    assert "redid the step" in str(only_incident(trainer))
+    assert count_updates(trainer) == [(1, 0)]
+
+
 def test_a_silent_fault_after_the_kernel_is_found(gpu, kernel):
     model = encoder(kernel, nn.Linear(WIDTH, WIDTH), Apply(lambda x: (x + 8192) - 8192))
     incident = only_incident(gpu.fit(model, sequences(2), GuardedPrecision(init_scale=1024, allow_bf16=False)))
