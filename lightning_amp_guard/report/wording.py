@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -171,53 +171,35 @@ class Author:
         )
 
     def half_weights(self, paths: Sequence[str], *, stops: bool, step: int) -> Incident:
-        root = self._words.root if self._words.root_is_module else "the model"
-        names = listing(path or root for path in paths)
         scaled = self._dtype == torch.float16
         stored = "16 bits, where their gradients cannot be unscaled" if scaled else "fp16, where updates underflow"
-        return Incident(
-            step=step,
-            cause="dtype",
-            action="raised" if stops else "widened",
-            module=paths[0],
-            module_type=self._type_of(paths[0]),
-            details=(
-                f"the trainable weights of {names} are stored in {stored}",
-                "call .float() on them" if stops else "they are now stored in fp32; frozen weights stay as they are",
-            ),
+        details = (
+            f"the trainable weights of {self._owners(paths)} are stored in {stored}",
+            "call .float() on them" if stops else "they are now stored in fp32; frozen weights stay as they are",
         )
+        return self._in(paths[0], step=step, cause="dtype", action="raised" if stops else "widened", details=details)
 
     def stalled_weights(self, paths: Sequence[str], lost: float, *, widened: bool, step: int) -> Incident:
-        root = self._words.root if self._words.root_is_module else "the model"
-        names = listing(path or root for path in paths)
         remedy = "keep them in fp32, or use an optimizer with stochastic rounding or Kahan summation"
-        return Incident(
-            step=step,
-            cause="rounding",
-            action="widened" if widened else "reported",
-            module=paths[0],
-            module_type=self._type_of(paths[0]),
-            dtype="bf16",
-            details=(
-                f"the weights of {names} are trained in bf16, and the last update rounded away for {lost:.0%} of them",
-                "they are now stored in fp32, as is their optimizer's state" if widened else remedy,
-            ),
+        details = (
+            f"the weights of {self._owners(paths)} are trained in bf16, where {lost:.0%} of their updates round away",
+            "they are now stored in fp32, as is their optimizer's state" if widened else remedy,
         )
+        action = "widened" if widened else "reported"
+        return self._in(paths[0], step=step, cause="rounding", action=action, dtype="bf16", details=details)
 
     def spoiled_weights(self, names: Sequence[str], *, step: int) -> Incident:
         details = (
             f"the run ended with NaN or inf in {listing(names)}, which no step was seen to cause",
             "look at the optimizer and at hooks that write to weights, and resume from an earlier checkpoint",
         )
-        module = parent_of(names[0])
-        return Incident(
-            step=step,
-            cause="unknown",
-            action="raised",
-            module=module,
-            module_type=self._type_of(module),
-            details=details,
-        )
+        return self._in(parent_of(names[0]), step=step, cause="unknown", action="raised", details=details)
+
+    def _in(self, path: str, **fields: Any) -> Incident:
+        return Incident(module=path, module_type=self._type_of(path), **fields)
+
+    def _owners(self, paths: Sequence[str]) -> str:
+        return listing(path or (self._words.root if self._words.root_is_module else "the model") for path in paths)
 
     def summary(
         self, incidents: Sequence[Incident], updates: Sequence[tuple[int, ...]], plan: Plan, dismissed: int

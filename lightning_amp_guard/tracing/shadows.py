@@ -204,6 +204,7 @@ class Shadows(Mode):
         for source in call.inputs:
             if source.result is not None:
                 source.result.escapes |= not compared or all(source is not other for other in call.shadowed)
+                source.result.kept |= info.name == "_local_scalar_dense"  # It leaves as a number, by `item`.
                 source.result.feeds_matmul |= info.matmul
                 source.result.feeds_backward |= call.scaled
         if info.touchy and torch.is_grad_enabled() and isinstance(output, Tensor):

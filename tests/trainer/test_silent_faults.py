@@ -77,6 +77,15 @@ def test_an_overflow_that_the_step_tests_for_and_replaces():
     assert logged["size"] > 1e5
 
 
+def test_a_fault_that_only_reaches_a_python_number():
+    class Measured(Regressor):
+        def validation_step(self, batch, batch_idx):
+            self.log("size", self.middle(self.stem(batch[0]) / 8).abs().mean().item())
+
+    (logged,) = guarded().validate(Measured(Apply(lambda x: (x + 8192) - 8192)), batches(1), verbose=False)
+    assert logged["size"] == pytest.approx(Regressor().stem(batches(1).dataset[:][0]).abs().mean().item() / 8, rel=0.01)
+
+
 def test_the_line_that_rounded_is_blamed_and_not_the_one_that_showed_it():
     def shift(x):
         shifted = x + 8192
