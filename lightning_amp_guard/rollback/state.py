@@ -223,7 +223,7 @@ class ModelState:
             self._written_slots |= names
             self.scan()
         # The buffers of torch's own layers can be thousands, and their slots cover them.
-        covered = {id(slot.tensor) for slot in self.slots if slot.builtin}
+        covered = {id(slot.tensor) for slot in self.slots if slot.builtin and not isinstance(slot.tensor, nn.Parameter)}
         for value, place, care in changed:
             if id(value) not in covered:
                 way = self._learned.to(*place.steps)
