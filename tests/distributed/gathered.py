@@ -69,6 +69,7 @@ class Transformer(L.LightningModule):
 
     def forward(self, tokens):
         x = self.embedding(tokens) * (1 + 60000 * (tokens == 0)[..., None])
+        x = F.layer_norm(x, x.shape[-1:]).to(self.head.weight.dtype)
         for layer in self.layers:
             x = checkpoint(layer, x, use_reentrant=False)
         return self.head(self.norm(x).flatten(0, 1))
@@ -193,6 +194,7 @@ def check_a_transformer_that_gathers_in_fp16():
     trainer = _fit(Transformer(), DataLoader(tokens, None), AUDITED)
     assert_repaired(trainer, "", "rank 1")
     assert trainer.precision_plugin.half_flop_share > 0.5
+    assert trainer.precision_plugin.incidents[0].error < 0.01
 
 
 def check_a_cast_by_hand_among_gathered_weights():
