@@ -18,6 +18,9 @@ _ONCE_ONLY = ("rnn", "_assert", "binary_cross_entropy", "_foreach", "_fused", "_
 _CHOICES = {"argmax", "argmin", "max", "min", "topk", "sort", "median", "kthvalue"}
 # Where any dispatch mode is on, torch differentiates these by another formula, which rounds differently.
 _TOUCHY = {"prod", "cumprod", "masked_fill"}
+# Derivatives that are pointwise, though torch does not tag them so.
+_ACTIVATIONS = ("leaky_relu", "_prelu_kernel", "elu", "hardtanh", "hardswish", "hardsigmoid", "softshrink")
+_UNTAGGED = {f"{name}_backward" for name in (*_ACTIVATIONS, "mse_loss", "smooth_l1_loss", "huber_loss")}
 
 
 class OpInfo(NamedTuple):
@@ -75,7 +78,7 @@ def info_of(op: Any) -> OpInfo:
         repeatable=op.namespace == "aten" and not (draws or waits or once_only or writes_elsewhere or misreads_fp32),
         written=(*declared, *hidden),
         matmul=op.overloadpacket in flop_registry or "attention" in name or name in ("mv", "addmv", "dot"),
-        pointwise=torch.Tag.pointwise in tags,
+        pointwise=torch.Tag.pointwise in tags or name in _UNTAGGED,
         chooses=name in _CHOICES,
         touchy=name in _TOUCHY,
         misreads_fp32=misreads_fp32,

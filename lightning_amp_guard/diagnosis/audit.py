@@ -8,13 +8,16 @@ from lightning_amp_guard.diagnosis.finding import PrecisionFault, Settings
 from lightning_amp_guard.diagnosis.origin import cause_of, suspected_origin, where_lost
 from lightning_amp_guard.diagnosis.reference import Reference
 from lightning_amp_guard.diagnosis.repair import Repairer
-from lightning_amp_guard.replay.outcome import worst_part
+from lightning_amp_guard.replay.outcome import is_noise, loss_error, worst_part
 from lightning_amp_guard.replay.replayer import Replayer
 from lightning_amp_guard.tracing.sites import Site
 from lightning_amp_guard.tracing.trace import Event
 
 _HARM = 0.1
 _MUCH = 0.5
+_WRONG_LOSS = 0.25
+_CURE = 20
+"""A repair cures an error if it makes it this many times smaller."""
 
 
 def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: bool) -> PrecisionFault | None:
@@ -32,13 +35,23 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
     if reference.outcome.symptom is not None or not half.suspects:
         return None
     part, error = worst_part(half, reference.outcome)
+    if error < _HARM:
+        return None
     # Other suspects get no excuse from the noise floor, since a high floor may be their own doing.
-    if error < _HARM or (all(suspect.only_gradients for suspect in half.suspects) and reference.agrees(half)):
+    only_gradients = all(suspect.only_gradients for suspect in half.suspects)
+    in_loss = 0.0 if is_noise(reference.outcome) else loss_error(half, reference.outcome)
+    if only_gradients and reference.agrees(half) and in_loss < _WRONG_LOSS:
         return None
     origin = suspected_origin(half, reference.outcome.trace)
     repairer = Repairer(replayer, reference, half.trace, settings, origin, screened=True)
     found = repairer.find() if repair else None
-    if (found is None or found.half_flop_share < _MUCH or (found.error or 0.0) > _HARM) and reference.is_noise():
+    cheap = found is not None and found.half_flop_share >= _MUCH
+    left = (found.error or 0.0) if found else 0.0
+    # At an optimum the rounding of every layer shows, in the loss too. A fault is that of a few, and goes with them.
+    near_optimum = only_gradients and in_loss > _HARM and reference.is_sensitive
+    if near_optimum and (not cheap or _CURE * left > error):
+        return None
+    if (not cheap or left > _HARM) and reference.is_noise():
         return None
     note = f"the step did not fail, but {part} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
     notes = (note,) if half.symptom in (None, "output") else ()

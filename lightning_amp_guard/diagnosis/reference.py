@@ -85,6 +85,11 @@ class Reference:
         allowed = max(_CLOSE, min(_TIMES_THE_FLOOR * noise, 1.0), noise)
         return distance(got, self.outcome, loss=self._loss_counts) <= allowed
 
+    @property
+    def is_sensitive(self) -> bool:
+        """Whether `agrees` has found that any rounding to 16 bits moves the results far."""
+        return (self._floor or 0.0) > _CLOSE
+
     def is_noise(self) -> bool:
         """Whether fp32's own rounding changes the results wholly, as when a student still equals its teacher."""
         nudged = self.run(alter=Alteration(noise=_NUDGE))

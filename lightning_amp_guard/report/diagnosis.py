@@ -19,6 +19,8 @@ from lightning_amp_guard.report.wording import UNVERIFIABLE, agreement, percent
 _ROWS = 5
 _PRECISION = ("overflow", "underflow", "rounding", "dtype")
 _LEAST_BITS = 1.0
+_AMPLE_BITS = 64.0
+"""Only bf16 leaves this much, and there it is not worth a line."""
 _STYLE = 'style="text-align: left; white-space: pre-wrap"'
 
 
@@ -88,7 +90,8 @@ class Diagnosis:
         for incident in self.incidents:
             yield _Section(incident.headline.partition(": ")[2], [(line,) for line in incident.details])
         if not self.incidents:
-            yield from self._table("Least headroom", {path: f"{bits:.1f} bits" for path, bits in self.headroom.items()})
+            near = {path: f"{bits:.1f} bits" for path, bits in self.headroom.items() if bits < _AMPLE_BITS}
+            yield from self._table("Least headroom", near)
             shares = {path: percent(error) for path, error in self.errors.items() if error > 1e-6}
             yield from self._table("Most error in the forward pass", shares)
         elif self.plan:

@@ -252,13 +252,25 @@ def _rounded_integers(value: _Value) -> Site | None:
 
 
 def _magnified(value: _Value) -> Site | None:
-    """The op of the same module whose rounding a pointwise op has magnified, as it cannot be that far off itself."""
+    """The op whose rounding a pointwise op has magnified, as it cannot be that far off itself."""
     source = value
     while source is value or source.result.dtype not in HALF:
         if not (source.parents and (source.result.pointwise or source.result.site.op == "_to_copy")):
             return None
-        source = max(source.parents, key=lambda parent: parent.error * parent.typical)
-    return source.result.site if source.error and source.result.site.module == value.result.site.module else None
+        source = max(source.parents, key=_absolute_error)
+    while _hands_on(source) and not (source.result.pointwise or source.result.matmul):
+        source = max(source.parents, key=_absolute_error)  # It is only a copy or a selection.
+    elsewhere = source.result.site.module != value.result.site.module
+    return source.result.site if source.error and not (elsewhere and _hands_on(source)) else None
+
+
+def _absolute_error(value: _Value) -> float:
+    return value.error * value.typical
+
+
+def _hands_on(value: _Value) -> bool:
+    """Whether an input had most of the error of `value` already."""
+    return any(2 * _absolute_error(parent) > _absolute_error(value) for parent in value.parents)
 
 
 def _suspect(origin: _Value, witness: _Value) -> Suspect:
@@ -272,4 +284,5 @@ def _suspect(origin: _Value, witness: _Value) -> Suspect:
     reached = witness.result
     in_forward = not reached.scaled and (reached.feeds_matmul or reached.kept or not reached.feeds_backward)
     size = origin.peak if origin.overflowed else max(witness.error, _WRONG)
-    return Suspect(event, size, cause == "drift" and reached.kind == "values" and not in_forward)
+    in_gradients = not in_forward or result.site.phase == "backward"  # The step's own too, as for a penalty.
+    return Suspect(event, size, cause == "drift" and reached.kind == "values" and in_gradients)

@@ -113,6 +113,12 @@ def test_a_sound_step_lists_headroom_and_error():
     assert "Most error" in str(report)
 
 
+def test_the_report_of_bf16_lists_no_headroom():
+    model = Net()
+    report = str(diagnose(model, model.loss, batch(), torch.bfloat16))
+    assert "Most error" in report and "headroom" not in report
+
+
 def test_a_mask_uses_up_no_headroom():
     model = Net(Apply(lambda x: x.masked_fill(x > 1, torch.finfo(x.dtype).min).softmax(-1)))
     assert min(diagnose(model, model.loss, batch()).headroom.values()) > 10

@@ -131,6 +131,55 @@ def test_a_fault_is_repaired_as_if_the_plan_had_been_given(build):
     assert_identical(repaired, outcome(fit(build(Apply(lose_digits)), batches(), BF16 | {"plan": incident.plan})))
 
 
+class Line(L.LightningModule):
+    """Fits targets around `offset` that have no noise, so that it ends where rounding is all that is left."""
+
+    def __init__(self, offset):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.head, self.offset = nn.Linear(8, 32), nn.Linear(32, 1), offset
+        nn.init.constant_(self.head.bias, offset)
+
+    def training_step(self, batch, batch_idx):
+        x = batch[0]
+        return F.mse_loss(self.head(self.body(x)), self.offset + x[:, :1] + x[:, 1:2])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+
+def test_a_head_that_cannot_resolve_its_targets_is_repaired():
+    incident = only_incident(fit(Line(1000.0), batches(9), BF16))
+    assert (incident.module, incident.action) == ("head", "promoted")
+
+
+@pytest.mark.parametrize("offset", [0.0, 3.0])
+def test_a_loss_that_has_fallen_to_rounding_noise_is_not_repaired(offset):
+    plugin = fit(Line(offset), batches(72), BF16).precision_plugin
+    assert plugin.state_dict()["dismissed"] and not plugin.incidents
+
+
+def test_kinks_in_a_gradient_penalty_raise_no_suspicion():
+    class Penalised(Regressor):
+        def training_step(self, batch, batch_idx):
+            x = batch[0].repeat(8, 1).requires_grad_()
+            (slope,) = torch.autograd.grad(self(x + torch.randn_like(x)).sum(), x, create_graph=True)
+            return (slope.norm(dim=1) - 1).square().mean()
+
+    kinked = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.LeakyReLU(), nn.Linear(16, 16), nn.Hardtanh())
+    plugin = fit(Penalised(kinked), batches(20), BF16).precision_plugin
+    assert not (plugin.incidents or plugin.state_dict()["dismissed"])
+
+
+def test_rounding_is_blamed_on_its_module_when_the_step_magnifies_it():
+    class Ranking(Regressor):
+        def training_step(self, batch, batch_idx):
+            scores = self.middle(self.stem(batch[0]))
+            return self.head(scores - scores.flip(0)).square().mean()
+
+    assert only_incident(fit(Ranking(Apply(lambda x: x + 4000)), batches(1), BF16)).module == "middle"
+
+
 def test_weights_in_bf16_go_on_training_once_they_are_promoted():
     class Late(nn.Linear):
         def forward(self, x):
