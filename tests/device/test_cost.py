@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lightning_amp_guard import ActivationRangeMonitor, GuardedPrecision
+from tests.device.resnet import ResNet50
 from tests.device.support import Meter, assert_quiet, conv_net
 
 AUDITED, PLAIN = 4, 5
@@ -36,6 +37,14 @@ def test_the_cost_of_an_audited_and_a_plain_step(gpu):
     assert guarded[PLAIN].bus_bytes <= stock[PLAIN].bus_bytes + 1000
     assert guarded[PLAIN].launches <= 1.1 * stock[PLAIN].launches
     assert guarded[PLAIN].peak_bytes <= 1.02 * stock[PLAIN].peak_bytes
+
+
+def test_a_sampled_step_of_resnet_50_adds_few_launches(gpu):
+    meter, batches = Meter(gpu, range(2, 12)), [(torch.randn(4, 3, 64, 64), torch.arange(4))] * 12
+    plugin = GuardedPrecision(init_scale=1.0, audit=False)
+    gpu.fit(ResNet50(), batches, plugin, callbacks=[meter, ActivationRangeMonitor(every_n_steps=3)])
+    launches = [usage.launches for usage in meter.usage.values()]
+    assert 0 < max(launches) - min(launches) <= 300
 
 
 @pytest.mark.parametrize(("window", "updates"), [(32, 1), (1, 4)])

@@ -3,57 +3,23 @@
 import lightning as L
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard import GuardedPrecision
 from lightning_amp_guard.tracing.tracer import Tracer
+from tests.device.resnet import ResNet50
 from tests.models import only_incident
 
 
-def convolution(channels_in, channels, size, stride=1):
-    return nn.Conv2d(channels_in, channels, size, stride, size // 2, bias=False), nn.BatchNorm2d(channels)
-
-
-class Bottleneck(nn.Module):
-    def __init__(self, channels_in, stride):
-        super().__init__()
-        first, second = convolution(channels_in, 8, 1), convolution(8, 8, 3, stride)
-        self.branch = nn.Sequential(*first, nn.ReLU(), *second, nn.ReLU(), *convolution(8, 32, 1))
-        same_shape = (channels_in, stride) == (32, 1)
-        self.shortcut = nn.Identity() if same_shape else nn.Sequential(*convolution(channels_in, 32, 1, stride))
-
-    def forward(self, x):
-        return F.relu(self.branch(x) + self.shortcut(x))
-
-
-class Classifier(L.LightningModule):
-    """ResNet-50's layers, with few channels. One convolution overflows."""
-
-    def __init__(self):
-        super().__init__()
-        strides = [stride for depth in (4, 6, 3) for stride in (2, *[1] * (depth - 1))]
-        blocks = nn.Sequential(Bottleneck(8, 1), *(Bottleneck(32, stride) for stride in (1, 1, *strides)))
-        stem = nn.Sequential(*convolution(3, 8, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
-        self.net = nn.Sequential(stem, blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 4))
-        self.path = "net.1.8.branch.3"
-        self.get_submodule(self.path).weight.data *= 3e5
-
-    def training_step(self, batch, batch_idx):
-        return F.cross_entropy(self.net(batch[0]), batch[1])
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=1e-4)
-
-
 def test_a_repair_of_resnet_50_waits_a_few_times_for_each_replay(gpu):
-    model, batch = Classifier().to(gpu.device), (torch.randn(4, 3, 64, 64), torch.arange(4))
+    model, batch = ResNet50().to(gpu.device), (torch.randn(4, 3, 64, 64), torch.arange(4))
+    model.get_submodule(path := "net.1.8.branch.3").weight.data *= 3e5
     model.cpu = lambda: model  # Lightning's teardown would fetch each weight.
     with gpu.measure() as usage:
         trainer = gpu.fit(model, [batch], GuardedPrecision(init_scale=16.0))
     incident = only_incident(trainer)
-    assert (incident.module, incident.action) == (model.path, "promoted")
+    assert (incident.module, incident.action) == (path, "promoted")
     assert usage.waits <= 12 * incident.replays < 200
 
 
