@@ -24,11 +24,15 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether `tensor` is a dense array of real values, as opposed to a lazy, meta, nested or quantized one."""
+    """Whether `tensor` is a dense array of real values, as opposed to a lazy, meta, nested or quantized one.
+
+    The zero tangents of forward-mode autograd have no memory either.
+    """
     return (
         tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         and (type(tensor) in _DENSE or not isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer)))
+        and not tensor._is_zerotensor()
     )
 
 

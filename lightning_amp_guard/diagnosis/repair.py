@@ -150,6 +150,8 @@ class Repairer:
         self._look_upstream(wide)
         first = self.origin and self.origin.site.source
         also = [event for line, event in self._lines.items() if line != first and event.site.module in wide]
+        # An op that ran in the real step has raised only at what a trial handed it.
+        also = [event for event in also if event.kind != "raised" or event.site not in self._failing.sites]
         return replace(self._repairs[wide], also=tuple(also[:3]))
 
     def _look_upstream(self, wide: Modules) -> None:

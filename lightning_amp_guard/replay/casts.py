@@ -6,6 +6,7 @@ import ast
 import functools
 import linecache
 import sys
+from collections import defaultdict
 from types import FrameType
 
 import torch
@@ -28,6 +29,10 @@ class Casts(Widening):
         self._locator = Locator(model)
         self._casts = casts
         self._blocks = blocks
+        self._asked: dict[str, torch.dtype] = {}
+        """The dtype that each module has asked for since its last matmul."""
+        self._chosen: dict[str, set[torch.dtype | None]] = defaultdict(set)
+        """The dtypes of each module's matmuls, with None for one outside the user's blocks."""
 
     def note(self, info: OpInfo, asked: torch.dtype | None) -> None:
         if torch._C._current_autograd_node() is not None:
@@ -40,12 +45,15 @@ class Casts(Widening):
         module, source = self._locator.running(frame)
         if source is None:
             return
-        if depth > _OURS:
-            dtype = asked or torch.float32
-            # A module that runs in blocks of two dtypes must not lose the wider one.
-            self._blocks[module or ""] = dtype if self._blocks.get(module or "", dtype) == dtype else torch.float32
+        path, in_block = module or "", depth > _OURS
         if asked:
-            self._casts.setdefault(module or "", (depth > _OURS and _autocast_block(frame)) or source)
+            self._asked[path] = asked
+            self._casts.setdefault(path, (in_block and _autocast_block(frame)) or source)
+        if info.matmul:
+            dtype, chosen = self._asked.pop(path, torch.float32), self._chosen[path]
+            chosen.add(dtype if in_block else None)
+            if chosen != {None}:  # A module that runs in two dtypes must not lose the wider one.
+                self._blocks[path] = dtype if len(chosen) == 1 else torch.float32
 
 
 def _autocast_block(frame: FrameType) -> str | None:

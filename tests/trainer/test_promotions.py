@@ -37,7 +37,8 @@ def test_a_promoted_module_edits_the_containers_of_its_caller():
     assert [id(skip) for skip in skips] == [id(first)]
 
 
-def test_a_layer_that_the_user_keeps_in_fp32_stays_there():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_layer_that_the_user_keeps_in_another_dtype_stays_there(dtype):
     class Mixed(nn.Module):
         def __init__(self):
             super().__init__()
@@ -45,14 +46,36 @@ def test_a_layer_that_the_user_keeps_in_fp32_stays_there():
 
         def forward(self, x):
             x = self.fast(x) * 1e7 / 1e7
-            with torch.autocast("cuda", enabled=False):
+            with torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.bfloat16):
                 x = self.exact(x.float())
             self.dtype = x.dtype
             return x
 
     model = Regressor(Mixed())
     assert only_incident(fit(model, batches(3))).repaired
-    assert model.middle.dtype == torch.float32
+    assert model.middle.dtype == dtype
+
+
+def test_an_op_that_only_a_trial_made_raise_is_not_blamed():
+    class Routing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.expert = Apply(lambda x: x * 1e7 / 1e7)
+
+        def forward(self, x):
+            out, rows = torch.zeros_like(x), torch.arange(0, len(x), 2)
+            out[rows] = self.expert(x[rows])
+            return out
+
+    incident = only_incident(fit(Regressor(Routing()), batches(1)))
+    assert (incident.module, incident.action) == ("middle.expert", "promoted")
+    assert "raises" not in str(incident)
+
+
+def test_an_overflow_under_forward_mode_autograd_is_repaired():
+    middle = Apply(lambda x: sum(torch.func.jvp(lambda y: y * 1e7 / 1e7, (x,), (x.sin(),))))
+    trainer = fit(Regressor(middle), batches(2))
+    assert (only_incident(trainer).module, count_updates(trainer)) == ("middle", [(2, 0)])
 
 
 def test_complex_weights_train():
