@@ -26,7 +26,8 @@ class AroundModule(Surroundings):
         return (private.logged_values(self._trainer) if self._with_logs else []) + private.loop_state(self._trainer)
 
     def roots(self) -> Mapping[str, Any]:
-        return self._steps
+        groups = {f"optimizers[{i}].param_groups": one.param_groups for i, one in enumerate(self._trainer.optimizers)}
+        return {**self._steps, **groups}
 
     def distant_roots(self) -> Mapping[str, Any]:
         roots: dict[str, Any] = {}
@@ -40,6 +41,17 @@ class AroundModule(Surroundings):
             roots |= {f"optimizers[{index}].param_groups": optimizer.param_groups, f"optimizers[{index}].state": state}
         return roots | {
             f"schedulers[{i}]": config.scheduler for i, config in enumerate(self._trainer.lr_scheduler_configs)
+        }
+
+    def bystanders(self) -> Mapping[str, Any]:
+        trainer: Any = self._trainer
+        return {
+            "trainer.datamodule": trainer.datamodule,
+            "trainer.train_dataloader.dataset": getattr(trainer.train_dataloader, "dataset", None),
+        } | {
+            f"trainer.callbacks[{index}]": callback
+            for index, callback in enumerate(trainer.callbacks)
+            if not is_framework(type(callback).__module__)
         }
 
     def managed(self) -> Iterable[Any]:

@@ -92,7 +92,7 @@ class Replayer:
             raise ReplayError("the host has too little free memory to compare gradients")
         window = self.window
         window.state.scan()
-        self._now = Census(window.state, window.device, window.iterators)
+        self._now = Census(window.state, window.device, window.iterators, bystanders=True)
         for tensor, _, _ in window.start.tensors.values():
             self._now.preserve(tensor)
         self._trainable = [(weight, weight.requires_grad) for weight in self.model.parameters()]
@@ -213,7 +213,7 @@ class Replayer:
         calls = window.rewind()
         for slot in self.carried:
             self._now.restore_slot(slot)
-        rewound = Census(window.state, window.device) if self._checked < _CHECKED else None
+        rewound = Census(window.state, window.device, bystanders=True) if self._checked < _CHECKED else None
         in_pieces = self.pieces > 1 and (request.compare or request.reference)
         calls = _cut(calls, self.pieces, recorder) if in_pieces else calls
         # A candidate that runs beside this ballast will fit as a real step too.

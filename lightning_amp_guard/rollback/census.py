@@ -33,7 +33,7 @@ class _Mark(NamedTuple):
 class Census(Snapshot):
     """Holds every Python object, and copies a tensor only when `before_write` says that an op is about to change it."""
 
-    def __init__(self, state: ModelState, device: torch.device, more: Any = ()) -> None:
+    def __init__(self, state: ModelState, device: torch.device, more: Any = (), *, bystanders: bool = False) -> None:
         super().__init__(state, device, more)
         self.rng = RngState(device, *state.devices, others=True)
         self._places: dict[int, Place] = {}
@@ -41,7 +41,7 @@ class Census(Snapshot):
         self._unwritten: dict[Any, list[Tensor]] = {}
         self._written: set[int] = set()
         room = min(host_budget() / 2, _MOST_ARRAY_BYTES)
-        for value, kind, place in state.reachable():
+        for value, kind, place in state.reachable(bystanders=bystanders):
             self._places[id(value)] = place
             if kind is TENSOR:
                 self._mark(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -70,20 +70,23 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         if self.parent is None:
             return str(self.key)
-        if self.key in ("_buffers", "_parameters", "_modules", "__self__", "__func__", "__wrapped__", "func"):
+        if self.key in ("_buffers", "_parameters", "_modules", "__self__", "__func__", "__wrapped__", "func", OWN):
             return str(self.parent)
-        dotted = self.attribute or self.parent.key in ("_buffers", "_parameters", "_modules")
+        dotted = self.attribute or self.parent.key in ("_buffers", "_parameters", "_modules", OWN)
         return f"{self.parent}.{self.key}".lstrip(".") if dotted else f"{self.parent}[{self.key!r:.40}]"
 
 
-def walk(roots: Mapping[str, Any], known: Iterable[Any], iterators: list[Place]) -> Iterator[tuple[Any, Kind, Place]]:
-    """Every mutable object that the roots lead to, the nearest first, but not through the `known` ones.
+def walk(
+    roots: Mapping[str, Any], seen: set[int], iterators: list[Place], most: int = _MOST_OBJECTS
+) -> Iterator[tuple[Any, Kind, Place]]:
+    """Up to `most` mutable objects that the roots lead to, the nearest first, but not through those in `seen`.
 
-    The places of the dicts that hold iterators are added to `iterators`.
+    Their `id` is added to `seen`, and the places of the dicts that hold iterators to `iterators`.
     """
-    seen = {*map(id, known), *map(id, roots.values())}
+    limit = len(seen) + most
+    seen.update(map(id, roots.values()))
     pending = deque((value, Place(None, label, label)) for label, value in roots.items())
-    for _ in range(_MOST_OBJECTS):
+    for _ in range(most):
         if not pending:
             return
         value, place = pending.popleft()
@@ -99,7 +102,7 @@ def walk(roots: Mapping[str, Any], known: Iterable[Any], iterators: list[Place])
                 continue
         named = kind.named or (kind is DICT and (place.parent is None or len(value) <= _FEW_KEYS))
         for key, child in kind.children(value):
-            if type(child) not in INERT and id(child) not in seen and len(seen) < _MOST_OBJECTS:
+            if type(child) not in INERT and id(child) not in seen and len(seen) < limit:
                 seen.add(id(child))
                 exact = named and type(key) is str
                 pending.append(

@@ -32,6 +32,7 @@ from lightning_amp_guard.rollback.reach import Care, Place, Way, walk
 
 LARGE_BYTES = 1 << 16
 """Larger tensors, and parameters, are taken for constants until a step is seen to write to them."""
+_MOST_BYSTANDERS = 20_000
 _USUAL = (TENSOR, DICT, SEQUENCE, ARRAY, GENERATOR, OBJECT)
 
 
@@ -70,6 +71,10 @@ class Surroundings:
 
     def distant_roots(self) -> Mapping[str, Any]:
         """More such objects, which few steps change."""
+        return {}
+
+    def bystanders(self) -> Mapping[str, Any]:
+        """Objects that may be large and that steps seldom write to, such as the data. Only replays look at them."""
         return {}
 
     def managed(self) -> Iterable[Any]:
@@ -191,7 +196,9 @@ class ModelState:
         outside = self.around.roots()
         for label, way in self._learned.onwards.items():
             root = self._roots.get(label, outside.get(label))
-            way.follow(self.around.distant_roots().get(label) if root is None else root, visit)
+            if root is None:
+                root = self.around.distant_roots().get(label)
+            way.follow(self.around.bystanders().get(label) if root is None else root, visit)
         for attributes, way in self._usual:
             way.follow(attributes, visit, DICT)
         for label, root in outside.items():
@@ -199,17 +206,17 @@ class ModelState:
                 self._outside[label] = _usual_way_from(root)
             self._outside[label].follow(root, visit)
 
-    def reachable(self) -> Iterator[tuple[Any, Kind, Place]]:
+    def reachable(self, *, bystanders: bool = False) -> Iterator[tuple[Any, Kind, Place]]:
         """All that a step can reach. It costs as much as the user's objects are many."""
-        modules = list(self.model.modules())
+        around = self.around
+        seen = set(map(id, [*self.model.modules(), *around.managed(), *around.stateful]))
         holders: list[Place] = []
-        yield from walk(
-            {**self._roots, **self.around.roots(), **self.around.distant_roots()},
-            [*modules, *self.around.managed(), *self.around.stateful],
-            holders,
-        )
+        yield from walk({**self._roots, **around.roots(), **around.distant_roots()}, seen, holders)
         for place in holders:
             self._iterators.to(*place.steps).care = Care.ALL
+        if bystanders:
+            roots = {label: root for label, root in around.bystanders().items() if id(root) not in seen}
+            yield from walk(roots, seen, [], _MOST_BYSTANDERS)
 
     def learn(self, changed: Iterable[tuple[Any, Place, Care]]) -> None:
         """Note that a step has changed these objects, so that every later snapshot holds what is in their places."""
@@ -260,8 +267,10 @@ def _usual_ways(entries: Mapping[str, Any], *, deeper: bool = True) -> dict[Any,
 
 
 def _usual_way_from(root: Any) -> Way:
-    """For a function, the ways to the containers and generators that it names."""
+    """The way to a list itself, or for a function to the containers and generators that it names."""
     kind = kind_of(root)
+    if kind is SEQUENCE:
+        return Way(Care.IF_CHEAP)
     if kind is WRAPPING:
         return Way(onwards={key: _usual_way_from(child) for key, child in kind.children(root) if callable(child)})
     if kind is not FUNCTION:
