@@ -40,7 +40,8 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
     # Other suspects get no excuse from the noise floor, since a high floor may be their own doing.
     only_gradients = all(suspect.only_gradients for suspect in half.suspects)
     in_loss = 0.0 if is_noise(reference.outcome) else loss_error(half, reference.outcome)
-    if only_gradients and reference.agrees(half) and in_loss < _WRONG_LOSS:
+    on_the_whole_sound = only_gradients and reference.agrees(half) and in_loss < _WRONG_LOSS
+    if on_the_whole_sound and not reference.stands_out(error):
         return None
     origin = suspected_origin(half, reference.outcome.trace)
     repairer = Repairer(replayer, reference, half.trace, settings, origin, screened=True)
@@ -49,7 +50,7 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
     left = (found.error or 0.0) if found else 0.0
     # At an optimum the rounding of every layer shows, in the loss too. A fault is that of a few, and goes with them.
     near_optimum = only_gradients and in_loss > _HARM and reference.is_sensitive
-    if near_optimum and (not cheap or _CURE * left > error):
+    if (near_optimum or on_the_whole_sound) and (not cheap or _CURE * left > error):
         return None
     if (not cheap or left > _HARM) and reference.is_noise():
         return None

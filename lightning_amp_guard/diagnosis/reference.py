@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 from lightning_amp_guard.base.formats import BF16, FP16, FP32
@@ -10,13 +11,22 @@ from lightning_amp_guard.plan import STRICT, Plan
 from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.plan.paths import is_within, parent_of
 from lightning_amp_guard.replay.alteration import Alteration
-from lightning_amp_guard.replay.outcome import Outcome, ReplayError, distance, is_noise, loss_error, result_error
+from lightning_amp_guard.replay.outcome import (
+    Outcome,
+    ReplayError,
+    distance,
+    is_noise,
+    loss_error,
+    result_error,
+    worst_part,
+)
 from lightning_amp_guard.replay.replayer import Replayer
 
 _CLOSE = 0.1
 _WHOLLY = 0.5
 _NUDGE = 8 * FP32.rounding
 _TIMES_THE_FLOOR = 3.0
+_TIMES_ANY_PART = 10.0
 _MOST_SPARINGS = 12
 _SCALE_FOR_HALF_KERNELS = 128.0
 
@@ -40,6 +50,7 @@ class Reference:
         """The modules whose own code has to stay in 16 bits."""
         self.outcome = first = self.run(trace=True)
         self._floor: float | None = None
+        self._floor_of_parts = math.inf
         self._loss_counts = True
         for _ in range(_MOST_SPARINGS):
             if (
@@ -90,6 +101,14 @@ class Reference:
         """Whether `agrees` has found that any rounding to 16 bits moves the results far."""
         return (self._floor or 0.0) > _CLOSE
 
+    def stands_out(self, error: float) -> bool:
+        """Whether this error in one part, such as a small head, is far more than rounding causes in any part."""
+        if error < _WHOLLY:
+            return False
+        if self._floor is None:
+            self._measure_floor()
+        return error > _TIMES_ANY_PART * self._floor_of_parts
+
     def is_noise(self) -> bool:
         """Whether fp32's own rounding changes the results wholly, as when a student still equals its teacher."""
         nudged = self.run(alter=Alteration(noise=_NUDGE))
@@ -102,6 +121,7 @@ class Reference:
             # A loss that is zero by construction is rounding noise in any dtype, and at times exactly 0.
             self._loss_counts = loss_error(nudged, self.outcome) < _CLOSE and not is_noise(self.outcome)
             self._floor = distance(nudged, self.outcome, loss=self._loss_counts)
+            _, self._floor_of_parts = worst_part(nudged, self.outcome)
 
 
 def _route(start: str, end: str) -> set[str]:

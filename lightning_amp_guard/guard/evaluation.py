@@ -17,11 +17,12 @@ from lightning_amp_guard.guard.audit import Audit
 from lightning_amp_guard.guard.decision import Attempt
 from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.guard.precautions import withdraw_precautions
-from lightning_amp_guard.guard.schedule import Rarities
+from lightning_amp_guard.guard.schedule import OFF_BEAT, Rarities
 from lightning_amp_guard.guard.step import Step
 from lightning_amp_guard.incident import AmpGuardError, Incident
 from lightning_amp_guard.report.wording import first_error
 from lightning_amp_guard.rollback.health import bad_outputs
+from lightning_amp_guard.rollback.state import Slot, version
 from lightning_amp_guard.tracing.suspects import Suspect
 
 _LONGEST_GAP = 128
@@ -61,7 +62,7 @@ class EvaluationStep(Step):
         guard.prepare(self)
         self.runs, self.failed_here = BatchRuns(ranks, guard.attachment), True
         self._count += 1
-        scheduled = is_due(self._count) or not self._count % _LONGEST_GAP
+        scheduled = is_due(self._count) or self._count in OFF_BEAT or not self._count % _LONGEST_GAP
         record = guard.options.audit and not ranks.sharded and self._rarities.is_record(arguments)
         due = self._count == 1 or (guard.options.audit and (scheduled or record))
         self.window = guard.record(self, None, arguments, full=due and is_due(self._count))
@@ -111,19 +112,21 @@ class EvaluationStep(Step):
     def _attempt(self, arguments: tuple[Any, ...], again: bool, audited: bool = False) -> Attempt:
         guard, sharded = self.guard, self.ranks.sharded
         audit = Audit(guard, self, everywhere=sharded) if audited else None
+        own = [(slot, version(slot.tensor)) for slot in guard.state.slots if not slot.builtin]
         with audit.watching(self.window) if audit else contextlib.nullcontext():
             self._call(arguments, again=again)
+        written = [slot for slot, before in own if before is None or version(slot.tensor) != before]
         if self.window is not None and not again:
             with guard.warnings.tolerating("looking at what a step changed", "a rollback may miss some of it"):
                 self.window.learn()
         suspects: tuple[Suspect, ...] = ()
         suspicious = False
         if audit is not None and self.window is not None:
-            stored = (new for new, _ in self.window.start.produced())
+            stored = (new for new, _ in self.window.start.produced(written=written))
             audit.read(itertools.chain(tensors_in([self.output, self.logged()]), stored))
             suspects = audit.suspects()
             suspicious = bool(suspects) or (audit.needs_replay and self.may_replay and is_due(self._count))
-        failed = not self._is_sound()
+        failed = not self._is_sound(written)
         if sharded:
             self.failed_here, failed = failed or bool(suspects), self.ranks.group.any(failed)
             suspicious = audit is not None and self.ranks.group.any(suspicious)
@@ -132,11 +135,12 @@ class EvaluationStep(Step):
             "output" if failed else None, "results", suspicious=suspicious, suspects=suspects, may_be_meant=meant
         )
 
-    def _is_sound(self) -> bool:
+    def _is_sound(self, written: list[Slot]) -> bool:
         assert self.window is not None
         self._bad = []
         with self.guard.warnings.tolerating("checking the outputs of an evaluation step", "they go unchecked"):
-            self._bad = bad_outputs([self.output, self.logged()], self.window.start, self.window.device)
+            stored = self.window.start.produced(written=written)
+            self._bad = bad_outputs([self.output, self.logged()], stored, self.window.device)
         return len(self._bad) <= self._tolerated and self._only_arrays_are_bad()
 
     def _only_arrays_are_bad(self) -> bool:

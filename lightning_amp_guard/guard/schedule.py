@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lightning_amp_guard.base.tree import tensors_in
 
 _LONGEST_GAP = 4096
-_OFF_BEAT = (19, 37, 70, 135)
+OFF_BEAT = (19, 37, 70, 135)
 """With the powers of two, these meet every place in a cycle of eight batches."""
 _SCALE_DROP = 64
 _RECORD = 1.5
@@ -25,7 +25,7 @@ class Schedule(NamedTuple):
     """Whether the last audit met a step that failed, and so could judge nothing."""
 
     def is_due(self, scale: float) -> bool:
-        return self.step >= self.next_step or self.step in _OFF_BEAT or scale * _SCALE_DROP <= self.scale
+        return self.step >= self.next_step or self.step in OFF_BEAT or scale * _SCALE_DROP <= self.scale
 
     def after_audit(self, scale: float, *, conclusive: bool = True) -> Schedule:
         if not conclusive and not self.retried:

@@ -87,9 +87,9 @@ class HealthCheck:
             return slots, torch._foreach_norm(tensors, math.inf)
 
 
-def bad_outputs(output: Any, start: Snapshot, device: torch.device) -> list[Tensor]:
+def bad_outputs(output: Any, stored: Iterable[tuple[Tensor, Tensor | None]], device: torch.device) -> list[Tensor]:
     """The non-finite tensors among what an evaluation step returned, logged and stored, found in one transfer."""
-    pairs = [*((tensor, None) for tensor in numbers_in(output)), *start.produced()]
+    pairs = [*((tensor, None) for tensor in numbers_in(output)), *stored]
     pairs = [(local(new), old) for new, old in pairs if is_measurable(local(new))]
     pairs.sort(key=lambda pair: pair[0].device != device)
     here = sum(new.device == device for new, _ in pairs)

@@ -155,8 +155,16 @@ class Snapshot(Copies):
                 yield slot.name, slot.tensor, self.value_of(slot)
         yield from (("the model's state", new, old) for new, old in self.produced(self._logs))
 
-    def produced(self, but: Collection[int] = ()) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """The tensors that were stored or written to since, each with the value that it replaced."""
+    def produced(
+        self, but: Collection[int] = (), written: Iterable[Slot] = ()
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """The tensors that were stored since, each with the value that it replaced.
+
+        Of those that are changed in place, it gives the states of metrics and the `written` slots.
+        """
+        for slot in written:
+            if (tensor := slot.tensor) is not None and tensor is self._earlier(slot):
+                yield tensor, self._copy_of(tensor, tensor)
         for key, (value, kind, saved) in self.objects.items():
             if key in but:
                 continue

@@ -31,6 +31,8 @@ class Comparison(NamedTuple):
     broken: float
     """How many sampled values are not finite where the shadow's are. Masks do not count."""
     unequal: float
+    zeroed: float
+    """How many are 0 where the shadow's are not."""
     high: float
     """The shadow's largest value, of all of them. NaN if it has any."""
     low: float
@@ -70,17 +72,19 @@ class Samples:
         self._used, self._count = self._used + 1, self._count + 1
         return self._count - 1
 
-    def add_choice(self, scores: Tensor, got: Tensor, wanted: Tensor, dim: int | None) -> int:
+    def add_choice(self, scores: Tensor, got: Tensor, wanted: Tensor, dim: int | None, *, ordered: bool) -> int:
         """Note how much worse, by the shadow's `scores`, the real picks are than the shadow's. Returns the index.
 
         It is measured in spreads of the scores, so a near-tie that fell the other way counts for almost nothing.
+        If they are `ordered`, each pick is held against the shadow's for the same place.
         """
         if dim is None:
             scores, got, wanted, dim = scores.reshape(-1), got.reshape(1), wanted.reshape(1), 0
         got, wanted = (picks if picks.ndim == scores.ndim else picks.unsqueeze(dim) for picks in (got, wanted))
         rows = (values.movedim(dim, -1).reshape(-1, values.shape[dim]) for values in (scores, got, wanted))
         scores, got, wanted = (values[:: -(-len(values) // _PICKED_ROWS) | 1] for values in rows)
-        got, wanted = (scores.gather(1, picks).sort().values for picks in (got, wanted))
+        got, wanted = (scores.gather(1, picks) for picks in (got, wanted))
+        got, wanted = (got, wanted) if ordered else (got.sort().values, wanted.sort().values)
         unmasked = scores.where(scores.abs() < _MASK, math.nan)
         deviation = (unmasked - unmasked.nanmean(1, keepdim=True)).abs().nanmean()
         regret = (got - wanted).abs().nan_to_num(0.0, 0.0).mean() / deviation
@@ -126,12 +130,13 @@ class Samples:
         unit = values.amax((0, 2), keepdim=True).clamp(min=1e-37)
         values = values / unit
         largest = values[0].topk(SAMPLE // 32).values
-        counts = torch.stack([finite & ~both, got != wanted, (got != 0) | (wanted != 0)]).sum(2)
-        few = torch.arange(1, largest.shape[1] + 1, device=self._device) * 32 <= counts[2].unsqueeze(1)
+        unequal, zero = got != wanted, got == 0
+        counts = torch.stack([finite & ~both, unequal, unequal & zero, unequal | ~zero]).sum(2)
+        few = torch.arange(1, largest.shape[1] + 1, device=self._device) * 32 <= counts[3].unsqueeze(1)
         squares = values.square().sum(2)
         common = (squares[:1] - (largest * few).square().sum(1)).clamp(min=0)
         norms = torch.cat([squares[:1], common, squares[1:]]).sqrt() * unit.view(1, -1)
-        self._summaries.append(torch.cat([norms.T, counts[:2].T.float(), extremes[:, :3]], 1))
+        self._summaries.append(torch.cat([norms.T, counts[:3].T.float(), extremes[:, :3]], 1))
         self._block, self._used = None, 0
 
 

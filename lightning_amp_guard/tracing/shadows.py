@@ -32,6 +32,8 @@ _COMPARED = (*HALF, torch.float32)
 _INDICES = (torch.int32, torch.int64)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _MAKE_INTEGERS = ("_to_copy", "bucketize", "searchsorted")
+_EXITS = ("_local_scalar_dense", "multinomial")
+"""What these read counts as a result, since it goes on as a number, by `item`, or as a draw."""
 
 
 class Shadows(Mode):
@@ -204,7 +206,7 @@ class Shadows(Mode):
         for source in call.inputs:
             if source.result is not None:
                 source.result.escapes |= not compared or all(source is not other for other in call.shadowed)
-                source.result.kept |= info.name == "_local_scalar_dense"  # It leaves as a number, by `item`.
+                source.result.kept |= info.name in _EXITS
                 source.result.feeds_matmul |= info.matmul
                 source.result.feeds_backward |= call.scaled
         if info.touchy and torch.is_grad_enabled() and isinstance(output, Tensor):
@@ -213,7 +215,8 @@ class Shadows(Mode):
     def _compare(self, call: _Call, got: Tensor, want: Tensor, *, first: bool) -> Result | None:
         info, indexed = call.info, False
         if got.dtype in _INDICES and call.scores is not None and call.scores.ndim:
-            kind, index = "choice", self._samples.add_choice(call.scores, got, want, call.dim)
+            kind = "order" if info.name == "sort" else "choice"
+            index = self._samples.add_choice(call.scores, got, want, call.dim, ordered=kind == "order")
         elif got.dtype in (*_INDICES, torch.int16) and info.name in _MAKE_INTEGERS:
             kind, index = "integer", self._samples.add(got, want)
         elif got.dtype == torch.bool and info.name in _COMPARISONS and call.is_fair_test:
@@ -239,6 +242,7 @@ class Shadows(Mode):
             pointwise=info.pointwise,
             indexed=indexed,
             reduces=any(tensor.numel() > got.numel() for tensor in call.tensors),
+            unary=len(call.tensors) == 1,
             after_unchecked=any(known.unchecked for known in call.inputs),
         )
         self._results.append(result)

@@ -21,10 +21,11 @@ from lightning_amp_guard.tracing.trace import Event, Kind
 _TAINTED = 0.05
 """The relative error from which a value is followed. Healthy ResNets and transformers stay below 0.01."""
 _WRONG = 0.2
-_REGRET = 0.02
 _UNEQUAL = 0.3
+_REGRETS = {"choice": 0.02, "order": 0.1, "test": _UNEQUAL}
 _SUBNORMAL = 1e-6
 _NORMAL = 1e-4
+_SIZEABLE = 0.1
 _FEW = 8
 _GROWTH = 3
 
@@ -35,9 +36,9 @@ class Result:
 
     site: Site
     order: int
-    kind: Literal["values", "integer", "choice", "test"]
+    kind: Literal["values", "integer", "choice", "order", "test"]
     index: int
-    """Its place among the comparisons, or for a choice or a test among the regrets."""
+    """Its place among the comparisons, or for the last three kinds among the regrets."""
     dtype: torch.dtype
     size: int
     parents: list[Result]
@@ -48,6 +49,7 @@ class Result:
     pointwise: bool
     indexed: bool
     reduces: bool
+    unary: bool
     after_unchecked: bool
     escapes: bool = False
     """An op has read it without its shadow."""
@@ -168,11 +170,13 @@ class Screen(NamedTuple):
 
 
 def _measured(result: Result, comparisons: list[Comparison], regrets: list[float]) -> _Value:
-    if result.kind in ("choice", "test"):
-        return _Value(result, float(regrets[result.index] > (_REGRET if result.kind == "choice" else _UNEQUAL)))
+    if result.kind in _REGRETS:
+        return _Value(result, float(regrets[result.index] > _REGRETS[result.kind]))
     measured, count = comparisons[result.index], min(result.size, SAMPLE)
     if result.kind == "integer":
-        return _Value(result, float(count >= _FEW and measured.unequal > _UNEQUAL * count))
+        # Among a few values, some may fall on the other side of a whole number by chance, and are then off by one.
+        telling = count >= _FEW or measured.difference**2 > 2 * measured.unequal
+        return _Value(result, float(telling and measured.unequal > _UNEQUAL * count))
     error = measured.difference / max(measured.wanted, measured.got) if measured.difference else 0.0
     peak = max(measured.high, -measured.low)
     if result.indexed and _NORMAL < peak < FP16.largest / 2:
@@ -217,9 +221,11 @@ def _matters(value: _Value) -> bool:
     if result.kind != "values":
         return True
     if value.broken or origin.cause == "overflow":
-        # Only an op that makes the right thing of it, as a sigmoid does of inf, clears it.
+        # Only an op that makes the right thing of it, as a sigmoid does of inf, clears it. A division by inf does not.
         seen = all(child.result.size == result.size or child.result.size <= SAMPLE for child in value.children)
-        return not (value.broken and value.children and seen) or result.escapes or result.kept or result.feeds_matmul
+        wiped = origin.overflowed and any(child.measured and child.measured.zeroed for child in value.children)
+        cleared = value.broken and value.children and seen and not wiped
+        return not cleared or result.escapes or result.kept or result.feeds_matmul
     if value.error < _WRONG:
         return False
     stored = result.kept or any(child.result.kept for child in value.children)
@@ -228,7 +234,9 @@ def _matters(value: _Value) -> bool:
     if result.feeds_matmul:
         return True
     # Two runs of one network differ by exactly 0, and their shadows by the rounding of one of them.
-    if origin.measured is not None and not origin.measured.got:
+    # So does a ratio of theirs from 1, but what is lost beside a large constant is no such noise.
+    beside_constant = origin.result.unary and origin.typical > _SIZEABLE
+    if origin.measured is not None and not origin.measured.got and not beside_constant:
         return False
     lasts = all(child.tainted or child.result.reduces or child.result.scaled for child in value.children)
     return stored or (result.feeds_backward and lasts)

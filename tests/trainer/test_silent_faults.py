@@ -30,6 +30,9 @@ CHOICES = {
     "overflow behind argmin": lambda scores: ((scores.abs() + 1) * 7e4).argmin(1),
     "tie behind argmin": lambda scores: (scores + 8192).argmin(1),
     "tie behind topk": lambda scores: (scores + 8192).topk(2).indices[:, 0],
+    "tie behind argsort": lambda scores: (scores + 8192).argsort(1)[:, 0],
+    "tie behind a draw": lambda scores: (4 * scores + 32768).softmax(1).multinomial(1)[:, 0],
+    "rounding behind a cast of few": lambda scores: ((scores[:4, 0] * 8 + 30000).long() % 64).repeat(4),
     "rounding behind a cast": lambda scores: (scores[:, 0] * 8 + 30000).long() % 64,
 }
 
@@ -247,3 +250,52 @@ def test_a_silent_fault_that_also_overflows_the_gradients_is_no_routine_overflow
 
     trainer = fit(Regressor(Apply(divide)), batches(2))
     assert (only_incident(trainer).step, only_incident(trainer).module) == (0, "middle")
+
+
+def test_an_overflow_in_one_row_that_a_norm_turns_into_zeros():
+    def rms_norm(x):
+        x = torch.cat([x[:1] * 500, x[1:]])
+        return x * torch.rsqrt((x * x).mean(1, keepdim=True))
+
+    incident = only_incident(fit(Regressor(Apply(rms_norm)), batches(1), OPTIONS))
+    assert (incident.module, incident.cause, incident.action) == ("middle", "overflow", "promoted")
+
+
+@pytest.mark.parametrize("offset", [2048, 16384])
+def test_rounding_that_spoils_only_a_small_term_of_the_loss(offset):
+    class Auxiliary(Regressor):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            return loss + F.mse_loss(self.shift(self.side(batch[0])), batch[1]) / 1000
+
+    model = Auxiliary()
+    model.side, model.shift = nn.Linear(8, 2), Apply(lambda x: (x + offset) - offset)
+    assert only_incident(fit(model, batches(1), OPTIONS)).module == "shift"
+
+
+class Totalling(Regressor):
+    def __init__(self, middle):
+        super().__init__(middle)
+        self.register_buffer("total", torch.zeros(16))
+
+    def validation_step(self, batch, batch_idx):
+        self.total += self.middle(self.stem(batch[0])).abs().mean(0)
+
+
+@pytest.mark.parametrize(("function", "hot"), [(lambda x: (x + 32768) - 32768, []), (lambda x: x, [5])])
+def test_a_fault_that_evaluation_only_adds_to_a_buffer(function, hot):
+    model, trainer, loader = Totalling(Apply(function)), guarded(), batches(6, hot=hot)
+    trainer.validate(model, loader, verbose=False)
+    assert only_incident(trainer).repaired
+    torch.testing.assert_close(model.total, sum(model.stem(x).abs().mean(0) for x, _ in loader), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("place", range(8))
+def test_evaluation_meets_a_fault_on_one_batch_in_eight(place):
+    class Cyclic(Classifier):
+        def predict_step(self, batch, batch_idx):
+            return (self.scores(batch[0]) + 8192 * (batch_idx % 8 == place)).argmin(1)
+
+    trainer = guarded()
+    trainer.predict(Cyclic(), batches(136))
+    assert only_incident(trainer).repaired
