@@ -148,6 +148,9 @@ class Lineage:
         wide = worst_of(written.wide()) if half else None
         huge = any(facts.peak > 1e15 for facts in call.inputs) or call.site.op == "exp"
         overflowed = not wide.bad if wide and not huge else huge or (half and "nan" not in result.bad)
+        if wide and not wide.bad and wide.peak < FP16.largest / 2:
+            # The result would fit, so the kernel has lost something inside: a square, or a constant such as an eps.
+            overflowed, wide = any(facts.peak**2 > FP16.largest for facts in call.inputs), None
         event = self._event("overflow" if overflowed else "singular", call)
         event.lost_at = None if overflowed else _lost_at(call.inputs)
         event.masklike = overflowed and result.bad == {"-inf"}

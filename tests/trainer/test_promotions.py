@@ -241,3 +241,10 @@ def test_a_step_that_uses_the_scaler_loses_no_batch_to_a_real_overflow():
     trainer = fit(model, batches(5, hot=[3]), {"init_scale": 2.0**13})
     assert only_incident(trainer).module == "stem"
     assert count_updates(trainer) == [(5, 0)]
+
+
+def test_a_result_that_fits_fp16_is_not_called_an_overflow():
+    middle = Apply(lambda x: torch.logit((20 * x).sigmoid(), eps=1e-6))  # The bound 1 - eps rounds to 1.
+    incident = only_incident(fit(Regressor(middle), batches(1)))
+    assert (incident.module, incident.action, incident.magnitude) == ("middle", "promoted", None)
+    assert "overflow" not in str(incident)
