@@ -92,6 +92,8 @@ class Replayer:
             raise ReplayError("the host has too little free memory to compare gradients")
         window = self.window
         window.state.scan()
+        # A replay may write what the failed step did not, as behind a test for NaN. Undoing that loses nothing.
+        self._untouched = window.start.untouched()
         self._now = Census(window.state, window.device, window.iterators, bystanders=True)
         for tensor, _, _ in window.start.tensors.values():
             self._now.preserve(tensor)
@@ -252,7 +254,8 @@ class Replayer:
         """What this replay changed, the real step changed too. If the window holds no copy, that change stands."""
         window = self.window
         spoiled = ["the batch"] * any(batch.is_spoiled for batch in window.batches)
-        window.lost = list(dict.fromkeys([*window.lost, *rewound.beyond(window.start, window.keep), *spoiled]))
+        beyond = rewound.beyond(window.start, window.keep | self._untouched)
+        window.lost = list(dict.fromkeys([*window.lost, *beyond, *spoiled]))
         rewound.learn(window.keep)
 
     def _run_step(self, calls: Calls, recorder: Recorder, tracer: Tracer | None, modes: list[Any]) -> None:

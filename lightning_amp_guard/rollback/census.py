@@ -100,9 +100,8 @@ class Census(Snapshot):
         self.state.written_in_gaps.update(str(place) for value, place, _ in changed if id(value) in by_hooks)
         self.state.learn(entry for entry in changed if id(entry[0]) not in by_hooks)
 
-    def covers(self, value: Any, care: Care) -> bool:
-        mark = self._marks.get(id(value))
-        return super().covers(value, care) or (mark is not None and version(value) == mark.version)
+    def untouched(self) -> set[int]:
+        return {key for key, mark in self._marks.items() if version(mark.tensor) == mark.version}
 
     def beyond(self, start: Snapshot, keep: Collection[int]) -> list[str]:
         """The names of what has changed since, and `start` cannot put back."""

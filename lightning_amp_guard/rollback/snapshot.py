@@ -116,6 +116,10 @@ class Snapshot(Copies):
     def before_write(self, tensor: Tensor) -> None:
         """An op is about to write to `tensor`."""
 
+    def untouched(self) -> set[int]:
+        """The `id` of each tensor that is known not to have been written to since."""
+        return set()
+
     def progress(self) -> Copies:
         """Where its generators and iterators have got to by now."""
         now = Copies()

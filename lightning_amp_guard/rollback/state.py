@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_amp_guard.base.frameworks import BOOKKEEPING
-from lightning_amp_guard.base.tensors import is_plain
+from lightning_amp_guard.base.tensors import is_dense, is_plain
 from lightning_amp_guard.plan.modules import named_modules
 from lightning_amp_guard.rollback.iterators import Rewindable, is_iterator
 from lightning_amp_guard.rollback.kinds import (
@@ -115,6 +115,7 @@ class ModelState:
         """Those that hold any of its weights and buffers."""
         self.holders: dict[int, dict[str, Any]] = {}
         self._constants: list[tuple[Slot, int | None]] = []
+        self._frozen: list[Tensor] = []
         self._restless: set[tuple[int, str]] = set()
         self._roots: dict[str, Any] = {}
         self._usual: list[tuple[Any, Way]] = []
@@ -187,6 +188,13 @@ class ModelState:
                 self.holders[id(slot.holder)] = slot.holder
         elif not is_parameter:
             self._constants.append((slot, version(tensor)))
+        elif not tensor.requires_grad and is_dense(tensor):
+            self._frozen.append(tensor)
+
+    def uncopied(self) -> list[Tensor]:
+        """The frozen weights and large attributes, which a step may begin to write to at any time, as after warm-up."""
+        held = (slot.holder.get(slot.key) for slot in self.attributes)
+        return self._frozen + [value for value in held if type(value) is Tensor and is_large(value) and is_dense(value)]
 
     def visit_changing(self, visit: Callable[[Any, Kind, Care], None]) -> None:
         """Call `visit` with each object beyond the slots and their holders that has to be copied before a step."""

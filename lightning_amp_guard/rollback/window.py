@@ -16,7 +16,7 @@ from lightning_amp_guard.rollback.gaps import Gap
 from lightning_amp_guard.rollback.iterators import Rewindable
 from lightning_amp_guard.rollback.rng import RngState
 from lightning_amp_guard.rollback.snapshot import Snapshot
-from lightning_amp_guard.rollback.state import ModelState
+from lightning_amp_guard.rollback.state import ModelState, version
 
 
 class _Call(NamedTuple):
@@ -58,6 +58,7 @@ class Window:
         self._trainable = [(weight, weight.requires_grad) for weight in moving]
         self._calls: list[_Call] = []
         self._gap: Gap | None = None
+        self._uncopied = [] if full else [(tensor, version(tensor)) for tensor in state.uncopied()]
         self._iterators = state.hold_iterators()
         self.iterators = [kind.child(holder, key) for holder, kind, key in self._iterators]
         try:
@@ -86,6 +87,7 @@ class Window:
 
     def pause(self) -> None:
         """Note that a call has ended and another will follow."""
+        self._note_writes()  # Before any hook runs.
         self._calls[-1].batch.park()
         self._gap = Gap(self.start)
         self.lost = sorted(self.state.written_in_gaps)
@@ -103,6 +105,14 @@ class Window:
         self.state.edits_batches |= any(call.batch.is_spoiled for call in self._calls)
         if isinstance(self.start, Census):
             self.start.learn(self.keep, with_gaps=len(self) > 1 and not self._one_stream)
+        self._note_writes()
+
+    def _note_writes(self) -> None:
+        """From the next window on, copy the tensors that the calls so far were the first to write to."""
+        for tensor, before in self._uncopied:
+            if version(tensor) != before and not tensor.requires_grad:
+                self.state.written[id(tensor)] = tensor
+        self._uncopied = []
 
     def close(self) -> None:
         for holder, kind, key in self._iterators:

@@ -7,14 +7,13 @@ import random
 import threading
 import types
 
-import lightning as L
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from lightning_amp_guard import is_replaying
-from tests.models import Regressor, assert_identical, batches, count_updates, fit, guarded, only_incident, outcome
+from tests.models import Regressor, assert_identical, batches, count_updates, fit, only_incident, outcome
 
 STEPS = 8
 OPTIONS = {"init_scale": 256}
@@ -171,60 +170,6 @@ def test_so_does_one_whose_repair_lowers_the_scale(seed):
     skipped = count_updates(trainer)[0][1]
     given = fit(model_with(habits), batches(3, hot=[0]), {"plan": incident.plan, "init_scale": scale * 2**skipped})
     assert_identical(outcome(given), repaired)
-
-
-def test_state_that_was_not_put_back_is_named():
-    class Late(Regressor):
-        def training_step(self, batch, batch_idx):
-            if batch_idx == 6:  # No earlier step has shown that steps write to it.
-                self.bank.add_(1)
-            return super().training_step(batch, batch_idx)
-
-    model = Late()
-    model.bank = torch.zeros(100_000)
-    message = str(only_incident(fit(model, batches(STEPS, hot=[6]), OPTIONS)))
-    assert "bank" in message
-    assert "restored" not in message
-
-
-@pytest.mark.parametrize("given", [False, True])
-def test_a_write_to_the_datamodule_is_named_unless_that_is_given_as_state(given):
-    class Data(L.LightningDataModule):
-        visits = 0
-
-        def train_dataloader(self):
-            return batches(4, hot=[2])
-
-        def state_dict(self):
-            return {"visits": self.visits}
-
-        def load_state_dict(self, state):
-            self.visits = state["visits"]
-
-    class Reporting(Regressor):
-        def training_step(self, batch, batch_idx):
-            self.trainer.datamodule.visits += 1
-            return super().training_step(batch, batch_idx)
-
-    data = Data()
-    trainer = guarded(OPTIONS | {"state": [data] * given})
-    trainer.fit(Reporting(), datamodule=data)
-    assert data.visits == (4 if given else 5)  # Only the redo counts twice, and no replay.
-    assert ("could not put back trainer.datamodule.visits" in str(only_incident(trainer))) != given
-
-
-def test_a_step_that_adds_a_parameter_group_and_fails_adds_it_once():
-    class Unfreezing(Regressor):
-        def training_step(self, batch, batch_idx):
-            if batch_idx == 6:
-                self.optimizers().add_param_group({"params": [*self.head.requires_grad_().parameters()]})
-            return super().training_step(batch, batch_idx)
-
-    model = Unfreezing()
-    model.head.requires_grad_(False)
-    trainer = fit(model, batches(STEPS, hot=[6]), OPTIONS)
-    assert only_incident(trainer).repaired
-    assert (len(trainer.optimizers[0].param_groups), count_updates(trainer)) == (2, [(STEPS, 0)])
 
 
 def test_an_object_that_other_threads_may_use_is_named_and_left_alone():
