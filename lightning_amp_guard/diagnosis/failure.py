@@ -127,10 +127,12 @@ def _fails_in_half(
     if failing.symptom is None:
         raise ReplayError("a replay does not fail as the step did; it may draw on state or randomness that is hidden")
     # Code that works on gradients carries their overflow into a later loss, or into the weights.
-    may_be_carried = settings.reads_gradients and scale > SEARCH_FLOOR and failing.symptom in ("loss", "buffer")
+    may_be_carried = settings.reads_gradients and failing.symptom in ("loss", "buffer")
+    origin = precision_origin(failing.trace, reference.outcome.trace)
+    may_be_carried |= failing.symptom == "buffer" and origin is not None and origin.site.scaled  # By a tensor's hook.
+    may_be_carried &= scale > SEARCH_FLOOR
     if may_be_carried and replayer.run(settings.plan, SEARCH_FLOOR, compare=False).symptom is None:
         return ScaleTooHigh(SEARCH_FLOOR)
-    origin = precision_origin(failing.trace, reference.outcome.trace)
     if runaway and _weights_are_to_blame(reference):
         return OtherFault(cause="divergence", origin=origin, notes=_runaway_note(runaway))
     if failing.error is not None:

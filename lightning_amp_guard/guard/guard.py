@@ -180,6 +180,8 @@ class Guard:
         if isinstance(decision, Skip) and decision.back_off:
             self.set_scale(step, self.ledger.track(step.track).scale.after_overflow())
         if decision.fate is None:
+            if isinstance(decision, Skip) and decision.back_off:
+                step.after_overflow()
             self._note_loss(step, attempt)
             return
         batch = step.batch(finding)

@@ -105,6 +105,9 @@ class Step(abc.ABC):
             traceback.clear_frames(error.__traceback__)  # They hold activations.
         return self.attempt(self.redo, None)
 
+    def after_overflow(self) -> None:  # noqa: B027 (only a training step has any)
+        """Put back what hooks on tensors have made of a routine overflow. A collective."""
+
     def make_room(self) -> bool:
         """The step has run out of memory. Returns whether some was freed, so that it is worth a redo."""
         return False

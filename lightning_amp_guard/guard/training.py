@@ -15,6 +15,7 @@ from lightning_amp_guard.diagnosis.finding import Finding, OtherFault
 from lightning_amp_guard.distributed.ranks import Ranks
 from lightning_amp_guard.distributed.rescue import run_or_rescue
 from lightning_amp_guard.distributed.signal import FailureSignal
+from lightning_amp_guard.guard.around.notices import announce
 from lightning_amp_guard.guard.auditor import Auditor
 from lightning_amp_guard.guard.decision import Attempt, Stake
 from lightning_amp_guard.guard.guard import Guard
@@ -23,6 +24,7 @@ from lightning_amp_guard.guard.loss_scale import LossScale
 from lightning_amp_guard.guard.precautions import withdraw_precautions
 from lightning_amp_guard.guard.scaler import Scaler
 from lightning_amp_guard.guard.step import Step
+from lightning_amp_guard.report.hook_wording import incident_of, overflow_reached
 from lightning_amp_guard.rollback.census import Census
 from lightning_amp_guard.rollback.graphs import reached
 from lightning_amp_guard.rollback.health import Health, HealthCheck
@@ -262,6 +264,13 @@ class TrainingStep(Step):
             with self.window.keeping_progress():
                 for _ in self.window.rewind():
                     pass
+
+    def after_overflow(self) -> None:
+        own = [slot.name for health in self._readings for slot in health.poisoned]
+        if names := list(dict.fromkeys(name for of_rank in self.group.gather(own) for name in of_rank)):
+            self.undo(only_damage=True)
+            guard, remark = self.guard, overflow_reached(names, None)
+            announce(guard, incident_of(remark, None, None, guard.options.on_fault, step=guard.now))
 
     def restore(self, health: Health) -> None:
         """Put back what had turned non-finite."""

@@ -278,12 +278,10 @@ class Author:
         if _action_of(repair, before) == "bf16":
             changes.append("switched from fp16 to bf16, which needs no loss scale")
         elif moved:
-            shells = [path for path in moved if any(other != path and is_within(other, path) for other in after)]
-            if whole := [path or "the whole model" for path in moved if path not in shells]:
-                changes.append(f"moved {listing(whole)} to fp32")
-            if shells:
-                names = listing(path or self._words.root for path in shells)
-                changes.append(f"moved {names} to fp32, but not the layers inside")
+            spared = [path for path in after if after[path] != torch.float32]
+            spared = [path for path in spared if any(is_within(path, outer) for outer in moved)]
+            names = listing(path or (self._words.root if spared else "the whole model") for path in moved)
+            changes.append(f"moved {names} to fp32" + (f", except for {listing(spared)}" if spared else ""))
         changes += ["that cast is undone"] if after.strict - before.strict - repair.without_tf32 else []
         if repair.without_tf32:
             changes.append(f"TF32 is off in {listing(map(self._name, sorted(repair.without_tf32)))}")

@@ -34,15 +34,18 @@ class _Change(NamedTuple):
         return self.holder is self.new
 
 
-def poisoned_since(start: Snapshot, device: torch.device, owner: Any = None, keep: Collection[int] = ()) -> list[str]:
+def poisoned_since(
+    start: Snapshot, device: torch.device, owner: Any = None, keep: Collection[int] = (), watched: Collection[str] = ()
+) -> list[str]:
     """The names of the weights and statistics that were finite at `start`, or absent, and are so no longer.
 
     `owner` is the object whose hook has run, and `keep` has the `id` of each weight that an optimizer has updated.
+    A value that is stored only for the `watched` methods to read is no statistic.
     """
     changes, masks = list(_changes(start, keep)), owner is None  # A step may cache a mask of -inf.
     bad = [change for change, flag in zip(changes, _not_finite(changes, "new", device, masks), strict=True) if flag]
     fresh = [change for change, flag in zip(bad, _not_finite(bad, "old", device, masks), strict=True) if not flag]
-    return _statistics(fresh, start, owner)
+    return _statistics(fresh, start, owner, watched)
 
 
 def statistics_kept(start: Snapshot, owner: Any = None) -> list[str]:
@@ -87,7 +90,7 @@ def _equal(new: Any, old: Any) -> bool:
     return isinstance(new, Tensor) and torch.equal(local(new), local(old))
 
 
-def _statistics(changes: Sequence[_Change], start: Snapshot, owner: Any) -> list[str]:
+def _statistics(changes: Sequence[_Change], start: Snapshot, owner: Any, watched: Collection[str] = ()) -> list[str]:
     """Leave out mere records, such as a list of norms for a plot: what the code stores and never reads back."""
     if not changes:
         return []
@@ -102,7 +105,9 @@ def _statistics(changes: Sequence[_Change], start: Snapshot, owner: Any) -> list
                 named = not isinstance(change.holder, dict) or place.parent is None
                 place = Place(place, change.key, None, named)
             name = _attribute_of(place)
-            if change.in_place or name is None or any(_reads_back(code, name) for code in codes):
+            is_replaced = change.key is not None and change.key == name
+            readers = (code for code in codes if not (is_replaced and code.co_name in watched))
+            if change.in_place or name is None or any(_reads_back(code, name) for code in readers):
                 names.append(str(place).replace(" .", "."))
     return list(dict.fromkeys(names))
 

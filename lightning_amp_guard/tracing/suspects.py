@@ -21,6 +21,7 @@ from lightning_amp_guard.tracing.trace import Event, Kind
 _TAINTED = 0.05
 """The relative error from which a value is followed. Healthy ResNets and transformers stay below 0.01."""
 _WRONG = 0.2
+_BLOWN_UP = 10
 _UNEQUAL = 0.3
 _REGRETS = {"choice": 0.02, "order": 0.1, "test": _UNEQUAL}
 _SUBNORMAL = 1e-6
@@ -176,7 +177,8 @@ def _measured(result: Result, comparisons: list[Comparison], regrets: list[float
     if result.kind == "integer":
         # Among a few values, some may fall on the other side of a whole number by chance, and are then off by one.
         telling = count >= _FEW or measured.difference**2 > 2 * measured.unequal
-        return _Value(result, float(telling and measured.unequal > _UNEQUAL * count))
+        share = _TAINTED if any(_skips_integers(parent, comparisons) for parent in result.parents) else _UNEQUAL
+        return _Value(result, float(telling and measured.unequal > share * count))
     error = measured.difference / max(measured.wanted, measured.got) if measured.difference else 0.0
     peak = max(measured.high, -measured.low)
     if result.indexed and _NORMAL < peak < FP16.largest / 2:
@@ -184,6 +186,14 @@ def _measured(result: Result, comparisons: list[Comparison], regrets: list[float
     # Large values that are all negative are a mask, unless they are gradients.
     overflowed = result.dtype == torch.float16 and FP16.largest < (peak if result.scaled else measured.high) < math.inf
     return _Value(result, error, measured.broken > 0, overflowed, measured.wanted / math.sqrt(count), measured)
+
+
+def _skips_integers(result: Result, comparisons: list[Comparison]) -> bool:
+    """Whether the values are so large that their dtype cannot hold each integer, as from 256 on in bf16."""
+    if result.dtype not in HALF:
+        return False
+    measured = comparisons[result.index]
+    return max(measured.high, -measured.low) * torch.finfo(result.dtype).eps > 2
 
 
 def _trace_back(value: _Value, parents: list[_Value]) -> None:
@@ -201,12 +211,29 @@ def _trace_back(value: _Value, parents: list[_Value]) -> None:
             value.origin, value.cause = value, "underflow"
         elif not _is_innocent(value, value.measured, parents):
             value.origin = value
+    elif tainted and _outlives_zero(value, tainted):
+        value.origin = value
+
+
+def _outlives_zero(value: _Value, tainted: list[_Value]) -> bool:
+    """Whether noise around a true zero has gone into a value that is not zero, as into the exp of a log-ratio."""
+    result, measured = value.result, value.measured
+    if measured is None or result.site.phase != "forward" or not result.pointwise or _is_zero(measured):
+        return False
+    # Noise that has been blown up, as by a division by its own spread, is still noise.
+    most = _absolute_error(value) / _BLOWN_UP
+    return all(parent.measured and _is_zero(parent.measured) and _absolute_error(parent) > most for parent in tainted)
+
+
+def _is_zero(measured: Comparison) -> bool:
+    """Whether the value is zero by construction, so that all there is of it in 16 bits is noise."""
+    return measured.wanted < 0.02 * measured.got
 
 
 def _is_innocent(value: _Value, measured: Comparison, parents: list[_Value]) -> bool:
     """Whether a relative error that begins here says nothing, as the value is zero by construction or meets a step."""
     result = value.result
-    if measured.wanted < 0.02 * measured.got:
+    if _is_zero(measured):
         return True
     if result.indexed or any(parent.error > _TAINTED / 2 for parent in parents):
         return False
@@ -273,7 +300,8 @@ def _magnified(value: _Value) -> Site | None:
 
 
 def _absolute_error(value: _Value) -> float:
-    return value.error * value.typical
+    """The root mean square of what the real value is off by."""
+    return value.measured.difference / math.sqrt(min(value.result.size, SAMPLE)) if value.measured else 0.0
 
 
 def _hands_on(value: _Value) -> bool:

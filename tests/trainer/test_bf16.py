@@ -180,6 +180,28 @@ def test_rounding_is_blamed_on_its_module_when_the_step_magnifies_it():
     assert only_incident(fit(Ranking(Apply(lambda x: x + 4000)), batches(1), BF16)).module == "middle"
 
 
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(512, 16)
+
+    def forward(self, x):
+        positions = torch.arange(400, dtype=x.dtype).long()  # Only a fifth of them collide.
+        return x + self.table(positions).view(len(x), -1, 16).sum(1)
+
+
+def weighs_by_ratio(x):
+    """The log-ratio is zero by construction, as in the first pass over a rollout."""
+    log_probs = x.float() - 200
+    return x * (log_probs.to(x.dtype) - log_probs.detach()).exp()
+
+
+@pytest.mark.parametrize("middle", [Positions, lambda: Apply(weighs_by_ratio)])
+def test_collisions_and_ratios_are_repaired_at_once(middle):
+    incident = only_incident(fit(Regressor(middle()), batches(1), BF16))
+    assert (incident.module, incident.plan) == ("middle", {"middle": torch.float32})
+
+
 def test_weights_in_bf16_go_on_training_once_they_are_promoted():
     class Late(nn.Linear):
         def forward(self, x):

@@ -315,6 +315,23 @@ def test_a_total_that_a_callback_adds_up_is_right_from_the_next_epoch():
     assert 65504 < 8 * trainer.callback_metrics["mean"] < math.inf
 
 
+@pytest.mark.parametrize("hook", ["on_validation_epoch_end", "on_validation_end"])
+def test_a_total_that_the_step_adds_up_is_right_from_the_next_epoch(hook):
+    class Adds(Plain):
+        def on_validation_epoch_start(self):
+            self.total = 0
+
+        def validation_step(self, batch, batch_idx):
+            self.total += self.net(batch[0]).mean() * 0 + 1.2e4
+
+        def average(self):
+            self.mean = self.total.item() / 8
+
+    model = type("Model", (Adds,), {hook: Adds.average})()
+    trainer = fit(model, batches(2), SOUND, val=batches(), max_epochs=2, num_sanity_val_steps=0)
+    assert (only_incident(trainer).op, model.mean) == (f"Model.{hook}()", 1.2e4)
+
+
 def test_losses_that_training_steps_collect_with_their_graphs_are_widened():
     class Model(Collects):
         def training_step(self, batch, batch_idx):

@@ -186,6 +186,61 @@ def test_a_check_for_finite_gradients_does_not_end_the_run(hook, accumulate):
     assert "non-finite" in str(only_incident(trainer))
 
 
+def test_a_check_may_raise_an_exception_of_its_own():
+    class DivergedError(Exception):
+        pass
+
+    def check(_, model):
+        if not norm_of(model).isfinite():
+            raise DivergedError("NaN in the gradients")
+
+    trainer = fit(Plain(), options=TOO_HIGH, callbacks=[calling("on_after_backward", check)])
+    assert "DivergedError" in str(only_incident(trainer))
+    assert not trainer.precision_plugin.plan
+
+
+@pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step"])
+def test_a_norm_that_is_handed_to_a_later_hook_is_left_as_in_stock(hook):
+    class Logs(L.Callback):
+        def measure(self, trainer, model, *_):
+            self.latest_norm = norm_of(model).item()
+
+        def on_train_batch_end(self, trainer, model, *_):
+            seen.append(self.latest_norm)
+
+    seen = []
+    trainer = fit(Plain(), options=TOO_HIGH, callbacks=[type("Watcher", (Logs,), {hook: Logs.measure})()])
+    ((applied, skipped),) = count_updates(trainer)
+    assert list(map(math.isfinite, seen)) == [False] * skipped + [True] * applied
+    assert not trainer.precision_plugin.incidents
+
+
+def test_a_later_hook_may_miss_what_an_undone_call_would_have_stored():
+    class Watcher(RunningNorm):
+        on_before_optimizer_step = RunningNorm.observe
+
+        def on_train_batch_end(self, trainer, model, *_):
+            model.log("mean", self.mean)  # It refuses None.
+
+    trainer = fit(Plain(), options=TOO_HIGH, callbacks=[Watcher()])
+    assert trainer.callback_metrics["mean"].isfinite()
+
+
+def test_a_buffer_that_a_tensor_hook_spoils_is_put_back_while_the_scale_backs_off():
+    def model():
+        result = Plain()
+        result.register_buffer("size", torch.ones(()))
+        result.net[0].weight.register_hook(lambda gradient: result.size.lerp_(gradient.abs().mean(), 0.1).ndim or None)
+        return result
+
+    stock = fit_plain(model(), scaler=torch.amp.GradScaler("cpu", **TOO_HIGH))
+    trainer = fit(model(), options=TOO_HIGH)
+    assert 1 < trainer.model.size < math.inf
+    assert torch.equal(trainer.model.net[0].weight, stock.model.net[0].weight)
+    assert "size" in str(only_incident(trainer))
+    assert not trainer.precision_plugin.plan
+
+
 def test_the_check_still_raises_for_bad_data():
     check = calling("on_before_optimizer_step", lambda _, model: insists(model))
     with pytest.raises(RuntimeError, match="non-finite"):

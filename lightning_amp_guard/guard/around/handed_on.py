@@ -28,6 +28,8 @@ class HandedOn:
         self._notices = notices
         self._hooks: list[Hook] = []
         self._get_halves: set[Hook] = set()
+        self._totals: dict[tuple[int, Any], dict[Any, Any]] = {}
+        """The dicts that hold running totals, by their `id` and the total's key."""
 
     def add(self, hook: Hook) -> None:
         """Say that this hook runs at the end of an epoch."""
@@ -44,6 +46,12 @@ class HandedOn:
         outputs = map_tensors(lambda t: t.float() if t.dtype == torch.float16 else t, arguments[index])
         return (*arguments[:index], outputs, *arguments[index + 1 :])
 
+    def before_step(self) -> None:
+        """A total that is reset to 0 takes the dtype of its first term, so it has to be widened while it grows."""
+        for (_, key), holder in self._totals.items():
+            if isinstance(total := holder.get(key), Tensor) and total.dtype == torch.float16:
+                _widen(total)
+
     def run(self, hook: Hook, call: Callable[[], Any], logged: Callable[[], Mapping[str, Tensor]]) -> Any:
         """Run a hook at the end of an epoch. `logged` gives what it has logged."""
         guard = self._guard
@@ -52,16 +60,18 @@ class HandedOn:
             return call()
         halves: list[tuple[Tensor, Place]] = []
         lists: list[tuple[list[Any], Place]] = []
+        holders: dict[tuple[int, Any], dict[Any, Any]] = {}
         with guard.warnings.tolerating("looking at a hook", "its metrics go unchecked"):
             reached = list(hook.state(guard.state).reachable())
             lists = [(value, place) for value, _, place in reached if type(value) is list and _has_half_arrays(value)]
             halves = [(value, place) for value, _, place in reached if _is_handed_on(value, place)]
+            holders = _holders(halves, [hook.owner, *guard.model.modules(), *(value for value, _, _ in reached)])
         if halves or lists or self._widens_for(hook.owner):
             self._get_halves.add(hook)
         if self._widens_for(hook.owner):
+            self._totals |= holders
             for tensor, _ in halves:
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.data = tensor.data.float()
+                _widen(tensor)
             for arrays, _ in lists:
                 arrays[:] = [value.astype(np.float32) if _is_half_array(value) else value for value in arrays]
             return call()
@@ -81,7 +91,21 @@ class HandedOn:
         if bad and _explain([*totals, *(tensor for tensor, _ in halves)], bad, guard.device):
             places = dict.fromkeys(str(place).partition("[")[0] for _, place in halves)
             self._notices.tell(hook, hook_wording.metric_overflowed(list(bad), list(places)))
+            self._totals |= holders if self._widens_for(hook.owner) else {}
         return result
+
+
+def _widen(tensor: Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = tensor.data.float()
+
+
+def _holders(halves: list[tuple[Tensor, Place]], objects: list[Any]) -> dict[tuple[int, Any], dict[Any, Any]]:
+    """Where attributes, and dicts that are attributes, hold these tensors."""
+    wanted = {id(tensor) for tensor, _ in halves}
+    named = [own for value in objects if isinstance(own := getattr(value, "__dict__", None), dict)] if wanted else []
+    named += [value for own in named for value in own.values() if isinstance(value, dict)]
+    return {(id(own), key): own for own in named for key, value in own.items() if id(value) in wanted}
 
 
 def _is_handed_on(value: Any, place: Place) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +22,16 @@ from lightning_amp_guard.rollback.census import Census, Journal
 from lightning_amp_guard.rollback.damage import poisoned_since, statistics_kept
 from lightning_amp_guard.rollback.snapshot import Snapshot
 
-CHECKS = (ArithmeticError, AssertionError, RuntimeError, ValueError)
-"""What a check of the gradients may raise."""
+_CHECKS = (ArithmeticError, AssertionError, RuntimeError, ValueError)
+_MISSING = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What code raises for an attribute that is absent or None, or for an empty history."""
 _ABOUT_OVERFLOW = re.compile(r"\b(nan|inf)s?\b|finit|overflow|explod|gradient|histogram", re.IGNORECASE)
+
+
+def may_be_check(error: Exception, *, strict: bool = False) -> bool:
+    """Whether a check of the gradients may have raised `error`. If `strict`, its message has to say so."""
+    says_so = bool(_ABOUT_OVERFLOW.search(str(error)))
+    return not is_final(error) and (says_so or (isinstance(error, _CHECKS) and not strict))
 
 
 class _Harm(NamedTuple):
@@ -37,9 +44,12 @@ class Overflows:
     """Hooks are called on a skipped update as they are in stock. What that call poisons is put back.
 
     `drop_logs(start, method)` takes a non-finite value out of the epoch's means that a hook has logged since `start`.
+    `order` names the hooks that follow a backward pass within one batch.
     """
 
-    def __init__(self, guard: Guard, notices: Notices, drop_logs: Callable[[Snapshot, str], None]) -> None:
+    def __init__(
+        self, guard: Guard, notices: Notices, drop_logs: Callable[[Snapshot, str], None], order: Sequence[str]
+    ) -> None:
         self.skipped = False
         """Whether an update has been skipped since the last backward pass began."""
         self.loss_is_spared = True
@@ -47,7 +57,10 @@ class Overflows:
         self._guard = guard
         self._notices = notices
         self._drop_logs = drop_logs
+        self._order = order
         self._routine = False
+        self._has_undone = False
+        """Whether a call has been undone since the last update. Later hooks may miss what it would have stored."""
         self._harm: list[_Harm] = []
         self._keep_statistics: set[Hook] = set()
         self._holder: tuple[Hook, contextlib.ExitStack] | None = None
@@ -71,10 +84,10 @@ class Overflows:
     def after_update(self, hook: Hook, call: Callable[[], Any]) -> Any:
         """Run a hook that may read the gradients which an update has left, and may raise for any other reason."""
         if not self.skipped:
-            return self._run(hook, call, watch=False, pattern=_ABOUT_OVERFLOW)  # The update may be yet to come.
+            return self._run(hook, call, watch=False, strict=True)  # The update may be yet to come.
         if not self._routine:  # The loss may be NaN as well, and such hooks are there to see it.
             return call()
-        result = self._run(hook, call, watch=self.loss_is_spared, pattern=_ABOUT_OVERFLOW)
+        result = self._run(hook, call, watch=self.loss_is_spared, strict=True)
         self.conclude(skipped=True, routine=self._routine)
         return result
 
@@ -112,13 +125,7 @@ class Overflows:
         self.conclude(skipped=True, routine=True)
 
     def _run(
-        self,
-        hook: Hook,
-        call: Callable[[], Any],
-        *,
-        watch: bool,
-        learn: bool = False,
-        pattern: re.Pattern[str] | None = None,
+        self, hook: Hook, call: Callable[[], Any], *, watch: bool, learn: bool = False, strict: bool = False
     ) -> Any:
         guard, census, result, error = self._guard, None, None, None
         if watch:
@@ -129,8 +136,9 @@ class Overflows:
                 return call()
             with beneath(Journal(census)):
                 result = call()
-        except CHECKS as caught:
-            if is_final(caught) or (pattern and not pattern.search(str(caught))) or not self._overflowed():
+        except Exception as caught:
+            misses = self._has_undone and isinstance(caught, _MISSING) and not is_final(caught)
+            if not (misses or may_be_check(caught, strict=strict)) or not self._overflowed():
                 raise
             error = caught
         poisoned: list[str] = []
@@ -138,11 +146,13 @@ class Overflows:
             if census is not None:
                 if learn and statistics_kept(census, hook.owner):
                     self._keep_statistics.add(hook)
-                poisoned = poisoned_since(census, guard.device, hook.owner)
+                later = self._order[self._order.index(hook.method) + 1 :] if hook.method in self._order else ()
+                poisoned = poisoned_since(census, guard.device, hook.owner, watched=later)
                 if poisoned and not self._overflowed():
                     poisoned = []  # Not for an overflow, then.
                 if poisoned:
                     census.restore()
+                    self._has_undone = True
                 elif self.skipped:
                     self._drop_logs(census, hook.method)
         if poisoned or error:
@@ -156,6 +166,7 @@ class Overflows:
         """Call when the fate of an update is known, and its hooks have run. `routine` is a skip for the loss scale."""
         harm, self._harm = {entry.hook: entry for entry in self._harm}, []
         self.skipped, self._routine, self._told = skipped, routine, harm if skipped else ()
+        self._has_undone &= skipped
         for hook, poisoned, error in harm.values() if skipped else ():
             if error is not None and not routine:
                 raise error  # The user's check has met a real fault, as it would in fp32.

@@ -39,7 +39,7 @@ _MAY_AVERAGE = (
     "on_train_epoch_end",
     "optimizer_step",
 )
-_EPOCH_ENDS = tuple(f"on_{stage}_epoch_end" for stage in ("train", "validation", "test"))
+_EPOCH_ENDS = (*(f"on_{stage}_epoch_end" for stage in ("train", "validation", "test")), "on_validation_end")
 _BATCH_ENDS = tuple(f"on_{stage}_batch_end" for stage in ("train", "validation", "test"))
 _HOLD_THE_STEP = ("optimizer_step", "backward")
 """Part of the step runs inside these, and it has its own repairs."""
@@ -69,11 +69,22 @@ class Hooks:
             training.stalls.on_widening = self._dtypes.casting.add
         if self._several:
             stack.enter_context(private.after_loops_end(self._trainer, self.notices.share))
-        for hook in self._overridden():
+        hooks = list(self._overridden())
+        if any(hook.method in _EPOCH_ENDS for hook in hooks):
+            strategy = self._trainer.strategy
+            stack.enter_context(patched(strategy, batch_to_device=self._before_step(strategy.batch_to_device)))
+        for hook in hooks:
             if hook.method in _EPOCH_ENDS:
                 self._handed_on.add(hook)
             wrapper = _Wrapper(hook, self._call, self._layers(hook, training))
             stack.enter_context(patched(hook.owner, **{hook.method: wrapper}))
+
+    def _before_step(self, batch_to_device: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            self._handed_on.before_step()
+            return batch_to_device(*args, **kwargs)
+
+        return wrapper
 
     def _overridden(self) -> Iterator[Hook]:
         for owner in (self._model, *self._trainer.callbacks):  # type: ignore[attr-defined]

@@ -14,9 +14,8 @@ from torch.optim import Optimizer
 from lightning_amp_guard.base.patches import patched
 from lightning_amp_guard.base.tensors import weights_of
 from lightning_amp_guard.base.tree import tensors_in
-from lightning_amp_guard.distributed.rescue import is_final
 from lightning_amp_guard.guard.around.hook import Hook
-from lightning_amp_guard.guard.around.overflows import CHECKS, gradients_overflowed
+from lightning_amp_guard.guard.around.overflows import gradients_overflowed, may_be_check
 from lightning_amp_guard.guard.decision import Apply, Attempt, Skip
 from lightning_amp_guard.guard.loss_scale import LossScale
 from lightning_amp_guard.guard.training import LONGEST_WINDOW
@@ -194,9 +193,9 @@ class ManualStep(TrainerStep):
                     held = functools.partial(self._step_scheduler, config.scheduler.step, config.scheduler.optimizer)
                     stack.enter_context(patched(config.scheduler, step=held))
                 return self._training_step(*arguments)
-        except CHECKS as error:
+        except Exception as error:
             self.clipping.end()
-            if is_final(error) or not self._skip_for(error):
+            if not (may_be_check(error) and self._skip_for(error)):
                 raise
         finally:
             self.clipping.end()

@@ -30,6 +30,8 @@ from lightning_amp_guard.plan.modules import clean_path
 from lightning_amp_guard.report.listener import Update
 from lightning_amp_guard.rollback.health import Health
 
+_IN_ORDER = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "on_train_batch_end")
+
 
 class TrainerStep(TrainingStep):
     """The `training_step` of a LightningModule."""
@@ -42,7 +44,7 @@ class TrainerStep(TrainingStep):
         self.trainer = model.trainer
         self.unreplayable = why_unreplayable(model.training_step)
         self.notices = notices
-        self.overflows = Overflows(guard, notices, functools.partial(private.drop_bad_logs, self.trainer))
+        self.overflows = Overflows(guard, notices, functools.partial(private.drop_bad_logs, self.trainer), _IN_ORDER)
         self.clipping = Clipping(self, notices)
         self._epoch = -1
 
