@@ -140,7 +140,9 @@ class Shadows(Mode):
             return None
         held = [known for known in inputs if known.shadow is not None]
         depth = max((known.depth for known in held), default=0) + info.matmul
-        call = _Call(info, site, tensors, inputs, scaled, *((held, depth) if depth <= _REACH else ([], 1)))
+        # What has been through no matmul, such as the cast of a weight, is a start already.
+        taken = (held, depth) if depth <= _REACH else ([known for known in held if not known.depth], 1)
+        call = _Call(info, site, tensors, inputs, scaled, *taken)
         involved = held or kwargs.get("dtype") in HALF or any(tensor.dtype in HALF for tensor in tensors)
         if involved and len(tensors) == len(given) and _can_shadow(info, args, kwargs, tensors):
             self._run_shadow(op, args, kwargs, call)
@@ -170,7 +172,7 @@ class Shadows(Mode):
         if not isinstance(value, Tensor):
             return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
         known = self._known.get(value.untyped_storage()) if call.shadowed and value.dtype in _COMPARED else None
-        value = value if known is None else known.shadow_of(value)
+        value = known.shadow_of(value) if known is not None and known in call.shadowed else value
         return value.float() if value.dtype in HALF else value.clone() if copy else value
 
     def _forget(self, info: OpInfo, args: Any, kwargs: Any) -> None:

@@ -202,6 +202,20 @@ def test_collisions_and_ratios_are_repaired_at_once(middle):
     assert (incident.module, incident.plan) == ("middle", {"middle": torch.float32})
 
 
+@pytest.mark.parametrize("depth", range(4))
+def test_the_rounding_of_a_weight_is_found_at_any_depth(depth):
+    class Offset(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) - self.bias.detach()
+
+    torch.manual_seed(0)
+    last = Offset(16, 16)
+    last.weight.data *= 0.5
+    last.bias.data = torch.linspace(300, 500, 16)
+    model = Regressor(nn.Sequential(*(nn.Linear(16, 16) for _ in range(depth)), last))
+    assert only_incident(fit(model, batches(1), BF16)).module == f"middle.{depth}"
+
+
 def test_weights_in_bf16_go_on_training_once_they_are_promoted():
     class Late(nn.Linear):
         def forward(self, x):
