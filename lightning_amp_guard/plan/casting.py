@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_amp_guard.base.formats import HALF
 from lightning_amp_guard.base.tree import map_tensors, tensors_in
 
-_HALF_NAMES = re.compile(r"\b(Half|b?float16)\b|HalfTensor|BFloat16", re.IGNORECASE)
+_HALF_NAMES = re.compile(r"\b(Half|b?float16)\b|HalfTensor|BFloat16|either float or double", re.IGNORECASE)
 _ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)

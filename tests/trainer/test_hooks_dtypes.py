@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -88,6 +89,15 @@ def test_bf16_outputs_reach_numpy_outside_fit():
     trainer.validate(Features(), batches(2), verbose=False)
     assert export.array.dtype == "float32"
     assert (only_incident(trainer).stage, only_incident(trainer).dtype) == ("validate", "bf16")
+
+
+def test_an_op_that_asks_for_float_or_double_gets_a_cast():
+    class Model(Features):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.middle, self.wanted = outputs["features"].quantile(0.5), outputs["features"].float().quantile(0.5)
+
+    assert only_incident(fit(model := Model(), options=SOUND)).action == "widened"
+    assert model.middle == model.wanted
 
 
 def test_a_hook_that_has_moved_weights_is_not_run_again():
@@ -319,13 +329,13 @@ def test_a_total_that_a_callback_adds_up_is_right_from_the_next_epoch():
 def test_a_total_that_the_step_adds_up_is_right_from_the_next_epoch(hook):
     class Adds(Plain):
         def on_validation_epoch_start(self):
-            self.total = 0
+            self.meters = {"error": SimpleNamespace(total=0)}
 
         def validation_step(self, batch, batch_idx):
-            self.total += self.net(batch[0]).mean() * 0 + 1.2e4
+            self.meters["error"].total += self.net(batch[0]).mean() * 0 + 1.2e4
 
         def average(self):
-            self.mean = self.total.item() / 8
+            self.mean = self.meters["error"].total.item() / 8
 
     model = type("Model", (Adds,), {hook: Adds.average})()
     trainer = fit(model, batches(2), SOUND, val=batches(), max_epochs=2, num_sanity_val_steps=0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,11 @@ from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.report import hook_wording
 from lightning_amp_guard.rollback.reach import Place
 
+_DEPTH = 3
+"""Enough for `self.meters["loss"].sum`."""
+_Path = tuple[Any, ...]
+"""A hook, and the keys that lead on from its owner."""
+
 
 class HandedOn:
     """Once a hook's metric has overflowed, the fp16 values that were put aside for it are widened before it runs."""
@@ -28,8 +33,8 @@ class HandedOn:
         self._notices = notices
         self._hooks: list[Hook] = []
         self._get_halves: set[Hook] = set()
-        self._totals: dict[tuple[int, Any], dict[Any, Any]] = {}
-        """The dicts that hold running totals, by their `id` and the total's key."""
+        self._totals: set[_Path] = set()
+        """The ways to running totals, whose holders may be new in each epoch."""
 
     def add(self, hook: Hook) -> None:
         """Say that this hook runs at the end of an epoch."""
@@ -48,8 +53,11 @@ class HandedOn:
 
     def before_step(self) -> None:
         """A total that is reset to 0 takes the dtype of its first term, so it has to be widened while it grows."""
-        for (_, key), holder in self._totals.items():
-            if isinstance(total := holder.get(key), Tensor) and total.dtype == torch.float16:
+        for hook, *keys in self._totals:
+            total = hook.owner
+            for key in keys:
+                total = _entries(total).get(key)
+            if isinstance(total, Tensor) and total.dtype == torch.float16:
                 _widen(total)
 
     def run(self, hook: Hook, call: Callable[[], Any], logged: Callable[[], Mapping[str, Tensor]]) -> Any:
@@ -60,16 +68,16 @@ class HandedOn:
             return call()
         halves: list[tuple[Tensor, Place]] = []
         lists: list[tuple[list[Any], Place]] = []
-        holders: dict[tuple[int, Any], dict[Any, Any]] = {}
+        paths: set[_Path] = set()
         with guard.warnings.tolerating("looking at a hook", "its metrics go unchecked"):
             reached = list(hook.state(guard.state).reachable())
             lists = [(value, place) for value, _, place in reached if type(value) is list and _has_half_arrays(value)]
             halves = [(value, place) for value, _, place in reached if _is_handed_on(value, place)]
-            holders = _holders(halves, [hook.owner, *guard.model.modules(), *(value for value, _, _ in reached)])
+            paths = set(_paths((hook,), hook.owner, {id(tensor) for tensor, _ in halves})) if halves else paths
         if halves or lists or self._widens_for(hook.owner):
             self._get_halves.add(hook)
         if self._widens_for(hook.owner):
-            self._totals |= holders
+            self._totals |= paths
             for tensor, _ in halves:
                 _widen(tensor)
             for arrays, _ in lists:
@@ -91,7 +99,7 @@ class HandedOn:
         if bad and _explain([*totals, *(tensor for tensor, _ in halves)], bad, guard.device):
             places = dict.fromkeys(str(place).partition("[")[0] for _, place in halves)
             self._notices.tell(hook, hook_wording.metric_overflowed(list(bad), list(places)))
-            self._totals |= holders if self._widens_for(hook.owner) else {}
+            self._totals |= paths if self._widens_for(hook.owner) else set()
         return result
 
 
@@ -100,12 +108,17 @@ def _widen(tensor: Tensor) -> None:
         tensor.data = tensor.data.float()
 
 
-def _holders(halves: list[tuple[Tensor, Place]], objects: list[Any]) -> dict[tuple[int, Any], dict[Any, Any]]:
-    """Where attributes, and dicts that are attributes, hold these tensors."""
-    wanted = {id(tensor) for tensor, _ in halves}
-    named = [own for value in objects if isinstance(own := getattr(value, "__dict__", None), dict)] if wanted else []
-    named += [value for own in named for value in own.values() if isinstance(value, dict)]
-    return {(id(own), key): own for own in named for key, value in own.items() if id(value) in wanted}
+def _entries(value: Any) -> Mapping[Any, Any]:
+    return value if isinstance(value, dict) else getattr(value, "__dict__", {})
+
+
+def _paths(start: _Path, value: Any, wanted: set[int]) -> Iterator[_Path]:
+    """The ways through attributes and dicts to the objects whose `id` is `wanted`."""
+    if id(value) in wanted:
+        yield start
+    elif len(start) <= _DEPTH:
+        for key, inner in _entries(value).items():
+            yield from _paths((*start, key), inner, wanted)
 
 
 def _is_handed_on(value: Any, place: Place) -> bool:
