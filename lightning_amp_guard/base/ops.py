@@ -18,6 +18,7 @@ _ONCE_ONLY = ("rnn", "_assert", "binary_cross_entropy", "_foreach", "_fused", "_
 _CHOICES = {"argmax", "argmin", "max", "min", "topk", "sort", "median", "kthvalue"}
 # Where any dispatch mode is on, torch differentiates these by another formula, which rounds differently.
 _TOUCHY = {"prod", "cumprod", "masked_fill"}
+_BENDING = {"clamp", "clamp_min", "clamp_max", "minimum", "maximum", "hardtanh", "tanh", "abs", "pow", "gt", "lt"}
 # Derivatives that are pointwise, though torch does not tag them so.
 _ACTIVATIONS = ("leaky_relu", "_prelu_kernel", "elu", "hardtanh", "hardswish", "hardsigmoid", "softshrink")
 _UNTAGGED = {f"{name}_backward" for name in (*_ACTIVATIONS, "mse_loss", "smooth_l1_loss", "huber_loss")}
@@ -35,6 +36,8 @@ class OpInfo(NamedTuple):
     matmul: bool
     pointwise: bool
     chooses: bool
+    bends: bool
+    """It is one of those with which code limits values, or measures them to that end."""
     touchy: bool
     misreads_fp32: bool
     """It takes only 16 bits, and given fp32 returns noise instead of raising."""
@@ -80,6 +83,7 @@ def info_of(op: Any) -> OpInfo:
         matmul=op.overloadpacket in flop_registry or "attention" in name or name in ("mv", "addmv", "dot"),
         pointwise=torch.Tag.pointwise in tags or name in _UNTAGGED,
         chooses=name in _CHOICES,
+        bends=name.rstrip("_") in _BENDING or name in ("norm", "renorm", "linalg_vector_norm"),
         touchy=name in _TOUCHY,
         misreads_fp32=misreads_fp32,
     )

@@ -75,6 +75,10 @@ class Audit:
         return self._shadows is not None and self._shadows.is_scaled(local(tensor))
 
     @property
+    def bends_gradients(self) -> bool:
+        return self._shadows is not None and self._shadows.bends_gradients
+
+    @property
     def saw(self) -> bool:
         return self._reading is not None
 

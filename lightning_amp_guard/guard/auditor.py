@@ -45,6 +45,8 @@ class Auditor:
         self._failed = self._odd = self._audited = False
         self.uses_scale = False
         """Whether shadows have shown the loss itself to depend on the loss scale, as a gradient penalty may."""
+        self.bends_gradients = False
+        """Whether they have shown the user's code to clamp or measure scaled gradients inside a backward pass."""
 
     @property
     def _track(self) -> Track:
@@ -166,6 +168,7 @@ class Auditor:
     def _end_audit(self) -> None:
         audit, self.audit = self.audit, None
         if audit is not None:
+            self.bends_gradients |= audit.bends_gradients
             audit.tell_errors()
 
     def after_window(self) -> None:

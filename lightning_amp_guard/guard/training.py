@@ -15,7 +15,8 @@ from lightning_amp_guard.diagnosis.finding import Finding, OtherFault
 from lightning_amp_guard.distributed.ranks import Ranks
 from lightning_amp_guard.distributed.rescue import run_or_rescue
 from lightning_amp_guard.distributed.signal import FailureSignal
-from lightning_amp_guard.guard.around.notices import announce
+from lightning_amp_guard.guard.around.clipping import Clipping
+from lightning_amp_guard.guard.around.notices import Notices, announce
 from lightning_amp_guard.guard.auditor import Auditor
 from lightning_amp_guard.guard.decision import Attempt, Stake
 from lightning_amp_guard.guard.guard import Guard
@@ -37,11 +38,12 @@ LONGEST_WINDOW = 128
 class TrainingStep(Step):
     """Records a window of batches, and reads its health where GradScaler would: just before an optimizer steps."""
 
-    def __init__(self, guard: Guard, ranks: Ranks, scaler: Scaler, half_weights: HalfWeights) -> None:
+    def __init__(self, guard: Guard, ranks: Ranks, scaler: Scaler, half_weights: HalfWeights, notices: Notices) -> None:
         super().__init__(ranks)
         self.guard = guard
         self.scaler = scaler
         self.auditor = Auditor(guard, self)
+        self.clipping = Clipping(guard, self, scaler, self.auditor, notices)
         self._half_weights = half_weights
         self.stalls = half_weights.stalls
         self._check = HealthCheck(guard.state, guard.device)
@@ -71,7 +73,8 @@ class TrainingStep(Step):
         before = self.scaler.value
         self.scaler.set(scale)
         try:
-            yield
+            with self.clipping.watching():
+                yield
         finally:
             self.scaler.set(before)
 
@@ -81,6 +84,7 @@ class TrainingStep(Step):
         `how` goes to `Window`.
         """
         guard = self.guard
+        self.clipping.before_window()
         self.release_window()
         self._losses, self._readings, self._left_out = [], [], None
         self._half_weights.check()
@@ -162,7 +166,7 @@ class TrainingStep(Step):
         """Make call number `call` of the window. On several ranks, see that an exception reaches the others."""
 
         def watched() -> T:
-            with self.auditor.watching(self.window):
+            with self.clipping.watching(), self.auditor.watching(self.window):
                 return run()
 
         if not self.ranks.several:

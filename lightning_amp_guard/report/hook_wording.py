@@ -71,14 +71,17 @@ def overflow_reached(poisoned: Sequence[str], error: Exception | None, *, redone
     )
 
 
-def clipped_scaled(shrink: float, scale: float, *, redone: bool) -> Remark:
+def clipped_scaled(shrink: float, scale: float, *, redone: bool, inside: bool) -> Remark:
+    """`inside` says that the code runs inside the backward pass."""
     return Remark(
         "underflow",
         (f"it made gradients {figure(shrink)} times smaller while they carried the loss scale of {figure(scale)}",),
         "rescaled",
         "it gets true gradients from now on; "
         + ("redid the step" if redone else "this could not be verified, as the step cannot be redone"),
-        "to do without this, clip in on_before_optimizer_step, or with self.clip_gradients just before the update",
+        "to do without this, multiply the limit by the loss scale"
+        if inside
+        else "to do without this, clip in on_before_optimizer_step, or with self.clip_gradients just before the update",
     )
 
 

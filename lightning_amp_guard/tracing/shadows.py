@@ -22,7 +22,7 @@ from lightning_amp_guard.base.ops import OpInfo, info_of, tensors_of
 from lightning_amp_guard.base.tensors import is_dense, local
 from lightning_amp_guard.tracing.held import BUDGET, Held, Known
 from lightning_amp_guard.tracing.samples import Samples
-from lightning_amp_guard.tracing.sites import Locator, Site, in_compiled_code
+from lightning_amp_guard.tracing.sites import Locator, Site, in_compiled_code, users_frames
 from lightning_amp_guard.tracing.stalls import Follower
 from lightning_amp_guard.tracing.suspects import Reading, Result
 
@@ -45,6 +45,8 @@ class Shadows(Mode):
     def __init__(self, model: nn.Module, device: torch.device, *, watch_compiled: bool = False) -> None:
         super().__init__()
         self.compiled = False
+        self.bends_gradients = False
+        """Whether the user's code has been seen to treat a scaled gradient as no derivative would, in backward."""
         self.error: Exception | None = None
         """What first went wrong in our own code. Nothing is shadowed after it."""
         self.before_write: Callable[[Tensor], None] | None = None
@@ -135,6 +137,8 @@ class Shadows(Mode):
         feeder = next((known.result.feeder for known in inputs if known.result), None)
         scaled = any(known.scaled for known in inputs)
         site = self._locator.locate(sys._getframe(3), info.name, lambda: feeder, scaled=scaled)
+        if scaled and info.bends and torch._C._current_autograd_node() is not None:
+            self.bends_gradients |= any(users_frames(sys._getframe(3)))
         if info.moves_no_values:
             self._forget(info, args, kwargs)
             return None

@@ -6,8 +6,9 @@ import torch
 
 from lightning_amp_guard import GuardedPrecision
 from tests.models import batches, is_finite
+from tests.trainer.hooks import CLIPPERS, TOO_HIGH, norm_of
 from tests.trainer.test_hooks_dtypes import Teacher
-from tests.trainer.test_hooks_overflow import CLIPPERS, TOO_HIGH, Sharpness, norm_of
+from tests.trainer.test_hooks_overflow import Sharpness
 
 
 def test_faults_in_three_hooks_of_one_run(gpu):

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_amp_guard import AmpGuard, cuda_numerics
 from tests.models import assert_identical, batches, fit, fit_plain, guarded, only_incident, outcome
-from tests.trainer.test_hooks_overflow import SOUND, Plain
+from tests.trainer.hooks import SOUND, Plain
 
 BOTH = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 

@@ -1,7 +1,6 @@
-"""Code that reads gradients: routine overflows, and clipping while they are scaled."""
+"""Code that reads gradients, and meets routine overflows."""
 
 import collections
-import functools
 import itertools
 import math
 import statistics
@@ -10,11 +9,9 @@ import lightning as L
 import pytest
 import pytorch_lightning as legacy
 import torch
-import torch.nn.functional as F
-from torch import nn
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.nn.utils import clip_grad_norm_
 
-from lightning_amp_guard import AmpGuardError, GuardedPrecision
+from lightning_amp_guard import GuardedPrecision
 from tests.models import (
     QUIET,
     assert_identical,
@@ -22,65 +19,11 @@ from tests.models import (
     count_updates,
     fit,
     fit_plain,
-    guarded,
     is_finite,
     only_incident,
     outcome,
 )
-
-TOO_HIGH = {"init_scale": 2.0**20}
-SOUND = {"init_scale": 2.0**12}
-
-
-class Body:
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 2))
-
-    def loss(self, batch):
-        return 4 * F.mse_loss(self.net(batch[0]), batch[1])
-
-    def training_step(self, batch, batch_idx):
-        return self.loss(batch)
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.05)
-
-
-class Plain(Body, L.LightningModule):
-    pass
-
-
-class Manual(Plain):
-    """`between(model)` runs after the backward pass and before the update."""
-
-    def __init__(self, between=lambda model: None):
-        super().__init__()
-        self.automatic_optimization, self.between = False, between
-
-    def training_step(self, batch, batch_idx):
-        self.toggle_optimizer(self.optimizers())
-        self.optimizers().zero_grad()
-        self.manual_backward(loss := self.loss(batch))
-        self.between(self)
-        self.optimizers().step()
-        self.untoggle_optimizer(self.optimizers())
-        return loss.detach()
-
-
-def norm_of(model):
-    return torch.nn.utils.get_total_norm([weight.grad for weight in model.net.parameters()])
-
-
-def calling(hook, function):
-    """A callback whose `hook` calls `function(callback, model)`."""
-    return type("Watcher", (L.Callback,), {hook: lambda self, trainer, model, *_: function(self, model)})()
-
-
-def assert_like_fp32(trainer, reference, **options):
-    wanted = fit_plain(reference, batches(), "32-true", **options).model.state_dict()
-    torch.testing.assert_close(trainer.model.state_dict(), wanted, rtol=0, atol=2e-3)
+from tests.trainer.hooks import CLIPPERS, SOUND, TOO_HIGH, Body, Manual, Plain, assert_like_fp32, calling, norm_of
 
 
 class RunningNorm(L.Callback):
@@ -325,100 +268,6 @@ def test_a_sharpness_aware_step_that_begins_late_is_undone_too():
     assert is_finite(trainer.model)
 
 
-CLIPPERS = {
-    "norm": lambda model: clip_grad_norm_(model.parameters(), 0.5),
-    "value": lambda model: clip_grad_value_(model.parameters(), 0.1),
-    "one layer": lambda model: setattr(model.net[2].weight, "grad", model.net[2].weight.grad.clamp(-0.1, 0.1)),
-}
-
-
-@pytest.mark.parametrize("clip", CLIPPERS.values(), ids=CLIPPERS)
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_a_callback_that_clips_after_backward_gets_true_gradients(clip, accumulate):
-    options = {"callbacks": [calling("on_after_backward", lambda _, model: clip(model))]}
-    trainer = fit(Plain(), options=SOUND, accumulate_grad_batches=accumulate, **options)
-    assert only_incident(trainer).headline == "step 0: clipping of scaled gradients in Watcher.on_after_backward()"
-    assert_like_fp32(trainer, Plain(), accumulate_grad_batches=accumulate, callbacks=options["callbacks"][:1])
-
-
-@pytest.mark.parametrize("clip", CLIPPERS.values(), ids=CLIPPERS)
-def test_a_manual_step_that_clips_gets_true_gradients(clip):
-    trainer = fit(Manual(clip), options=SOUND)
-    assert (only_incident(trainer).op, only_incident(trainer).action) == ("Manual.training_step()", "rescaled")
-    assert_like_fp32(trainer, Manual(clip))
-
-
-class ClipsInBackward(Plain):
-    def backward(self, loss):
-        loss.backward()
-        CLIPPERS["norm"](self)
-
-
-class ClipsOnTheWeights(Plain):
-    def on_train_start(self):
-        for weight in self.parameters():
-            weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
-
-
-@pytest.mark.parametrize(
-    ("model", "hook"), [(ClipsInBackward, "backward()"), (ClipsOnTheWeights, "on_train_start.<lambda>()")]
-)
-def test_clipping_during_the_backward_pass_gets_true_gradients(model, hook):
-    trainer = fit(model(), options=SOUND)
-    assert only_incident(trainer).op == f"{model.__name__}.{hook}"
-    assert_like_fp32(trainer, model())
-    assert fit(model(), batches(12), TOO_HIGH).scaler.get_scale() < 2**18
-    assert all(
-        type(hook) is not functools.partial for hook in (trainer.model.net[0].bias._backward_hooks or {}).values()
-    )
-
-
-def test_a_mask_on_the_weights_equals_stock():
-    class Masked(Plain):
-        def on_train_start(self):
-            self.net[0].weight.register_hook(lambda gradient: gradient * (torch.arange(8) % 2))
-
-    stock = outcome(fit_plain(Masked()))
-    assert_identical(outcome(trainer := fit(Masked())), stock)
-    assert not trainer.precision_plugin.incidents
-
-
-@pytest.mark.parametrize("manual", [False, True])
-def test_clipping_by_value_hides_no_overflow(manual):
-    model = Manual(CLIPPERS["value"]) if manual else Plain()
-    hook = calling("on_after_backward", lambda _, model: manual or CLIPPERS["value"](model))
-    trainer = fit(model, batches(12), TOO_HIGH, callbacks=[hook])
-    assert only_incident(trainer).action == "rescaled"
-    assert trainer.scaler.get_scale() < 2**18
-
-
-def test_a_manual_step_that_clips_is_repaired_when_a_layer_overflows():
-    def model():
-        result = Manual(CLIPPERS["norm"])
-        result.net[0].weight.data *= 10
-        result.net[1] = nn.LayerNorm(16)
-        return result
-
-    trainer = fit(model(), batches(hot=[5]), SOUND)
-    assert [incident.action for incident in trainer.precision_plugin.incidents] == ["rescaled", "promoted"]
-    assert "net.0" in trainer.precision_plugin.plan
-
-
-def test_a_resumed_run_goes_on_giving_true_gradients():
-    fit(Manual(CLIPPERS["norm"]), options=SOUND).save_checkpoint("last.ckpt")
-    trainer = fit(Manual(CLIPPERS["norm"]), options=SOUND, ckpt_path="last.ckpt", max_epochs=2)
-    assert only_incident(trainer).step == 0
-    assert_like_fp32(trainer, Manual(CLIPPERS["norm"]), max_epochs=2)
-
-
-def test_clipping_is_only_reported_or_stops_the_run_if_asked():
-    stock = outcome(fit_plain(Manual(CLIPPERS["norm"]), scaler=torch.amp.GradScaler("cpu", **SOUND)))
-    with pytest.warns(UserWarning, match="clipping of scaled gradients"):
-        assert_identical(outcome(fit(Manual(CLIPPERS["norm"]), options=SOUND | {"on_fault": "warn"})), stock)
-    with pytest.raises(AmpGuardError, match="clipping of scaled gradients"):
-        fit(Manual(CLIPPERS["norm"]), options=SOUND | {"on_fault": "raise"})
-
-
 def test_the_other_namespace_is_guarded_too():
     class Model(Body, legacy.LightningModule):
         def on_after_backward(self):
@@ -473,15 +322,3 @@ def test_a_sound_hook_is_called_as_in_stock(hook, function, model):
     assert_identical(ours, stock)
     assert calls == stock_calls
     assert not trainer.precision_plugin.incidents
-
-
-def test_clipping_that_allows_for_the_scale_is_dismissed():
-    def clip(model):
-        clip_grad_norm_(model.parameters(), 0.01 * model.trainer.scaler.get_scale())
-
-    stock = fit_plain(Manual(clip), scaler=torch.amp.GradScaler("cpu", **SOUND))
-    trainer = guarded(SOUND)
-    trainer.fit(Manual(clip), batches())
-    torch.testing.assert_close(trainer.model.state_dict(), stock.model.state_dict())
-    assert not trainer.precision_plugin.incidents
-    assert trainer.precision_plugin.state_dict()["dismissed"] == 1

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
@@ -17,8 +17,12 @@ from lightning_amp_guard.base.tensors import is_dense, is_measurable, read, weig
 from lightning_amp_guard.guard.around.hook import Hook, is_looked_at
 from lightning_amp_guard.guard.around.notices import Notices
 from lightning_amp_guard.guard.around.overflows import gradient_peaks, has_gradient
-from lightning_amp_guard.guard.around.tensor_hooks import TensorHooks
-from lightning_amp_guard.guard.training import TrainingStep
+from lightning_amp_guard.guard.around.tensor_hooks import Call, Gradients, TensorHooks
+from lightning_amp_guard.guard.auditor import Auditor
+from lightning_amp_guard.guard.decision import Apply, Skip
+from lightning_amp_guard.guard.guard import Guard
+from lightning_amp_guard.guard.scaler import Scaler
+from lightning_amp_guard.guard.step import Step
 from lightning_amp_guard.report import hook_wording
 
 _SHRINKS = 16
@@ -49,12 +53,15 @@ class Clipping:
     The step is then redone with true gradients for that code. If the update differs, the code gets them from then on.
     """
 
-    def __init__(self, step: TrainingStep, notices: Notices) -> None:
+    def __init__(self, guard: Guard, step: Step, scaler: Scaler, auditor: Auditor, notices: Notices) -> None:
         self.looking = False
         """Whether this window is looked at. It is the same on all ranks."""
         self.given: set[Hook] = set()
-        self.tensor_hooks = TensorHooks(self._run_tensor_hook)
+        self._tensor_hooks = TensorHooks(self._run_tensor_hook, self.add)
+        self._guard = guard
         self._step = step
+        self._scaler = scaler
+        self._auditor = auditor
         self._notices = notices
         self._hooks: dict[str, list[Hook]] = {}
         self._judged: set[Hook] = set()
@@ -67,6 +74,12 @@ class Clipping:
     def add(self, hook: Hook) -> None:
         """Say that this code runs while gradients are scaled."""
         self._hooks.setdefault(hook.name, []).append(hook)
+        if self._notices.has_repaired(hook, "underflow"):
+            self.given.add(hook)
+
+    @property
+    def _scale(self) -> float:
+        return self._guard.ledger.track(self._step.track).scale.value
 
     @property
     def is_due(self) -> bool:
@@ -79,13 +92,22 @@ class Clipping:
         if self._trial is not None:  # With true gradients the update overflowed, which the clipping had hidden.
             self._conclude(differs=True)
         step = self._step
-        if self.is_due and step.guard.options.audit and step.scale.value > 1:
-            for hook in self.tensor_hooks.wrap(weights_of(*step.optimizers)):
-                self.add(hook)
+        if self.is_due and self._guard.options.audit and self._scale > 1:
+            self._tensor_hooks.find(*self._hook_holders())
+            self._tensor_hooks.on_activations = self._auditor.bends_gradients
             hooks = (hook for hooks in self._hooks.values() for hook in hooks)
             self.given |= {hook for hook in hooks if self._notices.has_repaired(hook, "underflow")}
-            self.looking = step.group.any(bool(self._hooks))
+            self.looking = step.group.any(bool(self._hooks or self._tensor_hooks))
         self._seen.clear()
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """The context for each call of the user's code with its backward pass, in replays too."""
+        wraps = (self.looking or self.given) and self._tensor_hooks
+        return self._tensor_hooks.wrapped(*self._hook_holders()) if wraps else contextlib.nullcontext()
+
+    def _hook_holders(self) -> tuple[Iterable[Tensor], Iterable[nn.Module]]:
+        guard = self._guard
+        return weights_of(*self._step.optimizers), () if guard.compiled else guard.model.modules()
 
     def run_backward(self, hook: Hook, call: Callable[[], Any]) -> Any:
         """Run a hook that makes the backward pass itself, and has the gradients after it."""
@@ -97,20 +119,24 @@ class Clipping:
         finally:
             self.end()
 
-    def _run_tensor_hook(self, hook: Hook, function: Callable[[Tensor], Any], gradient: Tensor) -> Any:
-        scaler = self._step.scaler
-        if gradient is None or not (is_dense(gradient) and is_measurable(gradient)):
-            return function(gradient)
-        if hook in self.given:
-            true, overflowed = gradient / scaler.value, gradient.abs().amax() * 0
+    def _run_tensor_hook(self, hook: Hook, gradients: Gradients, call: Call) -> Gradients:
+        scaler, lends = self._scaler, hook in self.given
+        if not (lends or (self.looking and hook not in self._judged)):
+            return call(gradients)
+        peaks = {index: _peak(gradient) for index, gradient in enumerate(gradients) if _is_plain(gradient)}
+        if lends:  # In fp16 true gradients would underflow.
+            true = [_wide(gradient) / scaler.value if _is_plain(gradient) else gradient for gradient in gradients]
             with scaler.reading_one():
-                result = function(true)
-            return (true if result is None else result) * scaler.value + overflowed
-        before = gradient.abs().amax() if self.looking and hook not in self._judged else None
-        result = function(gradient)
-        if before is not None:
-            self._seen.append((hook, before, (gradient if result is None else result).abs().amax()))
-        return result
+                results = list(call(true))
+        else:
+            results = list(call(gradients))
+        for index, result in enumerate(results):
+            if index in peaks and _is_plain(result):
+                if lends:  # The clipping must not hide an overflow.
+                    results[index] = (result * scaler.value + peaks[index] * 0).to(gradients[index].dtype)
+                else:
+                    self._seen.append((hook, peaks[index], _peak(result)))
+        return results
 
     def run(self, hook: Hook, call: Callable[[], Any]) -> Any:
         """Run a hook that comes straight after a backward pass."""
@@ -124,7 +150,7 @@ class Clipping:
 
     def begin(self, hook: Hook, optimizers: Sequence[Optimizer]) -> None:
         """The code of `hook` is about to have the gradients of these optimizers."""
-        scaler = self._step.scaler
+        scaler = self._scaler
         optimizers = [optimizer for optimizer in optimizers if not scaler.has_unscaled(optimizer)]
         if not optimizers:
             return
@@ -142,7 +168,7 @@ class Clipping:
 
     def end(self) -> None:
         """Leave the gradients scaled again."""
-        scaler = self._step.scaler
+        scaler = self._scaler
         if self._loan is not None:
             loan, self._loan = self._loan, None
             for optimizer in filter(scaler.has_unscaled, loan.optimizers):
@@ -166,11 +192,21 @@ class Clipping:
         if before is not None:
             self.begin(*before[:2])
 
-    def wants_redo(self, optimizer: Optimizer) -> bool:
+    def settle(self, verdict: Apply | Skip, *optimizers: Optimizer) -> Apply | Skip:
+        """Try the suspects of a window whose update is about to be made. Call it on all ranks."""
+        step = self._step
+        while self.looking and isinstance(verdict, Apply):
+            if self.wants_redo(*optimizers):
+                verdict = self._guard.settle(step, step.attempt(step.redo, None))
+            else:
+                self.after_update()
+        return verdict
+
+    def wants_redo(self, *optimizers: Optimizer) -> bool:
         """Call while `looking`, before an update with sound gradients, and again after the redo. A collective."""
         step, trial = self._step, self._trial
         if trial is not None:
-            now = self._peaks(optimizer)
+            now = self._peaks(optimizers)
             same = len(now) == len(trial.peaks) and all(map(_agree, now, trial.peaks))
             return self._conclude(differs=step.group.any(not same))
         found = {name: shrink for own in step.group.gather(self._suspects()) for name, shrink in own.items()}
@@ -179,7 +215,7 @@ class Clipping:
         suspects = {hook: shrink for name, shrink in found.items() for hook in self._hooks.get(name, ())}
         self.given |= suspects.keys()
         self._judged |= suspects.keys()
-        self._trial = _Trial(suspects, self._peaks(optimizer), step.scale.value)
+        self._trial = _Trial(suspects, self._peaks(optimizers), self._scale)
         if step.group.any(step.window is None or bool(step.unreplayable)):
             self._conclude(differs=True, redone=False)
             return False
@@ -189,12 +225,12 @@ class Clipping:
         """The window has led to an update."""
         self.looking, self._seen = False, []
 
-    def _peaks(self, optimizer: Optimizer) -> list[float]:
-        return read(gradient_peaks(weights_of(optimizer)), self._step.guard.device)
+    def _peaks(self, optimizers: Sequence[Optimizer]) -> list[float]:
+        return read(gradient_peaks(weights_of(*optimizers)), self._guard.device)
 
     def _suspects(self) -> dict[str, float]:
         seen, self._seen = self._seen, []
-        values = read([peak for _, *peaks in seen for peak in peaks], self._step.guard.device)
+        values = read([peak for _, *peaks in seen for peak in peaks], self._guard.device)
         suspects: dict[str, float] = {}
         for (hook, _, _), before, after in zip(seen, values[::2], values[1::2], strict=True):
             shrink = before / after if 0 < after < before < math.inf else 1.0
@@ -206,13 +242,14 @@ class Clipping:
     def _conclude(self, *, differs: bool, redone: bool = True) -> bool:
         """Returns whether the step has to be redone once more, as it was."""
         assert self._trial is not None
-        trial, self._trial, guard = self._trial, None, self._step.guard
+        trial, self._trial, guard = self._trial, None, self._guard
         repairs = differs and guard.options.on_fault == "repair"
         if not repairs:
             self.given -= trial.suspects.keys()
         guard.ledger.dismissed += not differs
         for hook, shrink in trial.suspects.items() if differs else ():
-            self._notices.tell(hook, hook_wording.clipped_scaled(shrink, trial.scale, redone=redone))
+            remark = hook_wording.clipped_scaled(shrink, trial.scale, redone=redone, inside=hook in self._tensor_hooks)
+            self._notices.tell(hook, remark)
         self._notices.share()
         return differs and not repairs
 
@@ -229,6 +266,18 @@ class _AroundBackward(TorchFunctionMode):
         result = function(*args, **kwargs or {})
         self._after()
         return result
+
+
+def _is_plain(gradient: Any) -> bool:
+    return isinstance(gradient, Tensor) and is_dense(gradient) and is_measurable(gradient)
+
+
+def _wide(gradient: Tensor) -> Tensor:
+    return gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+
+
+def _peak(gradient: Tensor) -> Tensor:
+    return gradient.detach().abs().amax()
 
 
 def _peaks_by_weight(optimizers: Sequence[Optimizer]) -> _Peaks:

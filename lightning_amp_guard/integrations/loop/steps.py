@@ -16,6 +16,7 @@ from lightning_amp_guard.base.checks import MisuseError
 from lightning_amp_guard.base.tensors import weights_of
 from lightning_amp_guard.base.tree import map_tensors
 from lightning_amp_guard.distributed.ranks import Ranks
+from lightning_amp_guard.guard.around.notices import Notices
 from lightning_amp_guard.guard.decision import Apply, Attempt, Skip
 from lightning_amp_guard.guard.evaluation import EvaluationStep
 from lightning_amp_guard.guard.guard import Guard
@@ -37,7 +38,8 @@ class BackwardStep(TrainingStep):
     def __init__(
         self, guard: Guard, ranks: Ranks, half_weights: HalfWeights, backend: Backend, track: str, reducing: list[Any]
     ) -> None:
-        super().__init__(guard, ranks, Scaler(guard.device, guard.ledger.track(track).scale), half_weights)
+        scaler = Scaler(guard.device, guard.ledger.track(track).scale)
+        super().__init__(guard, ranks, scaler, half_weights, Notices(guard, ranks.group, lambda: self.stage))
         self.track = track
         self._backend = backend
         self.reducing = reducing
@@ -63,6 +65,7 @@ class BackwardStep(TrainingStep):
                 self._drop_gradients()
                 calls = self.open_window(*calls, one_stream=True)
                 verdict = self.guard.settle(self, self.attempt(self._run_all, calls, frozenset()))
+                verdict = self.clipping.settle(verdict, *optimizers)
                 return verdict, self._outputs
         except MisuseError:
             if self.window is not None:

@@ -63,7 +63,6 @@ class AutomaticStep(TrainerStep):
         self.prepare()
         if not self._closures or private.batch_index(trainer) % trainer.accumulate_grad_batches == 0:
             self._closures = []
-            self.clipping.before_window()
             (arguments,) = self.open_window(arguments)
         else:
             arguments = self.add_call(arguments)
@@ -124,12 +123,7 @@ class AutomaticStep(TrainerStep):
             return None
         attempt, scale = self.read_window(optimizer), self.scale.value
         self._due = optimizer
-        verdict = guard.settle(self, attempt)
-        while self.clipping.looking and isinstance(verdict, Apply):
-            if self.clipping.wants_redo(optimizer):
-                verdict = guard.settle(self, self.attempt(self.redo, None))
-            else:
-                self.clipping.after_update()
+        verdict = self.clipping.settle(guard.settle(self, attempt), optimizer)
         self.close_window()
         self._skipped = self.overflows.skipped = not isinstance(verdict, Apply)
         private.before_update(plugin, self.model, optimizer)

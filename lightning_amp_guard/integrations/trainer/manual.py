@@ -111,7 +111,6 @@ class ManualStep(TrainerStep):
         # Ranks must open their windows together, even if one of them has failed to record its own.
         if not self._batches % LONGEST_WINDOW or (self.window is None and not self.ranks.several):
             self._batches = 0
-            self.clipping.before_window()
             (arguments,) = self.open_window(arguments, moving=weights_of(*self.optimizers))
             self._pending.save(
                 weights_of(*self.optimizers), self.scale.value, learning=bool(self.window and self.window.is_full)

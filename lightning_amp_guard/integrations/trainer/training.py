@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard.base.tensors import as_real, is_measurable, local, read
 from lightning_amp_guard.distributed.ranks import Ranks
-from lightning_amp_guard.guard.around.clipping import Clipping
 from lightning_amp_guard.guard.around.notices import Notices
 from lightning_amp_guard.guard.around.overflows import Overflows
 from lightning_amp_guard.guard.decision import Apply, Skip
@@ -39,13 +38,12 @@ class TrainerStep(TrainingStep):
     def __init__(
         self, model: LightningModule, guard: Guard, ranks: Ranks, scaler: Scaler, widened: list[str], notices: Notices
     ) -> None:
-        super().__init__(guard, ranks, scaler, HalfWeights(guard, widened))
+        super().__init__(guard, ranks, scaler, HalfWeights(guard, widened), notices)
         self.model = model
         self.trainer = model.trainer
         self.unreplayable = why_unreplayable(model.training_step)
         self.notices = notices
         self.overflows = Overflows(guard, notices, functools.partial(private.drop_bad_logs, self.trainer), _IN_ORDER)
-        self.clipping = Clipping(self, notices)
         self._epoch = -1
 
     @property
@@ -55,7 +53,6 @@ class TrainerStep(TrainingStep):
     def attach(self, stack: contextlib.ExitStack) -> None:
         """Get between Lightning and the step, until `stack` closes."""
         stack.enter_context(private.before_fit_ends(self.trainer, self._check_weights))
-        stack.callback(self.clipping.tensor_hooks.unwrap)
         if self.ranks.several:
             stack.enter_context(private.follow_progress(self.trainer.strategy, self.ranks.progress))
 
