@@ -194,7 +194,9 @@ def check_a_transformer_that_gathers_in_fp16():
     trainer = _fit(Transformer(), DataLoader(tokens, None), AUDITED)
     assert_repaired(trainer, "", "rank 1")
     assert trainer.precision_plugin.half_flop_share > 0.5
-    assert trainer.precision_plugin.incidents[0].error < 0.01
+    (incident,) = trainer.precision_plugin.incidents
+    assert incident.error < 0.01
+    assert "moved the LightningModule to fp32, except for " in str(incident)
 
 
 def check_a_cast_by_hand_among_gathered_weights():

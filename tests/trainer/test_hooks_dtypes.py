@@ -309,6 +309,14 @@ def test_a_sum_of_collected_outputs_is_right_from_the_next_epoch():
     assert "errors" in str(incident)
 
 
+def test_a_metric_that_is_only_appended_to_a_list_is_checked():
+    model = Collects()
+    model.log = lambda *_: None
+    trainer = fit(model, batches(2), SOUND, val=batches(), max_epochs=2, num_sanity_val_steps=0)
+    assert "'totals'" in str(only_incident(trainer))
+    assert list(map(math.isfinite, model.totals)) == [False, True]
+
+
 def test_a_total_that_a_callback_adds_up_is_right_from_the_next_epoch():
     class Total(L.Callback):
         def on_validation_epoch_start(self, trainer, model):

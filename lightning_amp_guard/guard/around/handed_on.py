@@ -89,8 +89,10 @@ class HandedOn:
         # A running total is often reset in place.
         totals = [tensor.detach().float() for tensor, place in halves if place.step is not ... and not tensor.ndim]
         attributes = vars(hook.owner).copy()
+        lengths = {key: len(value) for key, value in attributes.items() if type(value) is list}
         result = call()
         metrics = {key: value for key, value in vars(hook.owner).items() if value is not attributes.get(key)}
+        metrics |= {key: attributes[key][-1] for key, length in lengths.items() if len(attributes[key]) > length}
         metrics = {key: torch.as_tensor(value) for key, value in metrics.items() if _is_number(value)} | {**logged()}
         values = dict(
             zip(metrics, read([value.detach().float() for value in metrics.values()], guard.device), strict=True)
