@@ -178,7 +178,7 @@ class Auditor:
             schedule = schedule.after_audit(track.scale.value, conclusive=not self._failed)
         guard.ledger.tracks[self._step.track] = track._replace(schedule=schedule.after_step())
         if guard.options.audit:
-            self._rarities.after_step(odd=self._odd or track.trend.is_odd(), audited=self._audited)
+            self._rarities.after_step(odd=self._odd, audited=self._audited, jumped=track.trend.is_odd())
         self._end_audit()
         self._scheduled = False
 

@@ -49,6 +49,7 @@ class Rarities:
         self._hunt = 0
         self._spent = 0
         self._calm_until = 0
+        self._last_jump = 0
 
     def is_record(self, arguments: Any) -> bool:
         """Whether a batch is far larger or longer than any before that this was true of."""
@@ -66,9 +67,15 @@ class Rarities:
     def hunting(self) -> bool:
         return self._hunt > 0
 
-    def after_step(self, *, odd: bool, audited: bool) -> None:
-        """A step that was `odd` is over and cannot be audited, so the next ones are, until one is as odd."""
+    def after_step(self, *, odd: bool, audited: bool, jumped: bool = False) -> None:
+        """A step that was `odd` is over and cannot be audited, so the next ones are, until one is as odd.
+
+        So is one whose loss `jumped`, early in a run or for the second time: a hunt meets only a fault that recurs.
+        """
         self._steps += 1
+        if jumped:
+            odd |= self._steps <= OFF_BEAT[-1] or self._steps - self._last_jump <= _LONGEST_HUNT
+            self._last_jump = self._steps
         if self._hunt:
             self._hunt, self._spent = self._hunt - 1, self._spent + 1
         if odd and audited:
