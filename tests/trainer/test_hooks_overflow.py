@@ -240,6 +240,7 @@ class Sharpness(Manual):
         norm, old = norm_of(self), [weight.data.clone() for weight in self.parameters()]
         for weight in self.parameters():
             weight.data.add_(0.05 * weight.grad / norm)
+        torch.clear_autocast_cache()  # Under older Lightning the second pass would use the old weights' casts.
         self.zero_grad()
         self.manual_backward(loss := self.loss(batch))
         for weight, values in zip(self.parameters(), old, strict=True):
