@@ -100,7 +100,7 @@ class AmpGuard:
             wrapper.new_reducer()  # Its buckets have the dtypes that the weights had.
 
         self._clock = clock = _Clock()
-        self._monitors, self._optimizers = Monitors(), Optimizers(root)
+        self._monitors, self._optimizers = Monitors(modules.values()), Optimizers(root)
         self._around = _AroundLoop(self._options.state)
         speaks = self._group.rank == 0
         self._guard = guard = Guard(

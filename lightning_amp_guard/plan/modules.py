@@ -34,6 +34,11 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
+def compiled_in(model: nn.Module) -> list[nn.Module]:
+    """The modules in `model` that a wrapper of `torch.compile` holds."""
+    return [inner for module in model.modules() if (inner := module._modules.get("_orig_mod")) is not None]
+
+
 def is_call_compiled(module: nn.Module) -> bool:
     """Whether `module.compile()` has been called."""
     return getattr(module, "_compiled_call_impl", None) is not None

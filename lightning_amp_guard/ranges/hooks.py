@@ -28,12 +28,20 @@ class RangeHooks:
         exposed: As for `RangeRecorder`.
         eager: Switch compilation off until `remove()`, so that compiled modules are seen too.
         earlier: The last sample. With it, a large model is looked at in detail only in part: see `detailed_after`.
+        compiled: Modules that are called through a wrapper of `torch.compile` which lies outside `model`.
     """
 
     def __init__(
-        self, model: nn.Module, exposed: Collection[torch.dtype], *, eager: bool = False, earlier: Sample | None = None
+        self,
+        model: nn.Module,
+        exposed: Collection[torch.dtype],
+        *,
+        eager: bool = False,
+        earlier: Sample | None = None,
+        compiled: Collection[nn.Module] = (),
     ) -> None:
         found = list(_walk(model, "", eager, set(), open_to_hooks=True))
+        closed = {id(inner) for module in compiled for inner in module.modules()}
         self.paths = [path for path, _, _ in found]
         self.modules = [module for _, module, _ in found]
         self.detailed = detailed_after(earlier, self.paths)
@@ -45,7 +53,7 @@ class RangeHooks:
         self._handles: list[RemovableHandle] = [
             module.register_forward_hook(_Hook(self, 2 * index))
             for index, (_, module, hookable) in enumerate(found)
-            if hookable
+            if hookable and id(module) not in closed
         ]
         self._stance = contextlib.ExitStack()
         if eager:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +47,8 @@ class RangeLog:
         self.ranges: dict[str, ModuleRange] = {}
         self.flagged: dict[str, int] = {}
         self.told = Once()
+        self.compiled: Sequence[nn.Module] = ()
+        """As for `RangeHooks`."""
         self._root = root
         self._every_n_steps = every_n_steps
         self._min_headroom_bits = min_headroom_bits
@@ -81,7 +83,7 @@ class RangeLog:
         if step >= self._due:
             self.unhook()
             self._step, self._scaled = step, exposed == (torch.float16,)
-            self._hooks = RangeHooks(model, exposed, eager=self._eager, earlier=self._earlier)
+            self._hooks = RangeHooks(model, exposed, eager=self._eager, earlier=self._earlier, compiled=self.compiled)
 
     def end(self, out: Board, device: torch.device, advisor: Advisor | None, group: Group) -> None:
         """Call after each training batch. If it was sampled, this is a collective."""

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from pathlib import Path
 
 import torch
@@ -20,7 +21,8 @@ def all_rules():
 
 
 def _listed(macro):
-    header = Path(torch.__file__).with_name("include") / "ATen" / "autocast_mode.h"
+    folders = Path(torch.__file__).with_name("include"), Path(sys.prefix, "include")  # The latter under conda.
+    header = next(filter(Path.exists, (folder / "ATen" / "autocast_mode.h" for folder in folders)))
     lines = header.read_text().replace("\\\n", " ").splitlines()
     (entries,) = (line.split("(_)")[1] for line in lines if line.startswith(f"#define AT_FORALL_{macro}(_)"))
     for name, overload in re.findall(r"_\((\w+),? ?(\w*)\)", entries):

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from lightning_amp_guard.base.repeats import Once
 from lightning_amp_guard.distributed.group import Group
 from lightning_amp_guard.guard.guard import Guard
 from lightning_amp_guard.incident import Incident
+from lightning_amp_guard.plan.modules import compiled_in
 from lightning_amp_guard.report.board import Board, FolderWriter, Writer
 from lightning_amp_guard.report.incident_log import IncidentLog
 from lightning_amp_guard.report.listener import Update
@@ -24,8 +26,10 @@ _EVERY_N_STEPS = 50
 class Monitors:
     """Listens to the guard. Writes to `log_dir`, which also gets the incident log, and to `writers`."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Iterable[nn.Module]) -> None:
+        """`given` are the user's modules, with their wrappers."""
         self._ranges = RangeLog(root="model")
+        self._ranges.compiled = [inner for module in given for inner in compiled_in(module)]
         self._scales: dict[str, ScaleLog] = {}
         self._incidents = IncidentLog()
         self._warnings = Once()
