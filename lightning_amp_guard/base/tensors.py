@@ -47,12 +47,17 @@ def fills(tensor: Tensor) -> bool:
 
 def spread(flat: Tensor, count: int) -> Tensor:
     """A view of at most `count` values, from all over a tensor of one dimension."""
-    size = flat.numel()
+    length, stride = spacing(flat.numel(), count)
+    return flat.as_strided([length], [stride * flat.stride(0)])
+
+
+def spacing(size: int, count: int) -> tuple[int, int]:
+    """The length and the stride of a sample of at most `count` values out of `size`."""
     stride = -(-size // count)
     # A stride that shares a factor with some dimension would visit only a few of its channels.
     while math.gcd(stride, size) != 1:
         stride += 1
-    return flat.as_strided([-(-size // stride)], [stride * flat.stride(0)])
+    return -(-size // stride), stride
 
 
 def as_real(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_amp_guard.base.formats import FP16
-from lightning_amp_guard.base.tensors import spread
+from lightning_amp_guard.base.tensors import spacing
 
 SAMPLE = 256
 _FIRST_BLOCK = 16
@@ -59,9 +59,10 @@ class Samples:
             with torch.inference_mode(False):
                 self._block = torch.zeros(rows, _WIDTH, dtype=torch.float32, device=self._device)
         place, start = self._block.as_strided, self._used * _WIDTH
-        got, wanted = _flat_alike(got, wanted)
-        for offset, values in ((start, spread(got, SAMPLE)), (start + SAMPLE, spread(wanted, SAMPLE))):
-            place(values.shape, (1,), offset).copy_(values)
+        got, wanted = _contiguous_alike(got, wanted)
+        length, stride = spacing(got.numel(), SAMPLE)
+        place((length,), (1,), start).copy_(got.as_strided((length,), (stride,)))
+        place((length,), (1,), start + SAMPLE).copy_(wanted.as_strided((length,), (stride,)))
         start += 2 * SAMPLE
         if wanted.dtype == torch.float32 and wanted.device == self._device:
             torch.aminmax(wanted, out=(place((), (), start + 1), place((), (), start)))
@@ -140,9 +141,9 @@ class Samples:
         self._block, self._used = None, 0
 
 
-def _flat_alike(got: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in one dimension and in the same order, with no copy where the layout allows."""
+def _contiguous_alike(got: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """Both contiguous and in the same order, with no copy where the layout allows."""
     if not got.is_contiguous() and got.stride() == wanted.stride():
         order = sorted(range(got.ndim), key=got.stride, reverse=True)
         got, wanted = got.permute(order), wanted.permute(order)
-    return got.reshape(-1), wanted.reshape(-1)
+    return got.contiguous(), wanted.contiguous()

@@ -155,10 +155,9 @@ class Shadows(Mode):
 
     def _run_shadow(self, op: Any, args: Any, kwargs: Any, call: _Call) -> None:
         info = call.info
-        wide = {
-            name: self._widen(value, call, name in info.written) for name, value in info.named(args, kwargs).items()
-        }
-        positional = [wide.pop(name) for name in info.arguments[: len(args)]]
+        named = zip(info.arguments, args, strict=False)
+        positional = [self._widen(value, call, name in info.written) for name, value in named]
+        wide = {name: self._widen(value, call, name in info.written) for name, value in kwargs.items()}
         if info.name == "_to_copy" and positional[0].dtype == wide.get("dtype") == torch.float32:
             call.wanted = positional[0]  # So that no weight is copied.
             return

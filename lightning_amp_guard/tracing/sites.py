@@ -17,7 +17,8 @@ from lightning_amp_guard.incident import Phase
 from lightning_amp_guard.plan.modules import compiles_children, is_call_compiled, named_modules
 
 F = TypeVar("F", bound=Callable[..., Any])
-_boundaries = {torch.autograd.graph._engine_run_backward.__code__}
+_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+_boundaries = {_BACKWARD}
 
 
 def boundary(function: F) -> F:
@@ -105,8 +106,8 @@ def users_frames(frame: FrameType) -> Iterator[FrameType]:
 
 
 def in_compiled_code(frame: FrameType | None) -> bool:
-    while frame is not None:
-        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+    while frame is not None and (code := frame.f_code) is not _BACKWARD:
+        if code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
             return True
         frame = frame.f_back
     return False
