@@ -55,7 +55,7 @@ class Samples:
         """Returns the index of the pair."""
         if self._block is None or self._used == len(self._block):
             self._summarize()
-            rows = min(max(self._count, _FIRST_BLOCK), _LARGEST_BLOCK)  # A small model gets small blocks.
+            rows = min(max(3 * self._count, _FIRST_BLOCK), _LARGEST_BLOCK)  # A small model gets small blocks.
             with torch.inference_mode(False):
                 self._block = torch.zeros(rows, _WIDTH, dtype=torch.float32, device=self._device)
         place, start = self._block.as_strided, self._used * _WIDTH

@@ -171,7 +171,7 @@ class Shadows(Mode):
 
     def _widen(self, value: Any, call: _Call, copy: bool = False) -> Any:
         if isinstance(value, (list, tuple)):
-            return [self._widen(item, call) for item in value]
+            return value if value and type(value[0]) is int else [self._widen(item, call) for item in value]
         if not isinstance(value, Tensor):
             return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
         known = self._known.get(value.untyped_storage()) if call.shadowed and value.dtype in _COMPARED else None
@@ -229,7 +229,8 @@ class Shadows(Mode):
         elif got.dtype in HALF or (got.dtype == torch.float32 and first):  # The rest are a kernel's own statistics.
             # An op that adds into chosen places can saturate in one of them, which a sample would miss.
             indexed = any(tensor.dtype in _INDICES for tensor in call.tensors)
-            kind, index = "values", self._samples.add(got, want, with_peak=indexed)
+            original = call.original_of(got)
+            kind, index = "values", original.index if original else self._samples.add(got, want, with_peak=indexed)
         else:
             return None
         parents = [known.result for known in call.shadowed if known.result is not None]
@@ -294,6 +295,18 @@ class _Call:
         """Whether it is in the forward pass, and does not hold a shadow against a value that has lost its own."""
         lost = any(known.result and known not in self.shadowed for known in self.inputs)
         return self.site.phase == "forward" and not (lost and self.shadowed)
+
+    def original_of(self, got: Tensor) -> Result | None:
+        """The result of which `got` is a whole and exact copy, if any. Its comparison holds for both."""
+        if self.info.name not in ("clone", "_to_copy") or not self.shadowed:
+            return None
+        source, result = self.tensors[0], self.shadowed[0].result
+        whole = (
+            result is not None
+            and result.size == got.numel()
+            and got.numel() * source.itemsize == source.untyped_storage().nbytes()
+        )
+        return result if whole and got.dtype in (source.dtype, torch.float32) else None
 
 
 def _can_shadow(info: OpInfo, args: Any, kwargs: Any, tensors: list[Tensor]) -> bool:

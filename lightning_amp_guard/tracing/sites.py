@@ -18,12 +18,13 @@ from lightning_amp_guard.plan.modules import compiles_children, is_call_compiled
 
 F = TypeVar("F", bound=Callable[..., Any])
 _BACKWARD = torch.autograd.graph._engine_run_backward.__code__
-_boundaries = {_BACKWARD}
+_boundaries = {id(_BACKWARD)}
+"""By `id`, since the hash of a code object is worked out anew each time."""
 
 
 def boundary(function: F) -> F:
     """Mark the function that calls the user's step. Frames outside it are no part of the step."""
-    _boundaries.add(function.__code__)
+    _boundaries.add(id(function.__code__))
     return function
 
 
@@ -74,23 +75,25 @@ class Locator:
 
     def running(self, frame: FrameType) -> tuple[str | None, str | None]:
         """The innermost module and user's line, looking no further out than the step or the backward pass."""
-        return self._innermost(_outwards(frame))
+        return self._innermost(_outwards(frame), lambda frame: frame.f_lineno)
 
     def raising(self, error: BaseException) -> tuple[str | None, str | None]:
-        frames = list(traceback.walk_tb(error.__traceback__))
-        return self._innermost(reversed(frames))
+        lines = dict(traceback.walk_tb(error.__traceback__))
+        return self._innermost(reversed(lines), lines.__getitem__)
 
-    def _innermost(self, frames: Iterable[tuple[FrameType, int]]) -> tuple[str | None, str | None]:
+    def _innermost(
+        self, frames: Iterable[FrameType], line: Callable[[FrameType], int]
+    ) -> tuple[str | None, str | None]:
         module = source = None
-        for frame, line in frames:
+        for frame in frames:
             code = frame.f_code
-            if code in _boundaries:
+            if id(code) in _boundaries:
                 break
             users = not is_framework(frame.f_globals.get("__name__"))
             if module is None and code.co_argcount and (users or code.co_varnames[0] == "self"):
                 module = self._paths.get(id(frame.f_locals.get(code.co_varnames[0])))
             if source is None and users:
-                source = f"{short_path(code.co_filename)}:{line}"
+                source = f"{short_path(code.co_filename)}:{line(frame)}"
             if module is not None and source is not None:
                 break
         return module, source
@@ -98,8 +101,8 @@ class Locator:
 
 def users_frames(frame: FrameType) -> Iterator[FrameType]:
     """The frames of the step that are the user's, from the innermost out."""
-    for outer, _ in _outwards(frame):
-        if outer.f_code in _boundaries:
+    for outer in _outwards(frame):
+        if id(outer.f_code) in _boundaries:
             return
         if not is_framework(outer.f_globals.get("__name__")):
             yield outer
@@ -118,9 +121,9 @@ def has_compiled_parts(model: nn.Module) -> bool:
     return any(compiles_children(module) or is_call_compiled(module) for module in model.modules())
 
 
-def _outwards(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
-        yield frame, frame.f_lineno
+        yield frame
         frame = frame.f_back
 
 
