@@ -12,11 +12,11 @@ from lightning_amp_guard.base.host import host_budget
 from lightning_amp_guard.base.modes import Mode, unseen
 from lightning_amp_guard.base.ops import info_of
 from lightning_amp_guard.base.tensors import is_dense, local
-from lightning_amp_guard.rollback.kinds import ARRAY, SEQUENCE, TENSOR, Keyed
+from lightning_amp_guard.rollback.kinds import ARRAY, DICT, SEQUENCE, TENSOR, Keyed
 from lightning_amp_guard.rollback.reach import Care, Place
 from lightning_amp_guard.rollback.rng import RngState
 from lightning_amp_guard.rollback.snapshot import Snapshot, address
-from lightning_amp_guard.rollback.state import ModelState, is_large, version
+from lightning_amp_guard.rollback.state import HOOK_TABLES, ModelState, is_large, version
 
 _MOST_ARRAY_BYTES = 1 << 30
 
@@ -40,8 +40,11 @@ class Census(Snapshot):
         self._marks: dict[int, _Mark] = {}
         self._unwritten: dict[Any, list[Tensor]] = {}
         self._written: set[int] = set()
+        self._hook_tables = state.hook_tables
+        self._idle = {id(table): table for tables in state.hook_tables.values() for table in tables if not table}
+        """Most objects of a model are empty tables of hooks. They are entered only once they have been filled."""
         room = min(host_budget() / 2, _MOST_ARRAY_BYTES)
-        for value, kind, place in state.reachable(bystanders=bystanders):
+        for value, kind, place in state.reachable(bystanders=bystanders, but=self._idle):
             self._places[id(value)] = place
             if kind is TENSOR:
                 self._mark(value)
@@ -53,6 +56,16 @@ class Census(Snapshot):
         if is_dense(local(tensor)):
             self._marks[id(tensor)] = _Mark(tensor, tensor.data, version(tensor), tensor.requires_grad)
             self._unwritten.setdefault(local(tensor).untyped_storage(), []).append(tensor)
+
+    def _enter_filled_tables(self) -> None:
+        for path, tables in self._hook_tables.items() if any(self._idle.values()) else ():
+            for key, table in zip(HOOK_TABLES, tables, strict=True):
+                if table and self._idle.pop(id(table), None):
+                    self._places[id(table)] = Place(Place(None, path, path), key, key, attribute=True)
+                    self.objects[id(table)] = table, DICT, {}
+
+    def covers(self, value: Any, care: Care) -> bool:
+        return id(value) in self._idle or super().covers(value, care)
 
     def holds_any(self, dtypes: Collection[torch.dtype]) -> bool:
         return any(mark.tensor.dtype in dtypes for mark in self._marks.values())
@@ -69,6 +82,7 @@ class Census(Snapshot):
             self.tensors[id(tensor)] = tensor, local(data).clone(), address(data)
 
     def restore(self, keep: Collection[int] = ()) -> None:
+        self._enter_filled_tables()
         for key, (tensor, data, _, requires_grad) in self._marks.items():
             if key not in keep and address(tensor) != address(data) and tensor.dtype == data.dtype:
                 tensor.data = data
@@ -81,6 +95,7 @@ class Census(Snapshot):
 
         The tensors whose `id` is in `keep` count only if an op was seen to write to them.
         """
+        self._enter_filled_tables()
         for key, (value, kind, saved) in self.objects.items():
             if key in self._places and not kind.same(value, saved):
                 grew = kind is SEQUENCE and type(value) is list and kind.same(value[: len(saved)], saved)

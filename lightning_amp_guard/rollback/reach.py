@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +16,6 @@ ANY = ...
 OWN = "__dict__"
 _MOST_OBJECTS = 200_000
 _FEW_KEYS = 32
-_BARE: dict[type, Kind] = {dict: DICT, OrderedDict: DICT, set: SEQUENCE}
 
 
 class Care(enum.IntEnum):
@@ -106,10 +105,8 @@ def walk(
             if type(child) not in INERT and id(child) not in seen and len(seen) < limit:
                 seen.add(id(child))
                 exact = named and type(key) is str
-                found = Place(place, key, key if exact else ANY, exact and (kind is not DICT or not place.parent))
-                if type(child) in _BARE and not child:  # Most objects are these: a module has a dozen, for its hooks.
-                    yield child, _BARE[type(child)], found
-                    continue
-                pending.append((child, found))
+                pending.append(
+                    (child, Place(place, key, key if exact else ANY, exact and (kind is not DICT or not place.parent)))
+                )
                 if is_iterator(child):
                     iterators.append(place)

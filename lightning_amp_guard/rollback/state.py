@@ -33,6 +33,7 @@ from lightning_amp_guard.rollback.reach import Care, Place, Way, walk
 LARGE_BYTES = 1 << 16
 """Larger tensors, and parameters, are taken for constants until a step is seen to write to them."""
 _MOST_BYSTANDERS = 20_000
+HOOK_TABLES = [key for key, value in vars(nn.Module()).items() if isinstance(value, dict) and "hook" in key]
 _USUAL = (TENSOR, DICT, SEQUENCE, ARRAY, GENERATOR, OBJECT)
 
 
@@ -114,6 +115,8 @@ class ModelState:
         self.devices: set[torch.device] = set()
         """Those that hold any of its weights and buffers."""
         self.holders: dict[int, dict[str, Any]] = {}
+        self.hook_tables: dict[str, list[Any]] = {}
+        """Each module's `HOOK_TABLES`."""
         self._constants: list[tuple[Slot, int | None]] = []
         self._frozen: list[Tensor] = []
         self._restless: set[tuple[int, str]] = set()
@@ -152,6 +155,7 @@ class ModelState:
     def _scan_module(self, path: str, module: nn.Module) -> None:
         attributes, builtin = vars(module), type(module).__module__.startswith("torch.nn.")
         self._roots[path] = attributes
+        self.hook_tables[path] = list(map(attributes.get, HOOK_TABLES))
         # A frozen parameter of the user's, or a frozen embedding, is often a moving average.
         averages = not builtin or isinstance(module, nn.Embedding)
         for holder in (module._buffers, module._parameters):
@@ -214,10 +218,10 @@ class ModelState:
                 self._outside[label] = _usual_way_from(root)
             self._outside[label].follow(root, visit)
 
-    def reachable(self, *, bystanders: bool = False) -> Iterator[tuple[Any, Kind, Place]]:
-        """All that a step can reach. It costs as much as the user's objects are many."""
+    def reachable(self, *, bystanders: bool = False, but: Iterable[int] = ()) -> Iterator[tuple[Any, Kind, Place]]:
+        """All that a step can reach, `but` the objects with these `id`s. It costs as much as they are many."""
         around = self.around
-        seen = set(map(id, [*self.model.modules(), *around.managed(), *around.stateful]))
+        seen = {*but, *map(id, [*self.model.modules(), *around.managed(), *around.stateful])}
         holders: list[Place] = []
         yield from walk({**self._roots, **around.roots(), **around.distant_roots()}, seen, holders)
         for place in holders:

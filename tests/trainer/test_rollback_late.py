@@ -95,3 +95,17 @@ def test_state_that_only_the_replays_wrote_is_not_called_lost():
     model.bank = torch.zeros(100_000)
     assert "not exact" not in str(only_incident(fit(model, batches(2, hot=[0]), OPTIONS)))
     assert model.bank.eq(2).all()
+
+
+@pytest.mark.parametrize(("step", "exact"), [(4, True), (6, False)], ids=["audited", "plain"])
+def test_a_hook_that_a_failing_step_registers_is_there_once_or_named(step, exact):
+    class Hooking(Regressor):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == step:
+                self.head.register_forward_hook(lambda module, args, output: 0.5 * output)
+            return super().training_step(batch, batch_idx)
+
+    model = Hooking()
+    incident = only_incident(fit(model, batches(STEPS, hot=[step]), OPTIONS))
+    assert len(model.head._forward_hooks) == (1 if exact else 2)
+    assert ("could not put back head._forward_hooks" in str(incident)) != exact
