@@ -113,6 +113,8 @@ class Shadows(Mode):
 
     def _guarded(self, method: Any, *args: Any) -> Any:
         try:
+            if not torch._C._len_torch_dispatch_stack():  # There is no other mode to hide from, as a rule.
+                return method(*args)
             with unseen():
                 return method(*args)
         except Exception as error:

@@ -95,6 +95,7 @@ class Clipping:
         if self.is_due and self._guard.options.audit and self._scale > 1:
             self._tensor_hooks.find(*self._hook_holders())
             self._tensor_hooks.on_activations = self._auditor.bends_gradients
+            # Some were added before a checkpoint brought its incidents.
             hooks = (hook for hooks in self._hooks.values() for hook in hooks)
             self.given |= {hook for hook in hooks if self._notices.has_repaired(hook, "underflow")}
             self.looking = step.group.any(bool(self._hooks or self._tensor_hooks))
