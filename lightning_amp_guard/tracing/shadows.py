@@ -27,6 +27,7 @@ from lightning_amp_guard.tracing.stalls import Follower
 from lightning_amp_guard.tracing.suspects import Reading, Result
 
 _COMPARED = (*HALF, torch.float32)
+_INTEGERS = (*INDICES, torch.int16, torch.int8, torch.uint8)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _MAKE_INTEGERS = ("_to_copy", "bucketize", "searchsorted")
 _EXITS = ("_local_scalar_dense", "multinomial")
@@ -200,7 +201,7 @@ class Shadows(Mode):
         if got.dtype in INDICES and call.scores is not None and call.scores.ndim:
             kind = "order" if info.name == "sort" else "choice"
             index = self._samples.add_choice(call.scores, got, want, call.dim, ordered=kind == "order")
-        elif got.dtype in (*INDICES, torch.int16) and info.name in _MAKE_INTEGERS:
+        elif got.dtype in _INTEGERS and info.name in _MAKE_INTEGERS:
             kind, index = "integer", self._samples.add(got, want)
         elif got.dtype == torch.bool and info.name in _COMPARISONS and call.is_fair_test:
             kind, index = "test", self._samples.add_test(got, want)

@@ -177,6 +177,8 @@ def _measured(result: Result, comparisons: list[Comparison], regrets: list[float
     if result.kind == "integer":
         # Among a few values, some may fall on the other side of a whole number by chance, and are then off by one.
         telling = count >= _FEW or measured.difference**2 > 2 * measured.unequal
+        if result.dtype.itemsize == 1:  # Pixels and quantized values bear being off by a level or two.
+            telling &= measured.difference > _WRONG * measured.wanted
         share = _TAINTED if any(_skips_integers(parent, comparisons) for parent in result.parents) else _UNEQUAL
         return _Value(result, float(telling and measured.unequal > share * count))
     error = measured.difference / max(measured.wanted, measured.got) if measured.difference else 0.0

@@ -176,6 +176,19 @@ def test_sound_steps_that_look_odd_raise_no_alarm(term, eps, calls):
     assert_quiet(trainer.precision_plugin)
 
 
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_pixels_that_are_off_by_a_level_raise_no_alarm(dtype, calls):
+    class Drawing(Regressor):
+        def training_step(self, batch, batch_idx):
+            calls.add(batch_idx)
+            self.picture = (255 * self.stem(batch[0]).sigmoid()).byte()
+            return super().training_step(batch, batch_idx)
+
+    trainer = fit(Drawing(), batches(5), {"dtype": dtype, "init_scale": 1024})
+    assert len(calls()) == 5
+    assert_quiet(trainer.precision_plugin)
+
+
 def test_audits_and_replays_leave_other_threads_alone(calls):
     def look():
         half = torch.ones(1).half()

@@ -33,6 +33,7 @@ CHOICES = {
     "tie behind argsort": lambda scores: (scores + 8192).argsort(1)[:, 0],
     "tie behind a draw": lambda scores: (4 * scores + 32768).softmax(1).multinomial(1)[:, 0],
     "rounding behind a cast of few": lambda scores: ((scores[:4, 0] * 8 + 30000).long() % 64).repeat(4),
+    "rounding behind a cast to bytes": lambda scores: (8 * (scores[:, 0].abs() + 8192 - 8192)).byte().long() % 64,
     "rounding behind a cast": lambda scores: (scores[:, 0] * 8 + 30000).long() % 64,
 }
 
