@@ -107,7 +107,7 @@ class Census(Snapshot):
 
     def learn(self, keep: Collection[int] = (), *, with_gaps: bool = False) -> None:
         """Tell the model's state what has changed since. `with_gaps` says that hooks have run in that time too."""
-        self.state.uses_other_rngs |= self.rng.others_have_moved()
+        self.state.uses_other_rngs |= bool(self.rng.moved_others())
         changed = list(self.changed(keep))
         # To redo a window exactly, such a tensor would have to be copied after each of its calls.
         by_hooks = {id(value) for value, _, _ in changed if with_gaps and isinstance(value, Tensor) and is_large(value)}
@@ -123,7 +123,8 @@ class Census(Snapshot):
         changed = [
             entry for entry in self.changed(keep) if id(entry[0]) not in keep and not start.covers(entry[0], entry[2])
         ]
-        return [self._name(value, place) for value, place, _ in changed]
+        drawn = [] if start.rng.holds_others else [f"{name}'s global generator" for name in self.rng.moved_others()]
+        return [*(self._name(value, place) for value, place, _ in changed), *drawn]
 
     def _name(self, value: Any, place: Place) -> str:
         _, kind, saved = self.objects.get(id(value), (None, None, {}))

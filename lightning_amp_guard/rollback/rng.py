@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_OTHER_LIBRARIES = (random, np.random)
+_OTHER_LIBRARIES = {"Python": random, "NumPy": np.random}
 
 
 class RngState:
@@ -26,17 +26,22 @@ class RngState:
             for device in set(devices)
             if device.type not in ("cpu", "meta")
         }
-        self._others = [(source, state_of(source)) for source in _OTHER_LIBRARIES] if others else []
+        self._others = {name: state_of(source) for name, source in _OTHER_LIBRARIES.items()} if others else {}
 
-    def others_have_moved(self) -> bool:
-        return any(has_moved(source, state) for source, state in self._others)
+    @property
+    def holds_others(self) -> bool:
+        return bool(self._others)
+
+    def moved_others(self) -> list[str]:
+        """The libraries whose global generator has been drawn from since."""
+        return [name for name, state in self._others.items() if has_moved(_OTHER_LIBRARIES[name], state)]
 
     def restore(self) -> None:
         torch.default_generator.set_state(self._on_host)
         for device, state in self._on_devices.items():
             torch.get_device_module(device).set_rng_state(state, device)
-        for source, state in self._others:
-            set_state(source, state)
+        for name, state in self._others.items():
+            set_state(_OTHER_LIBRARIES[name], state)
 
 
 def has_moved(source: Any, state: Any) -> bool:

@@ -1,8 +1,10 @@
 """State that the first steps do not show: it is put back, or the incident names it."""
 
 import copy
+import random
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 
@@ -67,6 +69,18 @@ def test_a_write_to_the_datamodule_is_named_unless_that_is_given_as_state(given)
     trainer.fit(Reporting(), datamodule=data)
     assert data.visits == (4 if given else 5)  # Only the redo counts twice, and no replay.
     assert ("could not put back trainer.datamodule.visits" in str(only_incident(trainer))) != given
+
+
+@pytest.mark.parametrize(("library", "source"), [("Python", random), ("NumPy", np.random)])
+@pytest.mark.parametrize(("first", "exact"), [(4, True), (5, False)], ids=["seen by an audit", "unseen"])
+def test_a_generator_that_steps_begin_to_use_late_is_put_back_or_named(library, source, first, exact):
+    class Drawing(Regressor):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (1 + source.random() if batch_idx >= first else 1)
+
+    incident = only_incident(fit(Drawing(), batches(STEPS, hot=[6]), OPTIONS))
+    assert incident.repaired
+    assert (f"could not put back {library}'s global generator" in str(incident)) != exact
 
 
 def test_a_step_that_adds_a_parameter_group_and_fails_adds_it_once():
