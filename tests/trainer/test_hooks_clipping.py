@@ -81,6 +81,30 @@ def test_clipping_by_value_hides_no_overflow(manual):
     assert trainer.scaler.get_scale() < 2**18
 
 
+@pytest.mark.parametrize("inside", [False, True])
+def test_clipping_is_found_at_once_though_every_gradient_holds_an_inf(inside):
+    model = Plain()
+    model.net, model.loss = nn.Linear(8, 64, bias=False), lambda batch: model.net(batch[0]).float().square().sum() / 8
+    if inside:
+        model.net.weight.register_hook(clamp)
+    hook = calling("on_after_backward", lambda _, model: inside or CLIPPERS["value"](model))
+    trainer = fit(model, batches(4), {"init_scale": 2.0**17}, callbacks=[hook])
+    assert (only_incident(trainer).action, only_incident(trainer).step <= 1) == ("rescaled", True)
+    assert trainer.scaler.get_scale() < 2**17
+
+
+def test_a_hook_that_only_replaces_inf_equals_stock():
+    def build():
+        model = Plain()
+        for weight in model.parameters():
+            weight.register_hook(lambda gradient: gradient.nan_to_num(0.0, 0.0, 0.0))
+        return model
+
+    trainer = fit(build(), options=TOO_HIGH)
+    assert_identical(outcome(trainer), outcome(fit_plain(build(), scaler=torch.amp.GradScaler("cpu", **TOO_HIGH))))
+    assert not trainer.precision_plugin.incidents
+
+
 def test_a_manual_step_that_clips_is_repaired_when_a_layer_overflows():
     def model():
         result = Manual(CLIPPERS["norm"])
@@ -150,6 +174,7 @@ INSIDE = {
     "module": lambda net: net[2].register_full_backward_hook(lambda _, inputs, outputs: tuple(map(clamp, inputs))),
     "module, before": lambda net: net[1].register_full_backward_pre_hook(lambda _, outputs: tuple(map(clamp, outputs))),
     "accumulated": after_accumulation,
+    "partial": lambda net: net[0].weight.register_hook(functools.partial(torch.clamp, min=-0.02, max=0.02)),
 }
 
 
@@ -172,7 +197,7 @@ def test_a_hook_inside_the_backward_pass_gets_true_gradients(where, model, accum
     trainer = fit(build(), options=SOUND, accumulate_grad_batches=accumulate)
     incident = only_incident(trainer)
     assert (incident.action, incident.step) == ("rescaled", int("activation" in where))
-    assert "test_hooks_clipping.py:" in incident.source
+    assert incident.op == "clamp()" if where == "partial" else "test_hooks_clipping.py:" in incident.source
     assert_like_fp32(trainer, build(), accumulate_grad_batches=accumulate)
 
 
@@ -186,6 +211,24 @@ def test_a_hook_inside_the_backward_pass_hides_no_overflow_and_is_put_back(where
     trainer = fit(hooked(Plain(), where), batches(12), TOO_HIGH, callbacks=[Pickling()])
     assert only_incident(trainer).action == "rescaled"
     assert trainer.scaler.get_scale() < 2**18
+
+
+def test_a_penalty_keeps_its_own_gradients_which_carry_no_scale():
+    class Penalized(Plain):
+        def loss(self, batch):
+            inputs = batch[0].clone().requires_grad_()
+            (gradient,) = torch.autograd.grad(self.net(inputs).float().sum(), inputs, create_graph=True)
+            return super().loss(batch) + (gradient.norm(dim=1) - 1).square().mean()
+
+    trainer = fit(hooked(Penalized(), "module"), options=SOUND)
+    assert only_incident(trainer).action == "rescaled"
+    assert_like_fp32(trainer, hooked(Penalized(), "module"))
+
+
+def test_a_hook_that_multiplies_by_a_constant_is_no_suspect():
+    model = Plain()
+    model.net[2].register_full_backward_hook(lambda _, inputs, outputs: (0.01 * inputs[0],))
+    assert fit(model, options=SOUND).precision_plugin.state_dict()["dismissed"] == 0
 
 
 def test_a_hook_that_only_measures_activations_equals_stock():

@@ -28,6 +28,7 @@ from lightning_amp_guard.report import hook_wording
 _SHRINKS = 16
 """Code that makes a gradient this many times smaller is a suspect."""
 _AGREES = 0.01
+_FEW, _SMALL = 8, 1 << 20
 _Peaks = dict[int, Tensor]
 
 
@@ -95,7 +96,7 @@ class Clipping:
         if self.is_due and self._guard.options.audit and self._scale > 1:
             self._tensor_hooks.find(*self._hook_holders())
             self._tensor_hooks.on_activations = self._auditor.bends_gradients
-            # Some were added before a checkpoint brought its incidents.
+            # Hooks may have been added before a checkpoint brought its incidents.
             hooks = (hook for hooks in self._hooks.values() for hook in hooks)
             self.given |= {hook for hook in hooks if self._notices.has_repaired(hook, "underflow")}
             self.looking = step.group.any(bool(self._hooks or self._tensor_hooks))
@@ -122,9 +123,11 @@ class Clipping:
 
     def _run_tensor_hook(self, hook: Hook, gradients: Gradients, call: Call) -> Gradients:
         scaler, lends = self._scaler, hook in self.given
-        if not (lends or (self.looking and hook not in self._judged)):
+        unscaled = _is_for_a_penalty() and not self._auditor.uses_scale
+        if unscaled or not (lends or (self.looking and hook not in self._judged)):
             return call(gradients)
-        peaks = {index: _peak(gradient) for index, gradient in enumerate(gradients) if _is_plain(gradient)}
+        measure = _peak if lends else _finite_peak
+        peaks = {index: measure(gradient) for index, gradient in enumerate(gradients) if _is_plain(gradient)}
         if lends:  # In fp16 true gradients would underflow.
             true = [_wide(gradient) / scaler.value if _is_plain(gradient) else gradient for gradient in gradients]
             with scaler.reading_one():
@@ -165,7 +168,7 @@ class Clipping:
             self._loan = _Loan(scaler.value, optimizers, parts)
             scaler.set(1.0)  # For code that asks.
         elif self.looking and hook not in self._judged:
-            self._before = hook, optimizers, _peaks_by_weight(optimizers)
+            self._before = hook, optimizers, _peaks_by_weight(optimizers) | _finite_peaks_of_small(optimizers)
 
     def end(self) -> None:
         """Leave the gradients scaled again."""
@@ -233,9 +236,10 @@ class Clipping:
         seen, self._seen = self._seen, []
         values = read([peak for _, *peaks in seen for peak in peaks], self._guard.device)
         suspects: dict[str, float] = {}
-        for (hook, _, _), before, after in zip(seen, values[::2], values[1::2], strict=True):
+        for (hook, _, peak), before, after in zip(seen, values[::2], values[1::2], strict=True):
             shrink = before / after if 0 < after < before < math.inf else 1.0
-            is_constant = shrink <= 1000 and abs(shrink - round(shrink)) < 1e-3  # Such as 0.01 for a backbone.
+            rounding = min(max(shrink * torch.finfo(peak.dtype).eps, 1e-3), 0.1)
+            is_constant = shrink <= 1000 and abs(shrink - round(shrink)) < rounding  # Such as 0.01 for a backbone.
             if shrink > _SHRINKS and not is_constant:
                 suspects[hook.name] = max(shrink, suspects.get(hook.name, 0.0))
         return suspects
@@ -281,9 +285,25 @@ def _peak(gradient: Tensor) -> Tensor:
     return gradient.detach().abs().amax()
 
 
+def _finite_peak(gradient: Tensor) -> Tensor:
+    """A clamp hides an overflow, so it has to show in the other values. Code that only replaces inf leaves those."""
+    return _peak(gradient.detach().nan_to_num(0.0, 0.0, 0.0))
+
+
+def _is_for_a_penalty() -> bool:
+    """Whether the backward pass that is running is one of `torch.autograd.grad(create_graph=True)`."""
+    return torch.is_grad_enabled() and not torch.autograd._is_checkpoint_valid()
+
+
 def _peaks_by_weight(optimizers: Sequence[Optimizer]) -> _Peaks:
     weights = list(filter(has_gradient, weights_of(*optimizers)))
     return dict(zip(map(id, weights), gradient_peaks(weights), strict=True))
+
+
+def _finite_peaks_of_small(optimizers: Sequence[Optimizer]) -> _Peaks:
+    """Only for a few small gradients, since each takes a copy and its own kernels."""
+    small = [weight for weight in weights_of(*optimizers) if _is_plain(weight.grad) and weight.numel() <= _SMALL]
+    return {id(weight): _finite_peak(weight.grad) for weight in small[-_FEW:]}  # type: ignore[arg-type]
 
 
 def _agree(one: float, other: float) -> bool:

@@ -32,7 +32,8 @@ class Hook:
     @classmethod
     def of_function(cls, function: Callable[..., Any]) -> Hook:
         hook = cls(SimpleNamespace(function=function), "function")
-        hook.name = f"{getattr(function, '__qualname__', type(function).__name__).replace('.<locals>', '')}()"
+        name = getattr(function, "__name__" if inspect.isbuiltin(function) else "__qualname__", type(function).__name__)
+        hook.name = f"{name.replace('.<locals>', '')}()"
         return hook
 
     @property

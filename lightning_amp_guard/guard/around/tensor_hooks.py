@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -67,9 +68,10 @@ class TensorHooks:
     def _hook_for(self, function: Any) -> Hook | None:
         """None for a framework's function, or one that is wrapped already."""
         inner = getattr(function, "func", function)
-        if is_framework(getattr(inner, "__module__", None)):
+        is_op = inspect.isbuiltin(inner)  # As in `partial(torch.clamp, min=-1, max=1)`.
+        if is_framework(getattr(inner, "__module__", None)) and not is_op:
             return None
-        code = getattr(inner, "__code__", type(inner))
+        code = inner.__name__ if is_op else getattr(inner, "__code__", type(inner))
         if code not in self._hooks:
             self._hooks[code] = Hook.of_function(inner)
             self._on_new(self._hooks[code])
