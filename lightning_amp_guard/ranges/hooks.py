@@ -40,7 +40,9 @@ class RangeHooks:
         earlier: Sample | None = None,
         compiled: Collection[nn.Module] = (),
     ) -> None:
-        found = list(_walk(model, "", eager, compiled, set(), open_to_hooks=True))
+        found = list(_walk(model, "", eager, set(), open_to_hooks=True))
+        # The walk may reach these by another path, or begin below them, as inside DDP.
+        closed = {id(inner) for module in compiled for inner in module.modules()}
         self.paths = [path for path, _, _ in found]
         self.modules = [module for _, module, _ in found]
         self.detailed = detailed_after(earlier, self.paths)
@@ -52,7 +54,7 @@ class RangeHooks:
         self._handles: list[RemovableHandle] = [
             module.register_forward_hook(_Hook(self, 2 * index))
             for index, (_, module, hookable) in enumerate(found)
-            if hookable
+            if hookable and id(module) not in closed
         ]
         self._stance = contextlib.ExitStack()
         if eager:
@@ -123,23 +125,21 @@ class _Hook:
 
 
 def _walk(
-    module: nn.Module, path: str, eager: bool, compiled: Collection[nn.Module], seen: set[int], *, open_to_hooks: bool
+    module: nn.Module, path: str, eager: bool, seen: set[int], *, open_to_hooks: bool
 ) -> Iterator[tuple[str, nn.Module, bool]]:
     """Each module once, and whether a hook on it leaves the step as it is. The list is the same on every rank."""
     seen.add(id(module))
     # This layer leaves its fused inference kernel, and so rounds differently, if it or a child has a hook.
     fused = isinstance(module, nn.TransformerEncoderLayer) and not module.training
     # Dynamo would trace a hook, and compile again when it has gone.
-    call_compiled = not eager and (is_call_compiled(module) or any(module is inner for inner in compiled))
+    call_compiled = not eager and is_call_compiled(module)
     open_to_hooks = open_to_hooks and not (fused or call_compiled or isinstance(module, torch.jit.ScriptModule))
     yield clean_path(path), module, open_to_hooks
     if open_to_hooks and not eager and module._modules:
         open_to_hooks = not compiles_children(module)
     for name, child in module.named_children():
         if id(child) not in seen:
-            yield from _walk(
-                child, f"{path}.{name}" if path else name, eager, compiled, seen, open_to_hooks=open_to_hooks
-            )
+            yield from _walk(child, f"{path}.{name}" if path else name, eager, seen, open_to_hooks=open_to_hooks)
 
 
 def _in_transform() -> bool:

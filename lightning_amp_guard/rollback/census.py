@@ -58,9 +58,12 @@ class Census(Snapshot):
             self._unwritten.setdefault(local(tensor).untyped_storage(), []).append(tensor)
 
     def _enter_filled_tables(self) -> None:
-        for path, tables in self._hook_tables.items() if any(self._idle.values()) else ():
+        if not any(self._idle.values()):
+            return
+        for path, tables in self._hook_tables.items():
             for key, table in zip(HOOK_TABLES, tables, strict=True):
-                if table and self._idle.pop(id(table), None):
+                if table and id(table) in self._idle:
+                    del self._idle[id(table)]
                     self._places[id(table)] = Place(Place(None, path, path), key, key, attribute=True)
                     self.objects[id(table)] = table, DICT, {}
 

@@ -21,9 +21,10 @@ _REACH = 4
 
 
 class Call:
-    """It is made for every op, so it looks at each input only once."""
+    """An op that is about to run. `record` gives what is known of each storage, and each input is looked up once."""
 
     site: Site
+    """Set by whoever locates the op, which takes `feeders` and `scaled`."""
     wanted: Any = None
     """What the op has made of the shadows."""
     scores: Tensor | None = None
@@ -92,6 +93,13 @@ class Call:
         """The result of which `got` is a whole and exact copy, if any. Its comparison holds for both."""
         if self.info.name not in ("clone", "_to_copy") or not self.shadowed:
             return None
-        source, result = self.tensors[0], self.inputs[0].result
-        whole = source.nbytes == source.untyped_storage().nbytes() and result and result.size == self.sizes[0]
-        return result if whole and got.dtype in (source.dtype, torch.float32) else None
+        (source,), (known,) = self.tensors, self.inputs
+        if known.result is None or known.result.size != source.numel() or not _is_whole(source):
+            return None
+        return known.result if got.dtype in (source.dtype, torch.float32) else None
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    """Whether it shows each value of its storage once, which an expanded slice of the same size does not."""
+    in_order = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return in_order.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()

@@ -258,7 +258,8 @@ class Shadows(Mode):
 def _widen(value: Any, call: Call, copy: bool = False) -> Any:
     """An argument as the op's shadow gets it."""
     if isinstance(value, (list, tuple)):
-        return value if value and type(value[0]) is int else [_widen(item, call) for item in value]
+        is_shape = value and type(value[0]) is int
+        return value if is_shape else [_widen(item, call) for item in value]
     if not isinstance(value, Tensor):
         return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
     if (known := call.shadowed.get(id(value))) is not None and value.dtype in _COMPARED:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -75,17 +76,15 @@ class Locator:
 
     def running(self, frame: FrameType) -> tuple[str | None, str | None]:
         """The innermost module and user's line, looking no further out than the step or the backward pass."""
-        return self._innermost(_outwards(frame), lambda frame: frame.f_lineno)
+        return self._innermost(zip(_outwards(frame), itertools.repeat(None)))
 
     def raising(self, error: BaseException) -> tuple[str | None, str | None]:
-        lines = dict(traceback.walk_tb(error.__traceback__))
-        return self._innermost(reversed(lines), lines.__getitem__)
+        return self._innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
 
-    def _innermost(
-        self, frames: Iterable[FrameType], line: Callable[[FrameType], int]
-    ) -> tuple[str | None, str | None]:
+    def _innermost(self, frames: Iterable[tuple[FrameType, int | None]]) -> tuple[str | None, str | None]:
+        """A frame that is running comes with no line, since that is slow to work out."""
         module = source = None
-        for frame in frames:
+        for frame, line in frames:
             code = frame.f_code
             if id(code) in _boundaries:
                 break
@@ -93,7 +92,7 @@ class Locator:
             if module is None and code.co_argcount and (users or code.co_varnames[0] == "self"):
                 module = self._paths.get(id(frame.f_locals.get(code.co_varnames[0])))
             if source is None and users:
-                source = f"{short_path(code.co_filename)}:{line(frame)}"
+                source = f"{short_path(code.co_filename)}:{line or frame.f_lineno}"
             if module is not None and source is not None:
                 break
         return module, source
@@ -109,6 +108,7 @@ def users_frames(frame: FrameType) -> Iterator[FrameType]:
 
 
 def in_compiled_code(frame: FrameType | None) -> bool:
+    """It looks no further out than a backward pass, whose ops on a GPU have no such frames either."""
     while frame is not None and (code := frame.f_code) is not _BACKWARD:
         if code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
             return True

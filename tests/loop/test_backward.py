@@ -198,6 +198,24 @@ def test_a_compiled_model_is_repaired_with_one_recompile():
     assert counter.frame_count == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script_method")
+def test_a_layer_that_a_compiled_model_shares_gets_no_range_hook(tmp_path):
+    net, hooks = Net(), []
+    model = torch.compile(nn.Sequential(net.stem, net.norm, net.head), backend="eager")
+
+    def loss_of(batch):
+        hooks.append(len(net.stem._forward_hooks))
+        return squared_error(model)(batch)
+
+    optimizer = torch.optim.SGD(model.parameters())
+    with AmpGuard({"stem": net.stem, "all": model}, log_dir=tmp_path, audit=False, init_scale=256) as guard:
+        for batch in batches(8):
+            guard.backward(loss_of, batch, optimizer=optimizer)
+            optimizer.step()
+    torch.compiler.reset()
+    assert hooks == [0] * 8
+
+
 def test_the_plan_is_on_the_model_only_during_a_call():
     model = Net()
     with AmpGuard(model, plan=["stem"]) as guard:

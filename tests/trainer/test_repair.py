@@ -168,6 +168,21 @@ def test_each_kind_of_fault_is_named_and_repaired(name):
     assert trainer.model.losses[-1].item() == pytest.approx(fp32.model.losses[-1].item(), rel=0.1)
 
 
+def test_an_exception_that_a_helper_raises_again_keeps_its_first_line():
+    def give_up(error):
+        raise error
+
+    def insist(x):
+        try:
+            assert x.dtype == torch.float32
+        except AssertionError as error:
+            give_up(error)
+        return x
+
+    incident = only_incident(fit(Regressor(Apply(insist)), batches(2), {"init_scale": 1024}))
+    assert incident.source.endswith(f"test_repair.py:{insist.__code__.co_firstlineno + 2}")
+
+
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()

@@ -166,6 +166,19 @@ def test_a_fault_that_only_reaches_a_buffer():
     assert model.middle.level.min() > 0.1
 
 
+def test_a_fault_in_one_column_that_is_broadcast_into_a_buffer():
+    class Keeping(Regressor):
+        def training_step(self, batch, batch_idx):
+            offsets = 4096 * torch.eye(16, dtype=torch.float16)[0]
+            hidden = self.stem(batch[0]).detach() * (30 - 29.7 * (offsets > 0)).half() + offsets - offsets
+            self.last = hidden[:, :1].expand_as(hidden).float()
+            return super().training_step(batch, batch_idx)
+
+    model = Keeping()
+    model.register_buffer("last", torch.zeros(16, 16))
+    assert only_incident(fit(model, batches(2), OPTIONS)).cause == "rounding"
+
+
 def test_a_fault_that_only_reaches_a_metric():
     class Measured(Regressor):
         def training_step(self, batch, batch_idx):
