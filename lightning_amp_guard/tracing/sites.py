@@ -108,7 +108,7 @@ def users_frames(frame: FrameType) -> Iterator[FrameType]:
 
 
 def in_compiled_code(frame: FrameType | None) -> bool:
-    """It looks no further out than a backward pass, whose ops on a GPU have no such frames either."""
+    """It looks no further out than a backward pass, which on a GPU runs in a thread of its own anyway."""
     while frame is not None and (code := frame.f_code) is not _BACKWARD:
         if code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
             return True

@@ -28,7 +28,8 @@ from lightning_amp_guard.report import hook_wording
 _SHRINKS = 16
 """Code that makes a gradient this many times smaller is a suspect."""
 _AGREES = 0.01
-_FEW, _SMALL = 8, 1 << 20
+_FEW = 8
+_SMALL = 1 << 20
 _Peaks = dict[int, Tensor]
 
 
