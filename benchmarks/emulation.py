@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from lightning_amp_guard.emulation import cuda_numerics
+from lightning_amp_guard._emulation import cuda_numerics
 
 
 def mlp(width: int) -> nn.Module:

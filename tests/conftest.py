@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from lightning_amp_guard.report import progress
+from lightning_amp_guard._report import progress
 
 torch.set_num_threads(1)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from lightning_amp_guard import GuardedPrecision, Plan
-from lightning_amp_guard.incident import from_record
+from lightning_amp_guard._incident import from_record
 from tests.models import Regressor, batches, count_updates, fit
 
 FIXTURES = Path(__file__).parent / "fixtures"

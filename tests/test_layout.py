@@ -7,8 +7,8 @@ from pathlib import Path
 import lightning_amp_guard
 
 ROOT = Path(lightning_amp_guard.__file__).parent
-LAYERS = ["__init__", "_released", "integrations", "guard", "report", "distributed", "diagnosis", "replay", "tracing"]
-LAYERS += ["ranges", "rollback", "incident", "plan", "emulation", "base"]
+LAYERS = ["__init__", "_frontends", "_guard", "_report", "_distributed", "_diagnosis", "_replay", "_tracing"]
+LAYERS += ["_monitors", "_rollback", "_incident", "_plan", "_emulation", "_utils", "_migrations"]
 
 
 def imports():
@@ -37,7 +37,7 @@ def own_imports():
 
 
 def layer(module):
-    return LAYERS.index(module.partition(".")[0])
+    return LAYERS.index(module.partition(".")[0].replace("_hooks", "_guard"))
 
 
 def test_imports_point_down():
@@ -57,8 +57,8 @@ def test_only_the_top_layers_know_lightning():
         for module, names in imports().items()
         if {"lightning", "pytorch_lightning"} & {n.partition(".")[0] for n in names}
     }
-    assert {module.partition(".")[0] for module in knowing} == {"integrations"}
-    assert not any(module.startswith("integrations.loop") for module in knowing)
+    assert {module.partition(".")[0] for module in knowing} == {"_frontends"}
+    assert not any(module.startswith("_frontends.loop") for module in knowing)
 
 
 def test_the_exports_are_the_contract():

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from lightning_amp_guard import AmpGuardError, Incident, Plan, cuda_numerics
-from lightning_amp_guard.incident import from_record, to_record
-from lightning_amp_guard.plan import merge
+from lightning_amp_guard._incident import from_record, to_record
+from lightning_amp_guard._plan import merge
 from tests.models import Apply, Evaluated, batches, guarded
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -1,14 +1,17 @@
-"""What release 1baa1c2 wrote still opens. Every file here was written by that release."""
+"""What earlier releases wrote still opens. Commit 1baa1c2 wrote the files named v1, and e314795 those named v2."""
 
+import copy
 import json
 import pickle
+import pickletools
 from pathlib import Path
 
 import pytest
 import torch
 
-from lightning_amp_guard import GuardedPrecision, Incident, Plan
-from lightning_amp_guard.incident import from_record
+import lightning_amp_guard
+from lightning_amp_guard import GuardedPrecision, Incident, LossScaleMonitor, Plan
+from lightning_amp_guard._incident import from_record
 from tests.models import QUIET, Regressor, batches, count_updates, guarded
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -70,3 +73,63 @@ def test_the_incident_log_and_the_plan_file():
     for record in map(json.loads, (FIXTURES / "incidents_v1.jsonl").read_text().splitlines()):
         assert str(from_record(record)) == record["message"]
     assert Plan.load(FIXTURES / "plan_v1.json")
+
+
+@pytest.fixture(params=["as written", "pickled again", "copied"])
+def pickles_v2(request):
+    saved = torch.load(FIXTURES / "pickles_v2.pt", weights_only=False)
+    return {"pickled again": pickle.loads(pickle.dumps(saved)), "copied": copy.deepcopy(saved)}.get(
+        request.param, saved
+    )
+
+
+def test_version_2_of_a_plugin_and_monitors_opens_whole(pickles_v2):
+    plugin, (scales, ranges, detector) = pickles_v2["plugin"], pickles_v2["monitors"]
+    assert [part.state_dict() for part in (plugin, scales, ranges)] == pickles_v2["states"]
+    assert (scales.collapse_below, ranges.top_k, detector.save_batch) == (0.5, 3, True)
+    assert ranges.ranges["stem"].activation.peak > 1
+    assert [incident.cause for incident in pickles_v2["detector"].incidents] == ["data"]
+    trainer = guarded(plugins=[plugin], callbacks=[scales, ranges, detector])
+    trainer.fit(Regressor(), batches(hot=[3]))
+    assert (len(plugin.incidents), count_updates(trainer)) == (2, [(15, 1)])
+
+
+def test_version_2_of_a_plugin_of_the_other_namespace(pickles_v2):
+    import pytorch_lightning
+
+    plugin = pickles_v2["legacy_plugin"]
+    assert isinstance(plugin, pytorch_lightning.plugins.MixedPrecision) and plugin.precision == "bf16-mixed"
+
+
+def test_version_2_of_values_and_of_models_with_a_plan(pickles_v2):
+    assert pickles_v2["plan"] == Plan({"stem": "float32", "head": "float32-strict"})
+    assert [incident.cause for incident in pickles_v2["incidents"]] == ["overflow", "data"]
+    assert pickles_v2["error"].incident == pickles_v2["incidents"][1]
+    first, (strict, spared), last = pickles_v2["model"]
+    with torch.autocast("cpu", torch.float16):
+        dtypes = [layer(torch.ones(4)).dtype for layer in (first, strict, spared, last)]
+    assert dtypes == [torch.float32, torch.float32, torch.float16, torch.float16]
+    assert pickles_v2["half_model"](torch.ones(4).half()).dtype == torch.float16
+
+
+def test_pickles_hold_only_public_names(pickles_v2):
+    names = [name for op, name, _ in pickletools.genops(pickle.dumps(pickles_v2, 2)) if op.name == "GLOBAL"]
+    ours = {name for name in names if name.startswith("lightning_amp_guard")}
+    assert ours and ours <= {f"lightning_amp_guard {name}" for name in lightning_amp_guard.__all__}
+
+
+class Labelled(LossScaleMonitor):
+    def __init__(self, label):
+        super().__init__(collapse_below=0.25)
+        self._label = label
+
+
+def test_a_subclass_keeps_its_own_attributes():
+    twin = pickle.loads(pickle.dumps(Labelled("a")))
+    assert (type(twin), twin._label, twin.collapse_below) == (Labelled, "a", 0.25)
+
+
+def test_a_pickle_from_a_later_release_is_refused():
+    _, *rest = LossScaleMonitor().__getstate__()
+    with pytest.raises(ValueError, match="Upgrade lightning_amp_guard"):
+        LossScaleMonitor().__setstate__((99, *rest))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from benchmarks.workloads import Batch, Classifier, Residual, convolution
 from lightning_amp_guard import GuardedPrecision
-from lightning_amp_guard.integrations.callbacks.base import Monitor
+from lightning_amp_guard._frontends.callbacks.base import Monitor
 from tests.device.gpus import Gpu
 
 WARM_UP = 3

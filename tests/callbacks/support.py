@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
-from lightning_amp_guard.emulation import cuda_numerics
+from lightning_amp_guard._emulation import cuda_numerics
 
 
 class Model(L.LightningModule):

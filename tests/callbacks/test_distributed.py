@@ -8,11 +8,11 @@ import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
-from lightning_amp_guard.integrations.callbacks.activation_range import ActivationRangeMonitor
-from lightning_amp_guard.integrations.callbacks.loss_scale import LossScaleMonitor
-from lightning_amp_guard.integrations.callbacks.reporting import IncidentReporter
-from lightning_amp_guard.ranges.recorder import EXPOSED_PEAK, RangeRecorder
-from lightning_amp_guard.report import board
+from lightning_amp_guard._frontends.callbacks.activation_range import ActivationRangeMonitor
+from lightning_amp_guard._frontends.callbacks.loss_scale import LossScaleMonitor
+from lightning_amp_guard._frontends.callbacks.reporting import IncidentReporter
+from lightning_amp_guard._monitors.recorder import EXPOSED_PEAK, RangeRecorder
+from lightning_amp_guard._report import board
 from tests.callbacks.support import Model, Ops, OpsPerStep, curve, fit, loud
 from tests.callbacks.test_reporting import INCIDENT, Announces
 
@@ -44,7 +44,7 @@ def sharded_peaks(rank):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import DTensor, Shard
 
-    from lightning_amp_guard.ranges.hooks import RangeHooks
+    from lightning_amp_guard._monitors.hooks import RangeHooks
 
     mesh, cpu = init_device_mesh("cpu", (2,)), torch.device("cpu")
     shards = DTensor.from_local(torch.full((3,), rank + 1.0), mesh, [Shard(0)])

@@ -8,11 +8,11 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from lightning_amp_guard.incident import Incident, from_record
-from lightning_amp_guard.integrations.callbacks.base import Monitor
-from lightning_amp_guard.integrations.callbacks.reporting import IncidentReporter
-from lightning_amp_guard.plan import Plan
-from lightning_amp_guard.report import board
+from lightning_amp_guard._frontends.callbacks.base import Monitor
+from lightning_amp_guard._frontends.callbacks.reporting import IncidentReporter
+from lightning_amp_guard._incident import Incident, from_record
+from lightning_amp_guard._plan import Plan
+from lightning_amp_guard._report import board
 from tests.callbacks.support import Model, batches, events, fit
 
 INCIDENT = Incident(

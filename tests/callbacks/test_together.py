@@ -14,10 +14,10 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from torch import nn
 
-from lightning_amp_guard.integrations.callbacks.activation_range import ActivationRangeMonitor
-from lightning_amp_guard.integrations.callbacks.loss_scale import LossScaleMonitor
-from lightning_amp_guard.integrations.callbacks.reporting import IncidentReporter
-from lightning_amp_guard.report import board
+from lightning_amp_guard._frontends.callbacks.activation_range import ActivationRangeMonitor
+from lightning_amp_guard._frontends.callbacks.loss_scale import LossScaleMonitor
+from lightning_amp_guard._frontends.callbacks.reporting import IncidentReporter
+from lightning_amp_guard._report import board
 from tests.callbacks.support import Model, batches, curve, events, fit, mlp
 
 

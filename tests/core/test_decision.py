@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_amp_guard import Plan
-from lightning_amp_guard.diagnosis.finding import (
+from lightning_amp_guard._diagnosis.finding import (
     Harmless,
     OtherFault,
     PrecisionFault,
@@ -12,9 +12,9 @@ from lightning_amp_guard.diagnosis.finding import (
     ScaleTooHigh,
     Undiagnosed,
 )
-from lightning_amp_guard.guard.decision import Apply, Attempt, Raise, Redo, Skip, decide
-from lightning_amp_guard.guard.track import UpdateCount
-from lightning_amp_guard.plan.promotions import Promotion, build_plan
+from lightning_amp_guard._guard.decision import Apply, Attempt, Raise, Redo, Skip, decide
+from lightning_amp_guard._guard.track import UpdateCount
+from lightning_amp_guard._plan.promotions import Promotion, build_plan
 
 REPAIR = Repair(plan=Plan({"stem": "fp32"}), scale=1.0, error=0.0, half_flop_share=0.9)
 MENDABLE, BEYOND_REPAIR = PrecisionFault(cause="overflow", repair=REPAIR), PrecisionFault(cause="overflow")

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from lightning_amp_guard.base.tensors import stack_on
-from lightning_amp_guard.rollback import health as watch
-from lightning_amp_guard.rollback.rng import RngState
-from lightning_amp_guard.rollback.state import ModelState
-from lightning_amp_guard.rollback.window import Window
+from lightning_amp_guard._rollback import health as watch
+from lightning_amp_guard._rollback.rng import RngState
+from lightning_amp_guard._rollback.state import ModelState
+from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._utils.tensors import stack_on
 
 CUDA = torch.device("cuda", 0)
 

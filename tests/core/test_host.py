@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lightning_amp_guard.base import host
+from lightning_amp_guard._utils import host
 
 GIB = 2**30
 V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightning_amp_guard.guard.schedule import Rarities
+from lightning_amp_guard._guard.schedule import Rarities
 
 
 @pytest.mark.parametrize(

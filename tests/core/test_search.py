@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from lightning_amp_guard import Plan
-from lightning_amp_guard.diagnosis.module_tree import ModuleTree
-from lightning_amp_guard.diagnosis.search import Trial, search
-from lightning_amp_guard.guard.loss_scale import LossScale
-from lightning_amp_guard.guard.schedule import Schedule
-from lightning_amp_guard.guard.trend import LossTrend
+from lightning_amp_guard._diagnosis.module_tree import ModuleTree
+from lightning_amp_guard._diagnosis.search import Trial, search
+from lightning_amp_guard._guard.loss_scale import LossScale
+from lightning_amp_guard._guard.schedule import Schedule
+from lightning_amp_guard._guard.trend import LossTrend
 
 NOTHING = frozenset()
 

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_amp_guard import GuardedPrecision
-from lightning_amp_guard.base import host
-from lightning_amp_guard.diagnosis import search
-from lightning_amp_guard.rollback.state import ModelState
-from lightning_amp_guard.rollback.window import Window
+from lightning_amp_guard._diagnosis import search
+from lightning_amp_guard._rollback.state import ModelState
+from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._utils import host
 from tests.models import Apply, count_updates, only_incident
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard import GuardedPrecision
-from lightning_amp_guard.tracing.tracer import Tracer
+from lightning_amp_guard._tracing.tracer import Tracer
 from tests.device.resnet import ResNet50
 from tests.models import only_incident
 

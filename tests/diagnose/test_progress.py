@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from lightning_amp_guard import Plan, is_replaying
-from lightning_amp_guard.report import progress
+from lightning_amp_guard._report import progress
 from tests.models import Regressor, batches, fit
 
 

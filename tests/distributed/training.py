@@ -17,8 +17,8 @@ from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from lightning_amp_guard import ActivationRangeMonitor, AmpGuardError, NonFiniteDetector
-from lightning_amp_guard.distributed.collectives import LocalCollectives, collectives_made
-from lightning_amp_guard.rollback.window import Window
+from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made
+from lightning_amp_guard._rollback.window import Window
 from tests.distributed.support import (
     AUDITED,
     IN_BF16,

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_amp_guard.emulation import cuda_numerics
+from lightning_amp_guard._emulation import cuda_numerics
 
 
 @pytest.fixture

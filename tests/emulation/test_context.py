@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_amp_guard.emulation import cuda_numerics, fft
+from lightning_amp_guard._emulation import cuda_numerics, fft
 
 
 def is_emulating():
@@ -102,7 +102,7 @@ def test_the_import_changes_nothing_and_the_first_entry_is_silent():
     # The dispatcher warns about replaced kernels once a process, so only a fresh one can tell.
     script = """
 import warnings, torch
-from lightning_amp_guard.emulation import cuda_numerics
+from lightning_amp_guard._emulation import cuda_numerics
 assert "inactive" not in torch._C._dispatch_dump("aten::mm").replace("Meta (inactive)", "")
 warnings.simplefilter("error")
 with cuda_numerics():

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_amp_guard.rollback import snapshot
-from lightning_amp_guard.tracing.shadows import Shadows
+from lightning_amp_guard._rollback import snapshot
+from lightning_amp_guard._tracing.shadows import Shadows
 from tests.models import QUIET, Apply, Regressor, assert_identical, batches, fit, fit_plain, outcome
 
 CALLS = []

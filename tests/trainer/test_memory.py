@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_amp_guard.plan import Plan, weights
-from lightning_amp_guard.replay import replayer as replay
-from lightning_amp_guard.rollback import census
+from lightning_amp_guard._plan import Plan, weights
+from lightning_amp_guard._replay import replayer as replay
+from lightning_amp_guard._rollback import census
 from tests.models import Apply, Regressor, batches, count_updates, fit, only_incident
 
 

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard import GuardedPrecision, LossScaleMonitor, cuda_numerics
-from lightning_amp_guard.integrations import private
+from lightning_amp_guard._frontends import private
 from tests.models import QUIET, Evaluated, Regressor, batches, count_updates, fit, guarded, is_finite, only_incident
 
 STEM = {"stem": torch.float32}

@@ -1,0 +1,90 @@
+"""Confirming a fault in a step that has not failed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from lightning_amp_guard._diagnosis.finding import PrecisionFault, Settings
+from lightning_amp_guard._diagnosis.origin import cause_of, suspected_origin, where_lost
+from lightning_amp_guard._diagnosis.reference import Reference
+from lightning_amp_guard._diagnosis.repair import Repairer
+from lightning_amp_guard._replay.outcome import is_noise, loss_error, worst_part
+from lightning_amp_guard._replay.replayer import Replayer
+from lightning_amp_guard._tracing.sites import Site
+from lightning_amp_guard._tracing.trace import Event
+
+_HARM = 0.1
+_MUCH = 0.5
+_WRONG_LOSS = 0.25
+_CURE = 20
+"""A repair cures an error if it makes it this many times smaller."""
+
+
+def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: bool) -> PrecisionFault | None:
+    """The fault behind what shadows suspect in the step, if it changes what the step gives.
+
+    Unless suspects are `expected`, the real step had no shadows, and the first replay is all that a sound one costs.
+    """
+    # The 16-bit replay goes first, so that any cache outside the model is filled as the real step fills it.
+    half = replayer.run(settings.plan, settings.scale, trace=expected, compare=expected, screen=settings.screen)
+    if not half.suspects:
+        return None
+    if not expected:
+        half = replayer.run(settings.plan, settings.scale, trace=True, screen=settings.screen)
+    reference = Reference(replayer, settings)
+    if reference.outcome.symptom is not None or not half.suspects:
+        return None
+    part, error = worst_part(half, reference.outcome)
+    if error < _HARM:
+        return None
+    # Other suspects get no excuse from the noise floor, since a high floor may be their own doing.
+    only_gradients = all(suspect.only_gradients for suspect in half.suspects)
+    in_loss = 0.0 if is_noise(reference.outcome) else loss_error(half, reference.outcome)
+    on_the_whole_sound = only_gradients and reference.agrees(half) and in_loss < _WRONG_LOSS
+    if on_the_whole_sound and not reference.stands_out(error):
+        return None
+    origin = suspected_origin(half, reference.outcome.trace)
+    repairer = Repairer(replayer, reference, half.trace, settings, origin, screened=True)
+    found = repairer.find() if repair else None
+    cheap = found is not None and found.half_flop_share >= _MUCH
+    left = (found.error or 0.0) if found else 0.0
+    # At an optimum the rounding of every layer shows, in the loss too. A fault is that of a few, and goes with them.
+    near_optimum = only_gradients and in_loss > _HARM and reference.is_sensitive
+    if (near_optimum or on_the_whole_sound) and (not cheap or _CURE * left > error):
+        return None
+    if (not cheap or left > _HARM) and reference.is_noise():
+        return None
+    note = f"the step did not fail, but {part} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
+    notes = (note,) if half.symptom in (None, "output") else ()
+    return PrecisionFault(
+        cause=cause_of(origin),
+        origin=where_lost(repairer.origin),
+        repair=found,
+        notes=(*notes, *repairer.notes(found)),
+        too_large=repairer.unfit,
+    )
+
+
+def promote_early(replayer: Replayer, settings: Settings, peaks: Mapping[str, float]) -> PrecisionFault | None:
+    """Move modules whose outputs near fp16's limit to fp32, if the coming step then agrees with fp32."""
+    reference = Reference(replayer, settings)
+    if reference.outcome.symptom is not None:
+        return None
+    half = replayer.run(settings.plan, settings.scale, trace=True)
+    forced: dict[Site, float] = {site: stats.forced_peak for site, stats in reference.outcome.trace.sites.items()}
+    # A module that only hands large values on, such as an activation or a container, follows its source into fp32.
+    sources = {
+        site: forced[site]
+        for site, stats in half.trace.sites.items()
+        if site.module in peaks and stats.half and not site.scaled and forced.get(site, 0.0) > peaks[site.module] / 4
+        if site in half.trace.matmuls or stats.peak > 1.25 * stats.input_peak
+    }
+    if not sources:
+        return None
+    site = max(sources, key=sources.__getitem__)
+    origin = Event("overflow", site, 0, magnitude=max(peaks[site.module], sources[site]))
+    repair = Repairer(replayer, reference, half.trace, settings, origin).find({site.module for site in sources})
+    # The real step has no host to fall back on, and a precaution must not be what ends the run.
+    if repair is None or replayer.offloading:
+        return None
+    return PrecisionFault(cause="overflow", origin=origin, repair=repair, notes=("no step has failed yet",))

@@ -1,0 +1,182 @@
+"""Deciding why a step failed."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from lightning_amp_guard._diagnosis.finding import (
+    SEARCH_FLOOR,
+    Fault,
+    Finding,
+    Harmless,
+    OtherFault,
+    PrecisionFault,
+    ScaleTooHigh,
+    Settings,
+    Undiagnosed,
+)
+from lightning_amp_guard._diagnosis.origin import cause_of, origin_in_fp32, precision_origin, where_lost
+from lightning_amp_guard._diagnosis.reference import Reference
+from lightning_amp_guard._diagnosis.repair import Repairer
+from lightning_amp_guard._incident import figure, listing
+from lightning_amp_guard._replay.alteration import Alteration
+from lightning_amp_guard._replay.outcome import Outcome, ReplayError
+from lightning_amp_guard._replay.replayer import Replayer
+from lightning_amp_guard._rollback.health import Symptom
+from lightning_amp_guard._tracing.trace import Event
+
+_SYMPTOMS: dict[Symptom, str] = {
+    "exception": "the step raised an exception",
+    "loss": "the loss is not finite",
+    "buffer": "a buffer is no longer finite",
+    "gradient": "the gradients are not finite, even at the lowest loss scale",
+    "output": "an output or a logged value is not finite",
+}
+
+
+def diagnose(
+    replayer: Replayer,
+    settings: Settings,
+    symptom: Symptom,
+    *,
+    runaway: tuple[float, float] | None = None,
+    earlier: Fault | None = None,
+    repair: bool = True,
+) -> Finding:
+    """Find the cause of `symptom` and, with `repair`, a remedy.
+
+    `runaway` is where the loss has come from and gone to, if it is running away. `earlier` is a fault with the same
+    symptom that could not be repaired; if this one arises at the same op, there is no second search.
+    """
+    scale = settings.scale
+    if symptom == "gradient":
+        scale = min(scale, SEARCH_FLOOR)
+        if scale < settings.scale and replayer.run(settings.plan, scale, compare=False).symptom is None:
+            return ScaleTooHigh(scale)
+    bad_values = replayer.bad_values()
+    reference = Reference(replayer, settings, raised=symptom == "exception")
+    if reference.outcome.symptom is not None:
+        fault = _fails_in_fp32(reference.outcome, bad_values, runaway)
+        if replayer.pieces > 1:
+            if fault.cause != "data":
+                raise ReplayError("it fails, which the whole batch may not")
+            fault = replace(fault, bad_parts=None)  # They number the pieces.
+        if fault.cause != "data" and replayer.window.lost:
+            # The replay has started from what the failed step left, so it says nothing of fp32.
+            raise ReplayError(f"the rollback could not restore {listing(replayer.window.lost)}")
+        if fault.cause == "model" and settings.may_dismiss and _is_bookkeeping(replayer, reference):
+            return Harmless()
+        return fault
+    runaway = None if symptom == "exception" else runaway
+    return _fails_in_half(replayer, reference, settings, scale, runaway, repair, earlier)
+
+
+def undiagnosed(symptom: Symptom, error: ReplayError) -> Undiagnosed:
+    return Undiagnosed(notes=(_SYMPTOMS[symptom], f"the step cannot be replayed: {error}"))
+
+
+def _fails_in_fp32(fp32: Outcome, bad_values: int, runaway: tuple[float, float] | None) -> OtherFault:
+    origin = origin_in_fp32(fp32.trace)
+    notes = (f"it writes non-finite values into {listing(fp32.poisoned)}",) if fp32.poisoned else ()
+    if bad_values and (origin is None or origin.kind in ("data", "raised")):
+        values = "1 value in the batch is" if bad_values == 1 else f"{bad_values} values in the batch are"
+        finding = OtherFault(
+            cause="data", origin=origin, notes=(f"{values} NaN or inf; check the data pipeline", *notes)
+        )
+    elif runaway:
+        finding = OtherFault(cause="divergence", origin=origin, notes=_runaway_note(runaway))
+    else:
+        finding = OtherFault(cause="model", origin=origin, notes=notes)
+    return _with_damage(finding, fp32)
+
+
+def _is_bookkeeping(replayer: Replayer, reference: Reference) -> bool:
+    """Whether all that turned non-finite is state that training never reads, such as the recall of an absent class.
+
+    If so, it is no longer watched. The buffers of torch's own layers always matter, if only in evaluation.
+    """
+    state, fp32 = replayer.window.state, reference.outcome
+    slots = [slot for slot in state.slots if slot.name in fp32.poisoned]
+    if fp32.symptom != "buffer" or fp32.bad_parts or any(slot.builtin for slot in slots):
+        return False
+    replayer.carried = slots
+    carried_on = reference.run(compare=False)
+    replayer.carried = []
+    if carried_on.symptom not in (None, "buffer") or carried_on.bad_parts:
+        return False
+    state.unwatched.update(fp32.poisoned)
+    return True
+
+
+def _with_damage(finding: OtherFault, outcome: Outcome) -> OtherFault:
+    parts = frozenset(outcome.bad_parts)
+    return replace(finding, fp32_symptom=outcome.symptom, bad_parts=parts, any_gradient=outcome.any_gradient)
+
+
+def _fails_in_half(
+    replayer: Replayer,
+    reference: Reference,
+    settings: Settings,
+    scale: float,
+    runaway: tuple[float, float] | None,
+    repair: bool,
+    earlier: Fault | None,
+) -> Finding:
+    failing = replayer.run(settings.plan, scale, trace=True, compare=False)
+    if failing.symptom is None:
+        raise ReplayError("a replay does not fail as the step did; it may draw on state or randomness that is hidden")
+    # Code that works on gradients carries their overflow into a later loss, or into the weights.
+    may_be_carried = settings.reads_gradients and failing.symptom in ("loss", "buffer")
+    origin = precision_origin(failing.trace, reference.outcome.trace)
+    may_be_carried |= failing.symptom == "buffer" and origin is not None and origin.site.scaled  # By a tensor's hook.
+    may_be_carried &= scale > SEARCH_FLOOR
+    if may_be_carried and replayer.run(settings.plan, SEARCH_FLOOR, compare=False).symptom is None:
+        return ScaleTooHigh(SEARCH_FLOOR)
+    if runaway and _weights_are_to_blame(reference):
+        return OtherFault(cause="divergence", origin=origin, notes=_runaway_note(runaway))
+    if failing.error is not None:
+        origin = _wrong_index(replayer, settings, scale, failing.error) or origin
+    notes = (f"the step raised {_brief(failing.error)}",) if failing.error else ()
+    repairer = Repairer(replayer, reference, failing.trace, settings, origin)
+    if failing.symptom == "gradient" and (lower := repairer.lower_scale()):
+        return ScaleTooHigh(lower)
+    if (
+        isinstance(earlier, PrecisionFault)
+        and earlier.origin
+        and origin
+        and origin.site in (earlier.origin.site, earlier.origin.victim)
+    ):
+        return earlier
+    found = repairer.find() if repair else None
+    return PrecisionFault(
+        cause=cause_of(origin),
+        origin=where_lost(repairer.origin),
+        repair=found,
+        notes=(*notes, *repairer.notes(found)),
+        too_large=repairer.unfit,
+    )
+
+
+def _wrong_index(replayer: Replayer, settings: Settings, scale: float, error: Exception) -> Event | None:
+    """An index that is out of range in 16 bits only is no dtype error. Shadows show where it was rounded."""
+    if not isinstance(error, (IndexError, KeyError)) and not re.search("out of (bounds|range)", str(error)):
+        return None
+    suspects = replayer.run(settings.plan, scale, compare=False, screen=settings.screen).suspects
+    return next((suspect.event for suspect in suspects), None)
+
+
+def _weights_are_to_blame(reference: Reference) -> bool:
+    """A loss also soars when the targets grow. Only if the weights have run away does halving them bring it down."""
+    halved = reference.run(alter=Alteration(factor=0.5))
+    return sum(map(abs, halved.losses)) < 0.75 * sum(map(abs, reference.outcome.losses))
+
+
+def _runaway_note(runaway: tuple[float, float]) -> tuple[str, ...]:
+    before, now = map(figure, runaway)
+    return (f"the loss had already gone from {before} to {now}; lower the learning rate or clip gradients",)
+
+
+def _brief(error: Exception) -> str:
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line[:200]}"

@@ -1,0 +1,133 @@
+"""The fp32 replay that others are measured against, and the model's own noise floor."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from lightning_amp_guard._diagnosis.finding import Settings
+from lightning_amp_guard._plan import STRICT, Plan
+from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.paths import is_within, parent_of
+from lightning_amp_guard._replay.alteration import Alteration
+from lightning_amp_guard._replay.outcome import (
+    Outcome,
+    ReplayError,
+    distance,
+    is_noise,
+    loss_error,
+    result_error,
+    worst_part,
+)
+from lightning_amp_guard._replay.replayer import Replayer
+from lightning_amp_guard._utils.formats import BF16, FP16, FP32
+
+_CLOSE = 0.1
+_WHOLLY = 0.5
+_NUDGE = 8 * FP32.rounding
+_TIMES_THE_FLOOR = 3.0
+_TIMES_ANY_PART = 10.0
+_MOST_SPARINGS = 12
+_SCALE_FOR_HALF_KERNELS = 128.0
+
+
+class Reference:
+    """The step in real fp32: with no loss scale, and with the user's own casts to 16 bits undone.
+
+    Deep networks amplify any rounding: the healthy fp16 gradients of ResNet-50 lie 58% from fp32's. So distances are
+    held against the floor, which is how far fp32's own results move when every weight is nudged by one rounding step.
+    It costs a replay, and is measured only once a distance is too large to pass without it.
+
+    Unless the real step `raised`, an exception here means that some code takes only 16 bits.
+    """
+
+    def __init__(self, replayer: Replayer, settings: Settings, *, raised: bool = False) -> None:
+        self._replayer = replayer
+        self._settings = settings
+        self._half = FP16 if settings.in_fp16 else BF16
+        self._modules = dict(named_modules(replayer.model))
+        self.half_only: set[str] = set()
+        """The modules whose own code has to stay in 16 bits."""
+        self.outcome = first = self.run(trace=True)
+        self._floor: float | None = None
+        self._floor_of_parts = math.inf
+        self._loss_counts = True
+        for _ in range(_MOST_SPARINGS):
+            if (
+                self.outcome.error is None
+                or (raised and replayer.raised_too(self.outcome.error))
+                or not self._spare_more()
+            ):
+                break
+            self.outcome = self.run(trace=True)
+        if self.outcome.error is not None and not raised:
+            raise ReplayError(f"its fp32 replay raises {first.error!r}")
+
+    def run(self, *, trace: bool = False, compare: bool = True, alter: Alteration | None = None) -> Outcome:
+        inside = [path for path in self._modules if path and parent_of(path) in self.half_only]
+        plan = Plan({"": STRICT} | dict.fromkeys(inside, STRICT) | dict.fromkeys(self.half_only, self._half.dtype))
+        scale = min(self._settings.scale, _SCALE_FOR_HALF_KERNELS) if self.half_only else 1.0
+        return self._replayer.run(plan, scale, trace=trace, compare=compare, alter=alter, reference=True)
+
+    def _spare_more(self) -> bool:
+        """Put the code that raised back in 16 bits, or if it is, what ran just before. Returns whether any was left."""
+        trace = self.outcome.trace
+        raised = next((event.site.module for event in trace.blamed if event.kind == "raised"), "")
+        if raised not in self.half_only:
+            kind = type(self._modules[raised])
+            self.half_only |= {path for path, module in self._modules.items() if type(module) is kind}
+            return True
+        earlier = [module for module in trace.flops if trace.flops[module] and module not in self.half_only]
+        chosen = [module for module in earlier if is_within(module, raised)] if raised else []
+        chosen = chosen or [module for feeder in earlier[-1:] for module in _route(feeder, raised)]
+        shapes = {re.sub(r"\d+", "0", module) for module in chosen}  # The same in every layer.
+        self.half_only |= {path for path in self._modules if re.sub(r"\d+", "0", path) in shapes}
+        return bool(shapes)
+
+    def agrees(self, got: Outcome) -> bool:
+        if got.symptom is not None:
+            return False
+        if self._floor is None:
+            if distance(got, self.outcome) <= _CLOSE:
+                return True
+            self._measure_floor()
+        noise = self._floor or 0.0
+        # A distance of 1 is that of no gradient at all, so beyond it only the floor itself excuses anything.
+        allowed = max(_CLOSE, min(_TIMES_THE_FLOOR * noise, 1.0), noise)
+        return distance(got, self.outcome, loss=self._loss_counts) <= allowed
+
+    @property
+    def is_sensitive(self) -> bool:
+        """Whether `agrees` has found that any rounding to 16 bits moves the results far."""
+        return (self._floor or 0.0) > _CLOSE
+
+    def stands_out(self, error: float) -> bool:
+        """Whether this error in one part, such as a small head, is far more than rounding causes in any part."""
+        if error < _WHOLLY:
+            return False
+        if self._floor is None:
+            self._measure_floor()
+        return error > _TIMES_ANY_PART * self._floor_of_parts
+
+    def is_noise(self) -> bool:
+        """Whether fp32's own rounding changes the results wholly, as when a student still equals its teacher."""
+        nudged = self.run(alter=Alteration(noise=_NUDGE))
+        return nudged.symptom is None and result_error(nudged, self.outcome) > _WHOLLY
+
+    def _measure_floor(self) -> None:
+        nudged = self.run(alter=Alteration(noise=self._half.rounding))
+        self._floor = 0.0
+        if nudged.symptom is None:
+            # A loss that is zero by construction is rounding noise in any dtype, and at times exactly 0.
+            self._loss_counts = loss_error(nudged, self.outcome) < _CLOSE and not is_noise(self.outcome)
+            self._floor = distance(nudged, self.outcome, loss=self._loss_counts)
+            _, self._floor_of_parts = worst_part(nudged, self.outcome)
+
+
+def _route(start: str, end: str) -> set[str]:
+    """`start`, and the modules whose own code hands its output on to `end`."""
+    route = {start}
+    for path, other in (start, end), (end, start):
+        while not is_within(other, path):
+            route.add(path := parent_of(path))
+    return route

@@ -1,0 +1,246 @@
+"""Finding the cheapest change that makes a step agree with fp32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, Repair, Settings
+from lightning_amp_guard._diagnosis.module_tree import ModuleTree
+from lightning_amp_guard._diagnosis.origin import (
+    fitting_scale,
+    gradient_peaks,
+    near_limit,
+    precision_origin,
+    suspected_origin,
+    twins,
+)
+from lightning_amp_guard._diagnosis.reference import Reference
+from lightning_amp_guard._diagnosis.search import Modules, Trial, search, trim
+from lightning_amp_guard._incident import figure, listing
+from lightning_amp_guard._plan import Plan
+from lightning_amp_guard._plan.paths import dtype_at, parent_of
+from lightning_amp_guard._plan.promotions import in_bf16
+from lightning_amp_guard._replay.outcome import Outcome, largest, result_error
+from lightning_amp_guard._replay.replayer import Replayer
+from lightning_amp_guard._tracing.trace import Event, Trace
+
+_WORTH_A_REPLAY = 0.02
+_NEAR_ENOUGH = 0.01
+_UNNORMALISED = 1e3
+_FEW_BITS_LEFT = 2.0**-16
+
+
+class Repairer:
+    """Ties the search to real replays. `failing` is the trace of the step under the plan that the run has now.
+
+    If the fault was `screened`, a repair must also leave the shadows nothing to suspect.
+    """
+
+    def __init__(
+        self,
+        replayer: Replayer,
+        reference: Reference,
+        failing: Trace,
+        settings: Settings,
+        origin: Event | None = None,
+        *,
+        screened: bool = False,
+    ) -> None:
+        self._replayer = replayer
+        self._screen = settings.screen if screened else None
+        self._reference = reference
+        self._settings = settings
+        self._failing = failing
+        self._fp32 = reference.outcome.trace
+        known = {
+            "half_only": frozenset(reference.half_only),
+            "blocks": reference.outcome.blocks,
+            "half": settings.dtype,
+        }
+        self._tree = ModuleTree.of(replayer.model, self._fp32.flops, settings.plan, settings.forbidden, **known)
+        self._strict: Modules = frozenset()
+        """The modules that have been seen to stay in 16 bits when promoted, through casts of their own."""
+        self._peaks = gradient_peaks(failing, self._fp32, reference.outcome.scale)
+        self._repairs: dict[Modules, Repair] = {}
+        self._persisted = False
+        self.unfit: Plan | None = None
+        """The last plan that was turned down for lack of memory."""
+        self._lines: dict[str | None, Event] = {}
+        self.origin = origin or precision_origin(failing, self._fp32)
+        overflows_in_backward = self.origin is not None and self.origin.site.scaled and self.origin.kind == "overflow"
+        self._lowest = min(SEARCH_FLOOR, settings.scale) if overflows_in_backward else settings.min_scale
+
+    def lower_scale(self) -> float | None:
+        """A loss scale below the usual floor at which the step is sound as it is, if there is one."""
+        scale = fitting_scale(self._peaks, ())
+        if not self._settings.min_scale <= scale < self._lowest:
+            return None
+        outcome = self._replayer.run(self._settings.plan, scale)
+        return scale if outcome.symptom is None and self._reference.agrees(outcome) else None
+
+    def find(self, required: Iterable[str] = ()) -> Repair | None:
+        """The cheapest repair under which the real step fits in memory. It promotes at least the `required` modules."""
+        settings, share = self._settings, self._tree.fp32_share
+        repair = self._if_it_fits(self._raise_scale())
+        if repair is None or share(repair.plan) > share(settings.plan) + _WORTH_A_REPLAY:
+            options = filter(None, [repair, self._promote(frozenset(required))])
+            repair = min(options, key=lambda option: share(option.plan), default=None)
+        too_costly = repair is None or share(repair.plan) > settings.max_fp32_share
+        if too_costly and settings.allow_bf16 and settings.in_fp16:
+            return self._if_it_fits(self._try(in_bf16(settings.plan), 1.0)[0]) or repair
+        return repair
+
+    def _if_it_fits(self, repair: Repair | None) -> Repair | None:
+        """A replay that had to save memory does not show that a real step can do the same."""
+        if repair is None or not self._replayer.offloading:
+            return repair
+        outcome = self._replayer.rehearse(repair.plan, repair.scale, self._settings.plan)
+        if outcome is None:
+            self.unfit = repair.plan
+            return None
+        # A fault that takes the whole batch, such as a sum over it, does not show in pieces.
+        return repair if self._replayer.pieces == 1 or outcome.symptom in (None, "gradient") else None
+
+    def notes(self, repair: Repair | None) -> tuple[str, ...]:
+        """What else the user should know of the fault: a cast of their own, or a batch that wants normalising."""
+        origin, casts = self.origin, self._reference.outcome.casts
+        if origin is None:
+            return ()
+        involved = [origin.site.module, *(sorted(repair.plan.strict) if repair else origin.feeders)]
+        lines = dict.fromkeys(casts[module] for module in involved if module in casts)
+        notes = [f"your code asks for 16 bits at {listing(lines)}"] if lines else []
+        peak, size = self._replayer.window.largest_value(), max(origin.magnitude or 0.0, origin.input_magnitude or 0.0)
+        if origin.kind == "overflow" and peak > _UNNORMALISED and size / 64 < peak < size * 64:
+            notes.append(f"the batch holds values up to {figure(peak)}; normalising inputs and targets may avoid this")
+        if repair is not None and self._replayer.pieces > 1:
+            notes.append(f"fp32 does not fit in memory, so replays cut the batch into {self._replayer.pieces} pieces")
+        return tuple(notes)
+
+    def _raise_scale(self) -> Repair | None:
+        """Gradients that underflow may need only a higher scale, and fp32 for the few modules that hold it down."""
+        origin = self.origin
+        if origin is None or origin.kind != "underflow" or not origin.site.scaled or not origin.magnitude:
+            return None
+        if not self._settings.has_scale:
+            return None
+        scale = 2.0 ** min(round(math.log2(self._settings.scale / origin.magnitude)), 64)
+        wide = self._overflowing_at(scale)
+        if self._tree.cost(wide) > 0.5:
+            return None
+        repair, _ = self._try(self._tree.plan(wide), scale)
+        return repair and replace(repair, needs_scale=True)
+
+    def _overflowing_at(self, scale: float) -> Modules:
+        peaks = self._peaks
+        return self._tree.promotable(path for path in peaks if fitting_scale({path: peaks[path]}, ()) < scale)
+
+    def _promote(self, required: Modules) -> Repair | None:
+        start = self._tree.promotable(required | self._near_limit(self._failing)) | self._overflowing_at(self._lowest)
+        wide = search(self._tree, self._failure(self.origin, self._failing), start, self._probe)
+        if wide is not None and self._if_it_fits(self._repairs[wide]) is None:
+            # The search has taken along what is cheap in FLOPs or near the limit, and there is no room for that.
+            fewer = trim(self._tree, wide, required, self._probe)
+            wide = fewer if fewer != wide and self._if_it_fits(self._repairs[fewer]) else None
+        if wide is None:
+            return None
+        self._look_upstream(wide)
+        first = self.origin and self.origin.site.source
+        also = [event for line, event in self._lines.items() if line != first and event.site.module in wide]
+        # An op that ran in the real step has raised only at what a trial handed it.
+        also = [event for event in also if event.kind != "raised" or event.site not in self._failing.sites]
+        return replace(self._repairs[wide], also=tuple(also[:3]))
+
+    def _look_upstream(self, wide: Modules) -> None:
+        """If fp32 did not help at the origin but did at its input, that input is where the digits went."""
+        origin = self.origin
+        if origin is None or origin.kind not in ("drift", "singular") or not self._persisted:
+            return
+        sites = [
+            site
+            for site, stats in self._failing.sites.items()
+            if site.module in wide.intersection(origin.feeders) - {origin.site.module}
+            and stats.half
+            and stats.order < origin.order
+        ]
+        if sites:
+            self.origin = Event("lossy", sites[-1], origin.order, victim=origin.site)
+
+    def _near_limit(self, trace: Trace) -> Modules:
+        return frozenset(near_limit(trace, self._fp32) if self._settings.in_fp16 else ())
+
+    def _probe(self, wide: Modules) -> Trial:
+        scale = max(fitting_scale(self._peaks, wide, self._settings.top_scale), self._lowest)
+        plan = self._tree.plan(wide, self._strict & wide)
+        repair, outcome = self._try(plan, scale)
+        still_half = {
+            site.module for site, stats in outcome.trace.sites.items() if stats.half and site.phase == "forward"
+        }
+        if repair is None and (casting := still_half.intersection(self._reference.outcome.casts, wide) - self._strict):
+            self._strict |= casting
+            return self._probe(wide)
+        origin = None if repair else suspected_origin(outcome, self._fp32)
+        if origin and origin.site.scaled and origin.kind == "overflow" and scale > self._lowest:
+            # The forecast missed a gradient that only exists in 16 bits.
+            repair, outcome = self._try(plan, max(scale / 256, self._lowest))
+            origin = None if repair else suspected_origin(outcome, self._fp32)
+        if not (origin and origin.kind == "overflow"):
+            repair, outcome = self._without_tf32(wide, plan, repair, outcome)
+            origin = None if repair else suspected_origin(outcome, self._fp32)
+        if repair:
+            self._repairs[wide] = repair
+            return Trial(agrees=True)
+        self._persisted |= bool(
+            origin and self.origin and origin.site == self.origin.site and origin.site.module in wide
+        )
+        return self._failure(origin, outcome.trace)
+
+    def _without_tf32(
+        self, wide: Modules, plan: Plan, repair: Repair | None, outcome: Outcome
+    ) -> tuple[Repair | None, Outcome]:
+        """The better of a trial and the same with TF32 off, which is much slower and so has to earn its place."""
+        rounded = frozenset(path for path in outcome.trace.in_tf32 if dtype_at(plan, path) == torch.float32)
+        error = (repair.error or 0.0) if repair else math.inf
+        if not rounded or error < _NEAR_ENOUGH:
+            return repair, outcome
+        exact, its_outcome = self._try(self._tree.plan(wide, self._strict & wide | rounded), outcome.scale)
+        if exact is not None and (exact.error or 0.0) < error / 2:
+            return replace(exact, without_tf32=rounded), its_outcome
+        return repair, outcome if repair else its_outcome
+
+    def _try(self, plan: Plan, scale: float) -> tuple[Repair | None, Outcome]:
+        outcome = self._replayer.run(plan, scale, trace=True, screen=self._screen)
+        if outcome.suspects or not self._reference.agrees(outcome):
+            return None, outcome
+        error = result_error(outcome, self._reference.outcome) if largest(outcome) else None
+        trace = outcome.trace
+        shares = {module: flops / trace.flops.total() for module, flops in trace.half_flops.items() if flops}
+        return Repair(
+            plan=plan, scale=scale, error=error, half_flop_share=trace.half_flop_share, half_flops=shares
+        ), outcome
+
+    def _failure(self, origin: Event | None, trace: Trace) -> Trial:
+        if origin is None:
+            return Trial(agrees=False)
+        module = origin.site.module
+        own = frozenset({module}) | self._near_limit(trace)
+        # A line that fails in a second module will fail in the rest. Overflow needs no guess: the ranges show it.
+        if self._lines.setdefault(origin.site.source, origin).site.module != module and (
+            origin.kind != "overflow" or origin.masklike
+        ):
+            own |= twins(origin, self._fp32)
+        if origin.kind == "underflow" and origin.site.scaled:
+            own |= {path for path, peak in self._peaks.items() if peak * self._settings.scale < _FEW_BITS_LEFT}
+        feeders = frozenset([*origin.feeders, *(origin.lost_at[:1] if origin.lost_at else ())]) - {module}
+        # An op that autocast leaves alone runs in fp32 as soon as its inputs come in fp32.
+        follows_inputs = origin.site not in trace.matmuls and origin.consumer is None
+        cheaper = self._tree.cost(feeders) < self._tree.cost([module]) - _WORTH_A_REPLAY
+        first = [feeders, own] if follows_inputs and cheaper else [own, feeders]
+        if origin.site.phase == "backward" and not origin.site.scaled:
+            # The step's own torch.autograd.grad runs under autocast, which undoes a promotion in backward.
+            first.insert(1, frozenset({""}))
+        around = [frozenset({parent_of(module)}), self._tree.below(module) if module else frozenset()]
+        return Trial(agrees=False, culprit=module, leads=[*first, *around])

@@ -1,0 +1,131 @@
+"""Counting the collectives that a step makes, and answering them without the other ranks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_amp_guard._replay.outcome import ReplayError
+from lightning_amp_guard._utils.modes import Mode
+from lightning_amp_guard._utils.threads import in_this_thread
+
+_SUM = 0
+_ALL_REDUCE = ("allreduce_", "allreduce_coalesced_", "reduce_")
+_NOTHING_TO_WRITE = ("barrier", "monitored_barrier_", "broadcast_", "send")
+
+
+def collectives_made() -> int:
+    """How many collectives this process has started, in all its groups. The backends count them anyway."""
+    total = 0
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with contextlib.suppress(RuntimeError):  # MPI and third-party backends keep no count.
+            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return total
+
+
+def is_lost_connection(error: BaseException) -> bool:
+    """Whether a collective itself failed, after which no other can be trusted to end."""
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())
+
+
+class LocalCollectives(Mode):
+    """Answers collectives as if every rank held this one's values.
+
+    `is_local` is asked once for each collective, in order, and lets it through to the other ranks by saying no.
+    """
+
+    def __init__(self, is_local: Callable[[], bool] = lambda: True) -> None:
+        super().__init__()
+        self.answered = 0
+        self.sent_values = 0
+        """How many collectives of floating point tensors were let through."""
+        self._is_local = is_local
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        def broadcast_objects(*args: Any, **kwargs: Any) -> None:
+            # A receiver would unpickle memory that nobody wrote. It is two collectives: the sizes, then the bytes.
+            if self._is_local():
+                self._is_local()
+                self.answered += 2
+            else:
+                broadcast(*args, **kwargs)
+
+        with in_this_thread(dist, "broadcast_object_list", broadcast_objects) as broadcast, self:
+            yield
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(hasattr(cls, "to_local") for cls in types):
+            return NotImplemented  # A DTensor comes back here with the collectives that it needs.
+        namespace = getattr(op, "namespace", None)
+        if namespace == "_c10d_functional" and op.has_kernel_for_dispatch_key("CompositeExplicitAutograd"):
+            with self:  # These are written in settings of the c10d ops.
+                return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        if namespace != "c10d" or op.overloadpacket.__name__ == "check_for_nan":
+            return op(*args, **kwargs)
+        if not self._is_local():
+            self.sent_values += any(tensor.is_floating_point() for tensor in _flat(args[0]))
+            return op(*args, **kwargs)
+        self.answered += 1
+        named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+        with torch.no_grad():
+            _answer(op.overloadpacket.__name__, args, named)
+        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+        future.set_result(_flat(args[0]))
+        work = torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
+        return (None, work, (args[0], work))[len(op._schema.returns)]
+
+
+def _answer(name: str, args: Any, named: dict[str, Any]) -> None:
+    """Write the result into the first argument, where every c10d op has its output."""
+    group = dist.ProcessGroup.unbox(named["process_group"])
+    rank, size = group.rank(), group.size()
+    outputs = _flat(args[0])
+    if name in _NOTHING_TO_WRITE:
+        return
+    if name in ("allgather_", "allgather_coalesced_", "gather_", "alltoall_"):
+        inputs = _flat(args[1])
+        for index, output in enumerate(outputs):
+            _fill(output, inputs[index % len(inputs)])
+    elif name in ("_allgather_base_", "allgather_into_tensor_coalesced_", "alltoall_base_"):
+        for output, tensor in zip(outputs, _flat(args[1]), strict=True):
+            _fill(output, tensor)
+    elif name in ("_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"):
+        for output, tensor in zip(outputs, _flat(args[1]), strict=True):
+            _fill(output, tensor.reshape(size, -1)[rank])
+    elif name in ("reduce_scatter_", "scatter_") and args[1]:
+        for output, tensors in zip(outputs, args[1], strict=True):
+            _fill(output, tensors[rank])
+    elif name == "scatter_":  # On gloo, the backward pass of a gather receives the others' gradients this way.
+        for output in outputs:
+            output.zero_()
+    elif name not in _ALL_REDUCE:
+        raise ReplayError(f"it needs values that only another rank has ({name.strip('_')})")
+    if _is_sum(named.get("reduce_op")):
+        for output in outputs:
+            if output.dtype != torch.bool:
+                output.mul_(size)
+
+
+def _is_sum(reduce_op: Any) -> bool:
+    # Older versions of torch do not tell the kind. There a sum is answered as if the other ranks had added nothing.
+    return reduce_op is not None and reduce_op._has_method("op") and reduce_op.op() == _SUM
+
+
+def _fill(output: Tensor, values: Tensor) -> None:
+    """Repeat `values` until `output` is full."""
+    if not values.numel():
+        output.zero_()
+        return
+    repeats = -(-output.numel() // values.numel())
+    output.copy_(values.reshape(-1).repeat(repeats)[: output.numel()].view(output.shape))
+
+
+def _flat(tensors: Any) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else [tensor for inner in tensors for tensor in _flat(inner)]

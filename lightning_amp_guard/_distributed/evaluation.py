@@ -1,0 +1,82 @@
+"""Running an evaluation batch again on several ranks, although its collectives may already have been made."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made
+from lightning_amp_guard._distributed.group import errors_by_rank
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._distributed.rescue import is_final
+from lightning_amp_guard._plan.attachment import Attachment
+from lightning_amp_guard._utils.threads import uncompiled
+
+T = TypeVar("T")
+
+
+class Unshared(BaseException):
+    """Carries an exception past the diagnosis, which not all ranks could take part in."""
+
+    def __init__(self, error: Exception | None, elsewhere: dict[int, str] | None = None) -> None:
+        self.error = error
+        self.elsewhere = elsewhere or {}
+        """What other ranks have raised, if this one has not."""
+
+
+class BatchRuns:
+    """The runs of one evaluation batch on this rank."""
+
+    def __init__(self, ranks: Ranks, attachment: Attachment) -> None:
+        self.made = 0
+        """The collectives that have really been made."""
+        self.finished = False
+        self._ranks = ranks
+        self._attachment = attachment
+
+    def run(self, step: Callable[[], T]) -> T:
+        """Run the batch, for the first time or again. For a sharded model this is a collective."""
+        output = self._run_together(step) if self._ranks.sharded else self._run_alone(step)
+        self.finished = True
+        return output
+
+    def _run_alone(self, step: Callable[[], T]) -> T:
+        before = collectives_made()
+        try:
+            with contextlib.ExitStack() as stack:
+                if self.made:
+                    stack.enter_context(uncompiled())
+                    stack.enter_context(_answering_first(math.inf if self.finished else self.made))
+                return step()
+        finally:
+            self.made += collectives_made() - before
+
+    def _run_together(self, step: Callable[[], T]) -> T:
+        group, wrapper, error = self._ranks.group, self._ranks.wrapper, None
+        wrapper.start_over()
+        before = collectives_made()
+        try:
+            output = step()
+        except Exception as caught:
+            error = caught
+        if error is not None:
+            if is_final(error):
+                raise Unshared(error)
+            wrapper.start_over()
+            try:  # The other ranks are waiting for the rest of this one's shards.
+                with self._attachment.in_fp32(), _answering_first(collectives_made() - before):
+                    step()
+            except Exception:
+                raise Unshared(error) from None
+        if not group.any(error is not None):
+            return output
+        errors = errors_by_rank(group, error)
+        raise error if error is not None and len(errors) == group.size else Unshared(error, errors)
+
+
+def _answering_first(count: float) -> contextlib.AbstractContextManager[None]:
+    seen = itertools.count()
+    return LocalCollectives(lambda: next(seen) < count).active()

@@ -1,0 +1,109 @@
+"""Replays that all ranks run together, with real collectives. Rank 0 leads the search and the others follow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from lightning_amp_guard._distributed.group import Group
+from lightning_amp_guard._replay.outcome import Outcome, ReplayError
+from lightning_amp_guard._replay.replayer import Replay, Replayer
+from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._tracing.sites import Site
+from lightning_amp_guard._tracing.trace import Kind, Trace
+
+T = TypeVar("T")
+Sightings = dict[tuple[Kind, Site], set[int]]
+"""The ranks on which each kind of event was traced at each site."""
+
+
+@dataclass(frozen=True)
+class _Request:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def replay_together(
+    group: Group, window: Window, step: Replay, procedure: Callable[[Replayer], T]
+) -> tuple[T, int, Sightings]:
+    """A collective. Rank 0's `procedure` sees each replay as failing if it fails on any rank. All get its result."""
+    replayer = _Together(group, window, step)
+    with replayer:
+        result = replayer.lead(procedure) if group.rank == 0 else replayer.follow()
+    if isinstance(result, ReplayError):
+        raise result
+    return result, replayer.count, group.broadcast(replayer.sightings)
+
+
+class _Together(Replayer):
+    def __init__(self, group: Group, window: Window, step: Replay) -> None:
+        super().__init__(window, step)
+        self.sightings: Sightings = {}
+        self._group = group
+        self._bad_values = sum(group.gather(window.bad_values()))
+
+    def bad_values(self) -> int:
+        return self._bad_values
+
+    def on_all_ranks(self, holds: bool) -> bool:
+        return all(self._group.gather(holds))
+
+    def lead(self, procedure: Callable[[Replayer], T]) -> T | ReplayError:
+        try:
+            return self._group.broadcast(procedure(self))
+        except ReplayError as error:
+            return self._group.broadcast(error)
+        except Exception as error:
+            return self._group.broadcast(ReplayError(f"replaying it failed with {error!r}"))
+
+    def follow(self) -> Any:
+        while isinstance(message := self._group.broadcast(None), _Request):
+            self._run_own(message)
+        return message
+
+    def run(self, *args: Any, **kwargs: Any) -> Outcome:
+        outcome, reports = self._run_own(self._group.broadcast(_Request(args, kwargs)))
+        for rank, report in enumerate(reports):
+            if isinstance(report.error, ReplayError):
+                raise report.error
+            for event in (*report.trace.events, *report.trace.blamed, *(s.event for s in report.suspects)):
+                self.sightings.setdefault((event.kind, event.site), set()).add(rank)
+        for report in reports[1:]:
+            _absorb(outcome, report)
+        return outcome
+
+    def _run_own(self, request: _Request) -> tuple[Outcome, list[Outcome]]:
+        try:
+            outcome = super().run(*request.args, **request.kwargs)
+            error: Exception | None = outcome.error and RuntimeError(repr(outcome.error))  # It may not pickle.
+        except Exception as failure:
+            reason = str(failure) if isinstance(failure, ReplayError) else f"replaying it failed with {failure!r}"
+            outcome, error = Outcome(1.0), ReplayError(reason)
+        return outcome, self._group.gather(replace(outcome, results=[], buffers=[], effects={}, error=error))
+
+
+def _absorb(outcome: Outcome, other: Outcome) -> None:
+    """Add what went wrong on another rank."""
+    outcome.losses += [loss for loss in other.losses if not math.isfinite(loss)]
+    outcome.suspects = sorted([*outcome.suspects, *other.suspects], key=lambda suspect: suspect.event.order)
+    outcome.casts |= other.casts
+    outcome.bad_parts |= other.bad_parts
+    outcome.bad_output |= other.bad_output
+    outcome.any_gradient |= other.any_gradient
+    outcome.poisoned = list(dict.fromkeys([*outcome.poisoned, *other.poisoned]))
+    outcome.error = outcome.error or other.error
+    _absorb_trace(outcome.trace, other.trace)
+
+
+def _absorb_trace(trace: Trace, other: Trace) -> None:
+    # Ranks run the same ops, so the earliest event is the origin even where its values have reached other ranks.
+    trace.events = sorted([*trace.events, *other.events], key=lambda event: event.order)
+    trace.blamed += other.blamed
+    for site, theirs in other.sites.items():
+        ours = trace.sites.setdefault(site, theirs)
+        ours.peak, ours.input_peak = max(ours.peak, theirs.peak), max(ours.input_peak, theirs.input_peak)
+        ours.forced_peak = max(ours.forced_peak, theirs.forced_peak)
+    for module, peak in other.module_peaks.items():
+        trace.module_peaks[module] = max(trace.module_peaks.get(module, 0.0), peak)

@@ -1,0 +1,92 @@
+"""How far a training step has come with its collectives, so that a second run can take up where it stopped."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made
+from lightning_amp_guard._distributed.wrappers import Wrapper
+
+
+@dataclass(frozen=True)
+class Position:
+    """A point in a step. A new stretch begins with each backward pass, after it, and after each optimizer step."""
+
+    stretch: int
+    made: int
+    """The collectives made within that stretch."""
+    in_backward: bool
+
+
+class Progress:
+    """Follows the real steps. It reads counters on the host and sends nothing."""
+
+    def __init__(self, wrapper: Wrapper) -> None:
+        self.usual: tuple[int, int] | None = None
+        """The collectives that the last step to reduce its gradients made before its backward pass, and in it."""
+        self.reductions = 0
+        """How many backward passes have reduced their gradients with the other ranks."""
+        self._wrapper = wrapper
+        self._stopped_at: Position | None = None
+        self._to_repeat = 0
+        self._before_backward = 0
+        self.begin()
+
+    def begin(self) -> None:
+        self._stretch, self._start, self._in_backward = 0, collectives_made(), False
+
+    @property
+    def position(self) -> Position:
+        return Position(self._stretch, collectives_made() - self._start, self._in_backward)
+
+    @property
+    def repeating(self) -> bool:
+        """Whether a second run is in a stretch that the first one, and so every other rank, has left behind."""
+        return self._stopped_at is not None and self._stretch < self._stopped_at.stretch
+
+    @contextlib.contextmanager
+    def resuming(self, position: Position) -> Iterator[LocalCollectives]:
+        """In this context a step runs from its start, and reaches the other ranks only from `position` on."""
+        self._stopped_at, self._to_repeat = position, position.made
+        self.begin()
+        collectives = LocalCollectives(self._is_local)
+        try:
+            with collectives.active():
+                yield collectives
+        finally:
+            self._stopped_at = None
+
+    def _is_local(self) -> bool:
+        assert self._stopped_at is not None
+        if self._stretch == self._stopped_at.stretch:
+            self._to_repeat -= 1
+            return self._to_repeat >= 0
+        return self.repeating
+
+    def _next_stretch(self, *, in_backward: bool = False) -> int:
+        now = collectives_made()
+        made, self._start = now - self._start, now
+        self._stretch, self._in_backward = self._stretch + 1, in_backward
+        return made
+
+    @property
+    def backward_is_pending(self) -> bool:
+        """Whether the other ranks have yet to reduce the coming backward pass."""
+        return self._stopped_at is None or self._stretch + 1 >= self._stopped_at.stretch
+
+    def before_backward(self) -> None:
+        self._before_backward = self._next_stretch(in_backward=True)
+
+    def after_backward(self) -> None:
+        reduced = not self.repeating and self._wrapper.is_syncing()
+        made = self._next_stretch()
+        if reduced:
+            self.reductions += 1
+            self._wrapper.after_reduction()
+            if self._stopped_at is None:
+                self.usual = self._before_backward, made
+
+    def after_optimizer_step(self) -> None:
+        self._next_stretch()

@@ -1,0 +1,277 @@
+"""The state that DDP and FSDP2 keep between steps, and putting it right after a replay or an exception.
+
+Neither offers a public way to do that, so this file holds the private parts of them that the guard uses.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_amp_guard._plan.gathering import fsdp_state, groups_of
+from lightning_amp_guard._utils.formats import HALF
+
+_NEEDED_OF_DDP = (
+    "_build_params_for_reducer",
+    "_check_sync_bufs_pre_fwd",
+    "_comm_hooks",
+    "_ddp_init_helper",
+    "_remove_autograd_hooks",
+    "_sync_buffers",
+)
+_NEEDED_OF_REDUCER = ("_get_local_used_map", "_get_zeros_like_grad_buckets", "_rebuild_buckets", "_reset_state")
+
+
+class Wrapper:
+    """A model that is not wrapped. Only `before_step`, `start_over` and `join_with_nan` may be collectives."""
+
+    sharded = False
+    """Whether no rank can run the model without the others."""
+
+    def reduces(self, weights: Iterable[Tensor]) -> bool:
+        """Whether one rank's non-finite gradient for any of `weights` is sure to be seen by all."""
+        return False
+
+    def is_syncing(self) -> bool:
+        """Whether a backward pass now would reduce its gradients."""
+        return True
+
+    def before_step(self, *, training: bool) -> None:
+        """Do now what the wrapper would do at the start of the step, so that the snapshot comes after it."""
+
+    def after_reduction(self) -> None:
+        """A backward pass has reduced its gradients."""
+
+    def before_rerun(self, *, in_backward: bool) -> None:
+        """This rank alone is about to run its step again."""
+
+    def after_replay(self) -> None:
+        """One replay has ended, perhaps by an exception."""
+
+    def forget_replays(self) -> None:
+        """Replays have run backward passes, and the next real one starts a window."""
+
+    def after_new_dtypes(self) -> None:
+        """Trainable weights have changed their dtype, if only for a while. All ranks call this together."""
+
+    def start_over(self) -> None:
+        """Some rank's step has raised. All ranks call this together."""
+
+    def reductions(self) -> int | None:
+        """How many collectives a backward pass makes for the gradients, if `join_with_nan` can stand in for them."""
+        return None
+
+    def join_with_nan(self, done: int) -> None:
+        """Take part in all but the first `done` of those collectives without a backward pass."""
+        raise NotImplementedError
+
+
+class Replicated(Wrapper):
+    """DistributedDataParallel, among `ranks` processes. `restarted` is called when a static graph is learned anew."""
+
+    def __init__(self, ddp: DistributedDataParallel, ranks: int, restarted: Callable[[], None] = lambda: None) -> None:
+        self._ranks = ranks
+        self._restarted = restarted
+        self._ddp: Any = ddp
+        needed = {ddp: _NEEDED_OF_DDP, ddp.reducer: _NEEDED_OF_REDUCER}
+        missing = [
+            f"{type(o).__name__}.{name}" for o, names in needed.items() for name in names if not hasattr(o, name)
+        ]
+        if missing:
+            raise RuntimeError(
+                f"Under DDP the guard relies on {', '.join(missing)}, which torch {torch.__version__} does not have. "
+                "Upgrade lightning_amp_guard, or install a version that docs/support.md lists."
+            )
+        self._weights, self._sparse = self._ddp._build_params_for_reducer()
+        self._ids = set(map(id, self._weights))
+        self._learning_graph = ddp.static_graph
+
+    def holds(self, weight: Tensor) -> bool:
+        return id(weight) in self._ids
+
+    def reduces(self, weights: Iterable[Tensor]) -> bool:
+        ddp = self._ddp
+        in_subgroups = any("LocalSGD" in type(state).__name__ for _, state in ddp._comm_hooks)
+        if in_subgroups or ddp.process_group.size() < self._ranks:
+            return False
+        # DDP never hears of a weight that was frozen when the model was wrapped.
+        return all(self.holds(weight) for weight in weights if weight.requires_grad)
+
+    def is_syncing(self) -> bool:
+        return self._ddp.require_backward_grad_sync
+
+    def before_step(self, *, training: bool) -> None:
+        ddp = self._ddp
+        if training:
+            ddp.reducer._rebuild_buckets()
+        if ddp._check_sync_bufs_pre_fwd():
+            ddp._sync_buffers()
+            ddp.require_forward_param_sync = False
+
+    def after_reduction(self) -> None:
+        self._learning_graph = False
+
+    def before_rerun(self, *, in_backward: bool) -> None:
+        if in_backward and self._learning_graph:
+            self.new_reducer()
+        elif in_backward and self.is_syncing():
+            self._ddp.reducer._reset_state()
+        self._ddp.require_forward_param_sync = False
+
+    def forget_replays(self) -> None:
+        # The reducer's hooks fire in replays too. It ignores them, except to count how often each fires in a static
+        # graph's first step, and to mark weights as used.
+        if self._learning_graph:
+            self.new_reducer()
+        elif self._ddp.find_unused_parameters and not self._ddp.static_graph:
+            self._ddp.reducer._reset_state()
+
+    def after_new_dtypes(self) -> None:
+        self.new_reducer()
+
+    def start_over(self) -> None:
+        if self._ddp.static_graph:
+            self.new_reducer()
+        else:
+            self._ddp.reducer._reset_state()
+        self._ddp.require_forward_param_sync = True
+
+    def reductions(self) -> int | None:
+        ddp = self._ddp
+        if self._learning_graph or ddp._comm_hooks:
+            return None
+        return len(ddp.reducer._get_zeros_like_grad_buckets()) + (ddp.find_unused_parameters and not ddp.static_graph)
+
+    def join_with_nan(self, done: int) -> None:
+        ddp = self._ddp
+        if self.is_syncing():
+            for bucket in ddp.reducer._get_zeros_like_grad_buckets()[done:]:
+                ddp.process_group.allreduce(bucket.buffer().fill_(math.nan)).wait()
+            if ddp.find_unused_parameters and not ddp.static_graph:
+                ddp.process_group.allreduce(torch.zeros_like(ddp.reducer._get_local_used_map())).wait()
+        for weight in self._weights:
+            weight.grad = torch.full_like(weight, math.nan)
+        ddp.require_forward_param_sync = self.is_syncing()
+
+    def new_reducer(self) -> None:
+        """Unlike wrapping the model again, this needs no collective and keeps the user's communication hook."""
+        ddp = self._ddp
+        ddp._remove_autograd_hooks()
+        frozen = [weight for weight in self._weights if not weight.requires_grad]
+        for weight in frozen:
+            weight.requires_grad = True
+        try:
+            names = ddp._build_debug_param_to_name_mapping(self._weights)
+        except (AssertionError, ValueError):  # Weights have been unfrozen since. The names serve only in messages.
+            names = {}
+        ddp._ddp_init_helper(self._weights, self._sparse, names, ddp.static_graph)
+        for weight in frozen:
+            weight.requires_grad = False
+        for hook, state in ddp._comm_hooks:
+            torch.distributed._register_comm_hook(ddp.reducer, state, hook)
+        if ddp.static_graph:
+            ddp.reducer._set_static_graph()
+            ddp.logger._set_static_graph()
+            ddp._static_graph_delay_allreduce_enqueued = False
+            self._restarted()
+            self._learning_graph = True
+
+
+class Sharded(Wrapper):
+    """FSDP2, and tensor parallelism."""
+
+    sharded = True
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules: list[Any] = [module for module in model.modules() if fsdp_state(module)]
+        self.before_step(training=False)  # Weights that are still gathered in 16 bits would pass for stored ones.
+        if any(weight.dtype in HALF for weight in model.parameters() if hasattr(weight, "device_mesh")):
+            raise ValueError(
+                "The guard needs sharded weights in fp32, and some are stored in 16 bits. Call .float() before "
+                "fully_shard, and give that mp_policy=MixedPrecisionPolicy(param_dtype=...) to gather them in 16 bits."
+            )
+
+    def reduces(self, weights: Iterable[Tensor]) -> bool:
+        # Unscaling a DTensor shares the verdict across its mesh.
+        world = torch.distributed.get_world_size()
+        return all(hasattr(weight, "device_mesh") and weight.device_mesh.size() == world for weight in weights)
+
+    def before_step(self, *, training: bool) -> None:
+        # A forward pass without a backward leaves the root gathered, in storage that a snapshot must not hold on to.
+        for module in self._modules:
+            module.reshard()
+
+    def before_rerun(self, *, in_backward: bool) -> None:
+        self.start_over()
+
+    def after_replay(self) -> None:
+        self.start_over()
+
+    def start_over(self) -> None:
+        for module in self._modules:
+            state = fsdp_state(module)
+            if state._is_root and hasattr(module, "reset_iter_state"):
+                module.reset_iter_state()
+            elif state._is_root is not None and not hasattr(module, "reset_iter_state"):
+                _reset_older_fsdp(state)
+            for group in groups_of(state):
+                for weight in group.fsdp_params:  # A backward pass that raised has left these behind.
+                    weight.unsharded_accumulated_grad = None
+                    if hasattr(weight, "_unsharded_param"):
+                        weight._unsharded_param.grad = None
+
+
+def _reset_older_fsdp(state: Any) -> None:
+    """What `reset_iter_state` does in the versions of torch that have it."""
+    idle = type(state._training_state).IDLE
+    state._training_state = idle
+    state._modules_to_run_forward.clear()
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
+    state._comm_ctx.post_forward_order.clear()
+    if group := state._fsdp_param_group:
+        group._training_state = idle
+        group.finalize_backward()
+        group.reshard()
+
+
+class Combined(Wrapper):
+    """The DDP wrappers of several modules that one optimizer trains."""
+
+    def __init__(self, parts: Sequence[Replicated]) -> None:
+        self._parts = parts
+
+    def reduces(self, weights: Iterable[Tensor]) -> bool:
+        return False  # A batch need not go through all of them.
+
+    def is_syncing(self) -> bool:
+        return self._parts[0].is_syncing()
+
+    def after_reduction(self) -> None:
+        for part in self._parts:
+            part.after_reduction()
+
+    def before_rerun(self, *, in_backward: bool) -> None:
+        for part in self._parts:
+            part.before_rerun(in_backward=in_backward)
+
+    def forget_replays(self) -> None:
+        for part in self._parts:
+            part.forget_replays()
+
+    def after_new_dtypes(self) -> None:
+        for part in self._parts:
+            part.after_new_dtypes()
+
+    def start_over(self) -> None:
+        for part in self._parts:
+            part.start_over()
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(hasattr(weight, "device_mesh") for weight in model.parameters())

@@ -1,0 +1,133 @@
+"""Half-precision CPU kernels that widen their inputs, compute in fp32 and round once, as CUDA's do.
+
+They sit at the `CPU` dispatch key, below autograd and below dispatch modes, so both see only the half tensors.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from lightning_amp_guard._emulation.overrides import HALF_DTYPES, Kernel, Overrides, find_op, without_autocast
+
+_MATMULS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "addmv", "addr", "_addmm_activation", "dot", "vdot")
+
+# Every forward convolution ends up in `_convolution`.
+_CONVOLUTIONS = ("_convolution", "convolution_backward")
+
+_MISSING_IN_HALF = (
+    "avg_pool3d",
+    "avg_pool3d_backward",
+    "_upsample_bicubic2d_aa",
+    "_upsample_bicubic2d_aa_backward",
+    "_upsample_bilinear2d_aa",
+    "_upsample_bilinear2d_aa_backward",
+)
+
+# These keep sums or coordinates in half on a CPU, and so fail where a GPU would not. Left alone, `cross_entropy`
+# over more than 65504 classes would be infinite.
+_ACCUMULATING_IN_HALF = (
+    "_log_softmax",
+    "_adaptive_avg_pool3d",
+    "_embedding_bag_dense_backward",
+    "embedding_dense_backward",
+    "grid_sampler_2d",
+    "grid_sampler_2d_backward",
+    "grid_sampler_3d",
+    "grid_sampler_3d_backward",
+    "nll_loss_forward",
+    "nll_loss2d_forward",
+)
+
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+
+
+def install(overrides: Overrides) -> None:
+    for name in (*_MATMULS, *_CONVOLUTIONS, *_MISSING_IN_HALF, *_ACCUMULATING_IN_HALF):
+        overrides.replace(name, "CPU", _widened)
+    for name in _MATMULS:
+        # `mv` and `conv_tbc` call the in-place forms, and Inductor calls the `out=` forms.
+        for form in (f"{name}_", f"{name}.out"):
+            overrides.replace(form, "CPU", functools.partial(_widened_into, find_op(name)))
+    overrides.replace(_ATTENTION, "CPU", _attention)
+    overrides.replace(f"{_ATTENTION}_backward", "CPU", _attention_backward)
+
+
+def widen(value: Any) -> Any:
+    return value.float() if isinstance(value, torch.Tensor) and value.dtype in HALF_DTYPES else value
+
+
+def call_in_fp32(original: Kernel, keys: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
+    # A backward pass may run under autocast, which would narrow the ops that the fp32 kernel calls in turn.
+    with without_autocast():
+        return original(keys, *map(widen, args), **{name: widen(value) for name, value in kwargs.items()})
+
+
+def round_to(dtype: torch.dtype, result: Any) -> Any:
+    if isinstance(result, tuple):
+        return tuple(round_to(dtype, item) for item in result)
+    return None if result is None else result.to(dtype)
+
+
+def _shared_half_dtype(args: Iterable[Any]) -> torch.dtype | None:
+    """The half dtype of all the float tensors in `args`. A mix gives `None`: the original kernel then rejects it."""
+    shared = None
+    for arg in args:
+        if isinstance(arg, torch.Tensor) and arg.is_floating_point():
+            if arg.dtype not in HALF_DTYPES or shared not in (None, arg.dtype):
+                return None
+            shared = arg.dtype
+    return shared
+
+
+def _widened(op: OpOverload, original: Kernel) -> Kernel:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        dtype = _shared_half_dtype(args)
+        if dtype is None:
+            return original(keys, *args, **kwargs)
+        return round_to(dtype, call_in_fp32(original, keys, args, kwargs))
+
+    return kernel
+
+
+def _widened_into(functional: Any, op: OpOverload, original: Kernel) -> Kernel:
+    """For the in-place and `out=` forms of `functional`."""
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        target = kwargs.get("out", args[0])
+        if _shared_half_dtype(args) != target.dtype:
+            return original(keys, *args, **kwargs)
+        with without_autocast():
+            result = functional(*map(widen, args), **{name: kwargs[name] for name in kwargs.keys() - {"out"}})
+        if result.shape != target.shape:
+            if target.numel() or "out" not in kwargs:
+                # A misshapen target is the original kernel's to reject, or to resize with its warning.
+                original(keys, *args, **kwargs)
+            target.resize_(result.shape)
+        return target.copy_(result)
+
+    return kernel
+
+
+def _attention(op: OpOverload, original: Kernel) -> Kernel:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        dtype = _shared_half_dtype(args)
+        if dtype is None:
+            return original(keys, *args, **kwargs)
+        output, logsumexp = call_in_fp32(original, keys, args, kwargs)
+        return output.to(dtype), logsumexp
+
+    return kernel
+
+
+def _attention_backward(op: OpOverload, original: Kernel) -> Kernel:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        # The sixth argument is the forward's logsumexp, which is always fp32.
+        dtype = _shared_half_dtype(args[:5])
+        if dtype is None:
+            return original(keys, *args, **kwargs)
+        return round_to(dtype, call_in_fp32(original, keys, args, kwargs))
+
+    return kernel

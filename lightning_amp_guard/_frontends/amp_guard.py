@@ -1,0 +1,258 @@
+"""`AmpGuard`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._distributed.wrappers import Combined, Replicated, Sharded, Wrapper
+from lightning_amp_guard._emulation import cuda_numerics
+from lightning_amp_guard._frontends.fabric import backend_for
+from lightning_amp_guard._frontends.loop import calls
+from lightning_amp_guard._frontends.loop.backend import root_of
+from lightning_amp_guard._frontends.loop.monitors import Monitors
+from lightning_amp_guard._frontends.loop.optimizers import Optimizers
+from lightning_amp_guard._frontends.loop.steps import BackwardStep, RunStep
+from lightning_amp_guard._guard.decision import Apply
+from lightning_amp_guard._guard.guard import Guard
+from lightning_amp_guard._guard.half_weights import HalfWeights
+from lightning_amp_guard._guard.ledger import Ledger
+from lightning_amp_guard._guard.options import Options
+from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._plan import Plan
+from lightning_amp_guard._plan.modules import unwrapped
+from lightning_amp_guard._report.listener import Update, log
+from lightning_amp_guard._report.wording import EMULATING, Vocabulary
+from lightning_amp_guard._rollback.state import ModelState, Surroundings
+from lightning_amp_guard._utils.checks import MisuseError
+from lightning_amp_guard._utils.tensors import weights_of
+
+T = TypeVar("T")
+VOCABULARY = Vocabulary("the step", False, "AmpGuard(..., ", "guard", "GradScaler")
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What `AmpGuard.backward` returns. Its tensors are detached."""
+
+    ok: bool
+    """Whether the weights have gradients to apply. If not they have none, and `optimizer.step()` does nothing."""
+    loss: Tensor
+    """The mean over the micro-batches that were not left out."""
+    outputs: list[Any]
+    """What the function returned for each micro-batch, or None for one that was left out."""
+    incident: Incident | None
+    """The last incident of this call, if it had any."""
+
+
+class AmpGuard:
+    """Trains in 16 bits in a hand-written loop or under Fabric: finds what fails, moves it to fp32, redoes the step.
+
+    It takes the place of both `torch.autocast` and `GradScaler`. Build it once the model is on its device and wrapped.
+
+    Args:
+        model: A module, or a dict of all the modules that the loop trains or updates. They may be compiled or in DDP.
+        fabric: The Fabric that set up the model. Its loggers get the charts and the incident log.
+        log_dir: A folder for the TensorBoard charts and the incident log.
+        options: Those of `GuardedPrecision`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Mapping[str, nn.Module],
+        *,
+        fabric: Any = None,
+        log_dir: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        self._options = Options.of("AmpGuard", options)
+        modules = dict(model) if isinstance(model, Mapping) else {"": model}
+        if not modules or not all(isinstance(module, nn.Module) for module in modules.values()):
+            raise TypeError(f"AmpGuard takes an nn.Module, or a dict of them, got {model!r:.200}.")
+        if self._options.hold_scheduler_on_skip:
+            warnings.warn(
+                "amp-guard: your loop steps the scheduler, so hold it back with `if result.ok:`.", stacklevel=2
+            )
+        self._backend = backend = backend_for(modules.values(), fabric)
+        root = root_of({name: unwrapped(module) for name, module in modules.items()}, isinstance(model, Mapping))
+        device, self._group = backend.device, backend.group()
+        if device.type in ("mps", "xla", "meta"):
+            raise ValueError(
+                f"AmpGuard runs on CUDA and on the CPU, and this model is on {device.type}. Move it first."
+            )
+        pins, forbidden = self._options.resolve(root)
+        self._ledger = Ledger(self._options.first_scale)
+        self._ledger.pin(pins)
+        self._sharded = Sharded(root) if backend.sharded else None
+        self._replicas = {replica: Replicated(replica, self._group.size) for replica in backend.replicas}
+        widened = self._options.widen(root)
+        for wrapper in self._replicas.values() if widened else ():
+            wrapper.new_reducer()  # Its buckets have the dtypes that the weights had.
+
+        self._clock = clock = _Clock()
+        self._monitors, self._optimizers = Monitors(modules.values()), Optimizers(root)
+        self._around = _AroundLoop(self._options.state)
+        speaks = self._group.rank == 0
+        self._guard = guard = Guard(
+            ModelState(root, self._around, watch_attributes=self._group.size == 1),
+            device,
+            self._options,
+            self._ledger,
+            forbidden=forbidden,
+            vocabulary=VOCABULARY,
+            listener=self._monitors,
+            clock=clock,
+            prints=speaks,
+        )
+        self._half_weights = HalfWeights(guard, widened)
+        self._steps: dict[str, BackwardStep] = {}
+        self._run = RunStep(guard, Ranks(self._group, self._sharded), backend)
+        self._busy = False
+        self._monitors.open(
+            guard, backend.writers(), None if log_dir is None else os.fspath(log_dir), backend.folder(), speaks
+        )
+        stack = contextlib.ExitStack()
+        if device.type == "cpu" and self._options.emulate_cuda:
+            stack.enter_context(cuda_numerics())
+            if speaks:
+                log.warning(EMULATING)
+        for callback in (guard.summarize, self._monitors.close, self._optimizers.close):
+            stack.callback(callback)
+        self._close = weakref.finalize(self, stack.close)
+
+    @property
+    def plan(self) -> Plan:
+        """Every module that is pinned or has been moved, those that only `run` needs included."""
+        return self._ledger.plan
+
+    @property
+    def training_plan(self) -> Plan:
+        """The part of `plan` that `backward` follows."""
+        return self._ledger.training_plan
+
+    @property
+    def incidents(self) -> list[Incident]:
+        return list(self._ledger.incidents)
+
+    def backward(
+        self, function: Callable[..., Any], *batches: Any, optimizer: Optimizer | Sequence[Optimizer]
+    ) -> Result:
+        """Give the optimizer's weights the true gradients of the mean of `function(batch)` over `batches`.
+
+        `function` returns the loss, or a dict with it under `"loss"`. With no batches it is called once, with nothing.
+        The gradients of other weights are kept. Under DDP this is a collective: call it on all ranks.
+        """
+        with self._calling(function):
+            listed: Any = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]
+            optimizers = list(map(self._backend.unwrap_optimizer, listed))
+            calls.refuse_graphs(batches)
+            step = self._step_for(optimizers)
+            for wrapper in filter(None, [self._sharded, *self._replicas.values()]):
+                wrapper.before_step(training=True)
+            guard, scale = self._guard, step.scale.value
+            guard.prepare(step)
+            with self._monitors.watching(step.track, self._group):
+                verdict, outputs = step.run(function, [(batch,) for batch in batches] or [()], optimizers)
+                if ok := isinstance(verdict, Apply):
+                    guard.grow_scale(step)
+                    self._optimizers.expect_step(optimizers)
+                self._clock.step += 1
+                who = f"the optimizer of {step.track}" if len(self._steps) > 1 else "the run"
+                guard.count(step, Update(0, ok, scale, step.scale.value), stalled=verdict.stalled, who=who)
+        losses = [(out["loss"] if isinstance(out, Mapping) else out).reshape(()) for out in outputs if out is not None]
+        return Result(ok, losses[0] if len(losses) == 1 else torch.stack(losses).mean(), outputs, guard.latest)
+
+    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Return `function(*args, **kwargs)`, guarded. Use it for validation and sampling; its repairs apply only here.
+
+        It bypasses DDP and makes no collective, so one rank may call it alone.
+        """
+        with self._calling(function):
+            if self._sharded is not None:
+                self._sharded.before_step(training=False)
+            return self._run(function, (*args, kwargs))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data: the plan, the incidents, and each optimizer's loss scale."""
+        return self._ledger.state_dict() | {"step": self._clock.step, "monitors": self._monitors.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._ledger.load_state_dict(state)
+        self._clock.step = state.get("step", 0)
+        if "monitors" in state:  # The state of a Trainer's plugin has none.
+            self._monitors.load_state_dict(state["monitors"])
+
+    def close(self) -> None:
+        """Finish the logs, print the summary and end the emulation of CUDA. The results stay readable."""
+        self._close()
+
+    def __enter__(self) -> AmpGuard:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _calling(self, function: Callable[..., Any]) -> Iterator[None]:
+        """The plan is on the model only for the length of a call."""
+        guard = self._guard
+        if not self._close.alive:
+            raise MisuseError("This AmpGuard has been closed. Build a new one, and give it this one's state_dict().")
+        if self._busy:
+            raise MisuseError("The guard was called from inside a guarded function. Call the model directly there.")
+        if not callable(function):
+            raise TypeError(
+                f"The guard takes the function that computes the step, not its result: got {function!r:.80}."
+            )
+        weight = next(guard.model.parameters(), None)
+        if weight is not None and weight.device != guard.device and self._backend.device != guard.device:
+            raise MisuseError(
+                f"The model has left {guard.device}. Build AmpGuard after moving the model to its device."
+            )
+        self._busy, guard.latest = True, None
+        self._around.function = function
+        try:
+            yield
+        finally:
+            self._busy, self._around.function = False, None
+            guard.attachment.attach(None)
+
+    def _step_for(self, optimizers: Sequence[Optimizer]) -> BackwardStep:
+        track = self._optimizers.track_of(optimizers)
+        weights = weights_of(*optimizers) if self._replicas else []
+        reducing = [replica for replica, part in self._replicas.items() if any(map(part.holds, weights))]
+        if track not in self._steps or self._steps[track].reducing != reducing:
+            parts = [self._replicas[replica] for replica in reducing]
+            wrapper = Combined(parts) if len(parts) > 1 else parts[0] if parts else self._sharded or Wrapper()
+            ranks = Ranks(self._group, wrapper)
+            self._steps[track] = BackwardStep(self._guard, ranks, self._half_weights, self._backend, track, reducing)
+        return self._steps[track]
+
+
+class _AroundLoop(Surroundings):
+    def __init__(self, stateful: Sequence[Any]) -> None:
+        self.stateful = stateful
+        self.function: Any = None
+
+    def roots(self) -> Mapping[str, Any]:
+        inner = getattr(self.function, "func", self.function)
+        return {f"{getattr(inner, '__qualname__', type(inner).__name__)}()": self.function}
+
+
+class _Clock:
+    """Counts the calls of `backward`. It is an object of its own, so that nothing keeps an `AmpGuard` alive."""
+
+    step = 0
+
+    def __call__(self) -> int:
+        return self.step

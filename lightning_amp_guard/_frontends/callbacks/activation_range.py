@@ -1,0 +1,157 @@
+"""`ActivationRangeMonitor`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_amp_guard import _migrations
+from lightning_amp_guard._distributed.group import Solo, TorchGroup
+from lightning_amp_guard._frontends.callbacks.base import GuardPlugin, Monitor, harmless
+from lightning_amp_guard._frontends.loggers import board_of
+from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._monitors.metric import ModuleRange, Range
+from lightning_amp_guard._report.listener import log
+from lightning_amp_guard._report.range_log import Advisor, RangeLog
+from lightning_amp_guard._utils import checks
+from lightning_amp_guard._utils.pickling import PickledAsState, public
+
+
+@public
+class ActivationRangeMonitor(PickledAsState, Monitor):
+    """On sampled steps, measures how near each module's outputs and their gradients come to fp16's limits.
+
+    A module that is running out of headroom moves to fp32 under `guarded16`, and is named in a warning otherwise.
+    In a guarded run it also charts the rounding errors that audits measure, which is what matters in bf16.
+
+    Args:
+        every_n_steps: Optimizer steps between samples. By default the samples start dense, when ranges change
+            fastest, and thin out to one in 200 steps.
+        min_headroom_bits: Flag a module whose largest output cannot double this many times. 0 flags only what is
+            already past fp16's limit.
+        top_k: How many of the modules most at risk get charts and histograms of their own.
+        eager_samples: Run sampled steps uncompiled, so as to see inside `torch.compile`d code. Those steps then
+            round as eager code does, and take its time and memory.
+    """
+
+    _migrate = _migrations.activation_range_monitor
+
+    def __init__(
+        self,
+        *,
+        every_n_steps: int | None = None,
+        min_headroom_bits: float = 1.0,
+        top_k: int = 5,
+        eager_samples: bool = False,
+    ) -> None:
+        super().__init__()
+        self.every_n_steps = None if every_n_steps is None else checks.steps("every_n_steps", every_n_steps)
+        self.min_headroom_bits = checks.non_negative("min_headroom_bits", min_headroom_bits)
+        self.top_k = checks.check("top_k", top_k, (int,), "a whole number, 0 or more", lambda value: value >= 0)
+        self.eager_samples = checks.flag("eager_samples", eager_samples)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._log = RangeLog(
+            "LightningModule", self.every_n_steps, self.min_headroom_bits, self.top_k, self.eager_samples
+        )
+
+    @property
+    def ranges(self) -> Mapping[str, ModuleRange]:
+        """The latest sample, by module path. A module that only hands on another's output is not listed."""
+        return self._log.ranges
+
+    @property
+    def flagged(self) -> Mapping[str, int]:
+        """The modules that were found short of headroom, each with the step at which it was."""
+        return dict(self._log.flagged)
+
+    @harmless
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            if trainer.global_step == 0:  # A checkpoint is loaded after this.
+                self._start_afresh()
+            board_of(trainer).layout()
+
+    @harmless
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._log.is_due(trainer.global_step):
+            self._log.begin(pl_module, trainer.global_step, _exposed_dtypes(trainer), _advisor(trainer))
+
+    @harmless
+    def on_guard_replay(self, trainer: Trainer) -> None:
+        self._log.unhook()
+
+    @harmless
+    def on_guard_audit(self, trainer: Trainer, errors: Mapping[str, float], step: int) -> None:
+        self._log.errors.add(board_of(trainer), errors, step)
+
+    @harmless
+    def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
+        if incident.repaired and incident.stage == "train":
+            self._log.mark_repair(incident)
+
+    @harmless
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._log.is_sampling:
+            return
+        device, advisor = trainer.strategy.root_device, _advisor(trainer)
+        self._log.end(board_of(trainer), device, advisor, TorchGroup(device) if trainer.world_size > 1 else Solo())
+        if not self.ranges and trainer.is_global_zero and self._log.told.is_new("blind"):
+            log.info(
+                "amp-guard: ActivationRangeMonitor saw no module's output. If the model is compiled, "
+                "ActivationRangeMonitor(eager_samples=True) looks inside it."
+            )
+
+    @harmless
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._log.unhook()  # A module that returns -1 from on_train_batch_start gets no on_train_batch_end.
+
+    @harmless
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._log.finish(board_of(trainer), trainer.global_step)
+
+    @harmless
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._log.finish(board_of(trainer), trainer.global_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._log.state_dict()
+
+    @harmless
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._log.load_state_dict(state_dict)
+
+    def _options_and_state(self) -> _migrations.Upgraded:
+        names = ("every_n_steps", "min_headroom_bits", "top_k", "eager_samples")
+        ranges = {path: dataclasses.asdict(entry) for path, entry in self.ranges.items()}
+        return {name: getattr(self, name) for name in names}, self._log.state_dict() | {"ranges": ranges}
+
+    def _rebuild(self, options: dict[str, Any], state: dict[str, Any]) -> None:
+        ActivationRangeMonitor.__init__(self, **options)
+        self._log.load_state_dict(state)
+        self._log.ranges = {
+            path: ModuleRange(Range(**entry["activation"]), entry["gradient"] and Range(**entry["gradient"]))
+            for path, entry in state["ranges"].items()
+        }
+
+
+def _advisor(trainer: Trainer) -> Advisor | None:
+    plugin = trainer.precision_plugin
+    return plugin.advisor if isinstance(plugin, GuardPlugin) else None
+
+
+def _exposed_dtypes(trainer: Trainer) -> tuple[torch.dtype, ...]:
+    """The dtypes of the tensors that are in fp16, or would be if this run were under fp16 autocast."""
+    precision = str(trainer.precision)
+    if isinstance(trainer.precision_plugin, GuardPlugin) or precision.startswith("16"):
+        return (torch.float16,)
+    if precision.startswith("bf16"):
+        return (torch.float16, torch.bfloat16)
+    return (torch.float16, torch.bfloat16, torch.float32, torch.float64)

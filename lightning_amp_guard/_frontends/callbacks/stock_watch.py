@@ -1,0 +1,126 @@
+"""Watching and diagnosing training steps under a precision plugin that is not ours."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_amp_guard._diagnosis.failure import diagnose, undiagnosed
+from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, Fault, Finding, ScaleTooHigh, Settings
+from lightning_amp_guard._distributed.collectives import LocalCollectives
+from lightning_amp_guard._frontends.callbacks.base import Monitors
+from lightning_amp_guard._frontends.replays import replay_automatic, replay_manual, why_unreplayable
+from lightning_amp_guard._frontends.surroundings import AroundModule
+from lightning_amp_guard._guard.training import LONGEST_WINDOW
+from lightning_amp_guard._guard.trend import LossTrend
+from lightning_amp_guard._plan import Plan
+from lightning_amp_guard._replay.outcome import ReplayError
+from lightning_amp_guard._replay.recorder import Recorder
+from lightning_amp_guard._replay.replayer import Calls, Replay, Replayer
+from lightning_amp_guard._rollback.health import Health, HealthCheck
+from lightning_amp_guard._rollback.state import ModelState
+from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._utils.repeats import is_due
+from lightning_amp_guard._utils.tensors import as_scalar, is_measurable, local, weights_of
+
+
+class StockWatch:
+    """Does what the guard does up to the diagnosis, from a callback's hooks, and changes nothing."""
+
+    def __init__(self, model: LightningModule) -> None:
+        self._model = model
+        self._trainer = trainer = model.trainer
+        self._device = trainer.strategy.root_device
+        self._state = ModelState(model, AroundModule(model, with_logs=False))
+        self._state.uses_other_rngs = True  # There are no audits here to find out.
+        self._state.edits_batches = True
+        self._state.holds_iterators = False
+        self._watch = HealthCheck(self._state, self._device)
+        self._trend = LossTrend()
+        self._takes_index = is_param_in_hook_signature(model.training_step, "batch_idx", min_args=2)
+        self._window: Window | None = None
+        self._losses: list[Tensor] = []
+        self._stepped = True
+        self._failures = 0
+        self._searching = False
+
+    def begin_batch(self, batch: Any, batch_idx: int) -> None:
+        if self._stepped or self._window is None or len(self._window) >= LONGEST_WINDOW:
+            manual = not self._model.automatic_optimization
+            weights = weights_of(*self._trainer.optimizers)
+            self._window, self._losses = None, []
+            if is_due(batch_idx):
+                self._state.scan()
+            self._window = Window(self._state, self._device, moving=weights if manual else ())
+        self._stepped = False
+        self._window.add((batch, batch_idx) if self._takes_index else (batch,))
+
+    def note_loss(self, loss: Tensor) -> None:
+        self._losses.append(as_scalar(loss))
+
+    def check(self, optimizer: Optimizer) -> tuple[Fault, Any] | None:
+        """The fault in the update that is about to be made, if there is one, and its batch."""
+        self._stepped = True
+        if self._window is None:
+            return None
+        health = self._read(optimizer)
+        if health.symptom in (None, "gradient") and health.loss is not None:
+            self._trend = self._trend.after(health.loss / health.scale)
+        self._searching &= health.symptom is not None
+        if health.symptom is None or (health.symptom == "gradient" and self._searching and health.scale > SEARCH_FLOOR):
+            return None
+        self._failures += 1
+        # A run that fails on every step is looked at ever more rarely.
+        if self._failures > 8 and not is_due(self._failures):
+            return None
+        finding = self._diagnose(self._window, health)
+        if not isinstance(finding, Fault):
+            self._searching, self._failures = isinstance(finding, ScaleTooHigh), self._failures - 1
+            return None
+        return finding, self._window.arguments(-1)[0]
+
+    def _read(self, optimizer: Optimizer) -> Health:
+        gradients = [local(weight.grad) for weight in weights_of(optimizer) if weight.grad is not None]
+        gradients = list(filter(is_measurable, gradients))
+        norms = [norm.to(self._device) for norm in torch._foreach_norm(gradients, math.inf)] if gradients else []
+        found_inf = [torch.stack(norms).isfinite().logical_not().any().float()] if norms else []
+        scale = torch.ones((), device=self._device)
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        losses, self._losses = self._losses, []
+        start = self._window.start if self._window else None
+        return self._watch.read(start, losses, found_inf, scale if scaler is None else scaler.scale(scale))
+
+    def _diagnose(self, window: Window, health: Health) -> Finding:
+        model, trainer, symptom = self._model, self._trainer, health.symptom
+        assert symptom is not None
+        try:
+            if reason := why_unreplayable(model.training_step):
+                raise ReplayError(reason)
+            several = trainer.world_size > 1
+            if several and not isinstance(trainer.model, DistributedDataParallel):
+                raise ReplayError("the model is sharded, and one rank alone cannot run it")
+            if several and symptom == "gradient" and health.scale > SEARCH_FLOOR:
+                return ScaleTooHigh()  # A replay fires DDP's hooks, which a healthy run must be spared.
+            Monitors(model).on_replay()
+            step = functools.partial(replay_automatic if model.automatic_optimization else replay_manual, model)
+            settings = Settings(plan=Plan(), scale=health.scale, min_scale=2.0**-24)
+            with Replayer(window, functools.partial(_alone, step) if several else step) as replayer:
+                finding = diagnose(replayer, settings, symptom, runaway=self._trend.runaway(), repair=False)
+            return replace(finding, replays=replayer.count) if isinstance(finding, Fault) else finding
+        except ReplayError as error:
+            routine = symptom == "gradient" and health.scale > SEARCH_FLOOR
+            return ScaleTooHigh() if routine else undiagnosed(symptom, error)
+
+
+def _alone(step: Replay, calls: Calls, recorder: Recorder) -> None:
+    with LocalCollectives().active():
+        step(calls, recorder)

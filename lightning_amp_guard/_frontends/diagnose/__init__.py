@@ -1,0 +1,101 @@
+"""`diagnose()`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._emulation import cuda_numerics
+from lightning_amp_guard._frontends.diagnose.inquiry import Inquiry
+from lightning_amp_guard._frontends.diagnose.lightning import LightningSubject, trainer_package
+from lightning_amp_guard._frontends.diagnose.subject import StepError, Subject
+from lightning_amp_guard._frontends.loop.backend import Backend, root_of
+from lightning_amp_guard._guard.options import Options
+from lightning_amp_guard._plan.modules import unwrapped
+from lightning_amp_guard._report.diagnosis import Diagnosis
+from lightning_amp_guard._utils.checks import MisuseError
+
+_NOTHING: Any = object()
+_OPTIONS = ("plan", "never_promote", "allow_bf16", "max_fp32_share", "init_scale", "emulate_cuda", "state")
+
+
+def diagnose(
+    model: nn.Module | Mapping[str, nn.Module],
+    function: Any = None,
+    batch: Any = _NOTHING,
+    dtype: torch.dtype = torch.float16,
+    **options: Any,
+) -> Diagnosis:
+    """Find out whether one step is sound under autocast, which layer is at fault if not, and how to fix it.
+
+    The step runs several times and trains nothing: the model, its gradients, the batch and the generators are left as
+    they were. Print the result to read it.
+
+    Args:
+        model: A module, or a dict of all the modules that the step uses.
+        function: Computes the step from the batch. If it returns a loss, the backward pass is looked at too. A
+            LightningModule needs none: `diagnose(module, batch)` looks at its `training_step`.
+        batch: The argument of `function`, which without it is called with none.
+        dtype: `torch.float16` or `torch.bfloat16`.
+        options: `plan`, `never_promote`, `allow_bf16`, `max_fp32_share`, `init_scale`, `emulate_cuda` and `state`, as
+            for `GuardedPrecision`.
+    """
+    for name in options.keys() - _OPTIONS:
+        raise TypeError(f"diagnose() got an unexpected keyword argument {name!r}. It takes {', '.join(_OPTIONS)}.")
+    settings = Options(dtype=dtype, **options)
+    modules = dict(model) if isinstance(model, Mapping) else {"": model}
+    if not modules or not all(isinstance(module, nn.Module) for module in modules.values()):
+        raise TypeError(f"diagnose takes an nn.Module first, or a dict of them, got {model!r:.200}.")
+    backend = Backend(modules.values())
+    root = root_of({name: unwrapped(module) for name, module in modules.items()}, isinstance(model, Mapping))
+    _check_model(root, backend)
+    settings.check_device(backend.device)
+
+    if trainer_package(root) and function is not None and not _is_function(function):
+        if isinstance(batch, torch.dtype):
+            raise TypeError(f"With no function, give the dtype by name: diagnose(module, batch, dtype={batch}).")
+        if batch is _NOTHING:
+            function, batch = None, function
+    if isinstance(batch, DataLoader):
+        raise TypeError("diagnose takes one batch, and got a DataLoader. Pass next(iter(loader)).")
+    arguments = () if batch is _NOTHING else (batch,)
+    emulated = backend.device.type == "cpu" and settings.emulate_cuda
+    handle = "torch.nn.ModuleDict(model)" if isinstance(model, Mapping) else "model"
+    handle += ".module" * isinstance(model, nn.parallel.DistributedDataParallel)
+
+    def examine(subject: Subject) -> Diagnosis:
+        with cuda_numerics() if emulated else contextlib.nullcontext(), subject.prepared():
+            return Inquiry(subject, settings, Ranks(backend.group())).run(handle=handle, emulated=emulated)
+
+    if not trainer_package(root):
+        return examine(Subject(root, function, arguments, backend, settings))
+    module_step = LightningSubject(root, function, arguments, backend, settings)
+    try:
+        return examine(module_step)
+    except StepError:
+        # Hooks may load a whole data set, so they run only for a step that cannot do without them.
+        if not module_step.add_hooks():
+            raise
+    return examine(module_step)
+
+
+def _is_function(value: Any) -> bool:
+    """Some batches can be called too, such as the graphs of PyTorch Geometric."""
+    return inspect.isroutine(value) or isinstance(value, (functools.partial, nn.Module))
+
+
+def _check_model(root: nn.Module, backend: Backend) -> None:
+    if backend.device.type in ("mps", "xla", "meta"):
+        raise MisuseError(f"diagnose runs on CUDA and on the CPU, and this model is on {backend.device.type}. Move it.")
+    if backend.sharded:
+        raise MisuseError("diagnose takes a whole model, and this one is sharded. Call it before fully_shard.")
+    if any(map(nn.parameter.is_lazy, (*root.parameters(), *root.buffers()))):
+        raise MisuseError("This model has lazy modules with no weights yet. Run one batch through it first.")

@@ -1,0 +1,286 @@
+"""From a step to its diagnosis, by replays alone."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NoReturn, TypeVar
+
+import torch
+
+from lightning_amp_guard._diagnosis.audit import confirm
+from lightning_amp_guard._diagnosis.failure import diagnose, undiagnosed
+from lightning_amp_guard._diagnosis.finding import (
+    SEARCH_FLOOR,
+    Fault,
+    PrecisionFault,
+    Repair,
+    ScaleTooHigh,
+    Settings,
+    fp32_symptom_of,
+    repair_of,
+)
+from lightning_amp_guard._diagnosis.origin import cause_of
+from lightning_amp_guard._diagnosis.reference import Reference
+from lightning_amp_guard._diagnosis.repair import Repairer
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._frontends.diagnose.subject import StepError, Subject
+from lightning_amp_guard._frontends.diagnose.switches import Switches
+from lightning_amp_guard._guard.guard import MOST_REDOS
+from lightning_amp_guard._guard.options import Options
+from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.promotions import needs_scale
+from lightning_amp_guard._plan.weights import WidenedWeights, own_tensors
+from lightning_amp_guard._replay.outcome import Outcome, ReplayError, largest, result_error, worst_part
+from lightning_amp_guard._replay.recorder import Recorder
+from lightning_amp_guard._replay.replayer import Calls, Replayer
+from lightning_amp_guard._report.diagnosis import Diagnosis
+from lightning_amp_guard._report.progress import ProgressLog
+from lightning_amp_guard._report.recipe import Recipe
+from lightning_amp_guard._report.wording import Author
+from lightning_amp_guard._rollback.census import Journal
+from lightning_amp_guard._rollback.state import ModelState
+from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._tracing.suspects import Screen
+from lightning_amp_guard._tracing.trace import Trace
+from lightning_amp_guard._utils.checks import MisuseError
+from lightning_amp_guard._utils.formats import FORMATS, HALF
+from lightning_amp_guard._utils.frameworks import is_framework
+
+T = TypeVar("T")
+_ADAMS_EPS = 1e-8
+"""The optimizer is not known, and under the usual one gradients from this size on move weights at full speed."""
+_STAGE = "diagnose"
+
+
+class Inquiry:
+    """Looks at the step, and again under each repair that it finds, since one fault can hide another."""
+
+    def __init__(self, subject: Subject, options: Options, ranks: Ranks) -> None:
+        self._subject, self._model, self._ranks = subject, subject.model, ranks
+        pins, forbidden = options.resolve(self._model)
+        scaling = options.first_scale
+        self._settings = Settings(
+            plan=pins,
+            dtype=options.dtype,
+            has_scale=not scaling.is_fixed,
+            scale=scaling.value,
+            top_scale=scaling.value,
+            min_scale=scaling.minimum,
+            forbidden=forbidden,
+            allow_bf16=options.bf16_allowed(subject.device),
+            max_fp32_share=options.max_fp32_share,
+            screen=Screen(_ADAMS_EPS),
+        )
+        self._author = Author(self._model, subject.vocabulary, options.dtype, limited=bool(forbidden))
+        self._progress = ProgressLog() if ranks.group.rank == 0 else None
+        self._switches = Switches(self._model, pins, options.dtype)
+        self._watching: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+        self._state = ModelState(self._model, subject)
+        self._state.edits_batches = True  # No real step has shown whether it does.
+        self._replays = 0
+        self._sound: Outcome | None = None
+        """The replay, under the latest plan, in which nothing was wrong. It holds no tensors of results."""
+        self._error: float | None = None
+        self._integers: tuple[int, int] | None = None
+
+    def run(self, *, handle: str, emulated: bool) -> Diagnosis:
+        """`handle` is how the fix refers to the model."""
+        subject, incidents, repairs = self._subject, list[Incident](), list[Repair]()
+        with self._trainable_in_fp32() as widened:
+            if widened:
+                incident = self._author.half_weights(widened, stops=True, step=0)
+                incidents.append(replace(incident, action="reported", stage=_STAGE))
+            for _ in range(MOST_REDOS + 1):
+                self._replays, before = 0, self._settings.plan
+                if (fault := self._find_fault()) is None:
+                    break
+                fault = replace(fault, replays=self._replays)
+                incidents.append(self._author.proposed(fault, before, training=subject.trains, stage=_STAGE))
+                if (repair := repair_of(fault)) is None:
+                    break
+                repairs.append(repair)
+                self._error = repair.error
+                self._settings = replace(self._settings, plan=repair.plan, scale=repair.scale)
+                if not needs_scale(repair.plan, subject.dtype):
+                    self._settings = replace(self._settings, has_scale=False, scale=1.0, top_scale=1.0, min_scale=1.0)
+        settings, sound = self._settings, self._sound
+        scale = settings.scale if subject.trains and settings.has_scale else None
+        recipe = Recipe(self._model, settings.plan, subject.device, handle)
+        if sound is not None and incidents:
+            recipe.store_in_fp32(trainable=bool(widened))
+            methods = self._switches.methods | {("", name): torch.float32 for name in subject.backward_methods}
+            recipe.wrap(methods, subject.name, is_method=bool(subject.method), nested=self._switches.nested)
+            recipe.undo_casts(frozenset().union(*(repair.without_tf32 for repair in repairs)), subject.name)
+            recipe.set_scale(scale if any(repair.needs_scale for repair in repairs) else None)
+        return Diagnosis(
+            incidents=incidents,
+            plan=settings.plan,
+            fix=recipe.code,
+            sound=sound is not None,
+            dtype=subject.dtype,
+            loss_scale=scale if sound else None,
+            error=self._error if sound else None,
+            half_flop_share=sound.trace.half_flop_share if sound else None,
+            headroom=_headroom(sound.trace) if sound else {},
+            errors=dict(sorted(sound.errors.items(), key=lambda item: -item[1])) if sound else {},
+            subject=f"{subject.name} of {type(self._model).__name__}" if subject.method else type(self._model).__name__,
+            root=subject.vocabulary.root,
+            trains=subject.trains,
+            emulated=emulated,
+            notes=(*self._notes(), *subject.notes),
+        )
+
+    def _notes(self) -> Iterator[str]:
+        if self._sound and self._integers:
+            unequal, total = self._integers
+            some = f"{unequal} of its {total} integer outputs differ from" if unequal else "its integer outputs equal"
+            yield "with the fix, " * bool(self._settings.plan) + f"{some} fp32's"
+        if self._sound and not any(self._sound.trace.flops.keys()) and next(self._model.children(), None) is not None:
+            yield "no submodule of the model ran; check that it is the model that the function calls"
+
+    @contextlib.contextmanager
+    def _trainable_in_fp32(self) -> Iterator[list[str]]:
+        """For a step with a loss scale, widen the modules that train half weights. Yields their paths."""
+        found = {
+            path: module
+            for path, module in named_modules(self._model)
+            if any(weight.requires_grad and weight.dtype in HALF for weight in module.parameters(recurse=False))
+        }
+        if found and self._settings.has_scale:
+            # Only running the step shows whether it has a loss.
+            self._replay(lambda replayer: Reference(replayer, self._settings, raised=True))
+        weights, found = WidenedWeights(), found if self._subject.trains else {}
+        gradients = [(weight, weight.grad) for module in found.values() for weight in module.parameters(recurse=False)]
+        for module in found.values():
+            weights.add(module, own_tensors(module))
+        try:
+            weights.widen()
+            yield list(found)
+        finally:
+            weights.narrow(exactly=False)
+            for weight, gradient in gradients:
+                weight.grad = gradient
+
+    def _find_fault(self) -> Fault | None:
+        self._sound, first = None, self._replay(self._settle_scale)
+        symptom = first.symptom
+        if isinstance(first.error, MisuseError):
+            self._raise()
+        try:
+            if symptom is not None:
+                finding = self._replay(lambda replayer: diagnose(replayer, self._settings, symptom), first.error)
+                if isinstance(finding, Fault):
+                    if fp32_symptom_of(finding) == "exception" and finding.cause != "data":
+                        self._raise()
+                    return finding
+                if isinstance(finding, ScaleTooHigh) and finding.helps_down_to:
+                    self._settings = replace(self._settings, scale=finding.helps_down_to)
+            return self._replay(self._audit)
+        except ReplayError as error:
+            if symptom is None:
+                raise
+            return undiagnosed(symptom, error)
+
+    def _raise(self) -> NoReturn:
+        """The last replay has shown that the step has a bug, or is not what `diagnose` takes."""
+        assert self._subject.raised is not None
+        error, frames = self._subject.raised
+        if isinstance(error, MisuseError):
+            raise error
+        while frames and frames.tb_next and is_framework(frames.tb_frame.f_globals.get("__name__")):
+            frames = frames.tb_next
+        verdict = f"The step raises in fp32 too, so precision is not the cause: {type(error).__name__}: {error}"
+        raise StepError("\n".join([verdict, *self._subject.caveats])) from error.with_traceback(frames)
+
+    def _settle_scale(self, replayer: Replayer) -> Outcome:
+        """The step as it would first run, at the loss scale that GradScaler would come down to."""
+
+        def run(exponent: float) -> Outcome:
+            return replayer.run(self._settings.plan, 2.0**exponent, compare=False)
+
+        high, low = math.log2(self._settings.scale), math.log2(SEARCH_FLOOR)
+        outcome = run(high)
+        if outcome.symptom == "gradient" and high > low:
+            outcome = run(low)
+            while outcome.symptom is None and high - low > 1:
+                middle = (high + low) // 2
+                low, high = (low, middle) if run(middle).symptom else (middle, high)
+            self._settings = replace(self._settings, scale=2.0**low)
+        return outcome
+
+    def _audit(self, replayer: Replayer) -> Fault | None:
+        """Look for a fault that stays finite, and if there is none, keep what was measured."""
+        settings = self._settings
+        self._switches = Switches(self._model, settings.plan, settings.dtype)
+        self._watching = self._switches.watching
+        half = replayer.run(settings.plan, settings.scale, trace=True, screen=settings.screen)
+        self._watching = contextlib.nullcontext
+        if half.suspects and (fault := confirm(replayer, settings, expected=True, repair=True)):
+            return fault
+        if self._error is None:  # A repair has been held against fp32 already.
+            reference = Reference(replayer, settings)
+            if reference.outcome.symptom is None and not reference.agrees(half):
+                return _far_from_fp32(replayer, reference, half, settings)
+            self._error = result_error(half, reference.outcome) if largest(reference.outcome) else None
+            self._integers = None if self._subject.trains else _unequal_integers(half, reference.outcome)
+        self._sound = replace(half, results=[], buffers=[], effects={})
+        return None
+
+    def _replay(self, procedure: Callable[[Replayer], T], raised: Exception | None = None) -> T:
+        """Run `procedure` on replays of the step, and leave the batch and the model as they were."""
+        subject = self._subject
+        window = Window(self._state, subject.device, full=True)
+
+        def step(calls: Calls, recorder: Recorder) -> None:
+            # No real step has told the window what it writes to.
+            with Journal(window.start), self._watching():
+                subject.replay(calls, recorder, window.start)
+
+        def with_progress(replayer: Replayer) -> T:
+            replayer.before_run = self._progress
+            try:
+                return procedure(replayer)
+            finally:
+                self._replays += replayer.count
+
+        try:
+            window.add(subject.arguments)
+            return self._ranks.replay(window, step, with_progress, together=False, raised=raised)[0]
+        finally:
+            list(window.rewind())
+            window.close()
+
+
+def _far_from_fp32(replayer: Replayer, reference: Reference, half: Outcome, settings: Settings) -> PrecisionFault:
+    """No one op looks wrong, and still the result does. A training run cannot afford this comparison."""
+    repairer = Repairer(replayer, reference, half.trace, settings)
+    part, error = worst_part(half, reference.outcome)
+    repair = repairer.find()
+    note = f"the step did not fail, but {part} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
+    origin = repairer.origin
+    return PrecisionFault(cause=cause_of(origin), origin=origin, repair=repair, notes=(note, *repairer.notes(repair)))
+
+
+def _unequal_integers(got: Outcome, wanted: Outcome) -> tuple[int, int] | None:
+    """How many of the integer outputs, such as tokens or classes, differ, and how many there are."""
+    unequal = total = 0
+    for name, values in wanted.effects.items():
+        if not (values.is_floating_point() or values.is_complex()):
+            ours, total = got.effects.get(name), total + values.numel()
+            alike = ours is not None and ours.shape == values.shape
+            unequal += int((values.cpu() != ours.cpu()).sum()) if ours is not None and alike else values.numel()
+    return (unequal, total) if total else None
+
+
+def _headroom(trace: Trace) -> dict[str, float]:
+    """How often each module's 16-bit values can double, from the least up. Masks and scaled gradients do not count."""
+    bits: dict[str, float] = {}
+    for site, stats in trace.sites.items():
+        if stats.half and not site.scaled and stats.forced_peak:
+            largest = FORMATS[torch.float16 if stats.in_fp16 else torch.bfloat16].largest
+            bits[site.module] = min(bits.get(site.module, math.inf), math.log2(largest / stats.forced_peak))
+    return dict(sorted(bits.items(), key=lambda item: item[1]))

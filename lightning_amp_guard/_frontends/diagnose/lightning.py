@@ -1,0 +1,212 @@
+"""Running a step of a LightningModule with no call of `fit`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_amp_guard._frontends import private
+from lightning_amp_guard._frontends.diagnose.subject import StepError, Subject, keeping_modes
+from lightning_amp_guard._frontends.loop.backend import Backend
+from lightning_amp_guard._frontends.replays import muted, replay_manual, why_unreplayable
+from lightning_amp_guard._frontends.surroundings import AroundModule
+from lightning_amp_guard._guard.options import Options
+from lightning_amp_guard._incident import listing
+from lightning_amp_guard._replay.recorder import Recorder
+from lightning_amp_guard._replay.replayer import Calls
+from lightning_amp_guard._rollback.batches import Batch
+from lightning_amp_guard._rollback.census import Census, Journal
+from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._rollback.state import ModelState
+from lightning_amp_guard._utils.checks import MisuseError
+from lightning_amp_guard._utils.frameworks import is_framework
+from lightning_amp_guard._utils.patches import patched
+from lightning_amp_guard._utils.threads import silenced
+
+_FLAGS = dict(zip(private.STEP_NAMES, ("training", "validating", "testing", "predicting"), strict=True))
+_HOOKS = {
+    "training_step": ("fit", "on_fit_start", "on_train_start", "on_train_epoch_start"),
+    "validation_step": ("validate", "on_validation_start", "on_validation_epoch_start"),
+    "test_step": ("test", "on_test_start", "on_test_epoch_start"),
+    "predict_step": ("predict", "on_predict_start", "on_predict_epoch_start"),
+}
+"""The stage that `setup` is told of, and the hooks that follow it before the first batch."""
+_STEPS = 1000
+"""The length of the run that a scheduler or a step is told of."""
+_REMEDY = "Pass a function that returns the loss, as diagnose(module, function, batch), or call it after a short fit."
+
+
+def trainer_package(model: nn.Module) -> str | None:
+    """The namespace whose Trainer takes `model`, if it is a LightningModule."""
+    classes = {package: private.find(package, "core:LightningModule") for package in private.NAMESPACES}
+    return next((package for package, cls in classes.items() if cls and isinstance(model, cls)), None)
+
+
+class LightningSubject(Subject):
+    """A step method, or any function of the module. If it has no Trainer, it is lent one that never runs."""
+
+    model: Any
+
+    def __init__(
+        self, model: Any, function: Any, arguments: tuple[Any, ...], backend: Backend, options: Options
+    ) -> None:
+        if function is None:
+            own = _overridden(model, _FLAGS)
+            function = getattr(model, own[0] if own else "predict_step")
+        steps = [name for name in _FLAGS if function == getattr(model, name)]
+        super().__init__(model, function, arguments, backend, options)
+        self._step = next(iter(steps), None)
+        if self._step is not None:
+            self.method = self._step
+            self.vocabulary = self.vocabulary._replace(root="the LightningModule", root_is_module=True)
+            if not arguments:
+                raise TypeError(f"diagnose needs a batch for {self._step}, such as next(iter(loader)).")
+            if why_unreplayable(function):
+                raise MisuseError(f"{self._step} takes dataloader_iter. Pass a function of one batch in its place.")
+        self._manual = self._step == "training_step" and not model.automatic_optimization
+        self._given = arguments
+        self._hooks: list[str] = []
+
+    def add_hooks(self) -> bool:
+        """Have the next diagnosis begin with the hooks that precede a first batch. Returns whether there are any."""
+        _, *starts = _HOOKS[self._step or "training_step"]
+        hooks = _overridden(self.model, ["setup", "configure_model", *starts])
+        if not hooks or _has_trainer(self.model):
+            return False
+        self._hooks, self.caveats = hooks, []
+        self.notes.append(f"the step needs {listing(hooks)}, which ran first; what that did to the module is undone")
+        return True
+
+    @property
+    def backward_methods(self) -> Sequence[str]:
+        return ["manual_backward"] * self._manual
+
+    def logs(self) -> Any:
+        return self._around.logs()
+
+    def roots(self) -> Any:
+        return {**self._around.roots(), **super().roots()}
+
+    def distant_roots(self) -> Any:
+        return self._around.distant_roots()
+
+    def managed(self) -> Any:
+        return self._around.managed()
+
+    @contextlib.contextmanager
+    def prepared(self) -> Iterator[None]:
+        model, lends = self.model, not _has_trainer(self.model)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(super().prepared())
+            # The module's hooks run outside the replays, and may draw, or change the module or the batch.
+            before = Census(ModelState(model), self.device)
+            stack.callback(before.restore)
+            stack.callback(Batch(self._given, edited=True).fresh)
+            stack.enter_context(keeping_modes(model))
+            if lends:
+                stack.callback(setattr, model, "trainer", None)
+                self._lend_trainer()
+            trainer = model.trainer
+            autocast = functools.partial(torch.autocast, self.device.type, self.dtype)
+            precision = "16-mixed" if self.dtype == torch.float16 else "bf16-mixed"
+            stack.enter_context(patched(trainer.precision_plugin, forward_context=autocast, precision=precision))
+            stack.enter_context(patched(trainer.state, stage=trainer.state.stage))
+            setattr(trainer, _FLAGS[self._step or "training_step"], True)
+            with silenced(), muted(model, []), Journal(before):
+                if lends:
+                    self._start()
+                if self._step is not None:
+                    self.arguments = self._arguments_for(*self._given)
+            self._around = AroundModule(model, with_logs=False)
+            yield
+
+    def _lend_trainer(self) -> None:
+        package = trainer_package(self.model) or ""
+        with _quietly():
+            trainer = private.find(package, "trainer:Trainer")(
+                accelerator="cpu",
+                devices=1,
+                max_epochs=-1,
+                max_steps=_STEPS,
+                logger=private.find(package, "loggers.logger:DummyLogger")(),
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+                enable_model_summary=False,
+            )
+        trainer.strategy.connect(self.model)
+        self.model.trainer = trainer
+
+    def _start(self) -> None:
+        """Do what comes before a run's first batch."""
+        model, (stage, *starts) = self.model, _HOOKS[self._step or "training_step"]
+        for name in self._hooks:
+            if name not in starts:
+                self._run_hook(name, *[stage] * (name == "setup"))
+        try:
+            if stage == "fit":
+                model.trainer.strategy.setup_optimizers(model.trainer)
+        except Exception as error:  # Most steps never ask for them.
+            if self._manual:
+                raise StepError(f"Outside fit, configure_optimizers raised {error!r}. {_REMEDY}") from error
+            self.caveats.append(f"It has no optimizers, as configure_optimizers raised {error!r:.200}.")
+        for name in self._hooks:
+            if name in starts:
+                self._run_hook(name)
+
+    def _run_hook(self, name: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self.model, name)(*arguments)
+        except Exception as error:
+            raise StepError(f"Outside a run, {name} raised {error!r}. {_REMEDY}") from error
+
+    def run(self, calls: Calls, recorder: Recorder, start: Snapshot, logged: Sequence[Any] = ()) -> None:
+        if self._manual:
+            replay_manual(self.model, calls, recorder)
+            return
+        if self._step not in (None, "training_step"):
+            self.model.eval()
+        values: list[Any] = []
+        gradients = torch.is_grad_enabled() if self._step is None else self._step == "training_step"
+        with muted(self.model, values), torch.set_grad_enabled(gradients):
+            super().run(calls, recorder, start, values)
+
+    def _arguments_for(self, batch: Any) -> tuple[Any, ...]:
+        """The batch as the module's own hooks hand it on, and 0 for each index that the step asks for."""
+        batch = self._run_hook("on_before_batch_transfer", batch, 0)
+        batch = self._run_hook("transfer_batch_to_device", batch, self.device, 0)
+        batch = self._run_hook("on_after_batch_transfer", batch, 0)
+        _, *others = inspect.signature(self.function).parameters.values()
+        asked = [p for p in others if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD, p.VAR_POSITIONAL)]
+        return batch, *(0 for index, p in enumerate(asked) if not index or p.default is p.empty)
+
+
+def _overridden(model: nn.Module, names: Iterable[str]) -> list[str]:
+    return [name for name in names if not is_framework(getattr(type(model), name).__module__)]
+
+
+def _has_trainer(model: Any) -> bool:
+    if model.fabric is not None:
+        raise MisuseError("This module has been set up by Fabric. Call diagnose before fabric.setup.")
+    try:
+        return model.trainer.lightning_module is model
+    except RuntimeError:
+        return False
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """A new Trainer announces the hardware that it has found."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
+    try:
+        with silenced():
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,58 @@
+"""Lightning's loggers, as a `Board` writes to them."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_amp_guard._report.board import Board
+from lightning_amp_guard._utils.repeats import Once
+
+# The monitors share a Trainer's loggers, and between them should complain about each once.
+_warnings: weakref.WeakKeyDictionary[Trainer, Once] = weakref.WeakKeyDictionary()
+
+
+class LoggerWriter:
+    def __init__(self, logger: Any) -> None:
+        self.name = type(logger).__name__
+        self._logger = logger
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None:
+        # This goes past `self.log`, which would put them among the metrics that the user's callbacks act on.
+        self._logger.log_metrics(dict(values), step=step)
+        if self.tensorboard() is None:  # That one saves in the background.
+            self._logger.save()
+
+    def texts(self, tag: str, texts: Mapping[int, str]) -> None:
+        logger, step = self._logger, list(texts)[-1]
+        if _is_a(logger, "WandbLogger"):
+            # A run's page shows only the newest table under a key.
+            logger.log_text(tag, columns=["step", "text"], data=list(map(list, texts.items())), step=step)
+        elif _is_a(logger, "MLFlowLogger"):
+            logger.experiment.log_text(logger.run_id, texts[step], f"{tag}/step_{step:08d}.txt")
+
+    def tensorboard(self) -> Any:
+        writer = getattr(self._logger, "experiment", None)
+        return writer if _is_a(writer, "SummaryWriter") else None
+
+
+def _is_a(value: object, name: str) -> bool:
+    # By name, since each logger comes in several namespaces, and TensorBoard's with a choice of two SummaryWriters.
+    return any(kind.__name__ == name for kind in type(value).__mro__)
+
+
+def board_of(trainer: Trainer) -> Board:
+    writers = map(LoggerWriter, trainer.loggers)
+    return Board(list(writers), _warnings.setdefault(trainer, Once()), speaks=trainer.is_global_zero)
+
+
+def folder_of(logger: Any) -> str | None:
+    """Where a logger keeps its files. Unlike `trainer.log_dir`, this is no collective."""
+    if _is_a(logger, "MLFlowLogger"):
+        return None  # MLflow would take a folder of ours in its store for a damaged experiment.
+    folder = logger and (logger.log_dir or getattr(logger, "save_dir", None))
+    return os.fspath(folder) if folder else None

@@ -1,0 +1,117 @@
+"""The three monitors, for a loop that has no callbacks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_amp_guard._distributed.group import Group
+from lightning_amp_guard._guard.guard import Guard
+from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._plan.modules import compiled_in
+from lightning_amp_guard._report.board import Board, FolderWriter, Writer
+from lightning_amp_guard._report.incident_log import IncidentLog
+from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._report.range_log import RangeLog
+from lightning_amp_guard._report.scale_log import ScaleLog, ScaleView, collapse_advice
+from lightning_amp_guard._utils.repeats import Once
+
+_EVERY_N_STEPS = 50
+
+
+class Monitors:
+    """Listens to the guard. Writes to `log_dir`, which also gets the incident log, and to `writers`."""
+
+    def __init__(self, given: Iterable[nn.Module]) -> None:
+        """`given` are the user's modules, with their wrappers."""
+        self._ranges = RangeLog(root="model")
+        self._ranges.compiled = [inner for module in given for inner in compiled_in(module)]
+        self._scales: dict[str, ScaleLog] = {}
+        self._incidents = IncidentLog()
+        self._warnings = Once()
+        self._updates: list[Update] = []
+        self._own: list[FolderWriter] = []
+
+    def open(self, guard: Guard, writers: list[Writer], log_dir: str | None, folder: str | None, speaks: bool) -> None:
+        self._guard = guard
+        self._folder = log_dir or folder
+        self._own = [FolderWriter(log_dir)] if log_dir else []
+        self._board = Board([*self._own, *writers], self._warnings, speaks=speaks)
+        self._board.layout()
+
+    @contextlib.contextmanager
+    def watching(self, track: str, group: Group) -> Iterator[None]:
+        """Around each training step, on all ranks. On a step whose ranges are sampled it ends with a collective."""
+        guard, step = self._guard, self._guard.now
+        with self._harmless():
+            self._ranges.begin(guard.model, step, (torch.float16,), guard.advisor(track))
+        try:
+            yield
+        except BaseException:
+            self._ranges.unhook()
+            raise
+        finally:
+            updates, self._updates = self._updates, []
+            with self._harmless():
+                for update in updates:
+                    self._scale_log(track).note(self._view(), step, update)
+        with self._harmless():
+            advisor = guard.advisor(track)
+            self._ranges.end(self._board, guard.device, advisor, group)
+
+    def on_update(self, update: Update) -> None:
+        self._updates.append(update)
+
+    def on_replay(self) -> None:
+        self._ranges.unhook()
+
+    def on_audit(self, errors: Mapping[str, float], step: int) -> None:
+        with self._harmless():
+            self._ranges.errors.add(self._board, errors, step)
+
+    def on_incident(self, incident: Incident, batch: Any) -> None:
+        with self._harmless():
+            if incident.repaired and incident.stage == "train":
+                self._ranges.mark_repair(incident)
+                for scales in self._scales.values():
+                    scales.history.search_again()
+            self._incidents.write(self._board, self._folder, incident)
+
+    def close(self) -> None:
+        with self._harmless():
+            for scales in self._scales.values():
+                scales.finish(self._view())
+            self._ranges.finish(self._board, self._guard.now)
+            for writer in self._own:
+                writer.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "ranges": self._ranges.state_dict(),
+            "scales": {key: log.state_dict() for key, log in self._scales.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._ranges.load_state_dict(state["ranges"])
+        self._scales = {}
+        for track, saved in state["scales"].items():
+            self._scale_log(track).load_state_dict(saved)
+
+    def _scale_log(self, track: str) -> ScaleLog:
+        if track not in self._scales:
+            self._scales[track] = ScaleLog(suffix=f"/optimizer_{len(self._scales)}" if self._scales else "")
+            self._scales[track].has_scale = self._guard.options.dtype == torch.float16
+        return self._scales[track]
+
+    def _view(self) -> ScaleView:
+        ledger = self._guard.ledger
+        return ScaleView(
+            self._board, _EVERY_N_STEPS, 1, ledger.half_flop_share, collapse_advice("guard", ledger.incidents)
+        )
+
+    def _harmless(self) -> contextlib.AbstractContextManager[None]:
+        return self._warnings.tolerating("monitoring", "the charts may have gaps", let_through=(Warning,))

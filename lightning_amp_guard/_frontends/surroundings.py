@@ -1,0 +1,58 @@
+"""The state that a LightningModule's steps reach through the Trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from lightning.pytorch import LightningModule
+
+from lightning_amp_guard._frontends import private
+from lightning_amp_guard._rollback.state import Surroundings
+from lightning_amp_guard._utils.frameworks import is_framework
+from lightning_amp_guard._utils.tree import tensors_in
+
+
+class AroundModule(Surroundings):
+    def __init__(self, model: LightningModule, stateful: Sequence[Any] = (), *, with_logs: bool = True) -> None:
+        self.stateful = stateful
+        self._model = model
+        self._trainer = model.trainer
+        self._with_logs = with_logs
+        steps = {name: getattr(type(model), name) for name in private.STEP_NAMES}
+        self._steps = {f"{name}()": step for name, step in steps.items() if not is_framework(step.__module__)}
+
+    def logs(self) -> Iterable[dict[Any, Any]]:
+        return (private.logged_values(self._trainer) if self._with_logs else []) + private.loop_state(self._trainer)
+
+    def roots(self) -> Mapping[str, Any]:
+        groups = {f"optimizers[{i}].param_groups": one.param_groups for i, one in enumerate(self._trainer.optimizers)}
+        return {**self._steps, **groups}
+
+    def distant_roots(self) -> Mapping[str, Any]:
+        roots: dict[str, Any] = {}
+        for index, optimizer in enumerate(self._trainer.optimizers):
+            # Under manual optimization the updates are made inside the step, and what they add to the state stays.
+            state = (
+                optimizer.state
+                if self._model.automatic_optimization
+                else tuple(tensors_in([*optimizer.state.values()]))
+            )
+            roots |= {f"optimizers[{index}].param_groups": optimizer.param_groups, f"optimizers[{index}].state": state}
+        return roots | {
+            f"schedulers[{i}]": config.scheduler for i, config in enumerate(self._trainer.lr_scheduler_configs)
+        }
+
+    def bystanders(self) -> Mapping[str, Any]:
+        trainer: Any = self._trainer
+        return {
+            "trainer.datamodule": trainer.datamodule,
+            "trainer.train_dataloader.dataset": getattr(trainer.train_dataloader, "dataset", None),
+        } | {
+            f"trainer.callbacks[{index}]": callback
+            for index, callback in enumerate(trainer.callbacks)
+            if not is_framework(type(callback).__module__)
+        }
+
+    def managed(self) -> Iterable[Any]:
+        return self._trainer.optimizers

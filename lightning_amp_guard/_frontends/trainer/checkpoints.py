@@ -1,0 +1,62 @@
+"""Resuming: from our own checkpoints, from those of 16-mixed, and from ones that are already damaged."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR
+from lightning_amp_guard._guard.loss_scale import LossScale
+from lightning_amp_guard._incident import figure, listing
+from lightning_amp_guard._plan.modules import clean_path
+from lightning_amp_guard._plan.paths import parent_of
+from lightning_amp_guard._plan.weights import set_dtype
+from lightning_amp_guard._report.listener import log
+from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.tensors import is_measurable, local
+
+STOCK_KEY = "MixedPrecision"
+
+
+def resume_from_stock(state: Mapping[str, Any], first: LossScale) -> LossScale:
+    """The loss scale of a 16-mixed run, unless it had collapsed."""
+    if not state["scale"] < math.inf:
+        raise ValueError(f"its loss scale is {state['scale']}")
+    if state["scale"] >= SEARCH_FLOOR or first.is_fixed:
+        return first.resumed(state)
+    log.warning(
+        "amp-guard: the loss scale in this checkpoint had collapsed to %s; it starts again from %s",
+        figure(state["scale"]),
+        figure(first.value),
+    )
+    return first
+
+
+def reload_widened(model: nn.Module, saved: Mapping[str, Any], widened: Collection[str]) -> None:
+    """Lightning loads weights before they are widened, which rounds them through fp16. Load those again."""
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        value = saved.get(name)
+        if parent_of(clean_path(name)) in widened and isinstance(value, torch.Tensor) and value.dtype not in HALF:
+            if tensor.dtype in HALF:
+                set_dtype(tensor, value.dtype)
+            tensor.data.copy_(value)
+
+
+def warn_of_damage(model: LightningModule) -> None:
+    """Name the weights and buffers that were loaded non-finite. A buffer may hold inf on purpose, but not NaN."""
+    weights = [
+        name for name, t in model.named_parameters() if is_measurable(local(t)) and not local(t).isfinite().all()
+    ]
+    buffers = [name for name, t in model.named_buffers() if is_measurable(local(t)) and local(t).isnan().any()]
+    if weights or buffers:
+        warnings.warn(
+            f"amp-guard: this checkpoint already holds non-finite values in {listing([*weights, *buffers], 8)}. "
+            "No change of precision can mend them: resume from an earlier checkpoint, or reset them.",
+            stacklevel=2,
+        )

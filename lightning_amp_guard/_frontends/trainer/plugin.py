@@ -1,0 +1,264 @@
+"""The precision plugin."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins import MixedPrecision
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from lightning_amp_guard import _migrations
+from lightning_amp_guard._frontends import private
+from lightning_amp_guard._frontends.callbacks.base import GuardPlugin
+from lightning_amp_guard._frontends.replays import retaining
+from lightning_amp_guard._frontends.trainer import checkpoints, earlier_runs
+from lightning_amp_guard._frontends.trainer.manual import ManualStep
+from lightning_amp_guard._frontends.trainer.run import Run
+from lightning_amp_guard._frontends.trainer.training import TrainerStep
+from lightning_amp_guard._guard.ledger import SHARED, Ledger, explaining_damage, limits_in
+from lightning_amp_guard._guard.options import OnFault, Options
+from lightning_amp_guard._guard.scaler import Scaler
+from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._plan import CHECKPOINT_KEY, Plan
+from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._report.range_log import Advisor
+from lightning_amp_guard._utils.frameworks import is_framework
+from lightning_amp_guard._utils.pickling import PickledAsState, public
+
+# Each of Lightning's namespaces needs a concrete class on its own MixedPrecision: one class on both would silently
+# skip gradient clipping.
+if TYPE_CHECKING:
+    _Base = MixedPrecision
+else:
+    _Base = object
+
+
+class GuardedMixin(PickledAsState, GuardPlugin, _Base):
+    _migrate = _migrations.plugin
+
+    def __init__(
+        self,
+        *,
+        dtype: str | torch.dtype = "float16",
+        on_fault: OnFault = "repair",
+        plan: Mapping[Any, Any] | Sequence[Any] | str | type | None = None,
+        never_promote: Sequence[Any] | str | type = (),
+        allow_bf16: bool | None = None,
+        max_fp32_share: float = 0.25,
+        audit: bool = True,
+        patience: int = 20,
+        hold_scheduler_on_skip: bool = False,
+        emulate_cuda: bool = True,
+        state: Any = None,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        min_scale: float = 2.0**-14,
+    ) -> None:
+        """
+        Args:
+            dtype: The 16-bit dtype to train in: float16, or bfloat16, which has no loss scale.
+            on_fault: Whether to repair a fault, only warn and suggest a plan, or raise `AmpGuardError` at once.
+            plan: Modules to pin from the start, by path, glob or class: a mapping to dtypes, or a list for fp32.
+            never_promote: Modules that no repair may move to fp32, by path, glob or class.
+            allow_bf16: Whether a repair may switch to bf16. By default, only on a GPU that has it in hardware.
+            max_fp32_share: The share of FLOPs in fp32 above which bf16 is tried instead.
+            audit: Whether to compare steps 0, 1, 2, 4, 8, ... with fp32, to catch faults that stay finite.
+            patience: The fewest updates in a row that must be lost to a fault before the run is stopped.
+            hold_scheduler_on_skip: Whether a skipped update also skips its learning rate scheduler step.
+            emulate_cuda: Whether a run on the CPU computes as CUDA would.
+            state: More objects to roll back when a step is redone: any with `state_dict` and `load_state_dict`.
+            init_scale: The first loss scale.
+            growth_factor: What the scale is multiplied by after `growth_interval` updates without overflow.
+            backoff_factor: What the scale is multiplied by after an overflow.
+            growth_interval: See `growth_factor`.
+            min_scale: The scale never falls below this.
+        """
+        private.check_available()
+        self._options = Options(
+            dtype=dtype,  # type: ignore[arg-type]
+            on_fault=on_fault,
+            plan=plan,  # type: ignore[arg-type]
+            never_promote=never_promote,  # type: ignore[arg-type]
+            allow_bf16=allow_bf16,
+            max_fp32_share=max_fp32_share,
+            audit=audit,
+            patience=patience,
+            hold_scheduler_on_skip=hold_scheduler_on_skip,
+            emulate_cuda=emulate_cuda,
+            state=() if state is None else state,
+            init_scale=init_scale,
+            growth_factor=growth_factor,
+            backoff_factor=backoff_factor,
+            growth_interval=growth_interval,
+            min_scale=min_scale,
+        )
+        self._ledger = Ledger(self._options.first_scale)
+        self._scaler = Scaler(torch.device("cpu"), self._options.first_scale)
+        if self._options.dtype == torch.bfloat16:
+            super().__init__("bf16-mixed", "cpu")
+        else:
+            super().__init__("16-mixed", "cpu", self._scaler.grad_scaler)
+        self._forbidden: tuple[str, ...] = ()
+        self._widened: list[str] = []
+        self._run: Run | None = None
+        self._training: TrainerStep | None = None
+
+    __init__.__qualname__ = "GuardedPrecision"  # What Python calls it when an option is misspelt.
+
+    @property
+    def plan(self) -> Plan:
+        """Every module that is pinned or has been moved, those that only evaluation needs included."""
+        return self._ledger.plan
+
+    @property
+    def training_plan(self) -> Plan:
+        """The part of `plan` that training steps follow."""
+        return self._ledger.training_plan
+
+    @property
+    def incidents(self) -> list[Incident]:
+        return list(self._ledger.incidents)
+
+    @property
+    def half_flop_share(self) -> float:
+        return self._ledger.half_flop_share
+
+    @property
+    def advisor(self) -> Advisor | None:
+        return self._run.guard.advisor(SHARED) if self._run else None
+
+    def convert_module(self, module: Any) -> nn.Module:
+        pins, self._forbidden = self._options.resolve(module)
+        if not self._ledger.plan.keys() <= dict(named_modules(module, shared=True)).keys():
+            self._ledger = Ledger(self._options.first_scale)  # What was learned is about another model.
+        self._ledger.pin(pins)
+        self._ledger.promote(*earlier_runs.recall(module))
+        # This is the last moment before DDP and the optimizers get hold of the weights.
+        self._widened = self._options.widen(module) if module.trainer.state.fn == "fit" else []
+        return module
+
+    def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> Any:
+        self._release()
+        module: Any = next(module for module in model.modules() if hasattr(type(module), "training_step"))
+        device = module.trainer.strategy.root_device
+        self._scaler = Scaler(device, self._options.first_scale)
+        self.device, self.scaler = device.type, self.scaler and self._scaler.grad_scaler
+        self._run = Run(module, self._options, self._ledger, self._scaler, self._forbidden, self._widened)
+        self._training = self._run.training
+        self._scaler.set(self._ledger.track(SHARED).scale.value)
+        return model, optimizers, lr_schedulers
+
+    def teardown(self) -> None:
+        run = self._run
+        self._release()
+        if run is not None:
+            earlier_runs.remember(run.model, self._ledger)
+            if run.training is not None:
+                run.guard.summarize()
+
+    def _release(self) -> None:
+        run, self._run, self._training = self._run, None, None
+        if run is not None:
+            run.close()
+
+    def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
+        if self._training is not None:
+            tensor = self._training.before_backward(tensor)
+            if self.scaler is None and self._training.auditor.audit is not None:
+                # The scale is 1, but shadows know gradients by their descent from it.
+                tensor = tensor * self._scaler.tensor.to(tensor.dtype)
+        return super().pre_backward(tensor, module)
+
+    def backward(self, tensor: Tensor, model: LightningModule, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        training = self._training
+        retains = training is not None and training.window is not None and training.window.retains_graph
+        with training.around_backward() if isinstance(training, ManualStep) else contextlib.nullcontext():
+            super().backward(tensor, model, *args, **retaining(model, kwargs) if retains else kwargs)
+
+    def post_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
+        loss = super().post_backward(tensor, module)
+        if self._training is not None:
+            self._training.after_backward()
+        return loss
+
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        # In fp16 stock Lightning explains why LBFGS cannot work. In bf16 it works, as does a SAM with a closure.
+        drives = self.scaler is None and isinstance(self._training, ManualStep) and _may_drive(optimizer, closure)
+        if self._training is None or drives or isinstance(optimizer, LBFGS):
+            return super().optimizer_step(optimizer, model=model, closure=closure, **kwargs)
+        return self._training.optimizer_step(optimizer, closure, kwargs)
+
+    def clip_gradients(
+        self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm"
+    ) -> None:
+        """Clip true gradients, those of fused optimizers too."""
+        if clip_val <= 0:
+            return
+        optimizer = getattr(optimizer, "optimizer", optimizer) if hasattr(optimizer, "toggle_model") else optimizer
+        clip = self.clip_grad_by_value if gradient_clip_algorithm == "value" else self.clip_grad_by_norm
+        if isinstance(self._training, ManualStep) and not self._training.updating:
+            with self._training.unscaled(optimizer):
+                clip(optimizer, clip_val)
+        else:
+            clip(optimizer, clip_val)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._ledger.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        ledger = self._ledger
+        if "version" not in state_dict and "scale" in state_dict:
+            with explaining_damage():
+                scale = checkpoints.resume_from_stock(state_dict, self._options.first_scale)
+            ledger.tracks[SHARED] = ledger.track(SHARED)._replace(scale=scale)
+        else:
+            ledger.load_state_dict(state_dict)
+        self._scaler.set(ledger.track(SHARED).scale.value)
+
+    def _options_and_state(self) -> _migrations.Upgraded:
+        return dict(vars(self._options)), self._ledger.state_dict()
+
+    def _rebuild(self, options: dict[str, Any], state: dict[str, Any]) -> None:
+        GuardedMixin.__init__(self, **options)
+        GuardedMixin.load_state_dict(self, state)
+        self._ledger.limit(limits_in(state))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Lightning files our state under the name of the class, which a subclass changes.
+        checkpoint[CHECKPOINT_KEY] = checkpoint.pop(type(self).__qualname__)
+        if not (scale := self._ledger.track(SHARED).scale).is_fixed:
+            checkpoint[checkpoints.STOCK_KEY] = scale.to_record()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        ours = checkpoint.get(CHECKPOINT_KEY)
+        state = checkpoint.get(checkpoints.STOCK_KEY) or None if ours is None else ours
+        if state is not None:
+            self.load_state_dict(state)
+        if self._run is not None:
+            widened = {*self._widened, *(ours or {}).get("widened", ())}
+            checkpoints.reload_widened(self._run.model, checkpoint.get("state_dict", {}), widened)
+            checkpoints.warn_of_damage(self._run.model)
+
+
+def _may_drive(optimizer: Optimizer, closure: Callable[[], Any]) -> bool:
+    """Whether the optimizer may call the user's closure at weights of its own choosing, where no check can be made."""
+    is_users = not is_framework(getattr(closure, "__module__", None))
+    return is_users and not is_framework(type(optimizer).step.__module__)
+
+
+@public
+class GuardedPrecision(GuardedMixin, MixedPrecision):
+    """Mixed precision that finds what fails, moves it to fp32 and redoes the step.
+
+    `Trainer(precision="guarded16")` and `"guarded-bf16"` use it with its defaults. To set options, pass it in
+    `Trainer(plugins=...)`.
+    """

@@ -1,0 +1,115 @@
+"""What automatic and manual optimization have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._frontends import private
+from lightning_amp_guard._frontends.replays import why_unreplayable
+from lightning_amp_guard._guard.decision import Apply, Skip
+from lightning_amp_guard._guard.guard import Guard
+from lightning_amp_guard._guard.half_weights import HalfWeights
+from lightning_amp_guard._guard.scaler import Scaler
+from lightning_amp_guard._guard.training import TrainingStep
+from lightning_amp_guard._hooks.notices import Notices
+from lightning_amp_guard._hooks.overflows import Overflows
+from lightning_amp_guard._incident import AmpGuardError
+from lightning_amp_guard._plan.modules import clean_path
+from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._rollback.health import Health
+from lightning_amp_guard._utils.tensors import as_real, is_measurable, local, read
+
+_IN_ORDER = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "on_train_batch_end")
+
+
+class TrainerStep(TrainingStep):
+    """The `training_step` of a LightningModule."""
+
+    def __init__(
+        self, model: LightningModule, guard: Guard, ranks: Ranks, scaler: Scaler, widened: list[str], notices: Notices
+    ) -> None:
+        super().__init__(guard, ranks, scaler, HalfWeights(guard, widened), notices)
+        self.model = model
+        self.trainer = model.trainer
+        self.unreplayable = why_unreplayable(model.training_step)
+        self.notices = notices
+        self.overflows = Overflows(guard, notices, functools.partial(private.drop_bad_logs, self.trainer), _IN_ORDER)
+        self._epoch = -1
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self.trainer.optimizers
+
+    def attach(self, stack: contextlib.ExitStack) -> None:
+        """Get between Lightning and the step, until `stack` closes."""
+        stack.enter_context(private.before_fit_ends(self.trainer, self._check_weights))
+        if self.ranks.several:
+            stack.enter_context(private.follow_progress(self.trainer.strategy, self.ranks.progress))
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Any, options: dict[str, Any]) -> Any:
+        """Take the place of the plugin's method of that name."""
+        raise NotImplementedError
+
+    def before_backward(self, loss: Tensor) -> Tensor:
+        self.overflows.skipped = False
+        return super().before_backward(loss)
+
+    def after_backward(self) -> None:
+        """Call after each backward pass and its hooks."""
+
+    def after_hooks(self, verdict: Apply | Skip, *, skipped: bool) -> None:
+        """Call on all ranks, when an update has been made or `skipped` and the hooks before it have run."""
+        self.overflows.loss_is_spared = not self.auditor.uses_scale
+        self.overflows.conclude(skipped=skipped, routine=verdict.fate is None)
+        if skipped or (self.ranks.several and self.clipping.is_due):
+            self.notices.share()
+
+    def prepare(self) -> None:
+        """Call before each batch, on all ranks."""
+        self.ranks.wrapper.before_step(training=True)
+        self.guard.prepare(self)
+        if self.trainer.current_epoch != self._epoch:
+            self._epoch = self.trainer.current_epoch
+            self.guard.state.scan()
+
+    def _check_weights(self) -> None:
+        """No step sees what the last update, or a hook after it, has done to the weights. Call it on all ranks."""
+        guard = self.guard
+        named = {clean_path(name): as_real(local(weight.detach())) for name, weight in self.model.named_parameters()}
+        # Some weights hold -inf on purpose, as the transitions of a CRF do.
+        tops = {name: weight.amax().float() for name, weight in named.items() if is_measurable(weight)}
+        own = [name for name, top in zip(tops, read([*tops.values()], guard.device), strict=True) if not top < math.inf]
+        if self.group.any(bool(own)) and not private.is_tuning(self.trainer):
+            incident = guard.author.spoiled_weights(max(self.group.gather(own), key=len), step=self.trainer.global_step)
+            if guard.options.on_fault != "warn":
+                raise AmpGuardError(guard.announce(incident), "The weights are not finite.")
+            guard.announce(replace(incident, action="reported"))
+
+    def restore(self, health: Health) -> None:
+        super().restore(health)
+        if self.window is not None:
+            private.drop_bad_logs(self.trainer, self.window.start)
+
+    def undo(self, *, only_damage: bool) -> None:
+        """A window that is undone still counts towards `global_step` and the schedulers, as it does under 16-mixed."""
+        now = [(holder, dict(holder)) for holder in private.loop_state(self.trainer)]
+        super().undo(only_damage=only_damage)
+        if not only_damage:
+            for holder, entries in now:
+                holder.update(entries)
+            private.forget_logged_step(self.trainer)
+
+    def count(self, update: Update, *, stalled: bool | None) -> None:
+        who = f"optimizer {update.optimizer}" if len(self.optimizers) > 1 else "the run"
+        may_stop = not (stalled and private.is_tuning(self.trainer))
+        self.guard.count(self, update, stalled=stalled, who=who, may_stop=may_stop)

@@ -1,0 +1,111 @@
+"""One audit: the shadows of a real step, and what they mean for it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR
+from lightning_amp_guard._guard.guard import Guard
+from lightning_amp_guard._guard.step import Step
+from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._tracing.shadows import Shadows
+from lightning_amp_guard._tracing.sites import has_compiled_parts
+from lightning_amp_guard._tracing.stalls import Follower
+from lightning_amp_guard._tracing.suspects import Reading, Suspect
+from lightning_amp_guard._utils.formats import FP16
+from lightning_amp_guard._utils.tensors import local
+
+_GRADIENT_PER_LOSS = 100
+
+
+class Audit:
+    """Made before a step that is to be audited. `everywhere` says whether all ranks audit this step."""
+
+    def __init__(self, guard: Guard, step: Step, *, everywhere: bool, scale: Tensor | None = None) -> None:
+        self.everywhere = everywhere
+        self._guard = guard
+        self._step = step
+        self._shadows: Shadows | None = None
+        self._reading: Reading | None = None
+        with self._tolerating():
+            guard.compiled |= has_compiled_parts(guard.model)
+            if not guard.compiled:
+                self._shadows = Shadows(guard.model, guard.device, watch_compiled=True)
+                if scale is not None:
+                    self._shadows.mark_scale(scale)
+
+    def watching(self, window: Window | None) -> contextlib.AbstractContextManager[object]:
+        """The context for each call of the user's code, with its backward pass. `window` is told of its writes."""
+        if self._shadows is None:
+            return contextlib.nullcontext()
+        self._shadows.before_write = None if window is None else window.before_write
+        return self._shadows
+
+    def follow(self, follower: Follower | None) -> None:
+        """Show the step's ops to `follower` too."""
+        if self._shadows is not None:
+            self._shadows.follower = follower
+
+    def pause(self) -> contextlib.AbstractContextManager[None]:
+        """A context for the guard's own work, and the optimizer's, inside a call."""
+        return contextlib.nullcontext() if self._shadows is None else self._shadows.pause()
+
+    def read(self, kept: Iterable[Tensor]) -> None:
+        """Fetch what the shadows have shown so far. `kept` are the tensors that outlive the step."""
+        shadows, self._reading = self._shadows, None
+        if shadows is None:
+            return
+        self._guard.compiled |= shadows.compiled
+        with self._tolerating():
+            if shadows.error is not None:
+                raise shadows.error
+            self._reading = None if shadows.compiled else shadows.read(kept)
+
+    @property
+    def needs_replay(self) -> bool:
+        """Whether the step is compiled, so that only a replay can have shadows."""
+        return self._guard.compiled and self._guard.options.audit
+
+    def descends_from_scale(self, tensor: Tensor) -> bool:
+        return self._shadows is not None and self._shadows.is_scaled(local(tensor))
+
+    @property
+    def bends_gradients(self) -> bool:
+        return self._shadows is not None and self._shadows.bends_gradients
+
+    @property
+    def saw(self) -> bool:
+        return self._reading is not None
+
+    @property
+    def gradient_peak(self) -> float:
+        return self._reading.gradient_peak if self._reading else 0.0
+
+    def tell_errors(self) -> None:
+        if self._reading is not None:
+            self._guard.listener.on_audit(self._reading.errors(), self._guard.now)
+
+    def suspects(self, scale: float = 1.0) -> tuple[Suspect, ...]:
+        if self._reading is None or not self._guard.options.audit:
+            return ()
+        with self._tolerating():
+            return tuple(self._guard.examiner.screen(self._step).suspects(self._reading, scale))
+        return ()
+
+    def helps_down_to(self, scale: float, loss: float | None) -> float | None:
+        """For gradients that overflowed at `scale`: how far backing off helps. inf if no op here was at fault."""
+        helps = self._reading and self._reading.backing_off_helps()
+        if not helps:
+            return math.inf if helps is None and self.saw else None
+        fits = scale * min(FP16.largest / max(self.gradient_peak, 1.0), 1.0) / 2
+        # Gradients that need a scale below the usual floor are routine only beside a loss that is as large.
+        explained = FP16.largest / fits < _GRADIENT_PER_LOSS * abs(loss or 0.0)
+        return fits if 2 * fits >= SEARCH_FLOOR or explained else None
+
+    def _tolerating(self) -> contextlib.AbstractContextManager[None]:
+        return self._guard.warnings.tolerating("an audit", "that step went unchecked", (torch.AcceleratorError,))

@@ -1,0 +1,168 @@
+"""What to do about a step that is not clean. This is pure: it knows no model, no rank and no text."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from lightning_amp_guard._diagnosis.finding import (
+    Finding,
+    Harmless,
+    OtherFault,
+    PrecisionFault,
+    Repair,
+    ScaleTooHigh,
+    Undiagnosed,
+    fp32_symptom_of,
+    repair_of,
+)
+from lightning_amp_guard._guard.loss_scale import LossScale
+from lightning_amp_guard._guard.options import OnFault
+from lightning_amp_guard._report.wording import Fate
+from lightning_amp_guard._rollback.health import Symptom
+from lightning_amp_guard._tracing.suspects import Suspect
+
+Stake = Literal["update", "steps", "gradients", "state", "results"]
+"""What hangs on an attempt.
+
+- `update`: one optimizer step, which waits for the verdict. Its parts are the micro-batches.
+- `steps`: optimizer steps inside the user's code, of which the sound ones have been made. They are its parts.
+- `gradients`: gradients that a later update will take.
+- `state`: only what the step wrote, as it made no backward pass.
+- `results`: what an evaluation step returned, logged and stored.
+"""
+
+
+class Attempt(NamedTuple):
+    """How one real run of a step went."""
+
+    symptom: Symptom | None = None
+    stake: Stake = "update"
+    error: Exception | None = None
+    """With the symptom `exception`, what this rank raised."""
+    suspicious: bool = False
+    """It has no symptom of its own, and still needs a look."""
+    suspects: tuple[Suspect, ...] = ()
+    """What this rank's shadows have shown."""
+    helps_down_to: float | None = None
+    """For gradients that overflowed, how far this rank holds backing off to be the cure. inf is no opinion."""
+    surprising: bool = False
+    """Whether they overflowed out of the blue."""
+    loss: float | None = None
+    poisoned: int = 0
+    """How many buffers turned non-finite."""
+    parts: frozenset[int] = frozenset()
+    """The parts that wait for the verdict."""
+    applied: int = 0
+    """The optimizer steps that have gone through."""
+    gradients_finite: bool = True
+    gradients_lost: bool = False
+    """Whether it takes a redo to apply sound gradients, as they were dropped, or spoiled to tell other ranks."""
+    redoable: bool = True
+    left_out: frozenset[int] | None = None
+    """For the redo that saves what it can of a step with no repair, the parts that it did without."""
+    may_be_meant: bool = False
+    """Whether its non-finite results are all arrays, such as targets that are masked with NaN."""
+    repaired: bool = False
+    """It is the redo after a repair, which has promised an update, and the loss scale can still be lowered."""
+    scale: LossScale | None = None
+    """The loss scale that the failure met, if the step has backed off by itself since."""
+
+    @property
+    def is_clean(self) -> bool:
+        return self.symptom is None and not self.suspicious and self.left_out is None
+
+
+class Apply(NamedTuple):
+    """Keep the step. With a `fate`, undo what turned non-finite and report the finding."""
+
+    fate: Fate | None = None
+    stalled: bool = False
+    """Whether the update teaches nothing, because of a fault."""
+
+
+class Skip(NamedTuple):
+    """Make no update. With a `fate`, undo the step or `only_damage`, and report the finding."""
+
+    fate: Fate | None = None
+    only_damage: bool = False
+    back_off: bool = False
+
+    @property
+    def stalled(self) -> bool | None:
+        return None if self.fate is None else True
+
+
+class Redo(NamedTuple):
+    """Go back and run the step again: under a `repair`, `without` some parts, or as it is."""
+
+    repair: Repair | None = None
+    without: frozenset[int] | None = None
+    fate: Fate | None = None
+    """If given, the finding is reported first."""
+    back_off: bool = False
+
+
+class Raise(NamedTuple):
+    """End with the step's own exception, or with ours. With a `fate`, report the finding first."""
+
+    fate: Fate | None = None
+
+
+Decision = Apply | Skip | Redo | Raise
+
+
+def decide(attempt: Attempt, finding: Finding, on_fault: OnFault, redos_left: int) -> Decision:
+    repair = repair_of(finding)
+    if repair is not None and on_fault == "repair" and redos_left:
+        return Redo(repair)
+    if attempt.symptom == "exception":
+        if not _explains_exception(finding):
+            return Raise()
+        return Raise("stopped" if on_fault == "raise" else "exception")
+    if attempt.symptom is None and attempt.left_out is None:
+        fate: Fate | None = "unchanged" if isinstance(finding, PrecisionFault) else None
+        if fate and on_fault == "raise":
+            return Raise("stopped")
+        return Redo(fate=fate) if attempt.gradients_lost else Apply(fate)
+    if isinstance(finding, (ScaleTooHigh, Harmless)):
+        if attempt.stake not in ("update", "steps"):
+            return Apply()
+        if isinstance(finding, ScaleTooHigh) and attempt.repaired:
+            return Redo(back_off=True)
+        return Redo() if isinstance(finding, Harmless) and redos_left else Skip(back_off=attempt.stake == "update")
+    if attempt.stake == "gradients" or (attempt.may_be_meant and fp32_symptom_of(finding) == "output"):
+        return Apply()  # The update that takes such gradients sees to them.
+    if on_fault == "raise":
+        return Raise("stopped")
+    if attempt.stake == "results":
+        return Apply("results stand")
+    if attempt.stake == "state":
+        return Skip("no update", only_damage=True)
+    return _salvage(attempt, finding)
+
+
+def _explains_exception(finding: Finding) -> bool:
+    """Whether there is more to say of a step that raised than that the user has a bug."""
+    if isinstance(finding, (ScaleTooHigh, Harmless, Undiagnosed)):
+        return False
+    return finding.cause == "data" or fp32_symptom_of(finding) != "exception"
+
+
+def _salvage(attempt: Attempt, finding: Finding) -> Decision:
+    """Keep the parts of a step that a fault with no repair does not touch."""
+    other = finding if isinstance(finding, OtherFault) else None
+    diverged = other is not None and other.cause == "divergence"
+    bad = attempt.left_out
+    if bad is None:
+        bad = other.bad_parts if other and not (diverged and attempt.stake == "steps") else None
+        if bad is None:
+            bad = frozenset() if attempt.gradients_finite and not diverged else attempt.parts
+        if bad >= attempt.parts or (attempt.gradients_lost and not attempt.redoable):
+            return Skip("some steps" if attempt.stake == "steps" else "skipped")
+        if bad or attempt.gradients_lost:
+            return Redo(without=bad)
+    if attempt.stake == "steps":
+        return Skip("some steps")
+    if not attempt.gradients_finite:
+        return Skip("overflowed too", only_damage=True, back_off=True)
+    return Apply("left out" if bad else "kept", stalled=other is not None and not other.any_gradient)

@@ -1,0 +1,170 @@
+"""What the guard has learned and done. It outlives a single run, and goes into checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from lightning_amp_guard._guard.loss_scale import NO_SCALE, LossScale
+from lightning_amp_guard._guard.track import Track
+from lightning_amp_guard._incident import Incident, from_record, to_record
+from lightning_amp_guard._plan import STATE_VERSION, Plan, encode, merge, parse_dtype
+from lightning_amp_guard._plan.promotions import Limits, Promotion, build_plan, needs_scale
+from lightning_amp_guard._utils.checks import check_version
+
+MOST_INCIDENTS = 200
+SHARED = ""
+"""The key of the track that optimizers share if they have none of their own."""
+
+
+class Ledger:
+    def __init__(self, first_scale: LossScale) -> None:
+        self.pins = Plan()
+        self.promotions: list[Promotion] = []
+        self.precautions: list[Promotion] | None = []
+        """The promotions of this process that no step had failed for. None once they have had to be withdrawn."""
+        self.half_flop_share = 1.0
+        self.incidents: list[Incident] = []
+        self.widened: list[str] = []
+        """Modules whose half weights are now stored in fp32."""
+        self.dismissed = 0
+        """How many suspicions have cost a replay and come to nothing."""
+        self.tracks = {SHARED: Track(first_scale)}
+        self._first_scale = first_scale
+        self._limits = Limits()
+        self._rebuild()
+
+    def _rebuild(self) -> None:
+        self.training_plan = build_plan(self.pins, self.promotions, self._limits, training=True)
+        self.plan = build_plan(self.pins, self.promotions, self._limits, training=False)
+        """The training plan, and on top of it what only evaluation needs."""
+        scale = self._starting_scale()
+        for key, track in self.tracks.items():
+            if track.scale.is_fixed != scale.is_fixed:
+                self.tracks[key] = track._replace(scale=scale)
+
+    def _starting_scale(self) -> LossScale:
+        return self._first_scale if needs_scale(self.training_plan, self._limits.dtype) else NO_SCALE
+
+    def limit(self, limits: Limits) -> None:
+        self._limits = limits
+        self._rebuild()
+
+    @property
+    def unlimited_plan(self) -> Plan:
+        return build_plan(self.pins, self.promotions, Limits(dtype=self._limits.dtype), training=False)
+
+    def pin(self, pins: Plan) -> None:
+        self.pins = merge(self.pins, pins)
+        self._rebuild()
+
+    def promote(self, *promotions: Promotion) -> None:
+        self.promotions = [p for p in dict.fromkeys([*self.promotions, *promotions]) if p.entries or p.to_bf16]
+        self._rebuild()
+
+    def withdraw_precautions(self) -> bool:
+        """Returns whether there were any."""
+        if not self.precautions:
+            return False
+        self.promotions = [promotion for promotion in self.promotions if promotion not in self.precautions]
+        self.precautions = None
+        self.half_flop_share = self.half_flop_share if self.promotions else 1.0
+        self._rebuild()
+        return True
+
+    def track(self, key: str) -> Track:
+        return self.tracks.get(key) or Track(self._starting_scale())
+
+    def record(self, incident: Incident) -> tuple[Incident, bool]:
+        """Add an incident, or count it with an earlier one of its kind. Returns the entry, and whether it is new."""
+        full = len(self.incidents) >= MOST_INCIDENTS
+        for index, earlier in enumerate([] if incident.repaired else self.incidents):
+            if _kind(earlier, exact=not full) == _kind(incident, exact=not full):
+                replays = earlier.replays + incident.replays
+                self.incidents[index] = dataclasses.replace(earlier, count=earlier.count + 1, replays=replays)
+                return self.incidents[index], False
+        self.incidents.append(incident)
+        return incident, True
+
+    def met_in_another_stage(self, incident: Incident) -> bool:
+        """Whether the same op has failed in the same way, with the same outcome, in another kind of step."""
+        kind = _kind(incident, exact=True)[1:]
+        return any(other.stage != incident.stage and _kind(other, exact=True)[1:] == kind for other in self.incidents)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "version": STATE_VERSION,
+            "pins": encode(self.pins),
+            "promotions": [promotion.to_record() for promotion in self.promotions],
+            # These two follow from the others. They are for `Plan.load`, and for people to read or edit.
+            "plan": encode(self.plan),
+            "training_plan": encode(self.training_plan),
+            "limits": {"forbidden": list(self._limits.forbidden), "allow_bf16": self._limits.allow_bf16},
+            **({"dtype": "bfloat16"} if self._limits.dtype == torch.bfloat16 else {}),
+            "half_flop_share": self.half_flop_share,
+            "incidents": list(map(to_record, self.incidents)),
+            "dismissed": self.dismissed,
+            "widened": list(self.widened),
+            **self.tracks[SHARED].to_record(),
+            "optimizers": {key: track.to_record() for key, track in self.tracks.items() if key != SHARED},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace all but the pins, which add up, and the settings of the loss scale."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"The guard's state is the dict that state_dict() gave, got {state!r:.80}.")
+        check_version(state.get("version"), STATE_VERSION, "The guard's state in this checkpoint")
+        with explaining_damage():
+            records = {SHARED: state, **state.get("optimizers", {})}
+            tracks = {key: Track.from_record(record, self._first_scale) for key, record in records.items()}
+            pins, promotions = _pins_and_promotions(state)
+            incidents, widened = list(map(from_record, state["incidents"])), list(state["widened"])
+            share, dismissed = float(state["half_flop_share"]), int(state.get("dismissed", 0))
+        self.tracks, self.promotions, self.incidents, self.widened = tracks, promotions, incidents, widened
+        self.half_flop_share, self.dismissed = share, dismissed
+        self.pin(pins)
+
+
+@contextlib.contextmanager
+def explaining_damage() -> Iterator[None]:
+    """A context in which to read a saved state."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise ValueError(
+            f"The guard's state in this checkpoint is damaged: {cause}. Resume from an earlier checkpoint, or delete "
+            "the state from this one to go on without its plan and loss scale."
+        ) from error
+
+
+def limits_in(state: Mapping[str, Any]) -> Limits:
+    """The limits of the run that saved `state`."""
+    stored = state.get("limits", {"forbidden": (), "allow_bf16": True})
+    return Limits(tuple(stored["forbidden"]), stored["allow_bf16"], parse_dtype(state.get("dtype", "fp16"), "dtype"))
+
+
+def _pins_and_promotions(state: Mapping[str, Any]) -> tuple[Plan, list[Promotion]]:
+    training, evaluation = Plan(state["training_plan"]), Plan(state["plan"])
+    pins, promotions = Plan(state.get("pins")), list(map(Promotion.from_record, state.get("promotions", ())))
+    limits = limits_in(state)
+    if [build_plan(pins, promotions, limits, training=flag) for flag in (True, False)] == [training, evaluation]:
+        return pins, promotions
+    # The plans are all that version 1 has, and in a later state they win if someone has edited them.
+    promotions = [
+        Promotion.between(Plan(), training, for_training=True),
+        Promotion.between(training, evaluation, for_training=False),
+    ]
+    # A promotion leaves out an fp32 module inside another, where an entry still covers the module's other methods.
+    built = build_plan(Plan(), promotions, training=True)
+    pins = Plan({path: dtype for path, dtype in encode(training).items() if path not in built})
+    return pins, [promotion for promotion in promotions if promotion.entries or promotion.to_bf16]
+
+
+def _kind(incident: Incident, exact: bool) -> tuple[Any, ...]:
+    place = (incident.module, incident.op, incident.source) if exact and incident.cause != "divergence" else ()
+    return incident.stage, incident.cause, incident.repaired, *place

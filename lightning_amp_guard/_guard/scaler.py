@@ -1,0 +1,115 @@
+"""Scaling and unscaling tensors. What the scale should be is `LossScale`'s business."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from lightning_amp_guard._guard.loss_scale import LossScale
+from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.patches import patched
+from lightning_amp_guard._utils.tensors import local, weights_of
+
+_kind_of = operator.attrgetter("__class__", "dtype", "layout", "device", "requires_grad")
+
+
+class Scaler:
+    """Wraps a real `GradScaler`, so that users' code which reaches for one finds what it expects."""
+
+    _inverse: tuple[Any, Tensor] | None = None
+
+    def __init__(self, device: torch.device, scale: LossScale) -> None:
+        self.value = scale.value
+        """The scale as it was last set or read."""
+        self.grad_scaler = GradScaler(device.type)
+        self.grad_scaler.load_state_dict(scale.to_record())
+        self._device = device
+        self._fixed = scale.is_fixed
+
+    @property
+    def tensor(self) -> Tensor:
+        if self.grad_scaler._scale is None:
+            with torch.inference_mode(False):
+                self.grad_scaler._lazy_init_scale_growth_tracker(self._device)
+        assert self.grad_scaler._scale is not None
+        return self.grad_scaler._scale
+
+    def set(self, value: float, pending: Iterable[Tensor] = ()) -> None:
+        """The gradients of the `pending` weights carry the old scale, and are brought along."""
+        if value != self.value:
+            self.tensor.fill_(value)
+            _multiply(pending, value / self.value)
+            self.value = value
+
+    def unscale(self, optimizer: Optimizer) -> list[Tensor]:
+        """Unscale the gradients, unless the user has. Returns a flag for each device: 1 if any is not finite."""
+        scaler, _ = self.grad_scaler, self.tensor
+        if not self.has_unscaled(optimizer):
+            scaler._per_optimizer_states.pop(id(optimizer), None)
+            weights = weights_of(optimizer)
+            gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+            if set(map(_kind_of, gradients)) == {(Tensor, torch.float32, torch.strided, self._device, False)}:
+                return [self._unscale_usual(gradients)]
+            if self._fixed and any(weight.dtype in HALF for weight in weights):
+                return _not_finite(weights)  # Without a scale there is no need for fp32 weights.
+            if any(map(Tensor.is_complex, weights)):  # GradScaler's kernel takes only real numbers.
+                optimizer = SimpleNamespace(param_groups=[{"params": list(map(_as_real, weights))}])  # type: ignore[assignment]
+            scaler.unscale_(optimizer)
+        return list(scaler._per_optimizer_states.pop(id(optimizer))["found_inf_per_device"].values())
+
+    def reading_one(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which users' code finds a scale of 1. Unlike `set`, it is safe inside a backward pass."""
+        return patched(self.grad_scaler, _scale=torch.ones_like(self.tensor))
+
+    def has_unscaled(self, optimizer: Optimizer) -> bool:
+        """Whether the user has called `unscale_` for this optimizer since its last update."""
+        return bool(self.grad_scaler._per_optimizer_states.get(id(optimizer), {}).get("found_inf_per_device"))
+
+    def _unscale_usual(self, gradients: list[Tensor]) -> Tensor:
+        """GradScaler's kernel, without the six others that it launches first."""
+        scale = self.tensor
+        if self._inverse is None or self._inverse[0] != (id(scale), scale._version, self.value):
+            self._inverse = (id(scale), scale._version, self.value), scale.double().reciprocal().float()
+        found_inf = torch.zeros_like(scale)
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, self._inverse[1])
+        return found_inf
+
+    def rescale(self, weights: Iterable[Tensor], found_inf: list[Tensor]) -> None:
+        """Undo `unscale`. Gradients that had overflowed become non-finite again, even if they were clipped since."""
+        overflowed = torch.stack([flag.to(self._device) for flag in found_inf]).amax()
+        _multiply(weights, self.tensor / (1 - overflowed))
+
+
+def _as_real(weight: Tensor) -> Tensor:
+    """A stand-in for a complex weight, whose gradient is a view of the real one."""
+    if not weight.is_complex() or weight.grad is None:
+        return weight
+    weight.grad = weight.grad.resolve_conj()
+    real = torch.view_as_real(weight.detach())
+    real.grad = torch.view_as_real(weight.grad)
+    return real
+
+
+def _not_finite(weights: Iterable[Tensor]) -> list[Tensor]:
+    """What `unscale` returns, for gradients that need no unscaling."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for gradient in (local(weight.grad.detach()) for weight in weights if weight.grad is not None):
+        if gradient.numel():
+            by_device.setdefault(gradient.device, []).append(gradient._values() if gradient.is_sparse else gradient)
+    peaks = (torch.stack(torch._foreach_norm(gradients, math.inf)) for gradients in by_device.values())
+    return [(~values.isfinite().all()).float() for values in peaks]
+
+
+def _multiply(weights: Iterable[Tensor], factor: float | Tensor) -> None:
+    gradients = [local(weight.grad.detach()) for weight in weights if weight.grad is not None]
+    if gradients:
+        torch._foreach_mul_(gradients, factor)

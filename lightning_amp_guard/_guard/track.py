@@ -1,0 +1,68 @@
+"""How the training of one loss scale's optimizers has gone so far. All of it is frozen."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from lightning_amp_guard._guard.loss_scale import LossScale
+from lightning_amp_guard._guard.schedule import Schedule
+from lightning_amp_guard._guard.trend import LossTrend
+
+_LONGEST_PATIENCE = 1000
+
+
+class UpdateCount(NamedTuple):
+    """The updates of one optimizer."""
+
+    applied: int = 0
+    skipped: int = 0
+    searching: int = 0
+    """How many of the skipped ones only had a loss scale that was too high."""
+    stalled: int = 0
+    """How many in a row have been lost to a fault."""
+
+    def after(self, *, applied: bool, stalled: bool | None) -> UpdateCount:
+        """`stalled` says whether a fault kept the update from learning. It is None in the search for a loss scale."""
+        in_a_row = self.stalled if stalled is None else (self.stalled + 1) * stalled
+        searching = self.searching + (stalled is None and not applied)
+        return UpdateCount(self.applied + applied, self.skipped + (not applied), searching, in_a_row)
+
+    def has_stopped(self, patience: int) -> bool:
+        """The longer a run has learned, the longer a stretch of bad batches it is given to get through."""
+        return self.stalled >= max(patience, min(self.applied // 10, _LONGEST_PATIENCE))
+
+
+class Track(NamedTuple):
+    scale: LossScale
+    schedule: Schedule = Schedule()
+    trend: LossTrend = LossTrend()
+    counts: tuple[UpdateCount, ...] = ()
+    """By the index of the optimizer."""
+
+    def after_update(self, optimizer: int, *, applied: bool, stalled: bool | None) -> Track:
+        counts = [*self.counts, *[UpdateCount()] * (optimizer + 1 - len(self.counts))]
+        counts[optimizer] = counts[optimizer].after(applied=applied, stalled=stalled)
+        return Track(self.scale, self.schedule, self.trend, tuple(counts))
+
+    def to_record(self) -> dict[str, Any]:
+        return {
+            "scaler": self.scale.to_record(),
+            "updates": [count._asdict() for count in self.counts],
+            "first_loss": self.trend.first,
+            "latest_losses": list(self.trend.latest),
+            "audit": self.schedule._asdict(),
+        }
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], scale: LossScale) -> Track:
+        """`scale` has the settings of the run that goes on."""
+        if not 0 < record["scaler"]["scale"] < math.inf:
+            raise ValueError(f"its loss scale is {record['scaler']['scale']}")
+        return cls(
+            scale.resumed(record["scaler"]),
+            Schedule(*(record["audit"][name] for name in Schedule._fields)),
+            LossTrend(record["first_loss"], tuple(map(float, record["latest_losses"]))),
+            tuple(UpdateCount(**count) for count in record["updates"]),
+        )

@@ -1,0 +1,129 @@
+"""Weights that are trained in bf16, as after `model.bfloat16()`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._distributed.wrappers import Wrapper
+from lightning_amp_guard._guard.guard import Guard
+from lightning_amp_guard._incident import AmpGuardError
+from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.weights import widen_trainable
+from lightning_amp_guard._utils.device import free_memory
+from lightning_amp_guard._utils.memory import bytes_of
+from lightning_amp_guard._utils.repeats import is_due
+from lightning_amp_guard._utils.tensors import is_dense, read, spread, weights_of
+
+_SAMPLE = 256
+_STALLED = 0.9
+_ROOM = 8
+"""Widening adds a weight's size four times, with its gradient and Adam's moments. As much again must stay free."""
+
+
+class _Sample(NamedTuple):
+    weight: Tensor
+    version: int
+    values: Tensor
+    pushed: Tensor
+    """Which of them have a gradient."""
+
+
+class TrainedHalves:
+    """Leaves such weights as they are, unless a plan widens them or their updates round away.
+
+    Once one is in fp32, its optimizer's state and DDP's buckets have to follow.
+    """
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self._narrow = [
+            (path, weight)
+            for path, module in named_modules(guard.model)
+            for weight in module.parameters(recurse=False)
+            if weight.requires_grad and weight.dtype == torch.bfloat16 and is_dense(weight)
+        ]
+        self._replays = guard.examiner.replays
+        self._unconverted: dict[int, Tensor] = {}
+        self._told: list[Wrapper] | None = None
+        """The wrappers that know of the last change of a dtype, if there has been one."""
+        self._updates = 0
+        self._measured = not guard.options.audit
+        self._samples: list[_Sample] = []
+        self._rates: list[tuple[dict[str, float], float]] = []
+
+    def before_window(self, ranks: Ranks) -> None:
+        """Call on all ranks, with the plan attached, before a window is run or redone. It may be a collective."""
+        if self._narrow:
+            self._widen(ranks)
+        if self._told is not None and ranks.wrapper not in self._told:  # A loop has a wrapper for each optimizer.
+            self._told.append(ranks.wrapper)
+            ranks.wrapper.after_new_dtypes()
+
+    def _widen(self, ranks: Ranks) -> None:
+        guard, lost = self._guard, self._share_lost()
+        wide = {path for path, weight in self._narrow if weight.dtype == torch.float32}
+        # A replay widens weights for a while, after which autograd no longer calls DDP's hooks on them.
+        replayed, self._replays = guard.examiner.replays != self._replays, guard.examiner.replays
+        if not ranks.group.any(bool(wide) or replayed or lost > _STALLED):
+            return
+        fits = _ROOM * bytes_of(weight for _, weight in self._narrow) < free_memory(guard.device)
+        wide_on_ranks, losses, fitting = zip(*ranks.group.gather((wide, lost, fits)), strict=True)
+        wide = wide.union(*wide_on_ranks)
+        if max(losses) > _STALLED and self._report_stall(max(losses), fits=all(fitting)):
+            wide = {path for path, _ in self._narrow}
+        widen_trainable(guard.model, only=wide)
+        guard.ledger.widened += sorted(wide.difference(guard.ledger.widened))
+        self._unconverted |= {id(weight): weight for path, weight in self._narrow if path in wide}
+        self._narrow = [(path, weight) for path, weight in self._narrow if path not in wide]
+        self._told = []
+
+    def before_update(self, optimizers: Sequence[Optimizer]) -> None:
+        """Call when the gradients for these optimizers are there."""
+        for optimizer in optimizers if self._unconverted else ():
+            for weight in weights_of(optimizer):
+                state = optimizer.state.get(weight, {}) if self._unconverted.pop(id(weight), None) is not None else {}
+                state.update({k: v.float() for k, v in state.items() if getattr(v, "dtype", None) == torch.bfloat16})
+        self._updates += 1
+        if self._narrow and not (self._measured or self._samples) and is_due(self._updates):
+            self._rates = [(group, float(group.get("lr") or 0.0)) for o in optimizers for group in o.param_groups]
+            self._samples = [
+                _Sample(weight, weight._version, _some(weight).clone(), _some(weight.grad) != 0)
+                for weight in weights_of(*optimizers)
+                if weight.dtype == torch.bfloat16 and weight.grad is not None and is_dense(weight.grad)
+                if weight.numel()
+            ]
+
+    def _share_lost(self) -> float:
+        """The share of the weights that the last update left as they were. It is measured once, after any warm-up."""
+        samples, self._samples = [s for s in self._samples if s.weight._version != s.version], []
+        if not samples or any(not 0 < float(group.get("lr") or 0.0) <= rate for group, rate in self._rates):
+            return 0.0
+        self._measured = True
+        counts = [
+            (flags.sum() * (weight.numel() / len(values))).to(self._guard.device)
+            for weight, _, values, pushed in samples
+            for flags in (pushed & (_some(weight) == values), pushed)
+        ]
+        totals = read(counts, self._guard.device)
+        return sum(totals[::2]) / max(sum(totals[1::2]), 1.0)
+
+    def _report_stall(self, lost: float, *, fits: bool) -> bool:
+        """Returns whether the weights are to be widened."""
+        guard, on_fault = self._guard, self._guard.options.on_fault
+        paths, widens = list(dict.fromkeys(path for path, _ in self._narrow)), fits and on_fault == "repair"
+        incident = guard.author.stalled_weights(paths, lost, widened=widens, step=guard.now)
+        if on_fault == "raise":
+            raise AmpGuardError(guard.announce(replace(incident, action="raised")))
+        guard.announce(incident)
+        return widens
+
+
+def _some(tensor: Tensor) -> Tensor:
+    return spread(tensor.detach().reshape(-1), _SAMPLE)

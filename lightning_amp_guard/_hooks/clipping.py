@@ -1,0 +1,311 @@
+"""Finding code that clips gradients while they still carry the loss scale, and giving it true ones."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from lightning_amp_guard._guard.auditor import Auditor
+from lightning_amp_guard._guard.decision import Apply, Skip
+from lightning_amp_guard._guard.guard import Guard
+from lightning_amp_guard._guard.scaler import Scaler
+from lightning_amp_guard._guard.step import Step
+from lightning_amp_guard._hooks.hook import Hook, is_looked_at
+from lightning_amp_guard._hooks.notices import Notices
+from lightning_amp_guard._hooks.overflows import gradient_peaks, has_gradient
+from lightning_amp_guard._hooks.tensor_hooks import Call, Gradients, TensorHooks
+from lightning_amp_guard._report import hook_wording
+from lightning_amp_guard._utils.tensors import is_dense, is_measurable, read, weights_of
+
+_SHRINKS = 16
+"""Code that makes a gradient this many times smaller is a suspect."""
+_AGREES = 0.01
+_FEW = 8
+_SMALL = 1 << 20
+_Peaks = dict[int, Tensor]
+
+
+class _Loan(NamedTuple):
+    """Gradients that are unscaled for a while."""
+
+    scale: float
+    optimizers: Sequence[Optimizer]
+    parts: list[tuple[list[Tensor], list[Tensor]]]
+    """The weights of each optimizer, and whether their gradients had overflowed."""
+
+
+class _Trial(NamedTuple):
+    suspects: dict[Hook, float]
+    peaks: list[float]
+    """Those of the update that the suspects' work on scaled gradients has led to."""
+    scale: float
+
+
+class Clipping:
+    """Code between `begin` and `end` is a suspect if it shrinks scaled gradients a lot.
+
+    The step is then redone with true gradients for that code. If the update differs, the code gets them from then on.
+    """
+
+    def __init__(self, guard: Guard, step: Step, scaler: Scaler, auditor: Auditor, notices: Notices) -> None:
+        self.looking = False
+        """Whether this window is looked at. It is the same on all ranks."""
+        self.given: set[Hook] = set()
+        self._tensor_hooks = TensorHooks(self._run_tensor_hook, self.add)
+        self._guard = guard
+        self._step = step
+        self._scaler = scaler
+        self._auditor = auditor
+        self._notices = notices
+        self._hooks: dict[str, list[Hook]] = {}
+        self._judged: set[Hook] = set()
+        self._windows = 0
+        self._loan: _Loan | None = None
+        self._before: tuple[Hook, Sequence[Optimizer], _Peaks] | None = None
+        self._seen: list[tuple[Hook, Tensor, Tensor]] = []
+        self._trial: _Trial | None = None
+
+    def add(self, hook: Hook) -> None:
+        """Say that this code runs while gradients are scaled."""
+        self._hooks.setdefault(hook.name, []).append(hook)
+        if self._notices.has_repaired(hook, "underflow"):
+            self.given.add(hook)
+
+    @property
+    def _scale(self) -> float:
+        return self._guard.ledger.track(self._step.track).scale.value
+
+    @property
+    def is_due(self) -> bool:
+        """Whether a look has begun with this window, or would have if there were a loss scale."""
+        return is_looked_at(self._windows - 1)  # As audits are.
+
+    def before_window(self) -> None:
+        """A look goes on until it has met an update that was made. Call it on all ranks."""
+        self._windows += 1
+        if self._trial is not None:  # With true gradients the update overflowed, which the clipping had hidden.
+            self._conclude(differs=True)
+        step = self._step
+        if self.is_due and self._guard.options.audit and self._scale > 1:
+            self._tensor_hooks.find(*self._hook_holders())
+            self._tensor_hooks.on_activations = self._auditor.bends_gradients
+            # Hooks may have been added before a checkpoint brought its incidents.
+            hooks = (hook for hooks in self._hooks.values() for hook in hooks)
+            self.given |= {hook for hook in hooks if self._notices.has_repaired(hook, "underflow")}
+            self.looking = step.group.any(bool(self._hooks or self._tensor_hooks))
+        self._seen.clear()
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """The context for each call of the user's code with its backward pass, in replays too."""
+        wraps = (self.looking or self.given) and self._tensor_hooks
+        return self._tensor_hooks.wrapped(*self._hook_holders()) if wraps else contextlib.nullcontext()
+
+    def _hook_holders(self) -> tuple[Iterable[Tensor], Iterable[nn.Module]]:
+        guard = self._guard
+        return weights_of(*self._step.optimizers), () if guard.compiled else guard.model.modules()
+
+    def run_backward(self, hook: Hook, call: Callable[[], Any]) -> Any:
+        """Run a hook that makes the backward pass itself, and has the gradients after it."""
+        if not (self.looking or self.given):
+            return call()
+        try:
+            with _AroundBackward(self.end, lambda: self.begin(hook, self._step.optimizers)):
+                return call()
+        finally:
+            self.end()
+
+    def _run_tensor_hook(self, hook: Hook, gradients: Gradients, call: Call) -> Gradients:
+        scaler, lends = self._scaler, hook in self.given
+        unscaled = _is_for_a_penalty() and not self._auditor.uses_scale
+        if unscaled or not (lends or (self.looking and hook not in self._judged)):
+            return call(gradients)
+        measure = _peak if lends else _finite_peak
+        peaks = {index: measure(gradient) for index, gradient in enumerate(gradients) if _is_plain(gradient)}
+        if lends:  # In fp16 true gradients would underflow.
+            true = [_wide(gradient) / scaler.value if _is_plain(gradient) else gradient for gradient in gradients]
+            with scaler.reading_one():
+                results = list(call(true))
+        else:
+            results = list(call(gradients))
+        for index, result in enumerate(results):
+            if index in peaks and _is_plain(result):
+                if lends:  # The clipping must not hide an overflow.
+                    results[index] = (result * scaler.value + peaks[index] * 0).to(gradients[index].dtype)
+                else:
+                    self._seen.append((hook, peaks[index], _peak(result)))
+        return results
+
+    def run(self, hook: Hook, call: Callable[[], Any]) -> Any:
+        """Run a hook that comes straight after a backward pass."""
+        if not (self.looking or self.given):
+            return call()
+        self.begin(hook, self._step.optimizers)
+        try:
+            return call()
+        finally:
+            self.end()
+
+    def begin(self, hook: Hook, optimizers: Sequence[Optimizer]) -> None:
+        """The code of `hook` is about to have the gradients of these optimizers."""
+        scaler = self._scaler
+        optimizers = [optimizer for optimizer in optimizers if not scaler.has_unscaled(optimizer)]
+        if not optimizers:
+            return
+        if hook in self.given and scaler.value != 1:
+            parts, seen = [], set[int]()
+            for optimizer in optimizers:
+                weights = [weight for weight in weights_of(optimizer) if id(weight) not in seen]
+                seen.update(map(id, weights))
+                alone: Any = SimpleNamespace(param_groups=[{"params": weights}])
+                parts.append((weights, scaler.unscale(alone)))
+            self._loan = _Loan(scaler.value, optimizers, parts)
+            scaler.set(1.0)  # For code that asks.
+        elif self.looking and hook not in self._judged:
+            self._before = hook, optimizers, _peaks_by_weight(optimizers) | _finite_peaks_of_small(optimizers)
+
+    def end(self) -> None:
+        """Leave the gradients scaled again."""
+        scaler = self._scaler
+        if self._loan is not None:
+            loan, self._loan = self._loan, None
+            for optimizer in filter(scaler.has_unscaled, loan.optimizers):
+                scaler.unscale(optimizer)  # It only forgets the user's call, which divided by 1.
+            scaler.set(loan.scale)
+            for weights, found_inf in loan.parts:
+                if found_inf:
+                    scaler.rescale(weights, found_inf)
+        elif self._before is not None:
+            (hook, optimizers, before), self._before = self._before, None
+            after = _peaks_by_weight([optimizer for optimizer in optimizers if not scaler.has_unscaled(optimizer)])
+            self._seen += [(hook, before[key], peak) for key, peak in after.items() if key in before]
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """A context for clipping that is known to be sound, inside code that is being looked at."""
+        before = self._before
+        if before is not None:
+            self.end()
+        yield
+        if before is not None:
+            self.begin(*before[:2])
+
+    def settle(self, verdict: Apply | Skip, *optimizers: Optimizer) -> Apply | Skip:
+        """Try the suspects of a window whose update is about to be made. Call it on all ranks."""
+        step = self._step
+        while self.looking and isinstance(verdict, Apply):
+            if self.wants_redo(*optimizers):
+                verdict = self._guard.settle(step, step.attempt(step.redo, None))
+            else:
+                self.after_update()
+        return verdict
+
+    def wants_redo(self, *optimizers: Optimizer) -> bool:
+        """Call while `looking`, before an update with sound gradients, and again after the redo. A collective."""
+        step, trial = self._step, self._trial
+        if trial is not None:
+            now = self._peaks(optimizers)
+            same = len(now) == len(trial.peaks) and all(map(_agree, now, trial.peaks))
+            return self._conclude(differs=step.group.any(not same))
+        found = {name: shrink for own in step.group.gather(self._suspects()) for name, shrink in own.items()}
+        if not found:
+            return False
+        suspects = {hook: shrink for name, shrink in found.items() for hook in self._hooks.get(name, ())}
+        self.given |= suspects.keys()
+        self._judged |= suspects.keys()
+        self._trial = _Trial(suspects, self._peaks(optimizers), self._scale)
+        if step.group.any(step.window is None or bool(step.unreplayable)):
+            self._conclude(differs=True, redone=False)
+            return False
+        return True
+
+    def after_update(self) -> None:
+        """The window has led to an update."""
+        self.looking, self._seen = False, []
+
+    def _peaks(self, optimizers: Sequence[Optimizer]) -> list[float]:
+        return read(gradient_peaks(weights_of(*optimizers)), self._guard.device)
+
+    def _suspects(self) -> dict[str, float]:
+        seen, self._seen = self._seen, []
+        values = read([peak for _, *peaks in seen for peak in peaks], self._guard.device)
+        suspects: dict[str, float] = {}
+        for (hook, _, peak), before, after in zip(seen, values[::2], values[1::2], strict=True):
+            shrink = before / after if 0 < after < before < math.inf else 1.0
+            rounding = min(max(shrink * torch.finfo(peak.dtype).eps, 1e-3), 0.1)
+            is_constant = shrink <= 1000 and abs(shrink - round(shrink)) < rounding  # Such as 0.01 for a backbone.
+            if shrink > _SHRINKS and not is_constant:
+                suspects[hook.name] = max(shrink, suspects.get(hook.name, 0.0))
+        return suspects
+
+    def _conclude(self, *, differs: bool, redone: bool = True) -> bool:
+        """Returns whether the step has to be redone once more, as it was."""
+        assert self._trial is not None
+        trial, self._trial, guard = self._trial, None, self._guard
+        repairs = differs and guard.options.on_fault == "repair"
+        if not repairs:
+            self.given -= trial.suspects.keys()
+        guard.ledger.dismissed += not differs
+        for hook, shrink in trial.suspects.items() if differs else ():
+            remark = hook_wording.clipped_scaled(shrink, trial.scale, redone=redone, inside=hook in self._tensor_hooks)
+            self._notices.tell(hook, remark)
+        self._notices.share()
+        return differs and not repairs
+
+
+class _AroundBackward(TorchFunctionMode):
+    def __init__(self, before: Callable[[], None], after: Callable[[], None]) -> None:
+        super().__init__()
+        self._before, self._after = before, after
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in (Tensor.backward, torch.autograd.backward):
+            return function(*args, **kwargs or {})
+        self._before()
+        result = function(*args, **kwargs or {})
+        self._after()
+        return result
+
+
+def _is_plain(gradient: Any) -> bool:
+    return isinstance(gradient, Tensor) and is_dense(gradient) and is_measurable(gradient)
+
+
+def _wide(gradient: Tensor) -> Tensor:
+    return gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+
+
+def _peak(gradient: Tensor) -> Tensor:
+    return gradient.detach().abs().amax()
+
+
+def _finite_peak(gradient: Tensor) -> Tensor:
+    """A clamp hides an overflow, so it has to show in the other values. Code that only replaces inf leaves those."""
+    return _peak(gradient.detach().nan_to_num(0.0, 0.0, 0.0))
+
+
+def _is_for_a_penalty() -> bool:
+    """Whether the backward pass that is running is one of `torch.autograd.grad(create_graph=True)`."""
+    return torch.is_grad_enabled() and not torch.autograd._is_checkpoint_valid()
+
+
+def _peaks_by_weight(optimizers: Sequence[Optimizer]) -> _Peaks:
+    weights = list(filter(has_gradient, weights_of(*optimizers)))
+    return dict(zip(map(id, weights), gradient_peaks(weights), strict=True))
+
+
+def _finite_peaks_of_small(optimizers: Sequence[Optimizer]) -> _Peaks:
+    """Only for a few small gradients, since each takes a copy and its own kernels."""
+    small = [weight for weight in weights_of(*optimizers) if _is_plain(weight.grad) and weight.numel() <= _SMALL]
+    return {id(weight): _finite_peak(weight.grad) for weight in small[-_FEW:]}  # type: ignore[arg-type]
+
+
+def _agree(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=_AGREES)

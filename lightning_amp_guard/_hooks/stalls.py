@@ -1,0 +1,154 @@
+"""Widening state that is stored in 16 bits and has stopped moving, such as a moving average of the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_amp_guard._guard.audit import Audit
+from lightning_amp_guard._guard.guard import Guard
+from lightning_amp_guard._guard.step import Step
+from lightning_amp_guard._hooks.hook import Hook, is_looked_at
+from lightning_amp_guard._hooks.notices import announce
+from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.weights import own_tensors, set_dtype, store_as
+from lightning_amp_guard._report import hook_wording
+from lightning_amp_guard._rollback.census import Census
+from lightning_amp_guard._tracing.stalls import Follower, Following
+from lightning_amp_guard._utils.formats import BF16, FP16, HALF
+from lightning_amp_guard._utils.modes import beneath
+from lightning_amp_guard._utils.tensors import is_dense, weights_of
+
+_LOST = 0.5
+_BURST = 32
+"""A look at a hook lasts until it works on 16-bit state, or for this many calls: many do so on every tenth."""
+
+
+class _Found(NamedTuple):
+    hook: str | None
+    """None for the step itself."""
+    stalled: list[str]
+    slow: list[str]
+    """All that moves as slowly, and would stall sooner or later."""
+    lost: float
+    dtype: str
+    again: bool
+    """It has been widened before."""
+
+
+class Stalls:
+    """Finds stalls in audited steps and in some calls of hooks, and widens the state between two steps."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.on_widening: Callable[[Hook], None] = lambda _: None
+        """Is told of a hook whose state has been widened."""
+        self._guard = guard
+        self._optimizers: Sequence[Optimizer] = ()
+        self._found: list[_Found] = []
+        self._hooks: dict[str, Hook] = {}
+        self._looks: dict[Hook, tuple[Follower, int]] = {}
+        self._told: set[str] = set()
+        self._in_step: Follower | None = None
+
+    def before_window(self, step: Step, audit: Audit | None) -> None:
+        """Widen what has been found. If all ranks `audit` the window, this is a collective."""
+        self._optimizers = step.optimizers
+        if audit is not None if step.ranks.several else self._found:
+            own, self._found = self._found, []
+            for found in [found for of_rank in step.group.gather(own) for found in of_rank]:
+                self._widen(found)
+        self._in_step = None
+
+    def follow(self, audit: Audit, census: Census) -> None:
+        """Follow the state through an audited window, which began with `census`."""
+        self._in_step = self._follower() if census.holds_any(HALF) else None
+        audit.follow(self._in_step)
+
+    def after_window(self, *, sound: bool) -> None:
+        follower, self._in_step = self._in_step, None
+        if follower is not None and sound:
+            self._judge(follower)
+
+    def run(self, hook: Hook, call: Callable[[], Any]) -> Any:
+        """Run a hook that may keep an average."""
+        if is_looked_at(hook.calls) and (new := self._follower(hook)):
+            self._looks[hook], self._hooks[hook.name] = (new, _BURST), hook
+        if hook not in self._looks:
+            return call()
+        follower, calls_left = self._looks.pop(hook)
+        with beneath(Following(follower)):
+            result = call()
+        if follower.has_followed:
+            self._judge(follower, hook)
+        elif calls_left > 1:
+            self._looks[hook] = follower, calls_left - 1
+        return result
+
+    def _follower(self, hook: Hook | None = None) -> Follower | None:
+        """For one look at a hook, or else one window of steps. None if it can reach no state in 16 bits."""
+        with self._tolerating():
+            state = self._state(hook) if self._guard.options.audit else None
+            return Follower(state) if state else None
+        return None
+
+    def _judge(self, follower: Follower, hook: Hook | None = None) -> None:
+        """Call when the code has run."""
+        with self._tolerating():
+            state = self._state(hook) if follower.has_followed else {}
+            slow = follower.read(state, self._guard.device)
+            if stalled := [name for name, lost in slow.items() if lost > _LOST]:
+                lost, dtype = min(slow[name] for name in stalled), state[stalled[0]].dtype
+                name = (FP16 if dtype == torch.float16 else BF16).name
+                again = self._told.issuperset(stalled)
+                self._found.append(_Found(hook.name if hook else None, stalled, list(slow), lost, name, again))
+
+    def _widen(self, found: _Found) -> None:
+        guard, hook = self._guard, self._hooks.get(found.hook or "")
+        if self._told.issuperset(found.stalled) and not (found.again and guard.options.on_fault == "repair"):
+            return
+        self._told.update(found.slow)
+        state = self._state(hook)
+        slow = {id(state[name]) for name in found.slow if name in state}
+        owners = {path: module for path, module in named_modules(guard.model) if slow & _ids(module)}
+        if guard.options.on_fault == "repair" and not found.again:
+            trained = self._trained()
+            for module in owners.values():  # Norm kernels want all of a layer's tensors in one dtype.
+                halves = [t for t in own_tensors(module) if t.dtype in HALF and id(t) not in trained]
+                store_as(module, [(tensor, torch.float32) for tensor in halves])
+            for tensor in (state[name] for name in found.slow if name in state):
+                set_dtype(tensor, torch.float32)
+            guard.ledger.widened += [path for path in owners if path not in guard.ledger.widened]
+            guard.state.scan()
+            if hook is not None:
+                self.on_widening(hook)
+        remark = hook_wording.stalled(guard.model, found.stalled, found.slow, found.lost, found.hook, found.dtype)
+        remark = hook_wording.narrowed_again(remark) if found.again else remark
+        incident = hook_wording.incident_of(remark, found.hook, None, guard.options.on_fault, step=guard.now)
+        if not any(known.op == incident.op and known.details == incident.details for known in guard.ledger.incidents):
+            announce(guard, incident)
+
+    def _state(self, hook: Hook | None) -> dict[str, Tensor]:
+        """The 16-bit tensors that the code can reach, apart from what optimizers update and keep."""
+        state = self._guard.state if hook is None else hook.state(self._guard.state)
+        trained = self._trained()
+        return {
+            str(place): value
+            for value, _, place in state.reachable()
+            if isinstance(value, Tensor) and value.dtype in HALF and is_dense(value) and value.is_leaf
+            if id(value) not in trained and not str(place.steps[0]).startswith("optimizers[")
+        }
+
+    def _trained(self) -> set[int]:
+        return {id(weight) for weight in weights_of(*self._optimizers) if weight.requires_grad}
+
+    def _tolerating(self) -> Any:
+        return self._guard.warnings.tolerating("following 16-bit state", "an average that stalls may go unnoticed")
+
+
+def _ids(module: Any) -> set[int]:
+    held: Iterable[Any] = (*own_tensors(module), *vars(module).values())
+    return set(map(id, held))

@@ -1,0 +1,155 @@
+"""Opens the pickles of commits 1baa1c2 and e314795, which hold private classes and their attributes.
+
+`install` gives the names in those files something to resolve to. The other functions turn the attributes of a public
+object into the options and the state that it is pickled with now. Nothing here imports from the package.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import pkgutil
+import sys
+import types
+from typing import Any
+
+Upgraded = tuple[dict[str, Any], dict[str, Any]]
+"""The arguments of the constructor, and the state to load."""
+
+
+class _Attributes:
+    """Takes the place of a private class, and keeps what that held."""
+
+
+def _tuple(fields: str) -> type:
+    return collections.namedtuple("Fields", fields)
+
+
+_LOSS_SCALE = _tuple("value growth_factor backoff_factor growth_interval minimum clean_steps helps_down_to")
+_RANGES = {"ModuleRange": _Attributes, "Range": _Attributes, "Sample": _Attributes}
+_NAMES: dict[str, dict[str, Any]] = {
+    # Both commits. A string is a name in today's package.
+    "incident": {"Incident": "Incident", "AmpGuardError": "AmpGuardError"},
+    "plan": {"Plan": "Plan"},
+    # 1baa1c2
+    "callbacks.activation_range": {"ActivationRangeMonitor": "ActivationRangeMonitor"},
+    "callbacks.heat_map": {"HeatMap": _Attributes},
+    "callbacks.loss_scale": {"LossScaleMonitor": "LossScaleMonitor"},
+    "callbacks.non_finite": {"NonFiniteDetector": "NonFiniteDetector"},
+    "callbacks.range_charts": {"RangeCharts": _Attributes},
+    "callbacks.range_metric": _RANGES,
+    "callbacks.scale_history": {"ScaleHistory": _Attributes},
+    "engine.audit": {"Schedule": _tuple("step next_step second_looks scale retried")},
+    "engine.regions": {"_call_in": "Plan.call_in"},
+    "engine.scale": {"LossScale": _LOSS_SCALE},
+    "engine.taps": {"_Tap": lambda: contextlib.nullcontext().__exit__},
+    "engine.trend": {"LossTrend": _Attributes},
+    "trainer.ledger": {"Ledger": _Attributes, "UpdateCount": _Attributes},
+    "trainer.options": {"Options": _Attributes},
+    "trainer.plugin": {"GuardedPrecision": "GuardedPrecision"},
+    "trainer.registration": {"LegacyGuardedPrecision": "GuardedPrecision.Legacy"},
+    "trainer.scaling": {"Scaling": _Attributes},
+    # e314795
+    "base.repeats": {"Once": type("Once", (set,), {})},
+    "guard.ledger": {"Ledger": _Attributes},
+    "guard.loss_scale": {"LossScale": _LOSS_SCALE},
+    "guard.options": {"Options": _Attributes},
+    "guard.scaler": {"Scaler": _Attributes},
+    "guard.schedule": {"Schedule": _tuple("step next_step scale retried")},
+    "guard.track": {
+        "Track": _tuple("scale schedule trend counts"),
+        "UpdateCount": _tuple("applied skipped searching stalled"),
+    },
+    "guard.trend": {"LossTrend": _tuple("first latest")},
+    "integrations.callbacks.activation_range": {"ActivationRangeMonitor": "ActivationRangeMonitor"},
+    "integrations.callbacks.loss_scale": {"LossScaleMonitor": "LossScaleMonitor"},
+    "integrations.callbacks.non_finite": {"NonFiniteDetector": "NonFiniteDetector"},
+    "integrations.trainer.plugin": {"GuardedPrecision": "GuardedPrecision"},
+    "integrations.trainer.registration": {"LegacyGuardedPrecision": "GuardedPrecision.Legacy"},
+    "plan.calls": {name: f"Plan.{name}" for name in ("call_in", "call_strictly", "call_spared", "call_half_model")},
+    "plan.promotions": {
+        "Limits": _tuple("forbidden allow_bf16 dtype"),
+        "Promotion": _tuple("entries to_bf16 for_training step"),
+    },
+    "ranges.hooks": {"_Hook": lambda: contextlib.nullcontext().__exit__},
+    "ranges.metric": _RANGES,
+    "report.error_charts": {"ErrorCharts": _Attributes},
+    "report.heat_map": {"HeatMap": _Attributes},
+    "report.incident_log": {"IncidentLog": _Attributes},
+    "report.listener": {"Update": _tuple("optimizer applied scale_before scale_after")},
+    "report.range_charts": {"RangeCharts": _Attributes},
+    "report.range_log": {"RangeLog": _Attributes},
+    "report.scale_log": {"ScaleHistory": _Attributes, "ScaleLog": _Attributes},
+}
+
+OWN_ATTRIBUTES = frozenset(
+    """
+    _attached _charts _due _explained _failed_hooks _flagged _forbidden _from_guard _has_scale _history _latest
+    _ledger _log _metric _named _options _pinned _ranges _request _resumed _run _scaler _scaling _seen _session
+    _shared_folder _step _stock _suspected _taps _told_of_blindness _training _warnings _watch _widened _written
+    """.split()  # noqa: SIM905
+)
+"""The private attributes of the plugin and the monitors in those files. Any other belongs to a user's subclass."""
+
+
+def install() -> None:
+    """Put a module in `sys.modules` for each one that the files name, which is where pickle looks."""
+    for path, contents in _NAMES.items():
+        module = sys.modules[f"{__package__}.{path}"] = types.ModuleType(f"{__package__}.{path}")
+        for name, value in contents.items():
+            setattr(module, name, pkgutil.resolve_name(f"{__package__}:{value}") if isinstance(value, str) else value)
+
+
+def plan(old: dict[str, Any]) -> dict[str, Any]:
+    return old["_entries"] | dict.fromkeys(old.get("strict", ()), "float32-strict")
+
+
+def plugin(old: Any) -> Upgraded:
+    options, ledger = dict(vars(old._options)), old._ledger
+    state = {name: getattr(ledger, name) for name in ("plan", "training_plan", "half_flop_share", "widened")}
+    state["incidents"] = list(map(vars, ledger.incidents))
+    if "pins" in options:
+        options["plan"] = options.pop("pins")
+        track = _track(old._scaling.policy, ledger.schedule, ledger.trend, map(vars, ledger.updates))
+        return options, state | track | {"version": 1}
+    scale, schedule, trend, counts = ledger.tracks[""]
+    state |= _track(scale, schedule, trend, (count._asdict() for count in counts))
+    state |= {"pins": ledger.pins, "promotions": [promotion._asdict() for promotion in ledger.promotions]}
+    state |= {"limits": ledger._limits._asdict(), "dtype": ledger._limits.dtype, "dismissed": ledger.dismissed}
+    return options, state | {"version": 2}
+
+
+def _track(scale: Any, schedule: Any, trend: Any, counts: Any) -> dict[str, Any]:
+    return {
+        "scaler": {"scale": scale.value, "growth_factor": scale.growth_factor, "_growth_tracker": scale.clean_steps},
+        "audit": schedule._asdict(),
+        "first_loss": trend.first,
+        "latest_losses": trend.latest,
+        "updates": list(counts),
+    }
+
+
+def loss_scale_monitor(old: Any) -> Upgraded:
+    log = _without_underscores(getattr(old, "_log", old))
+    state = {"version": 1, "step": log["step"], "written": log["written"], "history": vars(log["history"])}
+    return {"collapse_below": old.collapse_below}, state
+
+
+def activation_range_monitor(old: Any) -> Upgraded:
+    log = _without_underscores(getattr(old, "_log", old))
+    state = {name: log[name] for name in ("due", "flagged", "suspected", "request")}
+    state |= {"version": 1, "charts": {"tags": log["charts"]._tags, "map": vars(log["charts"]._map)}}
+    state["ranges"] = {
+        path: {side: values and vars(values) for side, values in vars(entry).items()}
+        for path, entry in log["ranges"].items()
+    }
+    names = ("every_n_steps", "min_headroom_bits", "top_k", "eager_samples")
+    return {name: getattr(old, name) for name in names}, state
+
+
+def non_finite_detector(old: Any) -> Upgraded:
+    return {"on_fault": old.on_fault, "save_batch": old.save_batch}, {"incidents": old.incidents}
+
+
+def _without_underscores(old: Any) -> dict[str, Any]:
+    return {name.lstrip("_"): value for name, value in vars(old).items()}

@@ -1,0 +1,147 @@
+"""Hooks that show the outputs of a model's modules, and their gradients, to a `RangeRecorder` for one step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
+from torch.utils.hooks import RemovableHandle
+
+from lightning_amp_guard._monitors.metric import Sample, detailed_after
+from lightning_amp_guard._monitors.recorder import RangeRecorder
+from lightning_amp_guard._plan.modules import clean_path, compiles_children, is_call_compiled
+from lightning_amp_guard._utils.modes import Mode
+from lightning_amp_guard._utils.threads import uncompiled
+from lightning_amp_guard._utils.tree import tensors_in
+
+
+class RangeHooks:
+    """Hooks on every module that can bear one. Module `i` fills channel `2 * i`, and its gradient the channel after.
+
+    Args:
+        exposed: As for `RangeRecorder`.
+        eager: Switch compilation off until `remove()`, so that compiled modules are seen too.
+        earlier: The last sample. With it, a large model is looked at in detail only in part: see `detailed_after`.
+        compiled: Modules that are called through a wrapper of `torch.compile` which lies outside `model`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        exposed: Collection[torch.dtype],
+        *,
+        eager: bool = False,
+        earlier: Sample | None = None,
+        compiled: Collection[nn.Module] = (),
+    ) -> None:
+        found = list(_walk(model, "", eager, set(), open_to_hooks=True))
+        # The walk may reach these by another path, or begin below them, as inside DDP.
+        closed = {id(inner) for module in compiled for inner in module.modules()}
+        self.paths = [path for path, _, _ in found]
+        self.modules = [module for _, module, _ in found]
+        self.detailed = detailed_after(earlier, self.paths)
+        """For each module, whether more is recorded than the extremes of its output."""
+        self.recorder = RangeRecorder(2 * len(found), exposed)
+        self.error: Exception | None = None
+        """What first went wrong in a hook, where raising would have ended the user's step."""
+        self._seen: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
+        self._handles: list[RemovableHandle] = [
+            module.register_forward_hook(_Hook(self, 2 * index))
+            for index, (_, module, hookable) in enumerate(found)
+            if hookable and id(module) not in closed
+        ]
+        self._stance = contextlib.ExitStack()
+        if eager:
+            self._stance.enter_context(uncompiled())
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles.clear()
+        self._seen.clear()
+        self._stance.close()
+
+    def on_output(self, channel: int, output: Any) -> None:
+        try:
+            for tensor in tensors_in(output):
+                if (tensor.is_floating_point() or tensor.is_complex()) and self._is_new(tensor):
+                    self._record(channel, tensor)
+                    if tensor.requires_grad and self.detailed[channel // 2]:
+                        # A module's own backward hook would wrap the output, which breaks in-place ops on it.
+                        self._handles.append(tensor.register_hook(functools.partial(self._on_gradient, channel + 1)))
+        except Exception as error:
+            self.error = self.error or error
+
+    def _on_gradient(self, channel: int, gradient: Tensor | None) -> None:
+        try:
+            if gradient is not None and not _in_transform():
+                self._record(channel, gradient)
+        except Exception as error:
+            self.error = self.error or error
+
+    def _record(self, channel: int, tensor: Tensor) -> None:
+        # Ours are no ops for an audit, nor for selective checkpointing, which pairs ops by counting them.
+        mode, only_extremes = _get_current_dispatch_mode(), not self.detailed[channel // 2]
+        if isinstance(mode, Mode) or type(mode).__module__ == "torch.utils.checkpoint":
+            with _disable_current_modes():
+                self.recorder.record(channel, tensor, only_extremes=only_extremes)
+        else:
+            self.recorder.record(channel, tensor, only_extremes=only_extremes)
+
+    def _is_new(self, tensor: Tensor) -> bool:
+        """Values belong to the module that made them, not to the containers and reshapes that hand them on."""
+        if _in_transform():
+            return False
+        if tensor.is_inference():
+            base, version = tensor, 0
+        else:
+            base, version = tensor if tensor._base is None else tensor._base, tensor._version
+        known = self._seen.get(id(base))
+        if known is not None and known[0]() is base and known[1] == version and known[2] >= base.numel():
+            return False
+        self._seen[id(base)] = (weakref.ref(base), version, tensor.numel())
+        return True
+
+
+class _Hook:
+    def __init__(self, hooks: RangeHooks, channel: int) -> None:
+        self._hooks = hooks
+        self._channel = channel
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
+        # A compiled function can call any module, and no look at the model tells which.
+        if not torch.compiler.is_compiling():
+            self._hooks.on_output(self._channel, output)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model that is copied or pickled during a sampled step gets a hook that does nothing, and is not ours."""
+        return getattr, (contextlib.nullcontext(), "__exit__")
+
+
+def _walk(
+    module: nn.Module, path: str, eager: bool, seen: set[int], *, open_to_hooks: bool
+) -> Iterator[tuple[str, nn.Module, bool]]:
+    """Each module once, and whether a hook on it leaves the step as it is. The list is the same on every rank."""
+    seen.add(id(module))
+    # This layer leaves its fused inference kernel, and so rounds differently, if it or a child has a hook.
+    fused = isinstance(module, nn.TransformerEncoderLayer) and not module.training
+    # Dynamo would trace a hook, and compile again when it has gone.
+    call_compiled = not eager and is_call_compiled(module)
+    open_to_hooks = open_to_hooks and not (fused or call_compiled or isinstance(module, torch.jit.ScriptModule))
+    yield clean_path(path), module, open_to_hooks
+    if open_to_hooks and not eager and module._modules:
+        open_to_hooks = not compiles_children(module)
+    for name, child in module.named_children():
+        if id(child) not in seen:
+            yield from _walk(child, f"{path}.{name}" if path else name, eager, seen, open_to_hooks=open_to_hooks)
+
+
+def _in_transform() -> bool:
+    """Under `torch.func`, nothing may be written to a tensor that outlives the transform."""
+    return bool(torch._C._are_functorch_transforms_active())

@@ -1,0 +1,173 @@
+"""How much of fp16's range the tensors of one step use.
+
+A tensor is read once in full, for its extremes. All else comes from a few hundred of its values, and is worked out
+for all tensors together when the step is over. Nothing here reads from the device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_amp_guard._utils.formats import FP16
+from lightning_amp_guard._utils.tensors import spread
+
+SMALLEST_NORMAL_EXPONENT = -14
+LOWEST_EXPONENT = -56  # Under a loss scale of 2^16, this is still 26 bits below fp16's normal numbers.
+EXPONENTS = 88
+VALUES_PER_TENSOR = 256
+
+# The columns of `highs`. A peak is -1 where there was no such tensor.
+EXPOSED_PEAK, OTHER_PEAK, NON_FINITE, MASKED = range(4)
+# `counts` has a column for each exponent, and then one for the zeros of fp16 tensors.
+ZEROS = EXPONENTS
+
+_ROW = 2 + VALUES_PER_TENSOR
+_ROWS_PER_BLOCK = 128
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass
+class _Block:
+    """Room for the sketches of some tensors of one dtype. A row is a minimum, a maximum, and a sample.
+
+    Small tensors kept among a step's large ones would fragment the heap, which can cost more than the measuring.
+    """
+
+    rows: Tensor
+    facts: list[tuple[int, bool, int]]
+    """For each row in use: its channel, whether it is exposed, and the size of its sample."""
+
+
+class RangeRecorder:
+    """Collects tensors into numbered channels.
+
+    Args:
+        channels: How many there are.
+        exposed: The dtypes whose tensors are, or would be, subject to fp16's limits.
+    """
+
+    def __init__(self, channels: int, exposed: Collection[torch.dtype]) -> None:
+        self._channels = channels
+        self._exposed = exposed
+        self._blocks: dict[tuple[torch.device, torch.dtype], list[_Block]] = {}
+
+    def record(self, channel: int, tensor: Tensor, *, only_extremes: bool = False) -> None:
+        flat = _flat_reals(tensor.detach())
+        if flat is None:
+            return
+        block, sampled = self._block_for(flat), 0
+        start = len(block.facts) * _ROW
+        torch.aminmax(flat, out=(block.rows.as_strided((), (), start), block.rows.as_strided((), (), start + 1)))
+        if not only_extremes:
+            values = spread(flat, VALUES_PER_TENSOR)
+            sampled = block.rows.as_strided(values.shape, (1,), start + 2).copy_(values).numel()
+        # Autocast leaves reductions in fp32, so a lone number such as a summed loss would not be in fp16.
+        exposed = flat.dtype in self._exposed and (tensor.dim() > 0 or flat.dtype.itemsize == 2)
+        block.facts.append((channel, exposed, sampled))
+
+    def summarize(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """`highs` and `counts`, with a row for each channel. Ranks combine the first by maximum, the second by sum."""
+        highs, counts = blank(self._channels, device)
+        blocks = [block for alike in self._blocks.values() for block in alike]
+        self._blocks = {}
+        if blocks:
+            rows = [block.rows.narrow(0, 0, len(block.facts)).to(device, torch.float32) for block in blocks]
+            facts = [(*fact, block.rows.dtype is torch.float16) for block in blocks for fact in block.facts]
+            _add(torch.cat(rows), torch.tensor(facts, dtype=torch.int64, device=device).view(-1, 4), highs, counts)
+        return highs, counts
+
+    def _block_for(self, flat: Tensor) -> _Block:
+        blocks = self._blocks.setdefault((flat.device, flat.dtype), [])
+        if not blocks or len(blocks[-1].facts) == _ROWS_PER_BLOCK:
+            with torch.inference_mode(False):
+                blocks.append(_Block(torch.zeros(_ROWS_PER_BLOCK, _ROW, dtype=flat.dtype, device=flat.device), []))
+        return blocks[-1]
+
+
+def blank(channels: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The summary of no tensors."""
+    return (
+        torch.full((channels, 4), -1.0, dtype=torch.float32, device=device),
+        torch.zeros((channels, EXPONENTS + 1), dtype=torch.int32, device=device),
+    )
+
+
+def headroom(peak: float) -> float:
+    """How many times `peak` can double before fp16 overflows. Forty bits span all of fp16, so that is the most."""
+    return math.log2(FP16.largest / max(peak, FP16.largest * 2.0**-40))
+
+
+def _flat_reals(tensor: Tensor) -> Tensor | None:
+    """This rank's stored floating-point numbers, in one dimension, and without a copy where the layout allows."""
+    if type(tensor) is not Tensor and hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()  # Reducing a DTensor would communicate.
+    if tensor.layout is torch.sparse_coo:
+        tensor = tensor._values()  # values() refuses an uncoalesced tensor.
+    elif tensor.is_nested or tensor.layout is not torch.strided:
+        tensor = tensor.values()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if tensor.dtype not in _DTYPES or tensor.is_meta or tensor.numel() == 0:
+        return None
+    if not tensor.is_contiguous():
+        # Transposed and channels-last tensors are contiguous in another order, and expanded ones repeat themselves.
+        tensor = tensor[tuple(0 if stride == 0 else slice(None) for stride in tensor.stride())]
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    return tensor.reshape(-1)
+
+
+def _add(rows: Tensor, facts: Tensor, highs: Tensor, counts: Tensor) -> None:
+    channel, exposed, length, half = facts.unbind(1)
+    sizes = rows.abs().nan_to_num(0.0, 0.0)
+    masks = _is_mask(rows, sizes)
+    sizes = sizes.masked_fill(masks, 0.0)
+    peaks = sizes.amax(1)
+    # Masks are made of -inf, so only NaN and +inf tell of a failure. Either shows in the maximum.
+    non_finite = (_maximum(rows) < math.inf).logical_not().squeeze(1)
+    found = torch.stack([peaks.where(exposed == 1, -1.0), peaks.where(exposed == 0, -1.0), non_finite, masks.any(1)], 1)
+    highs.scatter_reduce_(0, channel.unsqueeze(1).expand(-1, 4), found, "amax")
+
+    sizes = _sample(sizes)
+    exponents = (sizes.log2().floor() - LOWEST_EXPONENT).clamp(0, EXPONENTS - 1).long()
+    cells = channel.unsqueeze(1) * counts.shape[1] + exponents
+    counts.view(-1).scatter_add_(0, cells.view(-1), (sizes > 0).view(-1).int())
+    zeros = (length - (_sample(rows) != 0).sum(1)) * half
+    counts.view(-1).scatter_add_(0, channel * counts.shape[1] + ZEROS, zeros.int())
+
+
+def _is_mask(values: Tensor, sizes: Tensor) -> Tensor:
+    """Which finite values were put there to be ignored. Each row is the sketch of one tensor.
+
+    A mask is one huge number, far from everything else. Scores are often added to it, so it need not be exact.
+    """
+    top = sizes.amax(1, keepdim=True)
+    at_top = sizes >= 0.98 * top
+    apart = ((sizes <= top / 4) | at_top).all(1, keepdim=True) & (top >= 9900)
+    # What people write: finfo.min or half of it, -1e4, -5e4, -1e9. Such a mask may cover too few places to be sampled.
+    decade = 10 ** top.clamp(min=1).log10().floor()
+    written = _near(top, FP16.largest) | _near(top, FP16.largest / 2) | _near(top, (top / decade).round() * decade)
+    plateau = _sample(at_top & (values < 0)).sum(1, keepdim=True) >= 8
+    negative = (written | plateau) & apart & at_top & (values < 0)
+    # These need no gap. A tensor that has really grown past -1e9 has large positive values too.
+    negative |= (values == -FP16.largest) | ((values <= -0.99e9) & (_maximum(values) < 1e6))
+    # The search for a minimum is masked with finfo.max.
+    largest = (top == FP16.largest) | (top >= torch.finfo(torch.bfloat16).max)
+    return negative | (largest & apart & (values == top))
+
+
+# These two use narrow() because a CPU build of torch cannot index the fake CUDA tensors that test this file.
+def _maximum(rows: Tensor) -> Tensor:
+    return rows.narrow(1, 1, 1)
+
+
+def _sample(rows: Tensor) -> Tensor:
+    return rows.narrow(1, 2, rows.shape[1] - 2)
+
+
+def _near(value: Tensor, target: Tensor | float) -> Tensor:
+    return (value - target).abs() <= 0.01 * value

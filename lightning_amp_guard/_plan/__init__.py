@@ -1,0 +1,207 @@
+"""Which module computes in which dtype."""
+
+from __future__ import annotations
+
+import json
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_amp_guard import _migrations
+from lightning_amp_guard._plan import calls
+from lightning_amp_guard._plan.modules import unwrapped
+from lightning_amp_guard._plan.paths import dtype_at, entry_for, in_order, is_within
+from lightning_amp_guard._plan.regions import Regions
+from lightning_amp_guard._utils.checks import check_version
+from lightning_amp_guard._utils.pickling import attach_public, public
+
+FORMAT_VERSION = 2
+"""That of a plan file. Version 2 adds `STRICT`, and is written only for a plan that has it."""
+LARGEST_FILE = 16 << 20
+STRICT = "float32-strict"
+"""In the place of a dtype: fp32 without TF32, with the module's own casts to 16 bits and autocast blocks undone."""
+STATE_VERSION = 2
+"""That of the guard's state in a checkpoint."""
+CHECKPOINT_KEY = "GuardedPrecision"
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_ALIASES = {
+    "fp32": "float32",
+    "float": "float32",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    STRICT: "float32",
+}
+
+
+@public
+class Plan(Mapping[str, torch.dtype]):
+    """An immutable mapping from module path to dtype. The empty plan is plain autocast.
+
+    An entry covers a module and all below it, the innermost entry wins, and `""` is the root module. So
+    `{"": torch.float32, "encoder": torch.float16}` widens only the code around the encoder.
+    """
+
+    strict: frozenset[str] = frozenset()
+    """The entries in fp32 that also undo the code's own casts to 16 bits."""
+
+    def __init__(self, entries: Mapping[str, torch.dtype | str] | None = None) -> None:
+        entries = {} if entries is None else entries
+        if not isinstance(entries, Mapping):
+            raise TypeError(f"A Plan is built from a mapping such as {{'decoder': torch.float32}}, got {entries!r}.")
+        for path in entries:
+            if not isinstance(path, str):
+                raise TypeError(
+                    f"The keys of a Plan are module paths, got {path!r}. To select modules by class, pass them as "
+                    "GuardedPrecision(plan=...)."
+                )
+        self._entries = {path: parse_dtype(entries[path], path) for path in sorted(entries, key=in_order)}
+        self.strict = (
+            entries.strict if isinstance(entries, Plan) else frozenset(p for p in entries if is_strict(entries[p]))
+        )
+
+    def __getitem__(self, path: str) -> torch.dtype:
+        return self._entries[path]
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and (not isinstance(other, Plan) or self.strict == other.strict)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._entries.items()))
+
+    def __repr__(self) -> str:
+        return f"Plan({self._entries | dict.fromkeys(self.strict, STRICT)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (encode(self),)
+
+    def __setstate__(self, old: dict[str, Any]) -> None:
+        Plan.__init__(self, _migrations.plan(old))
+
+    def below(self, path: str) -> Plan:
+        """The plan of the submodule at `path`, with paths that start there: for the bare model or a copy of it."""
+        if not isinstance(path, str):
+            raise TypeError(f"below() takes the path of a submodule, such as 'model', got {path!r:.80}.")
+        entries = encode(self)
+        own = {inner[len(path) :].lstrip("."): name for inner, name in entries.items() if is_within(inner, path)}
+        outer = entry_for(self, path)
+        inherited = {} if outer is None else {"": entries[outer]}
+        return Plan({inner: name for inner, name in (inherited | own).items() if inner or name != "float16"})
+
+    def apply(self, model: torch.nn.Module) -> Regions:
+        """Make `model` follow this plan whenever it runs under `torch.autocast`.
+
+        Call `remove()` on the result, or use it in a `with` block, to undo it.
+        """
+        # A guard's paths start inside DDP. A plan that was written for the wrapper itself says so.
+        bare = unwrapped(model)
+        for_wrapper = "module" not in bare._modules and any(path.split(".")[0] == "module" for path in self)
+        return Regions(model if for_wrapper else bare, self, self.strict)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON."""
+        document = {"version": FORMAT_VERSION if self.strict else 1, "modules": encode(self)}
+        Path(path).write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        """Read a plan from a file that `save` wrote, or from a checkpoint of a guarded run. Runs no code."""
+        with open(path, "rb") as file:
+            is_checkpoint = file.read(2) == b"PK"
+        try:
+            return cls(_read_checkpoint(path) if is_checkpoint else _read_json(path))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Cannot load a plan from {os.fspath(path)}: {error}") from error
+
+
+# A model with a plan holds these in the place of its methods.
+for _call in (calls.call_in, calls.call_strictly, calls.call_spared, calls.call_half_model):
+    attach_public(Plan, _call.__name__, _call)
+
+
+def uses_fp16(plan: Mapping[str, torch.dtype], autocast: torch.dtype = torch.float16) -> bool:
+    """Whether any module computes in fp16, under `plan` and an autocast to that dtype."""
+    return ("" not in plan and autocast == torch.float16) or torch.float16 in plan.values()
+
+
+def merge(*plans: Mapping[str, torch.dtype]) -> Plan:
+    """The plan that gives every module the safest dtype that any of `plans` gives it."""
+    order = [torch.float16, torch.bfloat16, torch.float32]
+    given = {path: [dtype_at(plan, path) or torch.float16 for plan in plans] for plan in plans for path in plan}
+    strict = [path for plan in plans for path in getattr(plan, "strict", ())]
+    return Plan({path: max(dtypes, key=order.index) for path, dtypes in given.items()} | dict.fromkeys(strict, STRICT))
+
+
+def encode(plan: Mapping[str, torch.dtype]) -> dict[str, str]:
+    """The plan as plain data, which `Plan(...)` reads back."""
+    names = {path: str(dtype).removeprefix("torch.") for path, dtype in plan.items()}
+    return names | dict.fromkeys(getattr(plan, "strict", ()), STRICT)
+
+
+def is_strict(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == STRICT
+
+
+def dtype_named(value: object) -> torch.dtype | None:
+    name = str(value).strip().lower().removeprefix("torch.")
+    return DTYPES.get(_ALIASES.get(name, name))
+
+
+def parse_dtype(value: object, owner: object) -> torch.dtype:
+    if (dtype := dtype_named(value)) is None:
+        raise ValueError(f"{owner!r} is given the dtype {value!r}. Use float32, float16 or bfloat16.")
+    return dtype
+
+
+def _read_json(path: str | os.PathLike[str]) -> Any:
+    if (size := os.path.getsize(path)) > LARGEST_FILE:
+        raise ValueError(
+            f"it has {size >> 20} MiB, and a plan file at most {LARGEST_FILE >> 20}. Is it a file of weights?"
+        )
+    try:
+        # Given bytes, json detects the byte order marks and UTF-16 that Windows editors write.
+        document = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_duplicates)
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(f"it is neither valid JSON nor a checkpoint ({error}). Mend it or save it again.") from error
+    if not isinstance(document, dict) or not isinstance(document.get("modules"), dict):
+        raise ValueError('expected JSON such as {"version": 1, "modules": {"decoder": "float32"}}.')
+    check_version(document.get("version"), FORMAT_VERSION, "the file")
+    return document["modules"]
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for key, value in pairs:
+        if entries.setdefault(key, value) != value:
+            raise ValueError(f"{key!r} is given twice, as {entries[key]!r} and {value!r}. Remove one.")
+    return entries
+
+
+def _read_checkpoint(path: str | os.PathLike[str]) -> Any:
+    if not zipfile.is_zipfile(path):
+        raise ValueError("the checkpoint is cut short or damaged. Use an earlier one.")
+    try:
+        checkpoint = torch.load(path, map_location="meta", weights_only=True)
+    except Exception as error:
+        raise ValueError(
+            "it is damaged, or holds objects that cannot be read without running code. If you trust it, resume "
+            "from it and call trainer.precision_plugin.plan.save(...)."
+        ) from error
+    state = checkpoint.get(CHECKPOINT_KEY) if isinstance(checkpoint, dict) else None
+    if not isinstance(state, dict) or "plan" not in state:
+        raise ValueError("the checkpoint holds no plan. It is not from a guarded run, or has weights only.")
+    check_version(state.get("version"), STATE_VERSION, "the checkpoint")
+    return state["plan"]

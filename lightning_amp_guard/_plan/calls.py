@@ -1,0 +1,152 @@
+"""Calling a module's method in the dtype that a plan gives it. These functions are named in users' pickles."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_amp_guard._plan.widening import widening
+from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.tree import map_tensors
+
+_DEVICE_TYPES = ("cuda", "mps", "cpu")
+_DEEPEST = 4
+
+
+def call_in(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `method` in a region of `dtype`."""
+    device = _autocast_device()
+    if dtype == torch.float32:
+        return _call_in_fp32(device, method, args, kwargs)
+    if device is None or dtype == torch.get_autocast_dtype(device):
+        return method(*args, **kwargs)
+    with torch.autocast(device, dtype=dtype):
+        output = method(*args, **kwargs)
+    # The caller computes in another dtype, and with autocast off it would go on in whichever it is handed.
+    return _Widened().of(output)
+
+
+@torch.compiler.disable
+def call_strictly(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `method` in fp32 with TF32 off, and undo its own casts to 16 bits."""
+    with widening():
+        return call_in(dtype, method, *args, **kwargs)
+
+
+@torch.compiler.disable
+def call_spared(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `method` in 16 bits, inside a module that is called strictly."""
+    with widening(active=False):
+        return call_in(dtype, method, *args, **kwargs)
+
+
+def call_half_model(weight: Tensor, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a model in the dtype of its `weight`, though a part is in fp32. Without autocast the rest would raise."""
+    if _autocast_device() is not None or weight.dtype not in HALF:
+        return method(*args, **kwargs)
+    with torch.autocast(weight.device.type, weight.dtype):
+        output = method(*args, **kwargs)
+    return map_tensors(lambda tensor: tensor.to(weight.dtype) if tensor.dtype == torch.float32 else tensor, output)
+
+
+def _autocast_device() -> str | None:
+    # An fp32 region is autocast switched off with its dtype set to float32. That tells it from code that runs
+    # without autocast, where a plan leaves it off, and activation checkpointing restores it along with the rest.
+    for device in _DEVICE_TYPES:
+        if torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) == torch.float32:
+            return device
+    return None
+
+
+def _call_in_fp32(device: str | None, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    widened = _Widened()
+    args, kwargs = widened.of(args), widened.of(kwargs)
+    try:
+        if device is None or not torch.is_autocast_enabled(device):
+            return method(*args, **kwargs)
+        with torch.autocast(device, dtype=torch.float32, enabled=False):
+            return method(*args, **kwargs)
+    finally:
+        widened.hand_back()
+
+
+class _Widened:
+    """Widens the tensors in a call's arguments, inside the caller's own containers, so that edits reach the caller."""
+
+    def __init__(self) -> None:
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self._containers: list[Any] = []
+
+    def of(self, value: Any, depth: int = 0) -> Any:
+        if isinstance(value, Tensor):
+            return self._widen(value)
+        entries = _entries(value) if depth < _DEEPEST else None
+        if entries is None:
+            return map_tensors(self._widen, value) if not isinstance(value, tuple) else self._of_tuple(value, depth)
+        for key, entry in entries:
+            if (new := self.of(entry, depth + 1)) is not entry:
+                _assign(value, key, new)
+                self._containers.append(value)
+        return value
+
+    def _of_tuple(self, value: tuple[Any, ...], depth: int) -> Any:
+        items = [self.of(item, depth + 1) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+
+    def _widen(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype not in HALF:
+            return tensor
+        # A search by `is`, since torch.compile cannot trace id() of a tensor made inside the graph.
+        for narrow, wide in self._pairs:
+            if narrow is tensor:
+                return wide
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():  # So that it counts the writes to it.
+                wide = tensor.float()
+        else:
+            wide = tensor.float()
+        self._pairs.append((tensor, wide))
+        return wide
+
+    def hand_back(self) -> None:
+        """Give the caller its own tensors again, with what the call has written into them."""
+        for narrow, wide in self._pairs if not torch.compiler.is_compiling() else ():
+            if wide._version:
+                narrow.copy_(wide)
+        for container in self._containers:
+            for key, entry in _entries(container) or ():
+                if (
+                    old := map_tensors(self._narrow, entry) if isinstance(entry, (Tensor, tuple)) else entry
+                ) is not entry:
+                    _assign(container, key, old)
+
+    def _narrow(self, tensor: Tensor) -> Tensor:
+        for narrow, wide in self._pairs:
+            if wide is tensor:
+                return narrow
+        return tensor
+
+
+def _entries(value: Any) -> list[tuple[Any, Any]] | None:
+    """The items of a container that can be edited."""
+    if isinstance(value, (list, deque)):
+        return list(enumerate(value))
+    if isinstance(value, MutableMapping):
+        return list(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and not value.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return None
+
+
+def _assign(container: Any, key: Any, value: Any) -> None:
+    if isinstance(container, (list, deque, MutableMapping)):
+        container[key] = value
+    else:
+        setattr(container, key, value)

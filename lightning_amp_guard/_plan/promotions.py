@@ -1,0 +1,94 @@
+"""From pins, repairs and the user's limits to the plan that a step follows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_amp_guard._plan import STRICT, Plan, encode, merge, uses_fp16
+from lightning_amp_guard._plan.paths import dtype_at, is_within, parent_of
+
+
+class Promotion(NamedTuple):
+    """What one repair changed."""
+
+    entries: Plan
+    """The modules that went to fp32, and those inside them that were spared, with the dtype that they keep."""
+    to_bf16: bool = False
+    """Whether all that was in fp16 went to bf16."""
+    for_training: bool = True
+    step: int = 0
+
+    @classmethod
+    def between(cls, before: Plan, after: Plan, *, for_training: bool, step: int = 0) -> Promotion:
+        to_bf16 = uses_fp16(before) and not uses_fp16(after) and after[""] == torch.bfloat16
+        before = in_bf16(before) if to_bf16 else before
+        dtypes = {path: dtype_at(after, path) or torch.float16 for path in (*before, *after)}
+        changed = {path: dtype for path, dtype in dtypes.items() if dtype != before.get(path)}
+        return cls(Plan(changed | dict.fromkeys(after.strict - before.strict, STRICT)), to_bf16, for_training, step)
+
+    def to_record(self) -> dict[str, Any]:
+        return self._asdict() | {"entries": encode(self.entries)}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Promotion:
+        return cls(Plan(record["entries"]), record["to_bf16"], record["for_training"], record["step"])
+
+
+class Limits(NamedTuple):
+    """What the options of a run allow. They win over promotions that an earlier run has made."""
+
+    forbidden: tuple[str, ...] = ()
+    allow_bf16: bool = True
+    dtype: torch.dtype = torch.float16
+    """That of the run's autocast, which a plan leaves unsaid."""
+
+
+def build_plan(pins: Plan, promotions: Iterable[Promotion], limits: Limits = Limits(), *, training: bool) -> Plan:  # noqa: B008
+    """The plan for training steps, or for evaluation, which follows every promotion. No promotion lowers a dtype."""
+    plan, refused_bf16 = pins, False
+    for promotion in promotions:
+        if promotion.for_training or not training:
+            refused_bf16 |= promotion.to_bf16 and not limits.allow_bf16 and limits.dtype == torch.float16
+            entries = _with(promotion.entries, torch.bfloat16, torch.float16) if refused_bf16 else promotion.entries
+            plan = _promoted(in_bf16(plan) if promotion.to_bf16 and not refused_bf16 else plan, entries)
+    plan = _sparing(merge(plan, pins), limits.forbidden)
+    if limits.dtype == torch.bfloat16:
+        return Plan({path: name for path, name in encode(in_bf16(plan)).items() if path or name != "bfloat16"})
+    return plan
+
+
+def needs_scale(plan: Plan, autocast: torch.dtype) -> bool:
+    """Whether a run has a loss scale. One that is in bf16, from the start or since a switch, has none."""
+    return autocast == torch.float16 and (uses_fp16(plan) or torch.bfloat16 not in plan.values())
+
+
+def in_bf16(plan: Plan) -> Plan:
+    """`plan` with bf16 wherever it has fp16."""
+    return Plan({"": "bfloat16"} | encode(_with(plan, torch.float16, torch.bfloat16)))
+
+
+def _with(plan: Plan, old: torch.dtype, new: torch.dtype) -> Plan:
+    return Plan({**encode(plan), **{path: new for path, dtype in plan.items() if dtype == old}})
+
+
+def _promoted(plan: Plan, entries: Plan) -> Plan:
+    raised = merge(plan, entries)
+    result = {**plan, **{path: raised[path] for path in entries}}
+    for path in entries.keys() - raised.strict:
+        if path and result[path] == torch.float32 == dtype_at(result, parent_of(path)):
+            del result[path]
+    return Plan(result | dict.fromkeys(raised.strict, STRICT))
+
+
+def _sparing(plan: Plan, forbidden: tuple[str, ...]) -> Plan:
+    if not forbidden:
+        return plan
+    half = torch.float16 if uses_fp16(plan) or torch.bfloat16 not in plan.values() else torch.bfloat16
+    banned = [
+        path for path in plan if plan[path] == torch.float32 and any(is_within(path, outer) for outer in forbidden)
+    ]
+    kept = Plan({path: name for path, name in encode(plan).items() if path not in banned})
+    return Plan({**encode(kept), **{path: half for path in forbidden if dtype_at(kept, path) == torch.float32}})

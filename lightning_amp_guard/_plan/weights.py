@@ -1,0 +1,89 @@
+"""Weights that are stored in 16 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._utils.formats import HALF
+
+
+def own_tensors(module: nn.Module) -> Iterator[Tensor]:
+    yield from module.parameters(recurse=False)
+    yield from module.buffers(recurse=False)
+
+
+def set_dtype(tensor: Tensor, dtype: torch.dtype, values: Tensor | None = None) -> None:
+    """Change a tensor's dtype in place, so that optimizers and tied modules keep hold of the same object."""
+    with torch.inference_mode(tensor.is_inference()):
+        gradient, tensor.grad = tensor.grad, None
+        tensor.data = tensor.data.to(dtype) if values is None else values
+        tensor.grad = None if gradient is None else gradient.to(dtype)
+
+
+def store_as(module: nn.Module, changes: Iterable[tuple[Tensor, torch.dtype]]) -> None:
+    """Give some of a module's own tensors another dtype."""
+    for tensor, dtype in changes:
+        set_dtype(tensor, dtype)
+    if isinstance(module, nn.RNNBase):
+        module.flatten_parameters()  # cuDNN wants them in one block of memory.
+
+
+class WidenedWeights:
+    """The half weights and buffers of modules in fp32, which are stored in fp32 for as long as a plan is attached."""
+
+    def __init__(self) -> None:
+        self._modules: list[tuple[nn.Module, list[Tensor]]] = []
+        self._originals: dict[int, Tensor] = {}
+
+    def add(self, module: nn.Module, tensors: Iterable[Tensor]) -> None:
+        if halves := [tensor for tensor in tensors if tensor.dtype in HALF]:
+            self._modules.append((module, halves))
+
+    def widen(self) -> None:
+        try:
+            for module, tensors in self._modules:
+                halves = [tensor for tensor in tensors if tensor.dtype in HALF]
+                self._originals.update({id(tensor): tensor.data for tensor in halves})
+                store_as(module, [(tensor, torch.float32) for tensor in halves])
+        except BaseException:  # Widening a large half model can run out of memory part of the way.
+            self.narrow(exactly=False)
+            raise
+
+    def narrow(self, *, exactly: bool) -> None:
+        """With `exactly`, a module stays in fp32 if it is being trained, or holds values that 16 bits do not."""
+        for module, tensors in self._modules:
+            pairs = [
+                (t, self._originals.pop(id(t))) for t in tensors if id(t) in self._originals and t.dtype not in HALF
+            ]
+            if exactly and any(t.requires_grad or not torch.equal(t, t.to(old.dtype).to(t.dtype)) for t, old in pairs):
+                continue
+            for tensor, original in pairs:
+                with torch.inference_mode(tensor.is_inference()):
+                    same = (tensor.shape, tensor.device) == (
+                        original.shape,
+                        original.device,
+                    ) and 0 not in original.stride()
+                    set_dtype(tensor, original.dtype, original.copy_(tensor.data) if same else None)
+            store_as(module, [])
+
+
+def widen_trainable(
+    model: nn.Module, dtypes: Collection[torch.dtype] = HALF, *, only: Collection[str] | None = None
+) -> list[str]:
+    """Store in fp32 every module that has trainable weights in `dtypes`, or `only` some. Returns their paths."""
+    found = {
+        path: module
+        for path, module in named_modules(model)
+        if (only is None or path in only)
+        and any(weight.requires_grad and weight.dtype in dtypes for weight in module.parameters(recurse=False))
+    }
+    for module in found.values():
+        # Norm kernels want weight, bias and statistics in one dtype; a frozen matrix beside them can stay half.
+        frozen = {id(weight) for weight in module.parameters(False) if not weight.requires_grad and weight.ndim > 1}
+        halves = [tensor for tensor in own_tensors(module) if tensor.dtype in HALF and id(tensor) not in frozen]
+        store_as(module, [(tensor, torch.float32) for tensor in halves])
+    return list(found)

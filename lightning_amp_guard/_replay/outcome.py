@@ -1,0 +1,116 @@
+"""What one replay produced, and how far two replays lie apart."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lightning_amp_guard._replay.norms import relative, typical
+from lightning_amp_guard._rollback.health import Symptom
+from lightning_amp_guard._tracing.suspects import Suspect
+from lightning_amp_guard._tracing.trace import Trace
+
+_BUFFER_WEIGHT = 0.4
+_NOISE = 1e-5
+_PLAIN = 0.25
+
+
+class ReplayError(Exception):
+    """A replay could not be run. The message completes the sentence "it cannot be replayed, because ..."."""
+
+
+@dataclass
+class Outcome:
+    """The result of a replay. Its tensors are on the device, unless that is short of memory."""
+
+    scale: float
+    losses: list[float] = field(default_factory=list)
+    results: list[dict[str, Tensor]] = field(default_factory=list)
+    """The unscaled gradients of each optimizer step, or the outputs of an evaluation step."""
+    buffers: list[dict[str, Tensor]] = field(default_factory=list)
+    """The buffers of each module that has any."""
+    effects: dict[str, Tensor] = field(default_factory=dict)
+    """What else the step gave, by a phrase for each: integer outputs, logged values, and its changes to the state."""
+    casts: dict[str, str] = field(default_factory=dict)
+    """In the fp32 reference, the user's line that asks each module for 16 bits."""
+    blocks: dict[str, torch.dtype] = field(default_factory=dict)
+    """There too, the modules that run in an autocast block of the user's, with its dtype."""
+    suspects: list[Suspect] = field(default_factory=list)
+    errors: dict[str, float] = field(default_factory=dict)
+    """With shadows, the largest relative error among each module's forward results."""
+    bad_parts: set[int] = field(default_factory=set)
+    """The micro-batches, or under manual optimization the optimizer steps, whose gradients are not finite."""
+    bad_output: bool = False
+    any_gradient: bool = False
+    poisoned: list[str] = field(default_factory=list)
+    error: Exception | None = None
+    trace: Trace = field(default_factory=Trace)
+
+    @property
+    def symptom(self) -> Symptom | None:
+        if self.error is not None:
+            return "exception"
+        if not all(map(math.isfinite, self.losses)):
+            return "loss"
+        if self.bad_output:
+            return "output"
+        if self.poisoned:
+            return "buffer"
+        return "gradient" if self.bad_parts else None
+
+
+def result_error(got: Outcome, wanted: Outcome) -> float:
+    """The relative distance between the gradients, or outputs, of two replays."""
+    return _errors(got, wanted)[0]
+
+
+def _errors(got: Outcome, wanted: Outcome) -> tuple[float, float]:
+    """The distance in results, and in buffers."""
+    if len(got.results) != len(wanted.results):
+        return math.inf, 0.0
+    results = list(zip(got.results, wanted.results, strict=True))
+    errors = relative([*results, *zip(got.buffers, wanted.buffers, strict=False)])
+    return max(errors[: len(results)], default=0.0), max(errors[len(results) :], default=0.0)
+
+
+def loss_error(got: Outcome, wanted: Outcome) -> float:
+    size = sum(map(abs, wanted.losses))
+    return sum(abs(a - b) for a, b in zip(got.losses, wanted.losses, strict=False)) / size if size else 0.0
+
+
+def is_noise(wanted: Outcome) -> bool:
+    """Whether the loss is too small, beside the gradients, to be more than what is left of terms that cancel."""
+    return sum(map(abs, wanted.losses)) < _NOISE * largest(wanted)
+
+
+def distance(got: Outcome, wanted: Outcome, *, loss: bool = True) -> float:
+    """The largest relative distance in gradients, buffers or the `loss`."""
+    results, buffers = _errors(got, wanted)
+    # One near-tie that falls the other way moves a whole row of a codebook, so buffers get more slack.
+    return max(results, loss_error(got, wanted) if loss else 0.0, _BUFFER_WEIGHT * buffers)
+
+
+def worst_part(got: Outcome, wanted: Outcome) -> tuple[str, float]:
+    """The plainest way in which two replays differ, and the relative distance there."""
+    results = "its gradients" if wanted.losses else "its outputs"
+    if got.symptom is not None:
+        return results, math.inf
+    errors = {results: result_error(got, wanted), "its loss": 0.0 if is_noise(wanted) else loss_error(got, wanted)}
+    if max(errors.values()) <= _PLAIN:
+        parts = {name: (got.effects, {name: value}) for name, value in wanted.effects.items()}
+        least = _NOISE * largest(wanted)
+        for ours, theirs in zip(got.results, wanted.results, strict=False) if wanted.losses else ():
+            # The gradient of a bias before a norm is zero by construction.
+            names = [name for name, size in zip(theirs, typical([*theirs.values()]), strict=True) if size > least]
+            parts |= {f"the gradient of {name}": (ours, {name: theirs[name]}) for name in names}
+        errors |= zip(parts, relative([*parts.values()]), strict=True)
+    phrase, error = max(errors.items(), key=lambda item: item[1])
+    return phrase.strip(), error
+
+
+def largest(outcome: Outcome) -> float:
+    """The largest typical size among the results."""
+    return max(typical([values for group in outcome.results for values in group.values()]), default=0.0)

@@ -1,0 +1,75 @@
+"""Replaying a batch a few rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_amp_guard._utils.modes import Mode, unseen
+from lightning_amp_guard._utils.ops import info_of
+from lightning_amp_guard._utils.tensors import is_dense
+from lightning_amp_guard._utils.tree import copy_tree, tensors_in
+
+
+def rows_in(arguments: tuple[Any, ...]) -> int:
+    """The length that all tensors of a batch share. It is 1 if they share none, so that there is no way to cut it."""
+    lengths = {len(t) if is_dense(t) else 1 for t in tensors_in(arguments, objects=True) if t.ndim}
+    return max(lengths.pop(), 1) if len(lengths) == 1 else 1
+
+
+def cut(arguments: tuple[Any, ...], pieces: int) -> Iterator[tuple[tuple[Any, ...], float]]:
+    """The arguments for at most so many pieces, each with its share of the rows."""
+    rows, tensors = rows_in(arguments), list(tensors_in(arguments, objects=True))
+    pieces = min(pieces, rows)
+    if pieces == 1:
+        yield arguments, 1.0
+        return
+    for index in range(pieces):
+        start, end = rows * index // pieces, rows * (index + 1) // pieces
+        with unseen():
+            parts = {id(tensor): tensor[start:end] if tensor.ndim else tensor for tensor in tensors}
+        yield copy_tree(arguments, parts), (end - start) / rows
+
+
+class CheckedIndices(Mode):
+    """Raises for an index that is out of range, which a GPU would not survive.
+
+    An index that is right for the whole batch may point past the rows of a piece.
+    """
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not types and getattr(op, "namespace", None) == "aten":
+            info = info_of(op)
+            with unseen():
+                for index, size in _indices(info.name, info.named(args, kwargs)):
+                    lowest = -size if info.name in _FROM_THE_END else 0
+                    if ((index < lowest) | (index >= size)).any():
+                        raise IndexError(f"an index of {info.name} is out of range")
+        return op(*args, **kwargs)
+
+
+_FROM_THE_END = ("index", "index_put", "index_put_", "_index_put_impl_", "index_fill", "index_fill_", "take", "put_")
+
+
+def _indices(name: str, named: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:
+    """The integer indices among an op's arguments, each with the size of what it points into."""
+    values = named.get("self")
+    if name == "embedding":
+        yield named["indices"], len(named["weight"])
+    elif not isinstance(values, Tensor) or not values.ndim:
+        return
+    elif name.startswith("nll_loss") and "ignore_index" in named:
+        yield named["target"].where(named["target"] != named["ignore_index"], 0), values.shape[min(values.ndim - 1, 1)]
+    elif isinstance(named.get("index"), Tensor):
+        yield named["index"], values.shape[named["dim"]] if "dim" in named else values.numel()
+    elif isinstance(named.get("indices"), (list, tuple)) and "index" in name:
+        dim = 0
+        for index in named["indices"]:
+            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+            if index is not None and not is_mask and dim < values.ndim:
+                yield index, values.shape[dim]
+            dim += index.ndim if is_mask else 1

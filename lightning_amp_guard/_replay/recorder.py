@@ -1,0 +1,189 @@
+"""What a step reports to while it is being replayed."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lightning_amp_guard._plan import Plan
+from lightning_amp_guard._plan.modules import clean_path
+from lightning_amp_guard._plan.paths import parent_of
+from lightning_amp_guard._plan.widening import widening
+from lightning_amp_guard._replay.outcome import Outcome
+from lightning_amp_guard._rollback.health import poisoned_slots, top
+from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._rollback.state import Slot
+from lightning_amp_guard._tracing.shadows import Shadows
+from lightning_amp_guard._tracing.trace import Event
+from lightning_amp_guard._tracing.tracer import Tracer
+from lightning_amp_guard._utils.tensors import are_finite, as_real, is_measurable, is_plain, local, read_all
+from lightning_amp_guard._utils.tree import numbers_in
+
+T = TypeVar("T")
+
+
+class Recorder:
+    """Fills an `Outcome`. With `keep_values` false it notes only what is finite."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        scale: float,
+        tracer: Tracer | None,
+        shadows: Shadows | None,
+        keep_values: bool,
+        on_all_ranks: Callable[[bool], bool],
+        copy: Callable[[Tensor], Tensor],
+    ) -> None:
+        self.plan = plan
+        self.retains_graph = False
+        self.share = 1.0
+        """The part of its batch that the call at hand has, by which its loss is weighted."""
+        self.until_backward: list[Tensor] = []
+        """Memory that a real step would hold through its forward pass."""
+        self._on_all_ranks = on_all_ranks
+        self._copy = copy
+        self.outcome = Outcome(scale, trace=tracer.trace) if tracer else Outcome(scale)
+        self._names = {id(parameter): clean_path(name) for name, parameter in model.named_parameters()}
+        self._tracer = tracer
+        self._shadows = shadows
+        self.kept: list[Tensor] = []
+        """The tensors that outlive the step."""
+        self._keep_values = keep_values
+
+    def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
+        """Have `run` do the backward pass of the scaled `loss`."""
+        self.until_backward.clear()
+        with self._aside():
+            self.outcome.losses.append(self.share * float(loss.detach().sum()))
+            if not math.isfinite(self.outcome.losses[-1]):
+                self._blame(loss)
+            scale = torch.full((), self.share * self.outcome.scale, dtype=torch.float32, device=loss.device)
+        if self._shadows:
+            self._shadows.mark_scale(scale)
+        if self._tracer:
+            self._tracer.scaled = True
+        try:
+            run(loss * scale)
+        finally:
+            if self._tracer:
+                self._tracer.scaled = False
+
+    def accumulate(self, calls: Iterable[T], run: Callable[[T], None], weights: Sequence[Tensor]) -> None:
+        """Record a window of micro-batches, for each of which `run` makes a backward pass."""
+        for part, arguments in enumerate(calls):
+            with torch.enable_grad():
+                run(arguments)
+            if not self.check_gradients(weights, part):
+                for weight in weights:  # So that the later micro-batches are judged on their own.
+                    weight.grad = None
+        self.keep_gradients(weights)
+
+    def check_gradients(self, parameters: Iterable[Tensor], part: int) -> bool:
+        """Whether the gradients are finite so far. If not, `part` is marked as bad."""
+        with self._aside():
+            gradients = [local(weight.grad) for weight in parameters if weight.grad is not None]
+            gradients = list(filter(is_measurable, map(as_real, gradients)))
+            peaks = [peak for (peak,) in read_all([torch.linalg.vector_norm(g, math.inf) for g in gradients])]
+            bad = [gradient for gradient, peak in zip(gradients, peaks, strict=True) if not math.isfinite(peak)]
+            self.outcome.any_gradient |= not bad and any(peaks)
+            if bad and self.outcome.symptom is None:
+                for gradient in bad:
+                    self._blame(gradient)
+        if bad:
+            self.outcome.bad_parts.add(part)
+        # The step drops gradients that are not finite, and gathering those that one rank has dropped would hang.
+        return self._on_all_ranks(not bad)
+
+    def keep_gradients(self, parameters: Iterable[Tensor]) -> None:
+        """Record the gradients that an optimizer would now apply."""
+        if self._keep_values:
+            with self._aside():
+                known = [weight for weight in parameters if id(weight) in self._names]
+                gradients = {self._names[id(weight)]: weight.grad for weight in known if weight.grad is not None}
+                scale = self.outcome.scale
+                self.outcome.results.append({name: self._copy(value).div_(scale) for name, value in gradients.items()})
+
+    def keep_outputs(self, outputs: Any, start: Snapshot) -> None:
+        """Record what an evaluation step returned or logged, and what it has stored since `start`."""
+        with self._aside():
+            produced = list(start.produced())
+            sound = are_finite([torch.empty(0) if old is None else old for _, old in produced])
+            self.kept += [*numbers_in(outputs), *(new for (new, _), was in zip(produced, sound, strict=True) if was)]
+            self.keep_extras([tensor for tensor in numbers_in(outputs) if not tensor.is_floating_point()], "an output")
+            tensors = list(filter(is_measurable, map(local, self.kept)))
+            for tensor, finite in zip(tensors, are_finite(list(map(top, tensors))), strict=True):
+                if not finite:
+                    self.outcome.bad_output = True
+                    self._blame(tensor)
+                if self._keep_values:
+                    self.outcome.results.append({"output": self._copy(tensor)})
+        if self._tracer:
+            self._tracer.catch_up()
+        trace = self.outcome.trace
+        if trace.swallowed and not self.outcome.bad_output:
+            self.outcome.bad_output, trace.blamed = True, trace.swallowed
+
+    def keep_extras(self, values: Any, phrase: str) -> None:
+        """Record values that are no part of the result, and can still show that a suspect does harm."""
+        with self._aside():
+            for tensor in filter(is_plain, map(local, numbers_in(values))) if self._keep_values else ():
+                self._add_effect(phrase, self._copy(tensor))
+
+    def _add_effect(self, phrase: str, values: Tensor) -> None:
+        while phrase in self.outcome.effects:
+            phrase += " "
+        self.outcome.effects[phrase] = values
+
+    def keep_buffers(self, start: Snapshot, slots: list[Slot]) -> None:
+        if self._tracer:
+            self._tracer.catch_up()
+        with self._aside():
+            for name, new, old in start.changes(slots):
+                self.kept.append(new)
+                if self._keep_values and is_plain(new := local(new)):
+                    change = self._copy(new)
+                    if old is not None and local(old).shape == new.shape:
+                        change = change.to(torch.promote_types(change.dtype, torch.float32))
+                        change -= local(old).to(change)
+                    self._add_effect(f"what it wrote to {name}", change)
+            poisoned = poisoned_slots(start, slots)
+            if self.outcome.symptom in (None, "gradient") and poisoned:
+                self.outcome.trace.blamed = ()
+                for slot in poisoned:
+                    self._blame(slot.holder[slot.key])
+                self._blame_owner(poisoned[0])
+            self.outcome.poisoned = [slot.name for slot in poisoned]
+            by_module: dict[str, dict[str, Tensor]] = defaultdict(dict)
+            for slot in slots if self._keep_values else ():
+                if not slot.attribute and slot.tensor is not None and is_measurable(local(slot.tensor)):
+                    by_module[parent_of(slot.name)][slot.key] = self._copy(local(slot.tensor))
+            self.outcome.buffers = list(by_module.values())
+
+    def _blame_owner(self, slot: Slot) -> None:
+        """BatchNorm's kernels do not declare that they write to its statistics, so no trace leads there."""
+        trace = self.outcome.trace
+        sites = [site for site in trace.sites if site.module == parent_of(slot.name) and site.phase == "forward"]
+        if sites and not trace.blamed:
+            last = trace.sites[sites[-1]]
+            own = Event("overflow", sites[-1], last.order, input_magnitude=last.input_peak)
+            trace.blamed = next((trace.sites[site].events for site in sites if trace.sites[site].events), (own,))
+
+    def _blame(self, tensor: Tensor) -> None:
+        if self._tracer:
+            self._tracer.blame(tensor)
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack, torch.no_grad():
+            stack.enter_context(widening(active=False))
+            for mode in filter(None, (self._tracer, self._shadows)):
+                stack.enter_context(mode.pause())
+            yield

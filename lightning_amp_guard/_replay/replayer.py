@@ -1,0 +1,297 @@
+"""Running a recorded window again under another plan, leaving no trace on the model."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_amp_guard._plan import Plan
+from lightning_amp_guard._plan.regions import Regions
+from lightning_amp_guard._plan.widening import WidenedOnReading, widening
+from lightning_amp_guard._replay.alteration import Alteration
+from lightning_amp_guard._replay.casts import Casts
+from lightning_amp_guard._replay.draws import common_draws
+from lightning_amp_guard._replay.flag import replaying
+from lightning_amp_guard._replay.outcome import Outcome, ReplayError
+from lightning_amp_guard._replay.pieces import CheckedIndices, cut, rows_in
+from lightning_amp_guard._replay.recorder import Recorder
+from lightning_amp_guard._replay.room import Room, optimizer_state_to_come
+from lightning_amp_guard._rollback.census import Census, Journal
+from lightning_amp_guard._rollback.state import Slot
+from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._tracing.shadows import Shadows
+from lightning_amp_guard._tracing.suspects import Screen
+from lightning_amp_guard._tracing.tracer import Tracer
+from lightning_amp_guard._utils.device import release_cached_memory
+from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.host import host_budget
+from lightning_amp_guard._utils.memory import bytes_of, is_out_of_memory
+from lightning_amp_guard._utils.threads import silenced, uncompiled
+from lightning_amp_guard._utils.tree import tensors_in
+
+T = TypeVar("T")
+Calls = Iterator[tuple[Any, ...]]
+Replay = Callable[[Calls, Recorder], None]
+"""Runs the user's step once for each tuple of arguments, under autocast, and reports to the recorder."""
+_CHECKED = 2
+"""The first replays check the undo: one in 16 bits and one in fp32, which may take different paths."""
+
+
+class _Request(NamedTuple):
+    plan: Plan
+    scale: float
+    trace: bool
+    compare: bool
+    alter: Alteration | None
+    screen: Screen | None
+    reference: bool
+    as_real: bool
+    lean: bool = False
+
+
+class _TooLargeError(ReplayError):
+    """A replay for a comparison has run out of memory, which smaller pieces of the batch may not."""
+
+
+class Replayer:
+    """Replays a window. Use it as a context manager, with no plan attached to the model.
+
+    `raised` is the exception of the real step, if it had one.
+    """
+
+    def __init__(self, window: Window, step: Replay, raised: Exception | None = None) -> None:
+        self.model = window.state.model
+        self.count = 0
+        self.window = window
+        self.carried: list[Slot] = []
+        """Slots that replays begin with as the failed step left them."""
+        self.before_run: Callable[[Plan, bool], None] | None = None
+        """Is told the plan of each replay that is about to start, and whether that is the reference."""
+        self._step = step
+        self._raised = raised
+        self._checked = 0
+        self.optimizers: Sequence[Optimizer] = ()
+        """A plan must leave room for the state that these have yet to make."""
+        self.pieces = 1
+        """Into how many pieces comparisons cut each batch."""
+
+    @property
+    def offloading(self) -> bool:
+        """Whether a replay has run out of memory, so that later ones keep what they can on the host."""
+        return self._room.is_short
+
+    def __enter__(self) -> Replayer:
+        # The gradients of up to three replays.
+        if 3 * bytes_of(w for w in self.model.parameters() if w.requires_grad and w.is_cpu) > host_budget():
+            raise ReplayError("the host has too little free memory to compare gradients")
+        window = self.window
+        window.state.scan()
+        # A replay may write what the failed step did not, as behind a test for NaN. Undoing that loses nothing.
+        self._untouched = window.start.untouched()
+        self._now = Census(window.state, window.device, window.iterators, bystanders=True)
+        for tensor, _, _ in window.start.tensors.values():
+            self._now.preserve(tensor)
+        self._trainable = [(weight, weight.requires_grad) for weight in self.model.parameters()]
+        self._room = Room(self.model)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._room.give_back()
+        release_cached_memory(self.window.device)
+
+    def carry_out(self, procedure: Callable[[Replayer], T]) -> T:
+        """The result of `procedure`. It starts over on smaller pieces of the batch whenever those are too large."""
+        while True:
+            try:
+                return procedure(self)
+            except ReplayError as error:
+                rows = max(rows_in(batch.arguments) for batch in self.window.batches)
+                if not isinstance(error, _TooLargeError) and self.pieces > 1:
+                    raise ReplayError(f"fp32 fits in memory only with the batch in pieces, and then {error}") from error
+                if not isinstance(error, _TooLargeError) or self.pieces >= rows:
+                    raise
+            self.pieces = min(2 * self.pieces, rows)
+
+    def bad_values(self) -> int:
+        """How many values in the batches are not finite."""
+        return self.window.bad_values()
+
+    def raised_too(self, error: Exception) -> bool:
+        """Whether the real step raised the same, as far as is known."""
+        return self._raised is None or repr(error) == repr(self._raised)
+
+    def on_all_ranks(self, holds: bool) -> bool:
+        """Whether something `holds` in each process that takes part in these replays."""
+        return holds
+
+    def run(
+        self,
+        plan: Plan,
+        scale: float,
+        *,
+        trace: bool = False,
+        compare: bool = True,
+        alter: Alteration | None = None,
+        screen: Screen | None = None,
+        reference: bool = False,
+        as_real: bool = False,
+    ) -> Outcome:
+        """Replay under `plan` at the loss scale `scale`.
+
+        With `compare` the outcome holds values, and randomness does not depend on dtype; without, the step draws just
+        what it drew the first time. `alter` changes the weights as ops see them. With a `screen` it has shadows.
+        The `reference` undoes all casts to 16 bits. `as_real` saves no memory, and may end in a MemoryError.
+        """
+        if self.before_run is not None:
+            self.before_run(plan, reference)
+        self.count += 1
+        request = _Request(plan, scale, trace, compare, alter, screen, reference, as_real)
+        outcome = self._attempt(request)
+        if is_out_of_memory(outcome.error) and not as_real:
+            outcome = self._with_less_memory(request)
+        if isinstance(outcome.error, ReplayError):
+            raise outcome.error
+        return outcome
+
+    def rehearse(self, plan: Plan, scale: float, before: Plan) -> Outcome | None:
+        """The whole step under `plan`, with the memory that it will have from now on. None if that is too little.
+
+        `before` is the plan that the run has now.
+        """
+        outcome = self.run(plan, scale, compare=False, as_real=True)
+        estimated = is_out_of_memory(outcome.error) and self.optimizers
+        if estimated and is_out_of_memory(self.run(before, scale, compare=False, as_real=True).error):
+            self.optimizers = ()  # They must be leaner than they look, or the run would not fit as it is.
+            return self.rehearse(plan, scale, before)
+        return None if is_out_of_memory(outcome.error) else outcome
+
+    def _with_less_memory(self, request: _Request) -> Outcome:
+        retries = [] if self.offloading else [request]
+        if request.plan and not request.reference and any(weight.dtype in HALF for weight in self.model.parameters()):
+            retries.append(request._replace(lean=True))
+        if not self.offloading:
+            if self._raised is not None:
+                traceback.clear_frames(self._raised.__traceback__)  # They hold the real step's activations.
+            self._room.make()
+        for retry in retries:
+            if not is_out_of_memory((outcome := self._attempt(retry)).error):
+                return outcome
+        kind = _TooLargeError if request.compare or request.reference else ReplayError
+        raise kind("a replay ran out of memory, even with as much on the host as that has room for")
+
+    def _attempt(self, request: _Request) -> Outcome:
+        if self.offloading:
+            gc.collect()
+        try:
+            outcome = self._replay(request)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            outcome = None
+        finally:
+            self._clear_gradients()
+            self._now.restore()
+            for weight, required in self._trainable:
+                weight.requires_grad = required
+        if outcome is None or is_out_of_memory(outcome.error):
+            return Outcome(request.scale, error=MemoryError("out of memory"))
+        self._room.watch(outcome)
+        return outcome
+
+    def _replay(self, request: _Request) -> Outcome:
+        window, model, plan, room = self.window, self.model, request.plan, self._room
+        offloading = room.is_short and not request.as_real
+        tracer = Tracer(model, deferred=window.device.type != "cpu" and not room.is_short) if request.trace else None
+        shadows = None if request.screen is None else Shadows(model, window.device)
+        recorder = Recorder(model, plan, request.scale, tracer, shadows, request.compare, self.on_all_ranks, room.copy)
+        recorder.retains_graph, outcome = window.retains_graph, recorder.outcome
+        self._clear_gradients()
+        calls = window.rewind()
+        for slot in self.carried:
+            self._now.restore_slot(slot)
+        rewound = Census(window.state, window.device, bystanders=True) if self._checked < _CHECKED else None
+        in_pieces = self.pieces > 1 and (request.compare or request.reference)
+        calls = _cut(calls, self.pieces, recorder) if in_pieces else calls
+        # A candidate that runs beside this ballast will fit as a real step too.
+        proves_fit = request.as_real or (request.compare and not (request.reference or offloading))
+        ballast = optimizer_state_to_come(self.optimizers) if proves_fit else []
+        recorder.until_backward = room.stand_ins_for_gradients() if proves_fit else []
+        with Regions(model, plan, plan.strict, by_op=request.reference, lean=request.lean) as regions:
+            # The last of these is the first to see each op.
+            modes = [
+                room.offloading([t for batch in window.batches for t in batch.tensors], tracer) if offloading else None,
+                CheckedIndices() if in_pieces else None,
+                Journal(*filter(None, (self._now, rewound))),
+                common_draws(model) if request.compare else None,
+                tracer,
+                shadows,
+                Casts(model, outcome.casts, outcome.blocks) if request.reference else None,
+                WidenedOnReading(regions.left_in_half) if request.lean else None,
+                request.alter and request.alter.applied(model),
+            ]
+            self._run_step(_labelled(calls, tracer) if tracer else calls, recorder, tracer, modes)
+            ballast.clear()
+            if is_out_of_memory(outcome.error):
+                return outcome
+            watched = [slot for slot in window.state.slots if slot.name not in window.state.unwatched]
+            recorder.keep_buffers(window.start, watched)
+            if shadows and request.screen:
+                reading = shadows.read(recorder.kept)
+                outcome.suspects, outcome.errors = request.screen.suspects(reading, request.scale), reading.errors()
+            self._clear_gradients()
+        if rewound is not None:
+            self._checked += 1
+            self._check_undo(rewound)
+        return outcome
+
+    def _check_undo(self, rewound: Census) -> None:
+        """What this replay changed, the real step changed too. If the window holds no copy, that change stands."""
+        window = self.window
+        spoiled = ["the batch"] * any(batch.is_spoiled for batch in window.batches)
+        beyond = rewound.beyond(window.start, window.keep | self._untouched)
+        window.lost = list(dict.fromkeys([*window.lost, *beyond, *spoiled]))
+        rewound.learn(window.keep)
+
+    def _run_step(self, calls: Calls, recorder: Recorder, tracer: Tracer | None, modes: list[Any]) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(silenced())  # The step has had its say once.
+            stack.enter_context(uncompiled())
+            stack.enter_context(replaying())
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            if torch.is_anomaly_enabled():  # It would raise at the very NaN that is being traced.
+                stack.enter_context(torch.autograd.set_detect_anomaly(False))
+            for mode in filter(None, modes):
+                stack.enter_context(mode)
+            try:
+                self._step(calls, recorder)
+            except Exception as error:
+                if tracer:
+                    tracer.blame_error(error)
+                # The frames hold the activations. They stay if the step raises the very object that will go up.
+                recorder.outcome.error = error if error is self._raised else error.with_traceback(None)
+
+    def _clear_gradients(self) -> None:
+        for weight in self.model.parameters():
+            weight.grad = None
+
+
+def _cut(calls: Calls, pieces: int, recorder: Recorder) -> Calls:
+    for arguments in calls:
+        for piece, recorder.share in cut(arguments, pieces):
+            yield piece
+
+
+def _labelled(calls: Calls, tracer: Tracer) -> Calls:
+    while True:
+        with tracer.pause(), widening(active=False):
+            arguments = next(calls, None)
+            if arguments is None:
+                return
+            tracer.label(tensors_in(arguments, objects=True), "data")
+        yield arguments

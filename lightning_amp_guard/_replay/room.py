@@ -1,0 +1,137 @@
+"""Finding room for replays on a device that the real step nearly fills."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_amp_guard._replay.outcome import Outcome
+from lightning_amp_guard._tracing.tracer import Tracer
+from lightning_amp_guard._utils.host import to_host
+from lightning_amp_guard._utils.memory import bytes_of
+from lightning_amp_guard._utils.modes import unseen
+from lightning_amp_guard._utils.tensors import is_dense, local
+
+
+class Room:
+    """Holds the real step's gradients while replays run, and moves what it can to the host once memory `is_short`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.is_short = False
+        self._model = model
+        self._gradients = {weight: weight.grad for weight in model.parameters()}
+        self._moved: list[Tensor] = []
+        """The weights whose gradients wait on the host."""
+        self._outcomes: list[weakref.ref[Outcome]] = []
+
+    def give_back(self) -> None:
+        """Leave the weights with their real gradients."""
+        for weight, gradient in self._gradients.items():
+            weight.grad = None if gradient is None else gradient.to(weight.device)
+
+    def watch(self, outcome: Outcome) -> None:
+        self._outcomes.append(weakref.ref(outcome))
+
+    def make(self) -> None:
+        """Call when a replay has run out of memory."""
+        self.is_short = True
+        gc.collect()
+        for outcome in filter(None, (reference() for reference in self._outcomes)):
+            for group in (*outcome.results, *outcome.buffers, outcome.effects):
+                for name, values in group.items():
+                    group[name] = _off_device(values)
+        for weight, gradient in self._gradients.items():
+            # A gradient that is a view belongs to one of DDP's buckets, and moving it would free nothing.
+            if type(gradient) is Tensor and not gradient._is_view():
+                self._gradients[weight] = moved = _off_device(gradient)
+                self._moved += [weight] * (moved is not gradient)
+
+    def stand_ins_for_gradients(self) -> list[Tensor]:
+        """Takes the memory back that moving the gradients has freed."""
+        return [torch.empty_like(weight) for weight in self._moved]
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """A copy in at least fp32, for an outcome."""
+        tensor = tensor.detach()
+        dtype = torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
+        sharded = hasattr(tensor, "full_tensor")  # The whole of it was never meant to fit on one device.
+        tensor = (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).to_dense()
+        moved = to_host(tensor, dtype) if (self.is_short or sharded) and not tensor.is_cpu else None
+        return tensor.to(dtype, copy=True) if moved is None else moved
+
+    @contextlib.contextmanager
+    def offloading(self, resident: Iterable[Tensor], tracer: Tracer | None) -> Iterator[None]:
+        """Keep on the host what autograd saves, as far as the budget goes. `resident` tensors stay in any case."""
+        tensors = map(local, (*self._model.parameters(), *self._model.buffers(), *resident))
+        offloader = _Offloader({tensor.untyped_storage() for tensor in tensors if is_dense(tensor)}, tracer)
+        with torch.autograd.graph.saved_tensors_hooks(offloader.pack, offloader.unpack):
+            yield
+
+
+def optimizer_state_to_come(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    """Takes about the memory that optimizers will, once they have made their first update."""
+    sizes = {}
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            averages = 2 * ("betas" in group or "rho" in group) + ("alpha" in group or "lr_decay" in group)
+            copies = averages + sum(bool(group.get(option)) for option in ("momentum", "amsgrad", "centered"))
+            for weight in group["params"]:
+                if copies and weight.requires_grad and not weight.is_cpu and not optimizer.state.get(weight):
+                    sizes[weight] = copies * bytes_of([weight])
+    return [torch.empty(size, dtype=torch.uint8, device=weight.device) for weight, size in sizes.items()]
+
+
+def _off_device(tensor: Tensor) -> Tensor:
+    moved = None if tensor.is_cpu else to_host(tensor)
+    return tensor if moved is None else moved
+
+
+class _Away(NamedTuple):
+    storage: Tensor
+    device: torch.device
+    view: tuple[Any, ...]
+    history: Any
+
+
+class _Offloader:
+    """Unlike torch's `save_on_cpu`, it keeps to a budget, leaves weights alone, and sends each storage once."""
+
+    def __init__(self, resident: set[Any], tracer: Tracer | None) -> None:
+        self._resident = resident
+        self._tracer = tracer
+        self._sent: weakref.WeakKeyDictionary[Any, tuple[Any, weakref.ref[Tensor]]] = weakref.WeakKeyDictionary()
+
+    def pack(self, tensor: Tensor) -> Tensor | _Away:
+        movable = is_dense(tensor) and not (tensor.is_cpu or tensor.is_conj() or tensor.is_neg())
+        with unseen() if is_dense(tensor) else contextlib.nullcontext():
+            copy = self._send(tensor) if movable and tensor.untyped_storage() not in self._resident else None
+            if copy is None:
+                return tensor.detach()
+        view = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return _Away(copy, tensor.device, view, self._tracer and self._tracer.history_of(tensor))
+
+    def _send(self, tensor: Tensor) -> Tensor | None:
+        storage, state = tensor.untyped_storage(), (tensor._version, tensor.dtype)
+        sent_in, sent = self._sent.get(storage, (None, None))
+        copy = sent() if sent is not None and sent_in == state else None
+        if copy is None:
+            copy = to_host(tensor.detach().as_strided([storage.nbytes() // tensor.itemsize], [1], 0))
+        if copy is not None:
+            self._sent[storage] = state, weakref.ref(copy)
+        return copy
+
+    def unpack(self, packed: Tensor | _Away) -> Tensor:
+        if not isinstance(packed, _Away):
+            return packed
+        with unseen():
+            tensor = packed.storage.to(packed.device).as_strided(*packed.view)
+        if self._tracer:
+            self._tracer.inherit(tensor, packed.history)
+        return tensor

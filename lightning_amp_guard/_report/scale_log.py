@@ -1,0 +1,146 @@
+"""The story of a loss scale: its charts, and whether it has collapsed."""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from lightning_amp_guard._incident import Incident, counted
+from lightning_amp_guard._report import board
+from lightning_amp_guard._report.board import Board
+from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._utils.checks import check_version
+
+STATE_VERSION = 1
+KEPT_CHANGES = 1000
+SETTLED_AFTER = 20  # Applied updates in a row, after which the search for a scale is over.
+COLLAPSE_BITS = 10  # Eight back-offs in a row happen in healthy runs.
+
+
+@dataclass
+class ScaleHistory:
+    changes: list[tuple[int, float]] = field(default_factory=list)
+    """The first step that used each scale, and the scale."""
+    applied: dict[int, int] = field(default_factory=dict)
+    skipped: dict[int, int] = field(default_factory=dict)
+    settled: tuple[int, float] | None = None
+    """The last step at which the scale was steady, and the scale. None during the search."""
+    collapsed: bool = False
+    streak: int = 0
+
+    def note_scale(self, step: int, scale: float) -> bool:
+        """Whether `scale`, in force from `step` on, is news."""
+        if self.changes and self.changes[-1][1] == scale:
+            return False
+        self.changes.append((step, scale))
+        del self.changes[:-KEPT_CHANGES]
+        return True
+
+    def note_update(self, step: int, update: Update, floor: float) -> bool:
+        """Whether a collapse begins with this update."""
+        index, scale = update.optimizer, update.scale_after
+        self.applied[index] = self.applied.get(index, 0) + update.applied
+        self.skipped[index] = self.skipped.get(index, 0) + (not update.applied)
+        self.streak = self.streak + 1 if update.applied else 0
+        if self.streak >= SETTLED_AFTER:
+            self.settled = (step, scale)
+            self.collapsed = self.collapsed and scale < floor
+        if update.applied or self.collapsed or scale >= update.scale_before:
+            return False
+        self.collapsed = scale < floor or (self.settled is not None and scale <= self.settled[1] / 2**COLLAPSE_BITS)
+        return self.collapsed
+
+    def search_again(self) -> None:
+        self.settled, self.collapsed, self.streak = None, False, 0
+
+
+class ScaleView(NamedTuple):
+    """What a `ScaleLog` needs to know of the run."""
+
+    out: Board
+    every_n_steps: int
+    optimizers: int
+    """How many share the scale."""
+    half_flop_share: float | None
+    advice: str
+    """What to do about a collapse."""
+
+
+class ScaleLog:
+    """Logs every change of one loss scale, under tags that end in `suffix`, and warns when it collapses."""
+
+    def __init__(self, collapse_below: float = 1.0, suffix: str = "") -> None:
+        self.history = ScaleHistory()
+        self.has_scale = True
+        self.step = 0
+        """The step after the last update."""
+        self._collapse_below = collapse_below
+        self._suffix = suffix
+        self._written = 0
+
+    def note(self, view: ScaleView, step: int, update: Update) -> None:
+        history, every = self.history, view.every_n_steps
+        if self.has_scale and history.note_scale(step, update.scale_before):
+            self._write(view, step)
+        collapses = history.note_update(step, update, self._collapse_below)
+        due = every and (step + 1) // every > min(self.step, step) // every
+        self.step = step + 1
+        if (self.has_scale and history.note_scale(self.step, update.scale_after)) or due:
+            self._write(view, self.step)
+        if collapses and view.out.speaks:
+            warnings.warn(f"{self._describe_collapse(step, update.scale_after)} {view.advice}", stacklevel=2)
+
+    def finish(self, view: ScaleView) -> None:
+        if self._written < self.step:
+            self._write(view, self.step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, "step": self.step, "written": self._written, "history": asdict(self.history)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_version(state.get("version"), STATE_VERSION, "LossScaleMonitor's state")
+        self.history = ScaleHistory(**copy.deepcopy(state["history"]))
+        self.step, self._written = state["step"], state["written"]
+
+    def _write(self, view: ScaleView, step: int) -> None:
+        """Log how things stand as `step` begins."""
+        self._written, history = step, self.history
+        values = {board.SKIPPED + self._suffix: float(sum(history.skipped.values()))}
+        for index in range(view.optimizers) if view.optimizers > 1 else ():
+            values[f"{board.SKIPPED}/optimizer_{index}"] = float(history.skipped.get(index, 0))
+        if self.has_scale and history.changes:
+            values[board.LOSS_SCALE + self._suffix] = log2(history.changes[-1][1])
+        if view.half_flop_share is not None and not self._suffix:
+            values[board.HALF_FLOP_SHARE] = view.half_flop_share
+        view.out.scalars(values, step)
+
+    def _describe_collapse(self, step: int, scale: float) -> str:
+        history = self.history
+        since, start = history.settled or history.changes[0]
+        skipped = sum(history.skipped.values())
+        return (
+            f"amp-guard, step {step}: the loss scale has collapsed, from 2^{log2(start):.3g} at step {since} to "
+            f"2^{log2(scale):.3g}, with {skipped} of {counted(skipped + sum(history.applied.values()), 'update')} "
+            "skipped. The ordinary search for a scale does not go this far."
+        )
+
+
+def collapse_advice(handle: str | None, incidents: Sequence[Incident] = ()) -> str:
+    """`handle` is the expression that gives the guard, if there is one."""
+    if handle is None:
+        return (
+            "The usual causes are NaN in the data, or an op whose result or derivative does not fit fp16 at any scale. "
+            'Add NonFiniteDetector() to find where, or train with precision="guarded16" to have it repaired.'
+        )
+    if any(not incident.repaired for incident in incidents):
+        return f"{handle}.incidents has what the guard found."
+    return "The guard found no fault: the gradients are that large. Normalise the targets, or scale the loss down."
+
+
+def log2(scale: float) -> float:
+    """A stock scaler halves its way to exactly zero, which is shown one below float32's smallest power of two."""
+    return math.log2(scale) if scale > 0 else -150.0

@@ -1,0 +1,335 @@
+"""Putting findings, and what was done about them, into words."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_amp_guard._diagnosis.finding import Fault, PrecisionFault, Repair, fp32_symptom_of, repair_of
+from lightning_amp_guard._incident import Action, Incident, counted, figure, listing, module_name
+from lightning_amp_guard._plan import Plan, encode, uses_fp16
+from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.paths import dtype_at, is_within, parent_of
+from lightning_amp_guard._tracing.trace import Event
+from lightning_amp_guard._utils.formats import FP16
+
+Fate = Literal[
+    "skipped", "overflowed too", "left out", "kept", "some steps", "no update", "results stand", "unchanged",
+    "exception", "all ranks stop", "stopped",
+]  # fmt: skip
+"""What becomes of a step whose fault is not repaired."""
+
+_LITTLE = 0.2
+UNVERIFIABLE = 0.75
+EMULATING = "amp-guard: no GPU in use, so autocast computes as it would on CUDA (emulate_cuda=True)"
+
+_FATES: dict[Fate, tuple[Action, str]] = {
+    "skipped": ("skipped", "skipped the update and undid what the step wrote"),
+    "overflowed too": ("skipped", "skipped the update, as the gradients also overflow at this loss scale"),
+    "left out": ("skipped", "left out {left_out} of {parts} accumulated batches and kept the update"),
+    "kept": ("kept", "the gradients are finite, so the update was kept, as under {stock}"),
+    "some steps": ("skipped", "skipped {parts} of {steps} and restored what turned non-finite"),
+    "no update": ("skipped", "the step made no update; restored what it poisoned"),
+    "results stand": ("reported", "the results of this batch stand as they are"),
+    "unchanged": ("reported", "the run goes on unchanged"),
+    "exception": ("reported", "the exception goes up"),
+    "all ranks stop": ("raised", "the exception goes up, and every rank stops"),
+    "stopped": ("raised", "stopped, as on_fault is 'raise'"),
+}
+
+
+class Vocabulary(NamedTuple):
+    """What a front end and its parts are called."""
+
+    root: str
+    """The owner of the code at the path `""`."""
+    root_is_module: bool
+    constructor: str
+    """The call that takes the options, up to where they go."""
+    handle: str
+    """The expression that gives the object with `plan` and `incidents`."""
+    stock: str
+    """The unguarded way to train in fp16."""
+
+    def in_bf16(self) -> Vocabulary:
+        return self._replace(constructor=f"{self.constructor}dtype=torch.bfloat16, ", stock="plain bf16 autocast")
+
+
+class Tally(NamedTuple):
+    """How many parts of a step waited for the verdict, had been applied before it, and were left out."""
+
+    parts: int
+    applied: int
+    left_out: int
+
+
+class Author:
+    """Makes the incidents of one model. `limited` says whether `never_promote` rules some of it out."""
+
+    def __init__(
+        self, model: nn.Module, vocabulary: Vocabulary, dtype: torch.dtype = torch.float16, *, limited: bool = False
+    ) -> None:
+        self._dtype = dtype
+        self._model = model
+        self._words = vocabulary if dtype == torch.float16 else vocabulary.in_bf16()
+        self._limited = limited
+
+    def repaired(
+        self, fault: PrecisionFault, before: Plan, done: str, applied: int, *, step: int, stage: str
+    ) -> Incident:
+        """`done` says what happens to the step, of which `applied` optimizer steps have gone through."""
+        repair, training = fault.repair, stage == "train"
+        assert repair is not None
+        lines = ["for evaluation only, " * (not training) + self._change_made(repair, before)]
+        if applied:
+            steps = counted(applied, "optimizer step")
+            lines.append(f"not exact: {steps} of this batch had gone through and moved the weights")
+        if repair.half_flop_share < _LITTLE:
+            lines.append("so little stays in 16 bits that plain fp32 is likely the better choice")
+        lines.append(f"{done}; {agreement(repair.error, 'gradients' if training else 'outputs')}")
+        return self.incident(fault, _action_of(repair, before), lines, plan=before, step=step, stage=stage)
+
+    def proposed(self, fault: Fault, before: Plan, *, training: bool, stage: str) -> Incident:
+        """A fault in a step that is only being looked at, with the repair that a replay has proved."""
+        lines = []
+        if repair := repair_of(fault):
+            subject = "gradients" if training else "outputs"
+            lines = [f"in a replay, {self._change_made(repair, before)}", agreement(repair.error, subject)]
+        elif isinstance(fault, PrecisionFault):
+            lines = self._why_no_repair(fault)
+        return self.incident(fault, "reported", lines, plan=before, step=0, stage=stage)
+
+    def unrepaired(self, fault: Fault, plan: Plan, fate: Fate, tally: Tally, *, step: int, stage: str) -> Incident:
+        lines = []
+        if repair := repair_of(fault):
+            scale = f", init_scale=2.0**{round(math.log2(repair.scale))}" * repair.needs_scale
+            lines.append(f"a replay agrees with fp32 under {self._words.constructor}plan={encode(repair.plan)}{scale})")
+        elif isinstance(fault, PrecisionFault) and fault.unverified and fault.origin:
+            lines.append(f"this could not be verified or repaired, as {fault.unverified}")
+            lines.append(f"try {self._words.constructor}plan={[fault.origin.site.module]})")
+        elif isinstance(fault, PrecisionFault):
+            lines += self._why_no_repair(fault)
+        action, done = _FATES[fate]
+        done = re.sub("( and undid| and restored|; restored) .*", "", done) if fault.lost else done
+        steps = counted(tally.parts + tally.applied, "optimizer step")
+        lines.append(done.format(**tally._asdict(), steps=steps, stock=self._words.stock))
+        action = "kept" if fate == "some steps" and not tally.parts else action
+        return self.incident(fault, action, lines, plan=plan, step=step, stage=stage)
+
+    def _why_no_repair(self, fault: PrecisionFault) -> list[str]:
+        if fault.too_large is not None:
+            return [
+                f"the step agrees with fp32 under plan={encode(fault.too_large)}, but then runs out of memory",
+                "make room with a smaller batch or activation checkpointing, or train in bf16",
+            ]
+        limit = ", within what never_promote allows" * self._limited
+        return [f"no plan was found that makes the step agree with fp32{limit}"]
+
+    def incident(
+        self, fault: Fault, action: Action, outcome: Sequence[str], *, plan: Plan | None = None, step: int, stage: str
+    ) -> Incident:
+        """`outcome` holds the lines that say what was done."""
+        origin, repair = fault.origin, repair_of(fault)
+        in_fp16 = origin.dtype == torch.float16 if origin and origin.dtype else uses_fp16(plan or Plan(), self._dtype)
+        half = "fp16" if in_fp16 else "bf16"
+        lines = [*([self._what_happened(origin, fault, half)] if origin else []), *fault.notes]
+        lines += [f"it arose {on_ranks(fault.arose_on)}"] if fault.arose_on else []
+        for path, ranks in fault.elsewhere:
+            lines.append(f"{'the step' if path is None else self._name(path)} failed too, {on_ranks(ranks)}")
+        for other in repair.also if repair else ():
+            lines.append(f"behind that, in {self._name(other.site.module)}: {self._what_happened(other, fault, half)}")
+        if fault.lost:
+            lines.append(
+                f"not exact: the rollback could not put back {listing(fault.lost)}; see state= and is_replaying()"
+            )
+        lines += outcome
+        if fault.replays and lines:
+            lines[-1] += f" ({counted(fault.replays, 'replay')})"
+        return Incident(
+            step=step,
+            stage=stage,
+            cause=fault.cause,
+            action=action,
+            module=origin.site.module if origin else None,
+            module_type=self._type_of(origin.site.module) if origin else None,
+            phase=origin.site.phase if origin else None,
+            op=(origin.consumer or origin.site.op) if origin else None,
+            source=origin.site.source if origin else None,
+            magnitude=origin.magnitude if origin else None,
+            input_magnitude=origin.input_magnitude if origin else None,
+            plan=repair.plan if repair else Plan(),
+            error=repair.error if repair else None,
+            half_flop_share=repair.half_flop_share if repair else None,
+            replays=fault.replays,
+            dtype=half,
+            details=tuple(lines),
+        )
+
+    def half_weights(self, paths: Sequence[str], *, stops: bool, step: int) -> Incident:
+        scaled = self._dtype == torch.float16
+        stored = "16 bits, where their gradients cannot be unscaled" if scaled else "fp16, where updates underflow"
+        details = (
+            f"the trainable weights of {self._owners(paths)} are stored in {stored}",
+            "call .float() on them" if stops else "they are now stored in fp32; frozen weights stay as they are",
+        )
+        return self._in(paths[0], step=step, cause="dtype", action="raised" if stops else "widened", details=details)
+
+    def stalled_weights(self, paths: Sequence[str], lost: float, *, widened: bool, step: int) -> Incident:
+        remedy = "keep them in fp32, or use an optimizer with stochastic rounding or Kahan summation"
+        details = (
+            f"the weights of {self._owners(paths)} are trained in bf16, where {lost:.0%} of their updates round away",
+            "they are now stored in fp32, as is their optimizer's state" if widened else remedy,
+        )
+        action = "widened" if widened else "reported"
+        return self._in(paths[0], step=step, cause="rounding", action=action, dtype="bf16", details=details)
+
+    def spoiled_weights(self, names: Sequence[str], *, step: int) -> Incident:
+        details = (
+            f"the run ended with NaN or inf in {listing(names)}, which no step was seen to cause",
+            "look at the optimizer and at hooks that write to weights, and resume from an earlier checkpoint",
+        )
+        return self._in(parent_of(names[0]), step=step, cause="unknown", action="raised", details=details)
+
+    def _in(self, path: str, **fields: Any) -> Incident:
+        return Incident(module=path, module_type=self._type_of(path), **fields)
+
+    def _owners(self, paths: Sequence[str]) -> str:
+        return listing(path or (self._words.root if self._words.root_is_module else "the model") for path in paths)
+
+    def summary(
+        self, incidents: Sequence[Incident], updates: Sequence[tuple[int, ...]], plan: Plan, dismissed: int
+    ) -> str:
+        """`updates` has for each optimizer how many were applied, skipped, and skipped in the search for a scale."""
+        words = self._words
+        lines = [f"amp-guard: {counted(len(incidents), 'incident')} in this run"]
+        for incident in incidents[:10]:
+            lines.append(f"{incident.headline}: {incident.action}" + f", {incident.count} times" * (incident.count > 1))
+        if len(incidents) > 10:
+            lines.append(f"the rest are in {words.handle}.incidents")
+        for index, (applied, skipped, searching) in enumerate(updates):
+            who = f"optimizer {index}: " * (len(updates) > 1)
+            routine = f" ({searching} in the usual search for a loss scale)" * bool(searching)
+            lines.append(f"{who}{counted(applied, 'update')} applied, {skipped} skipped{routine}")
+        if updates and not any(applied for applied, _, _ in updates):
+            lines.append("no update was made, so the model has learned nothing")
+        if dismissed:
+            lines.append(f"{counted(dismissed, 'suspicion')} dismissed, each after a replay of its step")
+        if len(plan) > 6:
+            lines.append(f'to keep the plan: {words.handle}.plan.save("plan.json")')
+        elif plan:
+            lines.append(f"to start with this plan next time: {words.constructor}plan={encode(plan)})")
+        return "\n  ".join(lines)
+
+    def _name(self, path: str) -> str:
+        return module_name(path, self._words.root)
+
+    def _type_of(self, path: str) -> str | None:
+        module = dict(named_modules(self._model)).get(path)
+        return None if module is None or not (path or self._words.root_is_module) else type(module).__name__
+
+    def _what_happened(self, origin: Event, fault: Fault, half: str) -> str:
+        in_fp32_too = fp32_symptom_of(fault) is not None
+        if origin.kind == "raised" and origin.site.op is None and not in_fp32_too:
+            return f"{origin.site.source or 'the step'} raises under autocast, and runs in fp32"
+        op = "a cast" if origin.site.op == "_to_copy" else origin.site.op or "the code"
+        op = f"an input of {origin.consumer}" if origin.consumer else op
+        where = op + (f" at {origin.site.source}" if origin.site.source else "")
+        size = figure(origin.magnitude) if origin.magnitude else None
+        if origin.kind == "overflow" and size and half == "fp16":
+            verb = "has reached" if origin.magnitude and origin.magnitude < FP16.largest else "reaches"
+            return f"{where} {verb} {'-' * origin.masklike}{size} in fp32; fp16 ends at 65504"
+        if origin.victim is not None:
+            victim = origin.victim
+            place = f"at {victim.source}" if origin.lost_at else f"in {self._name(victim.module)}"
+            needy = "the cast" if victim.op == "_to_copy" else victim.op
+            return f"{where} rounds away digits that {needy} {place} needs"
+        if origin.kind == "singular" and not in_fp32_too:
+            return f"{where} meets a value that {half} rounded " + (
+                "to zero" if origin.met_zero else "out of its domain"
+            )
+        scaled = " with the loss scale" * origin.site.scaled
+        return {
+            "overflow": f"{where} overflows" + " fp32 too" * in_fp32_too,
+            "singular": f"{where} turns finite values into NaN or inf" + ", and one of them is zero" * origin.met_zero,
+            "underflow": f"{where} gives at most {size}{scaled}; fp16 ends at 6e-8",
+            "data": f"{where} is the first to read them",
+            "weight": f"{where} reads weights that are already NaN or inf; resume from an earlier checkpoint",
+            "spread": f"{where} turns inf into NaN",
+            "constant": f"{where} brings in inf or NaN",
+            "raised": f"{where} raises" + " under autocast, and runs in fp32" * (not in_fp32_too),
+            "tie": f"{where} decides otherwise than in fp32, on values that 16 bits cannot tell apart",
+            "drift": f"{where} is the first op whose result is far from fp32's",
+        }[origin.kind]
+
+    def _change_made(self, repair: Repair, before: Plan) -> str:
+        """Such as "moved a and b to fp32; 98% of FLOPs stay in fp16"."""
+        after = repair.plan
+        changes = [f"raised the loss scale to {figure(repair.scale)}"] if repair.needs_scale else []
+        moved = [path for path in after if after[path] == torch.float32 != dtype_at(before, path)]
+        moved += [
+            path for path in before if path not in after and before[path] != torch.float32 == dtype_at(after, path)
+        ]
+        moved += [path for path in sorted(after.strict - before.strict) if path not in moved]
+        if _action_of(repair, before) == "bf16":
+            changes.append("switched from fp16 to bf16, which needs no loss scale")
+        elif moved:
+            spared = [path for path in after if after[path] != torch.float32]
+            spared = [path for path in spared if any(is_within(path, outer) for outer in moved)]
+            names = listing(path or (self._words.root if spared else "the whole model") for path in moved)
+            changes.append(f"moved {names} to fp32" + (f", except for {listing(spared)}" if spared else ""))
+        changes += ["that cast is undone"] if after.strict - before.strict - repair.without_tf32 else []
+        if repair.without_tf32:
+            changes.append(f"TF32 is off in {listing(map(self._name, sorted(repair.without_tf32)))}")
+        half = "fp16" if uses_fp16(after, self._dtype) else "bf16" if self._dtype == torch.bfloat16 else "16 bits"
+        return "; ".join([*changes, f"{percent(repair.half_flop_share)} of FLOPs stay in {half}"])
+
+
+def redone(poisoned: int, *, training: bool) -> str:
+    restored = f"restored {counted(poisoned, 'poisoned buffer')} and " if poisoned else ""
+    return f"{restored}redid the {'step' if training else 'batch'}"
+
+
+def repaired_again(incident: Incident) -> str:
+    """For a fault that has been printed in full when another stage met it."""
+    stage = "training" if incident.stage == "train" else incident.stage.replace("_", " ")
+    return f"amp-guard, step {incident.step}: {stage} meets that fault too, and now follows {encode(incident.plan)}"
+
+
+def overruled(stored: Plan, allowed: Plan) -> str:
+    return (
+        f"amp-guard: the stored plan is {encode(stored)}, but never_promote and allow_bf16 of this run win, so it "
+        f"follows {encode(allowed)}"
+    )
+
+
+def on_ranks(ranks: Collection[int]) -> str:
+    return f"on rank{'s' * (len(ranks) > 1)} {listing(map(str, sorted(ranks)))}"
+
+
+def first_error(errors: Mapping[int, str]) -> str:
+    return f"{next(iter(errors.values()))} {on_ranks(errors)}"
+
+
+def _action_of(repair: Repair, before: Plan) -> Action:
+    if repair.plan == before:
+        return "rescaled"
+    return "bf16" if uses_fp16(before) and repair.plan.get("") == torch.bfloat16 else "promoted"
+
+
+def agreement(error: float | None, subject: str) -> str:
+    if error is None:
+        return "nothing overflows now, but the step gives no floating point values to verify against fp32"
+    if error > UNVERIFIABLE:
+        return f"could not verify it: {subject} lie {percent(error)} from fp32's, which are as unstable"
+    if error > 0.1:
+        return f"{subject} lie {percent(error)} from fp32's, which is within this model's rounding noise"
+    return f"{subject} are within {percent(max(error, 1e-4))} of fp32"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.1 else f"{100 * share:.0f}%"

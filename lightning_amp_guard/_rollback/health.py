@@ -1,0 +1,123 @@
+"""The check that every step gets: one transfer that tells whether loss, gradients and buffers are finite."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._rollback.state import ModelState, Slot
+from lightning_amp_guard._utils.tensors import all_finite, as_real, hold, is_measurable, local, read
+from lightning_amp_guard._utils.tree import numbers_in
+
+Symptom = Literal["exception", "loss", "buffer", "gradient", "output"]
+
+
+class Health(NamedTuple):
+    """What one transfer told about a step."""
+
+    scale: float
+    loss: float | None
+    gradients_finite: bool
+    poisoned: tuple[Slot, ...]
+
+    @property
+    def symptom(self) -> Symptom | None:
+        if self.loss is not None and not math.isfinite(self.loss):
+            return "loss"
+        if self.poisoned:
+            return "buffer"
+        return None if self.gradients_finite else "gradient"
+
+
+class HealthCheck:
+    """Reads the health of a step. A buffer counts only if it was finite before, as some start at infinity."""
+
+    def __init__(self, state: ModelState, device: torch.device) -> None:
+        self._state = state
+        self._device = device
+        self._known: dict[str, str] = {}
+
+    def read(
+        self, start: Snapshot | None, losses: Sequence[Tensor], found_inf: Sequence[Tensor], scale: Tensor
+    ) -> Health:
+        # While all buffers are finite, which nearly always holds, they need not be told apart.
+        together = not (self._known or self._state.unwatched)
+        slots, norms = ([], self._pack_norms()) if together else self.buffer_norms()
+        values = read([scale, *found_inf, *losses, *norms], self._device)
+        first_loss, first_norm = 1 + len(found_inf), len(values) - len(norms)
+        sizes = values[first_norm:]
+        poisoned: list[Slot] = []
+        if self._known or not math.isfinite(sum(sizes)):
+            if together:
+                slots, norms = self.buffer_norms()
+                sizes = read(norms, self._device)
+            pairs = [(slot, norm) for slot, norm in zip(slots, sizes, strict=True) if not norm < math.inf]
+            # Only a change, from finite to inf or from inf to NaN, is worth a second look.
+            changed = [slot for slot, norm in pairs if self._known.get(slot.name) != str(norm)]
+            poisoned = poisoned_slots(start, changed) if start else []
+            names = {slot.name for slot in poisoned}
+            self._known = {slot.name: str(norm) for slot, norm in pairs if slot.name not in names}
+        loss = sum(values[first_loss:first_norm]) / len(losses) if losses else None
+        return Health(values[0], loss, not any(values[1:first_loss]), tuple(poisoned))
+
+    def _pack_norms(self) -> list[Tensor]:
+        packs = [values for _, values in self._state.packed(only_floating=True)]
+        return [*(torch._foreach_norm(packs, math.inf) if packs else ()), *self.buffer_norms(self._state.loose)[1]]
+
+    def buffer_norms(self, among: Sequence[Slot] | None = None) -> tuple[list[Slot], Sequence[Tensor]]:
+        """The watched buffers, and for each a number on the device that is finite only if the buffer is."""
+        slots, tensors = [], []
+        for slot in self._state.slots if among is None else among:
+            tensor = slot.tensor
+            if (
+                tensor is not None
+                and slot.name not in self._state.unwatched
+                and is_measurable(tensor := as_real(local(tensor)))
+            ):
+                slots.append(slot)
+                tensors.append(tensor)
+        if not tensors:
+            return [], []
+        with torch.no_grad():
+            return slots, torch._foreach_norm(tensors, math.inf)
+
+
+def bad_outputs(output: Any, stored: Iterable[tuple[Tensor, Tensor | None]], device: torch.device) -> list[Tensor]:
+    """The non-finite tensors among what an evaluation step returned, logged and stored, found in one transfer."""
+    pairs = [*((tensor, None) for tensor in numbers_in(output)), *stored]
+    pairs = [(local(new), old) for new, old in pairs if is_measurable(local(new))]
+    pairs.sort(key=lambda pair: pair[0].device != device)
+    here = sum(new.device == device for new, _ in pairs)
+    tops = read([top(new) for new, _ in pairs[:here]], device) + [float(top(new)) for new, _ in pairs[here:]]
+    bad = [pair for pair, value in zip(pairs, tops, strict=True) if not math.isfinite(value)]
+    # A running mean stays NaN once it is, which says nothing about this batch.
+    return [new for new, old in bad if old is None or all_finite(old)]
+
+
+def top(output: Tensor) -> Tensor:
+    """The number by which an output is judged. Some -inf among finite values is a mask, not a fault."""
+    return output if output.ndim == 0 else output.detach().amax()
+
+
+def poisoned_slots(start: Snapshot, slots: Iterable[Slot]) -> list[Slot]:
+    """Those of `slots` that have gained a non-finite value since `start`."""
+    tests = [(slot, test) for slot in slots if (test := _turned_bad(slot, start.value_of(slot))) is not None]
+    return [slot for (slot, _), bad in zip(tests, hold([test for _, test in tests]), strict=True) if bad]
+
+
+def _turned_bad(slot: Slot, before: Tensor | None) -> Tensor | None:
+    if slot.tensor is None or not is_measurable(tensor := as_real(local(slot.tensor))):
+        return None
+    before = None if before is None else as_real(local(before))
+    if before is None or before.shape != tensor.shape:
+        # A new tensor may well be a mask of -inf, or a minimum that starts at inf.
+        return tensor.isnan().any()
+    before = before.to(tensor.device)
+    # Attributes often keep the latest scores for a plot, masks and all.
+    infinite = tensor.isposinf() if slot.attribute else tensor.isinf()
+    return ((before.isfinite() & infinite) | (tensor.isnan() & ~before.isnan())).any()

@@ -1,0 +1,49 @@
+"""Working with numbers that are on the device, without waiting for each."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from lightning_amp_guard._utils.tensors import read_all
+
+Answer = Callable[[], list[list[float]]]
+_LONGEST = 4096
+"""CUDA's allocator gives each of the waiting vectors 512 bytes."""
+
+
+class Backlog:
+    """Holds questions about tensors, and the work that needs their answers, until one transfer fetches them all.
+
+    Unless it is `deferred`, work is done at once, and a question costs nothing if the work does not need its answer.
+    """
+
+    def __init__(self, *, deferred: bool) -> None:
+        self.deferred = deferred
+        self._questions: list[tuple[Sequence[Tensor], list[list[float]]]] = []
+        self._work: list[Callable[[], None]] = []
+
+    def ask(self, compute: Callable[[], Sequence[Tensor]]) -> Answer:
+        """The values of the vectors that `compute` gives. Only the work that is added next may call the result."""
+        if not self.deferred:
+            return functools.cache(lambda: [vector.tolist() for vector in compute()])
+        answer: list[list[float]] = []
+        self._questions.append((compute(), answer))
+        return answer.copy
+
+    def add(self, work: Callable[[], None]) -> None:
+        self._work.append(work)
+        if not self.deferred or len(self._questions) >= _LONGEST:
+            self.clear()
+
+    def clear(self) -> None:
+        """Wait for the answers, and do the work in its order."""
+        questions, self._questions = self._questions, []
+        values = iter(read_all([vector for vectors, _ in questions for vector in vectors]))
+        for vectors, answer in questions:
+            answer += [next(values) for _ in vectors]
+        pending, self._work = self._work, []
+        for work in pending:
+            work()

@@ -1,0 +1,97 @@
+"""What the tracer knows of the values in a tensor, and how it finds out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_amp_guard._tracing.sites import Site
+from lightning_amp_guard._tracing.trace import Event
+from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.memory import is_out_of_memory
+from lightning_amp_guard._utils.tensors import is_measurable
+from lightning_amp_guard._utils.tree import map_tensors, tensors_in
+
+_MOST_EVENTS = 8
+_PARTS = 8
+_NOT_AGAIN = {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape}
+
+
+class ValueStats(NamedTuple):
+    """What is known of the values in one storage. `low` and `high` leave non-finite values out."""
+
+    low: float = 0.0
+    high: float = 0.0
+    bad: frozenset[str] = frozenset()
+    events: tuple[Event, ...] = ()
+    feeder: str | None = None
+    half: torch.dtype | None = None
+    lost_at: Site | None = None
+    """The op that last rounded the largest or the least of them onto 0 or 1, if no matmul has mixed them since."""
+
+    @property
+    def peak(self) -> float:
+        return max(self.high, -self.low)
+
+    @property
+    def unmasked_peak(self) -> float:
+        """Large values that are all negative are taken for a mask."""
+        return self.peak if self.high > self.peak / 64 else self.high
+
+
+def extremes(tensor: Tensor, *, wait: bool) -> Tensor:
+    """The least and the largest finite value, and then some that are NaN, inf or -inf if any of the tensor's is.
+
+    If it may `wait` for the device, a finite tensor takes one pass, and no tensor takes much memory.
+    """
+    tensor = tensor.detach()
+    plain = torch.aminmax(tensor)
+    if wait and (bounds := torch.stack(plain)).isfinite().all():
+        return bounds
+    longest = max(range(tensor.ndim), key=tensor.size, default=None)
+    finite: list[Tensor] = []
+    rest = [plain.max]
+    for part in tensor.chunk(_PARTS, longest) if wait and longest is not None else [tensor]:
+        part = part.nan_to_num(0.0, math.inf, -math.inf)
+        rest += torch.aminmax(part)
+        finite += torch.aminmax(part.nan_to_num_(0.0, 0.0, 0.0))
+    return torch.stack([*(torch.aminmax(torch.stack(finite)) if wait else finite), *rest])
+
+
+def worst_of(measured: list[list[float]]) -> ValueStats | None:
+    """From the `extremes` of some tensors, what is known of the one that is furthest gone."""
+    results = [
+        ValueStats(low, high, frozenset(str(value) for value in rest if not math.isfinite(value)))
+        for low, high, *rest in measured
+    ]
+    return max(results, key=lambda facts: (bool(facts.bad), facts.peak), default=None)
+
+
+def in_float32(op: Any, args: Any, kwargs: Any, *, wait: bool) -> list[Tensor]:
+    """The `extremes` of what an op gives on the same inputs in fp32, if it can be run a second time."""
+    if op._schema.is_mutable or _NOT_AGAIN.intersection(op.tags) or "batch_norm" in op.__name__:
+        return []
+    try:
+        args, kwargs = map_tensors(lambda tensor: tensor.float() if tensor.dtype in HALF else tensor, (args, kwargs))
+        output = op(*args, **{key: torch.float32 if value in HALF else value for key, value in kwargs.items()})
+        return [extremes(tensor, wait=wait) for tensor in tensors_in(output) if is_measurable(tensor)]
+    except RuntimeError as error:
+        if is_out_of_memory(error) and not wait:
+            raise  # A trace that waits may have the room.
+        return []
+
+
+def feeders_of(facts: list[ValueStats]) -> tuple[str, ...]:
+    nearest = [fact for fact in facts if fact.half] or facts
+    return tuple(dict.fromkeys(fact.feeder for fact in nearest if fact.feeder is not None))
+
+
+def merge_events(groups: Iterable[Iterable[Event]]) -> tuple[Event, ...]:
+    """The events of all groups, cut to the earliest few. Masks are the first to go."""
+    events = {event for group in groups for event in group}
+    ranked = sorted(events, key=lambda event: (event.kind == "constant" or event.masklike, event.order))
+    return tuple(ranked[:_MOST_EVENTS])

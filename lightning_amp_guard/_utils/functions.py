@@ -1,0 +1,52 @@
+"""Looking into the user's functions."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import inspect
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from lightning_amp_guard._utils.frameworks import is_framework
+
+
+def captured(function: Any) -> Iterator[tuple[str, Any]]:
+    """The names and values that a function may read besides its arguments. `inspect.getclosurevars` is far slower."""
+    if isinstance(function, functools.partial):
+        yield from ((f"args[{index}]", value) for index, value in enumerate(function.args))
+        yield from function.keywords.items()
+        yield from captured(function.func)
+        return
+    function = inspect.unwrap(getattr(function, "__func__", function))
+    function = getattr(function, "__func__", function)
+    if inspect.isfunction(function) and not is_framework(function.__module__):
+        code, defaults = function.__code__, function.__defaults__ or ()
+        yield from ((name, function.__globals__.get(name)) for name in names_in(code))
+        yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # It is not assigned yet.
+                yield name, cell.cell_contents
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: types.CodeType) -> frozenset[str]:
+    """The globals that a function and those inside it read or write."""
+    own = {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname.endswith("_GLOBAL")}
+    return frozenset(own).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_installed(module_name: str | None) -> bool:
+    """Whether a module is a framework's, or lies in Python's own folders or among its installed packages."""
+    module = sys.modules.get(module_name or "")
+    file = getattr(module, "__file__", None)
+    if file is None:
+        return module_name in sys.builtin_module_names or is_framework(module_name)
+    return is_framework(module_name) or file.startswith(
+        tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+    )
