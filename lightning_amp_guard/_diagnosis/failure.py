@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 from lightning_amp_guard._diagnosis.finding import (
@@ -24,7 +23,6 @@ from lightning_amp_guard._replay.alteration import Alteration
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._rollback.health import Symptom
-from lightning_amp_guard._tracing.trace import Event
 
 _SYMPTOMS: dict[Symptom, str] = {
     "exception": "the step raised an exception",
@@ -56,6 +54,8 @@ def diagnose(
             return ScaleTooHigh(scale)
     bad_values = replayer.bad_values()
     reference = Reference(replayer, settings, raised=symptom == "exception")
+    if reference.outcome.symptom == "output" and _more_outputs_fail(replayer, settings, reference.outcome):
+        reference = Reference(replayer, settings)
     if reference.outcome.symptom is not None:
         fault = _fails_in_fp32(reference.outcome, bad_values, runaway)
         if replayer.pieces > 1:
@@ -68,8 +68,21 @@ def diagnose(
         if fault.cause == "model" and settings.may_dismiss and _is_bookkeeping(replayer, reference):
             return Harmless()
         return fault
+    failing = replayer.run(
+        settings.plan, scale, trace=True, compare=False, screen=settings.screen if symptom == "exception" else None
+    )
+    if failing.symptom is None or not replayer.reproduces_exception(failing):
+        raise ReplayError("a replay does not fail as the step did; it may draw on state or randomness that is hidden")
     runaway = None if symptom == "exception" else runaway
-    return _fails_in_half(replayer, reference, settings, scale, runaway, repair, earlier)
+    return _fails_in_half(replayer, reference, failing, settings, runaway, repair, earlier)
+
+
+def _more_outputs_fail(replayer: Replayer, settings: Settings, fp32: Outcome) -> bool:
+    """Return whether 16 bits spoil outputs that fp32 does not. If so, later replays pass over those bad in both."""
+    replayer.excused = fp32.bad_outputs
+    if replayer.run(settings.plan, settings.scale, compare=False).symptom is None:
+        replayer.excused = frozenset()
+    return bool(replayer.excused)
 
 
 def undiagnosed(symptom: Symptom, error: ReplayError) -> Undiagnosed:
@@ -117,26 +130,24 @@ def _with_damage(finding: OtherFault, outcome: Outcome) -> OtherFault:
 def _fails_in_half(
     replayer: Replayer,
     reference: Reference,
+    failing: Outcome,
     settings: Settings,
-    scale: float,
     runaway: tuple[float, float] | None,
     repair: bool,
     earlier: Fault | None,
 ) -> Finding:
-    failing = replayer.run(settings.plan, scale, trace=True, compare=False)
-    if failing.symptom is None:
-        raise ReplayError("a replay does not fail as the step did; it may draw on state or randomness that is hidden")
     # Code that works on gradients carries their overflow into a later loss, or into the weights.
     may_be_carried = settings.reads_gradients and failing.symptom in ("loss", "buffer")
     origin = precision_origin(failing.trace, reference.outcome.trace)
     may_be_carried |= failing.symptom == "buffer" and origin is not None and origin.site.scaled  # By a tensor's hook.
-    may_be_carried &= scale > SEARCH_FLOOR
+    may_be_carried &= failing.scale > SEARCH_FLOOR
     if may_be_carried and replayer.run(settings.plan, SEARCH_FLOOR, compare=False).symptom is None:
         return ScaleTooHigh(SEARCH_FLOOR)
     if runaway and _weights_are_to_blame(reference):
         return OtherFault(cause="divergence", origin=origin, notes=_runaway_note(runaway))
-    if failing.error is not None:
-        origin = _wrong_index(replayer, settings, scale, failing.error) or origin
+    if origin is not None and origin.kind == "raised":
+        # An index that is out of range in 16 bits only is no dtype error. Shadows show where it was rounded.
+        origin = next((suspect.event for suspect in failing.suspects), origin)
     notes = (f"the step raised {_brief(failing.error)}",) if failing.error else ()
     repairer = Repairer(replayer, reference, failing.trace, settings, origin)
     if failing.symptom == "gradient" and (lower := repairer.lower_scale()):
@@ -156,14 +167,6 @@ def _fails_in_half(
         notes=(*notes, *repairer.notes(found)),
         too_large=repairer.unfit,
     )
-
-
-def _wrong_index(replayer: Replayer, settings: Settings, scale: float, error: Exception) -> Event | None:
-    """An index that is out of range in 16 bits only is no dtype error. Shadows show where it was rounded."""
-    if not isinstance(error, (IndexError, KeyError)) and not re.search("out of (bounds|range)", str(error)):
-        return None
-    suspects = replayer.run(settings.plan, scale, compare=False, screen=settings.screen).suspects
-    return next((suspect.event for suspect in suspects), None)
 
 
 def _weights_are_to_blame(reference: Reference) -> bool:

@@ -55,7 +55,7 @@ class Reference:
         for _ in range(_MOST_SPARINGS):
             if (
                 self.outcome.error is None
-                or (raised and replayer.raised_too(self.outcome.error))
+                or (raised and replayer.reproduces_exception(self.outcome))
                 or not self._spare_more()
             ):
                 break

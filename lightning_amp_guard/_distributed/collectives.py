@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_amp_guard._replay.outcome import ReplayError
+from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.modes import Mode
 from lightning_amp_guard._utils.threads import in_this_thread
 
@@ -23,7 +24,7 @@ def collectives_made() -> int:
     """How many collectives this process has started, in all its groups. The backends count them anyway."""
     total = 0
     for group in list(dist.distributed_c10d._world.pg_map):
-        with contextlib.suppress(RuntimeError):  # MPI and third-party backends keep no count.
+        with ignoring(RuntimeError):  # MPI and third-party backends keep no count.
             total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return total
 

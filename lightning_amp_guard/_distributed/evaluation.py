@@ -13,6 +13,7 @@ from lightning_amp_guard._distributed.group import errors_by_rank
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._plan.attachment import Attachment
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.threads import uncompiled
 
 T = TypeVar("T")
@@ -61,6 +62,7 @@ class BatchRuns:
         try:
             output = step()
         except Exception as caught:
+            raise_if_interrupt(caught)
             error = caught
         if error is not None:
             if is_final(error):
@@ -69,7 +71,8 @@ class BatchRuns:
             try:  # The other ranks are waiting for the rest of this one's shards.
                 with self._attachment.in_fp32(), _answering_first(collectives_made() - before):
                     step()
-            except Exception:
+            except Exception as again:
+                raise_if_interrupt(again)
                 raise Unshared(error) from None
         if not group.any(error is not None):
             return output

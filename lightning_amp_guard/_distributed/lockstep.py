@@ -13,6 +13,7 @@ from lightning_amp_guard._replay.replayer import Replay, Replayer
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.trace import Kind, Trace
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 
 T = TypeVar("T")
 Sightings = dict[tuple[Kind, Site], set[int]]
@@ -38,6 +39,8 @@ def replay_together(
 
 
 class _Together(Replayer):
+    is_collective = True
+
     def __init__(self, group: Group, window: Window, step: Replay) -> None:
         super().__init__(window, step)
         self.sightings: Sightings = {}
@@ -56,6 +59,7 @@ class _Together(Replayer):
         except ReplayError as error:
             return self._group.broadcast(error)
         except Exception as error:
+            raise_if_interrupt(error)
             return self._group.broadcast(ReplayError(f"replaying it failed with {error!r}"))
 
     def follow(self) -> Any:
@@ -79,9 +83,12 @@ class _Together(Replayer):
             outcome = super().run(*request.args, **request.kwargs)
             error: Exception | None = outcome.error and RuntimeError(repr(outcome.error))  # It may not pickle.
         except Exception as failure:
+            raise_if_interrupt(failure)
             reason = str(failure) if isinstance(failure, ReplayError) else f"replaying it failed with {failure!r}"
             outcome, error = Outcome(1.0), ReplayError(reason)
-        return outcome, self._group.gather(replace(outcome, results=[], buffers=[], effects={}, error=error))
+        return outcome, self._group.gather(
+            replace(outcome, results=[], buffers=[], effects={}, error=error, failure=None)
+        )
 
 
 def _absorb(outcome: Outcome, other: Outcome) -> None:
@@ -90,7 +97,8 @@ def _absorb(outcome: Outcome, other: Outcome) -> None:
     outcome.suspects = sorted([*outcome.suspects, *other.suspects], key=lambda suspect: suspect.event.order)
     outcome.casts |= other.casts
     outcome.bad_parts |= other.bad_parts
-    outcome.bad_output |= other.bad_output
+    outcome.bad_outputs |= other.bad_outputs
+    outcome.hides_overflow |= other.hides_overflow
     outcome.any_gradient |= other.any_gradient
     outcome.poisoned = list(dict.fromkeys([*outcome.poisoned, *other.poisoned]))
     outcome.error = outcome.error or other.error

@@ -15,6 +15,7 @@ from lightning_amp_guard._incident import AmpGuardError
 from lightning_amp_guard._plan.attachment import Attachment
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._utils.checks import MisuseError
+from lightning_amp_guard._utils.errors import is_interrupt, raise_if_interrupt
 from lightning_amp_guard._utils.memory import is_out_of_memory
 
 T = TypeVar("T")
@@ -58,6 +59,7 @@ def run_or_rescue(
     except AmpGuardError:
         raise
     except Exception as again:
+        raise_if_interrupt(again)
         logging.getLogger(__name__).debug("The step raises in fp32 too", exc_info=True)
         untouched = collectives_made() == before and not is_lost_connection(again)
         if stand_in is not None and untouched and _can_join(ranks, position):
@@ -73,7 +75,8 @@ def run_or_rescue(
 def is_final(error: BaseException) -> bool:
     """Whether running the step again could only make matters worse."""
     return (
-        is_out_of_memory(error)
+        is_interrupt(error)
+        or is_out_of_memory(error)
         or is_lost_connection(error)
         or isinstance(error, (AmpGuardError, MisuseError, StopIteration))
     )

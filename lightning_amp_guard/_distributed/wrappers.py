@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_amp_guard._plan.gathering import fsdp_state, groups_of
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.frameworks import is_framework
 
 _NEEDED_OF_DDP = (
     "_build_params_for_reducer",
@@ -95,9 +97,14 @@ class Replicated(Wrapper):
         return id(weight) in self._ids
 
     def reduces(self, weights: Iterable[Tensor]) -> bool:
+        from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+
         ddp = self._ddp
-        in_subgroups = any("LocalSGD" in type(state).__name__ for _, state in ddp._comm_hooks)
-        if in_subgroups or ddp.process_group.size() < self._ranks:
+        # Local SGD reduces within subgroups, and a communication hook of the user's may do anything.
+        hooks = (
+            isinstance(state, PostLocalSGDState) or not is_framework(hook.__module__) for hook, state in ddp._comm_hooks
+        )
+        if any(hooks) or ddp.process_group.size() < self._ranks:
             return False
         # DDP never hears of a weight that was frozen when the model was wrapped.
         return all(self.holds(weight) for weight in weights if weight.requires_grad)
@@ -167,7 +174,11 @@ class Replicated(Wrapper):
             weight.requires_grad = True
         try:
             names = ddp._build_debug_param_to_name_mapping(self._weights)
-        except (AssertionError, ValueError):  # Weights have been unfrozen since. The names serve only in messages.
+        except (
+            AssertionError,
+            ValueError,
+        ) as error:  # Weights have been unfrozen since. The names serve only in messages.
+            raise_if_interrupt(error)
             names = {}
         ddp._ddp_init_helper(self._weights, self._sparse, names, ddp.static_graph)
         for weight in frozen:

@@ -21,6 +21,7 @@ from lightning_amp_guard._guard.step import Step
 from lightning_amp_guard._guard.track import Track
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.formats import FP16
 from lightning_amp_guard._utils.tensors import is_measurable, local, read, weights_of
 
@@ -189,7 +190,7 @@ class Auditor:
         if (precautions := guard.ledger.precautions) is None:
             return
         window, settings = guard.record(step, None, arguments, **how), guard.examiner.settings(step)
-        with contextlib.suppress(ReplayError):
+        with ignoring(ReplayError):
             own, replays = guard.examiner.replay(
                 step, window, lambda replayer: promote_early(replayer, settings, peaks)
             )

@@ -23,6 +23,7 @@ from lightning_amp_guard._diagnosis.finding import (
 )
 from lightning_amp_guard._diagnosis.origin import cause_of
 from lightning_amp_guard._distributed.findings import combine
+from lightning_amp_guard._distributed.ranks import Raised
 from lightning_amp_guard._guard.decision import Attempt
 from lightning_amp_guard._guard.ledger import Ledger
 from lightning_amp_guard._guard.loss_scale import COLLAPSED, NO_SCALE
@@ -39,6 +40,7 @@ from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.suspects import Screen
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.repeats import Once, is_due
 
 T = TypeVar("T")
@@ -133,6 +135,7 @@ class Examiner:
         except ReplayError:
             raise
         except Exception as error:
+            raise_if_interrupt(error)
             log.debug("A replay failed", exc_info=True)
             raise ReplayError(f"replaying it failed with {error!r}") from error
         finally:
@@ -161,7 +164,7 @@ class Examiner:
         elif len(symptoms) == 1:
             finding = self._diagnose(step, step.window, symptoms[0], repair, raised=attempt.error)
         else:
-            finding = self._diagnose_on_all_ranks(step, raised.window if raised else step.window, symptoms, repair)
+            finding = self._diagnose_on_all_ranks(step, raised, symptoms, repair)
         self._ledger.dismissed += all(surprised) and isinstance(finding, ScaleTooHigh)
         if isinstance(finding, ScaleTooHigh) and any(suspecting):
             # A fault that stays finite in the forward pass often inflates the gradients too.
@@ -200,9 +203,10 @@ class Examiner:
         return finding
 
     def _diagnose_on_all_ranks(
-        self, step: Step, window: Window | None, symptoms: Sequence[Symptom], repair: bool
+        self, step: Step, raised: Raised | None, symptoms: Sequence[Symptom], repair: bool
     ) -> Finding:
         ranks, group = step.ranks, step.group
+        error, window = raised or (None, step.window)
         worst = min(symptoms, key=_WORST_FIRST.index)
         if worst == "exception":
             ranks.wrapper.start_over()
@@ -211,7 +215,7 @@ class Examiner:
             return undiagnosed(worst, ReplayError(f"it could not be recorded {on_ranks(unrecorded)}"))
         if not ranks.sharded:
             answered = ranks.answered
-            own = self._diagnose(step, window, symptoms[group.rank], repair)
+            own = self._diagnose(step, window, symptoms[group.rank], repair, raised=error)
             found, guessed = zip(*group.gather((own, ranks.answered > answered)), strict=True)
             finding = combine(dict(enumerate(found)))
             # Made-up answers to the step's collectives can hide a fault, or cause one. A repair has proved itself.

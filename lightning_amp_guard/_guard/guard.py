@@ -28,6 +28,7 @@ from lightning_amp_guard._report.range_log import Advisor
 from lightning_amp_guard._report.wording import Author, Fate, Vocabulary
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.tensors import weights_of
 
 MOST_REDOS = 4
@@ -121,6 +122,7 @@ class Guard:
             window = Window(self.state, self.device, **how) if window is None else window
             window.add((None,) if step.unreplayable else arguments)
         except Exception as error:
+            raise_if_interrupt(error)
             if window is not None:
                 window.close()
             message = f"a step could not be recorded ({error!r}), so it could not be repaired either."

@@ -15,6 +15,7 @@ from lightning_amp_guard._incident import Incident, from_record, to_record
 from lightning_amp_guard._plan import STATE_VERSION, Plan, encode, merge, parse_dtype
 from lightning_amp_guard._plan.promotions import Limits, Promotion, build_plan, needs_scale
 from lightning_amp_guard._utils.checks import check_version
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 
 MOST_INCIDENTS = 200
 SHARED = ""
@@ -135,6 +136,7 @@ def explaining_damage() -> Iterator[None]:
     try:
         yield
     except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise_if_interrupt(error)
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ValueError(
             f"The guard's state in this checkpoint is damaged: {cause}. Resume from an earlier checkpoint, or delete "

@@ -15,6 +15,7 @@ from lightning_amp_guard._plan.casting import Casting, is_dtype_error
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.census import Census, Journal
 from lightning_amp_guard._tracing.sites import Locator
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.modes import beneath
 
 _IS_TRAINING = itemgetter("training")
@@ -46,6 +47,7 @@ class MixedDtypes:
             with Casting():
                 return hook.function(*args, **kwargs)
         except Exception as caught:
+            raise_if_interrupt(caught)
             if not is_dtype_error(caught):
                 raise
             error = caught
@@ -98,6 +100,7 @@ class _SecondRun:
             with beneath(Journal(self._census)), self._casting:
                 result = self._hook.function(*args, **kwargs)
         except Exception as error:
+            raise_if_interrupt(error)
             if self.obstacle is None and not is_dtype_error(error):
                 raise
             self.obstacle = self.obstacle or hook_wording.NO_CAST_HELPS

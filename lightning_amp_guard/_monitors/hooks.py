@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_amp_guard._monitors.metric import Sample, detailed_after
 from lightning_amp_guard._monitors.recorder import RangeRecorder
 from lightning_amp_guard._plan.modules import clean_path, compiles_children, is_call_compiled
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.modes import Mode
 from lightning_amp_guard._utils.threads import uncompiled
 from lightning_amp_guard._utils.tree import tensors_in
@@ -76,6 +77,7 @@ class RangeHooks:
                         # A module's own backward hook would wrap the output, which breaks in-place ops on it.
                         self._handles.append(tensor.register_hook(functools.partial(self._on_gradient, channel + 1)))
         except Exception as error:
+            raise_if_interrupt(error)
             self.error = self.error or error
 
     def _on_gradient(self, channel: int, gradient: Tensor | None) -> None:
@@ -83,6 +85,7 @@ class RangeHooks:
             if gradient is not None and not _in_transform():
                 self._record(channel, gradient)
         except Exception as error:
+            raise_if_interrupt(error)
             self.error = self.error or error
 
     def _record(self, channel: int, tensor: Tensor) -> None:

@@ -17,6 +17,7 @@ from lightning_amp_guard._plan.modules import unwrapped
 from lightning_amp_guard._plan.paths import dtype_at, entry_for, in_order, is_within
 from lightning_amp_guard._plan.regions import Regions
 from lightning_amp_guard._utils.checks import check_version
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.pickling import attach_public, public
 
 FORMAT_VERSION = 2
@@ -124,6 +125,7 @@ class Plan(Mapping[str, torch.dtype]):
         try:
             return cls(_read_checkpoint(path) if is_checkpoint else _read_json(path))
         except (TypeError, ValueError) as error:
+            raise_if_interrupt(error)
             raise ValueError(f"Cannot load a plan from {os.fspath(path)}: {error}") from error
 
 
@@ -175,6 +177,7 @@ def _read_json(path: str | os.PathLike[str]) -> Any:
         # Given bytes, json detects the byte order marks and UTF-16 that Windows editors write.
         document = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_duplicates)
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise_if_interrupt(error)
         raise ValueError(f"it is neither valid JSON nor a checkpoint ({error}). Mend it or save it again.") from error
     if not isinstance(document, dict) or not isinstance(document.get("modules"), dict):
         raise ValueError('expected JSON such as {"version": 1, "modules": {"decoder": "float32"}}.')
@@ -196,6 +199,7 @@ def _read_checkpoint(path: str | os.PathLike[str]) -> Any:
     try:
         checkpoint = torch.load(path, map_location="meta", weights_only=True)
     except Exception as error:
+        raise_if_interrupt(error)
         raise ValueError(
             "it is damaged, or holds objects that cannot be read without running code. If you trust it, resume "
             "from it and call trainer.precision_plugin.plan.save(...)."

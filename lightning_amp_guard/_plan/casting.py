@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
@@ -44,6 +45,7 @@ class Casting(TorchFunctionMode):
         try:
             return function(*args, **kwargs)
         except Exception as error:
+            raise_if_interrupt(error)
             if not is_dtype_error(error) or function in _BACKWARD or "out" in kwargs:
                 raise
             writes = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))

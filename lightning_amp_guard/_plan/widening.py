@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.memory import is_out_of_memory
 from lightning_amp_guard._utils.modes import Mode, is_composite, unseen
@@ -56,6 +57,7 @@ class Widening(WithoutTF32):
         try:
             return self.run(op, wide_args, wide_kwargs)
         except RuntimeError as error:
+            raise_if_interrupt(error)
             if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
                 raise
             return _in_half(op, args, kwargs, written, error)
@@ -72,6 +74,7 @@ class Mixing(Mode):
         try:
             return op(*args, **kwargs)
         except RuntimeError as error:
+            raise_if_interrupt(error)
             if getattr(op, "namespace", None) != "aten" or is_out_of_memory(error):
                 raise
         written = set(map(id, info_of(op).written_in(args, kwargs)))
@@ -122,6 +125,7 @@ def _in_half(op: Any, args: Any, kwargs: Any, written: set[int], error: RuntimeE
             args = _converted(args, untouched, next(iter(halves), torch.float16))
         output = op(*args, **kwargs)
     except RuntimeError as other:
+        raise_if_interrupt(other)
         raise error or other from None
     with unseen():
         return map_tensors(lambda tensor: _converted([tensor], written)[0], output)

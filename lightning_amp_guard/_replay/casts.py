@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-import ast
-import functools
-import linecache
+import contextlib
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from lightning_amp_guard._plan.widening import Widening
-from lightning_amp_guard._tracing.sites import Locator, short_path, users_frames
+from lightning_amp_guard._tracing.sites import Locator, short_path
+from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.ops import OpInfo
+from lightning_amp_guard._utils.threads import in_this_thread
 
-_OURS = 3
-"""The front end's autocast, the root's region, and the increment that reads the depth."""
+
+class _Block(NamedTuple):
+    """An autocast context that has been entered."""
+
+    is_users: bool
+    source: str | None
+    """The line of the user's `with` statement. None for a decorator."""
 
 
 class Casts(Widening):
@@ -29,48 +36,51 @@ class Casts(Widening):
         self._locator = Locator(model)
         self._casts = casts
         self._blocks = blocks
+        self._entered = [_Block(False, None)]
         self._asked: dict[str, torch.dtype] = {}
         """The dtype that each module has asked for since its last matmul."""
         self._chosen: dict[str, set[torch.dtype | None]] = defaultdict(set)
         """The dtypes of each module's matmuls, with None for one outside the user's blocks."""
 
+    @contextlib.contextmanager
+    def following_autocast(self) -> Iterator[None]:
+        """A context in which this mode sees who enters each `torch.autocast`."""
+
+        def on_enter() -> int:
+            self._entered.append(_block_entered_from(sys._getframe(2)))
+            return increment()
+
+        def on_exit() -> int:
+            del self._entered[max(len(self._entered) - 1, 1) :]
+            return decrement()
+
+        with (
+            in_this_thread(torch, "autocast_increment_nesting", on_enter) as increment,
+            in_this_thread(torch, "autocast_decrement_nesting", on_exit) as decrement,
+        ):
+            yield
+
     def note(self, info: OpInfo, asked: torch.dtype | None) -> None:
-        if torch._C._current_autograd_node() is not None:
+        if torch._C._current_autograd_node() is not None or not (asked or info.matmul):
             return
-        if not (asked or info.matmul):
-            return
-        depth = torch.autocast_increment_nesting()
-        torch.autocast_decrement_nesting()
-        frame = sys._getframe(1)
-        module, source = self._locator.running(frame)
+        module, source = self._locator.running(sys._getframe(1))
         if source is None:
             return
-        path, in_block = module or "", depth > _OURS
+        path, block = module or "", self._entered[-1]
         if asked:
             self._asked[path] = asked
-            self._casts.setdefault(path, (in_block and _autocast_block(frame)) or source)
+            self._casts.setdefault(path, block.source or source)
         if info.matmul:
             dtype, chosen = self._asked.pop(path, torch.float32), self._chosen[path]
-            chosen.add(dtype if in_block else None)
+            chosen.add(dtype if block.is_users else None)
             if chosen != {None}:  # A module that runs in two dtypes must not lose the wider one.
                 self._blocks[path] = dtype if len(chosen) == 1 else torch.float32
 
 
-def _autocast_block(frame: FrameType) -> str | None:
-    """The line of the innermost `with` statement around `frame` that enters an autocast."""
-    for outer in users_frames(frame):
-        file = outer.f_code.co_filename
-        starts = [first for first, last in _blocks_in(file) if first <= outer.f_lineno <= last]
-        if starts:
-            return f"{short_path(file)}:{max(starts)}"
-    return None
-
-
-@functools.lru_cache(maxsize=64)
-def _blocks_in(file: str) -> list[tuple[int, int]]:
-    try:
-        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    except SyntaxError:
-        return []
-    blocks = [node for node in nodes if isinstance(node, ast.With)]
-    return [(n.lineno, n.end_lineno or 0) for n in blocks if any("autocast" in ast.unparse(item) for item in n.items)]
+def _block_entered_from(frame: FrameType) -> _Block:
+    """`frame` is that of `autocast.__enter__`."""
+    while frame.f_back is not None and frame.f_code.co_name == "__enter__":
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "")
+    source = None if is_framework(module) else f"{short_path(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return _Block(not module.startswith("lightning_amp_guard."), source)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +13,7 @@ from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.modes import Mode
 from lightning_amp_guard._utils.ops import info_of
 from lightning_amp_guard._utils.patches import patched
+from lightning_amp_guard._utils.storages import ByStorage
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ class _DrawInFloat32(Mode):
     def __init__(self) -> None:
         super().__init__()
         self._in_attention = False
-        self._full_masks: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._full_masks = ByStorage[bool]()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -47,9 +47,9 @@ class _DrawInFloat32(Mode):
             return args[0].fill_(args[1])  # It is divided by that next.
         if in_attention and info.name == "native_dropout":
             mask = torch.ones_like(args[0], dtype=torch.bool)
-            self._full_masks.add(mask.untyped_storage())
+            self._full_masks[mask] = True
             return args[0].clone(), mask
-        if info.name == "native_dropout_backward" and args[1].untyped_storage() in self._full_masks:
+        if info.name == "native_dropout_backward" and self._full_masks.get(args[1]):
             return args[0].clone()
         if "dropout_p" in info.arguments:
             position = info.arguments.index("dropout_p")

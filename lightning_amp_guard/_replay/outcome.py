@@ -12,6 +12,7 @@ from lightning_amp_guard._replay.norms import relative, typical
 from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._tracing.suspects import Suspect
 from lightning_amp_guard._tracing.trace import Trace
+from lightning_amp_guard._utils.errors import Failure
 
 _BUFFER_WEIGHT = 0.4
 _NOISE = 1e-5
@@ -43,10 +44,14 @@ class Outcome:
     """With shadows, the largest relative error among each module's forward results."""
     bad_parts: set[int] = field(default_factory=set)
     """The micro-batches, or under manual optimization the optimizer steps, whose gradients are not finite."""
-    bad_output: bool = False
+    bad_outputs: frozenset[int] = frozenset()
+    """The positions of the outputs of an evaluation step that are not finite."""
+    hides_overflow: bool = False
+    """Whether non-finite values went into a choice, such as an argmax, in an evaluation step."""
     any_gradient: bool = False
     poisoned: list[str] = field(default_factory=list)
     error: Exception | None = None
+    failure: Failure | None = None
     trace: Trace = field(default_factory=Trace)
 
     @property
@@ -55,7 +60,7 @@ class Outcome:
             return "exception"
         if not all(map(math.isfinite, self.losses)):
             return "loss"
-        if self.bad_output:
+        if self.bad_outputs or self.hides_overflow:
             return "output"
         if self.poisoned:
             return "buffer"

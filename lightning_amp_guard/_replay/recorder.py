@@ -44,6 +44,7 @@ class Recorder:
     ) -> None:
         self.plan = plan
         self.retains_graph = False
+        self.excused: frozenset[int] = frozenset()
         self.share = 1.0
         """The part of its batch that the call at hand has, by which its loss is weighted."""
         self.until_backward: list[Tensor] = []
@@ -119,17 +120,18 @@ class Recorder:
             self.kept += [*numbers_in(outputs), *(new for (new, _), was in zip(produced, sound, strict=True) if was)]
             self.keep_extras([tensor for tensor in numbers_in(outputs) if not tensor.is_floating_point()], "an output")
             tensors = list(filter(is_measurable, map(local, self.kept)))
-            for tensor, finite in zip(tensors, are_finite(list(map(top, tensors))), strict=True):
-                if not finite:
-                    self.outcome.bad_output = True
+            finite = are_finite(list(map(top, tensors)))
+            for position, tensor in enumerate(tensors):
+                if not finite[position] and position not in self.excused:
+                    self.outcome.bad_outputs |= {position}
                     self._blame(tensor)
                 if self._keep_values:
                     self.outcome.results.append({"output": self._copy(tensor)})
         if self._tracer:
             self._tracer.catch_up()
         trace = self.outcome.trace
-        if trace.swallowed and not self.outcome.bad_output:
-            self.outcome.bad_output, trace.blamed = True, trace.swallowed
+        if trace.swallowed and not self.outcome.bad_outputs:
+            self.outcome.hides_overflow, trace.blamed = True, trace.swallowed
 
     def keep_extras(self, values: Any, phrase: str) -> None:
         """Record values that are no part of the result, and can still show that a suspect does harm."""

@@ -29,6 +29,7 @@ from lightning_amp_guard._tracing.shadows import Shadows
 from lightning_amp_guard._tracing.suspects import Screen
 from lightning_amp_guard._tracing.tracer import Tracer
 from lightning_amp_guard._utils.device import release_cached_memory
+from lightning_amp_guard._utils.errors import Failure, as_interrupt, raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.host import host_budget
 from lightning_amp_guard._utils.memory import bytes_of, is_out_of_memory
@@ -65,16 +66,23 @@ class Replayer:
     `raised` is the exception of the real step, if it had one.
     """
 
+    is_collective = False
+
     def __init__(self, window: Window, step: Replay, raised: Exception | None = None) -> None:
         self.model = window.state.model
         self.count = 0
         self.window = window
         self.carried: list[Slot] = []
         """Slots that replays begin with as the failed step left them."""
+        self.excused: frozenset[int] = frozenset()
+        """The positions of the outputs that are not finite in fp32 either, and so are no symptom."""
         self.before_run: Callable[[Plan, bool], None] | None = None
         """Is told the plan of each replay that is about to start, and whether that is the reference."""
         self._step = step
         self._raised = raised
+        self._real_failure = Failure.of(raised) if raised else None
+        self._recurring = [self._real_failure] if self._real_failure else []
+        """The exceptions that are known to be the step's own, as two runs have raised them."""
         self._checked = 0
         self.optimizers: Sequence[Optimizer] = ()
         """A plan must leave room for the state that these have yet to make."""
@@ -122,9 +130,9 @@ class Replayer:
         """How many values in the batches are not finite."""
         return self.window.bad_values()
 
-    def raised_too(self, error: Exception) -> bool:
-        """Whether the real step raised the same, as far as is known."""
-        return self._raised is None or repr(error) == repr(self._raised)
+    def reproduces_exception(self, outcome: Outcome) -> bool:
+        """Return whether a replay raised what the real step did, if that raised at all."""
+        return self._real_failure is None or self._real_failure.recurs_as(outcome.failure)
 
     def on_all_ranks(self, holds: bool) -> bool:
         """Whether something `holds` in each process that takes part in these replays."""
@@ -157,7 +165,19 @@ class Replayer:
             outcome = self._with_less_memory(request)
         if isinstance(outcome.error, ReplayError):
             raise outcome.error
+        if outcome.error is not None and outcome.failure is not None:
+            self._check_that_it_recurs(outcome.error, outcome.failure, request)
         return outcome
+
+    def _check_that_it_recurs(self, error: Exception, failure: Failure, request: _Request) -> None:
+        """Raise `error` unless it is the step's own. Ranks that replay together cannot repeat a replay alone."""
+        if self.is_collective or any(map(failure.recurs_as, self._recurring)):
+            return
+        self.count += 1
+        again = self._attempt(request._replace(trace=False, screen=None))
+        if not (failure.recurs_as(again.failure) or is_out_of_memory(again.error)):
+            raise as_interrupt(error)
+        self._recurring.append(failure)
 
     def rehearse(self, plan: Plan, scale: float, before: Plan) -> Outcome | None:
         """The whole step under `plan`, with the memory that it will have from now on. None if that is too little.
@@ -210,7 +230,7 @@ class Replayer:
         tracer = Tracer(model, deferred=window.device.type != "cpu" and not room.is_short) if request.trace else None
         shadows = None if request.screen is None else Shadows(model, window.device)
         recorder = Recorder(model, plan, request.scale, tracer, shadows, request.compare, self.on_all_ranks, room.copy)
-        recorder.retains_graph, outcome = window.retains_graph, recorder.outcome
+        recorder.retains_graph, recorder.excused, outcome = window.retains_graph, self.excused, recorder.outcome
         self._clear_gradients()
         calls = window.rewind()
         for slot in self.carried:
@@ -222,6 +242,7 @@ class Replayer:
         proves_fit = request.as_real or (request.compare and not (request.reference or offloading))
         ballast = optimizer_state_to_come(self.optimizers) if proves_fit else []
         recorder.until_backward = room.stand_ins_for_gradients() if proves_fit else []
+        casts = Casts(model, outcome.casts, outcome.blocks) if request.reference else None
         with Regions(model, plan, plan.strict, by_op=request.reference, lean=request.lean) as regions:
             # The last of these is the first to see each op.
             modes = [
@@ -231,7 +252,8 @@ class Replayer:
                 common_draws(model) if request.compare else None,
                 tracer,
                 shadows,
-                Casts(model, outcome.casts, outcome.blocks) if request.reference else None,
+                casts and casts.following_autocast(),
+                casts,
                 WidenedOnReading(regions.left_in_half) if request.lean else None,
                 request.alter and request.alter.applied(model),
             ]
@@ -241,7 +263,7 @@ class Replayer:
                 return outcome
             watched = [slot for slot in window.state.slots if slot.name not in window.state.unwatched]
             recorder.keep_buffers(window.start, watched)
-            if shadows and request.screen:
+            if shadows and request.screen and shadows.dtype_error != id(outcome.error):
                 reading = shadows.read(recorder.kept)
                 outcome.suspects, outcome.errors = request.screen.suspects(reading, request.scale), reading.errors()
             self._clear_gradients()
@@ -271,8 +293,10 @@ class Replayer:
             try:
                 self._step(calls, recorder)
             except Exception as error:
+                raise_if_interrupt(error)
                 if tracer:
                     tracer.blame_error(error)
+                recorder.outcome.failure = Failure.of(error)
                 # The frames hold the activations. They stay if the step raises the very object that will go up.
                 recorder.outcome.error = error if error is self._raised else error.with_traceback(None)
 

@@ -17,6 +17,7 @@ from lightning_amp_guard._tracing.tracer import Tracer
 from lightning_amp_guard._utils.host import to_host
 from lightning_amp_guard._utils.memory import bytes_of
 from lightning_amp_guard._utils.modes import unseen
+from lightning_amp_guard._utils.storages import ByStorage
 from lightning_amp_guard._utils.tensors import is_dense, local
 
 
@@ -106,7 +107,7 @@ class _Offloader:
     def __init__(self, resident: set[Any], tracer: Tracer | None) -> None:
         self._resident = resident
         self._tracer = tracer
-        self._sent: weakref.WeakKeyDictionary[Any, tuple[Any, weakref.ref[Tensor]]] = weakref.WeakKeyDictionary()
+        self._sent = ByStorage[tuple[Any, weakref.ref[Tensor]]]()
 
     def pack(self, tensor: Tensor) -> Tensor | _Away:
         movable = is_dense(tensor) and not (tensor.is_cpu or tensor.is_conj() or tensor.is_neg())
@@ -119,12 +120,12 @@ class _Offloader:
 
     def _send(self, tensor: Tensor) -> Tensor | None:
         storage, state = tensor.untyped_storage(), (tensor._version, tensor.dtype)
-        sent_in, sent = self._sent.get(storage, (None, None))
+        sent_in, sent = self._sent.get(tensor) or (None, None)
         copy = sent() if sent is not None and sent_in == state else None
         if copy is None:
             copy = to_host(tensor.detach().as_strided([storage.nbytes() // tensor.itemsize], [1], 0))
         if copy is not None:
-            self._sent[storage] = state, weakref.ref(copy)
+            self._sent[tensor] = state, weakref.ref(copy)
         return copy
 
     def unpack(self, packed: Tensor | _Away) -> Tensor:

@@ -19,6 +19,7 @@ from lightning_amp_guard._report.board import Board
 from lightning_amp_guard._report.error_charts import ErrorCharts
 from lightning_amp_guard._report.range_charts import RangeCharts
 from lightning_amp_guard._utils.checks import check_version
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.repeats import Once
 
 STATE_VERSION = 1
@@ -138,6 +139,7 @@ class RangeLog:
         try:
             summary = hooks.recorder.summarize(device)
         except Exception as error:
+            raise_if_interrupt(error)
             # The other ranks are about to wait for this one.
             hooks.error, summary = error, blank(channels, device)
         if self._metric is None or len(self._metric.highs) != channels:

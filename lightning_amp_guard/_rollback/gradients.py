@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_amp_guard._utils.storages import ByStorage
 from lightning_amp_guard._utils.tensors import is_dense, local
 
 
@@ -18,7 +18,7 @@ class PendingGradients:
         self._added_to: set[int] = set()
         self._saved: list[tuple[Tensor, Tensor]] = []
         self._untouched: list[tuple[Tensor, weakref.ref[Tensor], int]] = []
-        self._owners: weakref.WeakKeyDictionary[Any, list[Tensor]] = weakref.WeakKeyDictionary()
+        self._owners = ByStorage[list[Tensor]]()
         self._scale = 1.0
 
     def save(self, weights: Sequence[Tensor], scale: float, *, learning: bool) -> None:
@@ -32,10 +32,10 @@ class PendingGradients:
         self._owners.clear()
         for weight, gradient in found if learning else ():
             if id(weight) not in self._added_to and is_dense(local(gradient)):
-                self._owners.setdefault(local(gradient).untyped_storage(), []).append(weight)
+                self._owners.setdefault(local(gradient), []).append(weight)
 
     def before_write(self, tensor: Tensor) -> None:
-        for weight in self._owners.pop(tensor.untyped_storage(), ()):
+        for weight in self._owners.pop(tensor) or ():
             if weight.grad is not None:
                 self._added_to.add(id(weight))
                 self._saved.append((weight, weight.grad.detach().clone()))

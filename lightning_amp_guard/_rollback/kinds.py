@@ -24,6 +24,7 @@ from lightning_amp_guard._plan.regions import is_ours
 from lightning_amp_guard._rollback import rng
 from lightning_amp_guard._rollback.iterators import Rewindable
 from lightning_amp_guard._utils import frameworks
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.functions import is_installed, names_in
 
 ABSENT = object()
@@ -329,6 +330,7 @@ def _slots(cls: type) -> dict[str, Any]:
 def _is_filled(cell: types.CellType) -> bool:
     try:
         _ = cell.cell_contents
-    except ValueError:
+    except ValueError as error:
+        raise_if_interrupt(error)
         return False
     return True

@@ -126,7 +126,7 @@ class ModelState:
         for path, module in named_modules(self.model):
             if isinstance(module, (nn.modules.lazy.LazyModuleMixin, nn.parallel.DistributedDataParallel)):
                 continue
-            if "ScriptModule" not in type(module).__name__:
+            if not isinstance(module, torch.jit.ScriptModule):
                 self._scan_module(path, module)
         self.slots += self.attributes if self._watch_attributes else []
         self._pack(())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.suspects import Result
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.ops import OpInfo, tensors_of
+from lightning_amp_guard._utils.storages import ByStorage
 from lightning_amp_guard._utils.tensors import is_dense
 
 INDICES = (torch.int32, torch.int64)
@@ -30,7 +30,7 @@ class Call:
     scores: Tensor | None = None
     dim: int | None = None
 
-    def __init__(self, info: OpInfo, args: Any, kwargs: Any, record: Mapping[Any, Known]) -> None:
+    def __init__(self, info: OpInfo, args: Any, kwargs: Any, record: ByStorage[Known]) -> None:
         self.info, self.args, self.kwargs = info, args, kwargs
         self.tensors: list[Tensor] = []
         self.sizes: list[int] = []
@@ -44,7 +44,7 @@ class Call:
         self._all_dense = True
         for tensor in tensors_of(args, kwargs):
             if is_dense(tensor):
-                self._take(tensor, record.get(tensor.untyped_storage()))
+                self._take(tensor, record.get(tensor))
             else:
                 self._all_dense = False
         self._involved = bool(self.shadowed) or kwargs.get("dtype") in HALF or not self.dtypes.isdisjoint(HALF)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 from torch.utils.flop_counter import flop_registry
 
+from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.tree import tensors_in
 
 _RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps")
@@ -26,6 +26,6 @@ def count_flops(op: Any, args: Any, kwargs: Any, output: Any) -> int:
     if name.startswith("_scaled_dot_product") and not args[0].is_nested:
         query, key = args[passes - 1], args[passes]
         return 4 * passes * query.numel() * key.shape[-2]
-    with contextlib.suppress(Exception):  # A count is not worth a diagnosis.
+    with ignoring(Exception):  # A count is not worth a diagnosis.
         return int(flop_registry[packet](*args, **kwargs, out_val=output)) if packet in flop_registry else 0
     return 0

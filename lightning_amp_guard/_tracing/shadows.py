@@ -20,10 +20,12 @@ from lightning_amp_guard._tracing.samples import Samples
 from lightning_amp_guard._tracing.sites import Locator, in_compiled_code, users_frames
 from lightning_amp_guard._tracing.stalls import Follower
 from lightning_amp_guard._tracing.suspects import Reading, Result
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.memory import is_out_of_memory
 from lightning_amp_guard._utils.modes import Mode, is_composite, unseen
 from lightning_amp_guard._utils.ops import info_of
+from lightning_amp_guard._utils.storages import ByStorage
 from lightning_amp_guard._utils.tensors import is_dense, local
 
 _COMPARED = (*HALF, torch.float32)
@@ -47,6 +49,8 @@ class Shadows(Mode):
         """Whether the user's code has been seen to treat a scaled gradient as no derivative would, in backward."""
         self.error: Exception | None = None
         """What first went wrong in our own code. Nothing is shadowed after it."""
+        self.dtype_error: int | None = None
+        """The `id` of the last op's exception, if that op ran on the same values in fp32."""
         self.before_write: Callable[[Tensor], None] | None = None
         """Is told of each tensor that an op is about to write to."""
         self.follower: Follower | None = None
@@ -55,22 +59,22 @@ class Shadows(Mode):
         self._locator = Locator(model)
         self._samples = Samples(device)
         self._results: list[Result] = []
-        self._known: weakref.WeakKeyDictionary[Any, Known] = weakref.WeakKeyDictionary()
+        self._known = ByStorage[Known]()
         self._held = Held()
         self._touchy: Tensor | None = None
 
     def mark_scale(self, scale: Tensor) -> None:
         """Say that what descends from this tensor is multiplied by the loss scale."""
-        self._known[scale.untyped_storage()] = Known(scaled=True)
+        self._known[scale] = Known(scaled=True)
 
     def is_scaled(self, tensor: Tensor) -> bool:
-        known = self._known.get(tensor.untyped_storage()) if is_dense(tensor) else None
+        known = self._known.get(tensor) if is_dense(tensor) else None
         return known is not None and known.scaled
 
     def read(self, kept: Iterable[Tensor] = ()) -> Reading:
         """What the shadows have shown so far, in one transfer. `kept` are the tensors that outlive the step."""
         for tensor in filter(is_dense, map(local, kept)):
-            known = self._known.get(tensor.untyped_storage())
+            known = self._known.get(tensor)
             if known is not None and known.result is not None:
                 known.result.kept = True
         self._held.clear()
@@ -101,6 +105,7 @@ class Shadows(Mode):
             output = op(*args, **kwargs) if self.follower is None else self.follower.run(op, args, kwargs)
         except Exception as error:
             if not is_out_of_memory(error):
+                self.dtype_error = id(error) if call is not None and call.wanted is not None else None
                 raise
             call = None  # The room that the shadows take belongs to the step.
         else:
@@ -119,6 +124,7 @@ class Shadows(Mode):
             with unseen():
                 return method(*args)
         except Exception as error:
+            raise_if_interrupt(error)
             self._held.clear()
             if not is_out_of_memory(error):
                 self.error = error.with_traceback(None)
@@ -152,6 +158,7 @@ class Shadows(Mode):
         try:
             call.wanted = op(*positional, **wide)
         except (RuntimeError, IndexError) as error:  # A kernel may refuse fp32, or the real op may be about to raise.
+            raise_if_interrupt(error)
             if is_out_of_memory(error):
                 self._held.clear()
         if info.chooses:
@@ -160,8 +167,7 @@ class Shadows(Mode):
     def _forget(self, written: list[Tensor]) -> None:
         """Drop the shadows that a write to these tensors makes stale."""
         for tensor in written:
-            storage = tensor.untyped_storage()
-            self._held.forget(storage, self._known.get(storage))
+            self._held.forget(tensor.untyped_storage(), self._known.get(tensor))
 
     def _after(self, call: Call, output: Any) -> None:
         info = call.info
@@ -186,7 +192,7 @@ class Shadows(Mode):
                 known.result = call.inputs[0].result if alike else None
                 known.unchecked = got.dtype == torch.float16 or call.after_unchecked
             if known.result is not None or known.scaled or info.written:
-                self._known[got.untyped_storage()] = known
+                self._known[got] = known
         for source in call.inputs:
             if source.result is not None:
                 source.result.escapes |= not compared or not call.takes_shadow(source)
@@ -246,9 +252,9 @@ class Shadows(Mode):
         def come_back(results: Any, gradients: Any) -> None:
             if left:
                 _push_mode(mode := left.pop())
-                known = [mode._known.get(g.untyped_storage()) for g in gradients if g is not None and is_dense(g)]
+                known = [mode._known.get(g) for g in gradients if g is not None and is_dense(g)]
                 for result in (result for result in results if result is not None and is_dense(result)):
-                    mode._known[result.untyped_storage()] = Known(None, any(k and k.scaled for k in known), True)
+                    mode._known[result] = Known(None, any(k and k.scaled for k in known), True)
 
         if node is not None:
             node.register_prehook(leave)

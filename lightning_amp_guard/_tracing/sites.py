@@ -15,7 +15,7 @@ from torch import nn
 
 from lightning_amp_guard._incident import Phase
 from lightning_amp_guard._plan.modules import compiles_children, is_call_compiled, named_modules
-from lightning_amp_guard._utils.frameworks import is_framework
+from lightning_amp_guard._utils.frameworks import enters_compiled_code, is_users_frame
 
 F = TypeVar("F", bound=Callable[..., Any])
 _BACKWARD = torch.autograd.graph._engine_run_backward.__code__
@@ -88,7 +88,7 @@ class Locator:
             code = frame.f_code
             if id(code) in _boundaries:
                 break
-            users = not is_framework(frame.f_globals.get("__name__"))
+            users = is_users_frame(frame)
             if module is None and code.co_argcount and (users or code.co_varnames[0] == "self"):
                 module = self._paths.get(id(frame.f_locals.get(code.co_varnames[0])))
             if source is None and users:
@@ -103,14 +103,14 @@ def users_frames(frame: FrameType) -> Iterator[FrameType]:
     for outer in _outwards(frame):
         if id(outer.f_code) in _boundaries:
             return
-        if not is_framework(outer.f_globals.get("__name__")):
+        if is_users_frame(outer):
             yield outer
 
 
 def in_compiled_code(frame: FrameType | None) -> bool:
     """It looks no further out than a backward pass, which on a GPU runs in a thread of its own anyway."""
-    while frame is not None and (code := frame.f_code) is not _BACKWARD:
-        if code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+    while frame is not None and frame.f_code is not _BACKWARD:
+        if enters_compiled_code(frame):
             return True
         frame = frame.f_back
     return False

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.modes import Mode, is_composite, unseen
 from lightning_amp_guard._utils.ops import OpInfo, info_of, tensors_of
+from lightning_amp_guard._utils.storages import ByStorage
 from lightning_amp_guard._utils.tensors import is_dense, read
 
 _CORNER = 1024
@@ -35,7 +36,7 @@ class Follower:
     def __init__(self, state: Mapping[str, Tensor]) -> None:
         self.error: Exception | None = None
         """What went wrong in our own code. Nothing is followed after it."""
-        self._known: weakref.WeakKeyDictionary[Any, dict[Any, _Lanes | str]] = weakref.WeakKeyDictionary()
+        self._known = ByStorage[dict[Any, _Lanes | str]]()
         self._start: dict[str, Tensor] = {}
         for name, tensor in state.items():
             self._set(tensor, name)
@@ -51,6 +52,7 @@ class Follower:
                 with unseen(), torch.no_grad():
                     results = list(self._compute(op, info, args, kwargs))
             except Exception as error:
+                raise_if_interrupt(error)
                 self.error = error.with_traceback(None)
         output = op(*args, **kwargs)
         if results:
@@ -133,11 +135,11 @@ class Follower:
         return lanes
 
     def _get(self, tensor: Tensor) -> _Lanes | str | None:
-        views = self._known.get(tensor.untyped_storage()) if is_dense(tensor) else None
+        views = self._known.get(tensor) if is_dense(tensor) else None
         return views.get(_view(tensor)) if views else None
 
     def _set(self, tensor: Tensor, lanes: _Lanes | str | None) -> None:
-        views = self._known.setdefault(tensor.untyped_storage(), {})
+        views = self._known.setdefault(tensor, {})
         if lanes is None:
             views.clear()
         else:

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import math
 import sys
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,6 +21,7 @@ from lightning_amp_guard._tracing.trace import Event, Kind, Trace
 from lightning_amp_guard._tracing.values import ValueStats, extremes, in_float32, merge_events
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.modes import Mode, is_composite, unseen
+from lightning_amp_guard._utils.storages import ByStorage
 from lightning_amp_guard._utils.tensors import as_real, fills, is_measurable, local
 from lightning_amp_guard._utils.tf32 import rounds_fp32
 from lightning_amp_guard._utils.tree import tensors_in
@@ -45,7 +45,7 @@ class Tracer(Mode):
         self._locator = Locator(model)
         self._backlog = Backlog(deferred=deferred)
         self._lineage = Lineage(self.trace)
-        self._storages: weakref.WeakKeyDictionary[Any, Stored] = weakref.WeakKeyDictionary()
+        self._storages = ByStorage[Stored]()
         self._sampled: set[Site] = set()
         self._raised: tuple[BaseException, Call] | None = None
         self._order = 0
@@ -62,7 +62,7 @@ class Tracer(Mode):
         return self._stored(tensor)
 
     def inherit(self, copy: Tensor, history: Stored) -> None:
-        self._storages[copy.untyped_storage()] = history
+        self._storages[copy] = history
 
     def catch_up(self) -> None:
         """Bring the trace up to date."""
@@ -118,7 +118,7 @@ class Tracer(Mode):
         return output
 
     def _stored(self, tensor: Tensor) -> Stored:
-        return self._storages.setdefault(tensor.untyped_storage(), Stored())
+        return self._storages.setdefault(tensor, Stored())
 
     def _feeder_of(self, args: Any) -> str | None:
         halves = (tensor for tensor in tensors_in(args) if tensor.dtype in HALF and is_measurable(tensor))
@@ -127,7 +127,7 @@ class Tracer(Mode):
     def _pass_over(self, tensors: Iterable[Tensor]) -> None:
         """Say that the values in these tensors mean nothing."""
         for tensor in filter(is_measurable, tensors):
-            self._storages[tensor.untyped_storage()] = Stored(ValueStats(), self._stored(tensor).role, measured=True)
+            self._storages[tensor] = Stored(ValueStats(), self._stored(tensor).role, measured=True)
 
     def _operand(self, tensor: Tensor) -> Operand:
         stored, whole, backlog = self._stored(tensor), fills(tensor), self._backlog

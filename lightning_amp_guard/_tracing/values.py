@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.trace import Event
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.memory import is_out_of_memory
 from lightning_amp_guard._utils.tensors import is_measurable
@@ -80,6 +81,7 @@ def in_float32(op: Any, args: Any, kwargs: Any, *, wait: bool) -> list[Tensor]:
         output = op(*args, **{key: torch.float32 if value in HALF else value for key, value in kwargs.items()})
         return [extremes(tensor, wait=wait) for tensor in tensors_in(output) if is_measurable(tensor)]
     except RuntimeError as error:
+        raise_if_interrupt(error)
         if is_out_of_memory(error) and not wait:
             raise  # A trace that waits may have the room.
         return []

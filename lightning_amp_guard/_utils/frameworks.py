@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from types import FrameType
+
 from torch import nn
 
 PACKAGES = {"torch", "torchmetrics", "lightning_amp_guard", "builtins", "contextlib", "functools"}
@@ -17,3 +19,12 @@ WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
 
 def is_framework(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in PACKAGES
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    return not is_framework(frame.f_globals.get("__name__"))
+
+
+def enters_compiled_code(frame: FrameType) -> bool:
+    """Return whether `frame` is that of the wrapper which `torch.compile` puts around a function."""
+    return frame.f_code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"

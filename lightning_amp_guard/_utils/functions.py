@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import functools
 import inspect
@@ -12,6 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.frameworks import is_framework
 
 
@@ -29,7 +29,7 @@ def captured(function: Any) -> Iterator[tuple[str, Any]]:
         yield from ((name, function.__globals__.get(name)) for name in names_in(code))
         yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # It is not assigned yet.
+            with ignoring(ValueError):  # It is not assigned yet.
                 yield name, cell.cell_contents
 
 

@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_amp_guard._utils.errors import raise_if_interrupt
+
 _SHARE = 0.4
 """With the small transfers that are not counted, the guard then stays below half of what is free."""
 _ROOT = Path("/")
@@ -90,5 +92,6 @@ def _number(file: Path, label: str, default: float) -> float:
 def _text(file: Path) -> str:
     try:
         return file.read_text()
-    except OSError:
+    except OSError as error:
+        raise_if_interrupt(error)
         return ""

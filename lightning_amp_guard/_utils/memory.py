@@ -13,8 +13,8 @@ from lightning_amp_guard._utils.tensors import local
 def is_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
-    # The host allocator, cuBLAS, cuDNN and MPS report it as a plain RuntimeError.
-    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    # The host allocator, CUDA itself, cuBLAS and cuDNN have no class for it. These are the words of their C++ code.
+    signs = ("DefaultCPUAllocator: ", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 

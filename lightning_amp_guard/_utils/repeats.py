@@ -6,6 +6,8 @@ import contextlib
 import warnings
 from collections.abc import Hashable, Iterator
 
+from lightning_amp_guard._utils.errors import raise_if_interrupt
+
 
 def is_due(occurrence: int) -> bool:
     """True for the 1st, 2nd, 4th, 8th and so on."""
@@ -35,4 +37,5 @@ class Once(set[Hashable]):
         except let_through:
             raise
         except Exception as error:
+            raise_if_interrupt(error)
             self.warn(action, f"{action} failed with {error!r}. Training goes on, but {consequence}.")

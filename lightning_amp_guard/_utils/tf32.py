@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, _push_mode
 
+from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.modes import Mode
 from lightning_amp_guard._utils.ops import tensors_of
 
@@ -57,7 +58,7 @@ class _Switches:
 
     def _turn_off(self) -> None:
         legacy = "highest"
-        with contextlib.suppress(RuntimeError):  # Torch refuses to say once the newer switches contradict it.
+        with ignoring(RuntimeError):  # Torch refuses to say once the newer switches contradict it.
             legacy = torch.get_float32_matmul_precision()
         # Torch tells only the value that is in effect, and cannot set a default back. So a switch that inherits is
         # changed through its parent alone, and goes on inheriting afterwards.

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import io
+import os
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
+
+from lightning_amp_guard._utils.errors import ignoring
 
 _lock = threading.Lock()
 
@@ -75,8 +77,12 @@ def silenced() -> Iterator[None]:
     ignore, filters = ("ignore", _FromThread(threading.get_ident()), Warning, None, 0), warnings.filters
     filters.insert(0, ignore)  # type: ignore[attr-defined]
     try:
-        with in_this_thread(sys, "stdout", io.StringIO()), in_this_thread(sys, "stderr", io.StringIO()):
+        with (
+            open(os.devnull, "w", encoding="utf-8", errors="replace") as sink,
+            in_this_thread(sys, "stdout", sink),
+            in_this_thread(sys, "stderr", sink),
+        ):
             yield
     finally:
-        with contextlib.suppress(ValueError):  # The step has reset the filters.
+        with ignoring(ValueError):  # The step has reset the filters.
             filters.remove(ignore)  # type: ignore[attr-defined]

@@ -72,6 +72,7 @@ def test_an_op_that_only_a_trial_made_raise_is_not_blamed():
     assert "raises" not in str(incident)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # Forward-mode autograd scripts its decompositions.
 def test_an_overflow_under_forward_mode_autograd_is_repaired():
     middle = Apply(lambda x: sum(torch.func.jvp(lambda y: y * 1e7 / 1e7, (x,), (x.sin(),))))
     trainer = fit(Regressor(middle), batches(2))

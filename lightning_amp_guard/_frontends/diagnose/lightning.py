@@ -26,6 +26,7 @@ from lightning_amp_guard._rollback.census import Census, Journal
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._utils.checks import MisuseError
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.threads import silenced
@@ -153,6 +154,7 @@ class LightningSubject(Subject):
             if stage == "fit":
                 model.trainer.strategy.setup_optimizers(model.trainer)
         except Exception as error:  # Most steps never ask for them.
+            raise_if_interrupt(error)
             if self._manual:
                 raise StepError(f"Outside fit, configure_optimizers raised {error!r}. {_REMEDY}") from error
             self.caveats.append(f"It has no optimizers, as configure_optimizers raised {error!r:.200}.")
@@ -164,6 +166,7 @@ class LightningSubject(Subject):
         try:
             return getattr(self.model, name)(*arguments)
         except Exception as error:
+            raise_if_interrupt(error)
             raise StepError(f"Outside a run, {name} raised {error!r}. {_REMEDY}") from error
 
     def run(self, calls: Calls, recorder: Recorder, start: Snapshot, logged: Sequence[Any] = ()) -> None:
@@ -196,7 +199,8 @@ def _has_trainer(model: Any) -> bool:
         raise MisuseError("This module has been set up by Fabric. Call diagnose before fabric.setup.")
     try:
         return model.trainer.lightning_module is model
-    except RuntimeError:
+    except RuntimeError as error:
+        raise_if_interrupt(error)
         return False
 
 

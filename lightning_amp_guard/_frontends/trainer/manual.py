@@ -27,6 +27,7 @@ from lightning_amp_guard._rollback.damage import poisoned_since
 from lightning_amp_guard._rollback.gradients import PendingGradients
 from lightning_amp_guard._rollback.health import Health, Symptom
 from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import weights_of
 from lightning_amp_guard._utils.tree import tensors_in
@@ -193,6 +194,7 @@ class ManualStep(TrainerStep):
                     stack.enter_context(patched(config.scheduler, step=held))
                 return self._training_step(*arguments)
         except Exception as error:
+            raise_if_interrupt(error)
             self.clipping.end()
             if not (may_be_check(error) and self._skip_for(error)):
                 raise

@@ -1,0 +1,86 @@
+"""Deciding which exceptions the guard may handle.
+
+A signal handler can raise anywhere, also inside our own `try`. So every `except` in the package either raises again or
+begins with `raise_if_interrupt`, and `ignoring` takes the place of `contextlib.suppress`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import signal
+import traceback
+from types import FrameType
+from typing import Any, NamedTuple
+
+from lightning_amp_guard._utils.frameworks import enters_compiled_code, is_users_frame
+
+_ONE_OFF = "amp-guard: this was raised while the step was being replayed, and not by a second replay."
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Return whether `error` arrived from outside the code that it passed through, as from a signal handler."""
+    if _ONE_OFF in getattr(error, "__notes__", ()):
+        return True
+    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # A handler may have uninstalled itself. It is then still known by its argument, the frame that it interrupted.
+    return any(inner.f_code in handlers or _was_given(inner, outer) for outer, inner in itertools.pairwise(frames))
+
+
+def raise_if_interrupt(error: BaseException) -> None:
+    if is_interrupt(error):
+        raise error
+
+
+def as_interrupt(error: Exception) -> Exception:
+    """Mark an exception that did not recur when its code ran again, so that no `except` of ours ends it."""
+    add_note(error, _ONE_OFF)
+    return error
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`BaseException.add_note`, which Python 3.10 lacks."""
+    error.__notes__ = [*getattr(error, "__notes__", ()), note]
+
+
+class Failure(NamedTuple):
+    """What an exception is known by when its code runs again. Unlike its traceback, this holds no activations."""
+
+    kind: type[BaseException]
+    line: tuple[str, int] | None
+    """The user's innermost file and line. None if there is none, or if compiled code has stood in for it."""
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        frames = list(traceback.walk_tb(error.__traceback__))
+        lines = [(frame.f_code.co_filename, line) for frame, line in frames if is_users_frame(frame)]
+        compiled = any(enters_compiled_code(frame) for frame, _ in frames)
+        return cls(type(error), lines[-1] if lines and not compiled else None)
+
+    def recurs_as(self, other: Failure | None) -> bool:
+        """Return whether `other` is the same failure. Compiled code raises subclasses of the eager errors."""
+        if other is None or not (issubclass(self.kind, other.kind) or issubclass(other.kind, self.kind)):
+            return False
+        return None in (self.line, other.line) or self.line == other.line
+
+
+class ignoring(contextlib.suppress):
+    """`contextlib.suppress` that lets interrupts through."""
+
+    def __exit__(self, kind: Any, error: BaseException | None, frames: Any) -> bool:
+        return error is not None and super().__exit__(kind, error, frames) and not is_interrupt(error)
+
+
+def _code_of(handler: Any) -> Any:
+    """Return the code that calling a function, method, partial or other callable begins with, or None."""
+    handler = getattr(handler, "func", handler)
+    return getattr(handler if inspect.isroutine(handler) else type(handler).__call__, "__code__", None)
+
+
+def _was_given(frame: FrameType, interrupted: FrameType) -> bool:
+    """Return whether `frame` is that of a call such as `handler(signal_number, interrupted)`."""
+    names, varargs, _, values = inspect.getargvalues(frame)
+    arguments = [*map(values.get, names), *values.get(varargs or "", ())]
+    return any(isinstance(number, int) and given is interrupted for number, given in itertools.pairwise(arguments))
