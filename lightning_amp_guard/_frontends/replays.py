@@ -23,7 +23,7 @@ from lightning_amp_guard._utils.tensors import weights_of
 
 
 def why_unreplayable(step: Callable[..., Any]) -> str | None:
-    takes_iterator = is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+    takes_iterator = callable(step) and is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
     return "it takes dataloader_iter, so its batches are not known" if takes_iterator else None
 
 

@@ -23,6 +23,7 @@ from lightning_amp_guard._rollback.health import bad_outputs
 from lightning_amp_guard._rollback.state import Slot, version
 from lightning_amp_guard._tracing.suspects import Suspect
 from lightning_amp_guard._utils.repeats import is_due
+from lightning_amp_guard._utils.tensors import hold
 from lightning_amp_guard._utils.tree import tensors_in
 
 _LONGEST_GAP = 128
@@ -43,8 +44,9 @@ class EvaluationStep(Step):
         self.output: Any = None
         self.runs = BatchRuns(ranks, guard.attachment)
         self.failed_here = True
-        self._bad: list[Tensor] = []
-        self._tolerated = 0
+        self._bad: dict[int, Tensor] = {}
+        self._meant: set[tuple[int, ...]] = set()
+        """The `_kinds` of the arrays that were not finite in fp32 either, such as masked targets."""
         self._count = 0
         self._rarities = Rarities()
 
@@ -61,7 +63,7 @@ class EvaluationStep(Step):
         guard, ranks = self.guard, self.ranks
         guard.prepare(self)
         self.runs, self.failed_here = BatchRuns(ranks, guard.attachment), True
-        self._count += 1
+        self.number = self._count = self._count + 1
         scheduled = is_due(self._count) or self._count in OFF_BEAT or not self._count % _LONGEST_GAP
         record = guard.options.audit and not ranks.sharded and self._rarities.is_record(arguments)
         due = self._count == 1 or (guard.options.audit and (scheduled or record))
@@ -81,8 +83,8 @@ class EvaluationStep(Step):
             if self.window is not None:
                 self.window.close()
         if verdict.fate is None and self._only_arrays_are_bad():
-            self._tolerated = max(self._tolerated, len(self._bad))
-        self._bad = []
+            self._meant |= self._kinds()
+        self._bad = {}
 
     def take_output(self) -> Any:
         """The result of the batch. The step keeps nothing of it alive."""
@@ -137,11 +139,21 @@ class EvaluationStep(Step):
 
     def _is_sound(self, written: list[Slot]) -> bool:
         assert self.window is not None
-        self._bad = []
+        self._bad = {}
         with self.guard.warnings.tolerating("checking the outputs of an evaluation step", "they go unchecked"):
             stored = self.window.start.produced(written=written)
-            self._bad = bad_outputs([self.output, self.logged()], stored, self.window.device)
-        return len(self._bad) <= self._tolerated and self._only_arrays_are_bad()
+            self._bad = bad_outputs([self.output, self.logged()], stored)
+        return self._only_arrays_are_bad() and self._kinds() <= self._meant
+
+    def _kinds(self) -> set[tuple[int, ...]]:
+        """Return for each bad array its position, whether it has NaN or inf, and whether the batch has bad values."""
+        if not self._bad or self.window is None:
+            return set()
+        flags = hold(
+            [flag for values in self._bad.values() for flag in (values.isnan().any(), values.isposinf().any())]
+        )
+        in_batch = bool(self.window.bad_values())
+        return {(*kind, in_batch) for kind in zip(self._bad, flags[::2], flags[1::2], strict=True)}
 
     def _only_arrays_are_bad(self) -> bool:
-        return all(tensor.numel() > 1 for tensor in self._bad)
+        return all(tensor.numel() > 1 for tensor in self._bad.values())

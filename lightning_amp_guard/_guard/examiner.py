@@ -69,7 +69,8 @@ class Examiner:
         self._device = device
         self._forbidden = forbidden
         self._unrepaired: dict[tuple[str, str, Symptom], tuple[Fault, int]] = {}
-        self._dismissed: dict[Site, float] = {}
+        self._dismissed: dict[str, dict[Site, tuple[float, float]]] = {}
+        """For each stage, the sites that replays have looked into: how bad each was, and when it counts again."""
 
     def forget(self) -> None:
         """Call when the plan has changed, which may have cured the faults that had no repair."""
@@ -78,7 +79,9 @@ class Examiner:
     def screen(self, step: Step) -> Screen:
         groups = [group for optimizer in step.optimizers for group in optimizer.param_groups]
         eps = min((group["eps"] for group in groups if isinstance(group.get("eps"), float)), default=math.inf)
-        return Screen(max(eps, _LEAST_GRADIENT), self._dismissed)
+        dismissed = self._dismissed.get(step.stage, {}).items()
+        sizes = {site: size for site, (size, until) in dismissed if step.number < until}
+        return Screen(max(eps, _LEAST_GRADIENT), sizes)
 
     def settings(self, step: Step) -> Settings:
         options, scaling = self._options, self._ledger.track(step.track).scale if step.training else NO_SCALE
@@ -198,7 +201,10 @@ class Examiner:
                     )
         finding = (step.ranks.combine(step.group.gather(own)) if step.training else own) or Harmless()
         if not (repair_of(finding) and self._options.on_fault == "repair"):
-            self._dismissed |= {suspect.event.site: suspect.size for suspect in attempt.suspects}
+            # What does no harm now may do so later, as under a loss weight that is ramped up.
+            until = 2 * step.number if isinstance(finding, Harmless) else math.inf
+            sites = {suspect.event.site: (suspect.size, until) for suspect in attempt.suspects}
+            self._dismissed.setdefault(step.stage, {}).update(sites)
         self._ledger.dismissed += expected and isinstance(finding, Harmless)
         return finding
 

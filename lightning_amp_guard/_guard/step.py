@@ -37,6 +37,8 @@ class Step(abc.ABC):
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
+        self.number = 0
+        """That of the window at hand, counted from 0."""
         self.window: Window | None = None
         """The record of the calls so far. None if they could not be recorded."""
 

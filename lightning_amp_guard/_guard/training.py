@@ -94,7 +94,7 @@ class TrainingStep(Step):
         if full or is_due(self._windows):
             guard.state.scan()
             self._stale_graphs.clear()
-        self._windows += 1
+        self.number, self._windows = self._windows, self._windows + 1
         if self.signalling:
             self._signal.start()
         self.window = guard.record(self, None, calls[0], full=full, **how)

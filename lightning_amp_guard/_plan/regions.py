@@ -181,7 +181,7 @@ def _entry_points(module: nn.Module, named: bool) -> Iterator[str]:
         return
     ours = [cls for cls in type(module).__mro__ if not is_framework(cls.__module__)]
     inherited = {name for cls in type(module).__mro__ if cls not in ours for name in vars(cls)}
-    yield from sorted(ENTRY_POINTS & inherited)
+    yield from (name for name in sorted(ENTRY_POINTS & inherited) if getattr(module, name) is not None)
     for name in sorted({name for cls in ours for name in vars(cls)} - inherited):
         if not name.startswith("_") and inspect.isfunction(inspect.getattr_static(type(module), name)):
             yield name

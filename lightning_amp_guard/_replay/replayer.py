@@ -102,7 +102,9 @@ class Replayer:
         window.state.scan()
         # A replay may write what the failed step did not, as behind a test for NaN. Undoing that loses nothing.
         self._untouched = window.start.untouched()
-        self._now = Census(window.state, window.device, window.iterators, bystanders=True)
+        self._now = Census(window.state, window.device, bystanders=True)
+        window.record_all_iterators()
+        self._progress = window.start.progress(window.recorded.iterators.values())
         for tensor, _, _ in window.start.tensors.values():
             self._now.preserve(tensor)
         self._trainable = [(weight, weight.requires_grad) for weight in self.model.parameters()]
@@ -217,6 +219,8 @@ class Replayer:
         finally:
             self._clear_gradients()
             self._now.restore()
+            self.window.recorded.rewind()
+            self._progress.restore()
             for weight, required in self._trainable:
                 weight.requires_grad = required
         if outcome is None or is_out_of_memory(outcome.error):
@@ -277,7 +281,8 @@ class Replayer:
         window = self.window
         spoiled = ["the batch"] * any(batch.is_spoiled for batch in window.batches)
         beyond = rewound.beyond(window.start, window.keep | self._untouched)
-        window.lost = list(dict.fromkeys([*window.lost, *beyond, *spoiled]))
+        drawn = [f"what it drew from {name}" for name in window.recorded.drawn_late()]
+        window.lost = list(dict.fromkeys([*window.lost, *beyond, *spoiled, *drawn]))
         rewound.learn(window.keep)
 
     def _run_step(self, calls: Calls, recorder: Recorder, tracer: Tracer | None, modes: list[Any]) -> None:

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._rollback.iterators import Rewindable, is_iterator
-from lightning_amp_guard._rollback.kinds import ARRAY, DICT, INERT, OBJECT, POSITION, SEQUENCE, TENSOR, TUPLE, kind_of
+from lightning_amp_guard._rollback.kinds import ARRAY, DICT, INERT, OBJECT, SEQUENCE, TENSOR, TUPLE, kind_of
 from lightning_amp_guard._rollback.snapshot import Copies
 from lightning_amp_guard._rollback.state import version
 from lightning_amp_guard._utils.host import to_host
@@ -17,7 +16,7 @@ from lightning_amp_guard._utils.tree import copy_tree, tensors_in
 
 _DEEPEST = 6
 _LONGEST = 4096
-_KINDS = (DICT, SEQUENCE, TUPLE, OBJECT, ARRAY, POSITION)
+_KINDS = (DICT, SEQUENCE, TUPLE, OBJECT, ARRAY)
 
 
 class Batch:
@@ -27,7 +26,7 @@ class Batch:
     """
 
     def __init__(self, arguments: tuple[Any, ...], *, edited: bool) -> None:
-        self.arguments = tuple(Rewindable(value) if is_iterator(value) else value for value in arguments)
+        self.arguments = arguments
         self.tensors: list[Tensor] = []
         self._copies = Copies()
         self._devices: dict[int, torch.device] | None = None
@@ -87,7 +86,7 @@ class Batch:
         self._devices = {id(moved[id(tensor)]): tensor.device for tensor in found}
         self.tensors, arrays = (
             list(moved.values()),
-            [entry for entry in self._copies.objects.values() if entry[1] in (ARRAY, POSITION)],
+            [entry for entry in self._copies.objects.values() if entry[1] is ARRAY],
         )
         self._versions = [-1 if spoiled else version(tensor) for tensor in self.tensors]
         self._copies = Copies()

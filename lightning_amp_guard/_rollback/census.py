@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_amp_guard._rollback.iterators import Rewindable
 from lightning_amp_guard._rollback.kinds import ARRAY, DICT, SEQUENCE, TENSOR, Keyed
 from lightning_amp_guard._rollback.reach import Care, Place
 from lightning_amp_guard._rollback.rng import RngState
@@ -33,8 +34,8 @@ class _Mark(NamedTuple):
 class Census(Snapshot):
     """Holds every Python object, and copies a tensor only when `before_write` says that an op is about to change it."""
 
-    def __init__(self, state: ModelState, device: torch.device, more: Any = (), *, bystanders: bool = False) -> None:
-        super().__init__(state, device, more)
+    def __init__(self, state: ModelState, device: torch.device, *, bystanders: bool = False) -> None:
+        super().__init__(state, device)
         self.rng = RngState(device, *state.devices, others=True)
         self._places: dict[int, Place] = {}
         self._marks: dict[int, _Mark] = {}
@@ -68,7 +69,7 @@ class Census(Snapshot):
                     self.objects[id(table)] = table, DICT, {}
 
     def covers(self, value: Any, care: Care) -> bool:
-        return id(value) in self._idle or super().covers(value, care)
+        return id(value) in self._idle or type(value) is Rewindable or super().covers(value, care)
 
     def holds_any(self, dtypes: Collection[torch.dtype]) -> bool:
         return any(mark.tensor.dtype in dtypes for mark in self._marks.values())

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lightning_amp_guard._plan.modules import clean_path
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState, Slot
-from lightning_amp_guard._utils.tensors import all_finite, as_real, hold, is_measurable, local, read
+from lightning_amp_guard._utils.tensors import all_finite, as_real, hold, is_measurable, local, read, read_all
 from lightning_amp_guard._utils.tree import numbers_in
 
 Symptom = Literal["exception", "loss", "buffer", "gradient", "output"]
@@ -87,16 +88,14 @@ class HealthCheck:
             return slots, torch._foreach_norm(tensors, math.inf)
 
 
-def bad_outputs(output: Any, stored: Iterable[tuple[Tensor, Tensor | None]], device: torch.device) -> list[Tensor]:
-    """The non-finite tensors among what an evaluation step returned, logged and stored, found in one transfer."""
+def bad_outputs(output: Any, stored: Iterable[tuple[Tensor, Tensor | None]]) -> dict[int, Tensor]:
+    """Return by their position the non-finite tensors among what an evaluation step returned, logged and stored."""
     pairs = [*((tensor, None) for tensor in numbers_in(output)), *stored]
     pairs = [(local(new), old) for new, old in pairs if is_measurable(local(new))]
-    pairs.sort(key=lambda pair: pair[0].device != device)
-    here = sum(new.device == device for new, _ in pairs)
-    tops = read([top(new) for new, _ in pairs[:here]], device) + [float(top(new)) for new, _ in pairs[here:]]
-    bad = [pair for pair, value in zip(pairs, tops, strict=True) if not math.isfinite(value)]
+    tops = read_all([top(new) for new, _ in pairs])
+    bad = {position: pairs[position] for position, (value,) in enumerate(tops) if not math.isfinite(value)}
     # A running mean stays NaN once it is, which says nothing about this batch.
-    return [new for new, old in bad if old is None or all_finite(old)]
+    return {position: new for position, (new, old) in bad.items() if old is None or all_finite(old)}
 
 
 def top(output: Tensor) -> Tensor:
@@ -121,3 +120,10 @@ def _turned_bad(slot: Slot, before: Tensor | None) -> Tensor | None:
     # Attributes often keep the latest scores for a plot, masks and all.
     infinite = tensor.isposinf() if slot.attribute else tensor.isinf()
     return ((before.isfinite() & infinite) | (tensor.isnan() & ~before.isnan())).any()
+
+
+def non_finite_weights(model: nn.Module) -> dict[str, str]:
+    """Return "nan" or "inf" for each weight that holds one. Some hold -inf on purpose, as a CRF's transitions do."""
+    weights = {clean_path(name): as_real(local(weight.detach())) for name, weight in model.named_parameters()}
+    tops = {name: weight.amax().float() for name, weight in weights.items() if is_measurable(weight)}
+    return {name: str(top) for name, (top,) in zip(tops, read_all([*tops.values()]), strict=True) if not top < math.inf}

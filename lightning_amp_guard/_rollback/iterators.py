@@ -1,51 +1,90 @@
-"""Iterators that a step draws from, such as a second data loader's."""
+"""Iterators that a step draws from, such as a second data loader's.
+
+An iterator that is written in Python is state like any other object. The rest cannot go back, so their items are
+recorded: for the whole window if nothing but `next` can be done with them, and otherwise only once a step has failed.
+"""
 
 from __future__ import annotations
 
-import io
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+
+def is_iterator(value: Any) -> bool:
+    return hasattr(type(value), "__next__") and not isinstance(value, torch.nn.Module)
+
+
+def is_plain_iterator(value: Any) -> bool:
+    """Return whether `value` is a generator, one of Python's own iterators, or that of a DataLoader."""
+    kind = type(value)
+    return is_iterator(value) and (
+        kind.__module__ in ("builtins", "itertools") or issubclass(kind, _BaseDataLoaderIter)
+    )
+
+
+class _Draw(NamedTuple):
+    item: Any
+    stop: tuple[Any, ...] | None
+    """The arguments of `StopIteration`, if that was raised in the place of an item."""
+    rng: torch.Tensor | None
+    """The state in which the draw left torch's generator, if it used that."""
 
 
 class Rewindable:
-    """Stands in for an iterator for the length of a window, and hands out the same items again after a rollback.
+    """Takes the place of an iterator, and hands out the same items again after a rollback.
 
     Its own names are private, so that the public ones are the iterator's.
     """
 
-    _source: Iterator[Any]
-    _drawn: int
-    _items: list[tuple[Any, torch.Tensor | None]]
+    _source: Any
+    _position: int
+    _draws: list[_Draw]
+    _recording: bool
 
-    def __init__(self, iterator: Iterator[Any]) -> None:
-        vars(self).update(_source=iterator, _drawn=0, _items=[])
+    def __init__(self, iterator: Any) -> None:
+        vars(self).update(_source=iterator, _position=0, _draws=[], _recording=True)
 
-    def __iter__(self) -> Rewindable:
-        return self
+    def __iter__(self) -> Any:
+        started = self._source if self._position < len(self._draws) else iter(self._source)
+        return self if started is self._source else started
 
     def __next__(self) -> Any:
-        if self._drawn == len(self._items):
-            before = torch.get_rng_state()
-            item, after = next(self._source), torch.get_rng_state()
-            self._items.append((item, None if torch.equal(before, after) else after))
-        elif (state := self._items[self._drawn][1]) is not None:
-            torch.set_rng_state(state)  # As the loader's transforms left it.
-        self._seek(self._drawn + 1)
-        return self._items[self._drawn - 1][0]
+        return self._draw(self._source.__next__)
 
-    def __len__(self) -> int:
-        return len(self._source)  # type: ignore[arg-type]
-
-    def __bool__(self) -> bool:
-        return True
+    def _draw(self, method: Any, *args: Any) -> Any:
+        if self._position < len(self._draws):
+            draw = self._draws[self._position]
+            if draw.rng is not None:
+                torch.set_rng_state(draw.rng)
+        elif not self._recording:
+            return method(*args)
+        else:
+            before, item, stop = torch.get_rng_state(), None, None
+            try:
+                item = method(*args)
+            except StopIteration as end:
+                stop = end.args
+            after = torch.get_rng_state()
+            self._draws.append(draw := _Draw(item, stop, None if torch.equal(before, after) else after))
+        self._seek(self._position + 1)
+        if draw.stop is not None:
+            raise StopIteration(*draw.stop)
+        return draw.item
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_source"), name)
+        value = getattr(object.__getattribute__(self, "_source"), name)
+        return (lambda sent: self._draw(value, sent)) if name == "send" else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._source, name, value)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __bool__(self) -> bool:
+        return bool(self._source)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -55,14 +94,50 @@ class Rewindable:
         return self._source.__reduce_ex__(protocol)
 
     def _seek(self, position: int) -> None:
-        vars(self)["_drawn"] = position
+        vars(self)["_position"] = position
 
-    def settle(self) -> Any:
-        """Forget the items that are used up. Returns the iterator, or itself while a replay has drawn further."""
-        del self._items[: self._drawn]
-        self._seek(0)
-        return self if self._items else self._source
+    def _release(self) -> Any:
+        """Forget the items that are used up. Return the iterator, or itself while a replay has drawn further."""
+        del self._draws[: self._position]
+        vars(self).update(_position=0, _recording=False)
+        return self if self._draws else self._source
 
 
-def is_iterator(value: Any) -> bool:
-    return hasattr(type(value), "__next__") and not isinstance(value, (io.IOBase, Rewindable))
+class Recorded:
+    """The `Rewindable`s of one window. Every place that holds the same iterator gets the same one."""
+
+    def __init__(self) -> None:
+        self.iterators: dict[int, Rewindable] = {}
+        self.late: dict[str, Rewindable] = {}
+        """Those that were not recorded while the real step ran, by name."""
+        self._places: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
+
+    def of(self, iterator: Any, late_name: str | None = None) -> Rewindable:
+        known = iterator if type(iterator) is Rewindable else Rewindable(iterator)
+        rewindable = self.iterators.setdefault(id(known._source), known)
+        vars(rewindable)["_recording"] = True
+        if late_name is not None and rewindable is known and known is not iterator:
+            self.late[late_name] = rewindable
+        return rewindable
+
+    def swap_in(self, holder: Any, kind: Any, key: Any, late_name: str | None) -> None:
+        kind.assign(holder, key, self.of(kind.child(holder, key), late_name))
+        self._places[id(holder), key] = holder, kind, key
+
+    def rewind(self) -> None:
+        """Go back to the first item. Call it after a snapshot has been restored, which may have unwrapped some."""
+        for holder, kind, key in self._places.values():
+            if (rewindable := self.iterators.get(id(kind.child(holder, key)))) is not None:
+                kind.assign(holder, key, rewindable)
+        for rewindable in self.iterators.values():
+            rewindable._seek(0)
+
+    def drawn_late(self) -> list[str]:
+        """Return the names of those whose items the real step has used up, going by the replay that has just run."""
+        return [name for name, rewindable in self.late.items() if rewindable._position]
+
+    def swap_out(self) -> None:
+        released = {id(rewindable): rewindable._release() for rewindable in self.iterators.values()}
+        for holder, kind, key in self._places.values():
+            if id(held := kind.child(holder, key)) in released:
+                kind.assign(holder, key, released[id(held)])

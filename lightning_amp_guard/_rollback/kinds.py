@@ -8,11 +8,12 @@ import inspect
 import io
 import logging
 import operator
+import queue
 import socket
 import threading
 import types
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from torch.utils.data import DataLoader
 
 from lightning_amp_guard._plan.regions import is_ours
 from lightning_amp_guard._rollback import rng
-from lightning_amp_guard._rollback.iterators import Rewindable
+from lightning_amp_guard._rollback.iterators import Rewindable, is_iterator, is_plain_iterator
 from lightning_amp_guard._utils import frameworks
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.functions import is_installed, names_in
@@ -32,7 +33,7 @@ INERT = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _DICTS = (dict, OrderedDict)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _LIVE = (*_LOCKS, threading.Thread, socket.socket, io.IOBase)
-_OPAQUE = (*_LIVE, Iterator, types.ModuleType, logging.Logger, DataLoader, DistributedDataParallel)
+_OPAQUE = (*_LIVE, types.ModuleType, logging.Logger, DataLoader, DistributedDataParallel)
 _OPAQUE_PACKAGES = (
     "lightning_amp_guard.",
     "multiprocessing.",
@@ -82,6 +83,12 @@ class _Sequence(Kind):
         else:
             value.clear()
             (value.update if isinstance(value, set) else value.extend)(saved)
+
+    def child(self, value: Any, key: Any) -> Any:
+        return value[key] if key < len(value) else None
+
+    def assign(self, value: Any, key: Any, entry: Any) -> None:
+        value[key] = entry
 
 
 class Keyed(Kind):
@@ -253,10 +260,10 @@ class _Generator(_Leaf):
 
 class _Position(_Leaf):
     def save(self, value: Any) -> Any:
-        return value._drawn
+        return value._position
 
     def same(self, value: Any, saved: Any) -> bool:
-        return value._drawn == saved
+        return value._position == saved
 
     def restore(self, value: Any, saved: Any) -> None:
         value._seek(saved)
@@ -283,6 +290,8 @@ def kind_of(value: Any) -> Kind | None:
     kind = _kind_of_type(type(value))  # type: ignore[arg-type]
     if kind in _SETTLED:
         return kind
+    if kind is OBJECT and is_iterator(value) and _hides_its_position(value):
+        return None
     if kind is OBJECT:
         live = [entry for entry in getattr(value, "__dict__", {}).values() if isinstance(entry, _LIVE)]
         if live and all(isinstance(entry, _LOCKS) for entry in live) and not is_installed(type(value).__module__):
@@ -295,6 +304,15 @@ def kind_of(value: Any) -> Kind | None:
     if kind is FUNCTION and is_installed(value.__globals__.get("__name__")):
         return WRAPPING if hasattr(value, "__wrapped__") else None
     return None if kind is WRAPPING and is_ours(value) else kind
+
+
+def _hides_its_position(iterator: Any) -> bool:
+    """Return whether an iterator draws on what no snapshot can hold: compiled code, a file, a thread or a queue."""
+    if is_plain_iterator(iterator) or not inspect.isfunction(type(iterator).__next__):
+        return True
+    members = OBJECT.save(iterator).values()
+    inner = (entry for member in members for entry in getattr(member, "__dict__", {}).values())
+    return any(isinstance(entry, (*_LIVE, queue.SimpleQueue)) for entry in (*members, *inner))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -81,7 +81,7 @@ def walk(
 ) -> Iterator[tuple[Any, Kind, Place]]:
     """Up to `most` mutable objects that the roots lead to, the nearest first, but not through those in `seen`.
 
-    Their `id` is added to `seen`, and the places of the dicts that hold iterators to `iterators`.
+    Their `id` is added to `seen`, and the places of the containers that hold iterators to `iterators`.
     """
     limit = len(seen) + most
     seen.update(map(id, roots.values()))
@@ -108,5 +108,5 @@ def walk(
                 pending.append(
                     (child, Place(place, key, key if exact else ANY, exact and (kind is not DICT or not place.parent)))
                 )
-                if is_iterator(child):
-                    iterators.append(place)
+            if type(child) not in INERT and is_iterator(child):
+                iterators.append(place)

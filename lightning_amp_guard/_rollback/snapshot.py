@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -77,7 +77,7 @@ class Copies:
 class Snapshot(Copies):
     """What steps are known to change, at one moment. It is cheap enough for every step."""
 
-    def __init__(self, state: ModelState, device: torch.device, more: Sequence[Any] = ()) -> None:
+    def __init__(self, state: ModelState, device: torch.device) -> None:
         self._pending = {}
         self.state = state
         self._logs = {id(holder): (holder, DICT, DICT.save(holder)) for holder in state.around.logs()}
@@ -89,8 +89,6 @@ class Snapshot(Copies):
         for tensor in [*(slot.tensor for slot in state.loose), *(state.written.values() if state.written else ())]:
             if tensor is not None and is_plain(tensor):
                 loose._pending[id(tensor)] = tensor
-        for value in more:
-            loose.add(value, POSITION)
         loose.finish()
         self._stateful = [(owner, copy.deepcopy(owner.state_dict())) for owner in state.around.stateful]
         self.rng = RngState(device, *state.devices, others=state.uses_other_rngs)
@@ -120,12 +118,14 @@ class Snapshot(Copies):
         """The `id` of each tensor that is known not to have been written to since."""
         return set()
 
-    def progress(self) -> Copies:
-        """Where its generators and iterators have got to by now."""
+    def progress(self, iterators: Iterable[Any]) -> Copies:
+        """Where its generators, and these recorded iterators, have got to by now."""
         now = Copies()
         for value, kind, _ in self.objects.values():
-            if kind in (GENERATOR, POSITION):
+            if kind is GENERATOR:
                 now.add(value, kind)
+        for iterator in iterators:
+            now.add(iterator, POSITION)
         return now
 
     def restore_slot(self, slot: Slot) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_amp_guard._plan.modules import named_modules
-from lightning_amp_guard._rollback.iterators import Rewindable, is_iterator
+from lightning_amp_guard._rollback.iterators import Recorded, Rewindable, is_iterator, is_plain_iterator
 from lightning_amp_guard._rollback.kinds import (
     ARRAY,
     CLASS,
@@ -250,20 +250,18 @@ class ModelState:
                 if isinstance(value, Tensor):
                     self.written[id(value)] = value
 
-    def hold_iterators(self) -> list[tuple[Any, Keyed, Any]]:
-        """Put a `Rewindable` in the place of each iterator. Returns the places, as holder, its kind and key."""
-        places = []
+    def record_iterators(self, recorded: Recorded, *, late: bool = False) -> None:
+        """Have `recorded` take the place of the plain iterators, or if it is `late`, of all that cannot go back."""
 
         def visit(holder: Any, kind: Kind, _: Care) -> None:
-            for key, value in kind.children(holder) if isinstance(kind, Keyed) else ():
-                if is_iterator(value) or isinstance(value, Rewindable):
-                    assert isinstance(kind, Keyed)
-                    kind.assign(holder, key, value if isinstance(value, Rewindable) else Rewindable(value))
-                    places.append((holder, kind, key))
+            for key, value in list(kind.children(holder)) if isinstance(kind, Keyed) or type(holder) is list else ():
+                plain = self.holds_iterators and is_plain_iterator(value)
+                if plain or type(value) is Rewindable or (late and is_iterator(value) and kind_of(value) is None):
+                    name = key if isinstance(key, str) else type(value).__name__
+                    recorded.swap_in(holder, kind, key, name if late else None)
 
-        for label, way in self._iterators.onwards.items() if self.holds_iterators else ():
+        for label, way in self._iterators.onwards.items():
             way.follow(self._roots.get(label) or self.around.roots().get(label), visit)
-        return places
 
 
 def _usual_ways(entries: Mapping[str, Any], *, deeper: bool = True) -> dict[Any, Way]:

@@ -12,7 +12,8 @@ from torch import Tensor
 from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._rollback.census import Census
 from lightning_amp_guard._rollback.gaps import Gap
-from lightning_amp_guard._rollback.iterators import Rewindable
+from lightning_amp_guard._rollback.iterators import Recorded, is_iterator, is_plain_iterator
+from lightning_amp_guard._rollback.kinds import kind_of
 from lightning_amp_guard._rollback.rng import RngState
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState, version
@@ -59,13 +60,9 @@ class Window:
         self._calls: list[_Call] = []
         self._gap: Gap | None = None
         self._uncopied = [] if full else [(tensor, version(tensor)) for tensor in state.uncopied()]
-        self._iterators = state.hold_iterators()
-        self.iterators = [kind.child(holder, key) for holder, kind, key in self._iterators]
-        try:
-            self.start = (Census if full else Snapshot)(state, device, self.iterators)
-        except BaseException:
-            self.close()
-            raise
+        self.start = (Census if full else Snapshot)(state, device)
+        self.recorded = Recorded()
+        state.record_iterators(self.recorded)
 
     def __len__(self) -> int:
         return len(self._calls)
@@ -78,7 +75,16 @@ class Window:
         fresh_stream = self._calls and not self._one_stream
         others = self.state.uses_other_rngs or self.is_full
         rng = RngState(self.device, *self.state.devices, others=others) if fresh_stream else None
-        self._calls.append(_Call(Batch(arguments, edited=self.state.edits_batches), rng, self._gap))
+        self._calls.append(
+            _Call(
+                Batch(
+                    tuple(self.recorded.of(v) if is_plain_iterator(v) else v for v in arguments),
+                    edited=self.state.edits_batches,
+                ),
+                rng,
+                self._gap,
+            )
+        )
         self._gap = None
 
     @property
@@ -115,9 +121,16 @@ class Window:
         self._uncopied = []
 
     def close(self) -> None:
-        for holder, kind, key in self._iterators:
-            if isinstance(held := kind.child(holder, key), Rewindable):
-                kind.assign(holder, key, held.settle())
+        self.recorded.swap_out()
+
+    def record_all_iterators(self) -> None:
+        """Call before replays, so that they use up no item of any iterator."""
+        self.state.record_iterators(self.recorded, late=True)
+        for batch in self.batches:
+            batch.arguments = tuple(
+                self.recorded.of(value, "the batch") if is_iterator(value) and kind_of(value) is None else value
+                for value in batch.arguments
+            )
 
     def arguments(self, index: int) -> tuple[Any, ...]:
         return self._calls[index].batch.arguments
@@ -141,7 +154,10 @@ class Window:
     @contextlib.contextmanager
     def keeping_progress(self) -> Iterator[None]:
         """Keep generators, iterators and counters as they are now, or a fault that depends on them would recur."""
-        rng, progress = RngState(self.device, *self.state.devices, others=True), self.start.progress()
+        rng, progress = (
+            RngState(self.device, *self.state.devices, others=True),
+            self.start.progress(self.recorded.iterators.values()),
+        )
         counters = [
             (holder, {key: value for key, value in holder.items() if type(value) is int and key != "_update_count"})
             for holder in self.state.holders.values()
@@ -155,6 +171,7 @@ class Window:
     def rewind(self) -> Iterator[tuple[Any, ...]]:
         """Go back to the start, then yield the arguments of each call, with the state as that call found it."""
         self.start.restore(self.keep)
+        self.recorded.rewind()
         for weight, trainable in self._trainable:
             weight.requires_grad = trainable
         return self._each_call()

@@ -108,6 +108,8 @@ class NonFiniteDetector(PickledAsState, IncidentReporter):
         self._check_metrics(trainer)  # A callback's on_train_epoch_end runs before the module's.
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._watch is not None:
+            self._watch.close()
         self._watch = None
         self._check_metrics(trainer)
 

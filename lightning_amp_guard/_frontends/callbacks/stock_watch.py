@@ -57,12 +57,17 @@ class StockWatch:
         if self._stepped or self._window is None or len(self._window) >= LONGEST_WINDOW:
             manual = not self._model.automatic_optimization
             weights = weights_of(*self._trainer.optimizers)
-            self._window, self._losses = None, []
+            self.close()
             if is_due(batch_idx):
                 self._state.scan()
             self._window = Window(self._state, self._device, moving=weights if manual else ())
         self._stepped = False
         self._window.add((batch, batch_idx) if self._takes_index else (batch,))
+
+    def close(self) -> None:
+        window, self._window, self._losses = self._window, None, []
+        if window is not None:
+            window.close()
 
     def note_loss(self, loss: Tensor) -> None:
         self._losses.append(as_scalar(loss))

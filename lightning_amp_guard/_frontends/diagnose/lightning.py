@@ -191,7 +191,7 @@ class LightningSubject(Subject):
 
 
 def _overridden(model: nn.Module, names: Iterable[str]) -> list[str]:
-    return [name for name in names if not is_framework(getattr(type(model), name).__module__)]
+    return [name for name in names if getattr(model, name) and not is_framework(getattr(type(model), name).__module__)]
 
 
 def _has_trainer(model: Any) -> bool:

@@ -18,6 +18,7 @@ from lightning_amp_guard._plan.modules import clean_path
 from lightning_amp_guard._plan.paths import parent_of
 from lightning_amp_guard._plan.weights import set_dtype
 from lightning_amp_guard._report.listener import log
+from lightning_amp_guard._rollback.health import non_finite_weights
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.tensors import is_measurable, local
 
@@ -49,10 +50,8 @@ def reload_widened(model: nn.Module, saved: Mapping[str, Any], widened: Collecti
 
 
 def warn_of_damage(model: LightningModule) -> None:
-    """Name the weights and buffers that were loaded non-finite. A buffer may hold inf on purpose, but not NaN."""
-    weights = [
-        name for name, t in model.named_parameters() if is_measurable(local(t)) and not local(t).isfinite().all()
-    ]
+    """Name the weights and buffers that were loaded as NaN. They may hold inf on purpose."""
+    weights = [name for name, top in non_finite_weights(model).items() if top == "nan"]
     buffers = [name for name, t in model.named_buffers() if is_measurable(local(t)) and local(t).isnan().any()]
     if weights or buffers:
         warnings.warn(

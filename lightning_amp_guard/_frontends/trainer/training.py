@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,10 +23,8 @@ from lightning_amp_guard._guard.training import TrainingStep
 from lightning_amp_guard._hooks.notices import Notices
 from lightning_amp_guard._hooks.overflows import Overflows
 from lightning_amp_guard._incident import AmpGuardError
-from lightning_amp_guard._plan.modules import clean_path
 from lightning_amp_guard._report.listener import Update
-from lightning_amp_guard._rollback.health import Health
-from lightning_amp_guard._utils.tensors import as_real, is_measurable, local, read
+from lightning_amp_guard._rollback.health import Health, non_finite_weights
 
 _IN_ORDER = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "on_train_batch_end")
 
@@ -45,6 +42,7 @@ class TrainerStep(TrainingStep):
         self.notices = notices
         self.overflows = Overflows(guard, notices, functools.partial(private.drop_bad_logs, self.trainer), _IN_ORDER)
         self._epoch = -1
+        self._bad_at_start: dict[str, str] = {}
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
@@ -78,17 +76,18 @@ class TrainerStep(TrainingStep):
         """Call before each batch, on all ranks."""
         self.ranks.wrapper.before_step(training=True)
         self.guard.prepare(self)
+        if self._epoch < 0:  # A checkpoint has been loaded by now.
+            self._bad_at_start = non_finite_weights(self.model)
         if self.trainer.current_epoch != self._epoch:
             self._epoch = self.trainer.current_epoch
             self.guard.state.scan()
 
     def _check_weights(self) -> None:
         """No step sees what the last update, or a hook after it, has done to the weights. Call it on all ranks."""
+        if self._epoch < 0:
+            return
         guard = self.guard
-        named = {clean_path(name): as_real(local(weight.detach())) for name, weight in self.model.named_parameters()}
-        # Some weights hold -inf on purpose, as the transitions of a CRF do.
-        tops = {name: weight.amax().float() for name, weight in named.items() if is_measurable(weight)}
-        own = [name for name, top in zip(tops, read([*tops.values()], guard.device), strict=True) if not top < math.inf]
+        own = [name for name, top in non_finite_weights(self.model).items() if top != self._bad_at_start.get(name)]
         if self.group.any(bool(own)) and not private.is_tuning(self.trainer):
             incident = guard.author.spoiled_weights(max(self.group.gather(own), key=len), step=self.trainer.global_step)
             if guard.options.on_fault != "warn":
