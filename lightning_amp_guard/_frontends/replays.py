@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch.optim import Optimizer
@@ -127,12 +127,16 @@ def muted(model: LightningModule, logged: list[Any]) -> Iterator[None]:
     def log(name: str, value: Any, *_: Any, **__: Any) -> None:
         logged.append(value)
 
-    trainer = model.trainer
+    with loggers_muted(model.trainer), patched(model, log=log, print=_ignore):
+        yield
+
+
+@contextlib.contextmanager
+def loggers_muted(trainer: Trainer) -> Iterator[None]:
     loggers = trainer.loggers
     trainer.loggers = [_Silenced(logger) for logger in loggers]  # type: ignore[misc]
     try:
-        with patched(model, log=log, print=_ignore):
-            yield
+        yield
     finally:
         trainer.loggers = loggers
 

@@ -139,6 +139,9 @@ class Guard:
         while not attempt.is_clean:
             if attempt.left_out is None:
                 attempt, finding = self._examine(step, attempt, repair=redos_left > 0)
+                if isinstance(finding, Fault) and finding.cause in ("model", "unknown") and step.heal():
+                    attempt = step.attempt(step.redo, None)
+                    continue
             scale = self.ledger.track(step.track).scale
             attempt = attempt._replace(repaired=repaired and scale.value > scale.minimum)
             decision = decide(attempt, finding, self.options.on_fault, redos_left)

@@ -110,6 +110,13 @@ class Step(abc.ABC):
     def after_overflow(self) -> None:  # noqa: B027 (only a training step has any)
         """Put back what hooks on tensors have made of a routine overflow. A collective."""
 
+    def heal(self) -> bool:
+        """Return whether the step fails only on what an earlier overflow has left, and a redo will be without that.
+
+        A collective.
+        """
+        return False
+
     def make_room(self) -> bool:
         """The step has run out of memory. Returns whether some was freed, so that it is worth a redo."""
         return False

@@ -18,9 +18,9 @@ from lightning_amp_guard._guard.decision import Apply, Skip
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.scaler import Scaler
 from lightning_amp_guard._guard.step import Step
-from lightning_amp_guard._hooks.hook import Hook, is_looked_at
+from lightning_amp_guard._hooks.hook import Hook, HookCall, is_looked_at
 from lightning_amp_guard._hooks.notices import Notices
-from lightning_amp_guard._hooks.overflows import gradient_peaks, has_gradient
+from lightning_amp_guard._hooks.overflows import gradient_norms, has_gradient
 from lightning_amp_guard._hooks.tensor_hooks import Call, Gradients, TensorHooks
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._utils.tensors import is_dense, is_measurable, read, weights_of
@@ -112,13 +112,13 @@ class Clipping:
         guard = self._guard
         return weights_of(*self._step.optimizers), () if guard.compiled else guard.model.modules()
 
-    def run_backward(self, hook: Hook, call: Callable[[], Any]) -> Any:
+    def run_backward(self, call: HookCall, run: Callable[[], Any]) -> Any:
         """Run a hook that makes the backward pass itself, and has the gradients after it."""
         if not (self.looking or self.given):
-            return call()
+            return run()
         try:
-            with _AroundBackward(self.end, lambda: self.begin(hook, self._step.optimizers)):
-                return call()
+            with _AroundBackward(self.end, lambda: self.begin(call.hook, self._step.optimizers)):
+                return run()
         finally:
             self.end()
 
@@ -143,13 +143,13 @@ class Clipping:
                     self._seen.append((hook, peaks[index], _peak(result)))
         return results
 
-    def run(self, hook: Hook, call: Callable[[], Any]) -> Any:
+    def run(self, call: HookCall, run: Callable[[], Any]) -> Any:
         """Run a hook that comes straight after a backward pass."""
         if not (self.looking or self.given):
-            return call()
-        self.begin(hook, self._step.optimizers)
+            return run()
+        self.begin(call.hook, self._step.optimizers)
         try:
-            return call()
+            return run()
         finally:
             self.end()
 
@@ -231,7 +231,7 @@ class Clipping:
         self.looking, self._seen = False, []
 
     def _peaks(self, optimizers: Sequence[Optimizer]) -> list[float]:
-        return read(gradient_peaks(weights_of(*optimizers)), self._guard.device)
+        return read(gradient_norms(weights_of(*optimizers)), self._guard.device)
 
     def _suspects(self) -> dict[str, float]:
         seen, self._seen = self._seen, []
@@ -249,7 +249,7 @@ class Clipping:
         """Returns whether the step has to be redone once more, as it was."""
         assert self._trial is not None
         trial, self._trial, guard = self._trial, None, self._guard
-        repairs = differs and guard.options.on_fault == "repair"
+        repairs = differs and redone and guard.options.on_fault == "repair"
         if not repairs:
             self.given -= trial.suspects.keys()
         guard.ledger.dismissed += not differs
@@ -257,7 +257,7 @@ class Clipping:
             remark = hook_wording.clipped_scaled(shrink, trial.scale, redone=redone, inside=hook in self._tensor_hooks)
             self._notices.tell(hook, remark)
         self._notices.share()
-        return differs and not repairs
+        return differs and redone and not repairs
 
 
 class _AroundBackward(TorchFunctionMode):
@@ -298,7 +298,7 @@ def _is_for_a_penalty() -> bool:
 
 def _peaks_by_weight(optimizers: Sequence[Optimizer]) -> _Peaks:
     weights = list(filter(has_gradient, weights_of(*optimizers)))
-    return dict(zip(map(id, weights), gradient_peaks(weights), strict=True))
+    return dict(zip(map(id, weights), gradient_norms(weights), strict=True))
 
 
 def _finite_peaks_of_small(optimizers: Sequence[Optimizer]) -> _Peaks:

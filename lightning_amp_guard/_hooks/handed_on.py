@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import math
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._hooks.hook import Hook, is_looked_at
+from lightning_amp_guard._hooks.hook import Hook, HookCall, HookSnapshot, Result, is_looked_at, trial
 from lightning_amp_guard._hooks.notices import Notices
+from lightning_amp_guard._plan.widening import widening
 from lightning_amp_guard._report import hook_wording
+from lightning_amp_guard._rollback.changes import non_finite
 from lightning_amp_guard._rollback.reach import Place
-from lightning_amp_guard._utils.formats import FP16
-from lightning_amp_guard._utils.tensors import is_dense, read
-from lightning_amp_guard._utils.tree import map_tensors
+from lightning_amp_guard._utils.tensors import is_dense
+from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
 _DEPTH = 3
 """Enough for `self.meters["loss"].sum`."""
@@ -26,27 +28,24 @@ _Path = tuple[Any, ...]
 
 
 class HandedOn:
-    """Once a hook's metric has overflowed, the fp16 values that were put aside for it are widened before it runs."""
+    """A hook whose metric is not finite runs again in fp32. If that cures it, the hook runs in fp32 from then on."""
 
     def __init__(self, guard: Guard, notices: Notices) -> None:
         self._guard = guard
         self._notices = notices
         self._hooks: list[Hook] = []
-        self._get_halves: set[Hook] = set()
+        self._read_halves: set[Hook] = set()
         self._totals: set[_Path] = set()
-        """The ways to running totals, whose holders may be new in each epoch."""
+        """The paths of running totals that have overflowed. Their holders may be new in each epoch."""
 
     def add(self, hook: Hook) -> None:
         """Say that this hook runs at the end of an epoch."""
         self._hooks.append(hook)
 
-    def _widens_for(self, owner: Any) -> bool:
-        """Whether one of the owner's metrics has overflowed, in this run or in one that it resumes."""
-        return any(hook.owner is owner and self._notices.has_repaired(hook, "overflow") for hook in self._hooks)
-
     def outputs_for(self, hook: Hook, arguments: tuple[Any, ...], index: int) -> tuple[Any, ...]:
         """The arguments for a hook that gets a step's outputs at `index`, and may be adding them up."""
-        if index >= len(arguments) or not self._widens_for(hook.owner):
+        repaired = (self._notices.has_repaired(other, "overflow") for other in self._hooks if other.owner is hook.owner)
+        if index >= len(arguments) or not any(repaired):
             return arguments
         outputs = map_tensors(lambda t: t.float() if t.dtype == torch.float16 else t, arguments[index])
         return (*arguments[:index], outputs, *arguments[index + 1 :])
@@ -58,56 +57,108 @@ class HandedOn:
             for key in keys:
                 total = _entries(total).get(key)
             if isinstance(total, Tensor) and total.dtype == torch.float16:
-                _widen(total)
+                with torch.inference_mode(total.is_inference()):
+                    total.data = total.data.float()
 
-    def run(self, hook: Hook, call: Callable[[], Any], logged: Callable[[], Mapping[str, Tensor]]) -> Any:
+    def run(self, call: HookCall, run: Callable[[], Any], logged: Callable[[], Mapping[str, Tensor]]) -> Any:
         """Run a hook at the end of an epoch. `logged` gives what it has logged."""
-        guard = self._guard
+        guard, hook = self._guard, call.hook
+        repaired = self._notices.has_repaired(hook, "overflow")
         # bf16 has fp32's range. And the search takes a walk through the model, which short epochs would feel.
-        if guard.options.dtype != torch.float16 or not (hook in self._get_halves or is_looked_at(hook.calls)):
-            return call()
-        halves: list[tuple[Tensor, Place]] = []
-        lists: list[tuple[list[Any], Place]] = []
-        paths: set[_Path] = set()
-        with guard.warnings.tolerating("looking at a hook", "its metrics go unchecked"):
-            reached = list(hook.state(guard.state).reachable())
-            lists = [(value, place) for value, _, place in reached if type(value) is list and _has_half_arrays(value)]
-            halves = [(value, place) for value, _, place in reached if _is_handed_on(value, place)]
-            paths = set(_paths((hook,), hook.owner, {id(tensor) for tensor, _ in halves})) if halves else paths
-        if halves or lists or self._widens_for(hook.owner):
-            self._get_halves.add(hook)
-        if self._widens_for(hook.owner):
-            self._totals |= paths
-            for tensor, _ in halves:
-                _widen(tensor)
-            for arrays, _ in lists:
-                arrays[:] = [value.astype(np.float32) if _is_half_array(value) else value for value in arrays]
-            return call()
-        halves += [(torch.tensor(np.array(v)), place) for values, place in lists for v in values if _is_half_array(v)]
-        if not halves:
-            return call()
-        # A running total is often reset in place.
-        totals = [tensor.detach().float() for tensor, place in halves if place.step is not ... and not tensor.ndim]
-        attributes = vars(hook.owner).copy()
-        lengths = {key: len(value) for key, value in attributes.items() if type(value) is list}
-        result = call()
-        metrics = {key: value for key, value in vars(hook.owner).items() if value is not attributes.get(key)}
-        metrics |= {key: attributes[key][-1] for key, length in lengths.items() if len(attributes[key]) > length}
-        metrics = {key: torch.as_tensor(value) for key, value in metrics.items() if _is_number(value)} | {**logged()}
-        values = dict(
-            zip(metrics, read([value.detach().float() for value in metrics.values()], guard.device), strict=True)
-        )
-        bad = {key: value for key, value in values.items() if not math.isfinite(value)}
-        if bad and _explain([*totals, *(tensor for tensor, _ in halves)], bad, guard.device):
-            places = dict.fromkeys(str(place).partition("[")[0] for _, place in halves)
-            self._notices.tell(hook, hook_wording.metric_overflowed(list(bad), list(places)))
-            self._totals |= paths if self._widens_for(hook.owner) else set()
+        if guard.options.dtype != torch.float16 or not (
+            repaired or hook in self._read_halves or is_looked_at(hook.calls)
+        ):
+            return run()
+        halves, before = None, None
+        with self._tolerating():
+            halves = _Halves(hook, guard)
+            before = HookSnapshot(hook, guard.state, guard.device) if halves and not repaired else None
+        if halves and repaired:
+            self._totals |= halves.overflowed
+            with halves.in_fp32():
+                return run()
+        if not halves or before is None:
+            return run()
+        metrics = _Metrics(hook.owner, logged)
+        with before.watching(), halves:
+            result = run()
+        if halves.read:
+            self._read_halves.add(hook)
+        cured: list[str] = []
+        with self._tolerating():
+            if halves.read and (bad := metrics.non_finite()):
+                with trial(hook, guard.state, guard.device):
+                    before.restore()
+                    with halves.in_fp32(clamp=True):
+                        error = Result.of(call).error
+                    cured = [] if error else [name for name in bad if name not in metrics.non_finite()]
+        if cured:
+            self._notices.tell(hook, hook_wording.metric_overflowed(cured, list(halves.read)))
+            self._totals |= halves.overflowed if self._notices.has_repaired(hook, "overflow") else set()
         return result
 
+    def _tolerating(self) -> contextlib.AbstractContextManager[None]:
+        return self._guard.warnings.tolerating("looking at a hook", "its metrics go unchecked")
 
-def _widen(tensor: Tensor) -> None:
-    with torch.inference_mode(tensor.is_inference()):
-        tensor.data = tensor.data.float()
+
+class _Halves(TorchFunctionMode):
+    """The fp16 tensors and NumPy arrays that a hook can reach, weights aside. As a context it notes what is `read`."""
+
+    def __init__(self, hook: Hook, guard: Guard) -> None:
+        super().__init__()
+        reached = [(value, place) for value, _, place in hook.state(guard.state).reachable()]
+        self._tensors = {id(value): (value, place) for value, place in reached if _is_handed_on(value, place)}
+        lists = [
+            (value, place) for value, place in reached if type(value) is list and value and _is_half_array(value[-1])
+        ]
+        self._lists = [values for values, _ in lists]
+        self.read = dict.fromkeys(_attribute_at(place) for _, place in lists)
+        """The attributes whose values have been read. What NumPy reads cannot be seen, so all its arrays count."""
+        totals = [tensor for tensor, place in self._tensors.values() if place.step is not ...]
+        self._infinite = [tensor for tensor, bad in zip(totals, non_finite(totals), strict=True) if bad]
+        self.overflowed = set(_paths((hook,), hook.owner, set(map(id, self._infinite)))) if self._infinite else set()
+        """The paths of the totals that the steps have already left infinite."""
+
+    def __bool__(self) -> bool:
+        return bool(self._tensors or self._lists)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in tensors_in((args, kwargs)):
+            if id(tensor) in self._tensors:
+                self.read[_attribute_at(self._tensors[id(tensor)][1])] = None
+        return function(*args, **kwargs or {})
+
+    @contextlib.contextmanager
+    def in_fp32(self, *, clamp: bool = False) -> Iterator[None]:
+        """A context in which the hook computes in fp32. That cannot cure a total of inf, so a trial may `clamp` it."""
+        for arrays in self._lists:
+            arrays[:] = [value.astype(np.float32) if _is_half_array(value) else value for value in arrays]
+        if clamp:
+            for total in self._infinite:
+                with torch.inference_mode(total.is_inference()):
+                    total.detach().nan_to_num_(torch.nan)
+        with widening():
+            yield
+
+
+class _Metrics:
+    """The numbers that a hook logs, stores as attributes of its owner, or appends to one, from now on."""
+
+    def __init__(self, owner: Any, logged: Callable[[], Mapping[str, Tensor]]) -> None:
+        self._owner, self._logged = owner, logged
+        self._before = vars(owner).copy()
+        self._lengths = {key: len(value) for key, value in self._before.items() if type(value) is list}
+
+    def non_finite(self) -> list[str]:
+        before = self._before
+        values = {key: value for key, value in vars(self._owner).items() if value is not before.get(key)}
+        values |= {key: before[key][-1] for key, length in self._lengths.items() if len(before[key]) > length}
+        values = {key: value for key, value in values.items() if _is_number(value)} | {**self._logged()}
+        return [key for key, bad in zip(values, non_finite([*values.values()]), strict=True) if bad]
+
+
+def _attribute_at(place: Place) -> str:
+    return str(place).partition("[")[0]
 
 
 def _entries(value: Any) -> Mapping[Any, Any]:
@@ -126,13 +177,8 @@ def _paths(start: _Path, value: Any, wanted: set[int]) -> Iterator[_Path]:
 def _is_handed_on(value: Any, place: Place) -> bool:
     if not isinstance(value, Tensor) or value.dtype != torch.float16 or not is_dense(value) or not value.numel():
         return False
-    return not isinstance(value, nn.Parameter) and (
-        place.parent is None or place.parent.key != "_buffers" or not value.ndim
-    )
-
-
-def _has_half_arrays(values: list[Any]) -> bool:
-    return bool(values) and _is_half_array(values[-1])
+    is_table = place.parent is not None and place.parent.key == "_buffers" and value.ndim > 0
+    return not (isinstance(value, nn.Parameter) or is_table)
 
 
 def _is_half_array(value: Any) -> bool:
@@ -141,12 +187,3 @@ def _is_half_array(value: Any) -> bool:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, float) or (isinstance(value, Tensor) and not value.ndim and value.is_floating_point())
-
-
-def _explain(halves: list[Tensor], bad: Mapping[str, float], device: torch.device) -> bool:
-    """Whether fp16's range can be the cause. A NaN from values that are few and small has another, such as 0 / 0."""
-    norms = read([torch.linalg.vector_norm(tensor.detach(), dtype=torch.float32) for tensor in halves], device)
-    if any(map(math.isnan, norms)):
-        return False
-    size = max(sum(norm * norm for norm in norms), sum(map(Tensor.numel, halves)))
-    return size > FP16.largest or any(map(math.isinf, bad.values()))

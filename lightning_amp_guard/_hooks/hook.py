@@ -1,15 +1,25 @@
-"""One piece of the user's code, and the state that it can reach."""
+"""One piece of the user's code, the state that it can reach, and running it again as an experiment."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+
+from lightning_amp_guard._distributed.collectives import LocalCollectives
+from lightning_amp_guard._plan.casting import Casting
+from lightning_amp_guard._replay.flag import replaying
+from lightning_amp_guard._rollback.census import Census, Journal
 from lightning_amp_guard._rollback.state import ModelState, Surroundings
 from lightning_amp_guard._tracing.sites import short_path
+from lightning_amp_guard._utils.errors import raise_if_interrupt
+from lightning_amp_guard._utils.modes import beneath
 from lightning_amp_guard._utils.repeats import is_due
+from lightning_amp_guard._utils.threads import silenced
 
 _LONGEST_GAP = 1024
 
@@ -20,14 +30,24 @@ def is_looked_at(number: int) -> bool:
 
 
 class Hook:
-    """The method of `owner` that a framework calls by the name `method`."""
+    """The method of `owner` that a framework calls by the name `method`.
 
-    def __init__(self, owner: Any, method: str) -> None:
+    `muted` gives a context in which the framework's loggers drop what they are given.
+    """
+
+    def __init__(
+        self,
+        owner: Any,
+        method: str,
+        muted: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> None:
         self.owner = owner
         self.method = method
+        self.muted = muted
         self.function: Callable[..., Any] = getattr(owner, method)
         self.name = f"{type(owner).__name__}.{method}()"
         self.calls = 0
+        self.needs_casts = False
 
     @classmethod
     def of_function(cls, function: Callable[..., Any]) -> Hook:
@@ -41,12 +61,84 @@ class Hook:
         code = getattr(inspect.unwrap(self.function), "__code__", None)
         return code and f"{short_path(code.co_filename)}:{code.co_firstlineno}"
 
-    def state(self, step_state: ModelState, arguments: Any = None) -> ModelState:
-        """All that a step can reach, and what this hook can besides. Walks the whole model."""
-        roots = {self.name: self.function, "its arguments": arguments}
+    def state(self, step_state: ModelState, more: Mapping[str, Any] | None = None) -> ModelState:
+        """All that a step can reach, what this hook can besides, and `more`. Walks the whole model."""
+        roots = {self.name: self.function, **(more or {})}
         if self.owner is not step_state.model:
             roots[type(self.owner).__name__] = vars(self.owner)
         return ModelState(step_state.model, _AroundHook(step_state.around, roots, self.owner))
+
+
+class Result(NamedTuple):
+    value: Any = None
+    error: Exception | None = None
+
+    @classmethod
+    def of(cls, function: Callable[[], Any]) -> Result:
+        """Call `function`, and return what it returned or raised. An interrupt goes up."""
+        try:
+            return cls(function())
+        except Exception as error:
+            raise_if_interrupt(error)
+            return cls(error=error)
+
+    def unwrap(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+class HookCall:
+    """One call of a hook. Calling it runs the user's code."""
+
+    def __init__(self, hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.hook, self.args, self.kwargs = hook, args, kwargs
+        self._attributes = vars(hook.owner).copy()
+
+    def __call__(self) -> Any:
+        with Casting() if self.hook.needs_casts else contextlib.nullcontext():
+            return self.hook.function(*self.args, **self.kwargs)
+
+    def start_over(self) -> None:
+        """Give the hook's owner the attributes that it had before this call, as hooks often count their calls."""
+        vars(self.hook.owner).clear()
+        vars(self.hook.owner).update(self._attributes)
+
+
+class HookSnapshot:
+    """All that a hook can reach, and with `gradients` those of the model. It copies a tensor only when `watching`."""
+
+    def __init__(
+        self, hook: Hook, state: ModelState, device: torch.device, *, gradients: bool = False, deep: bool = False
+    ) -> None:
+        self._gradients = [(weight, weight.grad) for weight in state.model.parameters()] if gradients else []
+        more = {"the gradients": [gradient for _, gradient in self._gradients]}
+        self.census = Census(hook.state(state, more), device, bystanders=deep)
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        return beneath(Journal(self.census))
+
+    @property
+    def gradients_were_written(self) -> bool:
+        return any(weight.grad is not old or self.census.was_written(old) for weight, old in self._gradients)
+
+    def restore(self) -> None:
+        self.census.restore()
+        for weight, gradient in self._gradients:
+            weight.grad = gradient
+
+
+@contextlib.contextmanager
+def trial(hook: Hook, state: ModelState, device: torch.device) -> Iterator[Callable[[], Any]]:
+    """A context in which a hook prints nothing and reaches no logger or other rank.
+
+    Afterwards all is as before, unless the function that this yields has been called.
+    """
+    before = HookSnapshot(hook, state, device, gradients=True, deep=True)
+    with contextlib.ExitStack() as undo:
+        undo.callback(before.restore)
+        with silenced(), hook.muted(), replaying(), before.watching(), LocalCollectives().active():
+            yield undo.pop_all
 
 
 class _AroundHook(Surroundings):
@@ -61,6 +153,9 @@ class _AroundHook(Surroundings):
 
     def distant_roots(self) -> Mapping[str, Any]:
         return {**self._roots, **self._around.distant_roots()}
+
+    def bystanders(self) -> Mapping[str, Any]:
+        return self._around.bystanders()
 
     def managed(self) -> Iterable[Any]:
         return [*self._around.managed(), self._owner]

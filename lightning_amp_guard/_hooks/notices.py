@@ -30,10 +30,15 @@ class Notices:
         incidents = (*self._guard.ledger.incidents, *self._held)
         return any(known.op == hook.name and known.cause == cause and known.repaired for known in incidents)
 
-    def tell(self, hook: Hook, remark: Remark) -> None:
+    def tell(self, hook: Hook, remark: Remark, step: int | None = None) -> None:
         guard = self._guard
         incident = incident_of(
-            remark, hook.name, hook.source, guard.options.on_fault, step=guard.now, stage=self._stage()
+            remark,
+            hook.name,
+            hook.source,
+            guard.options.on_fault,
+            step=guard.now if step is None else step,
+            stage=self._stage(),
         )
         if self._group.size > 1:
             self._held.append(incident)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,90 +12,89 @@ from torch import Tensor
 
 from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._hooks.hook import Hook, is_looked_at
+from lightning_amp_guard._hooks.hook import Hook, HookCall, HookSnapshot, Result, is_looked_at, trial
+from lightning_amp_guard._hooks.leftovers import Leftovers
 from lightning_amp_guard._hooks.notices import Notices
+from lightning_amp_guard._incident import AmpGuardError
 from lightning_amp_guard._report import hook_wording
-from lightning_amp_guard._rollback.census import Census, Journal
-from lightning_amp_guard._rollback.damage import poisoned_since, statistics_kept
+from lightning_amp_guard._rollback.changes import Change, changes_since, poisoned
 from lightning_amp_guard._rollback.snapshot import Snapshot
-from lightning_amp_guard._utils.modes import beneath
-from lightning_amp_guard._utils.tensors import as_real, is_measurable, local, read
+from lightning_amp_guard._utils.errors import Failure
+from lightning_amp_guard._utils.tensors import as_real, is_measurable, local, read, read_all
+from lightning_amp_guard._utils.tree import numbers_in
 
-_CHECKS = (ArithmeticError, AssertionError, RuntimeError, ValueError)
-_MISSING = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-"""What code raises for an attribute that is absent or None, or for an empty history."""
-_ABOUT_OVERFLOW = re.compile(r"\b(nan|inf)s?\b|finit|overflow|explod|gradient|histogram", re.IGNORECASE)
-
-
-def may_be_check(error: Exception, *, strict: bool = False) -> bool:
-    """Whether a check of the gradients may have raised `error`. If `strict`, its message has to say so."""
-    says_so = bool(_ABOUT_OVERFLOW.search(str(error)))
-    return not is_final(error) and (says_so or (isinstance(error, _CHECKS) and not strict))
+_Run = Callable[[], Any]
+_SMALL_GRADIENT = 1e-4
+"""Takes the place of NaN and inf in a trial. It is not 0, by which a hook might divide."""
 
 
 class _Harm(NamedTuple):
-    hook: Hook
+    call: HookCall
     poisoned: list[str]
     error: Exception | None
 
 
 class Overflows:
-    """Hooks are called on a skipped update as they are in stock. What that call poisons is put back.
+    """Hooks are called on a skipped update as they are in stock. What that call does harm with is put back.
 
     `drop_logs(start, method)` takes a non-finite value out of the epoch's means that a hook has logged since `start`.
-    `order` names the hooks that follow a backward pass within one batch.
     """
 
-    def __init__(
-        self, guard: Guard, notices: Notices, drop_logs: Callable[[Snapshot, str], None], order: Sequence[str]
-    ) -> None:
+    def __init__(self, guard: Guard, notices: Notices, drop_logs: Callable[[Snapshot, str], None]) -> None:
         self.skipped = False
         """Whether an update has been skipped since the last backward pass began."""
         self.loss_is_spared = True
         """Whether a routine overflow leaves the loss finite, so that a NaN in a hook can only be from gradients."""
+        self.leftovers = Leftovers(notices)
         self._guard = guard
         self._notices = notices
         self._drop_logs = drop_logs
-        self._order = order
         self._routine = False
-        self._has_undone = False
-        """Whether a call has been undone since the last update. Later hooks may miss what it would have stored."""
         self._harm: list[_Harm] = []
-        self._keep_statistics: set[Hook] = set()
-        self._holder: tuple[Hook, contextlib.ExitStack] | None = None
-        self._since_overflow: Census | None = None
+        self._cut_short: list[HookCall] = []
+        """The calls that were undone or raised since the last update. Later hooks may miss what those would store."""
+        self._store_numbers: set[Hook] = set()
+        self._holder: tuple[HookCall, contextlib.ExitStack] | None = None
+        self._since_overflow: HookSnapshot | None = None
         self._told: Collection[Hook] = ()
 
-    def before_verdict(self, hook: Hook, call: Callable[[], Any]) -> Any:
+    def before_verdict(self, call: HookCall, run: _Run) -> Any:
         """Run a hook that reads gradients which have not been checked yet.
 
-        To check them costs a wait for the device, so that is done only for a hook that is seen to keep a statistic.
+        To check them costs a wait for the device, so that is done only for a hook that is seen to store numbers.
         """
-        if hook in self._keep_statistics:
-            return self._run(hook, call, watch=gradients_overflowed(self._guard))
-        looks = is_looked_at(hook.calls) and self._guard.options.dtype == torch.float16
-        return self._run(hook, call, watch=looks, learn=looks)
+        hook = call.hook
+        if self.leftovers.calls or hook in self._store_numbers:
+            return self._on_overflow(call, run) if gradients_overflowed(self._guard) else self._on_sound(call, run)
+        if is_looked_at(hook.calls) and self._guard.options.dtype == torch.float16:
+            return self._on_overflow(call, run)
+        return self._unwatched(call, run)
 
-    def before_update(self, hook: Hook, call: Callable[[], Any]) -> Any:
+    def before_update(self, call: HookCall, run: _Run) -> Any:
         """Run a hook that works on the gradients of an update."""
-        return self._run(hook, call, watch=True) if self.skipped else call()
+        return self._on_overflow(call, run) if self.skipped else self._on_sound(call, run)
 
-    def after_update(self, hook: Hook, call: Callable[[], Any]) -> Any:
-        """Run a hook that may read the gradients which an update has left, and may raise for any other reason."""
+    def after_update(self, call: HookCall, run: _Run) -> Any:
+        """Run a hook that may read the gradients which an update has left."""
         if not self.skipped:
-            return self._run(hook, call, watch=False, strict=True)  # The update may be yet to come.
+            return self._on_sound(call, run) if self.leftovers.calls else self._unwatched(call, run)
         if not self._routine:  # The loss may be NaN as well, and such hooks are there to see it.
-            return call()
-        result = self._run(hook, call, watch=self.loss_is_spared, strict=True)
-        self.conclude(skipped=True, routine=self._routine)
+            return run()
+        result = self._on_overflow(call, run) if self.loss_is_spared else self._unwatched(call, run)
+        self.conclude(skipped=True, routine=True)
         return result
 
-    def around_update(self, hook: Hook, call: Callable[[], Any]) -> Any:
+    def before_step(self, call: HookCall, run: _Run) -> Any:
+        """Run a hook that has no use for gradients, and may read what others have stored."""
+        self.leftovers.expire()
+        return self._on_sound(call, run, has_gradients=False)
+
+    def around_update(self, call: HookCall, run: _Run) -> Any:
         """Run a hook that makes the update itself, and so may work on gradients between two backward passes."""
         try:
             with contextlib.ExitStack() as stack:
-                self._holder = hook, stack
-                return call()
+                self._holder = call, stack
+                return run()
         finally:
             self._holder = self._since_overflow = None
 
@@ -104,86 +102,156 @@ class Overflows:
         """The hook of `around_update` has asked for a backward pass, whose gradients it gets unchecked."""
         if self._holder is None or self._since_overflow is not None or not gradients_overflowed(self._guard):
             return
-        hook, stack = self._holder
-        with self._guard.warnings.tolerating("looking at a hook", "an overflow may spoil what it keeps"):
-            self._since_overflow = census = Census(hook.state(self._guard.state), self._guard.device)
+        call, stack = self._holder
+        if (before := self._snapshot(call.hook)) is not None:
+            self._since_overflow = before
             stack.callback(self._after_holder)
-            stack.enter_context(beneath(Journal(census)))
+            stack.enter_context(before.watching())
 
     def before_pass(self) -> None:
         """Undo what the hook of `around_update` has made of an overflow, so that the step meets sound weights."""
-        if self._holder is not None and (census := self._since_overflow) is not None:
-            hook = self._holder[0]
-            if poisoned := poisoned_since(census, self._guard.device, hook.owner):
-                census.restore()
-                self._harm.append(_Harm(hook, poisoned, None))
+        before = self._since_overflow
+        if self._holder is not None and before is not None and (bad := poisoned(changes_since(before.census))):
+            before.restore()
+            self._harm.append(_Harm(self._holder[0], _paths(bad), None))
 
     def _after_holder(self) -> None:
         told = self._told
         self.before_pass()
-        self._harm = [harm for harm in self._harm if harm.hook not in told]
+        self._harm = [harm for harm in self._harm if harm.call.hook not in told]
         self.conclude(skipped=True, routine=True)
 
-    def _run(
-        self, hook: Hook, call: Callable[[], Any], *, watch: bool, learn: bool = False, strict: bool = False
-    ) -> Any:
-        guard, census, result, error = self._guard, None, None, None
-        if watch:
-            with guard.warnings.tolerating("looking at a hook", "an overflow may spoil what it keeps"):
-                census = Census(hook.state(guard.state), guard.device)
-        try:
-            if census is None:
-                return call()
-            with beneath(Journal(census)):
-                result = call()
-        except Exception as caught:
-            misses = self._has_undone and isinstance(caught, _MISSING) and not is_final(caught)
-            if not (misses or may_be_check(caught, strict=strict)) or not self._overflowed():
-                raise
-            error = caught
-        poisoned: list[str] = []
-        with guard.warnings.tolerating("looking at a hook", "an overflow may spoil what it keeps"):
-            if census is not None:
-                if learn and statistics_kept(census, hook.owner):
-                    self._keep_statistics.add(hook)
-                later = self._order[self._order.index(hook.method) + 1 :] if hook.method in self._order else ()
-                poisoned = poisoned_since(census, guard.device, hook.owner, watched=later)
-                if poisoned and not self._overflowed():
-                    poisoned = []  # Not for an overflow, then.
-                if poisoned:
-                    census.restore()
-                    self._has_undone = True
-                elif self.skipped:
-                    self._drop_logs(census, hook.method)
-        if poisoned or error:
-            self._harm.append(_Harm(hook, poisoned, error))
-        return result
+    def _unwatched(self, call: HookCall, run: _Run) -> Any:
+        result = Result.of(run)
+        if result.error is None or not self._is_due_to_overflow(call, result.error, call.start_over):
+            return result.unwrap()
+        self._harm.append(_Harm(call, [], result.error))
+        self._cut_short.append(call)
+        return None
+
+    def _on_overflow(self, call: HookCall, run: _Run) -> Any:
+        """Run a hook on gradients that may have overflowed."""
+        hook, guard = call.hook, self._guard
+        if (before := self._snapshot(hook)) is None:
+            return self._unwatched(call, run)
+        with before.watching():
+            value, error = Result.of(run)
+        if error is not None and not self._is_due_to_overflow(call, error, before.restore):
+            raise error
+        undone: list[Change] = []
+        with self._tolerating():
+            changes = changes_since(before.census)
+            if any(number.is_floating_point() for change in changes for number in numbers_in(change.added)):
+                self._store_numbers.add(hook)
+            bad = poisoned(changes)
+            if bad and self._overflowed() and not self.leftovers.admit(hook, changes, bad, guard.now):
+                undone = bad
+                before.restore()
+            elif self.skipped:
+                self._drop_logs(before.census, hook.method)
+        if undone or error:
+            self._harm.append(_Harm(call, _paths(undone), error))
+            self._cut_short.append(call)
+        return value
+
+    def _is_due_to_overflow(self, call: HookCall, error: Exception, go_back: Callable[[], None]) -> bool:
+        """Return whether the call raises `error` again on these gradients, and nothing on finite ones."""
+        guard = self._guard
+        if is_final(error) or not self._overflowed():
+            return False
+        with self._tolerating():
+            if gradients_overflowed(guard):  # A shard may be sound though another rank's is not.
+                with trial(call.hook, guard.state, guard.device):
+                    go_back()
+                    again = Result.of(call).error
+                if again is None or not Failure.of(error).recurs_as(Failure.of(again)):
+                    return False
+            with trial(call.hook, guard.state, guard.device):
+                go_back()
+                for gradient in _gradients_of(guard.model.parameters()):
+                    gradient.nan_to_num_(_SMALL_GRADIENT, _SMALL_GRADIENT, -_SMALL_GRADIENT)
+                earlier = {other.hook: other for other in self._cut_short if other.hook is not call.hook}
+                return all(Result.of(one).error is None for one in (*earlier.values(), call))
+        return False
+
+    def _on_sound(self, call: HookCall, run: _Run, *, has_gradients: bool = True) -> Any:
+        """Run a hook on sound gradients. If it goes wrong beside leftovers, run it again without them."""
+        guard, leftovers = self._guard, self.leftovers
+        if not leftovers.calls or (before := self._snapshot(call.hook, gradients=has_gradients)) is None:
+            return run()
+
+        def outcome(result: Result, start: HookSnapshot) -> list[list[float]] | None:
+            """Return the norms of the gradients, or None if the call that began at `start` has gone wrong."""
+            norms = read_all(gradient_norms(guard.model.parameters(), 2)) if has_gradients else []
+            is_sound = result.error is None and all(math.isfinite(norm) for (norm,) in norms)
+            return norms if is_sound and not poisoned(changes_since(start.census)) else None
+
+        with before.watching():
+            first = Result.of(run)
+        with self._tolerating():
+            # An inf among the norms from which a hook takes its limit only switches the clipping off.
+            may_be_silent = leftovers.are_in_a_history() and before.gradients_were_written
+            with_them = outcome(first, before)
+            if (with_them is None or may_be_silent) and not (first.error and is_final(first.error)):
+                with trial(call.hook, guard.state, guard.device) as keep:
+                    before.restore()
+                    leftovers.undo()
+                    start = HookSnapshot(call.hook, guard.state, guard.device)
+                    with start.watching():
+                        second = Result.of(call)
+                    if is_cured := outcome(second, start) not in (None, with_them):
+                        keep()
+                if is_cured:
+                    first = second
+                    leftovers.convict()
+        return first.unwrap()
+
+    def _snapshot(self, hook: Hook, *, gradients: bool = False) -> HookSnapshot | None:
+        with self._tolerating():
+            return HookSnapshot(hook, self._guard.state, self._guard.device, gradients=gradients)
+        return None
+
+    def _tolerating(self) -> contextlib.AbstractContextManager[None]:
+        return self._guard.warnings.tolerating(
+            "looking at a hook", "an overflow may spoil what it keeps", (AmpGuardError, Warning)
+        )
 
     def _overflowed(self) -> bool:
-        return self.skipped or gradients_overflowed(self._guard)  # A shard may be sound though another rank's is not.
+        return self.skipped or gradients_overflowed(self._guard)
 
     def conclude(self, *, skipped: bool, routine: bool) -> None:
         """Call when the fate of an update is known, and its hooks have run. `routine` is a skip for the loss scale."""
-        harm, self._harm = {entry.hook: entry for entry in self._harm}, []
+        harm, self._harm = {entry.call.hook: entry for entry in self._harm}, []
         self.skipped, self._routine, self._told = skipped, routine, harm if skipped else ()
-        self._has_undone &= skipped
-        for hook, poisoned, error in harm.values() if skipped else ():
+        self.leftovers.after_update(applied=not skipped, routine=routine, step=self._guard.now)
+        if not skipped:
+            self._cut_short = []
+            return
+        for call, names, error in harm.values():
             if error is not None and not routine:
                 raise error  # The user's check has met a real fault, as it would in fp32.
             if routine:  # A fault has an incident of its own.
-                self._notices.tell(hook, hook_wording.overflow_reached(poisoned, error))
+                self._notices.tell(call.hook, hook_wording.overflow_reached(names, error))
+
+
+def _paths(changes: Iterable[Change]) -> list[str]:
+    return list(dict.fromkeys(change.path for change in changes))
 
 
 def gradients_overflowed(guard: Guard, weights: Iterable[Tensor] | None = None) -> bool:
     """Whether any gradient on this rank, of `weights` or else of the model, is not finite. Waits for the device."""
-    peaks = gradient_peaks(guard.model.parameters() if weights is None else weights)
+    peaks = gradient_norms(guard.model.parameters() if weights is None else weights)
     return not all(map(math.isfinite, read(peaks, guard.device)))
 
 
-def gradient_peaks(weights: Iterable[Tensor]) -> list[Tensor]:
-    """The largest magnitude in the gradient of each of the weights that `has_gradient`."""
-    gradients = [as_real(local(weight.grad.detach())) for weight in filter(has_gradient, weights)]  # type: ignore[union-attr]
-    return list(torch._foreach_norm(gradients, math.inf)) if gradients else []
+def gradient_norms(weights: Iterable[Tensor], order: float = math.inf) -> list[Tensor]:
+    """Return the norm of the gradient of each of the weights that `has_gradient`."""
+    gradients = _gradients_of(weights)
+    return list(torch._foreach_norm(gradients, order)) if gradients else []
+
+
+def _gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [as_real(local(weight.grad.detach())) for weight in filter(has_gradient, weights)]  # type: ignore[union-attr]
 
 
 def has_gradient(weight: Tensor) -> bool:

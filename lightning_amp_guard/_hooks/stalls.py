@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from lightning_amp_guard._guard.audit import Audit
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.step import Step
-from lightning_amp_guard._hooks.hook import Hook, is_looked_at
+from lightning_amp_guard._hooks.hook import Hook, HookCall, is_looked_at
 from lightning_amp_guard._hooks.notices import announce
 from lightning_amp_guard._plan.modules import named_modules
 from lightning_amp_guard._plan.weights import own_tensors, set_dtype, store_as
@@ -44,8 +44,6 @@ class Stalls:
     """Finds stalls in audited steps and in some calls of hooks, and widens the state between two steps."""
 
     def __init__(self, guard: Guard) -> None:
-        self.on_widening: Callable[[Hook], None] = lambda _: None
-        """Is told of a hook whose state has been widened."""
         self._guard = guard
         self._optimizers: Sequence[Optimizer] = ()
         self._found: list[_Found] = []
@@ -73,15 +71,16 @@ class Stalls:
         if follower is not None and sound:
             self._judge(follower)
 
-    def run(self, hook: Hook, call: Callable[[], Any]) -> Any:
+    def run(self, call: HookCall, run: Callable[[], Any]) -> Any:
         """Run a hook that may keep an average."""
+        hook = call.hook
         if is_looked_at(hook.calls) and (new := self._follower(hook)):
             self._looks[hook], self._hooks[hook.name] = (new, _BURST), hook
         if hook not in self._looks:
-            return call()
+            return run()
         follower, calls_left = self._looks.pop(hook)
         with beneath(Following(follower)):
-            result = call()
+            result = run()
         if follower.has_followed:
             self._judge(follower, hook)
         elif calls_left > 1:
@@ -124,7 +123,7 @@ class Stalls:
             guard.ledger.widened += [path for path in owners if path not in guard.ledger.widened]
             guard.state.scan()
             if hook is not None:
-                self.on_widening(hook)
+                hook.needs_casts = True
         remark = hook_wording.stalled(guard.model, found.stalled, found.slow, found.lost, found.hook, found.dtype)
         remark = hook_wording.narrowed_again(remark) if found.again else remark
         incident = hook_wording.incident_of(remark, found.hook, None, guard.options.on_fault, step=guard.now)

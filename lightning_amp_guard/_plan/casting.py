@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,32 +9,28 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_amp_guard._utils.errors import raise_if_interrupt
+from lightning_amp_guard._utils.errors import ignoring, raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.memory import is_out_of_memory
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
-_HALF_NAMES = re.compile(r"\b(Half|b?float16)\b|HalfTensor|BFloat16|either float or double", re.IGNORECASE)
 _ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
-def is_dtype_error(error: BaseException) -> bool:
-    """Whether an exception is a complaint about a 16-bit dtype."""
-    return type(error) in (RuntimeError, NotImplementedError, TypeError, ValueError) and bool(
-        _HALF_NAMES.search(str(error))
-    )
-
-
 class Casting(TorchFunctionMode):
-    """A torch function that refuses its 16-bit arguments gets them in fp32. All others run as they would have.
+    """A torch function that raises on 16-bit arguments, and not on fp32 ones, gets those. All others run as they are.
 
-    It works above autograd, so gradients pass through the casts. `allows` is asked before each one.
+    It works above autograd, so gradients pass through the casts. Once the first cast is known to help, `allows` is
+    asked whether to make it.
     """
 
-    def __init__(self, allows: Callable[[], bool] = lambda: True) -> None:
+    def __init__(self, allows: Callable[[], bool] | None = None) -> None:
         super().__init__()
         self._allows = allows
+        self.refused: torch.dtype | None = None
+        """The dtype that a function has refused, if `allows` has been asked."""
         self.moved_weights = False
         """Whether there has been a backward pass, or an assignment to the `.data` of a weight that is trained."""
 
@@ -46,14 +41,19 @@ class Casting(TorchFunctionMode):
             return function(*args, **kwargs)
         except Exception as error:
             raise_if_interrupt(error)
-            if not is_dtype_error(error) or function in _BACKWARD or "out" in kwargs:
-                raise
+            half = next((tensor.dtype for tensor in tensors_in((args, kwargs)) if tensor.dtype in HALF), None)
             writes = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
             # What is written to has to stay the same tensor, so there the others take its dtype.
             targets = {tensor.dtype for tensor in tensors_in(args[:1])} if writes else {torch.float32}
-            if len(targets) != 1 or not self._allows():
+            if half is None or len(targets) != 1 or function in _BACKWARD or "out" in kwargs or is_out_of_memory(error):
                 raise
-        (target,) = targets
-        sources = (*HALF, torch.float32)
-        args, kwargs = map_tensors(lambda t: t.to(target) if t.dtype in sources else t, (args, kwargs))
-        return function(*args, **kwargs)
+            (target,) = targets
+            sources = (*HALF, torch.float32)
+            args, kwargs = map_tensors(lambda t: t.to(target) if t.dtype in sources else t, (args, kwargs))
+            with ignoring(Exception):
+                if self._allows is not None and self.refused is None:
+                    function(*map_tensors(Tensor.clone, args), **kwargs)
+                    self.refused = half
+                if self._allows is None or self._allows():
+                    return function(*args, **kwargs)
+            raise

@@ -78,6 +78,8 @@ class Replayer:
         """The positions of the outputs that are not finite in fp32 either, and so are no symptom."""
         self.before_run: Callable[[Plan, bool], None] | None = None
         """Is told the plan of each replay that is about to start, and whether that is the reference."""
+        self.after_run: Callable[[], None] = lambda: None
+        """Is called when a replay has ended, before its effects are undone."""
         self._step = step
         self._raised = raised
         self._real_failure = Failure.of(raised) if raised else None
@@ -263,6 +265,7 @@ class Replayer:
             ]
             self._run_step(_labelled(calls, tracer) if tracer else calls, recorder, tracer, modes)
             ballast.clear()
+            self.after_run()
             if is_out_of_memory(outcome.error):
                 return outcome
             watched = [slot for slot in window.state.slots if slot.name not in window.state.unwatched]

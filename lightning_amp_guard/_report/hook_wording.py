@@ -12,8 +12,6 @@ from lightning_amp_guard._incident import REPAIRS, Action, Cause, Incident, coun
 from lightning_amp_guard._plan.modules import named_modules
 from lightning_amp_guard._plan.paths import is_within
 
-NO_CAST_HELPS = "casting the arguments of an op does not cure it"
-NOT_RECORDED = "its state could not be recorded, so it cannot be run again"
 TALKED_TO_RANKS = "it had made a collective before the error, so it cannot be run again"
 
 
@@ -76,16 +74,17 @@ def clipped_scaled(shrink: float, scale: float, *, redone: bool, inside: bool) -
     return Remark(
         "underflow",
         (f"it made gradients {figure(shrink)} times smaller while they carried the loss scale of {figure(scale)}",),
-        "rescaled",
-        "it gets true gradients from now on; "
-        + ("redid the step" if redone else "this could not be verified, as the step cannot be redone"),
+        "rescaled" if redone else "reported",
+        "it gets true gradients from now on; redid the step"
+        if redone
+        else "this could not be verified or repaired, as the step cannot be redone",
         "to do without this, multiply the limit by the loss scale"
         if inside
         else "to do without this, clip in on_before_optimizer_step, or with self.clip_gradients just before the update",
     )
 
 
-def mixed_dtypes(source: str | None, error: Exception, obstacle: str | None) -> Remark:
+def mixed_dtypes(source: str | None, error: Exception, dtype: str, obstacle: str | None) -> Remark:
     where = f"at {source}" if source else "in it"
     return Remark(
         "dtype",
@@ -95,8 +94,15 @@ def mixed_dtypes(source: str | None, error: Exception, obstacle: str | None) -> 
         if obstacle is None
         else f"not repaired: {obstacle}",
         "call .float() on that tensor, or run the code inside `with trainer.precision_plugin.forward_context():`",
-        dtype="bf16" if "bfloat16" in str(error).lower() else "fp16",
+        dtype=dtype,
         source=source,
+    )
+
+
+def no_cast_helps(hook: str) -> str:
+    return (
+        f"amp-guard: {hook} runs outside autocast, and torch was given a tensor in 16 bits here. Casting the arguments "
+        "of an op does not cure it; if that dtype is the cause, call .float() on the tensor."
     )
 
 
@@ -114,7 +120,7 @@ def metric_overflowed(metrics: Sequence[str], places: Sequence[str]) -> Remark:
         "overflow",
         (f"{listing(map(repr, metrics))} came out NaN or inf, and steps had left values in fp16 in {listing(places)}",),
         "widened",
-        "this epoch's result stands; from now on the hook gets those values in fp32",
+        "this epoch's result stands; from now on the hook computes in fp32",
         "to do without this, call .float() on what a step hands on",
     )
 

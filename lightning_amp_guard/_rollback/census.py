@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_amp_guard._rollback.iterators import Rewindable
 from lightning_amp_guard._rollback.kinds import ARRAY, DICT, SEQUENCE, TENSOR, Keyed
 from lightning_amp_guard._rollback.reach import Care, Place
 from lightning_amp_guard._rollback.rng import RngState
@@ -69,7 +68,7 @@ class Census(Snapshot):
                     self.objects[id(table)] = table, DICT, {}
 
     def covers(self, value: Any, care: Care) -> bool:
-        return id(value) in self._idle or type(value) is Rewindable or super().covers(value, care)
+        return id(value) in self._idle or super().covers(value, care)
 
     def holds_any(self, dtypes: Collection[torch.dtype]) -> bool:
         return any(mark.tensor.dtype in dtypes for mark in self._marks.values())
@@ -78,6 +77,9 @@ class Census(Snapshot):
         for owner in self._unwritten.pop(tensor.untyped_storage(), ()):
             self._written.add(id(owner))
             self.preserve(owner)
+
+    def was_written(self, tensor: Tensor | None) -> bool:
+        return id(tensor) in self._written
 
     def preserve(self, tensor: Tensor) -> None:
         """Copy a tensor that is still as it was."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_amp_guard._rollback.iterators import Rewindable
 from lightning_amp_guard._rollback.kinds import ARRAY, DICT, GENERATOR, POSITION, SEQUENCE, SHARED, TENSOR, Keyed, Kind
 from lightning_amp_guard._rollback.reach import Care
 from lightning_amp_guard._rollback.rng import RngState
@@ -58,6 +59,8 @@ class Copies:
 
     def covers(self, value: Any, care: Care) -> bool:
         """Whether it can undo a change to `value` that takes this much care."""
+        if type(value) is Rewindable:  # Its window puts it back.
+            return True
         entry = self.objects.get(id(value))
         if entry is not None and entry[1] is SHARED:
             return False

@@ -55,6 +55,8 @@ class Window:
         """Whether the loss depends on a graph from before the window, which backward must then not free."""
         self.also_tell: Callable[[Tensor], None] | None = None
         """Is told of each write too."""
+        self.after_rewind: Callable[[], None] | None = None
+        """Corrects the state that the window began with."""
         self._one_stream = one_stream
         self._trainable = [(weight, weight.requires_grad) for weight in moving]
         self._calls: list[_Call] = []
@@ -172,6 +174,8 @@ class Window:
         """Go back to the start, then yield the arguments of each call, with the state as that call found it."""
         self.start.restore(self.keep)
         self.recorded.rewind()
+        if self.after_rewind is not None:
+            self.after_rewind()
         for weight, trainable in self._trainable:
             weight.requires_grad = trainable
         return self._each_call()

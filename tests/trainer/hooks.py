@@ -1,5 +1,7 @@
 """What the tests of code that reads gradients share."""
 
+import math
+
 import lightning as L
 import torch
 import torch.nn.functional as F
@@ -54,6 +56,10 @@ class Manual(Plain):
 
 def norm_of(model):
     return torch.nn.utils.get_total_norm([weight.grad for weight in model.net.parameters()])
+
+
+def insists(model):
+    clip_grad_norm_(model.parameters(), math.inf, error_if_nonfinite=True)
 
 
 def calling(hook, function):

@@ -23,7 +23,18 @@ from tests.models import (
     only_incident,
     outcome,
 )
-from tests.trainer.hooks import CLIPPERS, SOUND, TOO_HIGH, Body, Manual, Plain, assert_like_fp32, calling, norm_of
+from tests.trainer.hooks import (
+    CLIPPERS,
+    SOUND,
+    TOO_HIGH,
+    Body,
+    Manual,
+    Plain,
+    assert_like_fp32,
+    calling,
+    insists,
+    norm_of,
+)
 
 
 class RunningNorm(L.Callback):
@@ -112,10 +123,6 @@ def test_no_overflow_reaches_the_weights_by_a_detour(model):
 def test_the_epochs_mean_of_a_logged_norm_leaves_out_overflows():
     log = calling("on_before_optimizer_step", lambda _, model: model.log("norm", norm_of(model), on_epoch=True))
     assert fit(Plain(), options=TOO_HIGH, callbacks=[log]).callback_metrics["norm_epoch"].isfinite()
-
-
-def insists(model):
-    clip_grad_norm_(model.parameters(), math.inf, error_if_nonfinite=True)
 
 
 @pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step", "on_train_batch_end"])

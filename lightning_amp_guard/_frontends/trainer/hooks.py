@@ -13,11 +13,12 @@ from lightning.pytorch import Callback, LightningModule
 
 from lightning_amp_guard._distributed.group import Group
 from lightning_amp_guard._frontends import private
+from lightning_amp_guard._frontends.replays import loggers_muted
 from lightning_amp_guard._frontends.trainer.training import TrainerStep
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._hooks.dtypes import MixedDtypes
 from lightning_amp_guard._hooks.handed_on import HandedOn
-from lightning_amp_guard._hooks.hook import Hook
+from lightning_amp_guard._hooks.hook import Hook, HookCall
 from lightning_amp_guard._hooks.notices import Notices
 from lightning_amp_guard._tracing.stalls import Following
 from lightning_amp_guard._utils.frameworks import is_framework
@@ -25,7 +26,7 @@ from lightning_amp_guard._utils.modes import without
 from lightning_amp_guard._utils.patches import patched
 
 _Call = Callable[[], Any]
-_Layer = Callable[[Hook, _Call], Any]
+_Layer = Callable[[HookCall, _Call], Any]
 
 _BEFORE_UPDATE = ("on_before_optimizer_step", "configure_gradient_clipping")
 _AFTER_UPDATE = ("on_train_batch_end", "on_before_zero_grad")
@@ -65,8 +66,6 @@ class Hooks:
 
     def attach(self, stack: contextlib.ExitStack, training: TrainerStep | None) -> None:
         """Wrap the hooks until `stack` closes."""
-        if training is not None:
-            training.stalls.on_widening = self._dtypes.casting.add
         if self._several:
             stack.enter_context(private.after_loops_end(self._trainer, self.notices.share))
         hooks = list(self._overridden())
@@ -93,7 +92,7 @@ class Hooks:
                 function = getattr(owner, method, None)
                 users = not is_framework(getattr(getattr(function, "func", function), "__module__", None))
                 if callable(function) and (users or (averages and method in _AVERAGING)):
-                    yield Hook(owner, method)
+                    yield Hook(owner, method, functools.partial(loggers_muted, self._trainer))
 
     def _layers(self, hook: Hook, training: TrainerStep | None) -> list[_Layer]:
         """What goes around a hook, from the inside out."""
@@ -118,20 +117,23 @@ class Hooks:
             layers.append(training.overflows.before_update)
         elif method in _AFTER_UPDATE:
             layers.append(training.overflows.after_update)
+        elif method == "on_train_batch_start":
+            layers.append(training.overflows.before_step)
         return layers
 
-    def _call(self, hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, call: HookCall) -> Any:
+        hook = call.hook
         if hook.method in _HOLD_THE_STEP:
-            return hook.function(*args, **kwargs)
+            return hook.function(*call.args, **call.kwargs)
         if hook.method in _BATCH_ENDS:
-            args = self._handed_on.outputs_for(hook, args, 0 if hook.owner is self._model else 2)
-        return self._dtypes.run(hook, args, kwargs)
+            call.args = self._handed_on.outputs_for(hook, call.args, 0 if hook.owner is self._model else 2)
+        return self._dtypes.run(call)
 
-    def _around_update(self, hook: Hook, call: _Call) -> Any:
+    def _around_update(self, call: HookCall, run: _Call) -> Any:
         """Leave the step inside the hook alone. Under any dispatch mode a few ops get another backward formula."""
         strategy = self._trainer.strategy
         with patched(strategy, optimizer_step=without(Following)(strategy.optimizer_step)):
-            return call()
+            return run()
 
 
 class _Wrapper:
@@ -147,10 +149,11 @@ class _Wrapper:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         hook = self._hook
         hook.calls += 1
-        call: _Call = functools.partial(self._call, hook, args, kwargs)
+        call = HookCall(hook, args, kwargs)
+        run: _Call = functools.partial(self._call, call)
         for layer in self._layers:
-            call = functools.partial(layer, hook, call)
-        return call()
+            run = functools.partial(layer, call, run)
+        return run()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ([self.__wrapped__], 0)

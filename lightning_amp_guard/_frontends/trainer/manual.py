@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.replays import around_backward, replay_manual
 from lightning_amp_guard._frontends.trainer.training import TrainerStep
@@ -18,16 +19,17 @@ from lightning_amp_guard._guard.decision import Apply, Attempt, Skip
 from lightning_amp_guard._guard.loss_scale import LossScale
 from lightning_amp_guard._guard.training import LONGEST_WINDOW
 from lightning_amp_guard._hooks.hook import Hook
-from lightning_amp_guard._hooks.overflows import gradients_overflowed, may_be_check
+from lightning_amp_guard._hooks.overflows import gradients_overflowed
+from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls
 from lightning_amp_guard._report.hook_wording import Remark, overflow_reached
 from lightning_amp_guard._report.listener import Update
-from lightning_amp_guard._rollback.damage import poisoned_since
+from lightning_amp_guard._rollback.changes import changes_since, poisoned
 from lightning_amp_guard._rollback.gradients import PendingGradients
 from lightning_amp_guard._rollback.health import Health, Symptom
 from lightning_amp_guard._rollback.window import Window
-from lightning_amp_guard._utils.errors import raise_if_interrupt
+from lightning_amp_guard._utils.errors import Failure, ignoring
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import weights_of
 from lightning_amp_guard._utils.tree import tensors_in
@@ -130,6 +132,10 @@ class ManualStep(TrainerStep):
             self.after_hooks(verdict, skipped=skipped)
             if not skipped:
                 self.clipping.after_update()
+                leftovers = self.overflows.leftovers
+                if not self.ranks.sharded and leftovers.are_carried_on() and self.is_sound_without_leftovers():
+                    leftovers.undo()
+                    leftovers.convict()
         for update, _, _ in self._parts.values():
             if verdict.stalled and not update.applied:  # Its back-off has been taken back.
                 update = update._replace(scale_before=self.scale.value, scale_after=self.scale.value)
@@ -171,15 +177,33 @@ class ManualStep(TrainerStep):
         return verdict
 
     def _harm(self) -> Remark | None:
-        poisoned: list[str] = []
+        if self._aborted is not None and not self._raises_again(self._aborted):
+            raise self._aborted
+        names: list[str] = []
         if self.window is not None:
             with self.guard.warnings.tolerating("looking at what a step changed", "an overflow may have spoiled it"):
-                poisoned = poisoned_since(self.window.start, self.guard.device, keep=self.window.keep)
+                changes = changes_since(self.window.start, self.window.keep)
+                bad = poisoned(changes)
+                redone = self._aborted or self._holding
+                if bad and (redone or not self.overflows.leftovers.admit(self._own, changes, bad, self.guard.now)):
+                    names = [change.path for change in bad]
         # A loss that depends on the scale is not judged, and that of a step which moves weights along gradients does.
         unjudged = self.auditor.uses_scale and any(part.health.loss is None for part in self._parts.values())
         moves_weights = unjudged and any(tensor.requires_grad for tensor in self.guard.state.written.values())
-        harmed = poisoned or self._aborted or self._holding or moves_weights
-        return overflow_reached(poisoned, self._aborted, redone=True) if harmed else None
+        harmed = names or self._aborted or self._holding or moves_weights
+        return overflow_reached(names, self._aborted, redone=True) if harmed else None
+
+    def _raises_again(self, error: Exception) -> bool:
+        """Return whether a replay at the loss scale that the step met raises the same. It is True if none can tell."""
+        if self.ranks.sharded:
+            return True
+        plan, scale = self.guard.plan_for(self), max(part.scale.value for part in self._parts.values())
+        with ignoring(ReplayError):
+            again, _ = self.guard.examiner.replay(
+                self, self.window, lambda r: r.run(plan, scale, compare=False), raised=error
+            )
+            return Failure.of(error).recurs_as(again.failure)
+        return True
 
     def _run(self, arguments: tuple[Any, ...], call: int) -> None:
         self._output = self.run_call(call, lambda: self._run_once(arguments), self._run_once)
@@ -194,9 +218,8 @@ class ManualStep(TrainerStep):
                     stack.enter_context(patched(config.scheduler, step=held))
                 return self._training_step(*arguments)
         except Exception as error:
-            raise_if_interrupt(error)
             self.clipping.end()
-            if not (may_be_check(error) and self._skip_for(error)):
+            if is_final(error) or not self._skip_for(error):
                 raise
         finally:
             self.clipping.end()

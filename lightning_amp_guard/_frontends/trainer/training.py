@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,10 +24,10 @@ from lightning_amp_guard._guard.training import TrainingStep
 from lightning_amp_guard._hooks.notices import Notices
 from lightning_amp_guard._hooks.overflows import Overflows
 from lightning_amp_guard._incident import AmpGuardError
+from lightning_amp_guard._replay.outcome import ReplayError
+from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._report.listener import Update
 from lightning_amp_guard._rollback.health import Health, non_finite_weights
-
-_IN_ORDER = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "on_train_batch_end")
 
 
 class TrainerStep(TrainingStep):
@@ -40,7 +41,7 @@ class TrainerStep(TrainingStep):
         self.trainer = model.trainer
         self.unreplayable = why_unreplayable(model.training_step)
         self.notices = notices
-        self.overflows = Overflows(guard, notices, functools.partial(private.drop_bad_logs, self.trainer), _IN_ORDER)
+        self.overflows = Overflows(guard, notices, functools.partial(private.drop_bad_logs, self.trainer))
         self._epoch = -1
         self._bad_at_start: dict[str, str] = {}
 
@@ -76,11 +77,42 @@ class TrainerStep(TrainingStep):
         """Call before each batch, on all ranks."""
         self.ranks.wrapper.before_step(training=True)
         self.guard.prepare(self)
+        if self.overflows.leftovers.calls:
+            self.overflows.leftovers.expire()
         if self._epoch < 0:  # A checkpoint has been loaded by now.
             self._bad_at_start = non_finite_weights(self.model)
         if self.trainer.current_epoch != self._epoch:
             self._epoch = self.trainer.current_epoch
             self.guard.state.scan()
+
+    def heal(self) -> bool:
+        leftovers = self.overflows.leftovers
+        if not self.group.any(bool(leftovers.calls)):
+            return False
+        cured = self.is_sound_without_leftovers()
+        if self.group.any(not cured) or self.window is None:
+            return False
+        self.window.after_rewind = copy.copy(leftovers).undo
+        leftovers.convict()
+        return True
+
+    def is_sound_without_leftovers(self) -> bool:
+        """Replay the window without what hooks have stored from gradients that overflowed."""
+        leftovers, window, carried_on = self.overflows.leftovers, self.window, []
+        if window is None:
+            return False
+
+        def procedure(replayer: Replayer) -> bool:
+            replayer.after_run = lambda: carried_on.append(leftovers.are_carried_on())
+            return replayer.run(self.guard.plan_for(self), 1.0, compare=False).symptom is None and not any(carried_on)
+
+        window.after_rewind = leftovers.undo
+        try:
+            return self.guard.examiner.replay(self, window, procedure)[0]
+        except ReplayError:
+            return False
+        finally:
+            window.after_rewind = None
 
     def _check_weights(self) -> None:
         """No step sees what the last update, or a hook after it, has done to the weights. Call it on all ranks."""

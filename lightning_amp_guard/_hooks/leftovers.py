@@ -1,0 +1,87 @@
+"""NaN and inf that the user's code has stored from gradients which overflowed.
+
+A list of norms for a plot may keep them, and a running mean may not. Nothing tells the two apart until later code
+meets such a value. So they stay, as in stock, and are taken back once an experiment shows that they do harm.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lightning_amp_guard._hooks.hook import Hook
+from lightning_amp_guard._hooks.notices import Notices
+from lightning_amp_guard._report.hook_wording import overflow_reached
+from lightning_amp_guard._rollback.changes import Change, non_finite
+from lightning_amp_guard._rollback.state import is_large
+
+_LONGEST_WAIT = 128
+"""For so many updates a value that is not overwritten stays under watch: some hooks act only on every tenth."""
+
+
+@dataclass
+class _Call:
+    """One call of a hook on gradients that had overflowed."""
+
+    hook: Hook
+    changes: list[Change]
+    poisoned: list[Change]
+    step: int
+    routine: bool = True
+    updates_since: int = 0
+
+
+class Leftovers:
+    def __init__(self, notices: Notices) -> None:
+        self.calls: list[_Call] = []
+        self._notices = notices
+        self._harmful: set[Hook] = set()
+
+    def admit(self, hook: Hook, changes: list[Change], poisoned: list[Change], step: int) -> bool:
+        """Note what a call has stored, and return whether it may stay for now.
+
+        It may not if it is in a tensor or an optimizer, where the next update would meet it, or has done harm before.
+        """
+        if hook in self._harmful or any(c.in_place or c.path.startswith("optimizers[") for c in poisoned):
+            return False
+        # Weights may have been updated by the time that the call is undone, and their copies would take memory.
+        small = [
+            c for c in changes if not (isinstance(c.holder, Tensor) and (c.holder.requires_grad or is_large(c.holder)))
+        ]
+        self.calls.append(_Call(hook, small, poisoned, step))
+        return True
+
+    def after_update(self, *, applied: bool, routine: bool, step: int) -> None:
+        for call in self.calls:
+            call.updates_since += applied
+            call.routine &= routine or call.step != step
+
+    def expire(self) -> None:
+        """Forget the values that a whole batch with an update has had no trouble with. Call it between two batches."""
+        if self.calls and (updates := self.calls[-1].updates_since):
+            assigned = (change for call in self.calls for change in call.poisoned if change.is_assignment)
+            if updates >= _LONGEST_WAIT or not any(change.current is change.new for change in assigned):
+                self.calls = []
+
+    def are_carried_on(self) -> bool:
+        """Return whether one has been overwritten since by another value that is not finite, as a running mean is."""
+        latest = {change.path: change for call in self.calls for change in call.poisoned if change.is_assignment}
+        return any(non_finite([change.current for change in latest.values() if change.current is not change.new]))
+
+    def are_in_a_history(self) -> bool:
+        return any(not change.is_assignment for call in self.calls for change in call.poisoned)
+
+    def undo(self) -> None:
+        """Take back all that those calls wrote, so that a sum and its count do not part."""
+        for call in reversed(self.calls):
+            for change in reversed(call.changes):
+                change.undo()
+
+    def convict(self) -> None:
+        """Announce the calls, which have been undone. From now on those of the same hooks are undone at once."""
+        calls, self.calls = self.calls, []
+        for call in {(call.hook, call.step): call for call in calls}.values():
+            self._harmful.add(call.hook)
+            if call.routine:  # A fault has an incident of its own.
+                self._notices.tell(call.hook, overflow_reached([c.path for c in call.poisoned], None), call.step)

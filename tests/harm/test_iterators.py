@@ -1,0 +1,137 @@
+"""Iterators that a step draws from: untouched in a healthy run, and put back or named after a failure."""
+
+import itertools
+import queue
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader
+
+from lightning_amp_guard import NonFiniteDetector
+from tests.models import Regressor, batches, fit, fit_plain, only_incident
+
+COUNT = 40
+
+
+class Counter:
+    position = 0
+
+    def __next__(self):
+        self.position += 1
+        return self.position - 1
+
+
+class Wrapping:
+    def __init__(self):
+        self.inner = iter(DataLoader(range(COUNT)))
+
+    def __next__(self):
+        return next(self.inner)
+
+
+class Queued:
+    def __init__(self):
+        self.items = queue.Queue()
+        for item in range(COUNT):
+            self.items.put(item)
+
+    def __next__(self):
+        return self.items.get_nowait()
+
+
+def lines():
+    Path("lines.txt").write_text("\n".join(map(str, range(COUNT))))
+    return open("lines.txt")
+
+
+PUT_BACK = {
+    "generator": lambda: (item for item in range(COUNT)),
+    "itertools": lambda: itertools.cycle(range(COUNT)),
+    "DataLoader": lambda: iter(DataLoader(range(COUNT))),
+    "object": Counter,
+    "object around a DataLoader": Wrapping,
+    "CombinedLoader": lambda: iter(CombinedLoader(DataLoader(range(COUNT)))),
+}
+OUT_OF_REACH = {"queue": Queued, "file": lines}
+HOLDERS = {"attribute": (lambda it: it,) * 2, "dict": (lambda it: {"a": it}, lambda held: held["a"])}
+HOLDERS["list"] = (lambda it: [it], lambda held: held[0])
+
+
+class Drawing(Regressor):
+    def __init__(self, iterator, holder="attribute"):
+        super().__init__()
+        wrap, self.unwrap = HOLDERS[holder]
+        self.source, self.drawn, self.kinds = wrap(iterator), [], set()
+
+    def training_step(self, batch, batch_idx):
+        item = next(iterator := self.unwrap(self.source))
+        self.drawn.append(int(item[0] if isinstance(item, tuple) else item))
+        self.kinds.add(type(iterator))
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize("make", PUT_BACK.values(), ids=PUT_BACK)
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("hot", [0, 3])
+def test_a_redo_draws_the_same_item(make, holder, hot):
+    model = Drawing(iterator := make(), holder)
+    incident = only_incident(fit(model, batches(5, hot=[hot])))
+    assert incident.repaired and "not exact" not in str(incident)
+    assert model.drawn == [0, 1, 2, 3, 4] and model.unwrap(model.source) is iterator
+
+
+@pytest.mark.parametrize("make", OUT_OF_REACH.values(), ids=OUT_OF_REACH)
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_one_that_cannot_go_back_is_named_and_replays_use_up_nothing(make, holder):
+    model = Drawing(iterator := make(), holder)
+    incident = only_incident(fit(model, batches(5, hot=[3])))
+    assert incident.repaired and "could not put back what it drew from" in str(incident)
+    assert model.drawn == [0, 1, 2, 4, 5] and int(next(iterator)) == 6
+    getattr(iterator, "close", str)()
+
+
+@pytest.mark.parametrize("make", [Counter, Wrapping, Queued, PUT_BACK["CombinedLoader"]])
+def test_a_healthy_step_has_the_object_itself(make):
+    fit(model := Drawing(iterator := make()), batches(3))
+    assert (model.kinds, model.drawn) == ({type(iterator)}, [0, 1, 2])
+
+
+def test_a_generator_takes_what_is_sent_and_is_the_same_under_two_names():
+    def totals():
+        total = 0
+        while True:
+            total += yield total
+
+    class Sending(Regressor):
+        def training_step(self, batch, batch_idx):
+            assert self.totals is self.alias
+            self.total = self.totals.send(batch_idx)
+            return super().training_step(batch, batch_idx)
+
+    model = Sending()
+    model.totals = model.alias = totals()
+    next(model.totals)
+    assert only_incident(fit(model, batches(5, hot=[3]))).repaired and model.total == 10
+
+
+def test_a_loader_that_runs_out_in_the_failing_step_starts_over_once():
+    class Cycling(Drawing):
+        def training_step(self, batch, batch_idx):
+            try:
+                return super().training_step(batch, batch_idx)
+            except StopIteration:
+                self.source = iter(DataLoader(range(3)))
+                return super().training_step(batch, batch_idx)
+
+    fit(model := Cycling(iter(DataLoader(range(3)))), batches(5, hot=[3]))
+    assert model.drawn == [0, 1, 2, 0, 1]
+
+
+@pytest.mark.parametrize("make", [PUT_BACK["generator"], Queued])
+def test_the_replays_of_a_monitor_use_up_nothing(make):
+    torch.manual_seed(0)
+    with pytest.warns(UserWarning, match="overflow"):
+        fit_plain(model := Drawing(make()), batches(5, hot=[2]), callbacks=[NonFiniteDetector()])
+    assert model.drawn == [0, 1, 2, 3, 4]
