@@ -10,6 +10,7 @@ from lightning_amp_guard._incident import Cause
 from lightning_amp_guard._replay.outcome import Outcome
 from lightning_amp_guard._tracing.trace import Event, Trace
 from lightning_amp_guard._utils.formats import FP16
+from lightning_amp_guard._utils.masks import LIKELY, is_mask
 
 NEAR_LIMIT = FP16.largest / 2
 _DRIFT = 0.1
@@ -68,7 +69,7 @@ def _first_drift(failing: Trace, reference: Trace) -> Event | None:
         wanted = reference.sites[site].sample if site in reference.sites else None
         if stats.sample is None or wanted is None or wanted.shape != stats.sample.shape:
             continue
-        kept = wanted > -NEAR_LIMIT
+        kept = ~(is_mask(wanted, LIKELY) | wanted.isnan())
         # Rounding noise around a true zero is no drift, so the size of the module's other values counts too.
         size = float(wanted[kept].double().norm()) + 1e-6 * min(reference.module_peaks[site.module], 1.0)
         if float((stats.sample - wanted)[kept].double().norm()) > _DRIFT * size:

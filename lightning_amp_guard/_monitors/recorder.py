@@ -144,6 +144,7 @@ def _is_mask(values: Tensor, sizes: Tensor) -> Tensor:
     """Which finite values were put there to be ignored. Each row is the sketch of one tensor.
 
     A mask is one huge number, far from everything else. Scores are often added to it, so it need not be exact.
+    The fixed limits of `_utils/masks.py` will not do here: they would hide the activations that are about to overflow.
     """
     top = sizes.amax(1, keepdim=True)
     at_top = sizes >= 0.98 * top

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from lightning_amp_guard._utils.masks import CERTAIN, is_mask
 from lightning_amp_guard._utils.tensors import read_all
 
-_MASKED = -1e8
 _PART = 1 << 22
 """So many values are compared at a time, which bounds the memory that it takes."""
 
@@ -43,7 +43,7 @@ def _squares(pairs: Sequence[Pair]) -> list[list[float]]:
     """For each pair, the squared norms of the difference and of the second."""
     sums = _summed(pairs, _norms)
     # Squares leave fp32's range long before the values do, and a second tensor that is so large may hold a mask.
-    odd = [index for index, (gap, size) in enumerate(sums) if not (1e-12 < size < _MASKED**2 and gap < 1e36)]
+    odd = [index for index, (gap, size) in enumerate(sums) if not (1e-12 < size < CERTAIN**2 and gap < 1e36)]
     for index, exact in zip(odd, _summed([pairs[index] for index in odd], _careful_norms), strict=True):
         sums[index] = exact
     return sums
@@ -77,7 +77,7 @@ def _norms(got: Tensor, wanted: Tensor) -> Tensor:
 def _careful_norms(got: Tensor, wanted: Tensor) -> Tensor:
     if wanted.is_complex():
         return _norms(got.to(torch.complex128), wanted.to(torch.complex128))
-    kept = wanted.isfinite() & ((wanted > _MASKED) | got.isfinite())
+    kept = wanted.isfinite() & (got.isfinite() | ~is_mask(wanted, CERTAIN))
     return _norms(got.double().where(kept, 0.0), wanted.double().where(kept, 0.0))
 
 

@@ -16,12 +16,13 @@ from lightning_amp_guard._plan.modules import clean_path
 from lightning_amp_guard._plan.paths import parent_of
 from lightning_amp_guard._plan.widening import widening
 from lightning_amp_guard._replay.outcome import Outcome
-from lightning_amp_guard._rollback.health import poisoned_slots, top
+from lightning_amp_guard._rollback.health import poisoned_slots
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import Slot
 from lightning_amp_guard._tracing.shadows import Shadows
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._tracing.tracer import Tracer
+from lightning_amp_guard._utils.masks import unmasked_max
 from lightning_amp_guard._utils.tensors import are_finite, as_real, is_measurable, is_plain, local, read_all
 from lightning_amp_guard._utils.tree import numbers_in
 
@@ -120,7 +121,7 @@ class Recorder:
             self.kept += [*numbers_in(outputs), *(new for (new, _), was in zip(produced, sound, strict=True) if was)]
             self.keep_extras([tensor for tensor in numbers_in(outputs) if not tensor.is_floating_point()], "an output")
             tensors = list(filter(is_measurable, map(local, self.kept)))
-            finite = are_finite(list(map(top, tensors)))
+            finite = are_finite(list(map(unmasked_max, tensors)))
             for position, tensor in enumerate(tensors):
                 if not finite[position] and position not in self.excused:
                     self.outcome.bad_outputs |= {position}

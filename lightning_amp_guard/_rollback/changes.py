@@ -14,6 +14,7 @@ from lightning_amp_guard._rollback.census import Census
 from lightning_amp_guard._rollback.kinds import ABSENT, ARRAY, SEQUENCE, TENSOR, Keyed, Kind
 from lightning_amp_guard._rollback.reach import Place
 from lightning_amp_guard._rollback.snapshot import Snapshot, address, restore_tensor
+from lightning_amp_guard._utils.masks import unmasked_max
 from lightning_amp_guard._utils.tensors import as_real, is_measurable, local, read_all
 from lightning_amp_guard._utils.tree import numbers_in
 
@@ -94,7 +95,7 @@ def non_finite(values: Sequence[Any], masks: Sequence[bool] = ()) -> list[bool]:
         for tensor in filter(is_measurable, (as_real(local(number.detach())) for number in numbers_in(value))):
             owners.append(index)
             is_mask = tensor.ndim > 0 and masks and masks[index]
-            tops.append((tensor.amax() if is_mask else torch.linalg.vector_norm(tensor, math.inf)).float())
+            tops.append((unmasked_max(tensor) if is_mask else torch.linalg.vector_norm(tensor, math.inf)).float())
     bad = {index for index, (top,) in zip(owners, read_all(tops), strict=True) if not math.isfinite(top)}
     return [index in bad for index in range(len(values))]
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightning_amp_guard._plan.modules import clean_path
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState, Slot
+from lightning_amp_guard._utils.masks import unmasked_max
 from lightning_amp_guard._utils.tensors import all_finite, as_real, hold, is_measurable, local, read, read_all
 from lightning_amp_guard._utils.tree import numbers_in
 
@@ -92,15 +93,10 @@ def bad_outputs(output: Any, stored: Iterable[tuple[Tensor, Tensor | None]]) -> 
     """Return by their position the non-finite tensors among what an evaluation step returned, logged and stored."""
     pairs = [*((tensor, None) for tensor in numbers_in(output)), *stored]
     pairs = [(local(new), old) for new, old in pairs if is_measurable(local(new))]
-    tops = read_all([top(new) for new, _ in pairs])
+    tops = read_all([unmasked_max(new) for new, _ in pairs])
     bad = {position: pairs[position] for position, (value,) in enumerate(tops) if not math.isfinite(value)}
     # A running mean stays NaN once it is, which says nothing about this batch.
     return {position: new for position, (new, old) in bad.items() if old is None or all_finite(old)}
-
-
-def top(output: Tensor) -> Tensor:
-    """The number by which an output is judged. Some -inf among finite values is a mask, not a fault."""
-    return output if output.ndim == 0 else output.detach().amax()
 
 
 def poisoned_slots(start: Snapshot, slots: Iterable[Slot]) -> list[Slot]:

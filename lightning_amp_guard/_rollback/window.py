@@ -17,6 +17,7 @@ from lightning_amp_guard._rollback.kinds import kind_of
 from lightning_amp_guard._rollback.rng import RngState
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState, version
+from lightning_amp_guard._utils.masks import CERTAIN, is_mask
 from lightning_amp_guard._utils.tensors import as_real, is_measurable, read
 
 
@@ -151,7 +152,8 @@ class Window:
     def largest_value(self) -> float:
         """The largest finite magnitude in the batches, masks aside."""
         tensors = [t.nan_to_num(0.0, 0.0, 0.0) for batch in self.batches for t in batch.originals() if is_measurable(t)]
-        return max(read([t.where(t > -1e8, 0.0).abs().amax().float() for t in tensors], self.device), default=0.0)
+        peaks = [t.masked_fill(is_mask(t, CERTAIN), 0.0).abs().amax().float() for t in tensors]
+        return max(read(peaks, self.device), default=0.0)
 
     @contextlib.contextmanager
     def keeping_progress(self) -> Iterator[None]:

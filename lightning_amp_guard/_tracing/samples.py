@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_amp_guard._utils.formats import FP16
+from lightning_amp_guard._utils.masks import CERTAIN, LIKELY, is_mask
 from lightning_amp_guard._utils.tensors import spacing
 
 SAMPLE = 256
@@ -17,7 +17,6 @@ _LARGEST_BLOCK = 128
 _WIDTH = 2 * SAMPLE + 4
 _PICKED_ROWS = 64
 _FEW_ANSWERS = 16
-_MASK = 1e8
 
 
 class Comparison(NamedTuple):
@@ -86,7 +85,7 @@ class Samples:
         scores, got, wanted = (values[:: -(-len(values) // _PICKED_ROWS) | 1] for values in rows)
         got, wanted = (scores.gather(1, picks) for picks in (got, wanted))
         got, wanted = (got, wanted) if ordered else (got.sort().values, wanted.sort().values)
-        unmasked = scores.where(scores.abs() < _MASK, math.nan)
+        unmasked = scores.where(scores.abs() < -CERTAIN, math.nan)  # The search for a minimum has positive masks.
         deviation = (unmasked - unmasked.nanmean(1, keepdim=True)).abs().nanmean()
         regret = (got - wanted).abs().nan_to_num(0.0, 0.0).mean() / deviation
         self._regrets.append(regret.nan_to_num(0.0, 0.0).reshape(1).to(self._device))
@@ -124,7 +123,7 @@ class Samples:
         if self._block is None:
             return
         got, wanted, extremes = self._block[: self._used].split([SAMPLE, SAMPLE, 4], 1)
-        finite = wanted.isfinite() & ~((wanted < -FP16.largest / 2) & (got < -FP16.largest / 2))
+        finite = wanted.isfinite() & ~(is_mask(wanted, LIKELY) & is_mask(got, LIKELY))
         both = finite & got.isfinite()
         # Squares leave fp32's range long before the values do.
         values = torch.stack([got - wanted, wanted, got]).where(both, 0.0).abs()

@@ -13,6 +13,7 @@ from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.masks import unmasked_peak
 from lightning_amp_guard._utils.memory import is_out_of_memory
 from lightning_amp_guard._utils.tensors import is_measurable
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
@@ -40,8 +41,7 @@ class ValueStats(NamedTuple):
 
     @property
     def unmasked_peak(self) -> float:
-        """Large values that are all negative are taken for a mask."""
-        return self.peak if self.high > self.peak / 64 else self.high
+        return unmasked_peak(self.low, self.high)
 
 
 def extremes(tensor: Tensor, *, wait: bool) -> Tensor:
