@@ -19,7 +19,8 @@ from lightning_amp_guard._plan.weights import widen_trainable
 from lightning_amp_guard._utils.device import free_memory
 from lightning_amp_guard._utils.memory import bytes_of
 from lightning_amp_guard._utils.repeats import is_due
-from lightning_amp_guard._utils.tensors import is_dense, read, spread, weights_of
+from lightning_amp_guard._utils.sampling import sample
+from lightning_amp_guard._utils.tensors import is_dense, read, weights_of
 
 _SAMPLE = 256
 _STALLED = 0.9
@@ -94,7 +95,9 @@ class TrainedHalves:
         if self._narrow and not (self._measured or self._samples) and is_due(self._updates):
             self._rates = [(group, float(group.get("lr") or 0.0)) for o in optimizers for group in o.param_groups]
             self._samples = [
-                _Sample(weight, weight._version, _some(weight).clone(), _some(weight.grad) != 0)
+                _Sample(
+                    weight, weight._version, sample(weight.detach(), _SAMPLE).clone(), sample(weight.grad, _SAMPLE) != 0
+                )
                 for weight in weights_of(*optimizers)
                 if weight.dtype == torch.bfloat16 and weight.grad is not None and is_dense(weight.grad)
                 if weight.numel()
@@ -109,7 +112,7 @@ class TrainedHalves:
         counts = [
             (flags.sum() * (weight.numel() / len(values))).to(self._guard.device)
             for weight, _, values, pushed in samples
-            for flags in (pushed & (_some(weight) == values), pushed)
+            for flags in (pushed & (sample(weight.detach(), _SAMPLE) == values), pushed)
         ]
         totals = read(counts, self._guard.device)
         return sum(totals[::2]) / max(sum(totals[1::2]), 1.0)
@@ -123,7 +126,3 @@ class TrainedHalves:
             raise AmpGuardError(guard.announce(replace(incident, action="raised")))
         guard.announce(incident)
         return widens
-
-
-def _some(tensor: Tensor) -> Tensor:
-    return spread(tensor.detach().reshape(-1), _SAMPLE)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_amp_guard._utils.formats import FP16
-from lightning_amp_guard._utils.tensors import spread
+from lightning_amp_guard._utils.sampling import in_memory_order, sample
 
 SMALLEST_NORMAL_EXPONENT = -14
 LOWEST_EXPONENT = -56  # Under a loss scale of 2^16, this is still 26 bits below fp16's normal numbers.
@@ -64,7 +64,7 @@ class RangeRecorder:
         start = len(block.facts) * _ROW
         torch.aminmax(flat, out=(block.rows.as_strided((), (), start), block.rows.as_strided((), (), start + 1)))
         if not only_extremes:
-            values = spread(flat, VALUES_PER_TENSOR)
+            values = sample(flat, VALUES_PER_TENSOR)
             sampled = block.rows.as_strided(values.shape, (1,), start + 2).copy_(values).numel()
         # Autocast leaves reductions in fp32, so a lone number such as a summed loss would not be in fp16.
         exposed = flat.dtype in self._exposed and (tensor.dim() > 0 or flat.dtype.itemsize == 2)
@@ -115,9 +115,8 @@ def _flat_reals(tensor: Tensor) -> Tensor | None:
     if tensor.dtype not in _DTYPES or tensor.is_meta or tensor.numel() == 0:
         return None
     if not tensor.is_contiguous():
-        # Transposed and channels-last tensors are contiguous in another order, and expanded ones repeat themselves.
-        tensor = tensor[tuple(0 if stride == 0 else slice(None) for stride in tensor.stride())]
-        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+        # An expanded dimension only repeats its first entry.
+        tensor = in_memory_order(tensor[tuple(0 if stride == 0 else slice(None) for stride in tensor.stride())])
     return tensor.reshape(-1)
 
 
@@ -132,11 +131,11 @@ def _add(rows: Tensor, facts: Tensor, highs: Tensor, counts: Tensor) -> None:
     found = torch.stack([peaks.where(exposed == 1, -1.0), peaks.where(exposed == 0, -1.0), non_finite, masks.any(1)], 1)
     highs.scatter_reduce_(0, channel.unsqueeze(1).expand(-1, 4), found, "amax")
 
-    sizes = _sample(sizes)
+    sizes = _sampled_columns(sizes)
     exponents = (sizes.log2().floor() - LOWEST_EXPONENT).clamp(0, EXPONENTS - 1).long()
     cells = channel.unsqueeze(1) * counts.shape[1] + exponents
     counts.view(-1).scatter_add_(0, cells.view(-1), (sizes > 0).view(-1).int())
-    zeros = (length - (_sample(rows) != 0).sum(1)) * half
+    zeros = (length - (_sampled_columns(rows) != 0).sum(1)) * half
     counts.view(-1).scatter_add_(0, channel * counts.shape[1] + ZEROS, zeros.int())
 
 
@@ -152,7 +151,7 @@ def _is_mask(values: Tensor, sizes: Tensor) -> Tensor:
     # What people write: finfo.min or half of it, -1e4, -5e4, -1e9. Such a mask may cover too few places to be sampled.
     decade = 10 ** top.clamp(min=1).log10().floor()
     written = _near(top, FP16.largest) | _near(top, FP16.largest / 2) | _near(top, (top / decade).round() * decade)
-    plateau = _sample(at_top & (values < 0)).sum(1, keepdim=True) >= 8
+    plateau = _sampled_columns(at_top & (values < 0)).sum(1, keepdim=True) >= 8
     negative = (written | plateau) & apart & at_top & (values < 0)
     # These need no gap. A tensor that has really grown past -1e9 has large positive values too.
     negative |= (values == -FP16.largest) | ((values <= -0.99e9) & (_maximum(values) < 1e6))
@@ -166,7 +165,7 @@ def _maximum(rows: Tensor) -> Tensor:
     return rows.narrow(1, 1, 1)
 
 
-def _sample(rows: Tensor) -> Tensor:
+def _sampled_columns(rows: Tensor) -> Tensor:
     return rows.narrow(1, 2, rows.shape[1] - 2)
 
 

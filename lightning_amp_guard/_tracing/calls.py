@@ -12,6 +12,7 @@ from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.suspects import Result
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.ops import OpInfo, tensors_of
+from lightning_amp_guard._utils.sampling import in_memory_order
 from lightning_amp_guard._utils.storages import ByStorage
 from lightning_amp_guard._utils.tensors import is_dense
 
@@ -101,5 +102,4 @@ class Call:
 
 def _is_whole(tensor: Tensor) -> bool:
     """Whether it shows each value of its storage once, which an expanded slice of the same size does not."""
-    in_order = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    return in_order.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return in_memory_order(tensor).is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()

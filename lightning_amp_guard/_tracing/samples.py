@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_amp_guard._utils.masks import CERTAIN, LIKELY, is_mask
-from lightning_amp_guard._utils.tensors import spacing
+from lightning_amp_guard._utils.sampling import in_memory_order, sample, sample_stride
 
 SAMPLE = 256
 _FIRST_BLOCK = 16
@@ -59,10 +59,10 @@ class Samples:
                 self._block = torch.zeros(rows, _WIDTH, dtype=torch.float32, device=self._device)
         place, start = self._block.as_strided, self._used * _WIDTH
         got, wanted = _contiguous_alike(got, wanted)
-        length, stride = spacing(got.numel(), SAMPLE)
-        place((length,), (1,), start).copy_(got.as_strided((length,), (stride,)))
-        place((length,), (1,), start + SAMPLE).copy_(wanted.as_strided((length,), (stride,)))
-        start += 2 * SAMPLE
+        for tensor in (got, wanted):
+            values = sample(tensor, SAMPLE)
+            place(values.shape, (1,), start).copy_(values)
+            start += SAMPLE
         if wanted.dtype == torch.float32 and wanted.device == self._device:
             torch.aminmax(wanted, out=(place((), (), start + 1), place((), (), start)))
         elif wanted.dtype == torch.float32 and not wanted.is_cpu:
@@ -82,7 +82,7 @@ class Samples:
             scores, got, wanted, dim = scores.reshape(-1), got.reshape(1), wanted.reshape(1), 0
         got, wanted = (picks if picks.ndim == scores.ndim else picks.unsqueeze(dim) for picks in (got, wanted))
         rows = (values.movedim(dim, -1).reshape(-1, values.shape[dim]) for values in (scores, got, wanted))
-        scores, got, wanted = (values[:: -(-len(values) // _PICKED_ROWS) | 1] for values in rows)
+        scores, got, wanted = (values[:: sample_stride(len(values), _PICKED_ROWS)] for values in rows)
         got, wanted = (scores.gather(1, picks) for picks in (got, wanted))
         got, wanted = (got, wanted) if ordered else (got.sort().values, wanted.sort().values)
         unmasked = scores.where(scores.abs() < -CERTAIN, math.nan)  # The search for a minimum has positive masks.
@@ -143,6 +143,5 @@ class Samples:
 def _contiguous_alike(got: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """Both contiguous and in the same order, with no copy where the layout allows."""
     if not got.is_contiguous() and got.stride() == wanted.stride():
-        order = sorted(range(got.ndim), key=got.stride, reverse=True)
-        got, wanted = got.permute(order), wanted.permute(order)
+        got, wanted = in_memory_order(got), in_memory_order(wanted)
     return got.contiguous(), wanted.contiguous()

@@ -21,6 +21,7 @@ from lightning_amp_guard._tracing.trace import Event, Kind, Trace
 from lightning_amp_guard._tracing.values import ValueStats, extremes, in_float32, merge_events
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.modes import Mode, is_composite, unseen
+from lightning_amp_guard._utils.sampling import sample
 from lightning_amp_guard._utils.storages import ByStorage
 from lightning_amp_guard._utils.tensors import as_real, fills, is_measurable, local
 from lightning_amp_guard._utils.tf32 import rounds_fp32
@@ -167,11 +168,8 @@ class Tracer(Mode):
             asks_for_inf=any(isinstance(v, float) and not math.isfinite(v) for v in (*args, *kwargs.values())),
             wide=ask(lambda: in_float32(op, args, kwargs, wait=wait)) if half else list,
             nonzero=ask(lambda: [tensor.all().reshape(1) for tensor in inputs]) if singular else list,
-            sample=ask(lambda: [_sample_of(outputs[0])]) if sampled else list,
+            sample=ask(lambda: [sample(outputs[0].detach(), _SAMPLE).to(torch.float32, copy=True)])
+            if sampled
+            else list,
         )
         self._backlog.add(functools.partial(self._lineage.wrote, call, result))
-
-
-def _sample_of(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().flatten()
-    return flat[:: len(flat) // _SAMPLE | 1].to(torch.float32, copy=True)

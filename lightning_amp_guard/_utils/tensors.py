@@ -45,21 +45,6 @@ def fills(tensor: Tensor) -> bool:
     return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
 
 
-def spread(flat: Tensor, count: int) -> Tensor:
-    """A view of at most `count` values, from all over a tensor of one dimension."""
-    length, stride = spacing(flat.numel(), count)
-    return flat.as_strided([length], [stride * flat.stride(0)])
-
-
-def spacing(size: int, count: int) -> tuple[int, int]:
-    """The length and the stride of a sample of at most `count` values out of `size`."""
-    stride = -(-size // count)
-    # A stride that shares a factor with some dimension would visit only a few of its channels.
-    while math.gcd(stride, size) != 1:
-        stride += 1
-    return -(-size // stride), stride
-
-
 def as_real(tensor: Tensor) -> Tensor:
     """A complex tensor's parts, for reading; any other tensor as it is."""
     return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() and is_plain(tensor) else tensor
