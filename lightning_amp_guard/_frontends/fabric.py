@@ -13,7 +13,7 @@ from lightning_amp_guard._distributed.group import Group, Solo, TorchGroup
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.loggers import LoggerWriter, folder_of
 from lightning_amp_guard._frontends.loop.backend import Backend
-from lightning_amp_guard._report.board import Writer
+from lightning_amp_guard._monitors.board import Writer
 
 
 class FabricBackend(Backend):

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_amp_guard._report.board import Board
+from lightning_amp_guard._monitors.board import Board
 from lightning_amp_guard._utils.repeats import Once
 
 # The monitors share a Trainer's loggers, and between them should complain about each once.

@@ -19,12 +19,12 @@ from lightning_amp_guard._guard.loss_scale import COLLAPSED, LossScale
 from lightning_amp_guard._guard.options import Options
 from lightning_amp_guard._guard.step import Step
 from lightning_amp_guard._incident import AmpGuardError, Incident, figure
+from lightning_amp_guard._monitors.range_log import Advisor
 from lightning_amp_guard._plan import Plan, uses_fp16
 from lightning_amp_guard._plan.attachment import Attachment
 from lightning_amp_guard._plan.promotions import Limits, Promotion
 from lightning_amp_guard._report import wording
 from lightning_amp_guard._report.listener import Listener, Update, log
-from lightning_amp_guard._report.range_log import Advisor
 from lightning_amp_guard._report.wording import Author, Fate, Vocabulary
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window

@@ -12,8 +12,8 @@ import torch
 from fsspec.core import url_to_fs
 
 from lightning_amp_guard._incident import RECORD_VERSION, Incident, to_record
-from lightning_amp_guard._report import board
-from lightning_amp_guard._report.board import Board
+from lightning_amp_guard._monitors import board
+from lightning_amp_guard._monitors.board import Board
 from lightning_amp_guard._utils.tree import map_tensors
 
 FOLDER = "amp_guard"

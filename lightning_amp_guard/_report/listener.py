@@ -4,21 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._monitors.scale_log import Update
+
+__all__ = ["Listener", "Update", "log"]
 
 log = logging.getLogger("lightning_amp_guard")
-
-
-class Update(NamedTuple):
-    """The final outcome of one optimizer step."""
-
-    optimizer: int
-    """Its index among the optimizers that share a loss scale."""
-    applied: bool
-    scale_before: float
-    scale_after: float
 
 
 class Listener(Protocol):

@@ -11,8 +11,8 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from lightning_amp_guard._frontends.callbacks.activation_range import ActivationRangeMonitor
-from lightning_amp_guard._report import board, heat_map
-from lightning_amp_guard._report.heat_map import HeatMap
+from lightning_amp_guard._monitors import board, heat_map
+from lightning_amp_guard._monitors.heat_map import HeatMap
 from tests.callbacks.support import (
     Gain,
     Model,

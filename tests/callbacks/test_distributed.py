@@ -11,8 +11,8 @@ from torch import nn
 from lightning_amp_guard._frontends.callbacks.activation_range import ActivationRangeMonitor
 from lightning_amp_guard._frontends.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard._frontends.callbacks.reporting import IncidentReporter
+from lightning_amp_guard._monitors import board
 from lightning_amp_guard._monitors.recorder import EXPOSED_PEAK, RangeRecorder
-from lightning_amp_guard._report import board
 from tests.callbacks.support import Model, Ops, OpsPerStep, curve, fit, loud
 from tests.callbacks.test_reporting import INCIDENT, Announces
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_amp_guard import ActivationRangeMonitor, GuardedPrecision, LossScaleMonitor, NonFiniteDetector
-from lightning_amp_guard._report import board, heat_map
+from lightning_amp_guard._monitors import board, heat_map
 from tests.callbacks.support import Model, curve, events, fit, loud, same_weights
 
 

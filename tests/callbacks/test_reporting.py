@@ -11,8 +11,8 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning_amp_guard._frontends.callbacks.base import Monitor
 from lightning_amp_guard._frontends.callbacks.reporting import IncidentReporter
 from lightning_amp_guard._incident import Incident, from_record
+from lightning_amp_guard._monitors import board
 from lightning_amp_guard._plan import Plan
-from lightning_amp_guard._report import board
 from tests.callbacks.support import Model, batches, events, fit
 
 INCIDENT = Incident(

@@ -17,7 +17,7 @@ from torch import nn
 from lightning_amp_guard._frontends.callbacks.activation_range import ActivationRangeMonitor
 from lightning_amp_guard._frontends.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard._frontends.callbacks.reporting import IncidentReporter
-from lightning_amp_guard._report import board
+from lightning_amp_guard._monitors import board
 from tests.callbacks.support import Model, batches, curve, events, fit, mlp
 
 

@@ -9,7 +9,7 @@ import pytorch_lightning
 import torch
 
 from lightning_amp_guard import AmpGuard
-from lightning_amp_guard._report import board
+from lightning_amp_guard._monitors import board
 from tests.models import Regressor, batches, fit
 
 pytestmark = pytest.mark.trackers

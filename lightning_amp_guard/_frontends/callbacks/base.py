@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_amp_guard._incident import AmpGuardError, Incident
+from lightning_amp_guard._monitors.range_log import Advisor
 from lightning_amp_guard._report.listener import Update
-from lightning_amp_guard._report.range_log import Advisor
 from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._utils.repeats import Once
 

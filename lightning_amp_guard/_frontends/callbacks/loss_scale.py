@@ -13,8 +13,8 @@ from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, GuardPlugi
 from lightning_amp_guard._frontends.callbacks.stock_scaler import StockScaler
 from lightning_amp_guard._frontends.loggers import board_of
 from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._monitors.scale_log import ScaleLog, ScaleView, collapse_advice
 from lightning_amp_guard._report.listener import Update
-from lightning_amp_guard._report.scale_log import ScaleLog, ScaleView, collapse_advice
 from lightning_amp_guard._utils import checks
 from lightning_amp_guard._utils.pickling import PickledAsState, public
 

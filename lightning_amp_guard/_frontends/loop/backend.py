@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.group import Group, Solo, TorchGroup
 from lightning_amp_guard._distributed.wrappers import is_sharded
-from lightning_amp_guard._report.board import Writer
+from lightning_amp_guard._monitors.board import Writer
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tree import map_tensors
 

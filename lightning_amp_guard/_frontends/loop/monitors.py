@@ -12,12 +12,12 @@ from torch import nn
 from lightning_amp_guard._distributed.group import Group
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._monitors.board import Board, FolderWriter, Writer
+from lightning_amp_guard._monitors.range_log import RangeLog
+from lightning_amp_guard._monitors.scale_log import ScaleLog, ScaleView, collapse_advice
 from lightning_amp_guard._plan.modules import compiled_in
-from lightning_amp_guard._report.board import Board, FolderWriter, Writer
 from lightning_amp_guard._report.incident_log import IncidentLog
 from lightning_amp_guard._report.listener import Update
-from lightning_amp_guard._report.range_log import RangeLog
-from lightning_amp_guard._report.scale_log import ScaleLog, ScaleView, collapse_advice
 from lightning_amp_guard._utils.repeats import Once
 
 _EVERY_N_STEPS = 50

@@ -24,9 +24,9 @@ from lightning_amp_guard._guard.ledger import SHARED, Ledger, explaining_damage,
 from lightning_amp_guard._guard.options import OnFault, Options
 from lightning_amp_guard._guard.scaler import Scaler
 from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._monitors.range_log import Advisor
 from lightning_amp_guard._plan import CHECKPOINT_KEY, Plan
 from lightning_amp_guard._plan.modules import named_modules
-from lightning_amp_guard._report.range_log import Advisor
 from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.pickling import PickledAsState, public
 

@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
-from lightning_amp_guard._distributed.group import Group
 from lightning_amp_guard._incident import Incident, figure, listing, module_name
+from lightning_amp_guard._monitors.board import Board
+from lightning_amp_guard._monitors.charts import ErrorCharts, RangeCharts
 from lightning_amp_guard._monitors.hooks import RangeHooks
 from lightning_amp_guard._monitors.metric import ModuleRange, RangeMetric, Sample, read_sample
 from lightning_amp_guard._monitors.recorder import blank
 from lightning_amp_guard._plan.paths import parent_of
-from lightning_amp_guard._report.board import Board
-from lightning_amp_guard._report.error_charts import ErrorCharts
-from lightning_amp_guard._report.range_charts import RangeCharts
 from lightning_amp_guard._utils.checks import check_version
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.repeats import Once
 
 STATE_VERSION = 1
 LONGEST_DEFAULT_INTERVAL = 200
+
+
+class Group(Protocol):
+    """The processes over which a sample is reduced."""
+
+    size: int
+    backend: Any
+    """The process group of `torch.distributed`. None is the default one."""
 
 
 class Advisor(NamedTuple):

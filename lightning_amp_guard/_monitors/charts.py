@@ -1,24 +1,25 @@
-"""What is written of each sample of ranges."""
+"""The charts of each sample of ranges, and of the rounding errors that audits measure."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._monitors import board
+from lightning_amp_guard._monitors.board import Board
+from lightning_amp_guard._monitors.heat_map import NON_FINITE, WIDE, HeatMap
 from lightning_amp_guard._monitors.metric import Range, Sample
 from lightning_amp_guard._monitors.recorder import LOWEST_EXPONENT
-from lightning_amp_guard._report import board
-from lightning_amp_guard._report.board import Board
-from lightning_amp_guard._report.heat_map import NON_FINITE, WIDE, HeatMap
 
 # A picture takes some 40 ms to draw and write, whatever a step takes, so it goes by the clock.
 SECONDS_PER_PICTURE = 120
 _INTERESTING_BITS = 4
 _ALARMING_BITS = 2
+_LONGEST_TABLE = 500
 
 
 class RangeCharts:
@@ -87,6 +88,35 @@ class RangeCharts:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._tags, self._map = state["tags"], HeatMap(**state["map"])
+
+
+class ErrorCharts:
+    """Charts the modules with the most error, and lists all of them at the end. `root` labels the path `""`."""
+
+    def __init__(self, top_k: int, root: str) -> None:
+        self.latest: dict[str, float] = {}
+        self._top_k = top_k
+        self._root = root
+        self._tags: dict[str, str] = {}
+        self._unlisted = False
+
+    def add(self, out: Board, errors: Mapping[str, float], step: int) -> None:
+        if not errors:
+            return
+        self.latest, self._unlisted = dict(sorted(errors.items(), key=lambda item: -item[1])), True
+        for path in list(self.latest)[: self._top_k]:
+            # A module keeps its chart, so that its curve is whole. The worst of all always finds room.
+            room = self._top_k * (4 if path == next(iter(self.latest)) else 2)
+            if path not in self._tags and len(self._tags) < room:
+                self._tags[path] = board.tag_for(path, list(self._tags.values()), self._root)
+        values = {board.ROUNDING_ERROR + tag: errors[path] for path, tag in self._tags.items() if path in errors}
+        out.scalars({board.WORST_ROUNDING_ERROR: max(errors.values()), **values}, step)
+
+    def finish(self, out: Board, step: int) -> None:
+        if self._unlisted:
+            self._unlisted = False
+            rows = [f"{error:8.3%}  {path or self._root}" for path, error in self.latest.items()][:_LONGEST_TABLE]
+            out.table(board.ROUNDING_ERRORS, "\n".join(["Distance from fp32 at the last audit", *rows]), step)
 
 
 def _exposed(ranges: dict[str, Range]) -> list[str]:

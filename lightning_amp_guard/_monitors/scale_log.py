@@ -10,9 +10,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from lightning_amp_guard._incident import Incident, counted
-from lightning_amp_guard._report import board
-from lightning_amp_guard._report.board import Board
-from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._monitors import board
+from lightning_amp_guard._monitors.board import Board
 from lightning_amp_guard._utils.checks import check_version
 
 STATE_VERSION = 1
@@ -21,8 +20,20 @@ SETTLED_AFTER = 20  # Applied updates in a row, after which the search for a sca
 COLLAPSE_BITS = 10  # Eight back-offs in a row happen in healthy runs.
 
 
+class Update(NamedTuple):
+    """The final outcome of one optimizer step."""
+
+    optimizer: int
+    """Its index among the optimizers that share a loss scale."""
+    applied: bool
+    scale_before: float
+    scale_after: float
+
+
 @dataclass
 class ScaleHistory:
+    """The changes of one loss scale, and the applied and skipped updates of each optimizer that uses it."""
+
     changes: list[tuple[int, float]] = field(default_factory=list)
     """The first step that used each scale, and the scale."""
     applied: dict[int, int] = field(default_factory=dict)
