@@ -14,14 +14,17 @@ from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.trace import Event
 
 _HARM = 0.1
+"""The distance from the reference, in any part of the step's results, from which a suspect counts."""
 _MUCH = 0.5
+"""A repair is cheap if it leaves this share of the FLOPs in 16 bits."""
 _WRONG_LOSS = 0.25
+"""The error of the loss that no noise floor excuses."""
 _CURE = 20
 """A repair cures an error if it makes it this many times smaller."""
 
 
 def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: bool) -> PrecisionFault | None:
-    """The fault behind what shadows suspect in the step, if it changes what the step gives.
+    """Return the fault behind the step's suspects, or None if replays show that it changes too little.
 
     Unless suspects are `expected`, the real step had no shadows, and the first replay is all that a sound one costs.
     """
@@ -66,7 +69,7 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
 
 
 def promote_early(replayer: Replayer, settings: Settings, peaks: Mapping[str, float]) -> PrecisionFault | None:
-    """Move modules whose outputs near fp16's limit to fp32, if the coming step then agrees with fp32."""
+    """Return a finding that promotes the modules whose `peaks` near fp16's limit, or None if replays verify none."""
     reference = Reference(replayer, settings)
     if reference.outcome.symptom is not None:
         return None

@@ -42,7 +42,7 @@ def diagnose(
     earlier: Fault | None = None,
     repair: bool = True,
 ) -> Finding:
-    """Find the cause of `symptom` and, with `repair`, a remedy.
+    """Return the cause of `symptom` and, with `repair`, a remedy. Raises `ReplayError` if replays cannot tell.
 
     `runaway` is where the loss has come from and gone to, if it is running away. `earlier` is a fault with the same
     symptom that could not be repaired; if this one arises at the same op, there is no second search.
@@ -86,26 +86,29 @@ def _more_outputs_fail(replayer: Replayer, settings: Settings, fp32: Outcome) ->
 
 
 def undiagnosed(symptom: Symptom, error: ReplayError) -> Undiagnosed:
+    """Return the finding for a failed step that cannot be replayed."""
     return Undiagnosed(notes=(_SYMPTOMS[symptom], f"the step cannot be replayed: {error}"))
 
 
 def _fails_in_fp32(fp32: Outcome, bad_values: int, runaway: tuple[float, float] | None) -> OtherFault:
+    """Return the finding for a step whose reference fails too: bad data, divergence, or a bug in the model."""
     origin = origin_in_fp32(fp32.trace)
     notes = (f"it writes non-finite values into {listing(fp32.poisoned)}",) if fp32.poisoned else ()
     if bad_values and (origin is None or origin.kind in ("data", "raised")):
         values = "1 value in the batch is" if bad_values == 1 else f"{bad_values} values in the batch are"
-        finding = OtherFault(
-            cause="data", origin=origin, notes=(f"{values} NaN or inf; check the data pipeline", *notes)
-        )
+        advice = f"{values} NaN or inf; check the data pipeline"
+        finding = OtherFault(cause="data", origin=origin, notes=(advice, *notes))
     elif runaway:
         finding = OtherFault(cause="divergence", origin=origin, notes=_runaway_note(runaway))
     else:
         finding = OtherFault(cause="model", origin=origin, notes=notes)
-    return _with_damage(finding, fp32)
+    return replace(
+        finding, fp32_symptom=fp32.symptom, bad_parts=frozenset(fp32.bad_parts), any_gradient=fp32.any_gradient
+    )
 
 
 def _is_bookkeeping(replayer: Replayer, reference: Reference) -> bool:
-    """Whether all that turned non-finite is state that training never reads, such as the recall of an absent class.
+    """Return whether training never reads the state that turned non-finite, such as the recall of an absent class.
 
     If so, it is no longer watched. The buffers of torch's own layers always matter, if only in evaluation.
     """
@@ -122,11 +125,6 @@ def _is_bookkeeping(replayer: Replayer, reference: Reference) -> bool:
     return True
 
 
-def _with_damage(finding: OtherFault, outcome: Outcome) -> OtherFault:
-    parts = frozenset(outcome.bad_parts)
-    return replace(finding, fp32_symptom=outcome.symptom, bad_parts=parts, any_gradient=outcome.any_gradient)
-
-
 def _fails_in_half(
     replayer: Replayer,
     reference: Reference,
@@ -136,6 +134,7 @@ def _fails_in_half(
     repair: bool,
     earlier: Fault | None,
 ) -> Finding:
+    """Return the finding for a step that only fails in 16 bits, and search for a repair if `repair` is set."""
     # Code that works on gradients carries their overflow into a later loss, or into the weights.
     may_be_carried = settings.reads_gradients and failing.symptom in ("loss", "buffer")
     origin = precision_origin(failing.trace, reference.outcome.trace)
@@ -152,12 +151,8 @@ def _fails_in_half(
     repairer = Repairer(replayer, reference, failing.trace, settings, origin)
     if failing.symptom == "gradient" and (lower := repairer.lower_scale()):
         return ScaleTooHigh(lower)
-    if (
-        isinstance(earlier, PrecisionFault)
-        and earlier.origin
-        and origin
-        and origin.site in (earlier.origin.site, earlier.origin.victim)
-    ):
+    known = earlier.origin if isinstance(earlier, PrecisionFault) else None
+    if earlier and known and origin and origin.site in (known.site, known.victim):
         return earlier
     found = repairer.find() if repair else None
     return PrecisionFault(
@@ -170,7 +165,7 @@ def _fails_in_half(
 
 
 def _weights_are_to_blame(reference: Reference) -> bool:
-    """A loss also soars when the targets grow. Only if the weights have run away does halving them bring it down."""
+    """Return whether halving the weights lowers the loss. If not, it has soared because the targets have grown."""
     halved = reference.run(alter=Alteration(factor=0.5))
     return sum(map(abs, halved.losses)) < 0.75 * sum(map(abs, reference.outcome.losses))
 

@@ -123,8 +123,10 @@ Finding = ScaleTooHigh | Harmless | Fault
 
 
 def repair_of(finding: Finding | None) -> Repair | None:
+    """Return the verified repair that `finding` carries, if any."""
     return finding.repair if isinstance(finding, PrecisionFault) else None
 
 
 def fp32_symptom_of(finding: Finding) -> Symptom | None:
+    """Return how the reference failed, or None if it did not."""
     return finding.fp32_symptom if isinstance(finding, OtherFault) else None

@@ -37,6 +37,7 @@ class ModuleTree:
     def of(
         cls, model: nn.Module, flops: Mapping[str, int], base: Plan, forbidden: Iterable[str] = (), **known: Any
     ) -> ModuleTree:
+        """Return the tree of `model`, where `flops` come from the reference and `base` is the plan that it has now."""
         modules = dict(named_modules(model))
         heavy: set[str] = set()
         for path, module in modules.items():
@@ -48,7 +49,7 @@ class ModuleTree:
         return cls(tuple(modules), flops, frozenset(heavy), base, tuple(forbidden), **known)
 
     def promotable(self, paths: Iterable[str]) -> frozenset[str]:
-        """Those of `paths` that are not in fp32 yet and may be."""
+        """Return those of `paths` that are not in fp32 yet and may be."""
         return frozenset(
             path for path in paths if dtype_at(self.base, path) != torch.float32 and not self._is_forbidden(path)
         )
@@ -57,17 +58,19 @@ class ModuleTree:
         return path in self.half_only or any(is_within(path, ancestor) for ancestor in self.forbidden)
 
     def below(self, path: str) -> frozenset[str]:
+        """Return the modules at and below `path` that ran and may be promoted."""
         return self.promotable(other for other in self.flops if is_within(other, path))
 
     def cost(self, wide: Iterable[str]) -> float:
-        """The share of all FLOPs that these modules' own code holds."""
+        """Return the share of all FLOPs that these modules' own code holds."""
         return sum(self.flops.get(path, 0) for path in wide) / max(sum(self.flops.values()), 1)
 
     def fp32_share(self, plan: Plan) -> float:
+        """Return the share of all FLOPs that `plan` puts in fp32."""
         return self.cost(path for path in self.flops if dtype_at(plan, path) == torch.float32)
 
     def plan(self, wide: Collection[str], strict: Collection[str] = ()) -> Plan:
-        """The base plan, with the own code of `wide` moved to fp32 and no heavy module moved along with them.
+        """Return the base plan, with the own code of `wide` moved to fp32 and no heavy module moved along with them.
 
         Those that are also in `strict` have their own casts undone.
         """
@@ -85,13 +88,11 @@ class ModuleTree:
         return Plan(entries | dict.fromkeys([*strict, *(self.base.strict & entries.keys())], STRICT))
 
     def _in_users_block(self, path: str) -> torch.dtype | None:
-        """The dtype that a module's matmuls all have by the user's own choice."""
-        dtypes = (
-            {self.blocks.get(inner) for inner in self.flops if self.flops[inner] and is_within(inner, path)}
-            if self.blocks
-            else set()
-        )
-        return dtypes.pop() if len(dtypes) == 1 and not self._is_forbidden(path) else None
+        """Return the dtype that a module's matmuls all have by the user's own choice."""
+        if not self.blocks or self._is_forbidden(path):
+            return None
+        dtypes = {self.blocks.get(inner) for inner in self.flops if self.flops[inner] and is_within(inner, path)}
+        return dtypes.pop() if len(dtypes) == 1 else None
 
 
 def _with_ancestors(path: str) -> Iterable[str]:

@@ -17,20 +17,20 @@ _DRIFT = 0.1
 
 
 def origin_in_fp32(trace: Trace) -> Event | None:
-    """Where a replay that fails in fp32 first went wrong."""
+    """Return the event at which a replay that fails in fp32 first went wrong."""
     ranks = {"weight": 0, "data": 1, "singular": 2, "overflow": 2, "spread": 3, "raised": 4}
     return min(trace.blamed, key=lambda event: (ranks.get(event.kind, 5), event.order), default=None)
 
 
 def precision_origin(failing: Trace, reference: Trace | None) -> Event | None:
-    """Where a 16-bit replay left the path of the fp32 one."""
+    """Return the event at which a 16-bit replay left the path of the reference."""
     in_fp32_too = {event.site for event in reference.events} if reference else set()
 
     def is_new(event: Event) -> bool:
         return event.kind in ("overflow", "singular", "underflow") and event.site not in in_fp32_too
 
     def is_real(event: Event) -> bool:
-        """Whether the values are as large in fp32, or only became so after an earlier fault."""
+        """Return whether the values are as large in fp32, or only became so after an earlier fault."""
         return event.site.scaled or not reference or reference.module_peaks.get(event.site.module, 0.0) >= NEAR_LIMIT
 
     blamed = sorted(filter(is_new, failing.blamed), key=lambda event: (event.masklike, event.order))
@@ -52,7 +52,7 @@ def precision_origin(failing: Trace, reference: Trace | None) -> Event | None:
 
 
 def suspected_origin(outcome: Outcome, reference: Trace) -> Event | None:
-    """Where a replay with shadows went wrong. The trace knows more of an op that it has an event for."""
+    """Return the event at which a replay with shadows went wrong. The trace's own is preferred, as it says more."""
     if not outcome.suspects or outcome.symptom not in (None, "output"):
         return precision_origin(outcome.trace, reference)
     suspect = outcome.suspects[0].event
@@ -65,6 +65,7 @@ def suspected_origin(outcome: Outcome, reference: Trace) -> Event | None:
 
 
 def _first_drift(failing: Trace, reference: Trace) -> Event | None:
+    """Return an event for the first op whose sampled output, masks aside, lies far from the reference's."""
     for site, stats in failing.sites.items():
         wanted = reference.sites[site].sample if site in reference.sites else None
         if stats.sample is None or wanted is None or wanted.shape != stats.sample.shape:
@@ -78,13 +79,14 @@ def _first_drift(failing: Trace, reference: Trace) -> Event | None:
 
 
 def where_lost(origin: Event | None) -> Event | None:
-    """The line that lost a value, in place of the later one that met it."""
+    """Return the line that lost a value, in place of the later one that met it."""
     if origin is None or origin.lost_at is None or origin.lost_at.source == origin.site.source:
         return origin
     return replace(origin, kind="lossy", site=origin.lost_at, victim=origin.site)
 
 
 def cause_of(origin: Event | None) -> Cause:
+    """Return the cause that an incident gives for a fault that began at `origin`."""
     if origin is None:
         return "rounding"
     if origin.kind == "singular":
@@ -94,7 +96,7 @@ def cause_of(origin: Event | None) -> Cause:
 
 
 def near_limit(failing: Trace, reference: Trace) -> set[str]:
-    """Modules that compute in 16 bits values which the fp32 replay shows beyond half of fp16's range."""
+    """Return the modules that compute in fp16 values which the reference shows beyond half of fp16's range."""
     return {
         site.module
         for site, stats in reference.sites.items()
@@ -103,13 +105,13 @@ def near_limit(failing: Trace, reference: Trace) -> set[str]:
 
 
 def twins(origin: Event, reference: Trace) -> set[str]:
-    """The modules that run the same op on the same line, such as one layer's attention in every other layer."""
+    """Return the modules that run the same op on the same line, such as one layer's attention in every other layer."""
     same = [site for site in reference.sites if site.source == origin.site.source]
     return {site.module for site in [site for site in same if site.op == origin.site.op] or same}
 
 
 def gradient_peaks(failing: Trace, reference: Trace, scale: float) -> dict[str, float]:
-    """The largest unscaled gradient that each module handles in fp16. `scale` is that of the fp32 replay."""
+    """Return the largest unscaled gradient that each module handles in fp16. `scale` is that of the fp32 replay."""
     in_half = {site.module for site, stats in failing.sites.items() if stats.in_fp16}
     peaks: dict[str, float] = {}
     for site, stats in reference.sites.items():
@@ -120,6 +122,6 @@ def gradient_peaks(failing: Trace, reference: Trace, scale: float) -> dict[str, 
 
 
 def fitting_scale(peaks: dict[str, float], wide: Collection[str], top: float = 2.0**64) -> float:
-    """`top` if the gradients of all but the `wide` modules fit there. Else a power of two, with a bit to spare."""
+    """Return `top` if the gradients of all but the `wide` modules fit at that scale, or else a power of two."""
     peak = max((peak for module, peak in peaks.items() if module not in wide), default=0.0)
     return top if peak * top < 0.95 * FP16.largest else min(2.0 ** math.floor(math.log2(NEAR_LIMIT / peak)), top)

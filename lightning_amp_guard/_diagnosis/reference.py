@@ -23,8 +23,11 @@ from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._utils.formats import BF16, FP16, FP32
 
 _CLOSE = 0.1
+"""The distance within which a replay agrees, whatever the floor."""
 _WHOLLY = 0.5
+"""The distance from which a result has little to do with the reference."""
 _NUDGE = 8 * FP32.rounding
+"""A change of the weights that stands for fp32's own rounding."""
 _TIMES_THE_FLOOR = 3.0
 _TIMES_ANY_PART = 10.0
 _MOST_SPARINGS = 12
@@ -64,6 +67,7 @@ class Reference:
             raise ReplayError(f"its fp32 replay raises {first.error!r}")
 
     def run(self, *, trace: bool = False, compare: bool = True, alter: Alteration | None = None) -> Outcome:
+        """Replay the step in fp32, apart from the `half_only` modules, and return the outcome."""
         inside = [path for path in self._modules if path and parent_of(path) in self.half_only]
         plan = Plan({"": STRICT} | dict.fromkeys(inside, STRICT) | dict.fromkeys(self.half_only, self._half.dtype))
         scale = min(self._settings.scale, _SCALE_FOR_HALF_KERNELS) if self.half_only else 1.0
@@ -85,6 +89,7 @@ class Reference:
         return bool(shapes)
 
     def agrees(self, got: Outcome) -> bool:
+        """Return whether a replay is finite and close enough to the reference. It may run one to measure the floor."""
         if got.symptom is not None:
             return False
         if self._floor is None:
@@ -102,7 +107,7 @@ class Reference:
         return (self._floor or 0.0) > _CLOSE
 
     def stands_out(self, error: float) -> bool:
-        """Whether this error in one part, such as a small head, is far more than rounding causes in any part."""
+        """Return whether this error in one part, such as a small head, is far more than rounding causes in any part."""
         if error < _WHOLLY:
             return False
         if self._floor is None:
@@ -110,11 +115,12 @@ class Reference:
         return error > _TIMES_ANY_PART * self._floor_of_parts
 
     def is_noise(self) -> bool:
-        """Whether fp32's own rounding changes the results wholly, as when a student still equals its teacher."""
+        """Return whether fp32's own rounding changes the results wholly, as when a student still equals its teacher."""
         nudged = self.run(alter=Alteration(noise=_NUDGE))
         return nudged.symptom is None and result_error(nudged, self.outcome) > _WHOLLY
 
     def _measure_floor(self) -> None:
+        """Replay with each weight nudged by one 16-bit rounding step, and store how far the results move."""
         nudged = self.run(alter=Alteration(noise=self._half.rounding))
         self._floor = 0.0
         if nudged.symptom is None:
@@ -125,7 +131,7 @@ class Reference:
 
 
 def _route(start: str, end: str) -> set[str]:
-    """`start`, and the modules whose own code hands its output on to `end`."""
+    """Return `start`, and the modules whose own code hands its output on to `end`."""
     route = {start}
     for path, other in (start, end), (end, start):
         while not is_within(other, path):

@@ -29,9 +29,13 @@ from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._tracing.trace import Event, Trace
 
 _WORTH_A_REPLAY = 0.02
+"""The share of all FLOPs that a replay must stand to keep in 16 bits."""
 _NEAR_ENOUGH = 0.01
+"""The error below which a repair is not tried again without TF32."""
 _UNNORMALISED = 1e3
+"""The size from which values in a batch are worth a note."""
 _FEW_BITS_LEFT = 2.0**-16
+"""The size below which scaled gradients are about to underflow in fp16."""
 
 
 class Repairer:
@@ -56,12 +60,8 @@ class Repairer:
         self._settings = settings
         self._failing = failing
         self._fp32 = reference.outcome.trace
-        known = {
-            "half_only": frozenset(reference.half_only),
-            "blocks": reference.outcome.blocks,
-            "half": settings.dtype,
-        }
-        self._tree = ModuleTree.of(replayer.model, self._fp32.flops, settings.plan, settings.forbidden, **known)
+        tree = ModuleTree.of(replayer.model, self._fp32.flops, settings.plan, settings.forbidden, half=settings.dtype)
+        self._tree = replace(tree, half_only=frozenset(reference.half_only), blocks=reference.outcome.blocks)
         self._strict: Modules = frozenset()
         """The modules that have been seen to stay in 16 bits when promoted, through casts of their own."""
         self._peaks = gradient_peaks(failing, self._fp32, reference.outcome.scale)
@@ -75,7 +75,7 @@ class Repairer:
         self._lowest = min(SEARCH_FLOOR, settings.scale) if overflows_in_backward else settings.min_scale
 
     def lower_scale(self) -> float | None:
-        """A loss scale below the usual floor at which the step is sound as it is, if there is one."""
+        """Return a loss scale below the usual floor at which the step is sound as it is, if there is one."""
         scale = fitting_scale(self._peaks, ())
         if not self._settings.min_scale <= scale < self._lowest:
             return None
@@ -83,7 +83,7 @@ class Repairer:
         return scale if outcome.symptom is None and self._reference.agrees(outcome) else None
 
     def find(self, required: Iterable[str] = ()) -> Repair | None:
-        """The cheapest repair under which the real step fits in memory. It promotes at least the `required` modules."""
+        """Return the cheapest repair that fits in memory and promotes at least the `required` modules, or None."""
         settings, share = self._settings, self._tree.fp32_share
         repair = self._if_it_fits(self._raise_scale())
         if repair is None or share(repair.plan) > share(settings.plan) + _WORTH_A_REPLAY:
@@ -95,7 +95,7 @@ class Repairer:
         return repair
 
     def _if_it_fits(self, repair: Repair | None) -> Repair | None:
-        """A replay that had to save memory does not show that a real step can do the same."""
+        """Return `repair`, or None if replays had to save memory and the real step would not work under it."""
         if repair is None or not self._replayer.offloading:
             return repair
         outcome = self._replayer.rehearse(repair.plan, repair.scale, self._settings.plan)
@@ -106,7 +106,7 @@ class Repairer:
         return repair if self._replayer.pieces == 1 or outcome.symptom in (None, "gradient") else None
 
     def notes(self, repair: Repair | None) -> tuple[str, ...]:
-        """What else the user should know of the fault: a cast of their own, or a batch that wants normalising."""
+        """Return what else the user should know: a cast of their own, or a batch that wants normalising."""
         origin, casts = self.origin, self._reference.outcome.casts
         if origin is None:
             return ()
@@ -121,7 +121,7 @@ class Repairer:
         return tuple(notes)
 
     def _raise_scale(self) -> Repair | None:
-        """Gradients that underflow may need only a higher scale, and fp32 for the few modules that hold it down."""
+        """Try to mend gradients that underflow with a higher scale, and fp32 for the few modules that hold it down."""
         origin = self.origin
         if origin is None or origin.kind != "underflow" or not origin.site.scaled or not origin.magnitude:
             return None
@@ -135,27 +135,29 @@ class Repairer:
         return repair and replace(repair, needs_scale=True)
 
     def _overflowing_at(self, scale: float) -> Modules:
+        """Return the promotable modules whose gradients would not fit fp16 at this loss scale."""
         peaks = self._peaks
         return self._tree.promotable(path for path in peaks if fitting_scale({path: peaks[path]}, ()) < scale)
 
     def _promote(self, required: Modules) -> Repair | None:
+        """Search for modules to promote, and return the repair if one is found that fits in memory."""
         start = self._tree.promotable(required | self._near_limit(self._failing)) | self._overflowing_at(self._lowest)
         wide = search(self._tree, self._failure(self.origin, self._failing), start, self._probe)
         if wide is not None and self._if_it_fits(self._repairs[wide]) is None:
-            # The search has taken along what is cheap in FLOPs or near the limit, and there is no room for that.
+            # The search has taken along what is cheap in FLOPs or near the limit, and there is no memory for that.
             fewer = trim(self._tree, wide, required, self._probe)
             wide = fewer if fewer != wide and self._if_it_fits(self._repairs[fewer]) else None
         if wide is None:
             return None
-        self._look_upstream(wide)
+        self._blame_input(wide)
         first = self.origin and self.origin.site.source
         also = [event for line, event in self._lines.items() if line != first and event.site.module in wide]
         # An op that ran in the real step has raised only at what a trial handed it.
         also = [event for event in also if event.kind != "raised" or event.site not in self._failing.sites]
         return replace(self._repairs[wide], also=tuple(also[:3]))
 
-    def _look_upstream(self, wide: Modules) -> None:
-        """If fp32 did not help at the origin but did at its input, that input is where the digits went."""
+    def _blame_input(self, wide: Modules) -> None:
+        """Move `origin` to the op that made its input, if fp32 helped there and not at the origin itself."""
         origin = self.origin
         if origin is None or origin.kind not in ("drift", "singular") or not self._persisted:
             return
@@ -173,6 +175,7 @@ class Repairer:
         return frozenset(near_limit(trace, self._fp32) if self._settings.in_fp16 else ())
 
     def _probe(self, wide: Modules) -> Trial:
+        """Replay with the `wide` modules promoted, and return the trial. A repair that agrees is stored."""
         scale = max(fitting_scale(self._peaks, wide, self._settings.top_scale), self._lowest)
         plan = self._tree.plan(wide, self._strict & wide)
         repair, outcome = self._try(plan, scale)
@@ -201,7 +204,7 @@ class Repairer:
     def _without_tf32(
         self, wide: Modules, plan: Plan, repair: Repair | None, outcome: Outcome
     ) -> tuple[Repair | None, Outcome]:
-        """The better of a trial and the same with TF32 off, which is much slower and so has to earn its place."""
+        """Return the better of a trial and the same with TF32 off, which is slower and so must halve the error."""
         rounded = frozenset(path for path in outcome.trace.in_tf32 if dtype_at(plan, path) == torch.float32)
         error = (repair.error or 0.0) if repair else math.inf
         if not rounded or error < _NEAR_ENOUGH:
@@ -212,25 +215,25 @@ class Repairer:
         return repair, outcome if repair else its_outcome
 
     def _try(self, plan: Plan, scale: float) -> tuple[Repair | None, Outcome]:
+        """Replay once. Return a repair if the replay agrees with the reference, or else None, and the outcome."""
         outcome = self._replayer.run(plan, scale, trace=True, screen=self._screen)
         if outcome.suspects or not self._reference.agrees(outcome):
             return None, outcome
         error = result_error(outcome, self._reference.outcome) if largest(outcome) else None
         trace = outcome.trace
         shares = {module: flops / trace.flops.total() for module, flops in trace.half_flops.items() if flops}
-        return Repair(
-            plan=plan, scale=scale, error=error, half_flop_share=trace.half_flop_share, half_flops=shares
-        ), outcome
+        repair = Repair(plan=plan, scale=scale, error=error, half_flop_share=trace.half_flop_share, half_flops=shares)
+        return repair, outcome
 
     def _failure(self, origin: Event | None, trace: Trace) -> Trial:
+        """Return the trial for a replay that went wrong at `origin`, with the modules to try next."""
         if origin is None:
             return Trial(agrees=False)
         module = origin.site.module
         own = frozenset({module}) | self._near_limit(trace)
         # A line that fails in a second module will fail in the rest. Overflow needs no guess: the ranges show it.
-        if self._lines.setdefault(origin.site.source, origin).site.module != module and (
-            origin.kind != "overflow" or origin.masklike
-        ):
+        first_on_line = self._lines.setdefault(origin.site.source, origin)
+        if first_on_line.site.module != module and (origin.kind != "overflow" or origin.masklike):
             own |= twins(origin, self._fp32)
         if origin.kind == "underflow" and origin.site.scaled:
             own |= {path for path, peak in self._peaks.items() if peak * self._settings.scale < _FEW_BITS_LEFT}

@@ -61,7 +61,7 @@ def search(tree: ModuleTree, failure: Trial, required: Modules, probe: Callable[
 
 
 def trim(tree: ModuleTree, wide: Modules, required: Modules, probe: Callable[[Modules], Trial]) -> Modules:
-    """Those of `wide` that cannot be done without, however little they cost, and the `required`."""
+    """Return those of `wide` that cannot be done without, however little they cost, and the `required`."""
     return _shrink(
         tree, wide, wide - required, lambda fewer: bool(fewer) and probe(fewer).agrees, _PROBES_TO_BISECT, 0.0
     )

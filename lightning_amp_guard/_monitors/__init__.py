@@ -1,1 +1,7 @@
-"""Sampling how much of fp16's range each module's outputs and gradients use."""
+"""What is measured and charted while a run is healthy: the ranges of outputs and gradients, and the loss scale.
+
+`hooks.py`, `recorder.py` and `metric.py` take one sample of ranges. `range_log.py` and `scale_log.py` decide when to
+write and to warn, `charts.py` and `heat_map.py` what to show, and `board.py` writes it. It never sees a Trainer.
+
+It may import `_incident`, `_plan` and `_utils`.
+"""

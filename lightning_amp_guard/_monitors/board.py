@@ -59,7 +59,7 @@ class Writer(Protocol):
         """Write plain text in some other way than through `tensorboard`. `texts` are by step, and the last is new."""
 
     def tensorboard(self) -> Any:
-        """Its `SummaryWriter`, or None."""
+        """Return its `SummaryWriter`, or None."""
 
 
 class FolderWriter:
@@ -96,7 +96,10 @@ class Board:
         self._warnings = warnings
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
-        for writer in self._writers if values else ():
+        """Write `values`, by tag, to every destination."""
+        if not values:
+            return
+        for writer in self._writers:
             with self.tolerating(writer.name):
                 writer.scalars(values, step)
 
@@ -116,7 +119,7 @@ class Board:
         self._to_tensorboard(write)
 
     def texts(self, tag: str, texts: Mapping[int, str]) -> None:
-        """`texts` are all that `tag` has had, by step. The last is new, and replaces any that its step had before."""
+        """Write the last of `texts`, which are all that `tag` has had, by step. It replaces any that its step had."""
         shown = {step: _printable(text) for step, text in texts.items()}
         step = list(shown)[-1]
         for writer in self._writers:
@@ -128,11 +131,11 @@ class Board:
                     summaries.flush()
 
     def image(self, tag: str, draw: Callable[[], np.ndarray], step: int) -> None:
-        """`draw` returns height by width by RGB, and is called only if there is a TensorBoard to show it."""
+        """Write the height by width by RGB array that `draw` returns. It is called only if there is a TensorBoard."""
         self._to_tensorboard(lambda writer: writer.add_image(tag, draw(), step, dataformats="HWC"))
 
     def histogram(self, tag: str, counts: Sequence[int], lowest: int, step: int) -> None:
-        """`counts[i]` values lie between `lowest + i` and the next whole number."""
+        """Write a histogram in which `counts[i]` values lie between `lowest + i` and the next whole number."""
         filled = [index for index, count in enumerate(counts) if count]
         if not filled:
             return
@@ -144,10 +147,11 @@ class Board:
         self._to_tensorboard(lambda writer: writer.add_histogram_raw(tag, *summary, global_step=step))
 
     def table(self, tag: str, rows: str, step: int) -> None:
+        """Write preformatted text to TensorBoard only."""
         self._to_tensorboard(lambda writer: writer.add_text(tag, _literal(rows), step))
 
     def tolerating(self, destination: str) -> contextlib.AbstractContextManager[None]:
-        """A write that fails costs one warning for each destination, and keeps no other write from happening."""
+        """Return a context that turns a failed write into one warning for each destination."""
         consequence = "that log will have gaps. Check the disk and the logger's connection"
         return self._warnings.tolerating(f"writing to {destination}", consequence)
 
@@ -159,7 +163,7 @@ class Board:
 
 
 def tag_for(path: str, taken: Sequence[str], root: str) -> str:
-    """A module's path in the few characters that every logger accepts, and unlike those in `taken`."""
+    """Return a module's path in the few characters that every logger accepts, and unlike those in `taken`."""
     plain = re.sub(r"[^A-Za-z0-9_.-]", "_", path)[-150:] or root
     tag, copies = plain, 1
     while tag in taken:
@@ -173,6 +177,6 @@ def _printable(text: str) -> str:
 
 
 def _literal(text: str) -> str:
-    """Markdown that shows `text` as it is: a code block whose fence is longer than any run of backticks in it."""
+    """Return Markdown that shows `text` as it is: a code block whose fence is longer than any backticks in it."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}\n{text}\n{fence}"

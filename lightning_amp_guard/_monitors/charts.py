@@ -35,6 +35,7 @@ class RangeCharts:
         self._undrawn = False
 
     def add(self, out: Board, sample: Sample, step: int) -> None:
+        """Write the scalars of one sample and add it to the heat map. Histograms and the picture come more rarely."""
         activations = {path: entry.activation for path, entry in sample.modules.items()}
         gradients = {path: entry.gradient for path, entry in sample.modules.items() if entry.gradient is not None}
         at_risk = sorted(_exposed(activations), key=lambda path: activations[path].headroom)[: self._top_k]
@@ -65,7 +66,7 @@ class RangeCharts:
             self.draw(out, step)
 
     def mark_repair(self, incident: Incident) -> None:
-        """The picture follows with the next sample, which shows what the repair did."""
+        """Mark a repair on the heat map, which is drawn with the next sample to show what the repair did."""
         self._map.mark(incident.step, incident.module, incident.plan)
         self._picture_due = -math.inf
         self._undrawn |= incident.dtype == "fp16"
@@ -101,18 +102,20 @@ class ErrorCharts:
         self._unlisted = False
 
     def add(self, out: Board, errors: Mapping[str, float], step: int) -> None:
+        """Write the worst of one audit's `errors`, and those of the modules that have a chart."""
         if not errors:
             return
         self.latest, self._unlisted = dict(sorted(errors.items(), key=lambda item: -item[1])), True
         for path in list(self.latest)[: self._top_k]:
             # A module keeps its chart, so that its curve is whole. The worst of all always finds room.
-            room = self._top_k * (4 if path == next(iter(self.latest)) else 2)
-            if path not in self._tags and len(self._tags) < room:
+            most = self._top_k * (4 if path == next(iter(self.latest)) else 2)
+            if path not in self._tags and len(self._tags) < most:
                 self._tags[path] = board.tag_for(path, list(self._tags.values()), self._root)
         values = {board.ROUNDING_ERROR + tag: errors[path] for path, tag in self._tags.items() if path in errors}
         out.scalars({board.WORST_ROUNDING_ERROR: max(errors.values()), **values}, step)
 
     def finish(self, out: Board, step: int) -> None:
+        """Write the table of all modules' errors, unless no audit has run since the last one."""
         if self._unlisted:
             self._unlisted = False
             rows = [f"{error:8.3%}  {path or self._root}" for path, error in self.latest.items()][:_LONGEST_TABLE]
@@ -124,6 +127,7 @@ def _exposed(ranges: dict[str, Range]) -> list[str]:
 
 
 def _worst(ranges: Iterable[Range], headroom_tag: str, underflow_tag: str) -> dict[str, float]:
+    """Return the least headroom and the most underflow by tag, or nothing if no range is subject to fp16."""
     exposed = [entry for entry in ranges if entry.exposed]
     if not exposed:
         return {}

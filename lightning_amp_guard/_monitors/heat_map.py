@@ -37,6 +37,8 @@ _FONT_SIZE, _ROW, _MARGIN, _PLOT_WIDTH, _LONGEST_LABEL = 15, 22, 12, 600, 44
 
 @dataclass
 class HeatMap:
+    """Bits of headroom, with a row for each module at risk and a column for each sample or run of samples."""
+
     steps: list[int] = field(default_factory=list)
     """The first sampled step of each column."""
     rows: dict[str, list[float | None]] = field(default_factory=dict)
@@ -46,7 +48,7 @@ class HeatMap:
     """Some of the modules in the latest plan, which get rows though they are out of danger."""
 
     def add(self, step: int, cells: Mapping[str, float]) -> None:
-        """`cells` are in the model's order, which the rows keep."""
+        """Append a column. `cells` are in the model's order, which the rows keep."""
         repaired = {*self.moved, *(path for _, path in self.marks)}
         risks = {path: bits for path, bits in cells.items() if bits != WIDE or path in repaired}
         for path, row in self.rows.items():
@@ -63,6 +65,7 @@ class HeatMap:
             self._merge_closest_columns()
 
     def mark(self, step: int, path: str | None, moved: Iterable[str] = ()) -> None:
+        """Note a repair at `step` of a fault in the module `path`, whose plan names the `moved` modules."""
         self.moved = list(moved)[: MOST_ROWS // 4]
         self.marks = [*self.marks, (step, path)][-MOST_MARKS:]
 
@@ -73,6 +76,7 @@ class HeatMap:
             row[left : left + 2] = [min((bits for bits in row[left : left + 2] if bits is not None), default=None)]
 
     def draw(self, root: str = "model") -> np.ndarray:
+        """Return the picture as height by width by RGB. `root` labels the root module."""
         from PIL import Image, ImageDraw
 
         rows = dict(self.rows)

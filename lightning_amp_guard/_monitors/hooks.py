@@ -28,7 +28,7 @@ class RangeHooks:
     Args:
         exposed: As for `RangeRecorder`.
         eager: Switch compilation off until `remove()`, so that compiled modules are seen too.
-        earlier: The last sample. With it, a large model is looked at in detail only in part: see `detailed_after`.
+        earlier: The last sample. With it, a large model is recorded in detail only in part: see `detailed_after`.
         compiled: Modules that are called through a wrapper of `torch.compile` which lies outside `model`.
     """
 
@@ -62,6 +62,7 @@ class RangeHooks:
             self._stance.enter_context(uncompiled())
 
     def remove(self) -> None:
+        """Take all hooks off, and switch compilation on again."""
         for handle in self._handles:
             handle.remove()
         self._handles.clear()
@@ -69,6 +70,7 @@ class RangeHooks:
         self._stance.close()
 
     def on_output(self, channel: int, output: Any) -> None:
+        """Record a module's output and hook its gradient. An exception is stored in `error`."""
         try:
             for tensor in tensors_in(output):
                 if (tensor.is_floating_point() or tensor.is_complex()) and self._is_new(tensor):
@@ -98,7 +100,7 @@ class RangeHooks:
             self.recorder.record(channel, tensor, only_extremes=only_extremes)
 
     def _is_new(self, tensor: Tensor) -> bool:
-        """Values belong to the module that made them, not to the containers and reshapes that hand them on."""
+        """Return whether no module has put these values out before, so that containers and reshapes get no credit."""
         if _in_transform():
             return False
         if tensor.is_inference():
@@ -118,19 +120,19 @@ class _Hook:
         self._channel = channel
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        # A compiled function can call any module, and no look at the model tells which.
+        # A compiled function can call any module, and the model does not show which.
         if not torch.compiler.is_compiling():
             self._hooks.on_output(self._channel, output)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A model that is copied or pickled during a sampled step gets a hook that does nothing, and is not ours."""
+        """Give a model that is copied or pickled during a sampled step a hook that does nothing, and is not ours."""
         return getattr, (contextlib.nullcontext(), "__exit__")
 
 
 def _walk(
     module: nn.Module, path: str, eager: bool, seen: set[int], *, open_to_hooks: bool
 ) -> Iterator[tuple[str, nn.Module, bool]]:
-    """Each module once, and whether a hook on it leaves the step as it is. The list is the same on every rank."""
+    """Yield each module once, with its path and whether a hook leaves the step as it is. All ranks get the same."""
     seen.add(id(module))
     # This layer leaves its fused inference kernel, and so rounds differently, if it or a child has a hook.
     fused = isinstance(module, nn.TransformerEncoderLayer) and not module.training
@@ -146,5 +148,5 @@ def _walk(
 
 
 def _in_transform() -> bool:
-    """Under `torch.func`, nothing may be written to a tensor that outlives the transform."""
+    """Return whether `torch.func` is active, under which nothing may be written to a tensor that outlives it."""
     return bool(torch._C._are_functorch_transforms_active())

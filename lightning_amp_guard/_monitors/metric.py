@@ -48,6 +48,8 @@ class ModuleRange:
 
 @dataclass(frozen=True)
 class Sample:
+    """The ranges of one step. `highs` and `counts` are as `RangeRecorder.summarize` gives them."""
+
     modules: dict[str, ModuleRange]
     channels: dict[str, int]
     highs: np.ndarray
@@ -57,7 +59,7 @@ class Sample:
     """How many samples in a row have built on one another."""
 
     def exponents(self, path: str, *, gradient: bool) -> list[int]:
-        """How many of the sampled values have each exponent, from `ranges.LOWEST_EXPONENT` up."""
+        """Return how many of the sampled values have each exponent, from `ranges.LOWEST_EXPONENT` up."""
         return self.counts[self.channels[path] + gradient, : ranges.EXPONENTS].tolist()
 
 
@@ -85,7 +87,7 @@ class RangeMetric(Metric):
 
 
 def _reduce(state: Tensor, group: Any = None) -> list[Tensor]:
-    """The default gathers every rank's state, and first reads their shapes back to the host."""
+    """All-reduce one state. The default would gather every rank's, and first read their shapes back to the host."""
     operation = torch.distributed.ReduceOp.MAX if state.is_floating_point() else torch.distributed.ReduceOp.SUM
     reduced = state.clone()
     torch.distributed.all_reduce(reduced, operation, group=group)
@@ -93,7 +95,7 @@ def _reduce(state: Tensor, group: Any = None) -> list[Tensor]:
 
 
 def detailed_after(earlier: Sample | None, paths: Sequence[str]) -> list[bool]:
-    """Which modules the next sample should see in full. Gradients and underflow change slowly, so most take turns."""
+    """Return for each path whether the next sample records it in full. Gradients change slowly, so most take turns."""
     if earlier is None or earlier.paths != paths or len(earlier.modules) <= _FEW_MODULES:
         return [True] * len(paths)
     resting = {
@@ -144,6 +146,7 @@ def read_sample(
 
 
 def _underflow_shares(counts: np.ndarray, scale_bits: int) -> np.ndarray:
+    """Return for each row the share of values too small for fp16, once they are scaled by `2**scale_bits`."""
     small = counts[:, : ranges.SMALLEST_NORMAL_EXPONENT - scale_bits - ranges.LOWEST_EXPONENT].sum(1)
     nonzero = counts[:, : ranges.EXPONENTS].sum(1)
     # In fp16, a value that underflowed looks like one of ReLU's zeros. The company it keeps tells them apart.

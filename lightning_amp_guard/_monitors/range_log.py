@@ -41,7 +41,10 @@ class Advisor(NamedTuple):
 
 
 class RangeLog:
-    """`root` is the name of the module at the path `""`. `ActivationRangeMonitor` explains the other arguments."""
+    """Decides which steps are sampled, charts them, and flags the modules that are short of headroom.
+
+    `root` is the name of the root module. `ActivationRangeMonitor` explains the other arguments.
+    """
 
     def __init__(
         self,
@@ -78,11 +81,14 @@ class RangeLog:
         return self._hooks is not None
 
     def is_due(self, step: int) -> bool:
-        """Whether `begin` has anything to do."""
+        """Return whether `begin` has anything to do."""
         return step >= self._due or bool(self._request)
 
     def begin(self, model: nn.Module, step: int, exposed: tuple[torch.dtype, ...], advisor: Advisor | None) -> None:
-        """Call before each training batch. `exposed` are the dtypes that fp16's limits would apply to."""
+        """Hook the model if a sample is due. Call it before each training batch.
+
+        `exposed` are the dtypes that fp16's limits would apply to.
+        """
         # A checkpoint can fall between a request and the step in which the guard acts on it.
         request, self._request = self._request, {}
         if request and self._resumed and advisor is not None:
@@ -93,7 +99,7 @@ class RangeLog:
             self._hooks = RangeHooks(model, exposed, eager=self._eager, earlier=self._earlier, compiled=self.compiled)
 
     def end(self, out: Board, device: torch.device, advisor: Advisor | None, group: Group) -> None:
-        """Call after each training batch. If it was sampled, this is a collective."""
+        """Chart the sample and act on it. Call it after each training batch. For a sampled one it is a collective."""
         hooks, step, every = self._hooks, self._step, self._every_n_steps
         if hooks is None:
             return
@@ -115,10 +121,12 @@ class RangeLog:
             hooks.remove()
 
     def mark_repair(self, incident: Incident) -> None:
+        """Mark a repair in the charts, and sample the next step in full."""
         self._charts.mark_repair(incident)
         self._due, self._earlier = min(self._due, incident.step + 1), None
 
     def finish(self, out: Board, step: int) -> None:
+        """Remove the hooks and write the charts that are still pending."""
         self.unhook()
         self._metric = self._earlier = None
         self._charts.draw(out, step)
@@ -141,6 +149,7 @@ class RangeLog:
         self._charts.load_state_dict(state["charts"])
 
     def _collect(self, hooks: RangeHooks, device: torch.device, group: Group) -> Sample:
+        """Return what the hooks recorded, reduced over all ranks. A collective."""
         channels = 2 * len(hooks.paths)
         try:
             summary = hooks.recorder.summarize(device)
@@ -157,7 +166,7 @@ class RangeLog:
         )
 
     def _suspect(self, advisor: Advisor | None) -> None:
-        """An output that is not finite in a step that did not fail may be an overflow that something later hides."""
+        """Ask for an audit if an output is newly non-finite. It may be an overflow that something later hides."""
         paths = {
             path for path, entry in self.ranges.items() if entry.activation.exposed and not entry.activation.finite
         }
@@ -166,6 +175,7 @@ class RangeLog:
             advisor.audit_soon()
 
     def _flag(self, modules: Mapping[str, nn.Module], advisor: Advisor | None, speaks: bool) -> None:
+        """Ask the guard to promote the modules that are newly short of headroom, or warn if there is no guard."""
         outputs = {path: entry.activation for path, entry in self.ranges.items()}
         short = {
             path: output.peak

@@ -57,6 +57,7 @@ class RangeRecorder:
         self._blocks: dict[tuple[torch.device, torch.dtype], list[_Block]] = {}
 
     def record(self, channel: int, tensor: Tensor, *, only_extremes: bool = False) -> None:
+        """Store the extremes of `tensor` and, unless `only_extremes`, a sample of it. It does not wait."""
         flat = _flat_reals(tensor.detach())
         if flat is None:
             return
@@ -71,7 +72,7 @@ class RangeRecorder:
         block.facts.append((channel, exposed, sampled))
 
     def summarize(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """`highs` and `counts`, with a row for each channel. Ranks combine the first by maximum, the second by sum."""
+        """Return `highs` and `counts`, with a row for each channel. Ranks combine them by maximum and by sum."""
         highs, counts = blank(self._channels, device)
         blocks = [block for alike in self._blocks.values() for block in alike]
         self._blocks = {}
@@ -90,7 +91,7 @@ class RangeRecorder:
 
 
 def blank(channels: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The summary of no tensors."""
+    """Return the summary of no tensors."""
     return (
         torch.full((channels, 4), -1.0, dtype=torch.float32, device=device),
         torch.zeros((channels, EXPONENTS + 1), dtype=torch.int32, device=device),
@@ -98,12 +99,12 @@ def blank(channels: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def headroom(peak: float) -> float:
-    """How many times `peak` can double before fp16 overflows. Forty bits span all of fp16, so that is the most."""
+    """Return how many times `peak` can double before fp16 overflows. The most is 40, which spans all of fp16."""
     return math.log2(FP16.largest / max(peak, FP16.largest * 2.0**-40))
 
 
 def _flat_reals(tensor: Tensor) -> Tensor | None:
-    """This rank's stored floating-point numbers, in one dimension, and without a copy where the layout allows."""
+    """Return this rank's stored floating-point numbers in one dimension, without a copy where the layout allows."""
     if type(tensor) is not Tensor and hasattr(tensor, "to_local"):
         tensor = tensor.to_local()  # Reducing a DTensor would communicate.
     if tensor.layout is torch.sparse_coo:
@@ -121,6 +122,7 @@ def _flat_reals(tensor: Tensor) -> Tensor | None:
 
 
 def _add(rows: Tensor, facts: Tensor, highs: Tensor, counts: Tensor) -> None:
+    """Add the sketches in `rows` to `highs` and `counts`, in place."""
     channel, exposed, length, half = facts.unbind(1)
     sizes = rows.abs().nan_to_num(0.0, 0.0)
     masks = _is_mask(rows, sizes)
@@ -140,7 +142,7 @@ def _add(rows: Tensor, facts: Tensor, highs: Tensor, counts: Tensor) -> None:
 
 
 def _is_mask(values: Tensor, sizes: Tensor) -> Tensor:
-    """Which finite values were put there to be ignored. Each row is the sketch of one tensor.
+    """Return which finite values were put there to be ignored. Each row is the sketch of one tensor.
 
     A mask is one huge number, far from everything else. Scores are often added to it, so it need not be exact.
     The fixed limits of `_utils/masks.py` will not do here: they would hide the activations that are about to overflow.

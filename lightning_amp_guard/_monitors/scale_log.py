@@ -44,7 +44,7 @@ class ScaleHistory:
     streak: int = 0
 
     def note_scale(self, step: int, scale: float) -> bool:
-        """Whether `scale`, in force from `step` on, is news."""
+        """Record the scale that is in force from `step` on. Return whether it has changed."""
         if self.changes and self.changes[-1][1] == scale:
             return False
         self.changes.append((step, scale))
@@ -52,7 +52,7 @@ class ScaleHistory:
         return True
 
     def note_update(self, step: int, update: Update, floor: float) -> bool:
-        """Whether a collapse begins with this update."""
+        """Count an update. Return whether a collapse of the scale begins with it."""
         index, scale = update.optimizer, update.scale_after
         self.applied[index] = self.applied.get(index, 0) + update.applied
         self.skipped[index] = self.skipped.get(index, 0) + (not update.applied)
@@ -66,6 +66,7 @@ class ScaleHistory:
         return self.collapsed
 
     def search_again(self) -> None:
+        """Forget where the scale had settled, so that a new search is not taken for a collapse."""
         self.settled, self.collapsed, self.streak = None, False, 0
 
 
@@ -94,6 +95,7 @@ class ScaleLog:
         self._written = 0
 
     def note(self, view: ScaleView, step: int, update: Update) -> None:
+        """Record an update, write the scalars if the scale has changed or they are due, and warn of a collapse."""
         history, every = self.history, view.every_n_steps
         if self.has_scale and history.note_scale(step, update.scale_before):
             self._write(view, step)
@@ -106,6 +108,7 @@ class ScaleLog:
             warnings.warn(f"{self._describe_collapse(step, update.scale_after)} {view.advice}", stacklevel=2)
 
     def finish(self, view: ScaleView) -> None:
+        """Write the scalars for the last step, unless that has been done."""
         if self._written < self.step:
             self._write(view, self.step)
 
@@ -121,8 +124,9 @@ class ScaleLog:
         """Log how things stand as `step` begins."""
         self._written, history = step, self.history
         values = {board.SKIPPED + self._suffix: float(sum(history.skipped.values()))}
-        for index in range(view.optimizers) if view.optimizers > 1 else ():
-            values[f"{board.SKIPPED}/optimizer_{index}"] = float(history.skipped.get(index, 0))
+        if view.optimizers > 1:
+            for index in range(view.optimizers):
+                values[f"{board.SKIPPED}/optimizer_{index}"] = float(history.skipped.get(index, 0))
         if self.has_scale and history.changes:
             values[board.LOSS_SCALE + self._suffix] = log2(history.changes[-1][1])
         if view.half_flop_share is not None and not self._suffix:
@@ -141,7 +145,7 @@ class ScaleLog:
 
 
 def collapse_advice(handle: str | None, incidents: Sequence[Incident] = ()) -> str:
-    """`handle` is the expression that gives the guard, if there is one."""
+    """Return what to do about a collapsed scale. `handle` is the expression that gives the guard, if there is one."""
     if handle is None:
         return (
             "The usual causes are NaN in the data, or an op whose result or derivative does not fit fp16 at any scale. "
@@ -153,5 +157,5 @@ def collapse_advice(handle: str | None, incidents: Sequence[Incident] = ()) -> s
 
 
 def log2(scale: float) -> float:
-    """A stock scaler halves its way to exactly zero, which is shown one below float32's smallest power of two."""
+    """Return the exponent of `scale`. Zero, which a stock scaler can reach, is shown just below float32's range."""
     return math.log2(scale) if scale > 0 else -150.0

@@ -1,4 +1,10 @@
-"""Which module computes in which dtype."""
+"""Which module computes in which dtype.
+
+This file has `Plan` and its stored form. `selectors.py` and `promotions.py` build a plan from the user's options and
+from repairs. `attachment.py` and `regions.py` make a model follow one, with the help of the other files.
+
+It may import `_utils` and `_migrations`.
+"""
 
 from __future__ import annotations
 
@@ -93,7 +99,7 @@ class Plan(Mapping[str, torch.dtype]):
         Plan.__init__(self, _migrations.plan(old))
 
     def below(self, path: str) -> Plan:
-        """The plan of the submodule at `path`, with paths that start there: for the bare model or a copy of it."""
+        """Return the plan of the submodule at `path`, with paths that start there: for the bare model or a copy."""
         if not isinstance(path, str):
             raise TypeError(f"below() takes the path of a submodule, such as 'model', got {path!r:.80}.")
         entries = encode(self)
@@ -135,12 +141,12 @@ for _call in (calls.call_in, calls.call_strictly, calls.call_spared, calls.call_
 
 
 def uses_fp16(plan: Mapping[str, torch.dtype], autocast: torch.dtype = torch.float16) -> bool:
-    """Whether any module computes in fp16, under `plan` and an autocast to that dtype."""
+    """Return whether any module computes in fp16, under `plan` and an autocast to that dtype."""
     return ("" not in plan and autocast == torch.float16) or torch.float16 in plan.values()
 
 
 def merge(*plans: Mapping[str, torch.dtype]) -> Plan:
-    """The plan that gives every module the safest dtype that any of `plans` gives it."""
+    """Return the plan that gives every module the safest dtype that any of `plans` gives it."""
     order = [torch.float16, torch.bfloat16, torch.float32]
     given = {path: [dtype_at(plan, path) or torch.float16 for plan in plans] for plan in plans for path in plan}
     strict = [path for plan in plans for path in getattr(plan, "strict", ())]
@@ -148,7 +154,7 @@ def merge(*plans: Mapping[str, torch.dtype]) -> Plan:
 
 
 def encode(plan: Mapping[str, torch.dtype]) -> dict[str, str]:
-    """The plan as plain data, which `Plan(...)` reads back."""
+    """Return the plan as plain data, which `Plan(...)` reads back."""
     names = {path: str(dtype).removeprefix("torch.") for path, dtype in plan.items()}
     return names | dict.fromkeys(getattr(plan, "strict", ()), STRICT)
 
@@ -158,11 +164,13 @@ def is_strict(value: object) -> bool:
 
 
 def dtype_named(value: object) -> torch.dtype | None:
+    """Return the dtype that `value` is or names, such as "bf16", or None."""
     name = str(value).strip().lower().removeprefix("torch.")
     return DTYPES.get(_ALIASES.get(name, name))
 
 
 def parse_dtype(value: object, owner: object) -> torch.dtype:
+    """Return the dtype that `value` is or names, or raise a `ValueError` that mentions `owner`."""
     if (dtype := dtype_named(value)) is None:
         raise ValueError(f"{owner!r} is given the dtype {value!r}. Use float32, float16 or bfloat16.")
     return dtype

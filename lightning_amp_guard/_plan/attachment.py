@@ -43,6 +43,7 @@ class Attachment:
 
     @contextlib.contextmanager
     def detached(self) -> Iterator[None]:
+        """Take the plan off for the length of a `with` block."""
         plan = self.plan
         self.attach(None)
         try:

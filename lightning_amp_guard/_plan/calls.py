@@ -55,6 +55,7 @@ def call_half_model(weight: Tensor, method: Callable[..., Any], /, *args: Any, *
 
 
 def _autocast_device() -> str | None:
+    """Return the device type that is under autocast or inside an fp32 region, or None."""
     # An fp32 region is autocast switched off with its dtype set to float32. That tells it from code that runs
     # without autocast, where a plan leaves it off, and activation checkpointing restores it along with the rest.
     for device in _DEVICE_TYPES:
@@ -83,6 +84,7 @@ class _Widened:
         self._containers: list[Any] = []
 
     def of(self, value: Any, depth: int = 0) -> Any:
+        """Return `value` with its 16-bit tensors upcast. Mutable containers are edited in place."""
         if isinstance(value, Tensor):
             return self._widen(value)
         entries = _entries(value) if depth < _DEEPEST else None
@@ -117,14 +119,14 @@ class _Widened:
 
     def hand_back(self) -> None:
         """Give the caller its own tensors again, with what the call has written into them."""
-        for narrow, wide in self._pairs if not torch.compiler.is_compiling() else ():
-            if wide._version:
-                narrow.copy_(wide)
+        if not torch.compiler.is_compiling():
+            for narrow, wide in self._pairs:
+                if wide._version:
+                    narrow.copy_(wide)
         for container in self._containers:
             for key, entry in _entries(container) or ():
-                if (
-                    old := map_tensors(self._narrow, entry) if isinstance(entry, (Tensor, tuple)) else entry
-                ) is not entry:
+                old = map_tensors(self._narrow, entry) if isinstance(entry, (Tensor, tuple)) else entry
+                if old is not entry:
                     _assign(container, key, old)
 
     def _narrow(self, tensor: Tensor) -> Tensor:
@@ -135,7 +137,7 @@ class _Widened:
 
 
 def _entries(value: Any) -> list[tuple[Any, Any]] | None:
-    """The items of a container that can be edited."""
+    """Return the items of a container that can be edited."""
     if isinstance(value, (list, deque)):
         return list(enumerate(value))
     if isinstance(value, MutableMapping):

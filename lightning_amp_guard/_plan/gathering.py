@@ -20,17 +20,18 @@ _BUFFERS = ("all_gather_outputs", "_unsharded_param", "_unsharded_inner_tensors"
 
 
 def fsdp_state(module: nn.Module) -> Any:
-    """The state of the unit that `fully_shard` has made of `module`, or None."""
+    """Return the state of the unit that `fully_shard` has made of `module`, or None."""
     return module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None  # type: ignore[operator]
 
 
 def groups_of(state: Any) -> list[Any]:
+    """Return the parameter groups of a unit, of which older versions of torch have only one."""
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return list(filter(None, groups))
 
 
 def casts_down(module: nn.Module) -> bool:
-    """Whether `module` is a unit that gathers, reduces or returns in 16 bits."""
+    """Return whether `module` is a unit that gathers, reduces or returns in 16 bits."""
     policy = getattr(fsdp_state(module), "_mp_policy", None)
     return policy is not None and not {policy.param_dtype, policy.reduce_dtype, policy.output_dtype}.isdisjoint(HALF)
 
@@ -47,9 +48,9 @@ class Gathering:
     ) -> None:
         self._units: list[_Unit] = []
         self._wide = False
-        paths = {id(module): path for path, module in reversed(list(modules.items()))} | {
-            id(modules[path]): path for path in plan
-        }
+        # A module with several paths gets the one that the plan names, or else its first.
+        paths = {id(module): path for path, module in reversed(list(modules.items()))}
+        paths |= {id(modules[path]): path for path in plan}
         for state in dict.fromkeys(fsdp_state(module) for module in modules.values() if casts_down(module)):
             _reshard(state)  # Gathered weights must not be mistaken for ones that are stored in 16 bits.
             owners = [weight._module_info.module for group in groups_of(state) for weight in group.fsdp_params]
@@ -60,14 +61,17 @@ class Gathering:
                 self._units.append(_Unit(state, torch.bfloat16 if in_bf16 else None))
 
     def widen(self) -> None:
+        """Give the units the policies that the plan needs."""
         self._switch(wide=True)
 
     def narrow(self) -> None:
+        """Give the units their own policies back."""
         self._switch(wide=False)
 
     def _switch(self, *, wide: bool) -> None:
-        for unit in self._units if wide != self._wide else ():
-            unit.swap()
+        if wide != self._wide:
+            for unit in self._units:
+                unit.swap()
         self._wide = wide
 
 
@@ -86,6 +90,7 @@ class _Unit:
         self._buffers: dict[Any, dict[str, Any]] = {}
 
     def swap(self) -> None:
+        """Reshard the unit, and exchange its policy and buffers for the ones that are held here."""
         state, policy = self._state, self._policy
         _reshard(state)
         self._policy, state._mp_policy = state._mp_policy, policy

@@ -23,6 +23,7 @@ class Promotion(NamedTuple):
 
     @classmethod
     def between(cls, before: Plan, after: Plan, *, for_training: bool, step: int = 0) -> Promotion:
+        """Return the promotion that turns the plan `before` into `after`."""
         to_bf16 = uses_fp16(before) and not uses_fp16(after) and after[""] == torch.bfloat16
         before = in_bf16(before) if to_bf16 else before
         dtypes = {path: dtype_at(after, path) or torch.float16 for path in (*before, *after)}
@@ -47,7 +48,7 @@ class Limits(NamedTuple):
 
 
 def build_plan(pins: Plan, promotions: Iterable[Promotion], limits: Limits = Limits(), *, training: bool) -> Plan:  # noqa: B008
-    """The plan for training steps, or for evaluation, which follows every promotion. No promotion lowers a dtype."""
+    """Return the plan for training, or for evaluation, which follows every promotion. No promotion lowers a dtype."""
     plan, refused_bf16 = pins, False
     for promotion in promotions:
         if promotion.for_training or not training:
@@ -61,20 +62,22 @@ def build_plan(pins: Plan, promotions: Iterable[Promotion], limits: Limits = Lim
 
 
 def needs_scale(plan: Plan, autocast: torch.dtype) -> bool:
-    """Whether a run has a loss scale. One that is in bf16, from the start or since a switch, has none."""
+    """Return whether a run has a loss scale. One that is in bf16, from the start or since a switch, has none."""
     return autocast == torch.float16 and (uses_fp16(plan) or torch.bfloat16 not in plan.values())
 
 
 def in_bf16(plan: Plan) -> Plan:
-    """`plan` with bf16 wherever it has fp16."""
+    """Return `plan` with bf16 wherever it has fp16."""
     return Plan({"": "bfloat16"} | encode(_with(plan, torch.float16, torch.bfloat16)))
 
 
 def _with(plan: Plan, old: torch.dtype, new: torch.dtype) -> Plan:
+    """Return `plan` with the dtype `new` in the place of `old`."""
     return Plan({**encode(plan), **{path: new for path, dtype in plan.items() if dtype == old}})
 
 
 def _promoted(plan: Plan, entries: Plan) -> Plan:
+    """Return `plan` with `entries` merged in, leaving out those that a parent in fp32 already implies."""
     raised = merge(plan, entries)
     result = {**plan, **{path: raised[path] for path in entries}}
     for path in entries.keys() - raised.strict:
@@ -84,6 +87,7 @@ def _promoted(plan: Plan, entries: Plan) -> Plan:
 
 
 def _sparing(plan: Plan, forbidden: tuple[str, ...]) -> Plan:
+    """Return `plan` with nothing in fp32 at or below the `forbidden` paths."""
     if not forbidden:
         return plan
     half = torch.float16 if uses_fp16(plan) or torch.bfloat16 not in plan.values() else torch.bfloat16

@@ -69,24 +69,26 @@ class Regions:
                 left = [t for t in own_tensors(module) if (by_op or lean) and _is_matrix(module, t)]
                 self._weights.add(module, [t for t in own_tensors(module) if all(t is not m for m in left)] + held)
                 self.left_in_half += [matrix for matrix in left if matrix.dtype in HALF]
-                widened += [path] * (path in plan)
+                if path in plan:
+                    widened.append(path)
             if path in plan or not by_op:
                 self._cover(module, caller(plan, strict, path, by_op), named=path in plan)
         for path in _half_models(modules, plan, widened):
-            weight = next(
-                w
-                for inner, m in modules.items()
-                if is_within(inner, path) and dtype_at(plan, inner) != torch.float32
-                for w in m.parameters(False)
-            )
+            weight = next(_unpromoted_weights(modules, plan, path))
             self._cover(modules[path], functools.partial(call_half_model, weight), named=True)
-        for module in {id(module): module for module, _, _ in self._entries.values()}.values() if private else ():
+        if private:
+            self._hide_from_pickles()
+        self.attach()
+
+    def _hide_from_pickles(self) -> None:
+        """Make each covered module pickle without its regions, though a deep copy keeps them."""
+        for module in {id(module): module for module, _, _ in self._entries.values()}.values():
             self._set(module, "__getstate__", functools.partial(_state_without_plan, module))
             if not hasattr(type(module), "__deepcopy__"):
                 self._set(module, "__deepcopy__", functools.partial(_copy_with_plan, module))
-        self.attach()
 
     def _cover(self, module: nn.Module, call: functools.partial[Any], *, named: bool) -> None:
+        """Prepare a region for each entry point of `module`. `attach` puts them in place."""
         for name in _entry_points(module, named):
             method = (
                 self._entries[id(module), name][1] if (id(module), name) in self._entries else getattr(module, name)
@@ -129,7 +131,7 @@ class Regions:
 def caller(
     plan: Mapping[str, torch.dtype], strict: Collection[str], path: str, by_op: bool = False
 ) -> functools.partial[Any]:
-    """What calls a function as the plan says for `path`, which it must cover."""
+    """Return a function that calls another in the dtype that `plan` gives `path`, which it must cover."""
     dtype = dtype_at(plan, path)
     call: Callable[..., Any] = call_in
     if dtype == torch.float32 and path in strict:
@@ -140,7 +142,7 @@ def caller(
 
 
 def is_ours(value: object) -> bool:
-    """Whether `value` is something that a plan puts among a module's attributes."""
+    """Return whether `value` is something that a plan puts among a module's attributes."""
     ours = (call_in, call_strictly, call_spared, call_half_model, _state_without_plan, _copy_with_plan)
     return isinstance(value, functools.partial) and value.func in ours
 
@@ -152,27 +154,30 @@ def _is_matrix(module: nn.Module, tensor: Tensor) -> bool:
 
 
 def _half_models(modules: Mapping[str, nn.Module], plan: Mapping[str, torch.dtype], widened: list[str]) -> list[str]:
-    """The modules around the `widened` ones whose other weights are all stored in 16 bits."""
-    found, looked_at = [], set()
+    """Return the modules around the `widened` ones whose other weights are all stored in 16 bits."""
+    found, visited = [], set()
     for path in widened:
-        while path and (path := parent_of(path)) not in looked_at:
-            looked_at.add(path)
-            inside = (
-                module
-                for inner, module in modules.items()
-                if is_within(inner, path) and dtype_at(plan, inner) != torch.float32
-            )
-            dtypes = {
-                weight.dtype for module in inside for weight in module.parameters(False) if weight.is_floating_point()
-            }
+        while path and (path := parent_of(path)) not in visited:
+            visited.add(path)
+            dtypes = {w.dtype for w in _unpromoted_weights(modules, plan, path) if w.is_floating_point()}
             if not dtypes <= set(HALF):
                 break
-            found += [path] * bool(dtypes)
+            if dtypes:
+                found.append(path)
     return found
 
 
+def _unpromoted_weights(
+    modules: Mapping[str, nn.Module], plan: Mapping[str, torch.dtype], path: str
+) -> Iterator[Tensor]:
+    """Yield the weights at and below `path` whose modules the plan does not put in fp32."""
+    for inner, module in modules.items():
+        if is_within(inner, path) and dtype_at(plan, inner) != torch.float32:
+            yield from module.parameters(recurse=False)
+
+
 def _entry_points(module: nn.Module, named: bool) -> Iterator[str]:
-    """`forward`, and for a module that the plan names also its other ways in, such as `encode`."""
+    """Yield "forward", and for a module that the plan names also its other public methods, such as "encode"."""
     if isinstance(module, torch.jit.ScriptModule):
         return
     if type(module).forward is not nn.Module.forward:
@@ -188,6 +193,7 @@ def _entry_points(module: nn.Module, named: bool) -> Iterator[str]:
 
 
 def _state_without_plan(module: nn.Module) -> dict[str, Any]:
+    """Return the state to pickle of `module`, with its own methods in the place of regions."""
     state: dict[str, Any] = {}
     for name, value in type(module).__getstate__(module).items():
         while is_ours(value):
@@ -199,7 +205,7 @@ def _state_without_plan(module: nn.Module) -> dict[str, Any]:
 
 
 def _copy_with_plan(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    """A copy that is made during a run, such as a moving average, has to compute as the model does."""
+    """Return a deep copy that keeps the plan, since a moving average, say, has to compute as the model does."""
     memo[id(module)] = twin = type(module).__new__(type(module))
     twin.__setstate__(copy.deepcopy(type(module).__getstate__(module), memo))
     return twin

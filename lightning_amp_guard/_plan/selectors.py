@@ -18,7 +18,7 @@ Selector = str | type[nn.Module]
 
 
 def check_selectors(value: Any, option: str) -> tuple[Selector, ...]:
-    """One selector or several, as a tuple."""
+    """Return one selector or several as a tuple, or raise a `TypeError` that names `option`."""
     selectors = tuple(value) if isinstance(value, Iterable) and not isinstance(value, (str, nn.Module)) else (value,)
     for selector in selectors:
         if not isinstance(selector, str) and not (isinstance(selector, type) and issubclass(selector, nn.Module)):
@@ -31,7 +31,7 @@ def check_selectors(value: Any, option: str) -> tuple[Selector, ...]:
 
 
 def check_pins(value: Any) -> dict[Selector, torch.dtype | str]:
-    """A mapping from selectors to dtypes. Selectors that come without dtypes mean fp32."""
+    """Return the user's `plan=` as a mapping from selectors to dtypes. Selectors that come without dtypes mean fp32."""
     if isinstance(value, os.PathLike):
         raise TypeError(f"plan got a file. To use a saved plan, pass Plan.load({os.fspath(value)!r}).")
     if isinstance(value, Mapping):
@@ -42,6 +42,7 @@ def check_pins(value: Any) -> dict[Selector, torch.dtype | str]:
 
 
 def select(model: nn.Module, selector: Selector, option: str) -> list[str]:
+    """Return the paths that `selector` matches, or raise a `ValueError` if there are none."""
     modules = dict(named_modules(model, shared=True))
     if isinstance(selector, str):
         pattern = clean_path(selector)
@@ -58,4 +59,5 @@ def select(model: nn.Module, selector: Selector, option: str) -> list[str]:
 
 
 def resolve_pins(model: nn.Module, pins: Mapping[Selector, torch.dtype | str]) -> Plan:
+    """Return the plan that gives each selected module its dtype. Where selectors overlap, the later one wins."""
     return Plan({path: dtype for selector, dtype in pins.items() for path in select(model, selector, "plan")})

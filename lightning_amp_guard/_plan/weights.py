@@ -12,6 +12,7 @@ from lightning_amp_guard._utils.formats import HALF
 
 
 def own_tensors(module: nn.Module) -> Iterator[Tensor]:
+    """Yield the parameters and buffers of `module`, without those of its children."""
     yield from module.parameters(recurse=False)
     yield from module.buffers(recurse=False)
 
@@ -44,6 +45,7 @@ class WidenedWeights:
             self._modules.append((module, halves))
 
     def widen(self) -> None:
+        """Store the tensors in fp32. If that fails, all are left as they were."""
         try:
             for module, tensors in self._modules:
                 halves = [tensor for tensor in tensors if tensor.dtype in HALF]
@@ -54,7 +56,10 @@ class WidenedWeights:
             raise
 
     def narrow(self, *, exactly: bool) -> None:
-        """With `exactly`, a module stays in fp32 if it is being trained, or holds values that 16 bits do not."""
+        """Store the tensors in 16 bits again.
+
+        With `exactly`, a module stays in fp32 if it is being trained, or holds values that 16 bits do not.
+        """
         for module, tensors in self._modules:
             pairs = [
                 (t, self._originals.pop(id(t))) for t in tensors if id(t) in self._originals and t.dtype not in HALF
@@ -63,11 +68,9 @@ class WidenedWeights:
                 continue
             for tensor, original in pairs:
                 with torch.inference_mode(tensor.is_inference()):
-                    same = (tensor.shape, tensor.device) == (
-                        original.shape,
-                        original.device,
-                    ) and 0 not in original.stride()
-                    set_dtype(tensor, original.dtype, original.copy_(tensor.data) if same else None)
+                    alike = tensor.shape == original.shape and tensor.device == original.device
+                    reusable = alike and 0 not in original.stride()
+                    set_dtype(tensor, original.dtype, original.copy_(tensor.data) if reusable else None)
             store_as(module, [])
 
 

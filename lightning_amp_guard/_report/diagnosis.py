@@ -32,7 +32,7 @@ class _Section(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Diagnosis:
-    """The result of one look at one step. `str()` gives the report."""
+    """What `diagnose` found in one step. `str()` gives the report."""
 
     incidents: list[Incident]
     """The faults, in the order in which they came to light. Empty for a sound step."""
@@ -116,7 +116,8 @@ class Diagnosis:
     def _summary(self) -> Iterator[str]:
         passes = "forward and backward" if self.trains else "forward only, as it gave no loss"
         passes = passes if self.trains or self.sound else ""
-        yield ", ".join(filter(None, [self.subject, passes, "on the CPU with CUDA's numerics" * self.emulated]))
+        where = "on the CPU with CUDA's numerics" if self.emulated else ""
+        yield ", ".join(filter(None, [self.subject, passes, where]))
         if not self.incidents and self.error is not None:
             scale = f"at a loss scale of 2**{math.log2(self.loss_scale):g}, " if self.loss_scale else ""
             yield scale + agreement(self.error, "gradients" if self.trains else "outputs")
@@ -140,5 +141,5 @@ def _plan_lines(plan: Plan) -> list[str]:
 
 
 def _printable(text: str) -> str:
-    """A name or an error's text must not steer the terminal."""
+    """Return `text` with control characters escaped, so that a name or an error cannot steer the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -22,6 +22,8 @@ _MOST_STEPS = 200
 
 
 class IncidentLog:
+    """Writes incidents, and remembers the texts of recent steps."""
+
     def __init__(self) -> None:
         self._texts: dict[int, str] = {}
 
@@ -43,11 +45,12 @@ class IncidentLog:
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no numbers for these, and Python's `float` and JavaScript's `Number` both read the words."""
+    """Return NaN and inf as words, which JSON lacks numbers for, and any other value as it is."""
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _append(folder: str, line: str) -> None:
+    """Append one line to the incident file below `folder`."""
     filesystem, path = url_to_fs(f"{folder}/{FOLDER}")
     filesystem.makedirs(path, exist_ok=True)
     path = f"{path}/{FILE}"
@@ -55,7 +58,7 @@ def _append(folder: str, line: str) -> None:
     size = filesystem.size(path) if filesystem.exists(path) else 0
     unfinished = size > 0 and filesystem.cat_file(path, start=size - 1) != b"\n"
     with filesystem.open(path, "ab") as file:
-        file.write(b"\n" * unfinished + line.encode("ascii") + b"\n")
+        file.write((f"\n{line}\n" if unfinished else f"{line}\n").encode("ascii"))
 
 
 def save_batch(folder: str, stem: str, batch: Any) -> str:

@@ -63,7 +63,7 @@ class Recipe:
         return "\n".join([f"{imports}\n{self._definitions}", *self._lines]) if self._lines else ""
 
     def store_in_fp32(self, *, trainable: bool) -> None:
-        """Widen the half weights of the modules in fp32, and those that are `trainable`."""
+        """Add lines that upcast the half weights of the modules in fp32, and those that are `trainable`."""
         if trainable:
             self._lines.append(_TRAINABLE.format(model=self._handle))
         wide = {path: module for path, module in self._modules.items() if dtype_at(self._plan, path) == torch.float32}
@@ -75,7 +75,7 @@ class Recipe:
                     self._for_each([path], f"{{0}}.{name} = {{0}}.{name}.float()")
 
     def _outermost(self, path: str) -> str:
-        """The largest module around `path` that is in fp32 throughout."""
+        """Return the largest module around `path` that is in fp32 throughout."""
         narrow = [inner for inner in self._plan if self._plan[inner] != torch.float32]
         while path and dtype_at(self._plan, parent := parent_of(path)) == torch.float32:
             if any(is_within(inner, parent) for inner in narrow):
@@ -90,8 +90,8 @@ class Recipe:
         """
         if not self._plan:
             return
-        widen = _WIDEN.format(containers=_CONTAINERS * nested)
-        wrap = _WRAP.format(outside=_OUTSIDE * any(dtype in HALF for dtype in self._plan.values()))
+        widen = _WIDEN.format(containers=_CONTAINERS if nested else "")
+        wrap = _WRAP.format(outside=_OUTSIDE if any(dtype in HALF for dtype in self._plan.values()) else "")
         self._definitions = f"\nAMP_DEVICE = {self._device}\n\n{widen}\n{wrap}"
         if (root := self._plan.get("")) is not None and is_method:
             methods = {("", step): root, **methods}
@@ -106,7 +106,7 @@ class Recipe:
             self._lines.append("# Or just switch your own autocast to torch.bfloat16, and drop the GradScaler.")
 
     def undo_casts(self, without_tf32: frozenset[str], step: str) -> None:
-        """What the plan's strict entries do. Those `without_tf32` have no casts of their own."""
+        """Add the lines that stand for the plan's strict entries. Those `without_tf32` have no casts of their own."""
         if without_tf32:
             self._lines.append("torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False")
         for path in sorted(self._plan.strict - without_tf32):
@@ -114,6 +114,7 @@ class Recipe:
             self._lines.append(f"# Edit {where} too: remove its own cast to 16 bits, at the line that is named above.")
 
     def set_scale(self, scale: float | None) -> None:
+        """Add a line that starts a `GradScaler` at `scale`, if there is one."""
         if scale is not None:
             self._lines.append(f"scaler = torch.amp.GradScaler({self._device}, init_scale=2.0**{math.log2(scale):g})")
 
@@ -128,7 +129,9 @@ class Recipe:
             listed = ", ".join(names)
             listed = listed if len(listed) < _WIDTH - 20 else "\n" + "".join(f"    {name},\n" for name in names)
             head = [f"for module_path in [{listed}]:", f"    module = {self._handle}.get_submodule(module_path)"]
-            self._lines += [*head * (self._lines[-3:-1] != head), f"    {statement.format('module')}"]
+            if self._lines[-3:-1] != head:  # Otherwise the last loop takes this statement too.
+                self._lines += head
+            self._lines.append(f"    {statement.format('module')}")
 
 
 def _literal(text: str) -> str:
