@@ -1,9 +1,7 @@
 """What went wrong, what was done about it, and how that reads."""
 
-from __future__ import annotations
-
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -142,3 +140,7 @@ def figure(value: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "s")
+
+
+def on_ranks(ranks: Collection[int]) -> str:
+    return f"on rank{'s' * (len(ranks) > 1)} {listing(map(str, sorted(ranks)))}"

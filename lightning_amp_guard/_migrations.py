@@ -82,15 +82,6 @@ _NAMES: dict[str, dict[str, Any]] = {
     "report.scale_log": {"ScaleHistory": _Attributes, "ScaleLog": _Attributes},
 }
 
-OWN_ATTRIBUTES = frozenset(
-    """
-    _attached _charts _due _explained _failed_hooks _flagged _forbidden _from_guard _has_scale _history _latest
-    _ledger _log _metric _named _options _pinned _ranges _request _resumed _run _scaler _scaling _seen _session
-    _shared_folder _step _stock _suspected _taps _told_of_blindness _training _warnings _watch _widened _written
-    """.split()  # noqa: SIM905
-)
-"""The private attributes of the plugin and the monitors in those files. Any other belongs to a user's subclass."""
-
 
 def install() -> None:
     """Put a module in `sys.modules` for each one that the files name, which is where pickle looks."""
@@ -104,7 +95,9 @@ def plan(old: dict[str, Any]) -> dict[str, Any]:
     return old["_entries"] | dict.fromkeys(old.get("strict", ()), "float32-strict")
 
 
-def plugin(old: Any) -> Upgraded:
+def plugin(attributes: dict[str, Any]) -> Upgraded:
+    own = "_scaling _pinned _session _attached" if "_scaling" in attributes else "_scaler _run"
+    old = _take(attributes, f"{own} _options _ledger _forbidden _widened _training")
     options, ledger = dict(vars(old._options)), old._ledger
     state = {name: getattr(ledger, name) for name in ("plan", "training_plan", "half_flop_share", "widened")}
     state["incidents"] = list(map(vars, ledger.incidents))
@@ -129,13 +122,19 @@ def _track(scale: Any, schedule: Any, trend: Any, counts: Any) -> dict[str, Any]
     }
 
 
-def loss_scale_monitor(old: Any) -> Upgraded:
+def loss_scale_monitor(attributes: dict[str, Any]) -> Upgraded:
+    own = "_log _seen" if isinstance(attributes.get("_log"), _Attributes) else "_history _has_scale _step _written"
+    old = _take(attributes, f"{own} collapse_below _stock _from_guard _failed_hooks")
     log = _without_underscores(getattr(old, "_log", old))
     state = {"version": 1, "step": log["step"], "written": log["written"], "history": vars(log["history"])}
     return {"collapse_below": old.collapse_below}, state
 
 
-def activation_range_monitor(old: Any) -> Upgraded:
+def activation_range_monitor(attributes: dict[str, Any]) -> Upgraded:
+    names = ("every_n_steps", "min_headroom_bits", "top_k", "eager_samples")
+    first = "_taps _metric _step _due _ranges _flagged _suspected _request _charts _resumed _told_of_blindness"
+    own = "_log" if isinstance(attributes.get("_log"), _Attributes) else first
+    old = _take(attributes, " ".join([own, *names, "_failed_hooks"]))
     log = _without_underscores(getattr(old, "_log", old))
     state = {name: log[name] for name in ("due", "flagged", "suspected", "request")}
     state |= {"version": 1, "charts": {"tags": log["charts"]._tags, "map": vars(log["charts"]._map)}}
@@ -143,12 +142,18 @@ def activation_range_monitor(old: Any) -> Upgraded:
         path: {side: values and vars(values) for side, values in vars(entry).items()}
         for path, entry in log["ranges"].items()
     }
-    names = ("every_n_steps", "min_headroom_bits", "top_k", "eager_samples")
     return {name: getattr(old, name) for name in names}, state
 
 
-def non_finite_detector(old: Any) -> Upgraded:
+def non_finite_detector(attributes: dict[str, Any]) -> Upgraded:
+    own = "_log" if isinstance(attributes.get("_log"), _Attributes) else "_latest"
+    old = _take(attributes, f"{own} on_fault save_batch incidents _failed_hooks")
     return {"on_fault": old.on_fault, "save_batch": old.save_batch}, {"incidents": old.incidents}
+
+
+def _take(attributes: dict[str, Any], names: str) -> Any:
+    """Remove the attributes with these names, and return them as an object."""
+    return types.SimpleNamespace(**{name: attributes.pop(name) for name in names.split() if name in attributes})
 
 
 def _without_underscores(old: Any) -> dict[str, Any]:

@@ -7,7 +7,18 @@ from pathlib import Path
 import lightning_amp_guard
 
 ROOT = Path(lightning_amp_guard.__file__).parent
-LAYERS = ["__init__", "_frontends", "_guard", "_report", "_distributed", "_diagnosis", "_replay", "_tracing"]
+LAYERS = [
+    "__init__",
+    "_frontends",
+    "_guard",
+    "_hooks",
+    "_run",
+    "_report",
+    "_distributed",
+    "_diagnosis",
+    "_replay",
+    "_tracing",
+]
 LAYERS += ["_monitors", "_rollback", "_incident", "_plan", "_emulation", "_utils", "_migrations"]
 
 
@@ -37,7 +48,7 @@ def own_imports():
 
 
 def layer(module):
-    return LAYERS.index(module.partition(".")[0].replace("_hooks", "_guard"))
+    return LAYERS.index(module.partition(".")[0])
 
 
 def test_imports_point_down():

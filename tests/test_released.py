@@ -130,6 +130,6 @@ def test_a_subclass_keeps_its_own_attributes():
 
 
 def test_a_pickle_from_a_later_release_is_refused():
-    _, *rest = LossScaleMonitor().__getstate__()
+    _, *rest = LossScaleMonitor().__getstate__()["amp_guard_state"]
     with pytest.raises(ValueError, match="Upgrade lightning_amp_guard"):
-        LossScaleMonitor().__setstate__((99, *rest))
+        LossScaleMonitor().__setstate__({"amp_guard_state": (99, *rest)})

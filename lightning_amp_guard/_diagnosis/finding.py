@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 
-from lightning_amp_guard._incident import Cause
+from lightning_amp_guard._incident import Action, Cause
 from lightning_amp_guard._plan import Plan, uses_fp16
 from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._tracing.suspects import Screen
@@ -117,6 +118,27 @@ class Undiagnosed(Fault):
     """The step cannot be replayed."""
 
     cause: Cause = "unknown"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation(Fault):
+    """A fault that shows without a replay of the step: in a hook, in how state is stored, or in the final weights."""
+
+    action: Action
+    """What is done about it, unless `on_fault` says otherwise."""
+    remedy: Literal["optional", "necessary", "exception", "impossible"]
+    """Whether a run that only warns does without that action. With `exception` the user's own ends the run anyway, and
+    with `impossible` the run cannot go on."""
+    done: tuple[str, ...] = ()
+    """The lines that say what was done."""
+    advice: tuple[str, ...] = ()
+    """The lines that say what the user can do, if nothing was."""
+    module: str = ""
+    hook: str | None = None
+    source: str | None = None
+    dtype: str = "fp16"
+    once: bool = False
+    """Whether it is not counted again when a resumed run meets it."""
 
 
 Finding = ScaleTooHigh | Harmless | Fault

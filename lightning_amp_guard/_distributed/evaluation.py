@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made
-from lightning_amp_guard._distributed.group import errors_by_rank
-from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._distributed.group import Group, errors_by_rank
 from lightning_amp_guard._distributed.rescue import is_final
+from lightning_amp_guard._distributed.wrappers import Wrapper
 from lightning_amp_guard._plan.attachment import Attachment
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.threads import uncompiled
@@ -29,18 +29,23 @@ class Unshared(BaseException):
 
 
 class BatchRuns:
-    """The runs of one evaluation batch on this rank."""
+    """The runs of one evaluation batch, in a single process."""
 
-    def __init__(self, ranks: Ranks, attachment: Attachment) -> None:
-        self.made = 0
-        """The collectives that have really been made."""
-        self.finished = False
-        self._ranks = ranks
-        self._attachment = attachment
+    made = 0
+    """The collectives that have really been made."""
+    finished = False
 
     def run(self, step: Callable[[], T]) -> T:
         """Run the batch, for the first time or again. For a sharded model this is a collective."""
-        output = self._run_together(step) if self._ranks.sharded else self._run_alone(step)
+        return step()
+
+
+class DistributedRuns(BatchRuns):
+    def __init__(self, group: Group, wrapper: Wrapper, attachment: Attachment) -> None:
+        self._group, self._wrapper, self._attachment = group, wrapper, attachment
+
+    def run(self, step: Callable[[], T]) -> T:
+        output = self._run_together(step) if self._wrapper.sharded else self._run_alone(step)
         self.finished = True
         return output
 
@@ -56,7 +61,7 @@ class BatchRuns:
             self.made += collectives_made() - before
 
     def _run_together(self, step: Callable[[], T]) -> T:
-        group, wrapper, error = self._ranks.group, self._ranks.wrapper, None
+        group, wrapper, error = self._group, self._wrapper, None
         wrapper.start_over()
         before = collectives_made()
         try:

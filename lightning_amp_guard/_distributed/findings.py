@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
 import torch
 
 from lightning_amp_guard._diagnosis.finding import Fault, Finding, OtherFault, PrecisionFault, ScaleTooHigh, Undiagnosed
+from lightning_amp_guard._incident import Incident, on_ranks
 from lightning_amp_guard._plan import merge
 from lightning_amp_guard._plan.paths import dtype_at
 
@@ -61,3 +62,11 @@ def _first_of(faults: Mapping[int, F]) -> F:
         places[module] = (*places.get(module, ()), rank)
     (_, ranks), *others = places.items()
     return replace(faults[ranks[0]], arose_on=ranks, elsewhere=tuple(others))
+
+
+def located(held: Iterable[tuple[int, Hashable, Incident]]) -> list[Incident]:
+    """From each rank's incidents with a key for their fault, return one for each fault that says where it arose."""
+    faults: dict[Hashable, tuple[Incident, set[int]]] = {}
+    for rank, key, incident in held:
+        faults.setdefault(key, (incident, set()))[1].add(rank)
+    return [replace(first, details=(*first.details, f"it arose {on_ranks(ranks)}")) for first, ranks in faults.values()]

@@ -71,11 +71,6 @@ class Progress:
         self._stretch, self._in_backward = self._stretch + 1, in_backward
         return made
 
-    @property
-    def backward_is_pending(self) -> bool:
-        """Whether the other ranks have yet to reduce the coming backward pass."""
-        return self._stopped_at is None or self._stretch + 1 >= self._stopped_at.stretch
-
     def before_backward(self) -> None:
         self._before_backward = self._next_stretch(in_backward=True)
 

@@ -1,7 +1,7 @@
 """Keeping the processes of a distributed run in step.
 
-The rule that all of `distributed/` serves: whatever leads to a collective, or to an exception of ours, is decided from
-what every rank knows. On a healthy step that is only whether the reduced gradients are finite.
+The rule that this folder serves: whatever leads to a collective, or to an exception of ours, is decided from what every
+rank knows. On a healthy step that is only whether the reduced gradients are finite.
 """
 
 from __future__ import annotations
@@ -9,73 +9,112 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
-from lightning_amp_guard._diagnosis.finding import Fault, Finding
+from lightning_amp_guard._diagnosis.failure import undiagnosed
+from lightning_amp_guard._diagnosis.finding import Fault, Finding, repair_of
 from lightning_amp_guard._distributed import findings, lockstep
-from lightning_amp_guard._distributed.collectives import LocalCollectives
-from lightning_amp_guard._distributed.group import Group, Solo
-from lightning_amp_guard._distributed.progress import Progress
+from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made
+from lightning_amp_guard._distributed.evaluation import BatchRuns, DistributedRuns
+from lightning_amp_guard._distributed.group import Group, Solo, errors_by_rank
+from lightning_amp_guard._distributed.rescue import Raised, Rerun, Rescue
+from lightning_amp_guard._distributed.signal import FailureSignal
 from lightning_amp_guard._distributed.wrappers import Wrapper
+from lightning_amp_guard._incident import Incident, on_ranks
+from lightning_amp_guard._plan.attachment import Attachment
+from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls, Replay, Replayer
-from lightning_amp_guard._rollback.health import Health
+from lightning_amp_guard._rollback.health import Health, HealthCheck, Symptom
 from lightning_amp_guard._rollback.window import Window
 
 T = TypeVar("T")
-
-
-class Raised(NamedTuple):
-    """An exception that waits for the verdict of all ranks, and the window in which it arose."""
-
-    error: Exception
-    window: Window
+C = TypeVar("C")
+Diagnose = Callable[[Symptom, bool], Finding]
+"""Diagnoses a symptom on this rank alone or, given True, together with the others."""
+_WORST_FIRST: tuple[Symptom, ...] = ("exception", "loss", "buffer", "gradient", "output")
 
 
 class Ranks:
-    """A group of processes and the wrapper that joins their models. In a single process nothing here communicates."""
+    """The processes that train one model. This class is a single one, for which agreeing is the identity."""
+
+    is_alone = True
+    """Whether this process may decide by itself on what the others could not be told of."""
+    raised: Raised | None = None
+    """The exception that waits for the verdict of all ranks."""
+    repeating = False
+    """Whether a step is running again through a part that the other ranks have left behind."""
 
     def __init__(self, group: Group | None = None, wrapper: Wrapper | None = None) -> None:
         self.group: Group = group or Solo()
         self.wrapper = wrapper or Wrapper()
-        self.several = self.group.size > 1
-        self.sharded = self.wrapper.sharded
-        self.progress = Progress(self.wrapper)
-        self.answered = 0
-        """How many collectives replays have answered on this rank alone."""
-        self.raised: Raised | None = None
+        self.size, self.sharded = self.group.size, self.wrapper.sharded
         self._sightings: lockstep.Sightings = {}
 
-    def align(self, health: Health, weights: Sequence[Tensor], *, signalling: bool) -> Health:
-        """Make sure that either every rank's reading of an optimizer's `weights` has a symptom, or none has.
+    @staticmethod
+    def of(group: Group, wrapper: Wrapper | None = None) -> Ranks:
+        return (SeveralRanks if group.size > 1 else Ranks)(group, wrapper)
 
-        Call it on all ranks before each update. It is a collective only if the wrapper does not reduce all `weights`.
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks. A collective."""
+        return self.group.gather(value)
+
+    def any(self, flag: bool) -> bool:
+        """Return whether `flag` is true on any rank. A collective, and cheaper than `gather`."""
+        return self.group.any(flag)
+
+    def errors(self, error: Exception | None) -> dict[int, str]:
+        """Return as text what each rank has raised, if anything. A collective."""
+        return errors_by_rank(self.group, error)
+
+    def agree(self, found: Fault | None) -> Finding | None:
+        """Return one finding from what an audit has found on each rank. A collective."""
+        return found
+
+    def diagnose(self, diagnose: Diagnose, symptoms: Sequence[Symptom], *, recorded: bool) -> Finding:
+        """Return one finding on a window that has failed with one of `symptoms` on each rank. A collective."""
+        return diagnose(symptoms[0], False)
+
+    def hold(self, incident: Incident) -> bool:
+        """Keep an incident for `share`, if other ranks have yet to hear of it. Return whether it was kept."""
+        return False
+
+    def share(self) -> list[Incident]:
+        """Return the incidents that any rank has held since the last call, each with its ranks. A collective."""
+        return []
+
+    def collectives_made(self) -> int:
+        return 0
+
+    def failure_signal(self, check: HealthCheck) -> FailureSignal | None:
+        """Return what tells the other ranks of a bad loss or buffer, if there are any to tell."""
+        return None
+
+    def align(self, health: Health, weights: Sequence[Tensor], *, signalling: bool) -> Health:
+        """Return `health` such that either every rank's has a symptom, or none has. Call it on all ranks.
+
+        It is a collective only if the wrapper does not reduce the gradients of all `weights`.
         """
-        if not self.wrapper.reduces(weights):
-            failed = health.symptom is not None or self.raised is not None
-            anywhere = self.group.any(failed if signalling else not health.gradients_finite)
-            return health._replace(gradients_finite=not anywhere)
-        if signalling and health.gradients_finite and health.symptom is not None:
-            # It came too late for the all-reduce, or a hook of the user's took the NaN out. The others have moved on.
-            return health._replace(loss=None, poisoned=())
         return health
 
-    def combine(self, found: Sequence[Fault | None]) -> Finding | None:
-        """One finding from what an audit found on each rank. Not a collective."""
-        by_rank = {rank: finding for rank, finding in enumerate(found) if finding is not None}
-        if not by_rank or not self.several:
-            return found[0]
-        return self.locate(by_rank[0]) if self.sharded else findings.combine(by_rank)
+    def run_training(self, run: Callable[[C], T], call: C, rerun: Callable[[C], Rerun | None]) -> T:
+        """Return `run(call)`, and see that an exception reaches the other ranks. Call it on all ranks."""
+        return run(call)
 
-    def locate(self, finding: Finding, failed: Collection[int] = ()) -> Finding:
-        """Add to what replays on all ranks have found where it arose: by their traces, or else the `failed` ranks."""
-        if not isinstance(finding, Fault):
-            return finding
-        origin = finding.origin
-        where = self._sightings.get((origin.kind, origin.site), failed) if origin else failed
-        return replace(finding, arose_on=tuple(where))
+    def backward(self, run: Callable[[Tensor], T], loss: Tensor) -> T:
+        return run(loss)
+
+    def after_optimizer_step(self) -> None:
+        """Call after each step of an optimizer inside the user's code."""
+
+    def take_raised(self) -> Raised | None:
+        return None
+
+    def evaluation_runs(self, attachment: Attachment) -> BatchRuns:
+        """Return what runs one evaluation batch, for the first time and again."""
+        return BatchRuns()
 
     def replay(
         self,
@@ -83,27 +122,135 @@ class Ranks:
         step: Replay,
         procedure: Callable[[Replayer], T],
         *,
-        together: bool,
+        together: bool = False,
         raised: Exception | None = None,
     ) -> tuple[T, int]:
-        """The result of `procedure` on replays of `window`, and how many it took.
+        """Return the result of `procedure` on replays of `window`, and how many it took.
 
         With `together` this is a collective, and the step's own are real. Otherwise this rank answers them itself.
         """
 
-        def across_ranks(calls: Calls, recorder: Recorder) -> None:
+        def replay(calls: Calls, recorder: Recorder) -> None:
             # Entered here, inside the tracer, which then follows bad values through the answers.
-            collectives = LocalCollectives()
             try:
-                with contextlib.nullcontext() if together else collectives.active():
+                with contextlib.nullcontext() if together else self._answering():
                     step(calls, recorder)
             finally:
-                self.answered += collectives.answered
                 self.wrapper.after_replay()
 
         if together:
             self.wrapper.after_replay()
-            result, count, self._sightings = lockstep.replay_together(self.group, window, across_ranks, procedure)
+            result, count, self._sightings = lockstep.replay_together(self.group, window, replay, procedure)
             return result, count
-        with Replayer(window, across_ranks if self.several else step, raised) as replayer:
+        with Replayer(window, replay, raised) as replayer:
             return replayer.carry_out(procedure), replayer.count
+
+    def _answering(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+SOLO = Ranks()
+
+
+class SeveralRanks(Ranks):
+    is_alone = False
+
+    def __init__(self, group: Group, wrapper: Wrapper | None = None) -> None:
+        super().__init__(group, wrapper)
+        self._rescue = Rescue(self.wrapper)
+        self._local = LocalCollectives()
+        self._held: list[Incident] = []
+
+    @property
+    def raised(self) -> Raised | None:  # type: ignore[override]
+        return self._rescue.raised
+
+    @property
+    def repeating(self) -> bool:  # type: ignore[override]
+        return self._rescue.progress.repeating
+
+    def agree(self, found: Fault | None) -> Finding | None:
+        by_rank = {rank: finding for rank, finding in enumerate(self.gather(found)) if finding is not None}
+        if not by_rank:
+            return None
+        return self._locate(by_rank[0]) if self.sharded else findings.combine(by_rank)
+
+    def diagnose(self, diagnose: Diagnose, symptoms: Sequence[Symptom], *, recorded: bool) -> Finding:
+        worst = min(symptoms, key=_WORST_FIRST.index)
+        if worst == "exception":
+            self.wrapper.start_over()
+        if unrecorded := [rank for rank, has_record in enumerate(self.gather(recorded)) if not has_record]:
+            # That rank could not redo the step with the others.
+            return undiagnosed(worst, ReplayError(f"it could not be recorded {on_ranks(unrecorded)}"))
+        if not self.sharded:
+            answered = self._local.answered
+            own = diagnose(symptoms[self.group.rank], False)
+            found, guessed = zip(*self.gather((own, self._local.answered > answered)), strict=True)
+            finding = findings.combine(dict(enumerate(found)))
+            # Made-up answers to the step's collectives can hide a fault, or cause one. A repair has proved itself.
+            in_doubt = isinstance(finding, Fault) and finding.cause != "data" and not repair_of(finding)
+            if not (in_doubt and any(guessed)) or worst == "exception":
+                return finding
+        elif worst == "exception" and set(symptoms) != {"exception"}:
+            reason = "the model is sharded, and a replay that raises on some ranks would hang"
+            return undiagnosed(worst, ReplayError(reason))
+        failed = [rank for rank, symptom in enumerate(symptoms) if symptom != "gradient"]
+        return self._locate(diagnose(worst, True), failed)
+
+    def _locate(self, finding: Finding, failed: Collection[int] = ()) -> Finding:
+        """Add to what replays on all ranks have found where it arose: by their traces, or else the `failed` ranks."""
+        if not isinstance(finding, Fault):
+            return finding
+        origin = finding.origin
+        where = self._sightings.get((origin.kind, origin.site), failed) if origin else failed
+        return replace(finding, arose_on=tuple(where))
+
+    def _answering(self) -> contextlib.AbstractContextManager[None]:
+        return self._local.active()
+
+    def hold(self, incident: Incident) -> bool:
+        self._held.append(incident)
+        return True
+
+    def share(self) -> list[Incident]:
+        held, self._held = self._held, []
+        keyed = [
+            (rank, (incident.op, incident.cause, incident.repaired or incident.step), incident)
+            for rank, own in enumerate(self.gather(held))
+            for incident in own
+        ]
+        return findings.located(keyed)
+
+    def run_training(self, run: Callable[[C], T], call: C, rerun: Callable[[C], Rerun | None]) -> T:
+        return self._rescue.run(lambda: run(call), lambda: rerun(call))
+
+    def collectives_made(self) -> int:
+        return collectives_made()
+
+    def failure_signal(self, check: HealthCheck) -> FailureSignal:
+        return FailureSignal(check)
+
+    def align(self, health: Health, weights: Sequence[Tensor], *, signalling: bool) -> Health:
+        if not self.wrapper.reduces(weights):
+            failed = health.symptom is not None or self.raised is not None
+            return health._replace(gradients_finite=not self.any(failed if signalling else not health.gradients_finite))
+        if signalling and health.gradients_finite and health.symptom is not None:
+            # It came too late for the all-reduce, or a hook of the user's took the NaN out. The others have moved on.
+            return health._replace(loss=None, poisoned=())
+        return health
+
+    def backward(self, run: Callable[[Tensor], T], loss: Tensor) -> T:
+        self._rescue.progress.before_backward()
+        result = run(loss)
+        self._rescue.progress.after_backward()
+        return result
+
+    def after_optimizer_step(self) -> None:
+        self._rescue.progress.after_optimizer_step()
+
+    def take_raised(self) -> Raised | None:
+        raised, self._rescue.raised = self._rescue.raised, None
+        return raised
+
+    def evaluation_runs(self, attachment: Attachment) -> BatchRuns:
+        return DistributedRuns(self.group, self.wrapper, attachment)

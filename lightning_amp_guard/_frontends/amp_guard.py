@@ -7,7 +7,7 @@ import dataclasses
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,25 +15,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._distributed.wrappers import Combined, Replicated, Sharded, Wrapper
-from lightning_amp_guard._emulation import cuda_numerics
+from lightning_amp_guard._distributed.wrappers import Combined, Replicated, Sharded
 from lightning_amp_guard._frontends.fabric import backend_for
-from lightning_amp_guard._frontends.loop import calls
 from lightning_amp_guard._frontends.loop.backend import root_of
 from lightning_amp_guard._frontends.loop.monitors import Monitors
 from lightning_amp_guard._frontends.loop.optimizers import Optimizers
-from lightning_amp_guard._frontends.loop.steps import BackwardStep, RunStep
-from lightning_amp_guard._guard.decision import Apply
+from lightning_amp_guard._frontends.loop.steps import Backward, call_under_plan
 from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._guard.half_weights import HalfWeights
-from lightning_amp_guard._guard.ledger import Ledger
-from lightning_amp_guard._guard.options import Options
+from lightning_amp_guard._guard.step import Step
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.modules import unwrapped
-from lightning_amp_guard._report.listener import Update, log
-from lightning_amp_guard._report.wording import EMULATING, Vocabulary
+from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._rollback.state import ModelState, Surroundings
+from lightning_amp_guard._run.ledger import Ledger
+from lightning_amp_guard._run.options import Options
+from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.tensors import weights_of
 
@@ -95,38 +92,38 @@ class AmpGuard:
         self._ledger.pin(pins)
         self._sharded = Sharded(root) if backend.sharded else None
         self._replicas = {replica: Replicated(replica, self._group.size) for replica in backend.replicas}
+        self._wrappers = list(filter(None, [self._sharded, *self._replicas.values()]))
         widened = self._options.widen(root)
         for wrapper in self._replicas.values() if widened else ():
             wrapper.new_reducer()  # Its buckets have the dtypes that the weights had.
 
-        self._clock = clock = _Clock()
+        self._updates = 0
         self._monitors, self._optimizers = Monitors(modules.values()), Optimizers(root)
         self._around = _AroundLoop(self._options.state)
-        speaks = self._group.rank == 0
-        self._guard = guard = Guard(
-            ModelState(root, self._around, watch_attributes=self._group.size == 1),
+        ranks = Ranks.of(self._group, self._sharded)
+        self._run = run = Run(
+            ModelState(root, self._around, watch_attributes=ranks.is_alone),
             device,
             self._options,
             self._ledger,
             forbidden=forbidden,
             vocabulary=VOCABULARY,
             listener=self._monitors,
-            clock=clock,
-            prints=speaks,
+            prints=self._group.rank == 0,
         )
-        self._half_weights = HalfWeights(guard, widened)
-        self._steps: dict[str, BackwardStep] = {}
-        self._run = RunStep(guard, Ranks(self._group, self._sharded), backend)
-        self._busy = False
-        self._monitors.open(
-            guard, backend.writers(), None if log_dir is None else os.fspath(log_dir), backend.folder(), speaks
+        self._guard = guard = Guard(run, widened)
+        self._backwards: dict[str, Backward] = {}
+        around = self._around
+        self._evaluation = Step(
+            lambda call: call_under_plan(guard, around.function, *call.arguments[:-1], **call.arguments[-1]),
+            contextlib.nullcontext,
+            "run",
+            ranks,
         )
+        self._monitors.open(run, backend.writers(), None if log_dir is None else os.fspath(log_dir), backend.folder())
         stack = contextlib.ExitStack()
-        if device.type == "cpu" and self._options.emulate_cuda:
-            stack.enter_context(cuda_numerics())
-            if speaks:
-                log.warning(EMULATING)
-        for callback in (guard.summarize, self._monitors.close, self._optimizers.close):
+        stack.enter_context(run.emulating())
+        for callback in (run.summarize, self._monitors.close, self._optimizers.close):
             stack.callback(callback)
         self._close = weakref.finalize(self, stack.close)
 
@@ -152,43 +149,44 @@ class AmpGuard:
         `function` returns the loss, or a dict with it under `"loss"`. With no batches it is called once, with nothing.
         The gradients of other weights are kept. Under DDP this is a collective: call it on all ranks.
         """
-        with self._calling(function):
+        self._begin(function)
+        try:
             listed: Any = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]
             optimizers = list(map(self._backend.unwrap_optimizer, listed))
-            calls.refuse_graphs(batches)
-            step = self._step_for(optimizers)
-            for wrapper in filter(None, [self._sharded, *self._replicas.values()]):
+            backward = self._backward_for(optimizers)
+            for wrapper in self._wrappers:
                 wrapper.before_step(training=True)
-            guard, scale = self._guard, step.scale.value
-            guard.prepare(step)
-            with self._monitors.watching(step.track, self._group):
-                verdict, outputs = step.run(function, [(batch,) for batch in batches] or [()], optimizers)
-                if ok := isinstance(verdict, Apply):
-                    guard.grow_scale(step)
-                    self._optimizers.expect_step(optimizers)
-                self._clock.step += 1
-                who = f"the optimizer of {step.track}" if len(self._steps) > 1 else "the run"
-                guard.count(step, Update(0, ok, scale, step.scale.value), stalled=verdict.stalled, who=who)
-        losses = [(out["loss"] if isinstance(out, Mapping) else out).reshape(()) for out in outputs if out is not None]
-        return Result(ok, losses[0] if len(losses) == 1 else torch.stack(losses).mean(), outputs, guard.latest)
+            self._monitors.before_step(self._guard, backward.step)
+            ok, outputs = backward(function, batches, optimizers)
+            self._updates += 1
+            self._monitors.after_step(self._guard, backward.step)
+        finally:
+            self._end()
+        if ok:
+            self._optimizers.expect_step(optimizers)
+        losses = [(out if isinstance(out, Tensor) else out["loss"]).reshape(()) for out in outputs if out is not None]
+        return Result(ok, losses[0] if len(losses) == 1 else torch.stack(losses).mean(), outputs, self._run.latest)
 
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Return `function(*args, **kwargs)`, guarded. Use it for validation and sampling; its repairs apply only here.
 
         It bypasses DDP and makes no collective, so one rank may call it alone.
         """
-        with self._calling(function):
-            if self._sharded is not None:
-                self._sharded.before_step(training=False)
-            return self._run(function, (*args, kwargs))
+        self._begin(function)
+        try:
+            self._evaluation.ranks.wrapper.before_step(training=False)
+            with self._backend.unreplicated():
+                return self._guard.evaluate(self._evaluation, (*args, kwargs))
+        finally:
+            self._end()
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data: the plan, the incidents, and each optimizer's loss scale."""
-        return self._ledger.state_dict() | {"step": self._clock.step, "monitors": self._monitors.state_dict()}
+        return self._ledger.state_dict() | {"step": self._updates, "monitors": self._monitors.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._ledger.load_state_dict(state)
-        self._clock.step = state.get("step", 0)
+        self._updates = state.get("step", 0)
         if "monitors" in state:  # The state of a Trainer's plugin has none.
             self._monitors.load_state_dict(state["monitors"])
 
@@ -202,41 +200,38 @@ class AmpGuard:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextlib.contextmanager
-    def _calling(self, function: Callable[..., Any]) -> Iterator[None]:
-        """The plan is on the model only for the length of a call."""
-        guard = self._guard
+    def _begin(self, function: Callable[..., Any]) -> None:
+        """Start a call of `function`, or raise with nothing changed if the guard cannot serve it."""
+        run = self._run
         if not self._close.alive:
             raise MisuseError("This AmpGuard has been closed. Build a new one, and give it this one's state_dict().")
-        if self._busy:
+        if self._around.function is not None:
             raise MisuseError("The guard was called from inside a guarded function. Call the model directly there.")
         if not callable(function):
             raise TypeError(
                 f"The guard takes the function that computes the step, not its result: got {function!r:.80}."
             )
-        weight = next(guard.model.parameters(), None)
-        if weight is not None and weight.device != guard.device and self._backend.device != guard.device:
-            raise MisuseError(
-                f"The model has left {guard.device}. Build AmpGuard after moving the model to its device."
-            )
-        self._busy, guard.latest = True, None
-        self._around.function = function
-        try:
-            yield
-        finally:
-            self._busy, self._around.function = False, None
-            guard.attachment.attach(None)
+        weight = next(run.model.parameters(), None)
+        if weight is not None and weight.device != run.device and self._backend.device != run.device:
+            raise MisuseError(f"The model has left {run.device}. Build AmpGuard after moving the model to its device.")
+        run.now, run.latest, self._around.function = self._updates, None, function
 
-    def _step_for(self, optimizers: Sequence[Optimizer]) -> BackwardStep:
-        track = self._optimizers.track_of(optimizers)
-        weights = weights_of(*optimizers) if self._replicas else []
-        reducing = [replica for replica, part in self._replicas.items() if any(map(part.holds, weights))]
-        if track not in self._steps or self._steps[track].reducing != reducing:
+    def _end(self) -> None:
+        """The plan and the hooks of a sample are on the model only for the length of a call."""
+        self._around.function = None
+        self._monitors.on_replay()
+        self._run.attachment.attach(None)
+
+    def _backward_for(self, optimizers: Sequence[Optimizer]) -> Backward:
+        track, reducing = self._optimizers.track_of(optimizers), []
+        if self._replicas:
+            weights = weights_of(*optimizers)
+            reducing = [replica for replica, part in self._replicas.items() if any(map(part.holds, weights))]
+        if track not in self._backwards or self._backwards[track].reducing != reducing:
             parts = [self._replicas[replica] for replica in reducing]
-            wrapper = Combined(parts) if len(parts) > 1 else parts[0] if parts else self._sharded or Wrapper()
-            ranks = Ranks(self._group, wrapper)
-            self._steps[track] = BackwardStep(self._guard, ranks, self._half_weights, self._backend, track, reducing)
-        return self._steps[track]
+            ranks = Ranks.of(self._group, Combined(parts) if len(parts) > 1 else parts[0] if parts else self._sharded)
+            self._backwards[track] = Backward(self._guard, self._backend, ranks, track, reducing)
+        return self._backwards[track]
 
 
 class _AroundLoop(Surroundings):
@@ -247,12 +242,3 @@ class _AroundLoop(Surroundings):
     def roots(self) -> Mapping[str, Any]:
         inner = getattr(self.function, "func", self.function)
         return {f"{getattr(inner, '__qualname__', type(inner).__name__)}()": self.function}
-
-
-class _Clock:
-    """Counts the calls of `backward`. It is an object of its own, so that nothing keeps an `AmpGuard` alive."""
-
-    step = 0
-
-    def __call__(self) -> int:
-        return self.step

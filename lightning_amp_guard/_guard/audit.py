@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR
-from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._guard.step import Step
+from lightning_amp_guard._guard.examiner import Examiner
 from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.shadows import Shadows
 from lightning_amp_guard._tracing.sites import has_compiled_parts
 from lightning_amp_guard._tracing.stalls import Follower
@@ -26,16 +26,16 @@ _GRADIENT_PER_LOSS = 100
 class Audit:
     """Made before a step that is to be audited. `everywhere` says whether all ranks audit this step."""
 
-    def __init__(self, guard: Guard, step: Step, *, everywhere: bool, scale: Tensor | None = None) -> None:
+    def __init__(self, run: Run, examiner: Examiner, *, everywhere: bool, scale: Tensor | None = None) -> None:
         self.everywhere = everywhere
-        self._guard = guard
-        self._step = step
+        self._run = run
+        self._examiner = examiner
         self._shadows: Shadows | None = None
         self._reading: Reading | None = None
         with self._tolerating():
-            guard.compiled |= has_compiled_parts(guard.model)
-            if not guard.compiled:
-                self._shadows = Shadows(guard.model, guard.device, watch_compiled=True)
+            run.compiled |= has_compiled_parts(run.model)
+            if not run.compiled:
+                self._shadows = Shadows(run.model, run.device, watch_compiled=True)
                 if scale is not None:
                     self._shadows.mark_scale(scale)
 
@@ -60,7 +60,7 @@ class Audit:
         shadows, self._reading = self._shadows, None
         if shadows is None:
             return
-        self._guard.compiled |= shadows.compiled
+        self._run.compiled |= shadows.compiled
         with self._tolerating():
             if shadows.error is not None:
                 raise shadows.error
@@ -69,7 +69,7 @@ class Audit:
     @property
     def needs_replay(self) -> bool:
         """Whether the step is compiled, so that only a replay can have shadows."""
-        return self._guard.compiled and self._guard.options.audit
+        return self._run.compiled and self._run.options.audit
 
     def descends_from_scale(self, tensor: Tensor) -> bool:
         return self._shadows is not None and self._shadows.is_scaled(local(tensor))
@@ -88,13 +88,13 @@ class Audit:
 
     def tell_errors(self) -> None:
         if self._reading is not None:
-            self._guard.listener.on_audit(self._reading.errors(), self._guard.now)
+            self._run.listener.on_audit(self._reading.errors(), self._run.now)
 
     def suspects(self, scale: float = 1.0) -> tuple[Suspect, ...]:
-        if self._reading is None or not self._guard.options.audit:
+        if self._reading is None or not self._run.options.audit:
             return ()
         with self._tolerating():
-            return tuple(self._guard.examiner.screen(self._step).suspects(self._reading, scale))
+            return tuple(self._examiner.screen().suspects(self._reading, scale))
         return ()
 
     def helps_down_to(self, scale: float, loss: float | None) -> float | None:
@@ -108,4 +108,4 @@ class Audit:
         return fits if 2 * fits >= SEARCH_FLOOR or explained else None
 
     def _tolerating(self) -> contextlib.AbstractContextManager[None]:
-        return self._guard.warnings.tolerating("an audit", "that step went unchecked", (torch.AcceleratorError,))
+        return self._run.warnings.tolerating("an audit", "that step went unchecked", (torch.AcceleratorError,))

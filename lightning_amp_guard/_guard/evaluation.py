@@ -1,148 +1,125 @@
-"""What all front ends of a step that does not train have in common."""
+"""The batches of a step that does not train."""
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import itertools
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from lightning_amp_guard._distributed.evaluation import BatchRuns, Unshared
-from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._diagnosis.finding import PrecisionFault, Undiagnosed
+from lightning_amp_guard._distributed.evaluation import Unshared
 from lightning_amp_guard._guard.audit import Audit
-from lightning_amp_guard._guard.decision import Attempt
-from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._guard.precautions import withdraw_precautions
-from lightning_amp_guard._guard.schedule import OFF_BEAT, Rarities
-from lightning_amp_guard._guard.step import Step
-from lightning_amp_guard._incident import AmpGuardError, Incident
-from lightning_amp_guard._report.wording import first_error
+from lightning_amp_guard._guard.runner import Runner
+from lightning_amp_guard._guard.step import Call, Step
+from lightning_amp_guard._incident import AmpGuardError
+from lightning_amp_guard._report import wording
 from lightning_amp_guard._rollback.health import bad_outputs
 from lightning_amp_guard._rollback.state import Slot, version
+from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._run.decision import CLEAN, Redo, StepReport
+from lightning_amp_guard._run.run import Run
+from lightning_amp_guard._run.schedule import OFF_BEAT, ExtraAudits
 from lightning_amp_guard._tracing.suspects import Suspect
 from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.tensors import hold
 from lightning_amp_guard._utils.tree import tensors_in
 
 _LONGEST_GAP = 128
+_WITH_TARGETS = ("sanity_check", "validate", "test")
+"""The stages whose results may hold arrays with NaN on purpose, such as masked targets."""
 
 
-class EvaluationStep(Step):
+class Evaluation(Runner):
     """Checks what each batch of one stage returns, logs and stores. Its repairs apply to evaluation only."""
 
-    returns_targets = True
-    """Whether its results may hold arrays with NaN on purpose, such as masked targets."""
-    may_replay = False
-    """Whether a sound batch of compiled code may run again, to be audited. Steps that predict often write files."""
-
-    def __init__(self, guard: Guard, ranks: Ranks, stage: str) -> None:
-        super().__init__(ranks)
-        self.guard = guard
-        self.stage = stage
-        self.output: Any = None
-        self.runs = BatchRuns(ranks, guard.attachment)
+    def __init__(self, run: Run, step: Step) -> None:
+        super().__init__(run, step)
+        self.runs = step.ranks.evaluation_runs(run.attachment)
         self.failed_here = True
+        """For a sharded model, whether the batch failed on this rank, and not only on others."""
+        self.output: Any = None
+        """What the batch gave, if `call` has raised since."""
         self._bad: dict[int, Tensor] = {}
         self._meant: set[tuple[int, ...]] = set()
-        """The `_kinds` of the arrays that were not finite in fp32 either, such as masked targets."""
-        self._count = 0
-        self._rarities = Rarities()
+        """The `_kinds` of the arrays that were not finite in fp32 either."""
+        self._extra_audits = ExtraAudits()
 
-    @abc.abstractmethod
-    def call(self, arguments: tuple[Any, ...], *, again: bool) -> Any:
-        """Run the user's code for real."""
-
-    def logged(self) -> list[Tensor]:
-        """The results of the batch that are neither returned nor stored in the model."""
-        return []
-
-    def run(self, arguments: tuple[Any, ...]) -> None:
-        """Guard one batch, and leave its result in `output`. For a sharded model this is a collective."""
-        guard, ranks = self.guard, self.ranks
-        guard.prepare(self)
-        self.runs, self.failed_here = BatchRuns(ranks, guard.attachment), True
-        self.number = self._count = self._count + 1
-        scheduled = is_due(self._count) or self._count in OFF_BEAT or not self._count % _LONGEST_GAP
-        record = guard.options.audit and not ranks.sharded and self._rarities.is_record(arguments)
-        due = self._count == 1 or (guard.options.audit and (scheduled or record))
-        self.window = guard.record(self, None, arguments, full=due and is_due(self._count))
-        if ranks.sharded and ranks.group.any(self.window is None):
-            self.release_window()
+    def call(self, arguments: tuple[Any, ...]) -> Any:
+        """As `Guard.evaluate`."""
+        ranks, audits = self.step.ranks, self.run.options.audit
+        self.runs, self.failed_here = ranks.evaluation_runs(self.run.attachment), True
+        self.examiner.number = number = self.examiner.number + 1
+        scheduled = is_due(number, _LONGEST_GAP) or number in OFF_BEAT
+        unusual = audits and not ranks.sharded and self._extra_audits.is_record(tensors_in(arguments, objects=True))
+        audited = number == 1 or (audits and scheduled) or unusual
+        self.window = self.record(None, arguments, full=audited and is_due(number))
         try:
+            if ranks.sharded and ranks.any(self.window is None):
+                self.release_window()
             if self.window is None:
-                self._call(arguments, again=False)
-                return
-            own = arguments if self.unreplayable else self.window.arguments(0)
-            verdict = guard.settle(self, self.attempt(self._attempt, own, False, due))
+                return self.runs.run(lambda: self.step.call(Call(arguments)))
+            call = Call(arguments if self.step.unreplayable else self.window.arguments(0))
+            if self.settle(self.attempt(self._run_and_check, self.window, call, audited)).fate is None:
+                self._meant |= self._kinds()
+            output, self.output = self.output, None
+            return output
         except Unshared as unshared:
             error = unshared.error or self.stopped_by(unshared.elsewhere)
             raise error from error.__cause__
         finally:
-            if self.window is not None:
-                self.window.close()
-        if verdict.fate is None and self._only_arrays_are_bad():
-            self._meant |= self._kinds()
-        self._bad = {}
-
-    def take_output(self) -> Any:
-        """The result of the batch. The step keeps nothing of it alive."""
-        output, self.output, self.window = self.output, None, None
-        return output
-
-    def make_room(self) -> bool:
-        return withdraw_precautions(self.guard, self)
-
-    def redo(self, without: frozenset[int] | None) -> Attempt:
-        assert self.window is not None
-        (arguments,) = self.window.rewind()
-        return self._attempt(arguments, True)
+            self.release_window()
+            self._bad = {}
 
     def stopped_by(self, errors: dict[int, str]) -> AmpGuardError:
-        """What a rank raises when the step has raised on others."""
-        details = (f"the step raised {first_error(errors)}",)
-        step = self.guard.now
-        return AmpGuardError(Incident(step=step, stage=self.stage, cause="unknown", action="raised", details=details))
+        """Return what a rank raises when the step has raised on others."""
+        finding = Undiagnosed(notes=(f"the step raised {wording.first_error(errors)}",))
+        return AmpGuardError(self.run.wording.incident(finding, "raised", (), step=self.run.now, stage=self.step.stage))
 
-    def _call(self, arguments: tuple[Any, ...], *, again: bool) -> None:
-        if self.ranks.several:
-            self.output = self.runs.run(lambda: self.call(arguments, again=again))
-        else:
-            self.output = self.call(arguments, again=again)
+    def _redo(self, window: Window, decision: Redo) -> StepReport:
+        (arguments,) = window.rewind()
+        report = self._run_and_check(window, Call(arguments, is_redo=True), audited=False)
+        return report if decision.fate is None else CLEAN
 
-    def _attempt(self, arguments: tuple[Any, ...], again: bool, audited: bool = False) -> Attempt:
-        guard, sharded = self.guard, self.ranks.sharded
-        audit = Audit(guard, self, everywhere=sharded) if audited else None
-        own = [(slot, version(slot.tensor)) for slot in guard.state.slots if not slot.builtin]
-        with audit.watching(self.window) if audit else contextlib.nullcontext():
-            self._call(arguments, again=again)
+    def adopt(self, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
+        super().adopt(replace(fault, notes=(*fault.notes, wording.INEXACT)) if self.runs.made else fault, batch, done)
+
+    def _run_and_check(self, window: Window, call: Call, audited: bool) -> StepReport:
+        ranks = self.step.ranks
+        audit = Audit(self.run, self.examiner, everywhere=ranks.sharded) if audited else None
+        own = [(slot, version(slot.tensor)) for slot in self.run.state.slots if not slot.builtin]
+        with audit.watching(window) if audit else contextlib.nullcontext():
+            self.output = self.runs.run(lambda: self.step.call(call))
         written = [slot for slot, before in own if before is None or version(slot.tensor) != before]
-        if self.window is not None and not again:
-            with guard.warnings.tolerating("looking at what a step changed", "a rollback may miss some of it"):
-                self.window.learn()
+        if not call.is_redo:
+            self.learn()
+        results, suspicious = [self.output, self.step.logged(window.start)], False
         suspects: tuple[Suspect, ...] = ()
-        suspicious = False
-        if audit is not None and self.window is not None:
-            stored = (new for new, _ in self.window.start.produced(written=written))
-            audit.read(itertools.chain(tensors_in([self.output, self.logged()]), stored))
+        if audit is not None:
+            audit.read(itertools.chain(tensors_in(results), (new for new, _ in window.start.produced(written=written))))
             suspects = audit.suspects()
-            suspicious = bool(suspects) or (audit.needs_replay and self.may_replay and is_due(self._count))
-        failed = not self._is_sound(written)
-        if sharded:
-            self.failed_here, failed = failed or bool(suspects), self.ranks.group.any(failed)
-            suspicious = audit is not None and self.ranks.group.any(suspicious)
-        meant = self.returns_targets and self._only_arrays_are_bad() and not self.ranks.sharded
-        return Attempt(
-            "output" if failed else None, "results", suspicious=suspicious, suspects=suspects, may_be_meant=meant
+            # A sound batch of compiled code has to run again to be audited, and steps that predict often write files.
+            may_replay = self.step.stage == "validate" and is_due(self.examiner.number)
+            suspicious = bool(suspects) or (audit.needs_replay and may_replay)
+        failed = not self._is_sound(window, results, written)
+        if ranks.sharded:
+            self.failed_here, failed = failed or bool(suspects), ranks.any(failed)
+            suspicious = audit is not None and ranks.any(suspicious)
+        return StepReport(
+            "output" if failed else None,
+            "results",
+            suspicious=suspicious,
+            suspects=suspects,
+            may_be_meant=self.step.stage in _WITH_TARGETS and self._only_arrays_are_bad() and not ranks.sharded,
+            made_collectives=self.runs.made > 0 and self.can_redo,
         )
 
-    def _is_sound(self, written: list[Slot]) -> bool:
-        assert self.window is not None
+    def _is_sound(self, window: Window, results: Any, written: list[Slot]) -> bool:
         self._bad = {}
-        with self.guard.warnings.tolerating("checking the outputs of an evaluation step", "they go unchecked"):
-            stored = self.window.start.produced(written=written)
-            self._bad = bad_outputs([self.output, self.logged()], stored)
+        with self.run.warnings.tolerating("checking the outputs of an evaluation step", "they go unchecked"):
+            self._bad = bad_outputs(results, window.start.produced(written=written))
         return self._only_arrays_are_bad() and self._kinds() <= self._meant
 
     def _kinds(self) -> set[tuple[int, ...]]:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TypeVar
-
-import torch
 
 from lightning_amp_guard._diagnosis.audit import confirm
 from lightning_amp_guard._diagnosis.failure import diagnose, undiagnosed
@@ -22,119 +21,113 @@ from lightning_amp_guard._diagnosis.finding import (
     repair_of,
 )
 from lightning_amp_guard._diagnosis.origin import cause_of
-from lightning_amp_guard._distributed.findings import combine
-from lightning_amp_guard._distributed.ranks import Raised
-from lightning_amp_guard._guard.decision import Attempt
-from lightning_amp_guard._guard.ledger import Ledger
-from lightning_amp_guard._guard.loss_scale import COLLAPSED, NO_SCALE
-from lightning_amp_guard._guard.options import Options
-from lightning_amp_guard._guard.step import Step
-from lightning_amp_guard._plan.attachment import Attachment
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._guard.step import Replay, Step
+from lightning_amp_guard._hooks.leftovers import Leftovers
+from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls, Replayer
-from lightning_amp_guard._report.listener import Listener, log
+from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._report.progress import ProgressLog
-from lightning_amp_guard._report.wording import on_ranks
 from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._run.decision import StepReport
+from lightning_amp_guard._run.loss_scale import COLLAPSED, NO_SCALE
+from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.suspects import Screen
-from lightning_amp_guard._utils.errors import raise_if_interrupt
-from lightning_amp_guard._utils.repeats import Once, is_due
+from lightning_amp_guard._utils.errors import Failure, ignoring, raise_if_interrupt
+from lightning_amp_guard._utils.repeats import is_due
 
 T = TypeVar("T")
 _LEAST_GRADIENT = 1e-8
 """Below this a gradient is lost in any healthy fp16 run, and an optimizer with a smaller `eps` only follows noise."""
-_WORST_FIRST: tuple[Symptom, ...] = ("exception", "loss", "buffer", "gradient", "output")
 
 
 class Examiner:
+    """Replays the windows of one step.
+
+    Args:
+        peers: The ranks that come to a verdict together.
+        replaying: Returns the context for one replay of a window at a loss scale, which yields what runs the step.
+    """
+
     def __init__(
-        self,
-        options: Options,
-        ledger: Ledger,
-        attachment: Attachment,
-        listener: Listener,
-        device: torch.device,
-        forbidden: tuple[str, ...],
+        self, run: Run, step: Step, peers: Ranks, replaying: Callable[[Window, float], AbstractContextManager[Replay]]
     ) -> None:
-        self._options = options
-        self._ledger = ledger
-        self._attachment = attachment
-        self._listener = listener
-        self.warnings = Once()
-        self.replays = 0
-        """How often it has set out to replay a step."""
-        self._device = device
-        self._forbidden = forbidden
-        self._unrepaired: dict[tuple[str, str, Symptom], tuple[Fault, int]] = {}
-        self._dismissed: dict[str, dict[Site, tuple[float, float]]] = {}
-        """For each stage, the sites that replays have looked into: how bad each was, and when it counts again."""
+        self.number = 0
+        """That of the window at hand, counted from 1."""
+        self._run, self._step, self._peers, self._replaying = run, step, peers, replaying
+        self._training = step.stage == "train"
+        self._unrepaired: dict[tuple[Plan, Symptom], tuple[Fault, int]] = {}
+        """The last fault that had no repair, and how often it has been met. Another plan may have cured it."""
+        self._dismissed: dict[Site, tuple[float, float]] = {}
+        """The sites that replays have looked into: how bad each was, and the window from which it counts again."""
 
-    def forget(self) -> None:
-        """Call when the plan has changed, which may have cured the faults that had no repair."""
-        self._unrepaired.clear()
+    @property
+    def plan(self) -> Plan:
+        return self._run.ledger.training_plan if self._training else self._run.ledger.plan
 
-    def screen(self, step: Step) -> Screen:
-        groups = [group for optimizer in step.optimizers for group in optimizer.param_groups]
+    def screen(self) -> Screen:
+        groups = [group for optimizer in self._step.optimizers() for group in optimizer.param_groups]
         eps = min((group["eps"] for group in groups if isinstance(group.get("eps"), float)), default=math.inf)
-        dismissed = self._dismissed.get(step.stage, {}).items()
-        sizes = {site: size for site, (size, until) in dismissed if step.number < until}
+        sizes = {site: size for site, (size, until) in self._dismissed.items() if self.number < until}
         return Screen(max(eps, _LEAST_GRADIENT), sizes)
 
-    def settings(self, step: Step) -> Settings:
-        options, scaling = self._options, self._ledger.track(step.track).scale if step.training else NO_SCALE
+    def settings(self) -> Settings:
+        run, options = self._run, self._run.options
+        scaling = run.ledger.tracks[self._step.track].scale if self._training else NO_SCALE
         scale = scaling.value
         return Settings(
-            plan=self._ledger.training_plan if step.training else self._ledger.plan,
+            plan=self.plan,
             dtype=options.dtype,
             scale=scale,
             has_scale=not scaling.is_fixed,
             top_scale=max(scale, options.init_scale) if scale <= COLLAPSED and not scaling.is_fixed else scale,
             min_scale=scaling.minimum,
-            forbidden=self._forbidden,
-            allow_bf16=options.bf16_allowed(self._device),
+            forbidden=run.forbidden,
+            allow_bf16=options.bf16_allowed(run.device),
             max_fp32_share=options.max_fp32_share,
-            reads_gradients=step.steps_inside,
-            may_dismiss=not step.ranks.several,
-            screen=self.screen(step),
+            reads_gradients=self._step.manual,
+            may_dismiss=self._step.ranks.is_alone,
+            screen=self.screen(),
         )
 
     def replay(
         self,
-        step: Step,
         window: Window | None,
         procedure: Callable[[Replayer], T],
         *,
         together: bool = False,
         raised: Exception | None = None,
-    ) -> tuple[T, int]:
-        """Run `procedure` on replays of `window`. Returns its result and the replays it took, or raises ReplayError.
+    ) -> T:
+        """Return what `procedure` makes of replays of `window`, or raise ReplayError.
 
         It is a collective with `together`, and for a sharded model.
         """
-        self._listener.on_replay()
-        self.replays += 1
-        ranks, together = step.ranks, together or step.ranks.sharded
+        run, step, ranks = self._run, self._step, self._step.ranks
+        run.listener.on_replay()
+        run.replays += 1
+        together = together or ranks.sharded
         if step.unreplayable:
             raise ReplayError(step.unreplayable)
-        if (together and ranks.group.any(window is None)) or window is None:
+        if (together and ranks.any(window is None)) or window is None:
             raise ReplayError("it could not be recorded")
 
         def replay(calls: Calls, recorder: Recorder) -> None:
-            with step.replaying_at(recorder.outcome.scale):
-                step.replay(calls, recorder)
+            with self._replaying(window, recorder.outcome.scale) as run_step:
+                run_step(calls, recorder)
 
         def prepared(replayer: Replayer) -> T:
-            replayer.before_run = ProgressLog() if ranks.group.rank == 0 else None
+            replayer.before_run = ProgressLog() if run.prints else None
             # Where ranks replay together, ballast that ran one of them out of memory would hang the others.
-            replayer.optimizers = () if together else step.optimizers
+            replayer.optimizers = () if together else step.optimizers()
             return procedure(replayer)
 
         try:
-            with self._attachment.detached():
-                return ranks.replay(window, replay, prepared, together=together, raised=raised)
+            with run.attachment.detached():
+                result, count = ranks.replay(window, replay, prepared, together=together, raised=raised)
         except ReplayError:
             raise
         except Exception as error:
@@ -142,139 +135,130 @@ class Examiner:
             log.debug("A replay failed", exc_info=True)
             raise ReplayError(f"replaying it failed with {error!r}") from error
         finally:
-            if step.training:
+            if self._training:
                 ranks.wrapper.forget_replays()
+        return replace(result, replays=count, lost=tuple(window.lost)) if isinstance(result, Fault) else result
 
-    def examine(self, step: Step, attempt: Attempt, *, repair: bool) -> tuple[Attempt, Finding]:
-        """The finding on an attempt, and the attempt as the ranks see it. A collective of `step.group`."""
-        if attempt.symptom is None:
-            return attempt, self._confirm(step, attempt, repair)
-        ranks, scale = step.ranks, self._ledger.track(step.track).scale
-        raised, ranks.raised = (ranks.raised, None) if step.training else (None, ranks.raised)
-        own = "exception" if raised else attempt.symptom, attempt.helps_down_to, attempt.surprising, attempt.suspicious
-        in_forward = any(not suspect.event.site.scaled for suspect in attempt.suspects)
-        symptoms, opinions, surprised, suspicious, suspecting = zip(*step.group.gather((*own, in_forward)), strict=True)
+    def examine(self, window: Window | None, report: StepReport, *, repair: bool) -> tuple[StepReport, Finding]:
+        """Return the report as the ranks see it, and the finding on it. A collective of `peers`."""
+        if report.symptom is None:
+            return report, self._confirm(window, report, repair)
+        peers, scale = self._peers, self._run.ledger.tracks[self._step.track].scale
+        error, failed_window = peers.take_raised() or (report.error, window)
+        own = "exception" if error else report.symptom, report.helps_down_to, report.surprising, report.suspicious
+        in_forward = tuple(suspect for suspect in report.suspects if not suspect.event.site.scaled)
+        symptoms, opinions, surprised, suspicious, suspecting = zip(
+            *peers.gather((*own, bool(in_forward))), strict=True
+        )
         if "exception" in symptoms:
-            attempt = attempt._replace(symptom="exception", error=raised.error if raised else attempt.error)
+            report = report._replace(symptom="exception", error=error)
         only_gradients = all(symptom == "gradient" for symptom in symptoms)
         if only_gradients and any(suspicious):
-            attempt = attempt._replace(symptom=None, suspicious=True, gradients_lost=True)
-            return attempt, self._confirm(step, attempt, repair)
+            report = report._replace(symptom=None, suspicious=True, gradients_lost=True)
+            return report, self._confirm(window, report, repair)
         if only_gradients and scale.backing_off_helps:
-            return attempt, ScaleTooHigh(scale.helps_down_to)
-        if only_gradients and (helps := _agreed(opinions, surprised)):
-            finding: Finding = ScaleTooHigh(helps)
-        elif len(symptoms) == 1:
-            finding = self._diagnose(step, step.window, symptoms[0], repair, raised=attempt.error)
-        else:
-            finding = self._diagnose_on_all_ranks(step, raised, symptoms, repair)
-        self._ledger.dismissed += all(surprised) and isinstance(finding, ScaleTooHigh)
+            return report, ScaleTooHigh(scale.helps_down_to)
+
+        def diagnose_here(symptom: Symptom, together: bool) -> Finding:
+            return self._diagnose(failed_window, symptom, repair, together=together, raised=error)
+
+        helps = _agreed(opinions, surprised) if only_gradients else None
+        finding = ScaleTooHigh(helps) if helps else peers.diagnose(diagnose_here, symptoms, recorded=window is not None)
+        self._run.ledger.dismissed += all(surprised) and isinstance(finding, ScaleTooHigh)
         if isinstance(finding, ScaleTooHigh) and any(suspecting):
             # A fault that stays finite in the forward pass often inflates the gradients too.
-            attempt = attempt._replace(suspects=tuple(s for s in attempt.suspects if not s.event.site.scaled))
-            helps = finding.helps_down_to or 1.0
-            hidden = self._confirm(step, attempt, repair, max(helps / 16, min(helps, 1.0)))
-            return attempt, hidden if isinstance(hidden, Fault) else finding
+            report, helps = report._replace(suspects=in_forward), finding.helps_down_to or 1.0
+            hidden = self._confirm(window, report, repair, max(helps / 16, min(helps, 1.0)))
+            return report, hidden if isinstance(hidden, Fault) else finding
         if isinstance(finding, Undiagnosed) and only_gradients and scale.value > scale.minimum:
-            return attempt, ScaleTooHigh(scale.minimum)  # With no replay, do as GradScaler does.
-        if isinstance(finding, Undiagnosed) and step.unreplayable and attempt.symptom != "exception":
-            named = _unverified(attempt, step.unreplayable, finding.notes[:1])
-            return attempt, ranks.combine(step.group.gather(named)) or finding if step.training else named or finding
-        return attempt, finding
+            return report, ScaleTooHigh(scale.minimum)  # With no replay, do as GradScaler does.
+        if isinstance(finding, Undiagnosed) and self._step.unreplayable and report.symptom != "exception":
+            return report, peers.agree(_unverified(report, self._step.unreplayable, finding.notes[:1])) or finding
+        return report, finding
 
-    def _confirm(self, step: Step, attempt: Attempt, repair: bool, scale: float | None = None) -> Finding:
+    def _confirm(self, window: Window | None, report: StepReport, repair: bool, scale: float | None = None) -> Finding:
         """Replay on the ranks that have suspects. If none has, the step is compiled, and all of them replay."""
-        sharing = step.ranks.group if step.ranks.sharded else step.group
-        expected, settings, own = sharing.any(bool(attempt.suspects)), self.settings(step), None
-        settings = settings if scale is None else replace(settings, scale=scale)
-        if attempt.suspects or step.ranks.sharded or not expected:
+        run, ranks, own = self._run, self._step.ranks, None
+        expected = (ranks if ranks.sharded else self._peers).any(bool(report.suspects))
+        settings = self.settings() if scale is None else replace(self.settings(), scale=scale)
+        if report.suspects or ranks.sharded or not expected:
             try:
-                own, replays = self.replay(
-                    step, step.window, lambda r: confirm(r, settings, expected=expected, repair=repair)
+                own = self.replay(
+                    window, lambda replayer: confirm(replayer, settings, expected=expected, repair=repair)
                 )
-                own = own and replace(own, replays=replays, lost=tuple(step.window.lost if step.window else ()))
             except ReplayError as error:
-                own = _unverified(attempt, str(error))
+                own = _unverified(report, str(error))
                 if own is None:
-                    self.warnings.warn(
-                        "audit", f"a step could not be compared with fp32, because {error}. Training goes on."
-                    )
-        finding = (step.ranks.combine(step.group.gather(own)) if step.training else own) or Harmless()
-        if not (repair_of(finding) and self._options.on_fault == "repair"):
-            # What does no harm now may do so later, as under a loss weight that is ramped up.
-            until = 2 * step.number if isinstance(finding, Harmless) else math.inf
-            sites = {suspect.event.site: (suspect.size, until) for suspect in attempt.suspects}
-            self._dismissed.setdefault(step.stage, {}).update(sites)
-        self._ledger.dismissed += expected and isinstance(finding, Harmless)
+                    message = f"a step could not be compared with fp32, because {error}. Training goes on."
+                    run.warnings.warn("audit", message)
+        finding = self._peers.agree(own) or Harmless()
+        if not (repair_of(finding) and run.policy.repairs):
+            for suspect in report.suspects:
+                # A wrong value that does no harm now may do so later, as under a loss weight that is ramped up.
+                # Rounding in the gradients alone is judged by its size, since any fit that converges ends in it.
+                expires = isinstance(finding, Harmless) and not suspect.only_gradients
+                self._dismissed[suspect.event.site] = suspect.size, 2 * self.number - 1 if expires else math.inf
+        run.ledger.dismissed += expected and isinstance(finding, Harmless)
         return finding
 
-    def _diagnose_on_all_ranks(
-        self, step: Step, raised: Raised | None, symptoms: Sequence[Symptom], repair: bool
-    ) -> Finding:
-        ranks, group = step.ranks, step.group
-        error, window = raised or (None, step.window)
-        worst = min(symptoms, key=_WORST_FIRST.index)
-        if worst == "exception":
-            ranks.wrapper.start_over()
-        if unrecorded := [rank for rank, missing in enumerate(group.gather(step.window is None)) if missing]:
-            # That rank could not redo the step with the others.
-            return undiagnosed(worst, ReplayError(f"it could not be recorded {on_ranks(unrecorded)}"))
-        if not ranks.sharded:
-            answered = ranks.answered
-            own = self._diagnose(step, window, symptoms[group.rank], repair, raised=error)
-            found, guessed = zip(*group.gather((own, ranks.answered > answered)), strict=True)
-            finding = combine(dict(enumerate(found)))
-            # Made-up answers to the step's collectives can hide a fault, or cause one. A repair has proved itself.
-            in_doubt = isinstance(finding, Fault) and finding.cause != "data" and not repair_of(finding)
-            if not (in_doubt and any(guessed)) or worst == "exception":
-                return finding
-        elif worst == "exception" and set(symptoms) != {"exception"}:
-            reason = "the model is sharded, and a replay that raises on some ranks would hang"
-            return undiagnosed(worst, ReplayError(reason))
-        failed = [rank for rank, symptom in enumerate(symptoms) if symptom != "gradient"]
-        return ranks.locate(self._diagnose(step, window, worst, repair, together=True), failed)
-
     def _diagnose(
-        self,
-        step: Step,
-        window: Window | None,
-        symptom: Symptom,
-        repair: bool,
-        *,
-        together: bool = False,
-        raised: Exception | None = None,
+        self, window: Window | None, symptom: Symptom, repair: bool, *, together: bool, raised: Exception | None
     ) -> Finding:
-        key = step.stage, step.track, symptom
+        run, key = self._run, (self._run.ledger.plan, symptom)
         earlier, times = self._unrepaired.get(key, (None, 0))
-        # A fault that keeps coming back gets a fresh look ever more rarely, in case it is another by now.
+        # A fault that keeps coming back is diagnosed afresh ever more rarely, in case it is another by now.
         earlier = None if times > 4 and is_due(times) else earlier
-        runaway = self._ledger.track(step.track).trend.runaway() if step.training else None
+        runaway = run.ledger.tracks[self._step.track].trend.runaway() if self._training else None
 
         def procedure(replayer: Replayer) -> Finding:
-            return diagnose(replayer, self.settings(step), symptom, runaway=runaway, earlier=earlier, repair=repair)
+            return diagnose(replayer, self.settings(), symptom, runaway=runaway, earlier=earlier, repair=repair)
 
         try:
-            finding, replays = self.replay(step, window, procedure, together=together, raised=raised)
+            finding = self.replay(window, procedure, together=together, raised=None if together else raised)
         except ReplayError as error:
             return replace(undiagnosed(symptom, error), lost=tuple(window.lost if window else ()))
-        if not isinstance(finding, Fault):
-            return finding
-        if symptom != "exception" and not (repair_of(finding) and self._options.on_fault == "repair"):
+        if isinstance(finding, Fault) and symptom != "exception" and not (repair_of(finding) and run.policy.repairs):
             self._unrepaired[key] = finding, times + 1
-        return replace(finding, replays=replays, lost=tuple(window.lost if window else ()))
+        return finding
+
+    def raises_again(self, window: Window | None, error: Exception, scale: float) -> bool:
+        """Return whether a replay at this loss scale raises `error` too. It is True if this rank cannot tell."""
+        with ignoring(ReplayError):
+            if not self._step.ranks.sharded:
+                again = self.replay(
+                    window, lambda replayer: replayer.run(self.plan, scale, compare=False), raised=error
+                )
+                return Failure.of(error).recurs_as(again.failure)
+        return True
+
+    def is_sound_without(self, window: Window | None, leftovers: Leftovers) -> bool:
+        """Return whether a replay is sound without what has been stored from gradients that overflowed."""
+        carried_on = []
+
+        def procedure(replayer: Replayer) -> bool:
+            replayer.after_run = lambda: carried_on.append(leftovers.are_carried_on())
+            replayer.window.after_rewind = leftovers.undo
+            try:
+                return replayer.run(self.plan, 1.0, compare=False).symptom is None and not any(carried_on)
+            finally:
+                replayer.window.after_rewind = None
+
+        with ignoring(ReplayError):
+            return self.replay(window, procedure)
+        return False
 
 
 def _agreed(opinions: Sequence[float | None], surprised: Sequence[bool]) -> float | None:
-    """How far to back off with no replay. One rank with a reason for its overflow explains it to all."""
+    """Return how far to back off with no replay. One rank with a reason for its overflow explains it to all."""
     given = [opinion for opinion, puzzled in zip(opinions, surprised, strict=True) if not puzzled]
     if None in given or min(given, default=math.inf) == math.inf:  # type: ignore[type-var]
         return None
     return min(given)  # type: ignore[type-var]
 
 
-def _unverified(attempt: Attempt, reason: str, notes: tuple[str, ...] = ()) -> PrecisionFault | None:
-    """The fault as the shadows of the real step have seen it."""
-    if not attempt.suspects:
+def _unverified(report: StepReport, reason: str, notes: tuple[str, ...] = ()) -> PrecisionFault | None:
+    """Return the fault as the shadows of the real step have seen it."""
+    if not report.suspects:
         return None
-    origin = attempt.suspects[0].event
+    origin = report.suspects[0].event
     return PrecisionFault(cause=cause_of(origin), origin=origin, notes=notes, unverified=reason)

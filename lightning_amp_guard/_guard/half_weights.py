@@ -1,47 +1,164 @@
-"""Keeping trainable weights in fp32 when the model was cast to half."""
+"""Weights that are trained in 16 bits, as after `model.half()` or `model.bfloat16()`."""
 
 from __future__ import annotations
 
-from torch import nn
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._guard.trained_halves import TrainedHalves
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._distributed.wrappers import Wrapper
+from lightning_amp_guard._guard.step import Step
 from lightning_amp_guard._hooks.stalls import Stalls
-from lightning_amp_guard._incident import AmpGuardError
+from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.weights import widen_trainable
+from lightning_amp_guard._run.run import Run
+from lightning_amp_guard._utils.device import free_memory
+from lightning_amp_guard._utils.memory import bytes_of
+from lightning_amp_guard._utils.repeats import is_due
+from lightning_amp_guard._utils.sampling import sample
+from lightning_amp_guard._utils.tensors import is_dense, read, weights_of
+
+_SAMPLE = 256
+_STALLED = 0.9
+_ROOM = 8
+"""Widening adds a weight's size four times, with its gradient and Adam's moments. As much again must stay free."""
+
+
+class _Sample(NamedTuple):
+    weight: Tensor
+    version: int
+    values: Tensor
+    pushed: Tensor
+    """Which of them have a gradient."""
 
 
 class HalfWeights:
-    """GradScaler cannot unscale half gradients, and half weights would round small updates away.
+    """Stores in fp32 the half weights that cannot be trained, and those in bf16 whose updates round away.
 
-    `widened` are the modules that were widened before the run began, and before any checkpoint's incidents were loaded.
+    GradScaler cannot unscale half gradients. Once a weight is in fp32, its optimizer's state and DDP's buckets follow.
+
+    Args:
+        widened: The modules that were widened before the run began, and before any checkpoint's incidents were loaded.
     """
 
-    def __init__(self, guard: Guard, widened: list[str]) -> None:
-        self.stalls = Stalls(guard)
-        self._guard = guard
-        self._frozen = self._untrainable()
+    def __init__(self, run: Run, widened: list[str]) -> None:
+        self.stalls = Stalls(run, self._note_pending)
+        self.pending = True
+        """Whether there is anything to check before the next window or update. In most runs there never is."""
+        self._run = run
         self._unreported = widened
-        self.trained = TrainedHalves(guard)
+        self._frozen = self._untrainable()
+        self._narrow = [
+            (path, weight)
+            for path, module in named_modules(run.model)
+            for weight in module.parameters(recurse=False)
+            if weight.requires_grad and weight.dtype == torch.bfloat16 and is_dense(weight)
+        ]
+        self._replays = run.replays
+        self._unconverted: dict[int, Tensor] = {}
+        self._told: list[Wrapper] | None = None
+        """The wrappers that know of the last change of a dtype, if there has been one."""
+        self._updates = 0
+        self._measured = not run.options.audit
+        self._samples: list[_Sample] = []
+        self._rates: list[tuple[dict[str, float], float]] = []
 
-    def check(self) -> None:
-        """Widen the weights that have become trainable. Call it before a step, and before unscaling."""
-        guard = self._guard
-        if self._unreported:
-            paths, self._unreported = self._unreported, []
-            self._report([path for path in paths if path not in guard.ledger.widened])
-        if any(weight.requires_grad for weight in self._frozen):
-            self._report(guard.options.widen(guard.model))
-            self._frozen = self._untrainable()
-            guard.state.scan()
+    def _note_pending(self) -> None:
+        self.pending = True
 
     def _untrainable(self) -> list[nn.Parameter]:
-        return [weight for weight in self._guard.model.parameters() if weight.dtype in self._guard.options.untrainable]
+        return [weight for weight in self._run.model.parameters() if weight.dtype in self._run.options.untrainable]
 
-    def _report(self, paths: list[str]) -> None:
-        if not paths:
+    def check(self) -> None:
+        """Widen the weights that have become trainable."""
+        run = self._run
+        paths, self._unreported = [path for path in self._unreported if path not in run.ledger.widened], []
+        if any(weight.requires_grad for weight in self._frozen):
+            paths += run.options.widen(run.model)
+            self._frozen = self._untrainable()
+            run.state.scan()
+        if paths:
+            run.ledger.widened += paths
+            run.resolve(run.wording.half_weights(paths))
+
+    def before_window(self, step: Step, *, audited: bool) -> None:
+        """Call on all ranks, with the plan attached. It may be a collective."""
+        self._widen_trained(step.ranks)
+        # Ranks have nothing in common but their audits by which to agree on when to widen.
+        self.stalls.before_window(step.optimizers(), step.ranks, together=audited or step.ranks.is_alone)
+        self.pending = bool(self._frozen or self._narrow or self._unconverted or self._told is not None)
+
+    def before_redo(self, ranks: Ranks) -> None:
+        """Call on all ranks, with the plan attached. It may be a collective."""
+        self._widen_trained(ranks)
+        self.stalls.after_window(sound=False)
+
+    def _widen_trained(self, ranks: Ranks) -> None:
+        if self._narrow:
+            self._widen(ranks)
+        if self._told is not None and ranks.wrapper not in self._told:  # A loop has a wrapper for each optimizer.
+            self._told.append(ranks.wrapper)
+            ranks.wrapper.after_new_dtypes()
+
+    def _widen(self, ranks: Ranks) -> None:
+        run, lost = self._run, self._share_lost()
+        wide = {path for path, weight in self._narrow if weight.dtype == torch.float32}
+        # A replay widens weights for a while, after which autograd no longer calls DDP's hooks on them.
+        replayed, self._replays = run.replays != self._replays, run.replays
+        if not ranks.any(bool(wide) or replayed or lost > _STALLED):
             return
-        guard, stops = self._guard, self._guard.options.on_fault == "raise"
-        guard.ledger.widened += paths
-        incident = guard.announce(guard.author.half_weights(paths, stops=stops, step=guard.now))
-        if stops:
-            raise AmpGuardError(incident)
+        fits = _ROOM * bytes_of(weight for _, weight in self._narrow) < free_memory(run.device)
+        wide_on_ranks, losses, fitting = zip(*ranks.gather((wide, lost, fits)), strict=True)
+        wide = wide.union(*wide_on_ranks)
+        if max(losses) > _STALLED and self._report_stall(max(losses), fits=all(fitting)):
+            wide = {path for path, _ in self._narrow}
+        widen_trainable(run.model, only=wide)
+        run.ledger.widened += sorted(wide.difference(run.ledger.widened))
+        self._unconverted |= {id(weight): weight for path, weight in self._narrow if path in wide}
+        self._narrow = [(path, weight) for path, weight in self._narrow if path not in wide]
+        self._told = []
+
+    def before_update(self, optimizers: Sequence[Optimizer]) -> None:
+        """Call when the gradients for these optimizers are there, and before they are unscaled."""
+        self.check()
+        for optimizer in optimizers if self._unconverted else ():
+            for weight in weights_of(optimizer):
+                state = optimizer.state.get(weight, {}) if self._unconverted.pop(id(weight), None) is not None else {}
+                state.update({k: v.float() for k, v in state.items() if getattr(v, "dtype", None) == torch.bfloat16})
+        self._updates += 1
+        if self._narrow and not (self._measured or self._samples) and is_due(self._updates):
+            self._rates = [(group, float(group.get("lr") or 0.0)) for o in optimizers for group in o.param_groups]
+            self._samples = [
+                _Sample(
+                    weight,
+                    weight._version,
+                    sample(weight.detach(), _SAMPLE).clone(),
+                    sample(weight.grad.detach(), _SAMPLE) != 0,
+                )
+                for weight in weights_of(*optimizers)
+                if weight.dtype == torch.bfloat16 and weight.grad is not None and is_dense(weight.grad)
+                if weight.numel()
+            ]
+
+    def _share_lost(self) -> float:
+        """The share of the weights that the last update left as they were. It is measured once, after any warm-up."""
+        samples, self._samples = [s for s in self._samples if s.weight._version != s.version], []
+        if not samples or any(not 0 < float(group.get("lr") or 0.0) <= rate for group, rate in self._rates):
+            return 0.0
+        self._measured = True
+        counts = [
+            (flags.sum() * (weight.numel() / len(values))).to(self._run.device)
+            for weight, _, values, pushed in samples
+            for flags in (pushed & (sample(weight.detach(), _SAMPLE) == values), pushed)
+        ]
+        totals = read(counts, self._run.device)
+        return sum(totals[::2]) / max(sum(totals[1::2]), 1.0)
+
+    def _report_stall(self, lost: float, *, fits: bool) -> bool:
+        """Returns whether the weights are to be widened."""
+        paths = list(dict.fromkeys(path for path, _ in self._narrow))
+        return self._run.resolve(self._run.wording.stalled_weights(paths, lost, fits=fits)) and fits

@@ -1,122 +1,148 @@
-"""What a front end hands to the guard."""
+"""What a front end hands to the guard, and how that is replayed."""
 
 from __future__ import annotations
 
-import abc
 import contextlib
-import traceback
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amp_guard._diagnosis.finding import Finding
-from lightning_amp_guard._distributed.group import Group, Solo
-from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._distributed.rescue import is_final
-from lightning_amp_guard._guard.decision import Attempt
-from lightning_amp_guard._guard.ledger import SHARED
+from lightning_amp_guard._distributed.ranks import SOLO, Ranks
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls
-from lightning_amp_guard._rollback.window import Window
-from lightning_amp_guard._utils.memory import is_out_of_memory
+from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._run.ledger import SHARED
+from lightning_amp_guard._utils.tensors import weights_of
 
 
-class Step(abc.ABC):
-    """One kind of step of the user's loop. The guard calls these methods only once an attempt is not clean."""
+class Call(NamedTuple):
+    """One call of a step."""
 
-    stage = "train"
-    track = SHARED
-    """The key of its loss scale and audit schedule in the ledger."""
-    steps_inside = False
-    """Whether the user's code steps the optimizers itself. Otherwise it is called once for each micro-batch."""
+    arguments: tuple[Any, ...]
+    position: int = 0
+    """Its place in the window. In a replay it is 0."""
+    is_last: bool = True
+    """Whether no other follows straight after it. If one does, the gradients need not be reduced yet."""
+    is_redo: bool = False
+
+
+def _nothing(*_: Any) -> Any:
+    return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """How to run the user's code. The real run, the replays and the redo all use `call`."""
+
+    call: Callable[[Call], Any]
+    """Runs the forward pass under autocast, hands any loss to `Guard.backward`, and returns the step's output."""
+    muted: Callable[[Replay], AbstractContextManager[Any]]
+    """Returns a context in which `call` logs nothing, runs no hook of the framework's, and reduces no gradient."""
+    stage: str = "train"
+    ranks: Ranks = SOLO
     unreplayable: str | None = None
     """Why it can never be run again, if so."""
+    optimizers: Callable[[], Sequence[Optimizer]] = _nothing
+    track: str = SHARED
+    """The key of its loss scale and audit schedule in the ledger."""
+    manual: bool = False
+    """Whether the user's code steps the optimizers itself. Otherwise it is called once for each micro-batch."""
+    around: Callable[[Call], AbstractContextManager[Any]] = contextlib.nullcontext
+    """Returns the context for a real call, in which the gradients of all but the last micro-batch are not reduced."""
+    stand_in: Callable[[Call], Any] | None = None
+    """Returns an output of NaN for a call that raised, while the other ranks have yet to learn of that."""
+    logged: Callable[[Snapshot], Sequence[Tensor]] = _nothing
+    """Returns the results since a snapshot that are neither returned nor stored in the model."""
+    drop_bad_logs: Callable[..., Any] = _nothing
+    """Takes back the non-finite values that have been logged since a snapshot, by the step or by one hook."""
+    undoing: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+    """Returns a context for undoing a skipped window, in which the framework keeps its count of steps."""
+    defer: Callable[[Incident, Any], None] | None = None
+    """Takes each incident with its batch, if the front end has to announce them later."""
+    may_diverge: Callable[[], Any] = _nothing
+    """Returns whether the run is meant to diverge now, as in a search for the learning rate."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks
-        self.number = 0
-        """That of the window at hand, counted from 0."""
-        self.window: Window | None = None
-        """The record of the calls so far. None if they could not be recorded."""
 
-    @property
-    def training(self) -> bool:
-        return self.stage == "train"
+class Replay:
+    """Runs a step for a `Replayer`. It takes the step's backward passes and updates, and records them.
 
-    @property
-    def group(self) -> Group:
-        """The ranks that come to a verdict together. In evaluation they need not have as many batches."""
-        return self.ranks.group if self.training else Solo()
+    Args:
+        start: The snapshot that the window began with, which shows what an evaluation step has stored.
+        on_gradients: Is told whenever it changes which optimizers' fresh gradients a manual step's own code has.
+    """
 
-    @property
-    def optimizers(self) -> Sequence[Optimizer]:
-        return ()
+    def __init__(
+        self, step: Step, start: Snapshot, on_gradients: Callable[[Sequence[Optimizer]], Any] = _nothing
+    ) -> None:
+        self.logged: list[Any] = []
+        """Fills with the values that the step logs."""
+        self.recorder: Recorder
+        self._step, self._start, self._on_gradients = step, start, on_gradients
+        self._updates = 0
+        self._unstepped: list[Optimizer] = []
 
-    @property
-    def applied(self) -> int:
-        """How many optimizer steps inside the user's code have gone through in the batch at hand."""
-        return 0
-
-    @abc.abstractmethod
-    def replay(self, calls: Calls, recorder: Recorder) -> None:
-        """Run the user's code on each of `calls` and report to `recorder`, with no hooks, logs or updates."""
-
-    @abc.abstractmethod
-    def redo(self, without: frozenset[int] | None) -> Attempt:
-        """Go back to the window's start and run it for real, on all ranks of `group`.
-
-        If `without` is given there is no repair, and the parts that are not in it are to be saved.
-        """
-
-    def undo(self, *, only_damage: bool) -> None:  # noqa: B027
-        """Put back what the window wrote, or only what turned non-finite."""
-
-    def rescale(self, value: float, pending: Sequence[Tensor] = ()) -> None:  # noqa: B027
-        """Scale later losses by `value`, and bring the scaled gradients of the `pending` weights along."""
-
-    def release_window(self) -> None:
-        window, self.window = self.window, None
-        if window is not None:
-            window.close()
-
-    def replaying_at(self, scale: float) -> contextlib.AbstractContextManager[None]:
-        """A context for one replay, in which the user's code finds the loss scale to be `scale`."""
-        return contextlib.nullcontext()
-
-    def batch(self, finding: Finding) -> Any:
-        """The batch to show for a fault."""
-        return next(iter(self.window.arguments(-1)), None) if self.window else None
-
-    def holds(self, incident: Incident, batch: Any) -> bool:
-        """Whether the step keeps an incident, to announce it later."""
-        return False
-
-    def attempt(self, run: Callable[..., Attempt], *arguments: Any) -> Attempt:
-        """The result of `run`, or the exception that it raised if a diagnosis can follow."""
+    def __call__(self, calls: Calls, recorder: Recorder) -> None:
+        step, self.recorder, self._updates = self._step, recorder, 0
         try:
-            return run(*arguments)
-        except Exception as error:
-            if not (is_out_of_memory(error) and self.make_room()):
-                # With several ranks, an exception that gets this far could not be told to the others.
-                if is_final(error) or self.group.size > 1:
-                    raise
-                return Attempt("exception", error=error, applied=self.applied)
-            traceback.clear_frames(error.__traceback__)  # They hold activations.
-        return self.attempt(self.redo, None)
+            if step.stage != "train":
+                outputs = [self._call(arguments) for arguments in calls]
+                recorder.keep_outputs([outputs, self.logged], self._start)
+            elif step.manual:
+                self._run_manual(calls)
+            else:
+                self._accumulate(calls)
+        finally:
+            self._on_gradients(())
+            del self.recorder, self.logged[:]
 
-    def after_overflow(self) -> None:  # noqa: B027 (only a training step has any)
-        """Put back what hooks on tensors have made of a routine overflow. A collective."""
+    def _call(self, arguments: tuple[Any, ...]) -> Any:
+        with self._step.muted(self):
+            return self._step.call(Call(arguments))
 
-    def heal(self) -> bool:
-        """Return whether the step fails only on what an earlier overflow has left, and a redo will be without that.
+    def _accumulate(self, calls: Calls) -> None:
+        """Record a window whose parts are its micro-batches."""
+        recorder, weights = self.recorder, weights_of(*self._step.optimizers())
+        for part, arguments in enumerate(calls):
+            with torch.enable_grad():
+                output = self._call(arguments)
+            if isinstance(output, Mapping):
+                recorder.keep_extras([value for key, value in output.items() if key != "loss"], "an output")
+            recorder.keep_extras(self.logged, "a logged value")
+            self.logged.clear()
+            if not recorder.check_gradients(weights, part):
+                for weight in weights:  # So that the later micro-batches are judged on their own.
+                    weight.grad = None
+        recorder.keep_gradients(weights)
 
-        A collective.
-        """
-        return False
+    def _run_manual(self, calls: Calls) -> None:
+        """Record a window whose parts are the updates inside it."""
+        for arguments in calls:
+            self._call(arguments)
+            self._on_gradients(())
+        self.recorder.keep_extras(self.logged, "a logged value")
+        if not self._updates:  # The step only accumulates gradients for a later one.
+            self.recorder.check_gradients(self.recorder.model.parameters(), 0)
+            self.recorder.keep_gradients(self.recorder.model.parameters())
 
-    def make_room(self) -> bool:
-        """The step has run out of memory. Returns whether some was freed, so that it is worth a redo."""
-        return False
+    def backward(self, loss: Tensor, run: Callable[[Tensor], Any]) -> Tensor:
+        """Have `run` make the backward pass of the scaled `loss`. Return the loss, detached."""
+        self._on_gradients(())
+        self.recorder.backward(loss, run)
+        self._unstepped = list(self._step.optimizers())
+        self._on_gradients(self._unstepped)
+        return loss.detach()
+
+    def commit(self, optimizer: Optimizer) -> None:
+        """Record the gradients that `optimizer` would apply now."""
+        self._on_gradients(())
+        self.recorder.check_gradients(weights_of(optimizer), self._updates)
+        self.recorder.keep_gradients(weights_of(optimizer))
+        self._updates += 1
+        self._unstepped = [other for other in self._unstepped if other is not optimizer]
+        self._on_gradients(self._unstepped)

@@ -1,286 +1,374 @@
-"""What all front ends of a training step have in common."""
+"""The windows of a training step: recording them, the one read of their health, and their update."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amp_guard._diagnosis.finding import Finding, OtherFault
-from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._distributed.rescue import run_or_rescue
-from lightning_amp_guard._distributed.signal import FailureSignal
+from lightning_amp_guard._diagnosis.finding import Fault, Finding, PrecisionFault, ScaleTooHigh
+from lightning_amp_guard._distributed.rescue import Rerun
 from lightning_amp_guard._guard.auditor import Auditor
-from lightning_amp_guard._guard.decision import Attempt, Stake
-from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.half_weights import HalfWeights
-from lightning_amp_guard._guard.loss_scale import LossScale
-from lightning_amp_guard._guard.precautions import withdraw_precautions
-from lightning_amp_guard._guard.scaler import Scaler
-from lightning_amp_guard._guard.step import Step
+from lightning_amp_guard._guard.runner import Runner
+from lightning_amp_guard._guard.step import Call, Replay, Step
+from lightning_amp_guard._guard.updates import Updates
 from lightning_amp_guard._hooks.clipping import Clipping
-from lightning_amp_guard._hooks.notices import Notices, announce
-from lightning_amp_guard._report.hook_wording import incident_of, overflow_reached
-from lightning_amp_guard._rollback.census import Census
-from lightning_amp_guard._rollback.graphs import reached
+from lightning_amp_guard._hooks.overflows import Overflows
+from lightning_amp_guard._report import hook_wording
+from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._rollback.graphs import EarlierGraphs
 from lightning_amp_guard._rollback.health import Health, HealthCheck
+from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._run.decision import CLEAN, Apply, Redo, Skip, StepReport
+from lightning_amp_guard._run.run import Run
+from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.tensors import as_scalar, weights_of
 
-T = TypeVar("T")
-LONGEST_WINDOW = 128
-"""The most batches that are kept while no optimizer steps."""
 
-
-class TrainingStep(Step):
+class Training(Runner):
     """Records a window of batches, and reads its health where GradScaler would: just before an optimizer steps."""
 
-    def __init__(self, guard: Guard, ranks: Ranks, scaler: Scaler, half_weights: HalfWeights, notices: Notices) -> None:
-        super().__init__(ranks)
-        self.guard = guard
-        self.scaler = scaler
-        self.auditor = Auditor(guard, self)
-        self.clipping = Clipping(guard, self, scaler, self.auditor, notices)
-        self._half_weights = half_weights
-        self.stalls = half_weights.stalls
-        self._check = HealthCheck(guard.state, guard.device)
-        self._signal = FailureSignal(self._check)
-        self._left_out: frozenset[int] | None = None
-        self._losses: list[Tensor] = []
-        self._readings: list[Health] = []
-        self._windows = 0
-        self._graphs: dict[Any, str] = {}
-        self._stale_graphs: set[str] = set()
-
-    @property
-    def scale(self) -> LossScale:
-        return self.guard.ledger.track(self.track).scale
+    def __init__(self, run: Run, step: Step, scaler: Scaler, half_weights: HalfWeights) -> None:
+        super().__init__(run, step)
+        self.ranks, self.scaler, self.half_weights = step.ranks, scaler, half_weights
+        self.updates = Updates(run, step, scaler)
+        self.auditor = Auditor(self, self.updates, scaler)
+        self.clipping = Clipping(run, step.ranks, scaler, step.optimizers)
+        self.overflows = Overflows(run, step.ranks, step.drop_bad_logs)
+        self.graphs = EarlierGraphs(run.state)
+        self.outputs: list[Any] = []
+        """One for each call of the window. It is empty between two windows."""
+        self.losses: list[Tensor] = []
+        self.readings: list[Health] = []
+        self.left_out: frozenset[int] | None = None
+        """In the redo that saves what it can of a window with no repair, the parts that it does without."""
+        self._health = HealthCheck(run.state, run.device)
+        self._signal = step.ranks.failure_signal(self._health)
+        self._committing: Sequence[Optimizer] = ()
+        self._repaired = False
+        self._back_offs = 0
 
     @property
     def signalling(self) -> bool:
         """Whether a rank's failure is being passed to the others through the gradients."""
-        return self.ranks.several and self._left_out is None
+        return self._signal is not None and self.left_out is None
 
-    def rescale(self, value: float, pending: Sequence[Tensor] = ()) -> None:
-        self.scaler.set(value, pending)
+    def call(self, calls: Sequence[tuple[Any, ...]], *, first: bool) -> list[Any]:
+        """As `Guard.train`."""
+        if self.overflows.leftovers.calls:
+            self.overflows.leftovers.before_batch()
+        if first or not self.outputs:
+            self._open(calls, one_stream=len(calls) > 1)
+        else:
+            self.window = self.window and self.record(self.window, *calls)
+        window, outputs, start = self.window, self.outputs, len(self.outputs)
+        outputs += [None] * len(calls)
+        if window is not None and not self.step.unreplayable:
+            batches = window.batches[start:]
+            calls = [batch.arguments for batch in batches]
+            self.graphs.find(batches, in_modules=not start)
+            self.auditor.before_batches(batches)
+        self._repaired, self._back_offs = False, 0
+        self._after_calls(self.attempt(self._run_calls, calls, start))
+        return outputs
 
-    @contextlib.contextmanager
-    def replaying_at(self, scale: float) -> Iterator[None]:
-        self._signal.stop()
-        before = self.scaler.value
-        self.scaler.set(scale)
-        try:
-            with self.clipping.watching():
-                yield
-        finally:
-            self.scaler.set(before)
-
-    def open_window(self, *calls: tuple[Any, ...], **how: Any) -> list[tuple[Any, ...]]:
-        """Start a window, and return the arguments to make these calls with. Call it on all ranks.
-
-        `how` goes to `Window`.
-        """
-        guard = self.guard
-        self.clipping.before_window()
-        self.release_window()
-        self._losses, self._readings, self._left_out = [], [], None
-        self._half_weights.check()
-        full = self.auditor.before_window(calls, self.scaler.tensor, how)
-        self._half_weights.trained.before_window(self.ranks)
-        self.stalls.before_window(self, self.auditor.audit if full else None)
-        if full or is_due(self._windows):
-            guard.state.scan()
-            self._stale_graphs.clear()
-        self.number, self._windows = self._windows, self._windows + 1
-        if self.signalling:
+    def _open(self, calls: Sequence[tuple[Any, ...]], **how: Any) -> None:
+        """Start a window with these calls, which is made `how`. Call it on all ranks."""
+        examiner, half_weights = self.examiner, self.half_weights
+        examiner.number = number = examiner.number + 1
+        if self.window is not None:
+            self.release_window()
+        self.outputs, self.losses, self.readings, self.left_out = [], [], [], None
+        if self.clipping.looking or self.clipping.next_look <= number:
+            self.clipping.before_window(number, on_activations=self.auditor.limits_gradients)
+        if half_weights.pending:
+            half_weights.check()
+        learns = self.auditor.before_window(calls[0], how)
+        if half_weights.pending or learns:
+            half_weights.before_window(self.step, audited=learns)
+        if learns or is_due(number):
+            self.run.state.scan()
+            self.graphs.look_again()
+        if self._signal is not None:
             self._signal.start()
-        self.window = guard.record(self, None, calls[0], full=full, **how)
+        self.window = self.record(None, calls[0], full=learns, **how)
         for arguments in calls[1:]:
-            self.window = self.window and guard.record(self, self.window, arguments)
-        if self.auditor.audit and self.window and isinstance(self.window.start, Census):
-            self.stalls.follow(self.auditor.audit, self.window.start)
-        self._graphs = {}
-        return self._recorded(calls)
+            self.window = self.window and self.record(self.window, arguments)
+        if learns and self.auditor.audit and self.window:
+            self.auditor.audit.follow(half_weights.stalls.follower_for(self.window.start))
 
-    def add_call(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Add a call to the window, and return the arguments to make it with."""
-        self.auditor.before_call(arguments, self.scaler.tensor)
-        self.window = self.window and self.guard.record(self, self.window, arguments)
-        return self._recorded([arguments])[0]
-
-    def pause_window(self) -> None:
-        """Call when a call has ended and another will follow."""
+    def pause(self) -> None:
+        """Note that a call has ended, and that another will join its window after other code has run."""
         try:
             if self.window is not None:
                 self.window.pause()
         except MemoryError as error:
-            self.guard.warnings.warn("host", f"{error}. Training goes on, but such an update cannot be repaired.")
+            self.run.warnings.warn("host", f"{error}. Training goes on, but such an update cannot be repaired.")
             self.release_window()
 
-    def _recorded(self, calls: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
-        if self.window is None or self.unreplayable:
-            return list(calls)
-        batches = self.window.batches[-len(calls) :]
-        self._graphs |= {tensor.grad_fn: "" for batch in batches for tensor in batch.tensors if tensor.grad_fn}
-        if len(self.window) == len(calls):
-            self._graphs |= {node: name for node, name in self.stored_graphs() if name not in self._stale_graphs}
-        return [batch.arguments for batch in batches]
-
-    def stored_graphs(self) -> Iterator[tuple[Any, str]]:
-        """The autograd nodes of the tensors in the modules' attributes, with their names."""
-        for slot in self.guard.state.attributes:
-            if isinstance(value := slot.holder.get(slot.key), Tensor) and value.grad_fn is not None:
-                yield value.grad_fn, slot.name
-
-    def close_window(self) -> None:
-        self.stalls.after_window(sound=True)
+    def close(self) -> None:
+        """End the window."""
+        if self.auditor.audit is not None:
+            self.half_weights.stalls.after_window(sound=True)
         self.auditor.after_window()
         self.release_window()
-        self._signal.stop()
-        self._left_out, self._graphs = None, {}
+        if self._signal is not None:
+            self._signal.stop()
+        self.outputs, self.left_out, self._committing, self.graphs.nodes = [], None, (), {}
 
-    def kept(self) -> Iterator[Tensor]:
-        """The tensors that the window has left in the model."""
-        if self.window is not None:
-            yield from (new for _, new, _ in self.window.start.changes(self.guard.state.slots))
+    def _run_calls(self, calls: Iterable[tuple[Any, ...]], start: int, is_redo: bool = False) -> StepReport:
+        """Make the window's calls from position `start` on, for real. Return what is known of the window by then."""
+        without = self.left_out if self.left_out and not self.step.manual else ()
+        last = len(self.outputs) - 1
+        while last in without:
+            last -= 1
+        for position, arguments in enumerate(calls, start):
+            self.outputs[position] = None
+            if position not in without:
+                call = Call(arguments, position, position == last, is_redo)
+                with self.step.around(call):
+                    self.outputs[position] = self.ranks.run_training(self._run_watched, call, self._rerun)
+        return self._check()
 
-    def judged(self, attempt: Attempt) -> Attempt:
-        """Add what audits know to an attempt that has just been read. Call it on all ranks."""
-        if self._left_out is not None:
-            return attempt
-        if self.window is not None:
-            with self.guard.warnings.tolerating("looking at what a step changed", "a rollback may miss some of it"):
-                self.window.learn()
-        return self.auditor.judge(attempt, self.kept(), (attempt.scale or self.scale).value)
+    def _run_watched(self, call: Call) -> Any:
+        audit = self.auditor.audit
+        if audit is None and not (self.clipping.looking or self.clipping.given):
+            return self._run_call(call)
+        with self.clipping.watching(), audit.watching(self.window) if audit else contextlib.nullcontext():
+            return self._run_call(call)
 
-    def run_call(
-        self,
-        call: int,
-        run: Callable[[], T],
-        rerun: Callable[[tuple[Any, ...]], T],
-        stand_in: Callable[[], T] | None = None,
-    ) -> T:
-        """Make call number `call` of the window. On several ranks, see that an exception reaches the others."""
+    def _run_call(self, call: Call) -> Any:
+        return self.step.call(call)
 
-        def watched() -> T:
-            with self.clipping.watching(), self.auditor.watching(self.window):
-                return run()
+    def _rerun(self, call: Call) -> Rerun | None:
+        """Return how to see a call through that has raised on this rank."""
+        if self.window is None or self.step.unreplayable:
+            return None
+        stand_in = self.step.stand_in and functools.partial(self.step.stand_in, call)
+        again = lambda arguments: self._run_call(call._replace(arguments=arguments))  # noqa: E731
+        return Rerun(self.window, call.position, self.run.attachment, again, stand_in)
 
-        if not self.ranks.several:
-            return watched()
-        window = None if self.unreplayable else self.window
-        return run_or_rescue(self.ranks, self.guard.attachment, window, call, watched, rerun, stand_in)
+    def _check(self) -> StepReport:
+        """Return what is known of the window once its calls so far are over. Call it on all ranks."""
+        return self._read_window() if self._committing else CLEAN
 
-    def before_backward(self, loss: Tensor) -> Tensor:
-        """Call with each loss, before it is scaled. Returns the loss to go on with."""
-        self._losses.append(as_scalar(loss))
-        self.auditor.before_backward(loss)
-        if self._graphs and self.window is not None:
-            if reached(loss, self._graphs):
-                self.window.retains_graph = True
-            else:  # Such as the last step's loss, which would cost this walk on every step.
-                self._stale_graphs.update(self._graphs.values())
-        alarmed, audit = self.ranks.raised is not None, self.auditor.audit
-        if not (self.signalling or alarmed):
-            return loss
-        with self.auditor.pause():
-            # A rank that audits alone has only the gradients by which to call the others.
-            alarmed |= audit is not None and not audit.everywhere and self.auditor.is_suspicious(self.kept())
-            return self._signal.spread(loss, raised=alarmed)
+    def _after_calls(self, report: StepReport) -> None:
+        if report is not CLEAN:
+            self.settle(report)
+
+    def backward(self, loss: Tensor, run: Callable[[Tensor], Any]) -> Any:
+        """As `Guard.backward`."""
+        audit, self.overflows.skipped = self.auditor.audit, False
+        self.losses.append(as_scalar(loss))
+        if audit is not None and audit.descends_from_scale(loss):
+            self.auditor.uses_scale = self.clipping.loss_uses_scale = True
+        if self.graphs.nodes and self.window is not None:
+            self.window.retains_graph |= self.graphs.reach(loss)
+        if self._signal is not None and (self.left_out is None or self.ranks.raised is not None):
+            with self.auditor.pause():
+                # A rank that audits alone has only the gradients by which to call the others.
+                alarmed = audit is not None and not audit.everywhere and self.auditor.is_suspicious()
+                loss = self._signal.spread(loss, raised=alarmed or self.ranks.raised is not None)
+        if self.run.options.dtype is torch.float16:
+            loss = self.scaler.grad_scaler.scale(loss)
+        elif audit is not None:  # The scale is 1, but shadows know gradients by their descent from it.
+            loss = loss * self.scaler.tensor.to(loss.dtype)
+        return self.ranks.backward(run, loss)
+
+    def commit(self, optimizers: Sequence[Optimizer], update: Callable[[bool], Any] | None) -> bool:
+        """As `Guard.commit`."""
+        self._committing = optimizers
+        report, scale = self._read_window(), self.scaler.value
+        verdict = self.settle(report)
+        self.close()
+        applies = type(verdict) is Apply
+        self.overflows.skipped = not applies
+        if update is not None:
+            update(applies)
+        self.after_hooks(verdict, skipped=not applies)
+        if applies:
+            self.updates.grow_scale()
+        self.updates.count(Update(0, applies, scale, self.scaler.value), verdict.stalled, self.fault)
+        return applies
+
+    def after_hooks(self, verdict: Apply | Skip, *, skipped: bool) -> None:
+        """Call on all ranks, when an update has been made or `skipped` and the hooks before it have run."""
+        if skipped or self.overflows.is_busy:
+            self.overflows.loss_is_spared = not self.auditor.uses_scale
+            self.overflows.conclude(skipped=skipped, routine=verdict.fate is None)
+        if skipped or self.clipping.last_look == self.examiner.number:
+            self.run.share(self.ranks)
 
     def read(self, *optimizers: Optimizer) -> Health:
         """Unscale the gradients and make the step's one transfer to the host. Call it on all ranks."""
-        self._signal.stop()
-        self._half_weights.check()
-        self._half_weights.trained.before_update(optimizers)
-        found_inf = [flag for optimizer in optimizers for flag in self.scaler.unscale(optimizer)]
-        losses, self._losses = self._losses, []
-        health = self._check.read(self.window.start if self.window else None, losses, found_inf, self.scaler.tensor)
-        if health.scale != self.scaler.value:  # The user has set it.
-            self.scaler.value = health.scale
-            self.guard.set_scale(self, self.scale._replace(value=health.scale))
-        if health.symptom == "loss" and not (health.gradients_finite or health.poisoned) and self.auditor.uses_scale:
+        scaler, found_inf = self.scaler, []
+        if self._signal is not None:
+            self._signal.stop()
+        if self.half_weights.pending:
+            self.half_weights.before_update(optimizers)
+        for optimizer in optimizers:
+            found_inf += scaler.unscale(optimizer)
+        losses, self.losses = self.losses, []
+        health = self._health.read(
+            self.window.start if self.window is not None else None, losses, found_inf, scaler.tensor
+        )
+        if health.scale != scaler.value:  # The user has set it.
+            scaler.value = health.scale
+            self.updates.set_scale(self.updates.scale._replace(value=health.scale))
+        if self.auditor.uses_scale and health.symptom == "loss" and not (health.gradients_finite or health.poisoned):
             health = health._replace(loss=None)  # A scale that is too high reaches the loss of such a step too.
-        if self.ranks.several:
+        if self._signal is not None:
             own, health = health, self.ranks.align(health, weights_of(*optimizers), signalling=self.signalling)
             if own.symptom and not health.symptom:
-                self.restore(own)
-        self._readings.append(health)
+                self._restore(own)
+        self.readings.append(health)
         return health
 
-    def read_window(self, *optimizers: Optimizer) -> Attempt:
-        """`read`, for a window of micro-batches that ends in one update."""
-        self._readings = []
-        health = self.read(*optimizers)
-        if health.symptom is None and self._left_out is None:
-            return self.judged(Attempt(loss=health.loss))
-        attempt = Attempt(
+    def _read_window(self) -> StepReport:
+        self.readings = []
+        health = self.read(*self._committing)
+        if health.symptom is None and self.left_out is None:
+            return self.judged(StepReport(loss=health.loss))
+        report = StepReport(
             health.symptom,
             loss=health.loss,
             poisoned=len(health.poisoned),
             parts=frozenset(range(len(self.window) if self.window else 1)),
             gradients_finite=health.gradients_finite,
             gradients_lost=self.signalling,
-            redoable=self.window is not None and not self.unreplayable,
-            left_out=self._left_out,
+            redoable=self.can_redo,
+            left_out=self.left_out,
         )
-        return self.judged(attempt)
+        return self.judged(report)
 
-    def read_without_update(self, backwards: int) -> Attempt:
+    def read_without_update(self, backwards: int = 0) -> StepReport:
         """Check a batch that makes no update, after that many backward passes. Several ranks could not agree on it."""
-        if self.ranks.several or self.window is None:
-            return Attempt()
-        losses = self._losses[len(self._losses) - backwards :]
-        health = self._check.read(self.window.start, losses, [], self.scaler.tensor)
-        self._readings = [health]
-        stake: Stake = "gradients" if backwards else "state"
-        return self.judged(Attempt(health.symptom, stake, poisoned=len(health.poisoned)))
+        if not self.ranks.is_alone or self.window is None:
+            return CLEAN
+        health = self._health.read(
+            self.window.start, self.losses[len(self.losses) - backwards :], [], self.scaler.tensor
+        )
+        self.readings = [health]
+        return self.judged(
+            StepReport(health.symptom, "gradients" if backwards else "state", poisoned=len(health.poisoned))
+        )
 
-    def make_room(self) -> bool:
-        return withdraw_precautions(self.guard, self)
+    def judged(self, report: StepReport) -> StepReport:
+        """Add what audits know to a report that has just been read. Call it on all ranks."""
+        if self.left_out is not None:
+            return report
+        self.learn()
+        return self.auditor.judge(report)
 
-    def redo(self, without: frozenset[int] | None) -> Attempt:
+    def _examine(self, report: StepReport, *, repair: bool) -> tuple[StepReport, Finding]:
+        # A step that has backed off by itself is diagnosed at the scale that it met, and may have to go back to it.
+        updates, scale = self.updates, self.updates.scale
+        updates.track.scale = report.scale or scale
+        report, finding = super()._examine(report, repair=repair)
+        if isinstance(finding, ScaleTooHigh):
+            updates.set_scale(scale._replace(helps_down_to=finding.helps_down_to))
+        elif report.scale is not None:
+            updates.set_scale(report.scale, weights_of(*self.step.optimizers()))
+        if isinstance(finding, Fault) and finding.cause in ("model", "unknown") and self._is_due_to_leftovers():
+            return report._replace(needs_redo=True), finding
+        return report._replace(repaired=self._repaired and updates.scale.value > updates.scale.minimum), finding
+
+    def _is_due_to_leftovers(self) -> bool:
+        """Return whether the step fails only on what an earlier overflow has left, which a redo will be without."""
+        leftovers, peers = self.overflows.leftovers, self.peers
+        if not peers.any(bool(leftovers.calls)) or peers.any(
+            not self.examiner.is_sound_without(self.window, leftovers)
+        ):
+            return False
         assert self.window is not None
-        self._losses, self._readings, self._left_out = [], [], without
-        self.auditor.before_redo()
-        self._half_weights.trained.before_window(self.ranks)
-        self.stalls.after_window(sound=False)
-        if without is None:
-            return self.rerun(frozenset())
-        with self.window.keeping_progress():
-            return self.rerun(without)
+        self.window.after_rewind = copy.copy(leftovers).undo
+        leftovers.convict()
+        return True
 
-    def rerun(self, without: frozenset[int]) -> Attempt:
-        """Drop the window's gradients, rewind it, and make its calls again."""
-        raise NotImplementedError
+    def adopt(self, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
+        assert fault.repair is not None
+        self.run.ledger.half_flop_share = fault.repair.half_flop_share
+        super().adopt(fault, batch, self.updates.scale_for(fault.repair) + done, applied)
+        self.updates.set_scale(self.updates.scale)  # A switch to bf16 has dropped it.
+
+    def _conclude(self, report: StepReport, finding: Finding | None, verdict: Apply | Skip) -> bool:
+        backs_off = type(verdict) is Skip and verdict.back_off
+        if backs_off:
+            self.updates.set_scale(self.updates.scale.after_overflow())
+        if verdict.fate is not None:
+            super()._conclude(report, finding, verdict)
+        elif report.loss is not None:
+            track = self.run.ledger.tracks[self.step.track]
+            track.trend = track.trend.after(report.loss)
+        if backs_off and verdict.fate is None:
+            self._undo_overflow()
+        return self._wants_redo(verdict)
+
+    def _wants_redo(self, verdict: Apply | Skip) -> bool:
+        """Return whether code is suspected of clipping scaled gradients, which a redo on true ones will show."""
+        if not (self.clipping.looking and self._committing and type(verdict) is Apply):
+            return False
+        if self.clipping.wants_redo(*self._committing, can_redo=self.can_redo):
+            return True
+        self.clipping.after_update()
+        return False
+
+    def _undo_overflow(self) -> None:
+        """Put back what hooks on tensors have made of a routine overflow. A collective."""
+        own = [slot.name for health in self.readings for slot in health.poisoned]
+        if names := list(dict.fromkeys(name for of_rank in self.peers.gather(own) for name in of_rank)):
+            self.undo(only_damage=True)
+            self.run.resolve(hook_wording.overflow_reached(None, names, None))
+
+    def _redo(self, window: Window, decision: Redo) -> StepReport:
+        self._repaired |= decision.repair is not None
+        if decision.back_off:
+            self._back_offs += 1
+            self.updates.set_scale(self.updates.scale.for_redo(self._back_offs))
+        self.losses, self.readings, self.left_out = [], [], decision.without
+        self.auditor.end_audit()
+        self.half_weights.before_redo(self.ranks)
+        with contextlib.nullcontext() if decision.without is None else window.keeping_progress():
+            self._reset_gradients()
+            return self._run_calls(window.rewind(), 0, is_redo=True)
+
+    def _reset_gradients(self) -> None:
+        """Leave the weights with the gradients that the window began with."""
+        for weight in weights_of(*self.step.optimizers()):
+            weight.grad = None
 
     def undo(self, *, only_damage: bool) -> None:
-        self.stalls.after_window(sound=False)
-        if self.window is None:
-            return
-        if only_damage:
-            for health in self._readings:
-                self.restore(health)
-        else:
-            with self.window.keeping_progress():
-                for _ in self.window.rewind():
-                    pass
+        self.half_weights.stalls.after_window(sound=False)
+        if only_damage or self.applied:
+            for health in self.readings:
+                self._restore(health)
+        elif self.window is not None:
+            with self.step.undoing(), self.window.keeping_progress():
+                list(self.window.rewind())
 
-    def after_overflow(self) -> None:
-        own = [slot.name for health in self._readings for slot in health.poisoned]
-        if names := list(dict.fromkeys(name for of_rank in self.group.gather(own) for name in of_rank)):
-            self.undo(only_damage=True)
-            guard, remark = self.guard, overflow_reached(names, None)
-            announce(guard, incident_of(remark, None, None, guard.options.on_fault, step=guard.now))
-
-    def restore(self, health: Health) -> None:
+    def _restore(self, health: Health) -> None:
         """Put back what had turned non-finite."""
-        for slot in health.poisoned if self.window else ():
-            self.window.start.restore_slot(slot)  # type: ignore[union-attr]
+        if self.window is not None:
+            for slot in health.poisoned:
+                self.window.start.restore_slot(slot)
+            self.step.drop_bad_logs(self.window.start)
 
-    def batch(self, finding: Finding) -> Any:
-        bad = finding.bad_parts if isinstance(finding, OtherFault) and not self.steps_inside else None
-        return next(iter(self.window.arguments(min(bad))), None) if bad and self.window else super().batch(finding)
+    @contextlib.contextmanager
+    def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
+        if self._signal is not None:
+            self._signal.stop()
+        before = self.scaler.value
+        self.scaler.set(scale)  # For code that asks.
+        try:
+            with self.clipping.watching(), super()._replaying(window, scale) as replay:
+                yield replay
+        finally:
+            self.scaler.set(before)

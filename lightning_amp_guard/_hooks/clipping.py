@@ -13,16 +13,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from lightning_amp_guard._guard.auditor import Auditor
-from lightning_amp_guard._guard.decision import Apply, Skip
-from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._guard.scaler import Scaler
-from lightning_amp_guard._guard.step import Step
-from lightning_amp_guard._hooks.hook import Hook, HookCall, is_looked_at
-from lightning_amp_guard._hooks.notices import Notices
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._hooks.hook import LONGEST_GAP, Hook, HookCall
 from lightning_amp_guard._hooks.overflows import gradient_norms, has_gradient
 from lightning_amp_guard._hooks.tensor_hooks import Call, Gradients, TensorHooks
-from lightning_amp_guard._report import hook_wording
+from lightning_amp_guard._report.hook_wording import clipped_scaled
+from lightning_amp_guard._run.run import Run
+from lightning_amp_guard._run.scaler import Scaler
+from lightning_amp_guard._utils.repeats import next_due
 from lightning_amp_guard._utils.tensors import is_dense, is_measurable, read, weights_of
 
 _SHRINKS = 16
@@ -33,7 +31,7 @@ _SMALL = 1 << 20
 _Peaks = dict[int, Tensor]
 
 
-class _Loan(NamedTuple):
+class _Unscaled(NamedTuple):
     """Gradients that are unscaled for a while."""
 
     scale: float
@@ -55,20 +53,20 @@ class Clipping:
     The step is then redone with true gradients for that code. If the update differs, the code gets them from then on.
     """
 
-    def __init__(self, guard: Guard, step: Step, scaler: Scaler, auditor: Auditor, notices: Notices) -> None:
+    def __init__(self, run: Run, ranks: Ranks, scaler: Scaler, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
         self.looking = False
-        """Whether this window is looked at. It is the same on all ranks."""
+        """Whether this window is checked for clipping. It is the same on all ranks."""
+        self.next_look = self.last_look = 0
+        """The numbers of the windows with which checks begin, or would if there were a loss scale."""
         self.given: set[Hook] = set()
+        """The hooks that need unscaled gradients."""
+        self.loss_uses_scale = False
+        """Whether the loss itself depends on the loss scale, so that the gradients of a penalty carry it too."""
         self._tensor_hooks = TensorHooks(self._run_tensor_hook, self.add)
-        self._guard = guard
-        self._step = step
-        self._scaler = scaler
-        self._auditor = auditor
-        self._notices = notices
+        self._run, self._ranks, self._scaler, self._optimizers = run, ranks, scaler, optimizers
         self._hooks: dict[str, list[Hook]] = {}
         self._judged: set[Hook] = set()
-        self._windows = 0
-        self._loan: _Loan | None = None
+        self._unscaled: _Unscaled | None = None
         self._before: tuple[Hook, Sequence[Optimizer], _Peaks] | None = None
         self._seen: list[tuple[Hook, Tensor, Tensor]] = []
         self._trial: _Trial | None = None
@@ -76,32 +74,27 @@ class Clipping:
     def add(self, hook: Hook) -> None:
         """Say that this code runs while gradients are scaled."""
         self._hooks.setdefault(hook.name, []).append(hook)
-        if self._notices.has_repaired(hook, "underflow"):
+        if self._run.has_repaired(hook.name, "underflow"):
             self.given.add(hook)
 
-    @property
-    def _scale(self) -> float:
-        return self._guard.ledger.track(self._step.track).scale.value
+    def before_window(self, number: int, *, on_activations: bool) -> None:
+        """Keep checking for clipping until one optimizer step has been applied. A collective.
 
-    @property
-    def is_due(self) -> bool:
-        """Whether a look has begun with this window, or would have if there were a loss scale."""
-        return is_looked_at(self._windows - 1)  # As audits are.
-
-    def before_window(self) -> None:
-        """A look goes on until it has met an update that was made. Call it on all ranks."""
-        self._windows += 1
+        Call it while `looking`, and from `next_look` on. `on_activations` says to catch hooks that a step registers.
+        """
         if self._trial is not None:  # With true gradients the update overflowed, which the clipping had hidden.
             self._conclude(differs=True)
-        step = self._step
-        if self.is_due and self._guard.options.audit and self._scale > 1:
+        self._seen.clear()
+        if number < self.next_look:
+            return
+        self.last_look, self.next_look = number, next_due(number - 1, LONGEST_GAP) + 1  # As audits are.
+        if self._run.options.audit and self._scaler.value > 1:
             self._tensor_hooks.find(*self._hook_holders())
-            self._tensor_hooks.on_activations = self._auditor.bends_gradients
+            self._tensor_hooks.on_activations = on_activations
             # Hooks may have been added before a checkpoint brought its incidents.
             hooks = (hook for hooks in self._hooks.values() for hook in hooks)
-            self.given |= {hook for hook in hooks if self._notices.has_repaired(hook, "underflow")}
-            self.looking = step.group.any(bool(self._hooks or self._tensor_hooks))
-        self._seen.clear()
+            self.given |= {hook for hook in hooks if self._run.has_repaired(hook.name, "underflow")}
+            self.looking = self._ranks.any(bool(self._hooks or self._tensor_hooks))
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         """The context for each call of the user's code with its backward pass, in replays too."""
@@ -109,27 +102,27 @@ class Clipping:
         return self._tensor_hooks.wrapped(*self._hook_holders()) if wraps else contextlib.nullcontext()
 
     def _hook_holders(self) -> tuple[Iterable[Tensor], Iterable[nn.Module]]:
-        guard = self._guard
-        return weights_of(*self._step.optimizers), () if guard.compiled else guard.model.modules()
+        run = self._run
+        return weights_of(*self._optimizers()), () if run.compiled else run.model.modules()
 
-    def run_backward(self, call: HookCall, run: Callable[[], Any]) -> Any:
+    def run_backward(self, call: HookCall, inner: Callable[[], Any]) -> Any:
         """Run a hook that makes the backward pass itself, and has the gradients after it."""
         if not (self.looking or self.given):
-            return run()
+            return inner()
         try:
-            with _AroundBackward(self.end, lambda: self.begin(call.hook, self._step.optimizers)):
-                return run()
+            with _AroundBackward(self.end, lambda: self.begin(call.hook, self._optimizers())):
+                return inner()
         finally:
             self.end()
 
     def _run_tensor_hook(self, hook: Hook, gradients: Gradients, call: Call) -> Gradients:
-        scaler, lends = self._scaler, hook in self.given
-        unscaled = _is_for_a_penalty() and not self._auditor.uses_scale
-        if unscaled or not (lends or (self.looking and hook not in self._judged)):
+        scaler, needs_unscaled = self._scaler, hook in self.given
+        unscaled = _is_for_a_penalty() and not self.loss_uses_scale
+        if unscaled or not (needs_unscaled or (self.looking and hook not in self._judged)):
             return call(gradients)
-        measure = _peak if lends else _finite_peak
+        measure = _peak if needs_unscaled else _finite_peak
         peaks = {index: measure(gradient) for index, gradient in enumerate(gradients) if _is_plain(gradient)}
-        if lends:  # In fp16 true gradients would underflow.
+        if needs_unscaled:  # In fp16 true gradients would underflow.
             true = [_wide(gradient) / scaler.value if _is_plain(gradient) else gradient for gradient in gradients]
             with scaler.reading_one():
                 results = list(call(true))
@@ -137,19 +130,19 @@ class Clipping:
             results = list(call(gradients))
         for index, result in enumerate(results):
             if index in peaks and _is_plain(result):
-                if lends:  # The clipping must not hide an overflow.
+                if needs_unscaled:  # The clipping must not hide an overflow.
                     results[index] = (result * scaler.value + peaks[index] * 0).to(gradients[index].dtype)
                 else:
                     self._seen.append((hook, peaks[index], _peak(result)))
         return results
 
-    def run(self, call: HookCall, run: Callable[[], Any]) -> Any:
+    def run(self, call: HookCall, inner: Callable[[], Any]) -> Any:
         """Run a hook that comes straight after a backward pass."""
         if not (self.looking or self.given):
-            return run()
-        self.begin(call.hook, self._step.optimizers)
+            return inner()
+        self.begin(call.hook, self._optimizers())
         try:
-            return run()
+            return inner()
         finally:
             self.end()
 
@@ -166,7 +159,7 @@ class Clipping:
                 seen.update(map(id, weights))
                 alone: Any = SimpleNamespace(param_groups=[{"params": weights}])
                 parts.append((weights, scaler.unscale(alone)))
-            self._loan = _Loan(scaler.value, optimizers, parts)
+            self._unscaled = _Unscaled(scaler.value, optimizers, parts)
             scaler.set(1.0)  # For code that asks.
         elif self.looking and hook not in self._judged:
             self._before = hook, optimizers, _peaks_by_weight(optimizers) | _finite_peaks_of_small(optimizers)
@@ -174,12 +167,12 @@ class Clipping:
     def end(self) -> None:
         """Leave the gradients scaled again."""
         scaler = self._scaler
-        if self._loan is not None:
-            loan, self._loan = self._loan, None
-            for optimizer in filter(scaler.has_unscaled, loan.optimizers):
+        if self._unscaled is not None:
+            unscaled, self._unscaled = self._unscaled, None
+            for optimizer in filter(scaler.has_unscaled, unscaled.optimizers):
                 scaler.unscale(optimizer)  # It only forgets the user's call, which divided by 1.
-            scaler.set(loan.scale)
-            for weights, found_inf in loan.parts:
+            scaler.set(unscaled.scale)
+            for weights, found_inf in unscaled.parts:
                 if found_inf:
                     scaler.rescale(weights, found_inf)
         elif self._before is not None:
@@ -197,31 +190,24 @@ class Clipping:
         if before is not None:
             self.begin(*before[:2])
 
-    def settle(self, verdict: Apply | Skip, *optimizers: Optimizer) -> Apply | Skip:
-        """Try the suspects of a window whose update is about to be made. Call it on all ranks."""
-        step = self._step
-        while self.looking and isinstance(verdict, Apply):
-            if self.wants_redo(*optimizers):
-                verdict = self._guard.settle(step, step.attempt(step.redo, None))
-            else:
-                self.after_update()
-        return verdict
+    def wants_redo(self, *optimizers: Optimizer, can_redo: bool) -> bool:
+        """Return whether the window has to be redone, to try suspects on true gradients or to take that back.
 
-    def wants_redo(self, *optimizers: Optimizer) -> bool:
-        """Call while `looking`, before an update with sound gradients, and again after the redo. A collective."""
-        step, trial = self._step, self._trial
+        Call it while `looking`, before an update with sound gradients, and again after the redo. A collective.
+        """
+        ranks, trial = self._ranks, self._trial
         if trial is not None:
             now = self._peaks(optimizers)
             same = len(now) == len(trial.peaks) and all(map(_agree, now, trial.peaks))
-            return self._conclude(differs=step.group.any(not same))
-        found = {name: shrink for own in step.group.gather(self._suspects()) for name, shrink in own.items()}
+            return self._conclude(differs=ranks.any(not same))
+        found = {name: shrink for own in ranks.gather(self._suspects()) for name, shrink in own.items()}
         if not found:
             return False
         suspects = {hook: shrink for name, shrink in found.items() for hook in self._hooks.get(name, ())}
         self.given |= suspects.keys()
         self._judged |= suspects.keys()
-        self._trial = _Trial(suspects, self._peaks(optimizers), self._scale)
-        if step.group.any(step.window is None or bool(step.unreplayable)):
+        self._trial = _Trial(suspects, self._peaks(optimizers), self._scaler.value)
+        if ranks.any(not can_redo):
             self._conclude(differs=True, redone=False)
             return False
         return True
@@ -231,11 +217,11 @@ class Clipping:
         self.looking, self._seen = False, []
 
     def _peaks(self, optimizers: Sequence[Optimizer]) -> list[float]:
-        return read(gradient_norms(weights_of(*optimizers)), self._guard.device)
+        return read(gradient_norms(weights_of(*optimizers)), self._run.device)
 
     def _suspects(self) -> dict[str, float]:
         seen, self._seen = self._seen, []
-        values = read([peak for _, *peaks in seen for peak in peaks], self._guard.device)
+        values = read([peak for _, *peaks in seen for peak in peaks], self._run.device)
         suspects: dict[str, float] = {}
         for (hook, _, peak), before, after in zip(seen, values[::2], values[1::2], strict=True):
             shrink = before / after if 0 < after < before < math.inf else 1.0
@@ -248,15 +234,16 @@ class Clipping:
     def _conclude(self, *, differs: bool, redone: bool = True) -> bool:
         """Returns whether the step has to be redone once more, as it was."""
         assert self._trial is not None
-        trial, self._trial, guard = self._trial, None, self._guard
-        repairs = differs and redone and guard.options.on_fault == "repair"
+        trial, self._trial, run = self._trial, None, self._run
+        repairs = differs and redone and run.policy.repairs
         if not repairs:
             self.given -= trial.suspects.keys()
-        guard.ledger.dismissed += not differs
-        for hook, shrink in trial.suspects.items() if differs else ():
-            remark = hook_wording.clipped_scaled(shrink, trial.scale, redone=redone, inside=hook in self._tensor_hooks)
-            self._notices.tell(hook, remark)
-        self._notices.share()
+        run.ledger.dismissed += not differs
+        if differs:
+            for hook, shrink in trial.suspects.items():
+                inside = hook in self._tensor_hooks
+                run.resolve(clipped_scaled(hook, shrink, trial.scale, redone=redone, inside=inside), self._ranks)
+        run.share(self._ranks)
         return differs and redone and not repairs
 
 

@@ -9,14 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made
-from lightning_amp_guard._distributed.group import Group
-from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._hooks.hook import HookCall, Result, is_looked_at
-from lightning_amp_guard._hooks.notices import Notices
+from lightning_amp_guard._distributed.collectives import LocalCollectives
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._hooks.hook import HookCall, Result
 from lightning_amp_guard._plan.casting import Casting
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.census import Census, Journal
+from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.sites import Locator
 from lightning_amp_guard._utils.errors import add_note
 from lightning_amp_guard._utils.formats import FORMATS, HALF
@@ -33,44 +32,43 @@ _RAISED_BY_TORCH = (RuntimeError, NotImplementedError, TypeError, ValueError)
 class MixedDtypes:
     """A hook that raises is run again with casts. It has a dtype error only if an op then takes what it had refused."""
 
-    def __init__(self, guard: Guard, group: Group, notices: Notices) -> None:
-        self._guard = guard
-        self._several = group.size > 1
-        self._notices = notices
+    def __init__(self, run: Run, ranks: Ranks) -> None:
+        self._run = run
+        self._ranks = ranks
         self._modules: list[dict[str, Any]] = []
 
     def run(self, call: HookCall) -> Any:
-        hook, guard = call.hook, self._guard
-        if is_looked_at(hook.calls):
+        hook, run = call.hook, self._run
+        if hook.is_watched:
             # Scripted and compiled modules keep their mode elsewhere.
-            self._modules = [own for own in map(vars, guard.model.modules()) if "training" in own]
-            hook.needs_casts |= hook.calls == 1 and self._notices.has_repaired(hook, "dtype")
+            self._modules = [own for own in map(vars, run.model.modules()) if "training" in own]
+            hook.needs_casts |= hook.calls == 1 and self._run.has_repaired(hook.name, "dtype")
         # Hooks switch to eval mode and back, and a second run has to start as the first did.
         modes = list(map(_IS_TRAINING, self._modules))
-        collectives = self._several and collectives_made()
+        collectives = self._ranks.collectives_made()
         value, error = Result.of(call)
         if error is None:
             return value
         if type(error) not in _RAISED_BY_TORCH or is_out_of_memory(error):
             raise error
         obstacle: str | None = None
-        if self._several and collectives != collectives_made():
+        if collectives != self._ranks.collectives_made():
             obstacle = hook_wording.TALKED_TO_RANKS
-        elif guard.options.on_fault != "repair":
-            obstacle = hook_wording.not_asked(guard.options.on_fault)
+        elif not run.policy.repairs:
+            obstacle = hook_wording.NOT_ASKED
         second = None
-        with guard.warnings.tolerating("looking at a hook", "its error is not repaired"):
-            second = None if hook.needs_casts else _SecondRun(call, guard, self._modules, obstacle)
+        with run.warnings.tolerating("looking at a hook", "its error is not repaired"):
+            second = None if hook.needs_casts else _SecondRun(call, run, self._modules, obstacle)
         result = second.run(modes) if second else Result()
         if second is None or second.casting.refused is None:
             if _torch_was_given_half(error):
                 add_note(error, hook_wording.no_cast_helps(hook.name))
             raise error
-        _, source = Locator(guard.model).raising(error)
-        remark = hook_wording.mixed_dtypes(source, error, FORMATS[second.casting.refused].name, second.obstacle)
+        _, source = Locator(run.model).raising(error)
+        finding = hook_wording.mixed_dtypes(hook, source, error, FORMATS[second.casting.refused].name, second.obstacle)
         if second.obstacle is not None:
-            add_note(error, hook_wording.note(hook.name, remark))
-        self._notices.tell(hook, remark)
+            add_note(error, hook_wording.note(finding))
+        run.resolve(finding, self._ranks)
         if second.obstacle is not None:
             raise error
         hook.needs_casts = True
@@ -83,12 +81,12 @@ class _SecondRun:
     If there is an `obstacle` it ends at that op, and is undone.
     """
 
-    def __init__(self, call: HookCall, guard: Guard, modules: list[dict[str, Any]], obstacle: str | None) -> None:
+    def __init__(self, call: HookCall, run: Run, modules: list[dict[str, Any]], obstacle: str | None) -> None:
         self.obstacle = obstacle
         self.casting = Casting(self._catch_up)
         self._call = call
         self._modules = modules
-        self._census = Census(call.hook.state(guard.state, {"its arguments": (call.args, call.kwargs)}), guard.device)
+        self._census = Census(call.hook.state(run.state, {"its arguments": (call.args, call.kwargs)}), run.device)
         self._repeating = contextlib.ExitStack()
         self._has_caught_up = False
 

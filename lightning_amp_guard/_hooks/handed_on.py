@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._hooks.hook import Hook, HookCall, HookSnapshot, Result, is_looked_at, trial
-from lightning_amp_guard._hooks.notices import Notices
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._hooks.hook import Hook, HookCall, HookSnapshot, Result, trial
 from lightning_amp_guard._plan.widening import widening
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.changes import non_finite
 from lightning_amp_guard._rollback.reach import Place
+from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.tensors import is_dense
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
@@ -30,21 +30,28 @@ _Path = tuple[Any, ...]
 class HandedOn:
     """A hook whose metric is not finite runs again in fp32. If that cures it, the hook runs in fp32 from then on."""
 
-    def __init__(self, guard: Guard, notices: Notices) -> None:
-        self._guard = guard
-        self._notices = notices
+    def __init__(self, run: Run, ranks: Ranks) -> None:
+        self._run = run
+        self._ranks = ranks
         self._hooks: list[Hook] = []
         self._read_halves: set[Hook] = set()
+        self._sentinels: list[Tensor] = []
+        """The fp16 tensors that were infinite before any step, such as the best score so far."""
         self._totals: set[_Path] = set()
         """The paths of running totals that have overflowed. Their holders may be new in each epoch."""
 
     def add(self, hook: Hook) -> None:
         """Say that this hook runs at the end of an epoch."""
         self._hooks.append(hook)
+        if self._run.options.dtype == torch.float16:
+            with self._tolerating():
+                self._sentinels += _Halves(hook, self._run, ()).infinite
 
     def outputs_for(self, hook: Hook, arguments: tuple[Any, ...], index: int) -> tuple[Any, ...]:
         """The arguments for a hook that gets a step's outputs at `index`, and may be adding them up."""
-        repaired = (self._notices.has_repaired(other, "overflow") for other in self._hooks if other.owner is hook.owner)
+        repaired = (
+            self._run.has_repaired(other.name, "overflow") for other in self._hooks if other.owner is hook.owner
+        )
         if index >= len(arguments) or not any(repaired):
             return arguments
         outputs = map_tensors(lambda t: t.float() if t.dtype == torch.float16 else t, arguments[index])
@@ -60,53 +67,50 @@ class HandedOn:
                 with torch.inference_mode(total.is_inference()):
                     total.data = total.data.float()
 
-    def run(self, call: HookCall, run: Callable[[], Any], logged: Callable[[], Mapping[str, Tensor]]) -> Any:
+    def run(self, call: HookCall, inner: Callable[[], Any], logged: Callable[[], Mapping[str, Tensor]]) -> Any:
         """Run a hook at the end of an epoch. `logged` gives what it has logged."""
-        guard, hook = self._guard, call.hook
-        repaired = self._notices.has_repaired(hook, "overflow")
+        run, hook = self._run, call.hook
+        repaired = self._run.has_repaired(hook.name, "overflow")
         # bf16 has fp32's range. And the search takes a walk through the model, which short epochs would feel.
-        if guard.options.dtype != torch.float16 or not (
-            repaired or hook in self._read_halves or is_looked_at(hook.calls)
-        ):
-            return run()
+        if run.options.dtype != torch.float16 or not (repaired or hook in self._read_halves or hook.is_watched):
+            return inner()
         halves, before = None, None
         with self._tolerating():
-            halves = _Halves(hook, guard)
-            before = HookSnapshot(hook, guard.state, guard.device) if halves and not repaired else None
+            halves = _Halves(hook, run, self._sentinels)
+            before = HookSnapshot(hook, run.state, run.device) if halves and not repaired else None
         if halves and repaired:
             self._totals |= halves.overflowed
             with halves.in_fp32():
-                return run()
+                return inner()
         if not halves or before is None:
-            return run()
+            return inner()
         metrics = _Metrics(hook.owner, logged)
         with before.watching(), halves:
-            result = run()
+            result = inner()
         if halves.read:
             self._read_halves.add(hook)
         cured: list[str] = []
         with self._tolerating():
             if halves.read and (bad := metrics.non_finite()):
-                with trial(hook, guard.state, guard.device):
+                with trial(hook, run.state, run.device):
                     before.restore()
                     with halves.in_fp32(clamp=True):
                         error = Result.of(call).error
                     cured = [] if error else [name for name in bad if name not in metrics.non_finite()]
-        if cured:
-            self._notices.tell(hook, hook_wording.metric_overflowed(cured, list(halves.read)))
-            self._totals |= halves.overflowed if self._notices.has_repaired(hook, "overflow") else set()
+        if cured and run.resolve(hook_wording.metric_overflowed(hook, cured, list(halves.read)), self._ranks):
+            self._totals |= halves.overflowed
         return result
 
     def _tolerating(self) -> contextlib.AbstractContextManager[None]:
-        return self._guard.warnings.tolerating("looking at a hook", "its metrics go unchecked")
+        return self._run.warnings.tolerating("looking at a hook", "its metrics go unchecked")
 
 
 class _Halves(TorchFunctionMode):
     """The fp16 tensors and NumPy arrays that a hook can reach, weights aside. As a context it notes what is `read`."""
 
-    def __init__(self, hook: Hook, guard: Guard) -> None:
+    def __init__(self, hook: Hook, run: Run, sentinels: Sequence[Tensor]) -> None:
         super().__init__()
-        reached = [(value, place) for value, _, place in hook.state(guard.state).reachable()]
+        reached = [(value, place) for value, _, place in hook.state(run.state).reachable()]
         self._tensors = {id(value): (value, place) for value, place in reached if _is_handed_on(value, place)}
         lists = [
             (value, place) for value, place in reached if type(value) is list and value and _is_half_array(value[-1])
@@ -114,9 +118,12 @@ class _Halves(TorchFunctionMode):
         self._lists = [values for values, _ in lists]
         self.read = dict.fromkeys(_attribute_at(place) for _, place in lists)
         """The attributes whose values have been read. What NumPy reads cannot be seen, so all its arrays count."""
-        totals = [tensor for tensor, place in self._tensors.values() if place.step is not ...]
-        self._infinite = [tensor for tensor, bad in zip(totals, non_finite(totals), strict=True) if bad]
-        self.overflowed = set(_paths((hook,), hook.owner, set(map(id, self._infinite)))) if self._infinite else set()
+        meant = set(map(id, sentinels))
+        totals = [
+            tensor for tensor, place in self._tensors.values() if place.step is not ... and id(tensor) not in meant
+        ]
+        self.infinite = [tensor for tensor, bad in zip(totals, non_finite(totals), strict=True) if bad]
+        self.overflowed = set(_paths((hook,), hook.owner, set(map(id, self.infinite)))) if self.infinite else set()
         """The paths of the totals that the steps have already left infinite."""
 
     def __bool__(self) -> bool:
@@ -134,7 +141,7 @@ class _Halves(TorchFunctionMode):
         for arrays in self._lists:
             arrays[:] = [value.astype(np.float32) if _is_half_array(value) else value for value in arrays]
         if clamp:
-            for total in self._infinite:
+            for total in self.infinite:
                 with torch.inference_mode(total.is_inference()):
                     total.detach().nan_to_num_(torch.nan)
         with widening():

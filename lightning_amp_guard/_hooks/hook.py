@@ -21,12 +21,8 @@ from lightning_amp_guard._utils.modes import beneath
 from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.threads import silenced
 
-_LONGEST_GAP = 1024
-
-
-def is_looked_at(number: int) -> bool:
-    """Whether the call with this number, counted from 1, gets a closer look."""
-    return is_due(number) or not number % _LONGEST_GAP
+LONGEST_GAP = 1024
+"""The most calls between two at which a hook is watched closely."""
 
 
 class Hook:
@@ -55,6 +51,11 @@ class Hook:
         name = getattr(function, "__name__" if inspect.isbuiltin(function) else "__qualname__", type(function).__name__)
         hook.name = f"{name.replace('.<locals>', '')}()"
         return hook
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the call at hand is one of the few that are watched closely."""
+        return is_due(self.calls, LONGEST_GAP)
 
     @property
     def source(self) -> str | None:

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import Hook
-from lightning_amp_guard._hooks.notices import Notices
 from lightning_amp_guard._report.hook_wording import overflow_reached
 from lightning_amp_guard._rollback.changes import Change, non_finite
 from lightning_amp_guard._rollback.state import is_large
+from lightning_amp_guard._run.run import Run
 
-_LONGEST_WAIT = 128
-"""For so many updates a value that is not overwritten stays under watch: some hooks act only on every tenth."""
+_MOST_KEPT = 256
 
 
 @dataclass
@@ -33,9 +33,11 @@ class _Call:
 
 
 class Leftovers:
-    def __init__(self, notices: Notices) -> None:
+    def __init__(self, run: Run, ranks: Ranks) -> None:
         self.calls: list[_Call] = []
-        self._notices = notices
+        self.are_watched = False
+        """Whether each hook gets a snapshot, so that harm can be seen and undone."""
+        self._run, self._ranks = run, ranks
         self._harmful: set[Hook] = set()
 
     def admit(self, hook: Hook, changes: list[Change], poisoned: list[Change], step: int) -> bool:
@@ -49,7 +51,8 @@ class Leftovers:
         small = [
             c for c in changes if not (isinstance(c.holder, Tensor) and (c.holder.requires_grad or is_large(c.holder)))
         ]
-        self.calls.append(_Call(hook, small, poisoned, step))
+        self.calls = [*self.calls[-_MOST_KEPT:], _Call(hook, small, poisoned, step)]
+        self.are_watched = True
         return True
 
     def after_update(self, *, applied: bool, routine: bool, step: int) -> None:
@@ -57,11 +60,17 @@ class Leftovers:
             call.updates_since += applied
             call.routine &= routine or call.step != step
 
-    def expire(self) -> None:
-        """Forget the values that a whole batch with an update has had no trouble with. Call it between two batches."""
-        if self.calls and (updates := self.calls[-1].updates_since):
-            assigned = (change for call in self.calls for change in call.poisoned if change.is_assignment)
-            if updates >= _LONGEST_WAIT or not any(change.current is change.new for change in assigned):
+    def before_batch(self) -> None:
+        """Stop watching every hook once a whole batch with an update has had no trouble with the leftovers.
+
+        They are still taken back if a hook raises on them, or carries one on, as one that acts only now and then may.
+        """
+        if self.calls[-1].updates_since:
+            if not self.are_watched and self.are_carried_on():
+                self.undo()
+                self.convict()
+            self.are_watched = False
+            if not any(_remains(change) for call in self.calls for change in call.poisoned):
                 self.calls = []
 
     def are_carried_on(self) -> bool:
@@ -72,6 +81,11 @@ class Leftovers:
     def are_in_a_history(self) -> bool:
         return any(not change.is_assignment for call in self.calls for change in call.poisoned)
 
+    def left_standing_by(self, hook: Hook) -> list[Change]:
+        """Return what `hook` has assigned and, on sound gradients, not overwritten, as with a running maximum."""
+        own = (change for call in self.calls if call.hook is hook for change in call.poisoned)
+        return [change for change in own if change.is_assignment and change.current is change.new]
+
     def undo(self) -> None:
         """Take back all that those calls wrote, so that a sum and its count do not part."""
         for call in reversed(self.calls):
@@ -80,8 +94,13 @@ class Leftovers:
 
     def convict(self) -> None:
         """Announce the calls, which have been undone. From now on those of the same hooks are undone at once."""
-        calls, self.calls = self.calls, []
+        calls, self.calls, self.are_watched = self.calls, [], False
         for call in {(call.hook, call.step): call for call in calls}.values():
             self._harmful.add(call.hook)
             if call.routine:  # A fault has an incident of its own.
-                self._notices.tell(call.hook, overflow_reached([c.path for c in call.poisoned], None), call.step)
+                finding = overflow_reached(call.hook, [change.path for change in call.poisoned], None)
+                self._run.resolve(finding, self._ranks, call.step)
+
+
+def _remains(change: Change) -> bool:
+    return change.current is change.new if change.is_assignment else len(change.holder) >= len(change.new)

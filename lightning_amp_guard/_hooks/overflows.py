@@ -10,18 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.rescue import is_final
-from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._hooks.hook import Hook, HookCall, HookSnapshot, Result, is_looked_at, trial
+from lightning_amp_guard._hooks.hook import Hook, HookCall, HookSnapshot, Result, trial
 from lightning_amp_guard._hooks.leftovers import Leftovers
-from lightning_amp_guard._hooks.notices import Notices
 from lightning_amp_guard._incident import AmpGuardError
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.changes import Change, changes_since, poisoned
 from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import Failure
 from lightning_amp_guard._utils.tensors import as_real, is_measurable, local, read, read_all
-from lightning_amp_guard._utils.tree import numbers_in
 
 _Run = Callable[[], Any]
 _SMALL_GRADIENT = 1e-4
@@ -40,67 +39,71 @@ class Overflows:
     `drop_logs(start, method)` takes a non-finite value out of the epoch's means that a hook has logged since `start`.
     """
 
-    def __init__(self, guard: Guard, notices: Notices, drop_logs: Callable[[Snapshot, str], None]) -> None:
+    def __init__(self, run: Run, ranks: Ranks, drop_logs: Callable[[Snapshot, str], None]) -> None:
         self.skipped = False
         """Whether an update has been skipped since the last backward pass began."""
         self.loss_is_spared = True
         """Whether a routine overflow leaves the loss finite, so that a NaN in a hook can only be from gradients."""
-        self.leftovers = Leftovers(notices)
-        self._guard = guard
-        self._notices = notices
+        self.leftovers = Leftovers(run, ranks)
+        self._run = run
+        self._ranks = ranks
         self._drop_logs = drop_logs
         self._routine = False
         self._harm: list[_Harm] = []
         self._cut_short: list[HookCall] = []
-        """The calls that were undone or raised since the last update. Later hooks may miss what those would store."""
+        """The calls since the last update that raised or stored NaN. A later hook may need what they store if sound."""
         self._store_numbers: set[Hook] = set()
         self._holder: tuple[HookCall, contextlib.ExitStack] | None = None
         self._since_overflow: HookSnapshot | None = None
         self._told: Collection[Hook] = ()
 
-    def before_verdict(self, call: HookCall, run: _Run) -> Any:
+    @property
+    def is_busy(self) -> bool:
+        """Whether `conclude` has anything to do after an update that was applied."""
+        return bool(self._harm or self._cut_short or self._told or self.leftovers.calls)
+
+    def before_verdict(self, call: HookCall, inner: _Run) -> Any:
         """Run a hook that reads gradients which have not been checked yet.
 
         To check them costs a wait for the device, so that is done only for a hook that is seen to store numbers.
         """
         hook = call.hook
-        if self.leftovers.calls or hook in self._store_numbers:
-            return self._on_overflow(call, run) if gradients_overflowed(self._guard) else self._on_sound(call, run)
-        if is_looked_at(hook.calls) and self._guard.options.dtype == torch.float16:
-            return self._on_overflow(call, run)
-        return self._unwatched(call, run)
+        if self.leftovers.are_watched or hook in self._store_numbers:
+            return self._on_overflow(call, inner) if gradients_overflowed(self._run) else self._on_sound(call, inner)
+        if hook.is_watched and self._run.options.dtype == torch.float16:
+            return self._on_overflow(call, inner)
+        return self._unwatched(call, inner)
 
-    def before_update(self, call: HookCall, run: _Run) -> Any:
+    def before_update(self, call: HookCall, inner: _Run) -> Any:
         """Run a hook that works on the gradients of an update."""
-        return self._on_overflow(call, run) if self.skipped else self._on_sound(call, run)
+        return self._on_overflow(call, inner) if self.skipped else self._on_sound(call, inner)
 
-    def after_update(self, call: HookCall, run: _Run) -> Any:
+    def after_update(self, call: HookCall, inner: _Run) -> Any:
         """Run a hook that may read the gradients which an update has left."""
         if not self.skipped:
-            return self._on_sound(call, run) if self.leftovers.calls else self._unwatched(call, run)
+            return self._on_sound(call, inner) if self.leftovers.are_watched else self._unwatched(call, inner)
         if not self._routine:  # The loss may be NaN as well, and such hooks are there to see it.
-            return run()
-        result = self._on_overflow(call, run) if self.loss_is_spared else self._unwatched(call, run)
+            return inner()
+        result = self._on_overflow(call, inner) if self.loss_is_spared else self._unwatched(call, inner)
         self.conclude(skipped=True, routine=True)
         return result
 
-    def before_step(self, call: HookCall, run: _Run) -> Any:
+    def elsewhere(self, call: HookCall, inner: _Run) -> Any:
         """Run a hook that has no use for gradients, and may read what others have stored."""
-        self.leftovers.expire()
-        return self._on_sound(call, run, has_gradients=False)
+        return self._on_sound(call, inner, has_gradients=False)
 
-    def around_update(self, call: HookCall, run: _Run) -> Any:
+    def around_update(self, call: HookCall, inner: _Run) -> Any:
         """Run a hook that makes the update itself, and so may work on gradients between two backward passes."""
         try:
             with contextlib.ExitStack() as stack:
                 self._holder = call, stack
-                return run()
+                return inner()
         finally:
             self._holder = self._since_overflow = None
 
     def after_own_pass(self) -> None:
         """The hook of `around_update` has asked for a backward pass, whose gradients it gets unchecked."""
-        if self._holder is None or self._since_overflow is not None or not gradients_overflowed(self._guard):
+        if self._holder is None or self._since_overflow is not None or not gradients_overflowed(self._run):
             return
         call, stack = self._holder
         if (before := self._snapshot(call.hook)) is not None:
@@ -121,109 +124,134 @@ class Overflows:
         self._harm = [harm for harm in self._harm if harm.call.hook not in told]
         self.conclude(skipped=True, routine=True)
 
-    def _unwatched(self, call: HookCall, run: _Run) -> Any:
-        result = Result.of(run)
+    def _unwatched(self, call: HookCall, inner: _Run) -> Any:
+        result = Result.of(inner)
+        if result.error is not None and self.leftovers.calls and not self._overflowed():
+            return self._without_leftovers(call, result)
         if result.error is None or not self._is_due_to_overflow(call, result.error, call.start_over):
             return result.unwrap()
         self._harm.append(_Harm(call, [], result.error))
         self._cut_short.append(call)
         return None
 
-    def _on_overflow(self, call: HookCall, run: _Run) -> Any:
+    def _on_overflow(self, call: HookCall, inner: _Run) -> Any:
         """Run a hook on gradients that may have overflowed."""
-        hook, guard = call.hook, self._guard
+        hook, run = call.hook, self._run
         if (before := self._snapshot(hook)) is None:
-            return self._unwatched(call, run)
+            return self._unwatched(call, inner)
         with before.watching():
-            value, error = Result.of(run)
+            value, error = Result.of(inner)
         if error is not None and not self._is_due_to_overflow(call, error, before.restore):
             raise error
         undone: list[Change] = []
         with self._tolerating():
             changes = changes_since(before.census)
-            if any(number.is_floating_point() for change in changes for number in numbers_in(change.added)):
+            # `start_over` takes back no more than an attribute of the owner.
+            if any(change.holder is not vars(hook.owner) or type(change.new) is not int for change in changes):
                 self._store_numbers.add(hook)
             bad = poisoned(changes)
-            if bad and self._overflowed() and not self.leftovers.admit(hook, changes, bad, guard.now):
+            if bad and self._overflowed() and not self.leftovers.admit(hook, changes, bad, run.now):
                 undone = bad
                 before.restore()
             elif self.skipped:
                 self._drop_logs(before.census, hook.method)
         if undone or error:
             self._harm.append(_Harm(call, _paths(undone), error))
+        if error or (self._overflowed() and (undone or self.leftovers.are_watched)):
             self._cut_short.append(call)
         return value
 
     def _is_due_to_overflow(self, call: HookCall, error: Exception, go_back: Callable[[], None]) -> bool:
         """Return whether the call raises `error` again on these gradients, and nothing on finite ones."""
-        guard = self._guard
+        run = self._run
         if is_final(error) or not self._overflowed():
             return False
         with self._tolerating():
-            if gradients_overflowed(guard):  # A shard may be sound though another rank's is not.
-                with trial(call.hook, guard.state, guard.device):
+            if gradients_overflowed(run):  # A shard may be sound though another rank's is not.
+                with trial(call.hook, run.state, run.device):
                     go_back()
                     again = Result.of(call).error
                 if again is None or not Failure.of(error).recurs_as(Failure.of(again)):
                     return False
-            with trial(call.hook, guard.state, guard.device):
+            with trial(call.hook, run.state, run.device):
                 go_back()
-                for gradient in _gradients_of(guard.model.parameters()):
+                self.leftovers.undo()
+                for gradient in _gradients_of(run.model.parameters()):
                     gradient.nan_to_num_(_SMALL_GRADIENT, _SMALL_GRADIENT, -_SMALL_GRADIENT)
                 earlier = {other.hook: other for other in self._cut_short if other.hook is not call.hook}
                 return all(Result.of(one).error is None for one in (*earlier.values(), call))
         return False
 
-    def _on_sound(self, call: HookCall, run: _Run, *, has_gradients: bool = True) -> Any:
+    def _on_sound(self, call: HookCall, inner: _Run, *, has_gradients: bool = True) -> Any:
         """Run a hook on sound gradients. If it goes wrong beside leftovers, run it again without them."""
-        guard, leftovers = self._guard, self.leftovers
-        if not leftovers.calls or (before := self._snapshot(call.hook, gradients=has_gradients)) is None:
-            return run()
+        run, leftovers = self._run, self.leftovers
+        if not leftovers.are_watched or (before := self._snapshot(call.hook, gradients=has_gradients)) is None:
+            return self._without_leftovers(call, Result.of(inner)) if leftovers.calls else inner()
 
         def outcome(result: Result, start: HookSnapshot) -> list[list[float]] | None:
             """Return the norms of the gradients, or None if the call that began at `start` has gone wrong."""
-            norms = read_all(gradient_norms(guard.model.parameters(), 2)) if has_gradients else []
+            norms = read_all(gradient_norms(run.model.parameters(), 2)) if has_gradients else []
             is_sound = result.error is None and all(math.isfinite(norm) for (norm,) in norms)
             return norms if is_sound and not poisoned(changes_since(start.census)) else None
 
         with before.watching():
-            first = Result.of(run)
+            first = Result.of(inner)
         with self._tolerating():
             # An inf among the norms from which a hook takes its limit only switches the clipping off.
             may_be_silent = leftovers.are_in_a_history() and before.gradients_were_written
-            with_them = outcome(first, before)
-            if (with_them is None or may_be_silent) and not (first.error and is_final(first.error)):
-                with trial(call.hook, guard.state, guard.device) as keep:
+            with_them, standing = outcome(first, before), leftovers.left_standing_by(call.hook)
+            if (with_them is None or may_be_silent or standing) and not (first.error and is_final(first.error)):
+                with trial(call.hook, run.state, run.device) as keep:
                     before.restore()
                     leftovers.undo()
-                    start = HookSnapshot(call.hook, guard.state, guard.device)
+                    start = HookSnapshot(call.hook, run.state, run.device)
                     with start.watching():
                         second = Result.of(call)
-                    if is_cured := outcome(second, start) not in (None, with_them):
+                    without = outcome(second, start)
+                    overwrites = any(change.current is not change.old for change in standing)
+                    if is_cured := without is not None and (without != with_them or overwrites):
                         keep()
                 if is_cured:
                     first = second
                     leftovers.convict()
         return first.unwrap()
 
+    def _without_leftovers(self, call: HookCall, first: Result) -> Any:
+        """If a hook has raised, and does so only beside leftovers, return what it gives without them."""
+        run = self._run
+        if first.error is not None and not is_final(first.error):
+            with self._tolerating():
+                with trial(call.hook, run.state, run.device):
+                    call.start_over()
+                    again = Result.of(call).error
+                with trial(call.hook, run.state, run.device) as keep:
+                    call.start_over()
+                    self.leftovers.undo()
+                    if is_cured := again is not None and (second := Result.of(call)).error is None:
+                        keep()
+                if is_cured:
+                    self.leftovers.convict()
+                    return second.value
+        return first.unwrap()
+
     def _snapshot(self, hook: Hook, *, gradients: bool = False) -> HookSnapshot | None:
         with self._tolerating():
-            return HookSnapshot(hook, self._guard.state, self._guard.device, gradients=gradients)
+            return HookSnapshot(hook, self._run.state, self._run.device, gradients=gradients)
         return None
 
     def _tolerating(self) -> contextlib.AbstractContextManager[None]:
-        return self._guard.warnings.tolerating(
+        return self._run.warnings.tolerating(
             "looking at a hook", "an overflow may spoil what it keeps", (AmpGuardError, Warning)
         )
 
     def _overflowed(self) -> bool:
-        return self.skipped or gradients_overflowed(self._guard)
+        return self.skipped or gradients_overflowed(self._run)
 
     def conclude(self, *, skipped: bool, routine: bool) -> None:
         """Call when the fate of an update is known, and its hooks have run. `routine` is a skip for the loss scale."""
         harm, self._harm = {entry.call.hook: entry for entry in self._harm}, []
         self.skipped, self._routine, self._told = skipped, routine, harm if skipped else ()
-        self.leftovers.after_update(applied=not skipped, routine=routine, step=self._guard.now)
+        self.leftovers.after_update(applied=not skipped, routine=routine, step=self._run.now)
         if not skipped:
             self._cut_short = []
             return
@@ -231,17 +259,17 @@ class Overflows:
             if error is not None and not routine:
                 raise error  # The user's check has met a real fault, as it would in fp32.
             if routine:  # A fault has an incident of its own.
-                self._notices.tell(call.hook, hook_wording.overflow_reached(names, error))
+                self._run.resolve(hook_wording.overflow_reached(call.hook, names, error), self._ranks)
 
 
 def _paths(changes: Iterable[Change]) -> list[str]:
     return list(dict.fromkeys(change.path for change in changes))
 
 
-def gradients_overflowed(guard: Guard, weights: Iterable[Tensor] | None = None) -> bool:
+def gradients_overflowed(run: Run, weights: Iterable[Tensor] | None = None) -> bool:
     """Whether any gradient on this rank, of `weights` or else of the model, is not finite. Waits for the device."""
-    peaks = gradient_norms(guard.model.parameters() if weights is None else weights)
-    return not all(map(math.isfinite, read(peaks, guard.device)))
+    peaks = gradient_norms(run.model.parameters() if weights is None else weights)
+    return not all(map(math.isfinite, read(peaks, run.device)))
 
 
 def gradient_norms(weights: Iterable[Tensor], order: float = math.inf) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,15 +10,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amp_guard._guard.audit import Audit
-from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._guard.step import Step
-from lightning_amp_guard._hooks.hook import Hook, HookCall, is_looked_at
-from lightning_amp_guard._hooks.notices import announce
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._hooks.hook import Hook, HookCall
 from lightning_amp_guard._plan.modules import named_modules
 from lightning_amp_guard._plan.weights import own_tensors, set_dtype, store_as
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.census import Census
+from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.stalls import Follower, Following
 from lightning_amp_guard._utils.formats import BF16, FP16, HALF
 from lightning_amp_guard._utils.modes import beneath
@@ -43,8 +43,9 @@ class _Found(NamedTuple):
 class Stalls:
     """Finds stalls in audited steps and in some calls of hooks, and widens the state between two steps."""
 
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, run: Run, on_found: Callable[[], None]) -> None:
+        self._on_found = on_found
+        self._run = run
         self._optimizers: Sequence[Optimizer] = ()
         self._found: list[_Found] = []
         self._hooks: dict[str, Hook] = {}
@@ -52,35 +53,34 @@ class Stalls:
         self._told: set[str] = set()
         self._in_step: Follower | None = None
 
-    def before_window(self, step: Step, audit: Audit | None) -> None:
-        """Widen what has been found. If all ranks `audit` the window, this is a collective."""
-        self._optimizers = step.optimizers
-        if audit is not None if step.ranks.several else self._found:
+    def before_window(self, optimizers: Sequence[Optimizer], ranks: Ranks, *, together: bool) -> None:
+        """Widen what has been found, if all ranks come here `together`. It is then a collective."""
+        self._optimizers, self._in_step = optimizers, None
+        if together:
             own, self._found = self._found, []
-            for found in [found for of_rank in step.group.gather(own) for found in of_rank]:
+            for found in itertools.chain.from_iterable(ranks.gather(own)):
                 self._widen(found)
-        self._in_step = None
 
-    def follow(self, audit: Audit, census: Census) -> None:
-        """Follow the state through an audited window, which began with `census`."""
-        self._in_step = self._follower() if census.holds_any(HALF) else None
-        audit.follow(self._in_step)
+    def follower_for(self, start: Snapshot) -> Follower | None:
+        """Return what follows the 16-bit state through an audited window, which began with `start`."""
+        self._in_step = self._follower() if isinstance(start, Census) and start.holds_any(HALF) else None
+        return self._in_step
 
     def after_window(self, *, sound: bool) -> None:
         follower, self._in_step = self._in_step, None
         if follower is not None and sound:
             self._judge(follower)
 
-    def run(self, call: HookCall, run: Callable[[], Any]) -> Any:
+    def run(self, call: HookCall, inner: Callable[[], Any]) -> Any:
         """Run a hook that may keep an average."""
         hook = call.hook
-        if is_looked_at(hook.calls) and (new := self._follower(hook)):
+        if hook.is_watched and (new := self._follower(hook)):
             self._looks[hook], self._hooks[hook.name] = (new, _BURST), hook
         if hook not in self._looks:
-            return run()
+            return inner()
         follower, calls_left = self._looks.pop(hook)
         with beneath(Following(follower)):
-            result = run()
+            result = inner()
         if follower.has_followed:
             self._judge(follower, hook)
         elif calls_left > 1:
@@ -90,7 +90,7 @@ class Stalls:
     def _follower(self, hook: Hook | None = None) -> Follower | None:
         """For one look at a hook, or else one window of steps. None if it can reach no state in 16 bits."""
         with self._tolerating():
-            state = self._state(hook) if self._guard.options.audit else None
+            state = self._state(hook) if self._run.options.audit else None
             return Follower(state) if state else None
         return None
 
@@ -98,41 +98,40 @@ class Stalls:
         """Call when the code has run."""
         with self._tolerating():
             state = self._state(hook) if follower.has_followed else {}
-            slow = follower.read(state, self._guard.device)
+            slow = follower.read(state, self._run.device)
             if stalled := [name for name, lost in slow.items() if lost > _LOST]:
                 lost, dtype = min(slow[name] for name in stalled), state[stalled[0]].dtype
                 name = (FP16 if dtype == torch.float16 else BF16).name
                 again = self._told.issuperset(stalled)
                 self._found.append(_Found(hook.name if hook else None, stalled, list(slow), lost, name, again))
+                self._on_found()
 
     def _widen(self, found: _Found) -> None:
-        guard, hook = self._guard, self._hooks.get(found.hook or "")
-        if self._told.issuperset(found.stalled) and not (found.again and guard.options.on_fault == "repair"):
+        run, hook = self._run, self._hooks.get(found.hook or "")
+        if self._told.issuperset(found.stalled) and not (found.again and run.policy.repairs):
             return
         self._told.update(found.slow)
         state = self._state(hook)
         slow = {id(state[name]) for name in found.slow if name in state}
-        owners = {path: module for path, module in named_modules(guard.model) if slow & _ids(module)}
-        if guard.options.on_fault == "repair" and not found.again:
+        owners = {path: module for path, module in named_modules(run.model) if slow & _ids(module)}
+        finding = hook_wording.stalled(
+            run.model, found.stalled, found.slow, found.lost, found.hook, found.dtype, again=found.again
+        )
+        if run.resolve(finding) and not found.again:
             trained = self._trained()
             for module in owners.values():  # Norm kernels want all of a layer's tensors in one dtype.
                 halves = [t for t in own_tensors(module) if t.dtype in HALF and id(t) not in trained]
                 store_as(module, [(tensor, torch.float32) for tensor in halves])
             for tensor in (state[name] for name in found.slow if name in state):
                 set_dtype(tensor, torch.float32)
-            guard.ledger.widened += [path for path in owners if path not in guard.ledger.widened]
-            guard.state.scan()
+            run.ledger.widened += [path for path in owners if path not in run.ledger.widened]
+            run.state.scan()
             if hook is not None:
                 hook.needs_casts = True
-        remark = hook_wording.stalled(guard.model, found.stalled, found.slow, found.lost, found.hook, found.dtype)
-        remark = hook_wording.narrowed_again(remark) if found.again else remark
-        incident = hook_wording.incident_of(remark, found.hook, None, guard.options.on_fault, step=guard.now)
-        if not any(known.op == incident.op and known.details == incident.details for known in guard.ledger.incidents):
-            announce(guard, incident)
 
     def _state(self, hook: Hook | None) -> dict[str, Tensor]:
         """The 16-bit tensors that the code can reach, apart from what optimizers update and keep."""
-        state = self._guard.state if hook is None else hook.state(self._guard.state)
+        state = self._run.state if hook is None else hook.state(self._run.state)
         trained = self._trained()
         return {
             str(place): value
@@ -145,7 +144,7 @@ class Stalls:
         return {id(weight) for weight in weights_of(*self._optimizers) if weight.requires_grad}
 
     def _tolerating(self) -> Any:
-        return self._guard.warnings.tolerating("following 16-bit state", "an average that stalls may go unnoticed")
+        return self._run.warnings.tolerating("following 16-bit state", "an average that stalls may go unnoticed")
 
 
 def _ids(module: Any) -> set[int]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,8 +26,6 @@ from lightning_amp_guard._utils.masks import unmasked_max
 from lightning_amp_guard._utils.tensors import are_finite, as_real, is_measurable, is_plain, local, read_all
 from lightning_amp_guard._utils.tree import numbers_in
 
-T = TypeVar("T")
-
 
 class Recorder:
     """Fills an `Outcome`. With `keep_values` false it notes only what is finite."""
@@ -43,7 +41,7 @@ class Recorder:
         on_all_ranks: Callable[[bool], bool],
         copy: Callable[[Tensor], Tensor],
     ) -> None:
-        self.plan = plan
+        self.model, self.plan = model, plan
         self.retains_graph = False
         self.excused: frozenset[int] = frozenset()
         self.share = 1.0
@@ -77,16 +75,6 @@ class Recorder:
         finally:
             if self._tracer:
                 self._tracer.scaled = False
-
-    def accumulate(self, calls: Iterable[T], run: Callable[[T], None], weights: Sequence[Tensor]) -> None:
-        """Record a window of micro-batches, for each of which `run` makes a backward pass."""
-        for part, arguments in enumerate(calls):
-            with torch.enable_grad():
-                run(arguments)
-            if not self.check_gradients(weights, part):
-                for weight in weights:  # So that the later micro-batches are judged on their own.
-                    weight.grad = None
-        self.keep_gradients(weights)
 
     def check_gradients(self, parameters: Iterable[Tensor], part: int) -> bool:
         """Whether the gradients are finite so far. If not, `part` is marked as bad."""

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import torch
 from torch import nn
 
-from lightning_amp_guard._diagnosis.finding import Fault, PrecisionFault, Repair, fp32_symptom_of, repair_of
-from lightning_amp_guard._incident import Action, Incident, counted, figure, listing, module_name
+from lightning_amp_guard._diagnosis.finding import (
+    Fault,
+    Observation,
+    PrecisionFault,
+    Repair,
+    fp32_symptom_of,
+    repair_of,
+)
+from lightning_amp_guard._incident import Action, Incident, counted, figure, listing, module_name, on_ranks
 from lightning_amp_guard._plan import Plan, encode, uses_fp16
 from lightning_amp_guard._plan.modules import named_modules
 from lightning_amp_guard._plan.paths import dtype_at, is_within, parent_of
@@ -20,13 +27,14 @@ from lightning_amp_guard._utils.formats import FP16
 
 Fate = Literal[
     "skipped", "overflowed too", "left out", "kept", "some steps", "no update", "results stand", "unchanged",
-    "exception", "all ranks stop", "stopped",
+    "exception", "all ranks stop", "stopped", "redone alone",
 ]  # fmt: skip
 """What becomes of a step whose fault is not repaired."""
 
 _LITTLE = 0.2
 UNVERIFIABLE = 0.75
 EMULATING = "amp-guard: no GPU in use, so autocast computes as it would on CUDA (emulate_cuda=True)"
+INEXACT = "this batch's results are not exact: the step's collectives were over, so the redo answered them locally"
 
 _FATES: dict[Fate, tuple[Action, str]] = {
     "skipped": ("skipped", "skipped the update and undid what the step wrote"),
@@ -40,6 +48,7 @@ _FATES: dict[Fate, tuple[Action, str]] = {
     "exception": ("reported", "the exception goes up"),
     "all ranks stop": ("raised", "the exception goes up, and every rank stops"),
     "stopped": ("raised", "stopped, as on_fault is 'raise'"),
+    "redone alone": ("reported", INEXACT),
 }
 
 
@@ -68,7 +77,7 @@ class Tally(NamedTuple):
     left_out: int
 
 
-class Author:
+class Wording:
     """Makes the incidents of one model. `limited` says whether `never_promote` rules some of it out."""
 
     def __init__(
@@ -170,33 +179,62 @@ class Author:
             details=tuple(lines),
         )
 
-    def half_weights(self, paths: Sequence[str], *, stops: bool, step: int) -> Incident:
+    def observed(self, finding: Observation, fate: Fate | None, *, step: int, stage: str) -> Incident:
+        """Return the incident of a fault that needed no replay. It has a `fate` if its action is not taken."""
+        action, outcome = finding.action, finding.done
+        if fate is not None:
+            action, outcome = _FATES[fate][0], (_FATES[fate][1], *finding.advice)
+        return Incident(
+            step=step,
+            stage=stage,
+            cause=finding.cause,
+            action=action,
+            module=finding.module,
+            module_type=self._type_of(finding.module) if finding.module or not finding.hook else None,
+            op=finding.hook,
+            source=finding.source,
+            dtype=finding.dtype,
+            details=(*finding.notes, *outcome),
+        )
+
+    def half_weights(self, paths: Sequence[str]) -> Observation:
         scaled = self._dtype == torch.float16
         stored = "16 bits, where their gradients cannot be unscaled" if scaled else "fp16, where updates underflow"
-        details = (
-            f"the trainable weights of {self._owners(paths)} are stored in {stored}",
-            "call .float() on them" if stops else "they are now stored in fp32; frozen weights stay as they are",
+        return Observation(
+            cause="dtype",
+            notes=(f"the trainable weights of {self._owners(paths)} are stored in {stored}",),
+            action="widened",
+            remedy="necessary",
+            done=("they are now stored in fp32; frozen weights stay as they are",),
+            advice=("call .float() on them",),
+            module=paths[0],
         )
-        return self._in(paths[0], step=step, cause="dtype", action="raised" if stops else "widened", details=details)
 
-    def stalled_weights(self, paths: Sequence[str], lost: float, *, widened: bool, step: int) -> Incident:
-        remedy = "keep them in fp32, or use an optimizer with stochastic rounding or Kahan summation"
-        details = (
-            f"the weights of {self._owners(paths)} are trained in bf16, where {lost:.0%} of their updates round away",
-            "they are now stored in fp32, as is their optimizer's state" if widened else remedy,
+    def stalled_weights(self, paths: Sequence[str], lost: float, *, fits: bool) -> Observation:
+        owners = self._owners(paths)
+        advice = ("keep them in fp32, or use an optimizer with stochastic rounding or Kahan summation",)
+        return Observation(
+            cause="rounding",
+            notes=(f"the weights of {owners} are trained in bf16, where {lost:.0%} of their updates round away",),
+            action="widened" if fits else "reported",
+            remedy="optional",
+            done=("they are now stored in fp32, as is their optimizer's state",) if fits else advice,
+            advice=advice,
+            module=paths[0],
+            dtype="bf16",
         )
-        action = "widened" if widened else "reported"
-        return self._in(paths[0], step=step, cause="rounding", action=action, dtype="bf16", details=details)
 
-    def spoiled_weights(self, names: Sequence[str], *, step: int) -> Incident:
-        details = (
-            f"the run ended with NaN or inf in {listing(names)}, which no step was seen to cause",
-            "look at the optimizer and at hooks that write to weights, and resume from an earlier checkpoint",
+    def spoiled_weights(self, names: Sequence[str]) -> Observation:
+        advice = ("look at the optimizer and at hooks that write to weights, and resume from an earlier checkpoint",)
+        return Observation(
+            cause="unknown",
+            notes=(f"the run ended with NaN or inf in {listing(names)}, which no step was seen to cause",),
+            action="raised",
+            remedy="impossible",
+            done=advice,
+            advice=advice,
+            module=parent_of(names[0]),
         )
-        return self._in(parent_of(names[0]), step=step, cause="unknown", action="raised", details=details)
-
-    def _in(self, path: str, **fields: Any) -> Incident:
-        return Incident(module=path, module_type=self._type_of(path), **fields)
 
     def _owners(self, paths: Sequence[str]) -> str:
         return listing(path or (self._words.root if self._words.root_is_module else "the model") for path in paths)
@@ -289,9 +327,17 @@ class Author:
         return "; ".join([*changes, f"{percent(repair.half_flop_share)} of FLOPs stay in {half}"])
 
 
-def redone(poisoned: int, *, training: bool) -> str:
+def redone(poisoned: int, *, training: bool, audited: bool) -> str:
+    found = "found by an audit; " if audited else ""
     restored = f"restored {counted(poisoned, 'poisoned buffer')} and " if poisoned else ""
-    return f"{restored}redid the {'step' if training else 'batch'}"
+    return f"{found}{restored}redid the {'step' if training else 'batch'}"
+
+
+def precautions_withdrawn(step: int, plan: Plan) -> str:
+    return (
+        f"amp-guard, step {step}: out of memory, so what was moved to fp32 as a precaution goes back; the plan is now "
+        f"{encode(plan)}"
+    )
 
 
 def repaired_again(incident: Incident) -> str:
@@ -305,10 +351,6 @@ def overruled(stored: Plan, allowed: Plan) -> str:
         f"amp-guard: the stored plan is {encode(stored)}, but never_promote and allow_bf16 of this run win, so it "
         f"follows {encode(allowed)}"
     )
-
-
-def on_ranks(ranks: Collection[int]) -> str:
-    return f"on rank{'s' * (len(ranks) > 1)} {listing(map(str, sorted(ranks)))}"
 
 
 def first_error(errors: Mapping[int, str]) -> str:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+
+from lightning_amp_guard._rollback.batches import Batch
+from lightning_amp_guard._rollback.state import ModelState
 
 
 def reached(loss: Tensor, nodes: Collection[Any]) -> Any:
@@ -32,3 +35,36 @@ def _nodes(loss: Tensor) -> Iterator[Any]:
             seen.add(node)
             yield node
             pending += [earlier for earlier, _ in node.next_functions]
+
+
+class EarlierGraphs:
+    """Tells whether a loss depends on a graph from before its window, which a backward pass must then not free."""
+
+    def __init__(self, state: ModelState) -> None:
+        self.nodes: dict[Any, str] = {}
+        """The last nodes of those graphs, each with the name of the attribute that holds it."""
+        self._state = state
+        self._unused: set[str] = set()
+
+    def in_modules(self) -> Iterator[tuple[Any, str]]:
+        """Yield the autograd nodes of the tensors in the modules' attributes, with their names."""
+        for slot in self._state.attributes:
+            if isinstance(value := slot.holder.get(slot.key), Tensor) and value.grad_fn is not None:
+                yield value.grad_fn, slot.name
+
+    def find(self, batches: Iterable[Batch], *, in_modules: bool) -> None:
+        for batch in batches:
+            for tensor in batch.tensors:
+                if tensor.grad_fn is not None:
+                    self.nodes[tensor.grad_fn] = ""
+        if in_modules and self._state.attributes:
+            self.nodes |= {node: name for node, name in self.in_modules() if name not in self._unused}
+
+    def reach(self, loss: Tensor) -> bool:
+        if reached(loss, self.nodes):
+            return True
+        self._unused.update(self.nodes.values())  # Such as the last loss, which would cost this walk on every step.
+        return False
+
+    def look_again(self) -> None:
+        self._unused.clear()

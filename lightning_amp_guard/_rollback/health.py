@@ -119,7 +119,9 @@ def _turned_bad(slot: Slot, before: Tensor | None) -> Tensor | None:
 
 
 def non_finite_weights(model: nn.Module) -> dict[str, str]:
-    """Return "nan" or "inf" for each weight that holds one. Some hold -inf on purpose, as a CRF's transitions do."""
-    weights = {clean_path(name): as_real(local(weight.detach())) for name, weight in model.named_parameters()}
-    tops = {name: weight.amax().float() for name, weight in weights.items() if is_measurable(weight)}
-    return {name: str(top) for name, (top,) in zip(tops, read_all([*tops.values()]), strict=True) if not top < math.inf}
+    """Return "nan" or "inf" for each weight that holds one. Any may hold -inf on purpose, and a frozen one inf."""
+    weights = {clean_path(name): as_real(local(weight)) for name, weight in model.named_parameters()}
+    tops = {name: weight.detach().amax().float() for name, weight in weights.items() if is_measurable(weight)}
+    frozen = {clean_path(name) for name, weight in model.named_parameters() if not weight.requires_grad}
+    bad = {name: str(top) for name, (top,) in zip(tops, read_all([*tops.values()]), strict=True) if not top < math.inf}
+    return {name: top for name, top in bad.items() if top == "nan" or name not in frozen}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -254,7 +255,9 @@ class ModelState:
         """Have `recorded` take the place of the plain iterators, or if it is `late`, of all that cannot go back."""
 
         def visit(holder: Any, kind: Kind, _: Care) -> None:
-            for key, value in list(kind.children(holder)) if isinstance(kind, Keyed) or type(holder) is list else ():
+            for key, value in (
+                list(kind.children(holder)) if isinstance(kind, Keyed) or type(holder) in (list, deque) else ()
+            ):
                 plain = self.holds_iterators and is_plain_iterator(value)
                 if plain or type(value) is Rewindable or (late and is_iterator(value) and kind_of(value) is None):
                     name = key if isinstance(key, str) else type(value).__name__

@@ -26,7 +26,13 @@ def is_interrupt(error: BaseException) -> bool:
     handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     # A handler may have uninstalled itself. It is then still known by its argument, the frame that it interrupted.
-    return any(inner.f_code in handlers or _was_given(inner, outer) for outer, inner in itertools.pairwise(frames))
+    if any(inner.f_code in handlers or _was_given(inner, outer) for outer, inner in itertools.pairwise(frames)):
+        return True
+    # Code on the way may have caught it and raised another in its place, as Lightning's loggers do.
+    earlier = error.__context__
+    return bool(
+        earlier and earlier.__traceback__ and earlier.__traceback__.tb_frame in frames and is_interrupt(earlier)
+    )
 
 
 def raise_if_interrupt(error: BaseException) -> None:

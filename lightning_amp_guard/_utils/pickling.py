@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
 from lightning_amp_guard import _migrations
@@ -11,6 +10,7 @@ from lightning_amp_guard._utils.checks import check_version
 
 T = TypeVar("T")
 PICKLE_VERSION = 3
+_KEY = "amp_guard_state"
 
 
 def public(value: T) -> T:
@@ -28,7 +28,8 @@ def attach_public(owner: type, name: str, value: Any) -> None:
 class PickledAsState:
     """Pickles and copies an object as its constructor's arguments, its state, and what a subclass has added to it."""
 
-    _migrate: ClassVar[Callable[[Any], _migrations.Upgraded]]
+    _migrate: ClassVar[Callable[[dict[str, Any]], _migrations.Upgraded]]
+    """Takes the package's own attributes out of an earlier pickle, and leaves those of a subclass."""
 
     def _options_and_state(self) -> _migrations.Upgraded:
         raise NotImplementedError
@@ -37,18 +38,16 @@ class PickledAsState:
         """Run the package's own constructor, not that of a subclass, and load `state`."""
         raise NotImplementedError
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         options, state = self._options_and_state()
         twin = object.__new__(type(self))
         twin._rebuild(options, state)
-        return PICKLE_VERSION, options, state, twin._added(vars(self))
+        return {_KEY: (PICKLE_VERSION, options, state), **twin._added(vars(self))}
 
-    def __setstate__(self, saved: tuple[Any, ...] | dict[str, Any]) -> None:
-        if isinstance(saved, dict):
-            others = {name: value for name, value in saved.items() if name not in _migrations.OWN_ATTRIBUTES}
-            saved = PICKLE_VERSION, *type(self)._migrate(SimpleNamespace(**saved)), others
-        check_version(saved[0], PICKLE_VERSION, f"This pickled {type(self).__name__}")
-        _, options, state, added = saved
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        added = dict(saved)
+        version, options, state = added.pop(_KEY, None) or (PICKLE_VERSION, *type(self)._migrate(added))
+        check_version(version, PICKLE_VERSION, f"This pickled {type(self).__name__}")
         self._rebuild(options, state)
         vars(self).update(self._added(added))
 

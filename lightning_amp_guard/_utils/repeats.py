@@ -9,9 +9,17 @@ from collections.abc import Hashable, Iterator
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 
 
-def is_due(occurrence: int) -> bool:
-    """True for the 1st, 2nd, 4th, 8th and so on."""
-    return not occurrence & (occurrence - 1)
+def is_due(number: int, longest_gap: int = 0) -> bool:
+    """Return True for 0, 1, 2, 4, 8 and so on, and for every multiple of `longest_gap`.
+
+    All that the guard does on some steps only follows this schedule, so that its share of a run keeps falling.
+    """
+    return not number & (number - 1) or (longest_gap > 0 and not number % longest_gap)
+
+
+def next_due(number: int, longest_gap: int) -> int:
+    """Return the first number after `number` that `is_due`, for a gap that is a power of two."""
+    return min(1 << number.bit_length(), (number // longest_gap + 1) * longest_gap)
 
 
 class Once(set[Hashable]):
@@ -37,5 +45,9 @@ class Once(set[Hashable]):
         except let_through:
             raise
         except Exception as error:
-            raise_if_interrupt(error)
-            self.warn(action, f"{action} failed with {error!r}. Training goes on, but {consequence}.")
+            self.tolerate(error, action, consequence)
+
+    def tolerate(self, error: Exception, action: str, consequence: str) -> None:
+        """As `tolerating`, for an exception that has been caught. An interrupt goes up."""
+        raise_if_interrupt(error)
+        self.warn(action, f"{action} failed with {error!r}. Training goes on, but {consequence}.")

@@ -12,18 +12,18 @@ from lightning_amp_guard._diagnosis.finding import (
     ScaleTooHigh,
     Undiagnosed,
 )
-from lightning_amp_guard._guard.decision import Apply, Attempt, Raise, Redo, Skip, decide
-from lightning_amp_guard._guard.track import UpdateCount
 from lightning_amp_guard._plan.promotions import Promotion, build_plan
+from lightning_amp_guard._run.decision import Apply, Raise, Redo, Skip, StepReport, decide
+from lightning_amp_guard._run.track import UpdateCount
 
 REPAIR = Repair(plan=Plan({"stem": "fp32"}), scale=1.0, error=0.0, half_flop_share=0.9)
 MENDABLE, BEYOND_REPAIR = PrecisionFault(cause="overflow", repair=REPAIR), PrecisionFault(cause="overflow")
 ALL, ONE, NONE = frozenset({0, 1, 2}), frozenset({1}), frozenset()
-NAN = Attempt("loss", parts=ALL, gradients_finite=False)
-ONLY_LOSS = Attempt("loss", parts=ALL)
-RAISED = Attempt("exception", error=RuntimeError())
-OUTPUT = Attempt("output", "results")
-MANUAL = Attempt("loss", "steps", parts=ALL, gradients_lost=True)
+NAN = StepReport("loss", parts=ALL, gradients_finite=False)
+ONLY_LOSS = StepReport("loss", parts=ALL)
+RAISED = StepReport("exception", error=RuntimeError())
+OUTPUT = StepReport("output", "results")
+MANUAL = StepReport("loss", "steps", parts=ALL, gradients_lost=True)
 
 
 def data(bad_parts, **fields):
@@ -43,7 +43,7 @@ CASES = {
     "no diagnosis": (NAN, Undiagnosed(), Skip("skipped")),
     "every part is bad": (NAN, data(ALL), Skip("skipped")),
     "one part is bad": (NAN, data(ONE), Redo(without=ONE)),
-    "the others are then applied": (Attempt(parts=ALL, left_out=ONE), data(ONE), Apply("left out")),
+    "the others are then applied": (StepReport(parts=ALL, left_out=ONE), data(ONE), Apply("left out")),
     "unless they overflow": (NAN._replace(left_out=ONE), data(ONE), Skip("overflowed too", True, True)),
     "only the loss is bad": (ONLY_LOSS, data(NONE), Apply("kept")),
     "and there is no gradient": (ONLY_LOSS, data(NONE, any_gradient=False), Apply("kept", stalled=True)),
@@ -51,13 +51,13 @@ CASES = {
     "divergence": (ONLY_LOSS, OtherFault(cause="divergence"), Skip("skipped")),
     "one optimizer's fault starves no other": (MANUAL, data(ONE), Redo(without=ONE)),
     "unless there is no redo": (MANUAL._replace(redoable=False), Undiagnosed(), Skip("some steps")),
-    "a step with no update": (Attempt("buffer", "state"), data(NONE), Skip("no update", only_damage=True)),
-    "a step that only accumulates": (Attempt("loss", "gradients"), data(ALL), Apply()),
+    "a step with no update": (StepReport("buffer", "state"), data(NONE), Skip("no update", only_damage=True)),
+    "a step that only accumulates": (StepReport("loss", "gradients"), data(ALL), Apply()),
     "bad results stand": (OUTPUT, data(NONE, fp32_symptom="output"), Apply("results stand")),
     "masked targets": (OUTPUT._replace(may_be_meant=True), data(NONE, fp32_symptom="output"), Apply()),
-    "a suspicion is dismissed": (Attempt(suspicious=True), Harmless(), Apply()),
-    "or confirmed": (Attempt(suspicious=True), MENDABLE, Redo(REPAIR)),
-    "or confirmed, with no repair": (Attempt(suspicious=True), BEYOND_REPAIR, Apply("unchanged")),
+    "a suspicion is dismissed": (StepReport(suspicious=True), Harmless(), Apply()),
+    "or confirmed": (StepReport(suspicious=True), MENDABLE, Redo(REPAIR)),
+    "or confirmed, with no repair": (StepReport(suspicious=True), BEYOND_REPAIR, Apply("unchanged")),
     "a bug goes up as it is": (RAISED, BUG, Raise()),
     "so does an exception that cannot be replayed": (RAISED, Undiagnosed(), Raise()),
     "bad data that raises is named": (RAISED, data(NONE, fp32_symptom="exception"), Raise("exception")),
@@ -70,12 +70,12 @@ def same(got, wanted):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_decision(name):
-    attempt, finding, wanted = CASES[name]
-    assert same(decide(attempt, finding, "repair", 4), wanted)
+    report, finding, wanted = CASES[name]
+    assert same(decide(report, finding, "repair", 4), wanted)
 
 
 @pytest.mark.parametrize(
-    ("attempt", "finding", "on_fault", "redos_left", "wanted"),
+    ("report", "finding", "on_fault", "redos_left", "wanted"),
     [
         (NAN, MENDABLE, "warn", 4, Skip("skipped")),
         (NAN, MENDABLE, "raise", 4, Raise("stopped")),
@@ -87,8 +87,8 @@ def test_the_decision(name):
         (NAN, Harmless(), "repair", 0, Skip(back_off=True)),
     ],
 )
-def test_the_options_and_the_budget(attempt, finding, on_fault, redos_left, wanted):
-    assert same(decide(attempt, finding, on_fault, redos_left), wanted)
+def test_the_options_and_the_budget(report, finding, on_fault, redos_left, wanted):
+    assert same(decide(report, finding, on_fault, redos_left), wanted)
 
 
 def test_the_search_for_a_scale_neither_adds_to_a_stall_nor_ends_it():

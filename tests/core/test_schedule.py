@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightning_amp_guard._guard.schedule import Rarities
+from lightning_amp_guard._run.schedule import ExtraAudits
 
 
 @pytest.mark.parametrize(
@@ -10,9 +10,9 @@ from lightning_amp_guard._guard.schedule import Rarities
     [([20], range(21, 53)), ([300], []), ([200, 300, 400], []), ([300, 308, 316], range(309, 317))],
     ids=["early", "lone", "far apart", "recurring"],
 )
-def test_a_hunt_follows_early_and_recurring_jumps(jumps, audited):
-    rarities, hunted = Rarities(), []
+def test_extra_audits_follow_early_and_recurring_jumps(jumps, audited):
+    extra, seen = ExtraAudits(), []
     for step in range(500):
-        hunted += [step] * rarities.hunting
-        rarities.after_step(odd=False, audited=rarities.hunting, jumped=step in jumps)
-    assert hunted == list(audited)
+        seen += [step] * bool(extra.remaining)
+        extra.after_step(anomalous=False, audited=bool(extra.remaining), jumped=step in jumps)
+    assert seen == list(audited)

@@ -8,9 +8,9 @@ import torch
 from lightning_amp_guard import Plan
 from lightning_amp_guard._diagnosis.module_tree import ModuleTree
 from lightning_amp_guard._diagnosis.search import Trial, search
-from lightning_amp_guard._guard.loss_scale import LossScale
-from lightning_amp_guard._guard.schedule import Schedule
-from lightning_amp_guard._guard.trend import LossTrend
+from lightning_amp_guard._run.loss_scale import LossScale
+from lightning_amp_guard._run.schedule import Schedule
+from lightning_amp_guard._run.trend import LossTrend
 
 NOTHING = frozenset()
 

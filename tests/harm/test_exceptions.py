@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 import lightning_amp_guard
@@ -107,6 +108,18 @@ def test_a_handler_is_known_however_it_is_written(handler, call):
         train(3e5, lambda: count() == call and signal.raise_signal(signal.SIGTERM))
 
 
+def test_a_signal_that_a_logger_turns_into_another_exception_gets_through():
+    class Interrupted(CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            try:
+                any(name.startswith("amp_guard") for name in metrics) and signal.raise_signal(signal.SIGTERM)
+            except Exception as error:
+                raise ValueError("not a number") from error
+
+    with handling(functools.partial(raises, TimeoutError)), pytest.raises(ValueError, match="not a number"):
+        fit(Plain(), logger=Interrupted("logs"))
+
+
 @pytest.mark.parametrize("call", [1, 2, 3, 4])
 def test_an_exception_that_does_not_recur_goes_up_beside_an_overflow(call):
     count = Outside()
@@ -141,7 +154,7 @@ def test_every_except_in_the_package_lets_interrupts_through():
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ExceptHandler) and ast.unparse(node.type) not in exempt:
                 code = ast.unparse(node)
-                checks = ("raise_if_interrupt(", "is_final(", "tolerating(", "if not is_out_of_memory(")
+                checks = ("raise_if_interrupt(", "is_final(", "tolerating(", "tolerate(", "if not is_out_of_memory(")
                 if not (code.endswith(" raise") or any(check in code for check in checks)):
                     careless.append(f"{file.name}:{node.lineno}")
             elif isinstance(node, ast.Call) and ast.unparse(node.func) == "contextlib.suppress":

@@ -1,5 +1,6 @@
 """Iterators that a step draws from: untouched in a healthy run, and put back or named after a failure."""
 
+import collections
 import itertools
 import queue
 from pathlib import Path
@@ -31,6 +32,14 @@ class Wrapping:
         return next(self.inner)
 
 
+class InTuple:
+    def __init__(self):
+        self.sources = (iter(range(COUNT)),)
+
+    def __next__(self):
+        return next(self.sources[0])
+
+
 class Queued:
     def __init__(self):
         self.items = queue.Queue()
@@ -54,8 +63,9 @@ PUT_BACK = {
     "object around a DataLoader": Wrapping,
     "CombinedLoader": lambda: iter(CombinedLoader(DataLoader(range(COUNT)))),
 }
-OUT_OF_REACH = {"queue": Queued, "file": lines}
+OUT_OF_REACH = {"queue": Queued, "tuple": InTuple, "file": lines}
 HOLDERS = {"attribute": (lambda it: it,) * 2, "dict": (lambda it: {"a": it}, lambda held: held["a"])}
+HOLDERS["deque"] = (lambda it: collections.deque([it]), lambda held: held[0])
 HOLDERS["list"] = (lambda it: [it], lambda held: held[0])
 
 

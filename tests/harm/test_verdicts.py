@@ -6,6 +6,7 @@ import statistics
 import sys
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,6 +49,7 @@ def at_the_epochs_end(function, **options):
 
     model = Model()
     model.table, model.outputs = torch.ones(300, 300, dtype=torch.float16), []
+    model.best = torch.tensor(math.inf, dtype=torch.float16)
     trainer = guarded(SOUND, **options)
     return model, trainer, lambda: trainer.fit(model, batches(2))
 
@@ -88,6 +90,7 @@ NOT_FROM_FP16 = {
     "a sentinel beside a read": lambda model: model.outputs[0].mean().item() * math.inf,
     "a division by zero": lambda model: model.outputs[0].mean() / 0,
     "an overflow in fp32 too": lambda model: model.outputs[0].mean().exp(),
+    "a best score that starts at inf": lambda model: model.best.clone(),
     "a sum that fits": lambda model: model.outputs[0][0].sum(),
 }
 
@@ -146,6 +149,12 @@ STATISTICS = {
     "on every other step": {
         "before_update": lambda m, norm: m.global_step % 2 or m.state.update(mean=m.state["mean"] / 2 + norm)
     },
+    "a running maximum": {
+        "before_update": lambda m, norm: m.state.update(mean=max(m.state["mean"], min(math.inf, norm)))
+    },
+    "on every eighth step": {
+        "before_update": lambda m, norm: m.global_step % 8 or m.state.update(mean=m.state["mean"] / 2 + norm)
+    },
     "a history of inf": {"before_update": lambda model, norm: (keep(model, norm), clip_by_history(model, norm))},
     "a history that another hook reads": {"after_backward": keep, "before_update": clip_by_history},
     "a weight that the step reads": {"before_update": lambda model, norm: setattr(model, "weight", norm)},
@@ -176,6 +185,13 @@ def test_what_does_no_harm_stays_as_in_stock(record):
     assert (trainer.model.norms, trainer.precision_plugin.incidents) == (stock.model.norms, [])
 
 
+@pytest.mark.parametrize("hook", ["on_before_optimizer_step", "on_train_batch_end", "on_train_epoch_end"])
+def test_a_later_hook_may_draw_a_histogram_of_what_an_overflow_has_left(hook):
+    histogram = calling(hook, lambda _, model: model.norms and np.histogram(model.norms))
+    trainer = fit(Stats(after_backward=keep), batches(12), TOO_HIGH, callbacks=[histogram])
+    assert trainer.global_step == 12 and all(map(math.isfinite, trainer.model.norms))
+
+
 def test_a_manual_step_that_clips_by_a_running_mean_recovers():
     def clip(model):
         model.mean = 0.9 * getattr(model, "mean", 1e5) + 0.1 * norm_of(model).item()
@@ -203,7 +219,7 @@ def test_a_sentinel_in_a_manual_step_is_no_incident():
 )
 def test_only_weights_that_turn_non_finite_end_a_fit(start, end, stops):
     model = Plain()
-    model.bound = nn.Parameter(torch.tensor([start]), requires_grad=False)
+    model.bound = nn.Parameter(torch.tensor([start]))
     callbacks = [] if end is None else [calling("on_train_end", lambda _, model: model.bound.data.fill_(end))]
     with pytest.raises(AmpGuardError, match="bound") if stops else contextlib.nullcontext():
         assert not fit(model, batches(2), SOUND, callbacks=callbacks).precision_plugin.incidents

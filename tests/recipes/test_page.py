@@ -9,7 +9,7 @@ import pytorch_lightning
 import torch
 
 from lightning_amp_guard import GuardedPrecision
-from lightning_amp_guard._guard.ledger import Ledger
+from lightning_amp_guard._run.ledger import Ledger
 
 # These libraries warn of much that is no concern of ours.
 pytestmark = [pytest.mark.recipes, pytest.mark.filterwarnings("ignore", "error:amp-guard")]

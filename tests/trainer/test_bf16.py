@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from lightning_amp_guard import AmpGuard, GuardedPrecision, Plan, cuda_numerics
-from lightning_amp_guard._guard.options import Options
+from lightning_amp_guard._run.options import Options
 from tests.models import (
     QUIET,
     Apply,

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_amp_guard._frontends import private
 from lightning_amp_guard._incident import AmpGuardError, Incident
 from lightning_amp_guard._monitors.range_log import Advisor
 from lightning_amp_guard._report.listener import Update
 from lightning_amp_guard._report.wording import Vocabulary
+from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.repeats import Once
 
 if TYPE_CHECKING:
@@ -64,9 +67,9 @@ class Monitor(_Callback):
         self._warnings = Once()
 
     def idle_under_guard(self) -> list[str]:
-        """The hooks of every training step that have nothing to do under `guarded16`. A subclass's own are kept."""
+        """Return the hooks of every training step that Lightning need not call. A subclass's own are kept."""
         hooks = {name: getattr(type(self), name) for name in _STEP_HOOKS}
-        return [name for name, hook in hooks.items() if hook is getattr(Callback, name) or hasattr(hook, "stock_only")]
+        return [name for name, hook in hooks.items() if is_framework(hook.__module__)]
 
     def on_guard_update(self, trainer: Trainer, update: Update) -> None:
         """An optimizer step was applied or skipped."""
@@ -91,10 +94,33 @@ class Monitors:
     def __init__(self, model: LightningModule) -> None:
         self._model = model
         self._trainer = model.trainer
+        self._starting: list[Callable[..., None]] = []
+        self._ending: list[Callable[..., None]] = []
+        self._counting: list[Callable[..., None]] = []
+
+    @contextlib.contextmanager
+    def driven(self) -> Iterator[None]:
+        """A context in which the guard calls the monitors for each batch, which costs a tenth of Lightning's call."""
+        with contextlib.ExitStack() as stack:
+            for monitor in monitors_of(self._trainer):
+                idle = monitor.idle_under_guard()
+                self._starting += _own_hook(monitor, "on_train_batch_start", idle)
+                self._ending += _own_hook(monitor, "on_train_batch_end", idle)
+                self._counting += _own_hook(monitor, "on_guard_update", ["on_guard_update"])
+                stack.enter_context(private.skip_idle_hooks(monitor, idle))
+            yield
+
+    def before_batch(self) -> None:
+        for hook in self._starting:
+            hook(self._trainer, self._model, None, None)
+
+    def after_batch(self) -> None:
+        for hook in self._ending:
+            hook(self._trainer, self._model, None, None, None)
 
     def on_update(self, update: Update) -> None:
-        for monitor in monitors_of(self._trainer):
-            monitor.on_guard_update(self._trainer, update)
+        for hook in self._counting:
+            hook(self._trainer, update)
 
     def on_replay(self) -> None:
         for monitor in monitors_of(self._trainer):
@@ -108,6 +134,13 @@ class Monitors:
         # A detector that is set to raise goes last, so that the others have heard.
         for monitor in sorted(monitors_of(self._trainer), key=lambda monitor: hasattr(monitor, "on_fault")):
             monitor.on_guard_incident(self._trainer, self._model, incident, batch)
+
+
+def _own_hook(monitor: Monitor, name: str, among: Collection[str]) -> list[Callable[..., None]]:
+    """Return the monitor's hook of this name, if it is `among` these and has work to do under the guard."""
+    hook = getattr(type(monitor), name)
+    has_work = name in among and hook is not getattr(Monitor, name) and not hasattr(hook, "stock_only")
+    return [getattr(monitor, name)] if has_work else []
 
 
 _Hook = TypeVar("_Hook", bound=Callable[..., None])
@@ -128,9 +161,8 @@ def harmless(hook: _Hook) -> _Hook:
             hook(self, *args, **kwargs)
         except (AmpGuardError, Warning):  # A warning is raised only where the user has asked for that.
             raise
-        except Exception:
+        except Exception as error:
             action, consequence = f"{type(self).__name__}.{hook.__name__}", "what this monitor reports may have gaps"
-            with self._warnings.tolerating(action, consequence):
-                raise
+            self._warnings.tolerate(error, action, consequence)
 
     return cast(_Hook, call)

@@ -18,7 +18,7 @@ from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, GuardPlugi
 from lightning_amp_guard._frontends.callbacks.reporting import IncidentReporter
 from lightning_amp_guard._frontends.callbacks.stock_watch import StockWatch
 from lightning_amp_guard._incident import AmpGuardError, Incident, listing
-from lightning_amp_guard._report.wording import Author
+from lightning_amp_guard._report.wording import Wording
 from lightning_amp_guard._utils.pickling import PickledAsState, public
 from lightning_amp_guard._utils.tensors import read
 
@@ -87,7 +87,7 @@ class NonFiniteDetector(PickledAsState, IncidentReporter):
             else "no precision can mend this"
         )
         outcome = () if isinstance(fault, Undiagnosed) else (advice,)
-        incident = Author(pl_module, VOCABULARY).incident(
+        incident = Wording(pl_module, VOCABULARY).incident(
             fault, "raised" if raises else "reported", outcome, step=trainer.global_step, stage="train"
         )
         if any(replace(incident, step=0).headline == replace(other, step=0).headline for other in self.incidents):

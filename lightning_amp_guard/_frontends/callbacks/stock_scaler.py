@@ -15,8 +15,8 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from lightning_amp_guard._guard.loss_scale import LossScale
 from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._run.loss_scale import LossScale
 
 UPDATES_PER_READ = 50
 

@@ -16,19 +16,19 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard._diagnosis.failure import diagnose, undiagnosed
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, Fault, Finding, ScaleTooHigh, Settings
-from lightning_amp_guard._distributed.collectives import LocalCollectives
+from lightning_amp_guard._distributed.group import Solo, TorchGroup
+from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._frontends.callbacks.base import Monitors
-from lightning_amp_guard._frontends.replays import replay_automatic, replay_manual, why_unreplayable
+from lightning_amp_guard._frontends.steps import training_step_of
 from lightning_amp_guard._frontends.surroundings import AroundModule
-from lightning_amp_guard._guard.training import LONGEST_WINDOW
-from lightning_amp_guard._guard.trend import LossTrend
+from lightning_amp_guard._guard.manual import LONGEST_WINDOW
+from lightning_amp_guard._guard.step import Replay
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._replay.outcome import ReplayError
-from lightning_amp_guard._replay.recorder import Recorder
-from lightning_amp_guard._replay.replayer import Calls, Replay, Replayer
 from lightning_amp_guard._rollback.health import Health, HealthCheck
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._run.trend import LossTrend
 from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.tensors import as_scalar, is_measurable, local, weights_of
 
@@ -108,24 +108,22 @@ class StockWatch:
         model, trainer, symptom = self._model, self._trainer, health.symptom
         assert symptom is not None
         try:
-            if reason := why_unreplayable(model.training_step):
-                raise ReplayError(reason)
+            step = training_step_of(model)
+            if step.unreplayable:
+                raise ReplayError(step.unreplayable)
             several = trainer.world_size > 1
             if several and not isinstance(trainer.model, DistributedDataParallel):
                 raise ReplayError("the model is sharded, and one rank alone cannot run it")
             if several and symptom == "gradient" and health.scale > SEARCH_FLOOR:
                 return ScaleTooHigh()  # A replay fires DDP's hooks, which a healthy run must be spared.
             Monitors(model).on_replay()
-            step = functools.partial(replay_automatic if model.automatic_optimization else replay_manual, model)
             settings = Settings(plan=Plan(), scale=health.scale, min_scale=2.0**-24)
-            with Replayer(window, functools.partial(_alone, step) if several else step) as replayer:
-                finding = diagnose(replayer, settings, symptom, runaway=self._trend.runaway(), repair=False)
-            return replace(finding, replays=replayer.count) if isinstance(finding, Fault) else finding
+            procedure = functools.partial(
+                diagnose, settings=settings, symptom=symptom, runaway=self._trend.runaway(), repair=False
+            )
+            ranks = Ranks.of(TorchGroup(self._device) if several else Solo())
+            finding, replays = ranks.replay(window, Replay(step, window.start), procedure)
+            return replace(finding, replays=replays) if isinstance(finding, Fault) else finding
         except ReplayError as error:
             routine = symptom == "gradient" and health.scale > SEARCH_FLOOR
             return ScaleTooHigh() if routine else undiagnosed(symptom, error)
-
-
-def _alone(step: Replay, calls: Calls, recorder: Recorder) -> None:
-    with LocalCollectives().active():
-        step(calls, recorder)

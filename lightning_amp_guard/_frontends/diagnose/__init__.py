@@ -18,9 +18,9 @@ from lightning_amp_guard._frontends.diagnose.inquiry import Inquiry
 from lightning_amp_guard._frontends.diagnose.lightning import LightningSubject, trainer_package
 from lightning_amp_guard._frontends.diagnose.subject import StepError, Subject
 from lightning_amp_guard._frontends.loop.backend import Backend, root_of
-from lightning_amp_guard._guard.options import Options
 from lightning_amp_guard._plan.modules import unwrapped
 from lightning_amp_guard._report.diagnosis import Diagnosis
+from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.checks import MisuseError
 
 _NOTHING: Any = object()
@@ -73,7 +73,7 @@ def diagnose(
 
     def examine(subject: Subject) -> Diagnosis:
         with cuda_numerics() if emulated else contextlib.nullcontext(), subject.prepared():
-            return Inquiry(subject, settings, Ranks(backend.group())).run(handle=handle, emulated=emulated)
+            return Inquiry(subject, settings, Ranks.of(backend.group())).run(handle=handle, emulated=emulated)
 
     if not trainer_package(root):
         return examine(Subject(root, function, arguments, backend, settings))

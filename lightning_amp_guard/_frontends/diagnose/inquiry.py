@@ -28,8 +28,6 @@ from lightning_amp_guard._diagnosis.repair import Repairer
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._frontends.diagnose.subject import StepError, Subject
 from lightning_amp_guard._frontends.diagnose.switches import Switches
-from lightning_amp_guard._guard.guard import MOST_REDOS
-from lightning_amp_guard._guard.options import Options
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._plan.modules import named_modules
 from lightning_amp_guard._plan.promotions import needs_scale
@@ -40,10 +38,12 @@ from lightning_amp_guard._replay.replayer import Calls, Replayer
 from lightning_amp_guard._report.diagnosis import Diagnosis
 from lightning_amp_guard._report.progress import ProgressLog
 from lightning_amp_guard._report.recipe import Recipe
-from lightning_amp_guard._report.wording import Author
+from lightning_amp_guard._report.wording import Wording
 from lightning_amp_guard._rollback.census import Journal
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._run.decision import MOST_REDOS
+from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._tracing.suspects import Screen
 from lightning_amp_guard._tracing.trace import Trace
 from lightning_amp_guard._utils.checks import MisuseError
@@ -75,7 +75,7 @@ class Inquiry:
             max_fp32_share=options.max_fp32_share,
             screen=Screen(_ADAMS_EPS),
         )
-        self._author = Author(self._model, subject.vocabulary, options.dtype, limited=bool(forbidden))
+        self._wording = Wording(self._model, subject.vocabulary, options.dtype, limited=bool(forbidden))
         self._progress = ProgressLog() if ranks.group.rank == 0 else None
         self._switches = Switches(self._model, pins, options.dtype)
         self._watching: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
@@ -92,14 +92,15 @@ class Inquiry:
         subject, incidents, repairs = self._subject, list[Incident](), list[Repair]()
         with self._trainable_in_fp32() as widened:
             if widened:
-                incident = self._author.half_weights(widened, stops=True, step=0)
-                incidents.append(replace(incident, action="reported", stage=_STAGE))
+                finding = self._wording.half_weights(widened)
+                finding = replace(finding, action="reported", done=finding.advice)
+                incidents.append(self._wording.observed(finding, None, step=0, stage=_STAGE))
             for _ in range(MOST_REDOS + 1):
                 self._replays, before = 0, self._settings.plan
                 if (fault := self._find_fault()) is None:
                     break
                 fault = replace(fault, replays=self._replays)
-                incidents.append(self._author.proposed(fault, before, training=subject.trains, stage=_STAGE))
+                incidents.append(self._wording.proposed(fault, before, training=subject.trains, stage=_STAGE))
                 if (repair := repair_of(fault)) is None:
                     break
                 repairs.append(repair)

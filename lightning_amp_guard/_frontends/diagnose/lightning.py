@@ -15,9 +15,9 @@ from torch import nn
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.diagnose.subject import StepError, Subject, keeping_modes
 from lightning_amp_guard._frontends.loop.backend import Backend
-from lightning_amp_guard._frontends.replays import muted, replay_manual, why_unreplayable
+from lightning_amp_guard._frontends.steps import logs_muted, training_step_of, why_unreplayable
 from lightning_amp_guard._frontends.surroundings import AroundModule
-from lightning_amp_guard._guard.options import Options
+from lightning_amp_guard._guard.step import Replay
 from lightning_amp_guard._incident import listing
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls
@@ -25,6 +25,7 @@ from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._rollback.census import Census, Journal
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
+from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.frameworks import is_framework
@@ -120,7 +121,7 @@ class LightningSubject(Subject):
             stack.enter_context(patched(trainer.precision_plugin, forward_context=autocast, precision=precision))
             stack.enter_context(patched(trainer.state, stage=trainer.state.stage))
             setattr(trainer, _FLAGS[self._step or "training_step"], True)
-            with silenced(), muted(model, []), Journal(before):
+            with silenced(), logs_muted(model, []), Journal(before):
                 if lends:
                     self._start()
                 if self._step is not None:
@@ -171,13 +172,13 @@ class LightningSubject(Subject):
 
     def run(self, calls: Calls, recorder: Recorder, start: Snapshot, logged: Sequence[Any] = ()) -> None:
         if self._manual:
-            replay_manual(self.model, calls, recorder)
+            Replay(training_step_of(self.model), start)(calls, recorder)
             return
         if self._step not in (None, "training_step"):
             self.model.eval()
         values: list[Any] = []
         gradients = torch.is_grad_enabled() if self._step is None else self._step == "training_step"
-        with muted(self.model, values), torch.set_grad_enabled(gradients):
+        with logs_muted(self.model, values), torch.set_grad_enabled(gradients):
             super().run(calls, recorder, start, values)
 
     def _arguments_for(self, batch: Any) -> tuple[Any, ...]:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_amp_guard._frontends.loop.backend import Backend
-from lightning_amp_guard._guard.options import Options
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.regions import caller
 from lightning_amp_guard._replay.flag import is_replaying
@@ -23,6 +22,7 @@ from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._rollback.graphs import leaves
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import Surroundings
+from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._tracing.sites import boundary
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.threads import in_this_thread

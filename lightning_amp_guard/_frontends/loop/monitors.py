@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_amp_guard._distributed.group import Group
 from lightning_amp_guard._guard.guard import Guard
+from lightning_amp_guard._guard.step import Step
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._monitors.board import Board, FolderWriter, Writer
 from lightning_amp_guard._monitors.range_log import RangeLog
@@ -18,6 +18,7 @@ from lightning_amp_guard._monitors.scale_log import ScaleLog, ScaleView, collaps
 from lightning_amp_guard._plan.modules import compiled_in
 from lightning_amp_guard._report.incident_log import IncidentLog
 from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.repeats import Once
 
 _EVERY_N_STEPS = 50
@@ -33,38 +34,37 @@ class Monitors:
         self._scales: dict[str, ScaleLog] = {}
         self._incidents = IncidentLog()
         self._warnings = Once()
-        self._updates: list[Update] = []
+        self._track = ""
         self._own: list[FolderWriter] = []
 
-    def open(self, guard: Guard, writers: list[Writer], log_dir: str | None, folder: str | None, speaks: bool) -> None:
-        self._guard = guard
+    def open(self, run: Run, writers: list[Writer], log_dir: str | None, folder: str | None) -> None:
+        self._run = run
         self._folder = log_dir or folder
         self._own = [FolderWriter(log_dir)] if log_dir else []
-        self._board = Board([*self._own, *writers], self._warnings, speaks=speaks)
+        self._board = Board([*self._own, *writers], self._warnings, speaks=run.prints)
         self._board.layout()
+        self._seen = self._view()
 
-    @contextlib.contextmanager
-    def watching(self, track: str, group: Group) -> Iterator[None]:
-        """Around each training step, on all ranks. On a step whose ranges are sampled it ends with a collective."""
-        guard, step = self._guard, self._guard.now
-        with self._harmless():
-            self._ranges.begin(guard.model, step, (torch.float16,), guard.advisor(track))
-        try:
-            yield
-        except BaseException:
-            self._ranges.unhook()
-            raise
-        finally:
-            updates, self._updates = self._updates, []
+    def before_step(self, guard: Guard, step: Step) -> None:
+        """Call before each training step, on all ranks."""
+        self._track = step.track
+        if self._ranges.is_due(self._run.now):
             with self._harmless():
-                for update in updates:
-                    self._scale_log(track).note(self._view(), step, update)
-        with self._harmless():
-            advisor = guard.advisor(track)
-            self._ranges.end(self._board, guard.device, advisor, group)
+                self._ranges.begin(self._run.model, self._run.now, (torch.float16,), guard.advisor(step))
+
+    def after_step(self, guard: Guard, step: Step) -> None:
+        """Call after each training step, on all ranks. If its ranges were sampled, this is a collective."""
+        if self._ranges.is_sampling:
+            with self._harmless():
+                self._ranges.end(self._board, self._run.device, guard.advisor(step), step.ranks.group)
 
     def on_update(self, update: Update) -> None:
-        self._updates.append(update)
+        try:
+            self._scale_log(self._track).note(self._seen, self._run.now, update)
+        except Warning:
+            raise
+        except Exception as error:
+            self._warnings.tolerate(error, "monitoring", "the charts may have gaps")
 
     def on_replay(self) -> None:
         self._ranges.unhook()
@@ -74,6 +74,7 @@ class Monitors:
             self._ranges.errors.add(self._board, errors, step)
 
     def on_incident(self, incident: Incident, batch: Any) -> None:
+        self._seen = self._view()
         with self._harmless():
             if incident.repaired and incident.stage == "train":
                 self._ranges.mark_repair(incident)
@@ -85,7 +86,7 @@ class Monitors:
         with self._harmless():
             for scales in self._scales.values():
                 scales.finish(self._view())
-            self._ranges.finish(self._board, self._guard.now)
+            self._ranges.finish(self._board, self._run.now)
             for writer in self._own:
                 writer.close()
 
@@ -97,18 +98,18 @@ class Monitors:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._ranges.load_state_dict(state["ranges"])
-        self._scales = {}
+        self._scales, self._seen = {}, self._view()
         for track, saved in state["scales"].items():
             self._scale_log(track).load_state_dict(saved)
 
     def _scale_log(self, track: str) -> ScaleLog:
         if track not in self._scales:
             self._scales[track] = ScaleLog(suffix=f"/optimizer_{len(self._scales)}" if self._scales else "")
-            self._scales[track].has_scale = self._guard.options.dtype == torch.float16
+            self._scales[track].has_scale = self._run.options.dtype == torch.float16
         return self._scales[track]
 
     def _view(self) -> ScaleView:
-        ledger = self._guard.ledger
+        ledger = self._run.ledger
         return ScaleView(
             self._board, _EVERY_N_STEPS, 1, ledger.half_flop_share, collapse_advice("guard", ledger.incidents)
         )

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.profilers import PassThroughProfiler
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amp_guard._distributed.progress import Progress
 from lightning_amp_guard._utils.patches import patched
 
 
-def before_fit_ends(trainer: Trainer, hook: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+def after_fit(trainer: Trainer, hook: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
     """Call `hook` when a fit has run to its end, after the hooks for that."""
     original = trainer.fit_loop.on_run_end
 
@@ -62,27 +62,31 @@ def _evaluation_loops(trainer: Trainer) -> tuple[Any, ...]:
     return trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop
 
 
-def follow_progress(strategy: Any, progress: Progress) -> contextlib.AbstractContextManager[None]:
-    """Tell `progress` of every backward pass and optimizer step."""
-    before, after, step = strategy.pre_backward, strategy.post_backward, strategy.optimizer_step
+def reducing_once(strategy: Any, repeating: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
+    """Under manual optimization the strategy arms DDP's reducer, which must sit out a pass that it is `repeating`."""
 
-    def pre_backward(*args: Any) -> None:
-        # Under manual optimization this arms DDP's reducer, which must sit out a pass that it has already reduced.
-        if progress.backward_is_pending:
-            before(*args)
-        progress.before_backward()
+    def unless_repeating(method: Callable[..., None]) -> Callable[..., None]:
+        return lambda *args: None if repeating() else method(*args)
 
-    def post_backward(*args: Any) -> None:
-        if not progress.repeating:
-            after(*args)
-        progress.after_backward()
+    methods = {name: unless_repeating(getattr(strategy, name)) for name in ("pre_backward", "post_backward")}
+    return patched(strategy, **methods)
 
-    def optimizer_step(*args: Any, **kwargs: Any) -> Any:
-        result = step(*args, **kwargs)
-        progress.after_optimizer_step()
-        return result
 
-    return patched(strategy, pre_backward=pre_backward, post_backward=post_backward, optimizer_step=optimizer_step)
+@contextlib.contextmanager
+def bare_steps(trainer: Trainer) -> Iterator[None]:
+    """A context in which the strategy calls the module itself, unprofiled, and a closure zeroes no gradient."""
+    with (
+        patched(trainer, profiler=PassThroughProfiler()),
+        patched(trainer.strategy, _model=trainer.lightning_module),
+        patched(trainer.fit_loop.epoch_loop.automatic_optimization, _make_zero_grad_fn=lambda *_: None),
+    ):
+        yield
+
+
+def make_closure(trainer: Trainer, arguments: tuple[Any, ...]) -> Any:
+    """Return Lightning's closure for a replay of one batch under automatic optimization."""
+    kwargs = OrderedDict((str(position), value) for position, value in enumerate(arguments))
+    return trainer.fit_loop.epoch_loop.automatic_optimization._make_closure(kwargs, trainer.optimizers[0], 0)
 
 
 def has_one_loader(trainer: Trainer) -> bool:
@@ -105,8 +109,8 @@ def restart_static_graph(trainer: Trainer) -> None:
 
 
 @contextlib.contextmanager
-def intercept_closures(trainer: Trainer, wrap: Callable[[Callable[..., Any], tuple[Any, ...]], Any]) -> Iterator[None]:
-    """Under automatic optimization, run `wrap(make, arguments)` in place of each batch's closure.
+def intercept_closures(trainer: Trainer, wrap: Callable[..., Any]) -> Iterator[None]:
+    """Under automatic optimization, run `wrap(make, arguments, index)` in place of each batch's closure.
 
     `make(arguments)` builds Lightning's own closure for that batch, which runs the step, the hooks and backward.
     """
@@ -119,7 +123,7 @@ def intercept_closures(trainer: Trainer, wrap: Callable[[Callable[..., Any], tup
         def make(arguments: tuple[Any, ...]) -> Any:
             return original(OrderedDict(zip(names, arguments, strict=True)), optimizer, batch_idx)
 
-        return wrap(make, tuple(kwargs.values()))
+        return wrap(make, tuple(kwargs.values()), batch_idx)
 
     with patched(loop, _make_closure=_make_closure):
         yield
@@ -140,10 +144,6 @@ def hold_schedulers(trainer: Trainer, held: Callable[[], bool]) -> contextlib.Ab
 def skip_idle_hooks(callback: Callback, idle: Iterable[str]) -> contextlib.AbstractContextManager[None]:
     """Lightning passes over a hook that is not callable, and enters its profiler for every other, even an empty one."""
     return patched(callback, **dict.fromkeys(idle))
-
-
-def batch_index(trainer: Trainer) -> int:
-    return trainer.fit_loop.epoch_loop.batch_idx
 
 
 def is_accumulating(trainer: Trainer) -> bool:

@@ -24,6 +24,7 @@ _NEEDED = (
     f"{ACCELERATOR_CONNECTOR}._lazy_init_strategy",
     f"{CALLBACK_CONNECTOR}._attach_model_callbacks",
     "loops.optimization.automatic:_AutomaticOptimization._make_closure",
+    "loops.optimization.automatic:_AutomaticOptimization._make_zero_grad_fn",
     "loops.optimization.automatic:Closure.consume_result",
     "loops.fit_loop:_FitLoop._should_accumulate",
     "loops.training_epoch_loop:_TrainingEpochLoop.update_lr_schedulers",

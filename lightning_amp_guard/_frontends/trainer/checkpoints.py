@@ -8,17 +8,16 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR
-from lightning_amp_guard._guard.loss_scale import LossScale
 from lightning_amp_guard._incident import figure, listing
 from lightning_amp_guard._plan.modules import clean_path
 from lightning_amp_guard._plan.paths import parent_of
 from lightning_amp_guard._plan.weights import set_dtype
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._rollback.health import non_finite_weights
+from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.tensors import is_measurable, local
 
@@ -49,7 +48,7 @@ def reload_widened(model: nn.Module, saved: Mapping[str, Any], widened: Collecti
             tensor.data.copy_(value)
 
 
-def warn_of_damage(model: LightningModule) -> None:
+def warn_of_damage(model: nn.Module) -> None:
     """Name the weights and buffers that were loaded as NaN. They may hold inf on purpose."""
     weights = [name for name, top in non_finite_weights(model).items() if top == "nan"]
     buffers = [name for name, t in model.named_buffers() if is_measurable(local(t)) and local(t).isnan().any()]

@@ -6,12 +6,12 @@ import weakref
 
 from torch import nn
 
-from lightning_amp_guard._guard.ledger import Ledger
 from lightning_amp_guard._plan import Plan, encode
 from lightning_amp_guard._plan.modules import named_modules
 from lightning_amp_guard._plan.promotions import Promotion
 from lightning_amp_guard._plan.regions import is_ours
 from lightning_amp_guard._report.listener import log
+from lightning_amp_guard._run.ledger import Ledger
 
 # By `id`, since a module may define equality. Nothing is put on the model, so nothing gets into its pickles.
 _promotions: dict[int, list[Promotion]] = {}

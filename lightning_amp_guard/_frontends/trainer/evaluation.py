@@ -1,21 +1,24 @@
-"""Validation, test and prediction steps."""
+"""Sending a Trainer's validation, test and prediction steps to the guard."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 from lightning.pytorch import LightningModule
-from torch import Tensor
 
+from lightning_amp_guard._distributed.findings import located
 from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._frontends import private
-from lightning_amp_guard._frontends.replays import replay_evaluation, why_unreplayable
-from lightning_amp_guard._guard.evaluation import EvaluationStep
+from lightning_amp_guard._frontends.steps import muted, why_unreplayable
 from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._replay.recorder import Recorder
-from lightning_amp_guard._replay.replayer import Calls
+from lightning_amp_guard._guard.step import Call, Step
+from lightning_amp_guard._incident import AmpGuardError, Incident
+from lightning_amp_guard._tracing.sites import boundary
 from lightning_amp_guard._utils.patches import patched
 
 _METHODS = {
@@ -24,47 +27,126 @@ _METHODS = {
     "test": "test_step",
     "predict": "predict_step",
 }
+_Held = list[tuple[int, Incident]]
 
 
-class TrainerEvaluation(EvaluationStep):
-    """The batches of one of the Trainer's stages."""
-
-    def __init__(self, model: LightningModule, guard: Guard, ranks: Ranks, stage: str) -> None:
-        super().__init__(guard, ranks, stage)
-        self.model = model
-        self.method = _METHODS[stage]
-        self.unreplayable = why_unreplayable(getattr(model, self.method))
-        self.returns_targets = stage != "predict"
-        self._step = getattr(model.trainer.strategy, self.method)
-        self.may_replay = stage == "validate"
-
-    def __call__(self, *arguments: Any) -> Any:
-        self.ranks.wrapper.before_step(training=False)
-        self.run(arguments)
-        return self.take_output()
-
-    def call(self, arguments: tuple[Any, ...], *, again: bool) -> Any:
-        if again:
-            private.begin_batch(self.model, arguments[0], self.method)
-        return self._step(*arguments)
-
-    def replay(self, calls: Calls, recorder: Recorder) -> None:
-        assert self.window is not None
-        replay_evaluation(self.model, self.method, self.window.start, calls, recorder)
-
-    def logged(self) -> list[Tensor]:
-        return private.first_logged(self.model.trainer, self.window.start) if self.window else []
-
-
-def attach_evaluation(
-    stack: contextlib.ExitStack, model: LightningModule, make: Callable[[str], TrainerEvaluation]
-) -> dict[str, TrainerEvaluation]:
-    """Get between the strategy and the evaluation steps, until `stack` closes. Returns the step of each stage."""
-    steps, trainer = {stage: make(stage) for stage in _METHODS}, model.trainer
+def attach_evaluation(stack: contextlib.ExitStack, model: LightningModule, guard: Guard, ranks: Ranks) -> None:
+    """Get between the strategy and the evaluation steps, until `stack` closes."""
+    trainer, stages = model.trainer, dict[str, Any]()
+    for stage in _METHODS:
+        step = _step_of(model, stage, ranks)
+        stages[stage] = (
+            functools.partial(_evaluate, model, guard, step) if ranks.is_alone else _Shared(model, guard, step)
+        )
+    if not ranks.is_alone:
+        stack.enter_context(private.before_evaluation_ends(trainer, lambda stage: stages[stage].share()))
 
     def validation_step(*arguments: Any) -> Any:
-        return steps["sanity_check" if trainer.sanity_checking else "validate"](*arguments)
+        return stages["sanity_check" if trainer.sanity_checking else "validate"](*arguments)
 
-    methods = {"validation_step": validation_step, "test_step": steps["test"], "predict_step": steps["predict"]}
+    methods = {"validation_step": validation_step, "test_step": stages["test"], "predict_step": stages["predict"]}
     stack.enter_context(patched(trainer.strategy, **methods))
-    return steps
+
+
+def _step_of(model: LightningModule, stage: str, ranks: Ranks) -> Step:
+    name = _METHODS[stage]
+    method = getattr(model.trainer.strategy, name)
+
+    @boundary
+    def call(call: Call) -> Any:
+        if call.is_redo:
+            private.begin_batch(model, call.arguments[0], name)
+        return method(*call.arguments)
+
+    return Step(
+        call,
+        functools.partial(muted, model),
+        stage,
+        ranks,
+        unreplayable=why_unreplayable(getattr(model, name)),
+        logged=functools.partial(private.first_logged, model.trainer),
+    )
+
+
+def _evaluate(model: LightningModule, guard: Guard, step: Step, *arguments: Any) -> Any:
+    step.ranks.wrapper.before_step(training=False)
+    guard.run.now = model.trainer.global_step
+    return guard.evaluate(step, arguments)
+
+
+class _Shared:
+    """One stage on several ranks, which need not have the same number of batches.
+
+    Each rank repairs its own and holds its incidents back. They are shared when the loop ends. A sharded model runs
+    every batch on all ranks at once, so there they diagnose and redo it together.
+    """
+
+    def __init__(self, model: LightningModule, guard: Guard, step: Step) -> None:
+        self._model, self._guard, self._ranks = model, guard, step.ranks
+        self._step = dataclasses.replace(step, defer=self._hold)
+        self._evaluation = guard.evaluation(self._step)
+        self._number = 0
+        self._held: _Held = []
+        self._batches: dict[str, Any] = {}
+        self._error: Exception | None = None
+        self._is_quiet = False
+        """Whether this loop's last step went through without a collective."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        self._number += 1
+        try:
+            output = _evaluate(self._model, self._guard, self._step, *arguments)
+        except Exception as error:
+            runs, is_ours = self._evaluation.runs, isinstance(error, AmpGuardError)
+            if (self._ranks.sharded and not runs.finished) or (is_final(error) and not is_ours):
+                raise
+            if is_ours and runs.finished:
+                self._error, output = (
+                    self._error or error,
+                    self._evaluation.output,
+                )  # The others may yet need this rank.
+            elif self._is_quiet and not runs.made and private.has_one_loader(self._model.trainer):
+                self._error = error
+                raise StopIteration from None  # Lightning then ends the loop, where the others are told.
+            else:
+                self._announce([(self._ranks.group.rank, self._held)])
+                raise
+        self._is_quiet, self._evaluation.output = not self._evaluation.runs.made, None
+        return output
+
+    def _hold(self, incident: Incident, batch: Any) -> None:
+        if self._evaluation.failed_here:
+            self._held.append((self._number, incident))
+            self._batches.setdefault(incident.headline, batch)
+
+    def share(self) -> None:
+        """Leave all ranks with one plan and the same incidents, or stop them all. A collective, at the loop's end."""
+        run, ledger = self._guard.run, self._guard.run.ledger
+        error, self._error, self._is_quiet, self._number = self._error, None, False, 0
+        text = None if error is None or isinstance(error, AmpGuardError) else repr(error)[:300]
+        promotions, held, texts = zip(*self._ranks.gather((ledger.promotions, self._held, text)), strict=True)
+        if any(own != promotions[0] for own in promotions):
+            ledger.promotions = []
+            ledger.promote(*(promotion for own in promotions for promotion in own))
+            run.attachment.attach(ledger.plan)  # DDP can broadcast only buffers that have the same dtype everywhere.
+        incidents = self._announce(enumerate(held))
+        if error is not None and text:
+            raise error
+        if errors := {rank: text for rank, text in enumerate(texts) if text}:
+            raise self._evaluation.stopped_by(errors)
+        for incident in incidents:
+            if incident.action == "raised":
+                raise AmpGuardError(incident)
+
+    def _announce(self, held: Iterable[tuple[int, _Held]]) -> list[Incident]:
+        """Announce the incidents that each rank has held back, one for each fault however many ranks met it."""
+        entries = [(number, rank, incident) for rank, own in held for number, incident in own]
+        # A rank that found nothing in a batch where another found a fault has only received that rank's values.
+        explained = {number for number, _, incident in entries if incident.cause != "unknown"}
+        faults = located(
+            (rank, (incident.headline, incident.plan if incident.repaired else number), incident)
+            for number, rank, incident in sorted(entries, key=lambda entry: entry[:2])
+            if incident.cause != "unknown" or number not in explained
+        )
+        batches, self._held, self._batches = self._batches, [], {}
+        return [self._guard.run.announce(incident, batches.get(incident.headline)) for incident in faults]

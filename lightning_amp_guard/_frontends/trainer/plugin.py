@@ -8,25 +8,26 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins import MixedPrecision, Precision
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from lightning_amp_guard import _migrations
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.callbacks.base import GuardPlugin
-from lightning_amp_guard._frontends.replays import retaining
+from lightning_amp_guard._frontends.steps import retaining
 from lightning_amp_guard._frontends.trainer import checkpoints, earlier_runs
-from lightning_amp_guard._frontends.trainer.manual import ManualStep
-from lightning_amp_guard._frontends.trainer.run import Run
-from lightning_amp_guard._frontends.trainer.training import TrainerStep
-from lightning_amp_guard._guard.ledger import SHARED, Ledger, explaining_damage, limits_in
-from lightning_amp_guard._guard.options import OnFault, Options
-from lightning_amp_guard._guard.scaler import Scaler
+from lightning_amp_guard._frontends.trainer.run import attach
+from lightning_amp_guard._frontends.trainer.training import TrainerTraining
+from lightning_amp_guard._guard.guard import Guard
+from lightning_amp_guard._guard.manual import ManualTraining
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._monitors.range_log import Advisor
 from lightning_amp_guard._plan import CHECKPOINT_KEY, Plan
 from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._run.ledger import SHARED, Ledger, explaining_damage, limits_in
+from lightning_amp_guard._run.options import OnFault, Options
+from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.pickling import PickledAsState, public
 
@@ -107,8 +108,9 @@ class GuardedMixin(PickledAsState, GuardPlugin, _Base):
             super().__init__("16-mixed", "cpu", self._scaler.grad_scaler)
         self._forbidden: tuple[str, ...] = ()
         self._widened: list[str] = []
-        self._run: Run | None = None
-        self._training: TrainerStep | None = None
+        self._attached = contextlib.ExitStack()
+        self._guard: Guard | None = None
+        self._training: TrainerTraining | None = None
 
     __init__.__qualname__ = "GuardedPrecision"  # What Python calls it when an option is misspelt.
 
@@ -132,7 +134,7 @@ class GuardedMixin(PickledAsState, GuardPlugin, _Base):
 
     @property
     def advisor(self) -> Advisor | None:
-        return self._run.guard.advisor(SHARED) if self._run else None
+        return self._guard.advisor(self._training.step) if self._guard and self._training else None
 
     def convert_module(self, module: Any) -> nn.Module:
         pins, self._forbidden = self._options.resolve(module)
@@ -150,49 +152,42 @@ class GuardedMixin(PickledAsState, GuardPlugin, _Base):
         device = module.trainer.strategy.root_device
         self._scaler = Scaler(device, self._options.first_scale)
         self.device, self.scaler = device.type, self.scaler and self._scaler.grad_scaler
-        self._run = Run(module, self._options, self._ledger, self._scaler, self._forbidden, self._widened)
-        self._training = self._run.training
-        self._scaler.set(self._ledger.track(SHARED).scale.value)
+        self._guard, self._training = attach(
+            self._attached, module, self._options, self._ledger, self._scaler, self._forbidden, self._widened
+        )
+        self._scaler.set(self._ledger.tracks[SHARED].scale.value)
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
-        run = self._run
+        guard, trained = self._guard, self._training is not None
         self._release()
-        if run is not None:
-            earlier_runs.remember(run.model, self._ledger)
-            if run.training is not None:
-                run.guard.summarize()
+        if guard is not None:
+            earlier_runs.remember(guard.run.model, self._ledger)
+            if trained:
+                guard.run.summarize()
 
     def _release(self) -> None:
-        run, self._run, self._training = self._run, None, None
-        if run is not None:
-            run.close()
+        self._guard = self._training = None
+        self._attached.close()
 
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
-        if self._training is not None:
-            tensor = self._training.before_backward(tensor)
-            if self.scaler is None and self._training.auditor.audit is not None:
-                # The scale is 1, but shadows know gradients by their descent from it.
-                tensor = tensor * self._scaler.tensor.to(tensor.dtype)
-        return super().pre_backward(tensor, module)
+        if self._training is None:
+            return super().pre_backward(tensor, module)
+        return Precision.pre_backward(self, tensor, module)  # The guard has scaled it.
 
     def backward(self, tensor: Tensor, model: LightningModule, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        training = self._training
-        retains = training is not None and training.window is not None and training.window.retains_graph
-        with training.around_backward() if isinstance(training, ManualStep) else contextlib.nullcontext():
-            super().backward(tensor, model, *args, **retaining(model, kwargs) if retains else kwargs)
-
-    def post_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
-        loss = super().post_backward(tensor, module)
-        if self._training is not None:
-            self._training.after_backward()
-        return loss
+        window = self._training.training.window if self._training else None
+        options = retaining(model, kwargs) if window is not None and window.retains_graph else kwargs
+        if self._training is None or not self._training.step.manual:
+            return super().backward(tensor, model, *args, **options)
+        with self._training.outside_autocast():
+            return super().backward(tensor, model, *args, **options)
 
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
         # In fp16 stock Lightning explains why LBFGS cannot work. In bf16 it works, as does a SAM with a closure.
-        drives = self.scaler is None and isinstance(self._training, ManualStep) and _may_drive(optimizer, closure)
+        drives = self.scaler is None and not model.automatic_optimization and _may_drive(optimizer, closure)
         if self._training is None or drives or isinstance(optimizer, LBFGS):
             return super().optimizer_step(optimizer, model=model, closure=closure, **kwargs)
         return self._training.optimizer_step(optimizer, closure, kwargs)
@@ -205,8 +200,9 @@ class GuardedMixin(PickledAsState, GuardPlugin, _Base):
             return
         optimizer = getattr(optimizer, "optimizer", optimizer) if hasattr(optimizer, "toggle_model") else optimizer
         clip = self.clip_grad_by_value if gradient_clip_algorithm == "value" else self.clip_grad_by_norm
-        if isinstance(self._training, ManualStep) and not self._training.updating:
-            with self._training.unscaled(optimizer):
+        training = self._training and self._training.training
+        if isinstance(training, ManualTraining) and not training.updating:
+            with training.unscaled(optimizer):
                 clip(optimizer, clip_val)
         else:
             clip(optimizer, clip_val)
@@ -219,10 +215,10 @@ class GuardedMixin(PickledAsState, GuardPlugin, _Base):
         if "version" not in state_dict and "scale" in state_dict:
             with explaining_damage():
                 scale = checkpoints.resume_from_stock(state_dict, self._options.first_scale)
-            ledger.tracks[SHARED] = ledger.track(SHARED)._replace(scale=scale)
+            ledger.tracks[SHARED].scale = scale
         else:
             ledger.load_state_dict(state_dict)
-        self._scaler.set(ledger.track(SHARED).scale.value)
+        self._scaler.set(ledger.tracks[SHARED].scale.value)
 
     def _options_and_state(self) -> _migrations.Upgraded:
         return dict(vars(self._options)), self._ledger.state_dict()
@@ -235,7 +231,7 @@ class GuardedMixin(PickledAsState, GuardPlugin, _Base):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Lightning files our state under the name of the class, which a subclass changes.
         checkpoint[CHECKPOINT_KEY] = checkpoint.pop(type(self).__qualname__)
-        if not (scale := self._ledger.track(SHARED).scale).is_fixed:
+        if not (scale := self._ledger.tracks[SHARED].scale).is_fixed:
             checkpoint[checkpoints.STOCK_KEY] = scale.to_record()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -243,10 +239,10 @@ class GuardedMixin(PickledAsState, GuardPlugin, _Base):
         state = checkpoint.get(checkpoints.STOCK_KEY) or None if ours is None else ours
         if state is not None:
             self.load_state_dict(state)
-        if self._run is not None:
+        if self._guard is not None:
             widened = {*self._widened, *(ours or {}).get("widened", ())}
-            checkpoints.reload_widened(self._run.model, checkpoint.get("state_dict", {}), widened)
-            checkpoints.warn_of_damage(self._run.model)
+            checkpoints.reload_widened(self._guard.run.model, checkpoint.get("state_dict", {}), widened)
+            checkpoints.warn_of_damage(self._guard.run.model)
 
 
 def _may_drive(optimizer: Optimizer, closure: Callable[[], Any]) -> bool:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from typing import Any
 
 from lightning.pytorch import LightningModule
 from torch.nn.parallel import DistributedDataParallel
@@ -12,78 +10,54 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_amp_guard._distributed.group import Solo, TorchGroup
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.wrappers import Replicated, Sharded, Wrapper, is_sharded
-from lightning_amp_guard._emulation import cuda_numerics
 from lightning_amp_guard._frontends import private
-from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, Monitors, monitors_of
+from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, Monitors
 from lightning_amp_guard._frontends.surroundings import AroundModule
-from lightning_amp_guard._frontends.trainer.automatic import AutomaticStep
-from lightning_amp_guard._frontends.trainer.evaluation import TrainerEvaluation, attach_evaluation
-from lightning_amp_guard._frontends.trainer.hooks import Hooks
-from lightning_amp_guard._frontends.trainer.manual import ManualStep
-from lightning_amp_guard._frontends.trainer.shared import SharedEvaluation
-from lightning_amp_guard._frontends.trainer.training import TrainerStep
+from lightning_amp_guard._frontends.trainer.evaluation import attach_evaluation
+from lightning_amp_guard._frontends.trainer.hooks import attach_hooks
+from lightning_amp_guard._frontends.trainer.training import TrainerTraining
 from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._guard.ledger import Ledger
-from lightning_amp_guard._guard.options import Options
-from lightning_amp_guard._guard.scaler import Scaler
-from lightning_amp_guard._report.listener import log
-from lightning_amp_guard._report.wording import EMULATING
+from lightning_amp_guard._hooks.wrapper import Hooks
 from lightning_amp_guard._rollback.state import ModelState
+from lightning_amp_guard._run.ledger import Ledger
+from lightning_amp_guard._run.options import Options
+from lightning_amp_guard._run.run import Run
+from lightning_amp_guard._run.scaler import Scaler
 
 
-class Run:
-    """All that is attached to the Trainer, the model and the process until `close()`."""
-
-    def __init__(
-        self,
-        model: LightningModule,
-        options: Options,
-        ledger: Ledger,
-        scaler: Scaler,
-        forbidden: tuple[str, ...],
-        widened: list[str],
-    ) -> None:
-        trainer, device = model.trainer, model.trainer.strategy.root_device
-        ranks = _ranks_of(model)
-        state = ModelState(
-            model,
-            AroundModule(model, options.state),
-            # An attribute may differ from rank to rank in any way, so the ranks could not agree on its health.
-            watch_attributes=not ranks.several,
-        )
-        self.model = model
-        self.guard = guard = Guard(
-            state,
-            device,
-            options,
-            ledger,
-            forbidden=forbidden,
-            vocabulary=VOCABULARY,
-            listener=Monitors(model),
-            clock=lambda: trainer.global_step,
-            prints=trainer.is_global_zero,
-        )
-        self.training: TrainerStep | None = None
-        with contextlib.ExitStack() as stack:
-            if device.type == "cpu" and options.emulate_cuda:
-                stack.enter_context(cuda_numerics())
-                if trainer.is_global_zero:
-                    log.warning(EMULATING)
-            stack.callback(guard.attachment.attach, None)
-            kind = SharedEvaluation if ranks.several else TrainerEvaluation
-            steps: dict[str, Any] = attach_evaluation(stack, model, functools.partial(kind, model, guard, ranks))
-            if ranks.several:
-                stack.enter_context(private.before_evaluation_ends(trainer, lambda stage: steps[stage].share()))
-            hooks = Hooks(model, guard, ranks.group)
-            if trainer.state.fn == "fit":
-                training = AutomaticStep if model.automatic_optimization else ManualStep
-                self.training = training(model, guard, ranks, scaler, widened, hooks.notices)
-                self.training.attach(stack)
-                stack.callback(self.training.release_window)
-                for monitor in monitors_of(trainer):
-                    stack.enter_context(private.skip_idle_hooks(monitor, monitor.idle_under_guard()))
-            hooks.attach(stack, self.training)
-            self.close = stack.pop_all().close
+def attach(
+    stack: contextlib.ExitStack,
+    model: LightningModule,
+    options: Options,
+    ledger: Ledger,
+    scaler: Scaler,
+    forbidden: tuple[str, ...],
+    widened: list[str],
+) -> tuple[Guard, TrainerTraining | None]:
+    """Guard the model until `stack` closes. Return the guard, and in a fit what sends it the training step."""
+    trainer, device, ranks = model.trainer, model.trainer.strategy.root_device, _ranks_of(model)
+    run = Run(
+        # An attribute may differ from rank to rank in any way, so the ranks could not agree on its health.
+        ModelState(model, AroundModule(model, options.state), watch_attributes=ranks.is_alone),
+        device,
+        options,
+        ledger,
+        forbidden=forbidden,
+        vocabulary=VOCABULARY,
+        listener=(monitors := Monitors(model)),
+        prints=trainer.is_global_zero,
+        stage=lambda: trainer.state.stage.value if trainer.state.stage else "train",
+    )
+    run.now, guard, hooks, training = trainer.global_step, Guard(run, widened), Hooks(run, ranks), None
+    stack.enter_context(run.emulating())
+    stack.callback(run.attachment.attach, None)
+    attach_evaluation(stack, model, guard, ranks)
+    if trainer.state.fn == "fit":
+        training = TrainerTraining(stack, model, guard, ranks, scaler, monitors)
+        hooks.watch_training(guard.training.overflows, guard.training.clipping, guard.training.half_weights.stalls)
+    stack.enter_context(private.after_loops_end(trainer, lambda: run.share(ranks)))
+    attach_hooks(stack, model, hooks)
+    return guard, training
 
 
 def _ranks_of(model: LightningModule) -> Ranks:
@@ -91,5 +65,5 @@ def _ranks_of(model: LightningModule) -> Ranks:
     wrapped = trainer.strategy.model
     group = TorchGroup(trainer.strategy.root_device) if trainer.world_size > 1 else Solo()
     if isinstance(wrapped, DistributedDataParallel) and group.size > 1:
-        return Ranks(group, Replicated(wrapped, group.size, lambda: private.restart_static_graph(trainer)))
-    return Ranks(group, Sharded(model) if is_sharded(model) else Wrapper())
+        return Ranks.of(group, Replicated(wrapped, group.size, lambda: private.restart_static_graph(trainer)))
+    return Ranks.of(group, Sharded(model) if is_sharded(model) else Wrapper())

@@ -1,146 +1,237 @@
-"""What automatic and manual optimization have in common."""
+"""Sending the events of a Trainer's `training_step` to the guard."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
+import dataclasses
 import functools
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._frontends import private
-from lightning_amp_guard._frontends.replays import why_unreplayable
-from lightning_amp_guard._guard.decision import Apply, Skip
+from lightning_amp_guard._frontends.callbacks.base import Monitors
+from lightning_amp_guard._frontends.steps import around_backward, training_step_of
 from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._guard.half_weights import HalfWeights
-from lightning_amp_guard._guard.scaler import Scaler
-from lightning_amp_guard._guard.training import TrainingStep
-from lightning_amp_guard._hooks.notices import Notices
-from lightning_amp_guard._hooks.overflows import Overflows
-from lightning_amp_guard._incident import AmpGuardError
-from lightning_amp_guard._replay.outcome import ReplayError
-from lightning_amp_guard._replay.replayer import Replayer
-from lightning_amp_guard._report.listener import Update
-from lightning_amp_guard._rollback.health import Health, non_finite_weights
+from lightning_amp_guard._guard.manual import ManualTraining
+from lightning_amp_guard._guard.step import Call
+from lightning_amp_guard._rollback.health import non_finite_weights
+from lightning_amp_guard._run.scaler import Scaler
+from lightning_amp_guard._utils.patches import patched
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
-class TrainerStep(TrainingStep):
-    """The `training_step` of a LightningModule."""
+class TrainerTraining:
+    """Gets between Lightning and the step, under automatic or manual optimization, until `stack` closes."""
 
     def __init__(
-        self, model: LightningModule, guard: Guard, ranks: Ranks, scaler: Scaler, widened: list[str], notices: Notices
+        self,
+        stack: contextlib.ExitStack,
+        model: LightningModule,
+        guard: Guard,
+        ranks: Ranks,
+        scaler: Scaler,
+        monitors: Monitors,
     ) -> None:
-        super().__init__(guard, ranks, scaler, HalfWeights(guard, widened), notices)
-        self.model = model
-        self.trainer = model.trainer
-        self.unreplayable = why_unreplayable(model.training_step)
-        self.notices = notices
-        self.overflows = Overflows(guard, notices, functools.partial(private.drop_bad_logs, self.trainer))
+        self._model, self._trainer, self._guard, self._run = model, model.trainer, guard, guard.run
+        self._batches: list[_Batch] = []
+        """Those of the window, under automatic optimization."""
         self._epoch = -1
         self._bad_at_start: dict[str, str] = {}
+        self._skipped = self._updating = False
+        self.monitors = monitors
+        trainer, strategy = self._trainer, self._trainer.strategy
+        step = training_step_of(model, self._closure_for)
+        self.step = dataclasses.replace(
+            step,
+            ranks=ranks,
+            around=self._around,
+            stand_in=None if step.manual else self._nan_result,
+            drop_bad_logs=functools.partial(private.drop_bad_logs, trainer),
+            undoing=self._undoing,
+            may_diverge=functools.partial(private.is_tuning, trainer),
+        )
+        self.training = guard.add(self.step, scaler)
+        self._backward = strategy.backward
+        stack.callback(self.training.release_window)
+        stack.enter_context(patched(strategy, backward=self._send_backward))
+        stack.enter_context(private.after_fit(trainer, self._check_weights))
+        stack.enter_context(self.monitors.driven())
+        if not ranks.is_alone:
+            stack.enter_context(private.reducing_once(strategy, lambda: ranks.repeating))
+        if step.manual:
+            stack.enter_context(patched(strategy, training_step=self._run_manual))
+        else:
+            stack.enter_context(private.intercept_closures(trainer, functools.partial(_Batch, self)))
+            if self._run.options.hold_scheduler_on_skip:
+                stack.enter_context(private.hold_schedulers(trainer, lambda: self._skipped))
 
-    @property
-    def optimizers(self) -> Sequence[Optimizer]:
-        return self.trainer.optimizers
+    def _train(self, arguments: tuple[Any, ...], *, first: bool) -> list[Any]:
+        trainer, wrapper = self._trainer, self.step.ranks.wrapper
+        wrapper.before_step(training=True)
+        self._run.now = trainer.global_step
+        if trainer.current_epoch != self._epoch:
+            if self._epoch < 0:  # A checkpoint has been loaded by now.
+                self._bad_at_start = non_finite_weights(self._model)
+            self._epoch = trainer.current_epoch
+            self._run.state.scan()
+        self.monitors.before_batch()
+        return self._guard.train(self.step, arguments, first=first)
 
-    def attach(self, stack: contextlib.ExitStack) -> None:
-        """Get between Lightning and the step, until `stack` closes."""
-        stack.enter_context(private.before_fit_ends(self.trainer, self._check_weights))
-        if self.ranks.several:
-            stack.enter_context(private.follow_progress(self.trainer.strategy, self.ranks.progress))
+    def run_batch(self, batch: _Batch, arguments: tuple[Any, ...]) -> None:
+        """Run one batch under automatic optimization, when Lightning or an optimizer calls its closure."""
+        training, every = self.training, self._trainer.accumulate_grad_batches
+        training.overflows.before_pass()
+        if first := not training.outputs or batch.index % every == 0:
+            self._batches = []
+        self._batches += [batch]
+        batch.outputs = self._train(arguments, first=first)
+        if every > 1 and private.is_accumulating(self._trainer):
+            training.pause()
+        elif not self._updating:
+            training.overflows.after_own_pass()
 
-    def optimizer_step(self, optimizer: Optimizer, closure: Any, options: dict[str, Any]) -> Any:
+    def _run_manual(self, *arguments: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            if self._run.options.hold_scheduler_on_skip:
+                for config in self._trainer.lr_scheduler_configs:
+                    held = functools.partial(self._step_scheduler, config.scheduler.step, config.scheduler.optimizer)
+                    stack.enter_context(patched(config.scheduler, step=held))
+            outputs = self._train(arguments, first=False)
+        output, outputs[-1] = outputs[-1], None
+        self.monitors.after_batch()
+        return output
+
+    def _step_scheduler(self, step: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        assert isinstance(self.training, ManualTraining)
+        if not self.training.has_skipped(optimizer):
+            step(*args, **kwargs)
+
+    def _closure_for(self, call: Call) -> Any:
+        """Return Lightning's own closure for a call. The batch takes its result from the last real one."""
+        batch = self._batches[call.position]
+        closure = batch.make(call.arguments)
+        if self.training.replay is None:
+            batch.closure = closure
+        return closure
+
+    def _nan_result(self, call: Call) -> Tensor:
+        return private.give_nan_result(self._trainer, self._batches[call.position].closure)
+
+    def _around(self, call: Call) -> contextlib.AbstractContextManager[Any]:
+        """Do for a redo what Lightning's loop does around the first call."""
+        if not call.is_redo:
+            return _AS_IT_IS
+        private.begin_batch(self._model, call.arguments[0], "training_step" if self.step.manual else "optimizer_step")
+        if self.step.manual or (call.is_last and not private.is_accumulating(self._trainer)):
+            return _AS_IT_IS
+        return getattr(self._trainer.strategy, "block_backward_sync", contextlib.nullcontext)()
+
+    def _send_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self._guard.backward(loss, lambda scaled: self._backward(scaled, *args, **kwargs))
+
+    def outside_autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for the backward pass and the update of a manual step."""
+        return around_backward(self._run.device, promoted=self.step.manual and bool(self._run.ledger.training_plan))
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], options: dict[str, Any]) -> Any:
         """Take the place of the plugin's method of that name."""
-        raise NotImplementedError
+        manual, results = self.step.manual, list[Any]([None])
+        self._updating = True
+        try:
+            loss = closure()
+        finally:
+            self._updating = False
+        if loss is None and not manual and self._makes_no_update(optimizer):
+            return None
 
-    def before_backward(self, loss: Tensor) -> Tensor:
-        self.overflows.skipped = False
-        return super().before_backward(loss)
+        def update(applies: bool) -> None:
+            private.before_update(self._trainer.precision_plugin, self._model, optimizer)
+            if applies and manual:
+                with self.outside_autocast():
+                    results[0] = optimizer.step(**options)
+            elif applies and self._run.options.dtype is torch.bfloat16:
+                results[0] = optimizer.step(**options, closure=self._as_called_once(optimizer, closure, loss))
+            elif applies:
+                results[0] = optimizer.step(**options)
 
-    def after_backward(self) -> None:
-        """Call after each backward pass and its hooks."""
+        self._skipped = not self._guard.commit(optimizer, update=update)
+        if self._skipped:
+            private.note_skipped(optimizer)
+        return results[0]
 
-    def after_hooks(self, verdict: Apply | Skip, *, skipped: bool) -> None:
-        """Call on all ranks, when an update has been made or `skipped` and the hooks before it have run."""
-        self.overflows.loss_is_spared = not self.auditor.uses_scale
-        self.overflows.conclude(skipped=skipped, routine=verdict.fate is None)
-        if skipped or (self.ranks.several and self.clipping.is_due):
-            self.notices.share()
-
-    def prepare(self) -> None:
-        """Call before each batch, on all ranks."""
-        self.ranks.wrapper.before_step(training=True)
-        self.guard.prepare(self)
-        if self.overflows.leftovers.calls:
-            self.overflows.leftovers.expire()
-        if self._epoch < 0:  # A checkpoint has been loaded by now.
-            self._bad_at_start = non_finite_weights(self.model)
-        if self.trainer.current_epoch != self._epoch:
-            self._epoch = self.trainer.current_epoch
-            self.guard.state.scan()
-
-    def heal(self) -> bool:
-        leftovers = self.overflows.leftovers
-        if not self.group.any(bool(leftovers.calls)):
+    def _makes_no_update(self, optimizer: Optimizer) -> bool:
+        """As in stock Lightning, a step that returns None makes no update in fp16, and in bf16 one all the same."""
+        outputs = self.training.outputs
+        if outputs:
+            self.training.settle(self.training.read_without_update())
+        if (outputs and outputs[-1] is not None) or self._run.options.dtype is not torch.float16:
             return False
-        cured = self.is_sound_without_leftovers()
-        if self.group.any(not cured) or self.window is None:
-            return False
-        self.window.after_rewind = copy.copy(leftovers).undo
-        leftovers.convict()
+        self.training.close()
+        private.before_update(self._trainer.precision_plugin, self._model, optimizer)
         return True
 
-    def is_sound_without_leftovers(self) -> bool:
-        """Replay the window without what hooks have stored from gradients that overflowed."""
-        leftovers, window, carried_on = self.overflows.leftovers, self.window, []
-        if window is None:
-            return False
+    def _as_called_once(self, optimizer: Optimizer, closure: Any, loss: Tensor | None) -> Callable[[], Any]:
+        """Return the closure for an optimizer in bf16, which may want the loss, or another evaluation of it."""
+        unclaimed = [loss]
 
-        def procedure(replayer: Replayer) -> bool:
-            replayer.after_run = lambda: carried_on.append(leftovers.are_carried_on())
-            return replayer.run(self.guard.plan_for(self), 1.0, compare=False).symptom is None and not any(carried_on)
+        def evaluate() -> Tensor | None:
+            if unclaimed:
+                return unclaimed.pop()
+            again = closure()
+            self.training.close()
+            private.before_update(self._trainer.precision_plugin, self._model, optimizer)
+            return again
 
-        window.after_rewind = leftovers.undo
-        try:
-            return self.guard.examiner.replay(self, window, procedure)[0]
-        except ReplayError:
-            return False
-        finally:
-            window.after_rewind = None
+        return evaluate
+
+    @contextlib.contextmanager
+    def _undoing(self) -> Iterator[None]:
+        """A window that is undone still counts towards `global_step` and the schedulers, as it does under 16-mixed."""
+        now = [(holder, dict(holder)) for holder in private.loop_state(self._trainer)]
+        yield
+        for holder, entries in now:
+            holder.update(entries)
+        private.forget_logged_step(self._trainer)
 
     def _check_weights(self) -> None:
-        """No step sees what the last update, or a hook after it, has done to the weights. Call it on all ranks."""
+        """No step sees what the last update, or a hook after it, has done to the weights. A collective."""
         if self._epoch < 0:
             return
-        guard = self.guard
-        own = [name for name, top in non_finite_weights(self.model).items() if top != self._bad_at_start.get(name)]
-        if self.group.any(bool(own)) and not private.is_tuning(self.trainer):
-            incident = guard.author.spoiled_weights(max(self.group.gather(own), key=len), step=self.trainer.global_step)
-            if guard.options.on_fault != "warn":
-                raise AmpGuardError(guard.announce(incident), "The weights are not finite.")
-            guard.announce(replace(incident, action="reported"))
+        now = non_finite_weights(self._model)
+        names = max(
+            self.step.ranks.gather([name for name in now if now[name] != self._bad_at_start.get(name)]), key=len
+        )
+        if names and not self.step.may_diverge():
+            self._run.resolve(self._run.wording.spoiled_weights(names), step=self._trainer.global_step)
 
-    def restore(self, health: Health) -> None:
-        super().restore(health)
-        if self.window is not None:
-            private.drop_bad_logs(self.trainer, self.window.start)
 
-    def undo(self, *, only_damage: bool) -> None:
-        """A window that is undone still counts towards `global_step` and the schedulers, as it does under 16-mixed."""
-        now = [(holder, dict(holder)) for holder in private.loop_state(self.trainer)]
-        super().undo(only_damage=only_damage)
-        if not only_damage:
-            for holder, entries in now:
-                holder.update(entries)
-            private.forget_logged_step(self.trainer)
+class _Batch:
+    """Takes the place of Lightning's closure of one batch, so that a redone step's result replaces the failed one's."""
 
-    def count(self, update: Update, *, stalled: bool | None) -> None:
-        who = f"optimizer {update.optimizer}" if len(self.optimizers) > 1 else "the run"
-        may_stop = not (stalled and private.is_tuning(self.trainer))
-        self.guard.count(self, update, stalled=stalled, who=who, may_stop=may_stop)
+    def __init__(
+        self, owner: TrainerTraining, make: Callable[..., Any], arguments: tuple[Any, ...], index: int
+    ) -> None:
+        self.make, self.index = make, index
+        self.closure: Any = None
+        self.outputs: list[Any] = []
+        self._owner, self._arguments = owner, arguments
+
+    def __call__(self, *_: Any, **__: Any) -> Tensor | None:
+        self._owner.run_batch(self, self._arguments)
+        return self.outputs[-1]
+
+    def consume_result(self) -> Any:
+        # A hook may have kept the optimizer from calling the closure, which Lightning's own then explains.
+        result = (self.closure or self.make(self._arguments)).consume_result()
+        if self.outputs:
+            self.outputs[-1] = None
+        self.closure, self.outputs, self._arguments = None, [], ()
+        self._owner.monitors.after_batch()
+        return result

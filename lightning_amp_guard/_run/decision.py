@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from lightning_amp_guard._diagnosis.finding import (
     Finding,
     Harmless,
+    Observation,
     OtherFault,
     PrecisionFault,
     Repair,
@@ -15,14 +16,14 @@ from lightning_amp_guard._diagnosis.finding import (
     fp32_symptom_of,
     repair_of,
 )
-from lightning_amp_guard._guard.loss_scale import LossScale
-from lightning_amp_guard._guard.options import OnFault
 from lightning_amp_guard._report.wording import Fate
 from lightning_amp_guard._rollback.health import Symptom
+from lightning_amp_guard._run.loss_scale import LossScale
+from lightning_amp_guard._run.options import OnFault
 from lightning_amp_guard._tracing.suspects import Suspect
 
-Stake = Literal["update", "steps", "gradients", "state", "results"]
-"""What hangs on an attempt.
+StepKind = Literal["update", "steps", "gradients", "state", "results"]
+"""What the step has produced, which waits for the verdict.
 
 - `update`: one optimizer step, which waits for the verdict. Its parts are the micro-batches.
 - `steps`: optimizer steps inside the user's code, of which the sound ones have been made. They are its parts.
@@ -32,11 +33,11 @@ Stake = Literal["update", "steps", "gradients", "state", "results"]
 """
 
 
-class Attempt(NamedTuple):
+class StepReport(NamedTuple):
     """How one real run of a step went."""
 
     symptom: Symptom | None = None
-    stake: Stake = "update"
+    kind: StepKind = "update"
     error: Exception | None = None
     """With the symptom `exception`, what this rank raised."""
     suspicious: bool = False
@@ -66,10 +67,14 @@ class Attempt(NamedTuple):
     """It is the redo after a repair, which has promised an update, and the loss scale can still be lowered."""
     scale: LossScale | None = None
     """The loss scale that the failure met, if the step has backed off by itself since."""
+    made_collectives: bool = False
+    """Whether an evaluation step has made any, through which bad values may have come from another rank."""
+    needs_redo: bool = False
+    """Whether the cause has been taken away already, so that only the redo is left to do."""
 
     @property
     def is_clean(self) -> bool:
-        return self.symptom is None and not self.suspicious and self.left_out is None
+        return self.symptom is None and not self.suspicious and self.left_out is None and not self.needs_redo
 
 
 class Apply(NamedTuple):
@@ -109,36 +114,69 @@ class Raise(NamedTuple):
 
 
 Decision = Apply | Skip | Redo | Raise
+CLEAN, APPLY = StepReport(), Apply()
+MOST_REDOS = 4
 
 
-def decide(attempt: Attempt, finding: Finding, on_fault: OnFault, redos_left: int) -> Decision:
+class Policy(NamedTuple):
+    """The option `on_fault`, which no other module reads."""
+
+    on_fault: OnFault
+
+    @property
+    def repairs(self) -> bool:
+        return self.on_fault == "repair"
+
+    @property
+    def only_warns(self) -> bool:
+        return self.on_fault == "warn"
+
+    def decide(self, report: StepReport | None, finding: Finding | None, redos_left: int = 0) -> Decision:
+        """Return what to do about a finding. One that needed no replay comes with no report."""
+        if isinstance(finding, Observation):
+            return _decide_observed(finding, self.on_fault)
+        assert report is not None
+        return Redo() if report.needs_redo or finding is None else decide(report, finding, self.on_fault, redos_left)
+
+
+def _decide_observed(finding: Observation, on_fault: OnFault) -> Apply | Raise:
+    if finding.remedy == "impossible":
+        return Apply("unchanged") if on_fault == "warn" else Raise()
+    if on_fault == "raise" and finding.remedy != "exception":
+        return Raise("stopped")
+    return Apply("unchanged") if on_fault == "warn" and finding.remedy == "optional" else Apply()
+
+
+def decide(report: StepReport, finding: Finding, on_fault: OnFault, redos_left: int) -> Decision:
     repair = repair_of(finding)
     if repair is not None and on_fault == "repair" and redos_left:
         return Redo(repair)
-    if attempt.symptom == "exception":
+    if report.symptom == "exception":
         if not _explains_exception(finding):
             return Raise()
         return Raise("stopped" if on_fault == "raise" else "exception")
-    if attempt.symptom is None and attempt.left_out is None:
+    if report.symptom is None and report.left_out is None:
         fate: Fate | None = "unchanged" if isinstance(finding, PrecisionFault) else None
         if fate and on_fault == "raise":
             return Raise("stopped")
-        return Redo(fate=fate) if attempt.gradients_lost else Apply(fate)
+        return Redo(fate=fate) if report.gradients_lost else Apply(fate)
     if isinstance(finding, (ScaleTooHigh, Harmless)):
-        if attempt.stake not in ("update", "steps"):
+        if report.kind not in ("update", "steps"):
             return Apply()
-        if isinstance(finding, ScaleTooHigh) and attempt.repaired:
+        if isinstance(finding, ScaleTooHigh) and report.repaired:
             return Redo(back_off=True)
-        return Redo() if isinstance(finding, Harmless) and redos_left else Skip(back_off=attempt.stake == "update")
-    if attempt.stake == "gradients" or (attempt.may_be_meant and fp32_symptom_of(finding) == "output"):
+        return Redo() if isinstance(finding, Harmless) and redos_left else Skip(back_off=report.kind == "update")
+    if report.kind == "gradients" or (report.may_be_meant and fp32_symptom_of(finding) == "output"):
         return Apply()  # The update that takes such gradients sees to them.
     if on_fault == "raise":
         return Raise("stopped")
-    if attempt.stake == "results":
+    if report.kind == "results":
+        if report.made_collectives and isinstance(finding, Undiagnosed) and on_fault == "repair":
+            return Redo(fate="redone alone")  # A replay is sound, so the bad values came from another rank.
         return Apply("results stand")
-    if attempt.stake == "state":
+    if report.kind == "state":
         return Skip("no update", only_damage=True)
-    return _salvage(attempt, finding)
+    return _salvage(report, finding)
 
 
 def _explains_exception(finding: Finding) -> bool:
@@ -148,21 +186,21 @@ def _explains_exception(finding: Finding) -> bool:
     return finding.cause == "data" or fp32_symptom_of(finding) != "exception"
 
 
-def _salvage(attempt: Attempt, finding: Finding) -> Decision:
+def _salvage(report: StepReport, finding: Finding) -> Decision:
     """Keep the parts of a step that a fault with no repair does not touch."""
     other = finding if isinstance(finding, OtherFault) else None
     diverged = other is not None and other.cause == "divergence"
-    bad = attempt.left_out
+    bad = report.left_out
     if bad is None:
-        bad = other.bad_parts if other and not (diverged and attempt.stake == "steps") else None
+        bad = other.bad_parts if other and not (diverged and report.kind == "steps") else None
         if bad is None:
-            bad = frozenset() if attempt.gradients_finite and not diverged else attempt.parts
-        if bad >= attempt.parts or (attempt.gradients_lost and not attempt.redoable):
-            return Skip("some steps" if attempt.stake == "steps" else "skipped")
-        if bad or attempt.gradients_lost:
+            bad = frozenset() if report.gradients_finite and not diverged else report.parts
+        if bad >= report.parts or (report.gradients_lost and not report.redoable):
+            return Skip("some steps" if report.kind == "steps" else "skipped")
+        if bad or report.gradients_lost:
             return Redo(without=bad)
-    if attempt.stake == "steps":
+    if report.kind == "steps":
         return Skip("some steps")
-    if not attempt.gradients_finite:
+    if not report.gradients_finite:
         return Skip("overflowed too", only_damage=True, back_off=True)
     return Apply("left out" if bad else "kept", stalled=other is not None and not other.any_gradient)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from lightning_amp_guard._guard.loss_scale import LossScale
+from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import local, weights_of

@@ -1,14 +1,15 @@
-"""How the training of one loss scale's optimizers has gone so far. All of it is frozen."""
+"""How the training of one loss scale's optimizers has gone so far."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lightning_amp_guard._guard.loss_scale import LossScale
-from lightning_amp_guard._guard.schedule import Schedule
-from lightning_amp_guard._guard.trend import LossTrend
+from lightning_amp_guard._run.loss_scale import LossScale
+from lightning_amp_guard._run.schedule import Schedule
+from lightning_amp_guard._run.trend import LossTrend
 
 _LONGEST_PATIENCE = 1000
 
@@ -34,17 +35,13 @@ class UpdateCount(NamedTuple):
         return self.stalled >= max(patience, min(self.applied // 10, _LONGEST_PATIENCE))
 
 
-class Track(NamedTuple):
+@dataclass
+class Track:
     scale: LossScale
-    schedule: Schedule = Schedule()
-    trend: LossTrend = LossTrend()
-    counts: tuple[UpdateCount, ...] = ()
+    schedule: Schedule = field(default_factory=Schedule)
+    trend: LossTrend = field(default_factory=LossTrend)
+    counts: list[UpdateCount] = field(default_factory=list)
     """By the index of the optimizer."""
-
-    def after_update(self, optimizer: int, *, applied: bool, stalled: bool | None) -> Track:
-        counts = [*self.counts, *[UpdateCount()] * (optimizer + 1 - len(self.counts))]
-        counts[optimizer] = counts[optimizer].after(applied=applied, stalled=stalled)
-        return Track(self.scale, self.schedule, self.trend, tuple(counts))
 
     def to_record(self) -> dict[str, Any]:
         return {
@@ -64,5 +61,5 @@ class Track(NamedTuple):
             scale.resumed(record["scaler"]),
             Schedule(*(record["audit"][name] for name in Schedule._fields)),
             LossTrend(record["first_loss"], tuple(map(float, record["latest_losses"]))),
-            tuple(UpdateCount(**count) for count in record["updates"]),
+            [UpdateCount(**count) for count in record["updates"]],
         )

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from lightning_amp_guard._utils.tree import tensors_in
+import torch
+from torch import Tensor
+
+from lightning_amp_guard._utils.repeats import next_due
 
 _LONGEST_GAP = 4096
 OFF_BEAT = (19, 37, 70, 135)
 """With the powers of two, these meet every place in a cycle of eight batches."""
 _SCALE_DROP = 64
 _RECORD = 1.5
-_LONGEST_HUNT = 32
+_MOST_EXTRA = 32
 
 
 class Schedule(NamedTuple):
@@ -30,7 +34,7 @@ class Schedule(NamedTuple):
     def after_audit(self, scale: float, *, conclusive: bool = True) -> Schedule:
         if not conclusive and not self.retried:
             return self._replace(retried=True)
-        return Schedule(self.step, min(1 << self.step.bit_length(), self.step + _LONGEST_GAP), scale)
+        return Schedule(self.step, next_due(self.step, _LONGEST_GAP), scale)
 
     def after_step(self) -> Schedule:
         return Schedule(self.step + 1, *self[1:])
@@ -39,21 +43,22 @@ class Schedule(NamedTuple):
         return self._replace(next_step=self.step)
 
 
-class Rarities:
+class ExtraAudits:
     """Picks more steps to audit on this rank, for faults that only some batches have."""
 
     def __init__(self) -> None:
+        self.remaining = 0
+        """How many of the next steps are to be audited, unless the anomaly recurs first."""
         self._largest = (0, 0)
-        self._last: list[Any] = []
+        self._last: list[torch.Size] = []
         self._steps = 0
-        self._hunt = 0
         self._spent = 0
         self._calm_until = 0
         self._last_jump = 0
 
-    def is_record(self, arguments: Any) -> bool:
-        """Whether a batch is far larger or longer than any before that this was true of."""
-        shapes = [tensor.shape for tensor in tensors_in(arguments, objects=True) if not tensor.is_nested]
+    def is_record(self, batch: Iterable[Tensor]) -> bool:
+        """Return whether a batch is far larger or longer than any before that this was true of."""
+        shapes = [tensor.shape for tensor in batch if not tensor.is_nested]
         if shapes == self._last:
             return False
         self._last, shapes = shapes, list(filter(None, shapes))
@@ -63,22 +68,18 @@ class Rarities:
         self._largest = max(size, self._largest[0]), max(length, self._largest[1])
         return True
 
-    @property
-    def hunting(self) -> bool:
-        return self._hunt > 0
+    def after_step(self, *, anomalous: bool, audited: bool, jumped: bool = False) -> None:
+        """After an anomalous step, audit up to 32 steps, until the anomaly recurs.
 
-    def after_step(self, *, odd: bool, audited: bool, jumped: bool = False) -> None:
-        """A step that was `odd` is over and cannot be audited, so the next ones are, until one is as odd.
-
-        So is one whose loss `jumped`, early in a run or for the second time: a hunt meets only a fault that recurs.
+        A loss that `jumped` is anomalous early in a run, or the second time: more audits meet only a fault that recurs.
         """
         self._steps += 1
         if jumped:
-            odd |= self._steps <= OFF_BEAT[-1] or self._steps - self._last_jump <= _LONGEST_HUNT
+            anomalous |= self._steps <= OFF_BEAT[-1] or self._steps - self._last_jump <= _MOST_EXTRA
             self._last_jump = self._steps
-        if self._hunt:
-            self._hunt, self._spent = self._hunt - 1, self._spent + 1
-        if odd and audited:
-            self._hunt, self._calm_until = 0, 2 * self._steps
-        elif odd and not self._hunt and self._steps >= self._calm_until:
-            self._hunt = max(min(_LONGEST_HUNT, _LONGEST_HUNT + self._steps // 200 - self._spent), 0)
+        if self.remaining:
+            self.remaining, self._spent = self.remaining - 1, self._spent + 1
+        if anomalous and audited:
+            self.remaining, self._calm_until = 0, 2 * self._steps
+        elif anomalous and not self.remaining and self._steps >= self._calm_until:
+            self.remaining = max(min(_MOST_EXTRA, _MOST_EXTRA + self._steps // 200 - self._spent), 0)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from lightning_amp_guard._guard.loss_scale import NO_SCALE, LossScale
-from lightning_amp_guard._guard.track import Track
 from lightning_amp_guard._incident import Incident, from_record, to_record
-from lightning_amp_guard._plan import STATE_VERSION, Plan, encode, merge, parse_dtype
+from lightning_amp_guard._plan import STATE_VERSION, Plan, encode, merge, parse_dtype, uses_fp16
 from lightning_amp_guard._plan.promotions import Limits, Promotion, build_plan, needs_scale
+from lightning_amp_guard._run.loss_scale import NO_SCALE, LossScale
+from lightning_amp_guard._run.track import Track
 from lightning_amp_guard._utils.checks import check_version
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 
@@ -34,7 +35,7 @@ class Ledger:
         """Modules whose half weights are now stored in fp32."""
         self.dismissed = 0
         """How many suspicions have cost a replay and come to nothing."""
-        self.tracks = {SHARED: Track(first_scale)}
+        self.tracks = self._tracks({SHARED: Track(first_scale)})
         self._first_scale = first_scale
         self._limits = Limits()
         self._rebuild()
@@ -43,10 +44,11 @@ class Ledger:
         self.training_plan = build_plan(self.pins, self.promotions, self._limits, training=True)
         self.plan = build_plan(self.pins, self.promotions, self._limits, training=False)
         """The training plan, and on top of it what only evaluation needs."""
+        self.trains_in_fp16 = uses_fp16(self.training_plan, self._limits.dtype)
         scale = self._starting_scale()
-        for key, track in self.tracks.items():
+        for track in self.tracks.values():
             if track.scale.is_fixed != scale.is_fixed:
-                self.tracks[key] = track._replace(scale=scale)
+                track.scale = scale
 
     def _starting_scale(self) -> LossScale:
         return self._first_scale if needs_scale(self.training_plan, self._limits.dtype) else NO_SCALE
@@ -77,8 +79,8 @@ class Ledger:
         self._rebuild()
         return True
 
-    def track(self, key: str) -> Track:
-        return self.tracks.get(key) or Track(self._starting_scale())
+    def _tracks(self, known: Mapping[str, Track]) -> dict[str, Track]:
+        return defaultdict(lambda: Track(self._starting_scale()), known)
 
     def record(self, incident: Incident) -> tuple[Incident, bool]:
         """Add an incident, or count it with an earlier one of its kind. Returns the entry, and whether it is new."""
@@ -125,7 +127,12 @@ class Ledger:
             pins, promotions = _pins_and_promotions(state)
             incidents, widened = list(map(from_record, state["incidents"])), list(state["widened"])
             share, dismissed = float(state["half_flop_share"]), int(state.get("dismissed", 0))
-        self.tracks, self.promotions, self.incidents, self.widened = tracks, promotions, incidents, widened
+        self.tracks, self.promotions, self.incidents, self.widened = (
+            self._tracks(tracks),
+            promotions,
+            incidents,
+            widened,
+        )
         self.half_flop_share, self.dismissed = share, dismissed
         self.pin(pins)
 

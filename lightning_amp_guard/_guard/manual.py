@@ -1,0 +1,319 @@
+"""The updates that a step makes inside itself, as under Lightning's manual optimization."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_amp_guard._diagnosis.finding import Observation
+from lightning_amp_guard._distributed.rescue import is_final
+from lightning_amp_guard._guard.half_weights import HalfWeights
+from lightning_amp_guard._guard.step import Call, Step
+from lightning_amp_guard._guard.training import Training
+from lightning_amp_guard._hooks.hook import Hook
+from lightning_amp_guard._hooks.overflows import gradients_overflowed
+from lightning_amp_guard._report.hook_wording import overflow_reached
+from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._rollback.changes import changes_since, poisoned
+from lightning_amp_guard._rollback.gradients import PendingGradients
+from lightning_amp_guard._rollback.health import Health, Symptom
+from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._run.decision import APPLY, Apply, Skip, StepReport
+from lightning_amp_guard._run.loss_scale import LossScale
+from lightning_amp_guard._run.run import Run
+from lightning_amp_guard._run.scaler import Scaler
+from lightning_amp_guard._utils.tensors import weights_of
+from lightning_amp_guard._utils.tree import tensors_in
+
+LONGEST_WINDOW = 128
+"""The most batches that are kept while no optimizer steps."""
+
+
+class _Part(NamedTuple):
+    """One call of an optimizer's `step`."""
+
+    update: Update
+    health: Health
+    scale: LossScale
+    """The loss scale as the call found it."""
+
+
+class ManualTraining(Training):
+    """Lets a failing step run to its end with its updates held back, since an exception would leave
+    `toggle_optimizer` stuck. A redo suppresses the updates that were already applied.
+
+    A window is a run of batches that ends with one in which an optimizer steps.
+    """
+
+    def __init__(self, run: Run, step: Step, scaler: Scaler, half_weights: HalfWeights) -> None:
+        super().__init__(run, step, scaler, half_weights)
+        self.own_code = Hook(run.model, "training_step")
+        """The step's code after a backward pass has the gradients, as a hook does."""
+        self.updating = False
+        """Whether the hooks before an update are running, which see unscaled gradients."""
+        self.clipping.add(self.own_code)
+        self._pending = PendingGradients()
+        self._parts: dict[int, _Part] = {}
+        self._commits = self._backwards = 0
+        self._most_backwards = 1
+        self._unstepped: list[Optimizer] = []
+        self._inside = False
+        self._holding = False
+        """Whether the rest of the batch's updates wait for its verdict."""
+        self._tries_clipping = False
+        self._aborted: Exception | None = None
+        """What the step raised while its gradients were not finite."""
+        self._harm: Observation | None = None
+        """The first harm that a routine overflow has done in this batch."""
+        self._tried_scale = math.inf
+
+    @property
+    def applied(self) -> int:
+        return sum(part.update.applied for part in self._parts.values())
+
+    def has_skipped(self, optimizer: Optimizer) -> bool:
+        """Return whether the latest update of `optimizer` in the call that is running was not applied."""
+        index = self._index(optimizer)
+        own = [
+            part for number, part in self._parts.items() if number < self._commits and part.update.optimizer == index
+        ]
+        return bool(own) and not own[-1].update.applied
+
+    def call(self, calls: Sequence[tuple[Any, ...]], *, first: bool) -> list[Any]:
+        # Ranks must open their windows together, even if one of them has failed to record its own.
+        first |= len(self.outputs) >= LONGEST_WINDOW or (self.window is None and self.ranks.is_alone)
+        self._parts, self.readings, self._harm, self._tried_scale = {}, [], None, math.inf
+        return super().call(calls, first=first)
+
+    def _open(self, calls: Sequence[tuple[Any, ...]], **how: Any) -> None:
+        weights = weights_of(*self.step.optimizers())
+        super()._open(calls, moving=weights)
+        self._pending.save(weights, self.scaler.value, learning=bool(self.window and self.window.is_full))
+        if self.window is not None:
+            self.window.also_tell = self._pending.before_write
+
+    def _reset_gradients(self) -> None:
+        self._pending.restore(self.run.model, self.scaler.value)
+
+    def _after_calls(self, report: StepReport) -> None:
+        verdict = self.settle(report)
+        if self._aborted is not None:
+            raise self._aborted
+        if self._harm is not None:
+            self.run.resolve(self._harm, self.ranks)
+            self.run.share(self.ranks)
+        if self._parts:
+            self._after_updates(verdict)
+        # A graph that is carried to a later batch's backward pass is part of the window.
+        if self._parts or (self.ranks.is_alone and not self.losses and not any(self.graphs.in_modules())):
+            self.close()
+        else:
+            self.pause()
+
+    def _after_updates(self, verdict: Apply | Skip) -> None:
+        leftovers = self.overflows.leftovers
+        skipped = len(self._parts) > self.applied
+        self.after_hooks(verdict, skipped=skipped)
+        if not skipped:
+            self.clipping.after_update()
+            suspect = not self.ranks.sharded and leftovers.are_watched and leftovers.are_carried_on()
+            if suspect and self.examiner.is_sound_without(self.window, leftovers):
+                leftovers.undo()
+                leftovers.convict()
+        for update, _, _ in self._parts.values():
+            if verdict.stalled and not update.applied:  # Its back-off has been taken back.
+                update = update._replace(scale_before=self.scaler.value, scale_after=self.scaler.value)
+            self.updates.count(update, False if update.applied else verdict.stalled, self.fault)
+
+    def _run_call(self, call: Call) -> Any:
+        self._commits, self._backwards, self._unstepped = 0, 0, []
+        self._inside, self._holding, self._tries_clipping, self._aborted = True, False, False, None
+        try:
+            return self.step.call(call)
+        except Exception as error:
+            self.clipping.end()
+            if is_final(error) or not self._skip_for(error):
+                raise
+        finally:
+            self.clipping.end()
+            self._inside = False
+
+    def _skip_for(self, error: Exception) -> bool:
+        """If the step has raised with gradients that overflowed, skip the update that it was about to make."""
+        if self.ranks.raised is not None or self.scaler.value <= 1:
+            return False
+        overflowed = next((one for one in self._unstepped if gradients_overflowed(self.run, weights_of(one))), None)
+        if overflowed is not None:
+            self._aborted = error
+            self.commit([overflowed], None)
+        return overflowed is not None
+
+    def backward(self, loss: Tensor, run: Callable[[Tensor], Any]) -> Any:
+        self._backwards += 1
+        if self._backwards > self._most_backwards:  # Such a step may have begun to move weights, which an audit learns.
+            self._most_backwards = self._backwards
+            if self.auditor.audit is None:
+                self.auditor.audit_soon()
+        self.clipping.end()
+        result = super().backward(loss, run)
+        self._hand_over(list(self.step.optimizers()))
+        return result
+
+    def _on_gradients(self, optimizers: Sequence[Optimizer]) -> None:
+        if self.own_code in self.clipping.given:
+            self.clipping.end()
+            self.clipping.begin(self.own_code, optimizers)
+
+    def _hand_over(self, unstepped: list[Optimizer]) -> None:
+        """The step's own code has the gradients of these optimizers from here on, until `Clipping.end`."""
+        self._unstepped = unstepped
+        if self._inside and (self.clipping.looking or self.clipping.given):
+            self.clipping.begin(self.own_code, unstepped)
+
+    @contextlib.contextmanager
+    def unscaled(self, optimizer: Optimizer) -> Iterator[None]:
+        """A context in which the optimizer's gradients are true ones."""
+        scaler = self.scaler
+        with self.clipping.unwatched():
+            found_inf = scaler.unscale(optimizer)
+            yield
+            if found_inf:
+                scaler.rescale(weights_of(optimizer), found_inf)
+
+    def commit(self, optimizers: Sequence[Optimizer], update: Callable[[bool], Any] | None) -> bool:
+        """As `Guard.commit`. An update that is not sound is held back, and the verdict comes when the call ends."""
+        (optimizer,) = optimizers
+        self.clipping.end()
+        with self.auditor.pause():
+            applied = self._commit(optimizer, update)
+        self._hand_over([other for other in self._unstepped if other is not optimizer])
+        self.ranks.after_optimizer_step()
+        return applied
+
+    def _commit(self, optimizer: Optimizer, update: Callable[[bool], Any] | None) -> bool:
+        updates, ranks = self.updates, self.ranks
+        health = self.read(optimizer)
+        number, self._commits = self._commits, self._commits + 1
+        if self._inside and number in self._parts and (self._parts[number].update.applied or ranks.repeating):
+            return False
+        self._hold_if_needed(optimizer, health)
+        applies, scale = health.gradients_finite and not self._holding, updates.scale
+        if applies and self.window is not None:
+            self.window.keep.update(map(id, weights_of(optimizer)))
+        self.updating, self.overflows.skipped = True, not health.gradients_finite
+        try:
+            if update is not None and not self._tries_clipping:
+                update(applies)
+        finally:
+            self.updating = False
+        others = weights_of(*(other for other in self.step.optimizers() if other is not optimizer))
+        if applies:
+            updates.grow_scale(others)
+        elif not self._holding and self.left_out is None:
+            updates.set_scale(scale.after_overflow(), others)
+        outcome = Update(self._index(optimizer), applies, scale.value, updates.scale.value)
+        if self._inside:
+            self._parts[number] = _Part(outcome, health, scale)
+        else:  # Stepped from a hook, where there is nothing to replay.
+            self.readings = []
+            self.after_hooks(APPLY, skipped=not applies)
+            updates.count(outcome, None, self.fault)
+        return applies
+
+    def _hold_if_needed(self, optimizer: Optimizer, health: Health) -> None:
+        if not self._inside:
+            return
+        if self.clipping.looking and health.symptom is None and not self._holding:
+            self._holding = self._tries_clipping = self.clipping.wants_redo(optimizer, can_redo=self.can_redo)
+        # Gradients alone may overflow in a healthy run, and there the other optimizers must step as in stock.
+        if health.symptom is not None and self.left_out is None:
+            self._holding |= self.ranks.any(health.symptom != "gradient" or self.ranks.raised is not None)
+        elif not self._holding:
+            self._holding = self.auditor.is_suspicious()
+
+    def _index(self, optimizer: Optimizer) -> int:
+        optimizers = self.step.optimizers()
+        return next((index for index, other in enumerate(optimizers) if other is optimizer), len(optimizers))
+
+    def _check(self) -> StepReport:
+        """Return what the updates of the batch have shown. Call it on all ranks."""
+        window = self.window
+        if self._tries_clipping:
+            return StepReport(needs_redo=True)
+        if not self._parts:
+            return self.read_without_update(self._backwards)
+        failed = {number: part for number, part in self._parts.items() if not part.update.applied}
+        if window is not None and (window.is_full or failed):
+            self._keep_applied(window)
+        loss = sum(abs(part.health.loss or 0.0) for part in self._parts.values())
+        if not failed and self.left_out is None:
+            return self.judged(StepReport(loss=loss, kind="steps", applied=self.applied))
+        healths = [part.health for part in failed.values()]
+        symptoms = [health.symptom for health in healths if health.symptom]
+        symptom: Symptom = next((one for one in symptoms if one != "gradient"), "gradient")
+        only_suspected = self.left_out is None and not symptoms
+        report = StepReport(
+            None if only_suspected else symptom,
+            "steps",
+            suspicious=only_suspected,
+            loss=loss,
+            poisoned=len({slot.name for health in healths for slot in health.poisoned}),
+            parts=frozenset(failed),
+            applied=self.applied,
+            gradients_finite=self.signalling or any(health.gradients_finite for health in healths),
+            gradients_lost=True,
+            redoable=not self.ranks.any(not self.can_redo),
+            left_out=self.left_out,
+            scale=next((part.scale for part in failed.values()), None),
+        )
+        return self.judged(report)
+
+    def _keep_applied(self, window: Window) -> None:
+        """Going back must leave the state of an optimizer that has stepped."""
+        stepped = {part.update.optimizer for part in self._parts.values() if part.update.applied}
+        for index, optimizer in enumerate(self.step.optimizers()):
+            if index in stepped:
+                window.keep.update(map(id, tensors_in(list(optimizer.state.values()))))
+
+    def _wants_redo(self, verdict: Apply | Skip) -> bool:
+        """Return whether a routine overflow has done harm in the step's own code, which a lower scale will cure.
+
+        It lowers the scale for that redo. After a skip for the loss scale, it is a collective.
+        """
+        updates = self.updates
+        if type(verdict) is not Skip or verdict.fate is not None or len(self._parts) == self.applied:
+            return False
+        harm = next(filter(None, self.ranks.gather(self._harm_done())), None)
+        if harm is None:
+            return False
+        if updates.scale.value <= updates.scale.minimum or self.ranks.any(not self.can_redo):
+            self.undo(only_damage=True)
+            return False
+        self._harm = self._harm or harm
+        if self._holding or updates.scale.value >= self._tried_scale:  # Else the skipped update has backed off.
+            updates.set_scale(updates.scale.after_overflow())
+        self._tried_scale = updates.scale.value
+        return True
+
+    def _harm_done(self) -> Observation | None:
+        run, window, error = self.run, self.window, self._aborted
+        met = max(part.scale.value for part in self._parts.values())
+        if error is not None and not self.examiner.raises_again(window, error, met):
+            raise error
+        names: list[str] = []
+        if window is not None:
+            with run.warnings.tolerating("looking at what a step changed", "an overflow may have spoiled it"):
+                changes = changes_since(window.start, window.keep)
+                bad, redone = poisoned(changes), error or self._holding
+                if bad and (redone or not self.overflows.leftovers.admit(self.own_code, changes, bad, run.now)):
+                    names = [change.path for change in bad]
+        # A loss that depends on the scale is not judged, and that of a step which moves weights along gradients does.
+        unjudged = self.auditor.uses_scale and any(part.health.loss is None for part in self._parts.values())
+        moves_weights = unjudged and any(tensor.requires_grad for tensor in run.state.written.values())
+        harmed = names or error or self._holding or moves_weights
+        return overflow_reached(self.own_code, names, error, redone=True) if harmed else None

@@ -1,0 +1,202 @@
+"""Settling a window: the one loop that has a step diagnosed, repaired and redone."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from lightning_amp_guard._diagnosis.finding import Fault, Finding, PrecisionFault, repair_of
+from lightning_amp_guard._distributed.ranks import SOLO
+from lightning_amp_guard._distributed.rescue import is_final
+from lightning_amp_guard._guard.examiner import Examiner
+from lightning_amp_guard._guard.step import Replay, Step
+from lightning_amp_guard._incident import AmpGuardError, Incident
+from lightning_amp_guard._plan.promotions import Promotion
+from lightning_amp_guard._report import wording
+from lightning_amp_guard._report.listener import log
+from lightning_amp_guard._report.wording import Fate
+from lightning_amp_guard._rollback.window import Window
+from lightning_amp_guard._run.decision import APPLY, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport
+from lightning_amp_guard._run.run import Run
+from lightning_amp_guard._utils.errors import raise_if_interrupt
+from lightning_amp_guard._utils.memory import is_out_of_memory
+
+
+class Runner(abc.ABC):
+    """Runs the windows of one step. `Training` and `Evaluation` say how a window is checked and undone."""
+
+    def __init__(self, run: Run, step: Step) -> None:
+        self.run, self.step = run, step
+        self.peers = step.ranks if step.stage == "train" else SOLO
+        """The ranks that come to a verdict together. In evaluation they need not have as many batches."""
+        self.examiner = Examiner(run, step, self.peers, self._replaying)
+        self.window: Window | None = None
+        """The record of the calls so far. None if they could not be recorded."""
+        self.replay: Replay | None = None
+        """The replay that is running, if one is."""
+        self.fault: Incident | None = None
+        """The last incident that was not repaired."""
+
+    @abc.abstractmethod
+    def _redo(self, window: Window, decision: Redo) -> StepReport:
+        """Go back to the window's start and run it for real. A collective of `peers`."""
+
+    def _examine(self, report: StepReport, *, repair: bool) -> tuple[StepReport, Finding]:
+        """Return the report as the ranks see it, and the finding on it. A collective of `peers`."""
+        return self.examiner.examine(self.window, report, repair=repair)
+
+    def _conclude(self, report: StepReport, finding: Finding | None, verdict: Apply | Skip) -> bool:
+        """Carry out a verdict. Return whether the window needs a redo all the same. A collective of `peers`."""
+        if verdict.fate is not None:
+            batch = self._batch_for(finding)
+            if verdict.fate != "unchanged":
+                self.undo(only_damage=isinstance(verdict, Apply) or verdict.only_damage)
+            self.fault = self._report(finding, verdict.fate, batch, report)
+        return False
+
+    def undo(self, *, only_damage: bool) -> None:  # noqa: B027 (the results of an evaluation step stand)
+        """Put back what the window wrote, or only what turned non-finite."""
+
+    @property
+    def applied(self) -> int:
+        """How many optimizer steps inside the user's code have gone through in the batch at hand."""
+        return 0
+
+    @contextlib.contextmanager
+    def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
+        """A context for one replay of `window` at this loss scale."""
+        self.replay = Replay(self.step, window.start, self._on_gradients)
+        try:
+            yield self.replay
+        finally:
+            self.replay = None
+
+    def _on_gradients(self, optimizers: Any) -> None:  # noqa: B027
+        """As for `Replay`."""
+
+    def record(self, window: Window | None, arguments: tuple[Any, ...], **how: Any) -> Window | None:
+        """Add a call to `window`, or to a new one that is made `how`. Return None if it cannot be recorded."""
+        try:
+            window = Window(self.run.state, self.run.device, **how) if window is None else window
+            window.add((None,) if self.step.unreplayable else arguments)
+        except Exception as error:
+            if window is not None:
+                window.close()
+            raise_if_interrupt(error)
+            message = f"a step could not be recorded ({error!r}), so it could not be repaired either."
+            self.run.warnings.warn("record", message)
+            return None
+        return window
+
+    def learn(self) -> None:
+        """Note what the window's calls have changed, so that later snapshots hold it."""
+        if self.window is not None:
+            try:
+                self.window.learn()
+            except Exception as error:
+                self.run.warnings.tolerate(error, "looking at what a step changed", "a rollback may miss some of it")
+
+    def release_window(self) -> None:
+        window, self.window = self.window, None
+        if window is not None:
+            window.close()
+
+    @property
+    def can_redo(self) -> bool:
+        return self.window is not None and not self.step.unreplayable
+
+    def attempt(self, function: Callable[..., StepReport], *arguments: Any) -> StepReport:
+        """Return the report that `function` gives, or one of its exception if a diagnosis can follow."""
+        try:
+            return function(*arguments)
+        except Exception as error:
+            if is_out_of_memory(error) and self._withdraw_precautions():
+                return StepReport(error=error, needs_redo=True)
+            if is_final(error) or not self.peers.is_alone:  # Then it could not be told to the others.
+                raise
+            return StepReport("exception", error=error, applied=self.applied)
+
+    def settle(self, report: StepReport) -> Apply | Skip:
+        """Return whether to keep the window, after as many diagnoses and redos as it takes.
+
+        Call it on all `peers`. Unless the report is clean on all of them, it is a collective.
+        """
+        redos_left, finding = MOST_REDOS, None
+        while True:
+            if report.is_clean:
+                decision: Decision = APPLY
+            else:
+                if report.left_out is None and not report.needs_redo:
+                    report, finding = self._examine(report, repair=redos_left > 0)
+                decision = self.run.policy.decide(report, finding, redos_left)
+            if type(decision) is Raise:
+                self._raise(report, finding, decision.fate)
+            if type(decision) is Redo:
+                self._prepare_redo(report, finding, decision)
+                redos_left = max(redos_left - (not decision.back_off), 0)  # The lowest scale sets an end to those.
+            elif not self._conclude(report, finding, decision):  # type: ignore[arg-type]
+                return decision  # type: ignore[return-value]
+            assert self.window is not None
+            report = self.attempt(self._redo, self.window, decision if type(decision) is Redo else Redo())
+
+    def _prepare_redo(self, report: StepReport, finding: Finding | None, decision: Redo) -> None:
+        if decision.repair is not None:
+            assert isinstance(finding, PrecisionFault)
+            poisoned = 0 if finding.lost else max(self.peers.gather(report.poisoned))
+            done = wording.redone(poisoned, training=self.step.stage == "train", audited=report.symptom is None)
+            self.adopt(finding, self._batch_for(finding), done, report.applied)
+        elif decision.fate is not None:
+            self._report(finding, decision.fate, self._batch_for(finding))
+        if report.error is not None:
+            traceback.clear_frames(report.error.__traceback__)  # They hold activations, and the redo needs room.
+
+    def adopt(self, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
+        """Follow the repair that `fault` holds from now on, and announce it. `done` says what happens to the step."""
+        run, stage, repair, before = self.run, self.step.stage, repair_of(fault), self.examiner.plan
+        assert repair is not None
+        run.ledger.promote(Promotion.between(before, repair.plan, for_training=stage == "train", step=run.now))
+        run.attachment.attach(self.examiner.plan)
+        self._announce(run.wording.repaired(fault, before, done, applied, step=run.now, stage=stage), batch)
+
+    def _withdraw_precautions(self) -> bool:
+        """Take back the promotions that no failure has called for. Return whether there were any."""
+        run = self.run
+        if not (self.step.ranks.is_alone and self.can_redo and run.ledger.withdraw_precautions()):
+            return False
+        run.attachment.attach(self.examiner.plan)
+        log.warning("%s", wording.precautions_withdrawn(run.now, run.ledger.plan))
+        return True
+
+    def _raise(self, report: StepReport, finding: Finding | None, fate: Fate | None) -> NoReturn:
+        error, batch = report.error, self._batch_for(finding)
+        if report.symptom != "exception":
+            self.undo(only_damage=False)
+            raise AmpGuardError(self._report(finding, "stopped", batch))
+        errors = self.peers.errors(error)
+        if fate is None and error is not None and len(errors) == self.peers.size:
+            raise error
+        incident = self._report(finding, fate or "all ranks stop", batch)
+        if fate == "stopped":
+            raise AmpGuardError(incident) from error
+        raise error or AmpGuardError(incident, f"The step raised {wording.first_error(errors)}.")
+
+    def _report(self, fault: Finding | None, fate: Fate, batch: Any, report: StepReport = StepReport()) -> Incident:  # noqa: B008
+        """Announce a fault that is not being repaired, and return its incident."""
+        assert isinstance(fault, Fault)
+        run, tally = self.run, wording.Tally(len(report.parts), report.applied, len(report.left_out or ()))
+        incident = run.wording.unrepaired(fault, self.examiner.plan, fate, tally, step=run.now, stage=self.step.stage)
+        return self._announce(incident, batch)
+
+    def _announce(self, incident: Incident, batch: Any) -> Incident:
+        if self.step.defer is None:
+            return self.run.announce(incident, batch, only_here=self.peers.is_alone)
+        self.step.defer(incident, batch)
+        return incident
+
+    def _batch_for(self, finding: Finding | None) -> Any:
+        """Return the batch to show for a fault: the first micro-batch that is known to be bad, or else the last."""
+        bad = None if self.step.manual else getattr(finding, "bad_parts", None)
+        return next(iter(self.window.arguments(min(bad) if bad else -1)), None) if self.window else None

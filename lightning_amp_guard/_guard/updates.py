@@ -1,0 +1,77 @@
+"""Moving the loss scale of a training step, counting its updates, and ending a run that has stopped learning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from lightning_amp_guard._diagnosis.finding import Repair
+from lightning_amp_guard._guard.step import Step
+from lightning_amp_guard._incident import AmpGuardError, Incident, figure
+from lightning_amp_guard._plan.promotions import needs_scale
+from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._run.loss_scale import COLLAPSED, LossScale
+from lightning_amp_guard._run.run import Run
+from lightning_amp_guard._run.scaler import Scaler
+from lightning_amp_guard._run.track import Track, UpdateCount
+
+
+class Updates:
+    def __init__(self, run: Run, step: Step, scaler: Scaler) -> None:
+        self._run, self._step, self._scaler = run, step, scaler
+
+    @property
+    def track(self) -> Track:
+        return self._run.ledger.tracks[self._step.track]
+
+    @property
+    def scale(self) -> LossScale:
+        return self._run.ledger.tracks[self._step.track].scale
+
+    def set_scale(self, scale: LossScale, pending: Sequence[Tensor] = ()) -> None:
+        """Scale later losses by `scale`, and bring the scaled gradients of the `pending` weights along."""
+        self._run.ledger.tracks[self._step.track].scale = scale
+        if scale.value != self._scaler.value:
+            self._scaler.set(scale.value, pending)
+
+    def grow_scale(self, pending: Sequence[Tensor] = ()) -> None:
+        """Call after each sound update. Without fp16 in the plan there is nothing for the scale to track."""
+        ledger = self._run.ledger
+        scale = ledger.tracks[self._step.track].scale
+        self.set_scale(scale.after_update() if ledger.trains_in_fp16 else scale._replace(helps_down_to=None), pending)
+
+    def scale_for(self, repair: Repair) -> str:
+        """Take the loss scale at which `repair` was proved, if that matters. Return the words for a lower one."""
+        scale = self.scale
+        lowers = repair.scale < scale.value
+        proved = repair.needs_scale or lowers or scale.value <= min(COLLAPSED, repair.scale / 2)
+        self.set_scale(scale.reset_to(repair.scale) if proved else scale._replace(helps_down_to=None))
+        drops_scale = not needs_scale(repair.plan, self._run.options.dtype)
+        return f"lowered the loss scale to {figure(repair.scale)}; " if lowers and not drops_scale else ""
+
+    def count(self, update: Update, stalled: bool | None, fault: Incident | None) -> None:
+        """Record an update, and raise if too many in a row have `stalled` on `fault`. Call it on all ranks."""
+        run, step = self._run, self._step
+        counts = run.ledger.tracks[step.track].counts
+        while len(counts) <= update.optimizer:
+            counts.append(UpdateCount())
+        count = counts[update.optimizer] = counts[update.optimizer].after(applied=update.applied, stalled=stalled)
+        run.listener.on_update(update)
+        if not stalled or fault is None:
+            return
+        # Bad data often comes in stretches, and a run that has been learning would learn again after one.
+        if count.has_stopped(run.options.patience * (2 if fault.cause == "data" and count.applied else 1)):
+            who = self._name_of(update.optimizer)
+            reason = f"{who} has stopped learning: its last {count.stalled} updates were all lost to this fault"
+            if run.policy.only_warns:
+                run.warnings.warn(("stalled", who), f"{reason}\n{fault}")
+            elif not step.may_diverge():
+                raise AmpGuardError(fault, f"{reason[0].upper()}{reason[1:]}.")
+
+    def _name_of(self, index: int) -> str:
+        step = self._step
+        if step.manual and len(step.optimizers()) > 1:
+            return f"optimizer {index}"
+        several = sum(bool(track.counts) for track in self._run.ledger.tracks.values()) > 1
+        return f"the optimizer of {step.track}" if several and step.track else "the run"

@@ -1,0 +1,136 @@
+"""`Run`: what the guard and the hooks share, and the one place where findings become incidents."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_amp_guard._diagnosis.finding import Observation
+from lightning_amp_guard._distributed.ranks import SOLO, Ranks
+from lightning_amp_guard._emulation import cuda_numerics
+from lightning_amp_guard._incident import AmpGuardError, Cause, Incident
+from lightning_amp_guard._plan.attachment import Attachment
+from lightning_amp_guard._plan.promotions import Limits
+from lightning_amp_guard._report import wording
+from lightning_amp_guard._report.listener import Listener, log
+from lightning_amp_guard._report.wording import Vocabulary, Wording
+from lightning_amp_guard._rollback.state import ModelState
+from lightning_amp_guard._run.decision import Apply, Policy
+from lightning_amp_guard._run.ledger import Ledger
+from lightning_amp_guard._run.options import Options
+from lightning_amp_guard._utils.repeats import Once
+
+
+class Run:
+    """One model, from when a front end attaches to it until that closes.
+
+    Args:
+        forbidden: The paths that may never be promoted.
+        stage: Returns the stage that is running, for a fault outside the step.
+        prints: Whether this process is the one that talks to the user.
+    """
+
+    def __init__(
+        self,
+        state: ModelState,
+        device: torch.device,
+        options: Options,
+        ledger: Ledger,
+        *,
+        forbidden: tuple[str, ...],
+        vocabulary: Vocabulary,
+        listener: Listener,
+        prints: bool,
+        stage: Callable[[], str] = lambda: "train",
+    ) -> None:
+        options.check_device(device)
+        ledger.limit(Limits(forbidden, options.bf16_allowed(device), options.dtype))
+        self.state, self.model, self.device = state, state.model, device
+        self.options, self.ledger, self.forbidden, self.listener = options, ledger, forbidden, listener
+        self.policy = Policy(options.on_fault)
+        self.attachment = Attachment(self.model)
+        self.wording = Wording(self.model, vocabulary, options.dtype, limited=bool(forbidden))
+        self.warnings = Once()
+        self.prints = prints
+        self.now = 0
+        """The number of the step at hand, as it was when the step began. The front end keeps it up to date."""
+        self.compiled = False
+        """Whether a step has been seen to run compiled code."""
+        self.replays = 0
+        """How often the guard has set out to replay a step."""
+        self.latest: Incident | None = None
+        """The incident that was last met or met again."""
+        self._stage = stage
+        self._repaired: set[tuple[str | None, Cause]] = set()
+
+    def emulating(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context for the whole run, in which a CPU computes as CUDA would if the options say so."""
+        if self.device.type != "cpu" or not self.options.emulate_cuda:
+            return contextlib.nullcontext()
+        if self.prints:
+            log.warning(wording.EMULATING)
+        return cuda_numerics()
+
+    def resolve(self, finding: Observation, ranks: Ranks = SOLO, step: int | None = None) -> bool:
+        """Decide on a fault that needed no replay, and announce it. Return whether its remedy is to be applied.
+
+        Pass `ranks` if the others may not have this finding. Its incident then waits for `share`.
+        """
+        decision = self.policy.decide(None, finding)
+        step = self.now if step is None else step
+        incident = self.wording.observed(finding, decision.fate, step=step, stage=self._stage())
+        if incident.repaired:
+            self._repaired.add((incident.op, incident.cause))
+        if not (finding.once and any(known.details == incident.details for known in self.ledger.incidents)):
+            self._announce_or_stop([] if ranks.hold(incident) else [incident])
+        return decision == Apply()
+
+    def share(self, ranks: Ranks) -> None:
+        """Announce what `resolve` has held back on any of `ranks`. A collective."""
+        self._announce_or_stop(ranks.share())
+
+    def _announce_or_stop(self, incidents: list[Incident]) -> None:
+        for incident in incidents:
+            self.announce(incident)
+            if incident.action == "raised":
+                raise AmpGuardError(incident, "The weights are not finite." if incident.cause == "unknown" else "")
+
+    def has_repaired(self, hook_name: str, cause: Cause) -> bool:
+        """Return whether such a fault of a hook has been repaired before, in this run or in one that it resumes."""
+        earlier = ((known.op, known.cause) for known in self.ledger.incidents if known.repaired)
+        return (hook_name, cause) in self._repaired or (hook_name, cause) in earlier
+
+    def announce(self, incident: Incident, batch: Any = None, *, only_here: bool = False) -> Incident:
+        """Record an incident and, unless it has been met before, print it and tell the listener. Return its entry.
+
+        `only_here` says that no other rank knows of it, so that this one has to print it.
+        """
+        known = self.ledger.met_in_another_stage(incident)
+        self.latest, new = self.ledger.record(incident)
+        if new:
+            if incident.action != "raised" and (self.prints or only_here):
+                self._print(incident, known=known)
+            self.listener.on_incident(incident, batch)
+        return self.latest
+
+    def _print(self, incident: Incident, *, known: bool) -> None:
+        if known:
+            if incident.repaired:
+                log.warning("%s", wording.repaired_again(incident))
+        elif self.policy.only_warns:
+            warnings.warn(str(incident), stacklevel=3)
+        else:
+            log.warning("%s", incident)
+
+    def summarize(self) -> None:
+        """Print what happened in the run, if anything did. Call it when training ends."""
+        ledger = self.ledger
+        counts = [count for track in ledger.tracks.values() for count in track.counts]
+        never_updated = any(count.skipped and not count.applied for count in counts)
+        if self.prints and (ledger.incidents or ledger.dismissed or never_updated):
+            updates = [(count.applied, count.skipped, count.searching) for count in counts]
+            log.warning("%s", self.wording.summary(ledger.incidents, updates, ledger.training_plan, ledger.dismissed))
