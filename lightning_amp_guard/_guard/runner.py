@@ -114,7 +114,8 @@ class Runner(abc.ABC):
             return function(*arguments)
         except Exception as error:
             if is_out_of_memory(error) and self._withdraw_precautions():
-                return StepReport(error=error, needs_redo=True)
+                traceback.clear_frames(error.__traceback__)  # They hold activations.
+                return StepReport(needs_redo=True)
             if is_final(error) or not self.peers.is_alone:  # Then it could not be told to the others.
                 raise
             return StepReport("exception", error=error, applied=self.applied)

@@ -6,7 +6,9 @@ for all tensors together when the step is over. Nothing here reads from the devi
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -152,9 +154,11 @@ def _is_mask(values: Tensor, sizes: Tensor) -> Tensor:
     apart = ((sizes <= top / 4) | at_top).all(1, keepdim=True) & (top >= 9900)
     # What people write: finfo.min or half of it, -1e4, -5e4, -1e9. Such a mask may cover too few places to be sampled.
     decade = 10 ** top.clamp(min=1).log10().floor()
-    written = _near(top, FP16.largest) | _near(top, FP16.largest / 2) | _near(top, (top / decade).round() * decade)
-    plateau = _sampled_columns(at_top & (values < 0)).sum(1, keepdim=True) >= 8
-    negative = (written | plateau) & apart & at_top & (values < 0)
+    usual, slack = (FP16.largest, FP16.largest / 2, (top / decade).round() * decade), 0.01 * top
+    written = functools.reduce(operator.or_, ((top - value).abs() <= slack for value in usual))
+    lowest = at_top & (values < 0)
+    plateau = _sampled_columns(lowest).sum(1, keepdim=True) >= 8
+    negative = (written | plateau) & apart & lowest
     # These need no gap. A tensor that has really grown past -1e9 has large positive values too.
     negative |= (values == -FP16.largest) | ((values <= -0.99e9) & (_maximum(values) < 1e6))
     # The search for a minimum is masked with finfo.max.
@@ -169,7 +173,3 @@ def _maximum(rows: Tensor) -> Tensor:
 
 def _sampled_columns(rows: Tensor) -> Tensor:
     return rows.narrow(1, 2, rows.shape[1] - 2)
-
-
-def _near(value: Tensor, target: Tensor | float) -> Tensor:
-    return (value - target).abs() <= 0.01 * value
