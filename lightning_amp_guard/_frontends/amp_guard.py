@@ -27,7 +27,7 @@ from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.modules import unwrapped
 from lightning_amp_guard._report.wording import Vocabulary
-from lightning_amp_guard._rollback.state import ModelState, Surroundings
+from lightning_amp_guard._rollback.state import ModelState, OuterState
 from lightning_amp_guard._run.ledger import Ledger
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._run.run import Run
@@ -234,7 +234,7 @@ class AmpGuard:
         return self._backwards[track]
 
 
-class _AroundLoop(Surroundings):
+class _AroundLoop(OuterState):
     def __init__(self, stateful: Sequence[Any]) -> None:
         self.stateful = stateful
         self.function: Any = None

@@ -17,6 +17,7 @@ from lightning_amp_guard._guard.runner import Runner
 from lightning_amp_guard._guard.updates import Updates
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._rollback.batches import Batch
+from lightning_amp_guard._rollback.effects import state_tensors
 from lightning_amp_guard._run.decision import StepReport
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._run.schedule import ExtraAudits
@@ -92,7 +93,7 @@ class Auditor:
 
     def _read(self, audit: Audit) -> None:
         window = self._runner.window
-        changes = window.start.changes(self._run.state.slots) if window else ()
+        changes = state_tensors(window.start, self._run.state.slots) if window else ()
         audit.read(new for _, new, _ in changes)
 
     def is_suspicious(self) -> bool:

@@ -16,15 +16,16 @@ from lightning_amp_guard._guard.runner import Runner
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._incident import AmpGuardError
 from lightning_amp_guard._report import wording
+from lightning_amp_guard._rollback.effects import stored_tensors
 from lightning_amp_guard._rollback.health import bad_outputs
-from lightning_amp_guard._rollback.state import Slot, version
+from lightning_amp_guard._rollback.targets import Slot
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import CLEAN, Redo, StepReport
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.schedule import OFF_BEAT, ExtraAudits
 from lightning_amp_guard._tracing.suspects import Suspect
 from lightning_amp_guard._utils.repeats import is_due
-from lightning_amp_guard._utils.tensors import hold
+from lightning_amp_guard._utils.tensors import hold, version
 from lightning_amp_guard._utils.tree import tensors_in
 
 _LONGEST_GAP = 128
@@ -98,7 +99,7 @@ class Evaluation(Runner):
         results, suspicious = [self.output, self.step.logged(window.start)], False
         suspects: tuple[Suspect, ...] = ()
         if audit is not None:
-            audit.read(itertools.chain(tensors_in(results), (new for new, _ in window.start.produced(written=written))))
+            audit.read(itertools.chain(tensors_in(results), (new for new, _ in stored_tensors(window.start, written))))
             suspects = audit.suspects()
             # A sound batch of compiled code has to run again to be audited, and steps that predict often write files.
             may_replay = self.step.stage == "validate" and is_due(self.examiner.number)
@@ -119,7 +120,7 @@ class Evaluation(Runner):
     def _is_sound(self, window: Window, results: Any, written: list[Slot]) -> bool:
         self._bad = {}
         with self.run.warnings.tolerating("checking the outputs of an evaluation step", "they go unchecked"):
-            self._bad = bad_outputs(results, window.start.produced(written=written))
+            self._bad = bad_outputs(results, stored_tensors(window.start, written))
         return self._only_arrays_are_bad() and self._kinds() <= self._meant
 
     def _kinds(self) -> set[tuple[int, ...]]:

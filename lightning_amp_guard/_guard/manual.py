@@ -19,7 +19,8 @@ from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.overflows import gradients_overflowed
 from lightning_amp_guard._report.hook_wording import overflow_reached
 from lightning_amp_guard._report.listener import Update
-from lightning_amp_guard._rollback.changes import changes_since, poisoned
+from lightning_amp_guard._rollback.changes import poisoned
+from lightning_amp_guard._rollback.effects import changes_since
 from lightning_amp_guard._rollback.gradients import PendingGradients
 from lightning_amp_guard._rollback.health import Health, Symptom
 from lightning_amp_guard._rollback.window import Window

@@ -14,7 +14,7 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import HookCall, Result
 from lightning_amp_guard._plan.casting import Casting
 from lightning_amp_guard._report import hook_wording
-from lightning_amp_guard._rollback.census import Census, Journal
+from lightning_amp_guard._rollback.journal import Journal
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.sites import Locator
 from lightning_amp_guard._utils.errors import add_note
@@ -86,7 +86,8 @@ class _SecondRun:
         self.casting = Casting(self._catch_up)
         self._call = call
         self._modules = modules
-        self._census = Census(call.hook.state(run.state, {"its arguments": (call.args, call.kwargs)}), run.device)
+        state = call.hook.state(run.state, {"its arguments": (call.args, call.kwargs)})
+        self._start = state.snapshot(run.device, deep=True)
         self._repeating = contextlib.ExitStack()
         self._has_caught_up = False
 
@@ -95,12 +96,12 @@ class _SecondRun:
         _set_modes(self._modules, modes)
         alone = LocalCollectives().active() if self.obstacle else contextlib.nullcontext()
         try:
-            with beneath(Journal(self._census)), alone, self.casting, self._repeating:
+            with beneath(Journal(self._start)), alone, self.casting, self._repeating:
                 self._repeating.enter_context(silenced())
                 return Result.of(self._call)
         finally:
             if not self._has_caught_up:
-                self._census.restore()
+                self._start.restore()
 
     def _catch_up(self) -> bool:
         """At the first cast, take back what has now been done twice. Returns whether the hook may go on.
@@ -109,13 +110,12 @@ class _SecondRun:
         """
         if self._has_caught_up or self.obstacle is not None:
             return self._has_caught_up
-        census = self._census
-        moved = [str(place) for value, place, _ in census.changed() if getattr(value, "requires_grad", None) is True]
+        moved = [c.path for c in self._start.diff() if isinstance(c.holder, Tensor) and c.holder.requires_grad]
         if moved or self.casting.moved_weights:
             self.obstacle = hook_wording.has_changed(moved)
             return False
         modes = list(map(_IS_TRAINING, self._modules))
-        census.restore(keep={id(vars(self._call.hook.owner))})
+        self._start.restore(keep={id(vars(self._call.hook.owner))})
         _set_modes(self._modules, modes)
         self._repeating.close()
         self._has_caught_up = True

@@ -12,19 +12,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._hooks.hook import Hook, HookCall, HookSnapshot, Result, trial
+from lightning_amp_guard._hooks.hook import Hook, HookCall, Result, trial, watching
 from lightning_amp_guard._plan.widening import widening
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.changes import non_finite
-from lightning_amp_guard._rollback.reach import Place
+from lightning_amp_guard._rollback.discover import Node, Pattern, discover, follow
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.tensors import is_dense
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
 _DEPTH = 3
 """Enough for `self.meters["loss"].sum`."""
-_Path = tuple[Any, ...]
-"""A hook, and the keys that lead on from its owner."""
 
 
 class HandedOn:
@@ -37,8 +35,8 @@ class HandedOn:
         self._read_halves: set[Hook] = set()
         self._sentinels: list[Tensor] = []
         """The fp16 tensors that were infinite before any step, such as the best score so far."""
-        self._totals: set[_Path] = set()
-        """The paths of running totals that have overflowed. Their holders may be new in each epoch."""
+        self._totals: set[Pattern] = set()
+        """The places of running totals that have overflowed. Their holders may be new in each epoch."""
 
     def add(self, hook: Hook) -> None:
         """Say that this hook runs at the end of an epoch."""
@@ -60,12 +58,10 @@ class HandedOn:
     def before_step(self) -> None:
         """A total that is reset to 0 takes the dtype of its first term, so it has to be widened while it grows."""
         for hook, *keys in self._totals:
-            total = hook.owner
-            for key in keys:
-                total = _entries(total).get(key)
-            if isinstance(total, Tensor) and total.dtype == torch.float16:
-                with torch.inference_mode(total.is_inference()):
-                    total.data = total.data.float()
+            for total in follow(vars(hook.owner), tuple(keys)):
+                if isinstance(total, Tensor) and total.dtype == torch.float16:
+                    with torch.inference_mode(total.is_inference()):
+                        total.data = total.data.float()
 
     def run(self, call: HookCall, inner: Callable[[], Any], logged: Callable[[], Mapping[str, Tensor]]) -> Any:
         """Run a hook at the end of an epoch. `logged` gives what it has logged."""
@@ -77,7 +73,8 @@ class HandedOn:
         halves, before = None, None
         with self._tolerating():
             halves = _Halves(hook, run, self._sentinels)
-            before = HookSnapshot(hook, run.state, run.device) if halves and not repaired else None
+            if halves and not repaired:
+                before = hook.state(run.state).snapshot(run.device, deep=True)
         if halves and repaired:
             self._totals |= halves.overflowed
             with halves.in_fp32():
@@ -85,7 +82,7 @@ class HandedOn:
         if not halves or before is None:
             return inner()
         metrics = _Metrics(hook.owner, logged)
-        with before.watching(), halves:
+        with watching(before), halves:
             result = inner()
         if halves.read:
             self._read_halves.add(hook)
@@ -110,21 +107,17 @@ class _Halves(TorchFunctionMode):
 
     def __init__(self, hook: Hook, run: Run, sentinels: Sequence[Tensor]) -> None:
         super().__init__()
-        reached = [(value, place) for value, _, place in hook.state(run.state).reachable()]
-        self._tensors = {id(value): (value, place) for value, place in reached if _is_handed_on(value, place)}
-        lists = [
-            (value, place) for value, place in reached if type(value) is list and value and _is_half_array(value[-1])
-        ]
-        self._lists = [values for values, _ in lists]
-        self.read = dict.fromkeys(_attribute_at(place) for _, place in lists)
+        reached = hook.state(run.state).reachable()
+        self._tensors = {id(node.value): node for node in reached if _is_handed_on(node)}
+        lists = [node for node in reached if type(node.value) is list and node.value and _is_half_array(node.value[-1])]
+        self._lists = [node.value for node in lists]
+        self.read = dict.fromkeys(map(_attribute_at, lists))
         """The attributes whose values have been read. What NumPy reads cannot be seen, so all its arrays count."""
         meant = set(map(id, sentinels))
-        totals = [
-            tensor for tensor, place in self._tensors.values() if place.step is not ... and id(tensor) not in meant
-        ]
+        totals = [node.value for key, node in self._tensors.items() if node.exact and key not in meant]
         self.infinite = [tensor for tensor, bad in zip(totals, non_finite(totals), strict=True) if bad]
-        self.overflowed = set(_paths((hook,), hook.owner, set(map(id, self.infinite)))) if self.infinite else set()
-        """The paths of the totals that the steps have already left infinite."""
+        self.overflowed = _places_of(self.infinite, hook) if self.infinite else set()
+        """The places of the totals that the steps have already left infinite."""
 
     def __bool__(self) -> bool:
         return bool(self._tensors or self._lists)
@@ -132,7 +125,7 @@ class _Halves(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in tensors_in((args, kwargs)):
             if id(tensor) in self._tensors:
-                self.read[_attribute_at(self._tensors[id(tensor)][1])] = None
+                self.read[_attribute_at(self._tensors[id(tensor)])] = None
         return function(*args, **kwargs or {})
 
     @contextlib.contextmanager
@@ -164,27 +157,22 @@ class _Metrics:
         return [key for key, bad in zip(values, non_finite([*values.values()]), strict=True) if bad]
 
 
-def _attribute_at(place: Place) -> str:
-    return str(place).partition("[")[0]
+def _attribute_at(node: Node) -> str:
+    return node.path.partition("[")[0]
 
 
-def _entries(value: Any) -> Mapping[Any, Any]:
-    return value if isinstance(value, dict) else getattr(value, "__dict__", {})
+def _places_of(tensors: list[Tensor], hook: Hook) -> set[Pattern]:
+    """Return where the hook's owner holds these tensors, through attributes and dicts. Each begins with the hook."""
+    wanted = set(map(id, tensors))
+    nodes = discover({hook: vars(hook.owner)}, enter=lambda node: node.kind.keyed and node.depth < _DEPTH)
+    return {node.pattern for node in nodes if id(node.value) in wanted}
 
 
-def _paths(start: _Path, value: Any, wanted: set[int]) -> Iterator[_Path]:
-    """The ways through attributes and dicts to the objects whose `id` is `wanted`."""
-    if id(value) in wanted:
-        yield start
-    elif len(start) <= _DEPTH:
-        for key, inner in _entries(value).items():
-            yield from _paths((*start, key), inner, wanted)
-
-
-def _is_handed_on(value: Any, place: Place) -> bool:
+def _is_handed_on(node: Node) -> bool:
+    value = node.value
     if not isinstance(value, Tensor) or value.dtype != torch.float16 or not is_dense(value) or not value.numel():
         return False
-    is_table = place.parent is not None and place.parent.key == "_buffers" and value.ndim > 0
+    is_table = node.parent is not None and node.parent.key == "_buffers" and value.ndim > 0
     return not (isinstance(value, nn.Parameter) or is_table)
 
 

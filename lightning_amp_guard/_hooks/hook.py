@@ -13,8 +13,9 @@ import torch
 from lightning_amp_guard._distributed.collectives import LocalCollectives
 from lightning_amp_guard._plan.casting import Casting
 from lightning_amp_guard._replay.flag import replaying
-from lightning_amp_guard._rollback.census import Census, Journal
-from lightning_amp_guard._rollback.state import ModelState, Surroundings
+from lightning_amp_guard._rollback.journal import Journal
+from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._rollback.state import ModelState, OuterState
 from lightning_amp_guard._tracing.sites import short_path
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.modes import beneath
@@ -106,27 +107,9 @@ class HookCall:
         vars(self.hook.owner).update(self._attributes)
 
 
-class HookSnapshot:
-    """All that a hook can reach, and with `gradients` those of the model. It copies a tensor only when `watching`."""
-
-    def __init__(
-        self, hook: Hook, state: ModelState, device: torch.device, *, gradients: bool = False, deep: bool = False
-    ) -> None:
-        self._gradients = [(weight, weight.grad) for weight in state.model.parameters()] if gradients else []
-        more = {"the gradients": [gradient for _, gradient in self._gradients]}
-        self.census = Census(hook.state(state, more), device, bystanders=deep)
-
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        return beneath(Journal(self.census))
-
-    @property
-    def gradients_were_written(self) -> bool:
-        return any(weight.grad is not old or self.census.was_written(old) for weight, old in self._gradients)
-
-    def restore(self) -> None:
-        self.census.restore()
-        for weight, gradient in self._gradients:
-            weight.grad = gradient
+def watching(snapshot: Snapshot) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which a deep snapshot copies each tensor before a hook writes to it."""
+    return beneath(Journal(snapshot))
 
 
 @contextlib.contextmanager
@@ -135,15 +118,15 @@ def trial(hook: Hook, state: ModelState, device: torch.device) -> Iterator[Calla
 
     Afterwards all is as before, unless the function that this yields has been called.
     """
-    before = HookSnapshot(hook, state, device, gradients=True, deep=True)
+    before = hook.state(state).snapshot(device, deep=True, for_replay=True, gradients=True)
     with contextlib.ExitStack() as undo:
         undo.callback(before.restore)
-        with silenced(), hook.muted(), replaying(), before.watching(), LocalCollectives().active():
+        with silenced(), hook.muted(), replaying(), watching(before), LocalCollectives().active():
             yield undo.pop_all
 
 
-class _AroundHook(Surroundings):
-    def __init__(self, around: Surroundings, roots: Mapping[str, Any], owner: Any) -> None:
+class _AroundHook(OuterState):
+    def __init__(self, around: OuterState, roots: Mapping[str, Any], owner: Any) -> None:
         self.stateful = around.stateful
         self._around = around
         self._roots = roots
@@ -155,8 +138,8 @@ class _AroundHook(Surroundings):
     def distant_roots(self) -> Mapping[str, Any]:
         return {**self._roots, **self._around.distant_roots()}
 
-    def bystanders(self) -> Mapping[str, Any]:
-        return self._around.bystanders()
+    def replay_roots(self) -> Mapping[str, Any]:
+        return self._around.replay_roots()
 
     def managed(self) -> Iterable[Any]:
         return [*self._around.managed(), self._owner]

@@ -14,7 +14,7 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._report.hook_wording import overflow_reached
 from lightning_amp_guard._rollback.changes import Change, non_finite
-from lightning_amp_guard._rollback.state import is_large
+from lightning_amp_guard._rollback.targets import is_large
 from lightning_amp_guard._run.run import Run
 
 _MOST_KEPT = 256
@@ -103,4 +103,6 @@ class Leftovers:
 
 
 def _remains(change: Change) -> bool:
-    return change.current is change.new if change.is_assignment else len(change.holder) >= len(change.new)
+    return (
+        change.current is change.new if change.is_assignment else len(change.holder) >= change.offset + len(change.new)
+    )

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.rescue import is_final
-from lightning_amp_guard._hooks.hook import Hook, HookCall, HookSnapshot, Result, trial
+from lightning_amp_guard._hooks.hook import Hook, HookCall, Result, trial, watching
 from lightning_amp_guard._hooks.leftovers import Leftovers
 from lightning_amp_guard._incident import AmpGuardError
 from lightning_amp_guard._report import hook_wording
-from lightning_amp_guard._rollback.changes import Change, changes_since, poisoned
+from lightning_amp_guard._rollback.changes import Change, poisoned
+from lightning_amp_guard._rollback.effects import changes_since
 from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._rollback.state import GRADIENTS
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import Failure
 from lightning_amp_guard._utils.tensors import as_real, is_measurable, local, read, read_all
@@ -54,7 +56,7 @@ class Overflows:
         """The calls since the last update that raised or stored NaN. A later hook may need what they store if sound."""
         self._store_numbers: set[Hook] = set()
         self._holder: tuple[HookCall, contextlib.ExitStack] | None = None
-        self._since_overflow: HookSnapshot | None = None
+        self._since_overflow: Snapshot | None = None
         self._told: Collection[Hook] = ()
 
     @property
@@ -109,12 +111,12 @@ class Overflows:
         if (before := self._snapshot(call.hook)) is not None:
             self._since_overflow = before
             stack.callback(self._after_holder)
-            stack.enter_context(before.watching())
+            stack.enter_context(watching(before))
 
     def before_pass(self) -> None:
         """Undo what the hook of `around_update` has made of an overflow, so that the step meets sound weights."""
         before = self._since_overflow
-        if self._holder is not None and before is not None and (bad := poisoned(changes_since(before.census))):
+        if self._holder is not None and before is not None and (bad := poisoned(changes_since(before))):
             before.restore()
             self._harm.append(_Harm(self._holder[0], _paths(bad), None))
 
@@ -139,13 +141,13 @@ class Overflows:
         hook, run = call.hook, self._run
         if (before := self._snapshot(hook)) is None:
             return self._unwatched(call, inner)
-        with before.watching():
+        with watching(before):
             value, error = Result.of(inner)
         if error is not None and not self._is_due_to_overflow(call, error, before.restore):
             raise error
         undone: list[Change] = []
         with self._tolerating():
-            changes = changes_since(before.census)
+            changes = changes_since(before)
             # `start_over` takes back no more than an attribute of the owner.
             if any(change.holder is not vars(hook.owner) or type(change.new) is not int for change in changes):
                 self._store_numbers.add(hook)
@@ -154,7 +156,7 @@ class Overflows:
                 undone = bad
                 before.restore()
             elif self.skipped:
-                self._drop_logs(before.census, hook.method)
+                self._drop_logs(before, hook.method)
         if undone or error:
             self._harm.append(_Harm(call, _paths(undone), error))
         if error or (self._overflowed() and (undone or self.leftovers.are_watched)):
@@ -188,24 +190,24 @@ class Overflows:
         if not leftovers.are_watched or (before := self._snapshot(call.hook, gradients=has_gradients)) is None:
             return self._without_leftovers(call, Result.of(inner)) if leftovers.calls else inner()
 
-        def outcome(result: Result, start: HookSnapshot) -> list[list[float]] | None:
+        def outcome(result: Result, start: Snapshot) -> list[list[float]] | None:
             """Return the norms of the gradients, or None if the call that began at `start` has gone wrong."""
             norms = read_all(gradient_norms(run.model.parameters(), 2)) if has_gradients else []
             is_sound = result.error is None and all(math.isfinite(norm) for (norm,) in norms)
-            return norms if is_sound and not poisoned(changes_since(start.census)) else None
+            return norms if is_sound and not poisoned(changes_since(start)) else None
 
-        with before.watching():
+        with watching(before):
             first = Result.of(inner)
         with self._tolerating():
             # An inf among the norms from which a hook takes its limit only switches the clipping off.
-            may_be_silent = leftovers.are_in_a_history() and before.gradients_were_written
+            may_be_silent = leftovers.are_in_a_history() and any(change.path == GRADIENTS for change in before.diff())
             with_them, standing = outcome(first, before), leftovers.left_standing_by(call.hook)
             if (with_them is None or may_be_silent or standing) and not (first.error and is_final(first.error)):
                 with trial(call.hook, run.state, run.device) as keep:
                     before.restore()
                     leftovers.undo()
-                    start = HookSnapshot(call.hook, run.state, run.device)
-                    with start.watching():
+                    start = call.hook.state(run.state).snapshot(run.device, deep=True)
+                    with watching(start):
                         second = Result.of(call)
                     without = outcome(second, start)
                     overwrites = any(change.current is not change.old for change in standing)
@@ -234,9 +236,9 @@ class Overflows:
                     return second.value
         return first.unwrap()
 
-    def _snapshot(self, hook: Hook, *, gradients: bool = False) -> HookSnapshot | None:
+    def _snapshot(self, hook: Hook, *, gradients: bool = False) -> Snapshot | None:
         with self._tolerating():
-            return HookSnapshot(hook, self._run.state, self._run.device, gradients=gradients)
+            return hook.state(self._run.state).snapshot(self._run.device, deep=True, gradients=gradients)
         return None
 
     def _tolerating(self) -> contextlib.AbstractContextManager[None]:

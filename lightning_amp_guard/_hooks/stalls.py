@@ -15,7 +15,6 @@ from lightning_amp_guard._hooks.hook import Hook, HookCall
 from lightning_amp_guard._plan.modules import named_modules
 from lightning_amp_guard._plan.weights import own_tensors, set_dtype, store_as
 from lightning_amp_guard._report import hook_wording
-from lightning_amp_guard._rollback.census import Census
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.stalls import Follower, Following
@@ -63,7 +62,8 @@ class Stalls:
 
     def follower_for(self, start: Snapshot) -> Follower | None:
         """Return what follows the 16-bit state through an audited window, which began with `start`."""
-        self._in_step = self._follower() if isinstance(start, Census) and start.holds_any(HALF) else None
+        holds_halves = start.is_deep and any(tensor.dtype in HALF for tensor in start.targets.watched)
+        self._in_step = self._follower() if holds_halves else None
         return self._in_step
 
     def after_window(self, *, sound: bool) -> None:
@@ -133,11 +133,12 @@ class Stalls:
         """The 16-bit tensors that the code can reach, apart from what optimizers update and keep."""
         state = self._run.state if hook is None else hook.state(self._run.state)
         trained = self._trained()
+        tensors = ((node, node.value) for node in state.reachable() if isinstance(node.value, Tensor))
         return {
-            str(place): value
-            for value, _, place in state.reachable()
-            if isinstance(value, Tensor) and value.dtype in HALF and is_dense(value) and value.is_leaf
-            if id(value) not in trained and not str(place.steps[0]).startswith("optimizers[")
+            node.path: value
+            for node, value in tensors
+            if value.dtype in HALF and is_dense(value) and value.is_leaf
+            if id(value) not in trained and not node.pattern[0].startswith("optimizers[")
         }
 
     def _trained(self) -> set[int]:

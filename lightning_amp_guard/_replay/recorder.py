@@ -16,9 +16,10 @@ from lightning_amp_guard._plan.modules import clean_path
 from lightning_amp_guard._plan.paths import parent_of
 from lightning_amp_guard._plan.widening import widening
 from lightning_amp_guard._replay.outcome import Outcome
+from lightning_amp_guard._rollback.effects import state_tensors, stored_tensors
 from lightning_amp_guard._rollback.health import poisoned_slots
 from lightning_amp_guard._rollback.snapshot import Snapshot
-from lightning_amp_guard._rollback.state import Slot
+from lightning_amp_guard._rollback.targets import Slot
 from lightning_amp_guard._tracing.shadows import Shadows
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._tracing.tracer import Tracer
@@ -104,7 +105,7 @@ class Recorder:
     def keep_outputs(self, outputs: Any, start: Snapshot) -> None:
         """Record what an evaluation step returned or logged, and what it has stored since `start`."""
         with self._aside():
-            produced = list(start.produced())
+            produced = list(stored_tensors(start))
             sound = are_finite([torch.empty(0) if old is None else old for _, old in produced])
             self.kept += [*numbers_in(outputs), *(new for (new, _), was in zip(produced, sound, strict=True) if was)]
             self.keep_extras([tensor for tensor in numbers_in(outputs) if not tensor.is_floating_point()], "an output")
@@ -137,7 +138,7 @@ class Recorder:
         if self._tracer:
             self._tracer.catch_up()
         with self._aside():
-            for name, new, old in start.changes(slots):
+            for name, new, old in state_tensors(start, slots):
                 self.kept.append(new)
                 if self._keep_values and is_plain(new := local(new)):
                     change = self._copy(new)

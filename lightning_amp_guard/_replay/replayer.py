@@ -22,8 +22,10 @@ from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.pieces import CheckedIndices, cut, rows_in
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.room import Room, optimizer_state_to_come
-from lightning_amp_guard._rollback.census import Census, Journal
-from lightning_amp_guard._rollback.state import Slot
+from lightning_amp_guard._rollback.effects import out_of_reach
+from lightning_amp_guard._rollback.journal import Journal
+from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._rollback.targets import Slot
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._tracing.shadows import Shadows
 from lightning_amp_guard._tracing.suspects import Screen
@@ -103,12 +105,12 @@ class Replayer:
         window = self.window
         window.state.scan()
         # A replay may write what the failed step did not, as behind a test for NaN. Undoing that loses nothing.
-        self._untouched = window.start.untouched()
-        self._now = Census(window.state, window.device, bystanders=True)
+        self._untouched = window.untouched()
+        self._now = window.state.snapshot(window.device, deep=True, for_replay=True)
         window.record_all_iterators()
-        self._progress = window.start.progress(window.recorded.iterators.values())
-        for tensor, _, _ in window.start.tensors.values():
-            self._now.preserve(tensor)
+        self._progress = window.progress()
+        for tensor, _, _ in window.start.copies.values():
+            self._now.copy_now(tensor)
         self._trainable = [(weight, weight.requires_grad) for weight in self.model.parameters()]
         self._room = Room(self.model)
         return self
@@ -241,7 +243,7 @@ class Replayer:
         calls = window.rewind()
         for slot in self.carried:
             self._now.restore_slot(slot)
-        rewound = Census(window.state, window.device, bystanders=True) if self._checked < _CHECKED else None
+        rewound = window.state.snapshot(window.device, deep=True, for_replay=True) if self._checked < _CHECKED else None
         in_pieces = self.pieces > 1 and (request.compare or request.reference)
         calls = _cut(calls, self.pieces, recorder) if in_pieces else calls
         # A candidate that runs beside this ballast will fit as a real step too.
@@ -279,14 +281,14 @@ class Replayer:
             self._check_undo(rewound)
         return outcome
 
-    def _check_undo(self, rewound: Census) -> None:
+    def _check_undo(self, rewound: Snapshot) -> None:
         """What this replay changed, the real step changed too. If the window holds no copy, that change stands."""
         window = self.window
         spoiled = ["the batch"] * any(batch.is_spoiled for batch in window.batches)
-        beyond = rewound.beyond(window.start, window.keep | self._untouched)
+        beyond = out_of_reach(rewound, window.start, window.keep | self._untouched)
         drawn = [f"what it drew from {name}" for name in window.recorded.drawn_late()]
         window.lost = list(dict.fromkeys([*window.lost, *beyond, *spoiled, *drawn]))
-        rewound.learn(window.keep)
+        window.state.learn(rewound, window.keep)
 
     def _run_step(self, calls: Calls, recorder: Recorder, tracer: Tracer | None, modes: list[Any]) -> None:
         with contextlib.ExitStack() as stack:

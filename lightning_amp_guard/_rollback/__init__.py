@@ -1,1 +1,7 @@
-"""What a step changes, going back to before it, and the one read of its health."""
+"""Saving what a step can change, telling what it has changed, and going back.
+
+`discover` finds objects, `ModelState` chooses the `Targets` among them, and `Snapshot` saves, compares and restores
+those. A `Window` is a snapshot with the batches since. `HealthCheck` makes the one read of a step's health.
+
+It knows no framework and no ranks, and imports only `_plan` and the layers below that.
+"""

@@ -7,94 +7,70 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._rollback.kinds import ARRAY, DICT, INERT, OBJECT, SEQUENCE, TENSOR, TUPLE, kind_of
-from lightning_amp_guard._rollback.snapshot import Copies
-from lightning_amp_guard._rollback.state import version
+from lightning_amp_guard._rollback.discover import Node, discover
+from lightning_amp_guard._rollback.kinds import ARRAY, DICT, OBJECT, SEQUENCE, TENSOR, TUPLE
+from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._rollback.targets import Targets
 from lightning_amp_guard._utils.host import to_host
-from lightning_amp_guard._utils.tensors import is_dense
 from lightning_amp_guard._utils.tree import copy_tree, tensors_in
 
 _DEEPEST = 6
 _LONGEST = 4096
-_KINDS = (DICT, SEQUENCE, TUPLE, OBJECT, ARRAY)
 
 
 class Batch:
-    """The caller's own objects, and what it takes to put back what a step does to them.
+    """The caller's own objects, and a `snapshot` of them.
 
-    Tensors are copied only if steps are known to write to them: `edited`.
+    Tensors are copied only if steps are known to write to them, `edited`, or if a write is announced.
     """
 
     def __init__(self, arguments: tuple[Any, ...], *, edited: bool) -> None:
         self.arguments = arguments
-        self.tensors: list[Tensor] = []
-        self._copies = Copies()
+        targets = Targets()
+        for node in discover(dict(enumerate(arguments)), enter=_is_container, width=_LONGEST):
+            if node.kind is TENSOR:
+                targets.watched.append(node.value)
+            if edited if node.kind is TENSOR else _is_container(node):
+                targets.add(node.value, node.kind)
+        self.tensors = targets.watched
+        self.snapshot = Snapshot(targets)
         self._devices: dict[int, torch.device] | None = None
-        for value in self.arguments:
-            self._add(value, 0)
-        self._versions = list(map(version, self.tensors))
-        for tensor in self.tensors if edited else ():
-            self._copies.add(tensor, TENSOR)
-        self._copies.finish()
-
-    def _add(self, value: Any, depth: int) -> None:
-        kind = None if type(value) in INERT or isinstance(value, nn.Module) else kind_of(value)
-        if kind is TENSOR:
-            self.tensors.append(value)
-        elif kind in _KINDS and depth < _DEEPEST and id(value) not in self._copies.objects:
-            self._copies.add(value, kind)
-            for index, (_, child) in enumerate(kind.children(value)):
-                if index == _LONGEST:
-                    break
-                self._add(child, depth + 1)
-
-    def before_write(self, target: Tensor) -> bool:
-        """An op is about to write to `target`. Returns whether that is in the batch."""
-        storage = target.untyped_storage()
-        hit = [tensor for tensor in self.tensors if is_dense(tensor) and tensor.untyped_storage() is storage]
-        for tensor in hit:
-            self._copies.add(tensor, TENSOR)
-        self._copies.finish()
-        return bool(hit)
+        """Once it is offloaded, where each tensor came from."""
+        self._was_spoiled = False
 
     @property
     def is_spoiled(self) -> bool:
         """Whether a tensor has been written to that there is no copy of."""
-        pairs = zip(self.tensors, self._versions, strict=True)
-        return any(version(tensor) != old and id(tensor) not in self._copies.tensors for tensor, old in pairs)
+        for tensor in self.snapshot.bumped():
+            if id(tensor) not in self.snapshot.copies:
+                return True
+        return self._was_spoiled
 
     def originals(self) -> list[Tensor]:
-        """The values that the tensors had before the call."""
-        return [self._copies.tensors[id(t)][1] if id(t) in self._copies.tensors else t for t in self.tensors]
+        """Return the values that the tensors had before the call."""
+        return [self.snapshot.copy_of(tensor, tensor) for tensor in self.tensors]
 
-    def park(self) -> None:
-        """Swap the caller's objects for copies, off the device, since the loop is about to let go of them.
+    def offload(self) -> None:
+        """Swap the caller's objects for copies on the host, since the loop is about to let go of them.
 
         Raises MemoryError if the host has no room for them. The batch is then of no more use.
         """
-        used = Copies()
-        for value, kind, _ in self._copies.objects.values():
-            used.add(value, kind)
-        self._copies.restore(keep=self._copies.tensors)
+        start, self._was_spoiled = self.snapshot, self.is_spoiled
+        after_call = Snapshot(Targets(objects=start.targets.objects))
+        start.restore(keep=start.copies)
         try:
-            found = {id(tensor): tensor for tensor in tensors_in(self.arguments, objects=True)}.values()
-            saved = {key: values for key, (_, values, _) in self._copies.tensors.items()}
-            moved = {id(t): t if t.requires_grad else _parked(saved.get(id(t), t)) for t in found}
-            spoiled, self.arguments = self.is_spoiled, copy_tree(self.arguments, moved)
+            found = {id(tensor): tensor for tensor in tensors_in(self.arguments, objects=True)}
+            moved = {key: t if t.requires_grad else _on_host(start.copy_of(t, t)) for key, t in found.items()}
+            self.arguments, self.tensors = copy_tree(self.arguments, moved), list(moved.values())
+            arrays = {key: (value, kind) for key, (value, kind) in start.targets.objects.items() if kind is ARRAY}
+            self.snapshot = Snapshot(Targets(objects=arrays, watched=self.tensors))
         finally:
-            used.restore()
-        self._devices = {id(moved[id(tensor)]): tensor.device for tensor in found}
-        self.tensors, arrays = (
-            list(moved.values()),
-            [entry for entry in self._copies.objects.values() if entry[1] is ARRAY],
-        )
-        self._versions = [-1 if spoiled else version(tensor) for tensor in self.tensors]
-        self._copies = Copies()
-        self._copies.objects = {id(entry[0]): entry for entry in arrays}
+            after_call.restore()
+        self._devices = {id(moved[key]): tensor.device for key, tensor in found.items()}
 
     def fresh(self) -> tuple[Any, ...]:
-        """The arguments as they were before the call."""
-        self._copies.restore()
+        """Return the arguments as they were before the call."""
+        self.snapshot.restore()
         if self._devices is None:
             return self.arguments
         devices = self._devices
@@ -104,7 +80,14 @@ class Batch:
         )
 
 
-def _parked(tensor: Tensor) -> Tensor:
+def _is_container(node: Node) -> bool:
+    is_data = node.kind in (DICT, SEQUENCE, TUPLE, ARRAY) or (
+        node.kind is OBJECT and not isinstance(node.value, nn.Module)
+    )
+    return is_data and node.depth < _DEEPEST
+
+
+def _on_host(tensor: Tensor) -> Tensor:
     copy = tensor.clone() if tensor.is_cpu else to_host(tensor, background=True)
     if copy is None:
         raise MemoryError("the host has too little free memory to keep the batches behind an update")

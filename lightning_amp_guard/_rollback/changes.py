@@ -1,82 +1,114 @@
-"""What has changed since a snapshot, which of it has turned non-finite, and taking single changes back."""
+"""One change to one object: undoing it, making it again, and telling whether it brought in NaN or inf."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_amp_guard._rollback.census import Census
-from lightning_amp_guard._rollback.kinds import ABSENT, ARRAY, SEQUENCE, TENSOR, Keyed, Kind
-from lightning_amp_guard._rollback.reach import Place
-from lightning_amp_guard._rollback.snapshot import Snapshot, address, restore_tensor
+from lightning_amp_guard._rollback.discover import Node
+from lightning_amp_guard._rollback.kinds import ABSENT, ARRAY, SEQUENCE, TENSOR, Kind, same_items
 from lightning_amp_guard._utils.masks import unmasked_max
-from lightning_amp_guard._utils.tensors import as_real, is_measurable, local, read_all
+from lightning_amp_guard._utils.tensors import as_real, is_dense, is_measurable, local, read_all, version
 from lightning_amp_guard._utils.tree import numbers_in
 
 
 class Change(NamedTuple):
-    """An entry that was assigned, a sequence that was edited, or a tensor or array that was written in place."""
+    """An entry of `holder` that was assigned, or else the whole of it that went from one state to another.
+
+    For a tensor, `old` is its copy or None, and `new` is the tensor itself.
+    """
 
     holder: Any
     kind: Kind
-    key: Any
     old: Any
     new: Any
-    path: str = ""
+    node: Node | None
+    """Where the holder was found. Only a deep snapshot knows."""
+    key: Any = ABSENT
+    offset: int = 0
+    """How many items at the start of a list `old` and `new` leave out."""
+
+    @property
+    def path(self) -> str:
+        """What the user would call the changed thing, or "" if there is no `node`."""
+        if self.node is None:
+            return ""
+        return self.node.path_to(self.key) if self.is_assignment else self.node.path
 
     @property
     def in_place(self) -> bool:
-        return self.holder is self.new
+        """Whether the values of a tensor or array were written to."""
+        return self.kind in (TENSOR, ARRAY)
 
     @property
     def is_assignment(self) -> bool:
-        return isinstance(self.kind, Keyed)
+        return self.key is not ABSENT
+
+    @property
+    def is_append(self) -> bool:
+        """Whether a list has only grown."""
+        if self.kind is not SEQUENCE or not isinstance(self.holder, list):
+            return False
+        return len(self.new) > len(self.old) and same_items(self.new[: len(self.old)], self.old)
 
     @property
     def added(self) -> Any:
         """The values that the change has brought in."""
         if self.kind is not SEQUENCE:
-            return self.new
+            return self.holder if self.in_place else self.new
         old = set(map(id, self.old))
         return [item for item in self.new if id(item) not in old]
 
     @property
     def current(self) -> Any:
         """What the entry of an assignment holds now."""
-        return self.kind.save(self.holder).get(self.key, ABSENT)
+        return self.kind.read(self.holder).get(self.key, ABSENT)
 
     def undo(self) -> None:
-        """Take the change back, and keep what has happened to the same place since, if that is finite."""
+        """Take the change back, and keep what has happened to the same entry or list since, if that is finite."""
         if self.kind is TENSOR:
-            restore_tensor(self.holder, self.old, address(self.holder))
-        elif self.kind is ARRAY:
-            self.holder[...] = self.old
-        elif isinstance(self.kind, Keyed):
+            if self.old is not None:
+                restore_tensor(self.holder, self.old, address(self.holder))
+        elif self.is_assignment:
             if self.current is self.new or non_finite([self.current])[0]:
                 self.kind.assign(self.holder, self.key, self.old)
-        elif SEQUENCE.same(self.holder, self.new):
-            SEQUENCE.restore(self.holder, self.old)
+        elif self.kind is not SEQUENCE:
+            self.kind.restore(self.holder, self.old)
+        elif same_items((items := list(self.holder))[self.offset :], self.new):
+            SEQUENCE.write(self.holder, items[: self.offset] + self.old)
         else:
             bad = {id(item) for item, flag in zip(self.added, non_finite(self.added), strict=True) if flag}
-            SEQUENCE.restore(self.holder, [item for item in self.holder if id(item) not in bad])
+            SEQUENCE.write(self.holder, [item for item in items if id(item) not in bad])
 
 
-def changes_since(start: Snapshot, keep: Collection[int] = ()) -> list[Change]:
-    """Return the changes to the user's state. `keep` has the `id` of each weight that an optimizer has updated."""
-    changes = list(_changes(start, keep))
-    places = {id(value): place for value, _, place in start.state.reachable()} if changes else {}
-    named = []
-    for change in changes:
-        if (place := places.get(id(change.holder))) is not None:
-            if change.is_assignment:
-                place = Place(place, change.key, None, not isinstance(change.holder, dict) or place.parent is None)
-            named.append(change._replace(path=str(place).replace(" .", ".")))
-    return named
+@contextlib.contextmanager
+def repeating(changes: Sequence[Change]) -> Iterator[None]:
+    """Make changes again at the end of the block. Those to tensors must hold a copy of the values as `new`.
+
+    A tensor or float that the block updates too keeps the block's value: the other may stem from a failed run.
+    """
+    versions = [version(change.holder) if change.kind is TENSOR else None for change in changes]
+    entries = [change.current if change.is_assignment else None for change in changes]
+    yield
+    for change, counted, entry in zip(changes, versions, entries, strict=True):
+        holder, kind, new = change.holder, change.kind, change.new
+        if kind is TENSOR:
+            if version(holder) == counted:
+                restore_tensor(holder, new, address(holder))
+        elif change.is_assignment:
+            updated = isinstance(new, (Tensor, float)) and change.current is not entry
+            if not updated and change.current is not new:
+                kind.assign(holder, change.key, new)
+        elif change.is_append:
+            holder.extend(new[len(change.old) :])
+        elif not kind.keyed:
+            kind.write(holder, new)
 
 
 def poisoned(changes: Sequence[Change]) -> list[Change]:
@@ -84,8 +116,15 @@ def poisoned(changes: Sequence[Change]) -> list[Change]:
     new = non_finite([change.added for change in changes], masks=[change.old is ABSENT for change in changes])
     bad = [change for change, flag in zip(changes, new, strict=True) if flag]
     # A tensor may hold inf on purpose beside the values that are written.
-    already = non_finite([change.old if change.in_place else None for change in bad])
+    already = non_finite(list(map(_overwritten, bad)))
     return [change for change, flag in zip(bad, already, strict=True) if not flag]
+
+
+def _overwritten(change: Change) -> Any:
+    """Return the values that a tensor or array had before it was written to, and None for any other change."""
+    if change.kind is ARRAY:
+        return np.frombuffer(change.old, change.holder.dtype)
+    return change.old if change.in_place else None
 
 
 def non_finite(values: Sequence[Any], masks: Sequence[bool] = ()) -> list[bool]:
@@ -100,22 +139,21 @@ def non_finite(values: Sequence[Any], masks: Sequence[bool] = ()) -> list[bool]:
     return [index in bad for index in range(len(values))]
 
 
-def _changes(start: Snapshot, keep: Collection[int]) -> Iterator[Change]:
-    if isinstance(start, Census):
-        for value, _, _ in list(start.changed(keep)):
-            if isinstance(value, Tensor):
-                start.preserve(value)  # It may have been given other values by an assignment to `.data`.
-    for tensor, saved, _ in start.tensors.values():
-        if not torch.equal(local(tensor), local(saved)):
-            yield Change(tensor, TENSOR, None, saved, tensor)
-    for value, kind, saved in start.objects.values():
-        if kind.same(value, saved):
-            continue
-        if isinstance(kind, Keyed):
-            now = kind.save(value)
-            for key in kind.changed_keys(now, saved):
-                yield Change(value, kind, key, saved.get(key, ABSENT), now.get(key, ABSENT))
-        elif kind is SEQUENCE:
-            yield Change(value, kind, None, value[:saved] if isinstance(saved, int) else saved, kind.save(value))
-        elif kind is ARRAY:
-            yield Change(value, kind, None, np.frombuffer(saved, value.dtype).reshape(value.shape), value)
+def address(tensor: Tensor) -> int:
+    """Return where a tensor has its values, which changes when `.data` is assigned."""
+    return tensor.data_ptr() if is_dense(tensor) else 0
+
+
+def restore_tensor(tensor: Tensor, saved: Tensor, was_at: int) -> None:
+    """Give a tensor the values `saved`, which it had at the address `was_at`. Its version does not move."""
+    values, saved = local(tensor.data), local(saved)
+    alike = values.shape == saved.shape
+    # On the host it costs no wait to spare a tensor that has not changed, which may be read-only.
+    if alike and values.device.type == "cpu" and torch.equal(values, saved.to(values)):
+        return
+    with torch.inference_mode() if tensor.is_inference() else contextlib.nullcontext():
+        # Values that have moved may be another tensor's too, and expanded ones refuse writes.
+        if alike and 0 not in values.stride() and (address(tensor) == was_at or values.dtype != saved.dtype):
+            values.copy_(saved)
+        else:
+            tensor.data = saved.to(values, copy=True)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from lightning_amp_guard._plan.modules import clean_path
 from lightning_amp_guard._rollback.snapshot import Snapshot
-from lightning_amp_guard._rollback.state import ModelState, Slot
+from lightning_amp_guard._rollback.state import ModelState
+from lightning_amp_guard._rollback.targets import Slot, concatenate
 from lightning_amp_guard._utils.masks import unmasked_max
 from lightning_amp_guard._utils.tensors import all_finite, as_real, hold, is_measurable, local, read, read_all
 from lightning_amp_guard._utils.tree import numbers_in
@@ -47,11 +48,13 @@ class HealthCheck:
     def read(
         self, start: Snapshot | None, losses: Sequence[Tensor], found_inf: Sequence[Tensor], scale: Tensor
     ) -> Health:
+        """Return the health of the step that began at `start`. If all is finite, that takes one transfer."""
         # While all buffers are finite, which nearly always holds, they need not be told apart.
         together = not (self._known or self._state.unwatched)
-        slots, norms = ([], self._pack_norms()) if together else self.buffer_norms()
+        slots, norms = ([], self._group_norms()) if together else self.buffer_norms()
         values = read([scale, *found_inf, *losses, *norms], self._device)
-        first_loss, first_norm = 1 + len(found_inf), len(values) - len(norms)
+        first_loss, count = 1 + len(found_inf), len(losses)
+        first_norm = first_loss + count
         sizes = values[first_norm:]
         poisoned: list[Slot] = []
         if self._known or not math.isfinite(sum(sizes)):
@@ -64,15 +67,17 @@ class HealthCheck:
             poisoned = poisoned_slots(start, changed) if start else []
             names = {slot.name for slot in poisoned}
             self._known = {slot.name: str(norm) for slot, norm in pairs if slot.name not in names}
-        loss = sum(values[first_loss:first_norm]) / len(losses) if losses else None
+        loss = sum(values[first_loss:first_norm]) / count if losses else None
         return Health(values[0], loss, not any(values[1:first_loss]), tuple(poisoned))
 
-    def _pack_norms(self) -> list[Tensor]:
-        packs = [values for _, values in self._state.packed(only_floating=True)]
-        return [*(torch._foreach_norm(packs, math.inf) if packs else ()), *self.buffer_norms(self._state.loose)[1]]
+    def _group_norms(self) -> list[Tensor]:
+        """Return numbers on the device that are all finite only if all buffers are, with one for a whole group."""
+        flat = [concatenate(group) for group in self._state.groups() if group[0].dtype.is_floating_point]
+        norms = list(torch._foreach_norm(flat, math.inf)) if flat else []
+        return [*norms, *self.buffer_norms(self._state.ungrouped)[1]] if self._state.ungrouped else norms
 
     def buffer_norms(self, among: Sequence[Slot] | None = None) -> tuple[list[Slot], Sequence[Tensor]]:
-        """The watched buffers, and for each a number on the device that is finite only if the buffer is."""
+        """Return the watched buffers, and for each a number on the device that is finite only if the buffer is."""
         slots, tensors = [], []
         for slot in self._state.slots if among is None else among:
             tensor = slot.tensor
@@ -100,7 +105,7 @@ def bad_outputs(output: Any, stored: Iterable[tuple[Tensor, Tensor | None]]) -> 
 
 
 def poisoned_slots(start: Snapshot, slots: Iterable[Slot]) -> list[Slot]:
-    """Those of `slots` that have gained a non-finite value since `start`."""
+    """Return those of `slots` that have gained a non-finite value since `start`."""
     tests = [(slot, test) for slot in slots if (test := _turned_bad(slot, start.value_of(slot))) is not None]
     return [slot for (slot, _), bad in zip(tests, hold([test for _, test in tests]), strict=True) if bad]
 

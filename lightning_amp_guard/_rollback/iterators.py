@@ -113,6 +113,7 @@ class Recorded:
         self._places: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}
 
     def of(self, iterator: Any, late_name: str | None = None) -> Rewindable:
+        """Return the recorder of `iterator`. A new one is listed in `late` if it is given a name."""
         known = iterator if type(iterator) is Rewindable else Rewindable(iterator)
         rewindable = self.iterators.setdefault(id(known._source), known)
         vars(rewindable)["_recording"] = True
@@ -120,14 +121,15 @@ class Recorded:
             self.late[late_name] = rewindable
         return rewindable
 
-    def swap_in(self, holder: Any, kind: Any, key: Any, late_name: str | None) -> None:
-        kind.assign(holder, key, self.of(kind.child(holder, key), late_name))
+    def swap_in(self, holder: Any, kind: Any, key: Any, iterator: Any, late_name: str | None) -> None:
+        """Put a recorder in the place of `iterator`, which is the entry `key` of a holder of this `Kind`."""
+        kind.assign(holder, key, self.of(iterator, late_name))
         self._places[id(holder), key] = holder, kind, key
 
     def rewind(self) -> None:
         """Go back to the first item. Call it after a snapshot has been restored, which may have unwrapped some."""
         for holder, kind, key in self._places.values():
-            if (rewindable := self.iterators.get(id(kind.child(holder, key)))) is not None:
+            if (rewindable := self.iterators.get(id(dict(kind.children(holder)).get(key)))) is not None:
                 kind.assign(holder, key, rewindable)
         for rewindable in self.iterators.values():
             rewindable._seek(0)
@@ -137,7 +139,8 @@ class Recorded:
         return [name for name, rewindable in self.late.items() if rewindable._position]
 
     def swap_out(self) -> None:
+        """Put the iterators back in their places, except those of which a replay has drawn further items."""
         released = {id(rewindable): rewindable._release() for rewindable in self.iterators.values()}
         for holder, kind, key in self._places.values():
-            if id(held := kind.child(holder, key)) in released:
+            if id(held := dict(kind.children(holder)).get(key)) in released:
                 kind.assign(holder, key, released[id(held)])

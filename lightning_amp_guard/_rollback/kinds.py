@@ -3,314 +3,269 @@
 from __future__ import annotations
 
 import array
+import copy
 import functools
 import inspect
 import io
 import logging
 import operator
+import pickle
 import queue
+import random
 import socket
 import threading
 import types
-from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard._plan.regions import is_ours
-from lightning_amp_guard._rollback import rng
 from lightning_amp_guard._rollback.iterators import Rewindable, is_iterator, is_plain_iterator
 from lightning_amp_guard._utils import frameworks
-from lightning_amp_guard._utils.errors import raise_if_interrupt
-from lightning_amp_guard._utils.functions import is_installed, names_in
+from lightning_amp_guard._utils.functions import is_installed, variables_of
 
 ABSENT = object()
-INERT = frozenset({int, float, bool, str, bytes, complex, type(None)})
-_DICTS = (dict, OrderedDict)
+"""Stands for the value of a key that is not there."""
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _LIVE = (*_LOCKS, threading.Thread, socket.socket, io.IOBase)
 _OPAQUE = (*_LIVE, types.ModuleType, logging.Logger, DataLoader, DistributedDataParallel)
-_OPAQUE_PACKAGES = (
-    "lightning_amp_guard.",
-    "multiprocessing.",
-    "torch.distributed.",
-    "torch._",
-    "torch.fx.",
-    "torch.jit.",
-)
+_OPAQUE_TORCH = ("torch.distributed.", "torch._", "torch.fx.", "torch.jit.")
+_OPAQUE_PACKAGES = ("lightning_amp_guard.", "multiprocessing.", *_OPAQUE_TORCH)
+_WRAPPED = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords")
 
 
+def _nothing(*_: Any) -> None:
+    """Do nothing."""
+
+
+@dataclass(frozen=True, eq=False)
 class Kind:
-    """That of a tuple: it cannot change, but what it holds can."""
+    """The functions that handle the state of one kind of object.
 
-    named = False
-    """Whether its children are attributes, which are few and keep their keys."""
+    Attributes:
+        read: Returns a shallow copy of an object's state.
+        equal: Returns whether two such copies are the same.
+        write: Gives an object a state, unless it is `keyed`.
+        assign: Sets one entry of an object, or deletes it if given `ABSENT`.
+        keyed: The state is a dict, whose entries change one by one.
+        named: Its keys are names of attributes or variables, which are few and stay the same.
+    """
 
-    def save(self, value: Any) -> Any:
-        return None
-
-    def same(self, value: Any, saved: Any) -> bool:
-        return True
-
-    def restore(self, value: Any, saved: Any) -> None:
-        pass
+    read: Callable[[Any], Any] = _nothing
+    equal: Callable[[Any, Any], bool] = operator.eq
+    write: Callable[[Any, Any], None] = _nothing
+    assign: Callable[[Any, Any, Any], None] = _nothing
+    keyed: bool = False
+    named: bool = False
 
     def children(self, value: Any) -> Iterable[tuple[Any, Any]]:
-        return enumerate(value)
-
-    def child(self, value: Any, key: Any) -> Any:
-        return None
-
-
-class _Sequence(Kind):
-    """A list may be saved as its length, if it only grows."""
-
-    def save(self, value: Any) -> Any:
-        return list(value)
-
-    def same(self, value: Any, saved: Any) -> bool:
-        if isinstance(saved, int):
-            return len(value) == saved
-        return len(value) == len(saved) and all(map(operator.is_, value, saved))
+        """Return the objects that `value` holds, each after its key or index."""
+        if self.keyed:
+            return self.read(value).items()
+        return enumerate(value) if self is SEQUENCE or self is TUPLE else ()
 
     def restore(self, value: Any, saved: Any) -> None:
-        if isinstance(saved, int):
-            del value[saved:]
-        else:
-            value.clear()
-            (value.update if isinstance(value, set) else value.extend)(saved)
-
-    def child(self, value: Any, key: Any) -> Any:
-        return value[key] if key < len(value) else None
-
-    def assign(self, value: Any, key: Any, entry: Any) -> None:
-        value[key] = entry
-
-
-class Keyed(Kind):
-    """A dict, and the base of all that can be read as one. The plan's entries are no part of it."""
-
-    def save(self, value: Any) -> dict[Any, Any]:
-        return value.copy() if type(value) is dict else dict(value.items())
-
-    def same(self, value: Any, saved: Any) -> bool:
-        if not saved and type(value) in _DICTS:  # Most are a module's hooks.
-            return not value or not self.changed_keys(value, saved)
-        now = value if type(value) is dict else self.save(value)
-        if (
-            len(now) == len(saved)
-            and all(map(operator.is_, now.values(), saved.values()))
-            and now.keys() == saved.keys()
-        ):
-            return True
-        return not self.changed_keys(now, saved) and (not isinstance(value, OrderedDict) or list(now) == list(saved))
-
-    def restore(self, value: Any, saved: Any) -> None:
-        for key in self.changed_keys(self.save(value), saved):
+        """Give `value` the state `saved`, and write only what differs."""
+        now = self.read(value)
+        if self.equal(now, saved):
+            return
+        if not self.keyed:
+            self.write(value, saved)
+            return
+        for key in changed_keys(now, saved):
             self.assign(value, key, saved.get(key, ABSENT))
-        if (
-            isinstance(value, dict)
-            and "_modules" not in value
-            and value.keys() == saved.keys()
-            and list(value) != list(saved)
-        ):
+        if self is DICT and "_modules" not in value and value.keys() == saved.keys() and list(value) != list(saved):
             for key in saved:
                 value[key] = value.pop(key)
 
-    def changed_keys(self, now: dict[Any, Any], saved: dict[Any, Any]) -> list[Any]:
-        pairs = ((key, now.get(key, ABSENT), saved.get(key, ABSENT)) for key in {**saved, **now})
-        return [key for key, new, old in pairs if new is not old and not (is_ours(new) or is_ours(old))]
 
-    def assign(self, value: Any, key: Any, entry: Any) -> None:
-        if entry is ABSENT:
-            del value[key]
-        else:
-            value[key] = entry
-
-    def children(self, value: Any) -> Iterable[tuple[Any, Any]]:
-        return self.save(value).items()
-
-    def child(self, value: Any, key: Any) -> Any:
-        return (value if type(value) is dict else self.save(value)).get(key)
+def changed_keys(now: dict[Any, Any], saved: dict[Any, Any]) -> list[Any]:
+    """Return the keys under which two dicts hold different objects. What a plan has put there does not count."""
+    pairs = ((key, now.get(key, ABSENT), saved.get(key, ABSENT)) for key in {**saved, **now})
+    return [key for key, new, old in pairs if new is not old and not (is_ours(new) or is_ours(old))]
 
 
-class _Object(Keyed):
-    named = True
-
-    def save(self, value: Any) -> dict[Any, Any]:
-        entries = dict(getattr(value, "__dict__", ()))
-        for name, slot in _slots(type(value)).items():  # type: ignore[arg-type]
-            try:  # noqa: SIM105
-                entries[name] = slot.__get__(value)
-            except AttributeError:
-                pass
-        return entries
-
-    def assign(self, value: Any, key: Any, entry: Any) -> None:
-        slot = _slots(type(value)).get(key)  # type: ignore[arg-type]
-        if slot is None:
-            super().assign(vars(value), key, entry)
-        elif entry is ABSENT:
-            slot.__delete__(value)
-        else:
-            slot.__set__(value, entry)
+def same_items(now: list[Any], saved: list[Any]) -> bool:
+    """Return whether two lists hold the very same objects."""
+    return len(now) == len(saved) and all(map(operator.is_, now, saved))
 
 
-class _Class(Keyed):
-    named = True
-
-    def save(self, value: Any) -> dict[Any, Any]:
-        return {key: entry for key, entry in vars(value).items() if not key.startswith(("__", "_abc_"))}
-
-    def assign(self, value: Any, key: Any, entry: Any) -> None:
-        if entry is ABSENT:
-            delattr(value, key)
-        else:
-            setattr(value, key, entry)
+def _same_entries(now: dict[Any, Any], saved: dict[Any, Any]) -> bool:
+    return now.keys() == saved.keys() and all(map(operator.is_, now.values(), saved.values()))
 
 
-class _Function(Keyed):
-    """The globals that it names, and its closure."""
-
-    named = True
-
-    def save(self, value: Any) -> dict[Any, Any]:
-        scope = value.__globals__
-        entries = {name: scope[name] for name in names_in(value.__code__) if name in scope}
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            if _is_filled(cell):
-                entries[name] = cell.cell_contents
-        return entries
-
-    def assign(self, value: Any, key: Any, entry: Any) -> None:
-        if key not in value.__code__.co_freevars:
-            super().assign(value.__globals__, key, entry)
-        elif entry is not ABSENT:
-            value.__closure__[value.__code__.co_freevars.index(key)].cell_contents = entry
+def _write_sequence(value: Any, items: list[Any]) -> None:
+    value.clear()
+    (value.update if isinstance(value, set) else value.extend)(items)
 
 
-class _Wrapping(Kind):
-    """A bound method, a partial or a decorated function, which only leads to others."""
-
-    named = True
-    _NAMES = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords")
-
-    def children(self, value: Any) -> Iterable[tuple[Any, Any]]:
-        return [(name, getattr(value, name, None)) for name in self._NAMES]
-
-    def child(self, value: Any, key: Any) -> Any:
-        return getattr(value, key, None)
+def _read_dict(value: dict[Any, Any]) -> dict[Any, Any]:
+    return value.copy() if type(value) is dict else dict(value.items())
 
 
-class _Leaf(Kind):
-    def children(self, value: Any) -> Iterable[tuple[Any, Any]]:
-        return ()
+def _assign_item(value: Any, key: Any, entry: Any) -> None:
+    if entry is ABSENT:
+        del value[key]
+    else:
+        value[key] = entry
 
 
-class _Array(_Leaf):
-    def save(self, value: Any) -> Any:
-        return value.tobytes()
-
-    def same(self, value: Any, saved: Any) -> bool:
-        return value.tobytes() == saved
-
-    def restore(self, value: Any, saved: Any) -> None:
-        value[...] = np.frombuffer(saved, value.dtype).reshape(value.shape)
-
-
-class _Bytes(_Leaf):
-    """A `bytearray` or an `array.array`."""
-
-    def save(self, value: Any) -> Any:
-        return value[:]
-
-    def same(self, value: Any, saved: Any) -> bool:
-        return bytes(value) == bytes(saved)
-
-    def restore(self, value: Any, saved: Any) -> None:
-        value[:] = saved
+def _read_object(value: Any) -> dict[str, Any]:
+    entries = dict(getattr(value, "__dict__", ()))
+    for name, slot in _slots(type(value)).items():  # type: ignore[arg-type]
+        try:  # noqa: SIM105
+            entries[name] = slot.__get__(value)
+        except AttributeError:
+            pass
+    return entries
 
 
-class _Shared(_Leaf):
-    """An object of the user's that has a lock. Other threads may be writing to it, so a change is only noticed."""
-
-    def save(self, value: Any) -> Any:
-        entries = list(vars(value).values())
-        return entries, [len(entry) for entry in entries if isinstance(entry, (list, dict, set, deque))]
-
-    def same(self, value: Any, saved: Any) -> bool:
-        entries, lengths = self.save(value)
-        return SEQUENCE.same(entries, saved[0]) and lengths == saved[1]
+def _assign_attribute(value: Any, key: str, entry: Any) -> None:
+    slot = _slots(type(value)).get(key)  # type: ignore[arg-type]
+    if slot is None:
+        _assign_item(vars(value), key, entry)
+    elif entry is ABSENT:
+        slot.__delete__(value)
+    else:
+        slot.__set__(value, entry)
 
 
-class _Generator(_Leaf):
-    def save(self, value: Any) -> Any:
-        return rng.state_of(value)
-
-    def same(self, value: Any, saved: Any) -> bool:
-        return not rng.has_moved(value, saved)
-
-    def restore(self, value: Any, saved: Any) -> None:
-        rng.set_state(value, saved)
+def _read_class(cls: type) -> dict[str, Any]:
+    return {key: entry for key, entry in vars(cls).items() if not key.startswith(("__", "_abc_"))}
 
 
-class _Position(_Leaf):
-    def save(self, value: Any) -> Any:
-        return value._position
-
-    def same(self, value: Any, saved: Any) -> bool:
-        return value._position == saved
-
-    def restore(self, value: Any, saved: Any) -> None:
-        value._seek(saved)
+def _assign_class_attribute(cls: type, key: str, entry: Any) -> None:
+    if entry is ABSENT:
+        delattr(cls, key)
+    else:
+        setattr(cls, key, entry)
 
 
-TUPLE, SEQUENCE, DICT, OBJECT, CLASS = Kind(), _Sequence(), Keyed(), _Object(), _Class()
-BYTES, SHARED = _Bytes(), _Shared()
-FUNCTION, WRAPPING, TENSOR, ARRAY, GENERATOR, POSITION = (
-    _Function(),
-    _Wrapping(),
-    _Leaf(),
-    _Array(),
-    _Generator(),
-    _Position(),
+def _assign_variable(function: Any, key: str, entry: Any) -> None:
+    if key not in function.__code__.co_freevars:
+        _assign_item(function.__globals__, key, entry)
+    elif entry is not ABSENT:
+        function.__closure__[function.__code__.co_freevars.index(key)].cell_contents = entry
+
+
+def _write_array(value: Any, saved: bytes) -> None:
+    value[...] = np.frombuffer(saved, value.dtype).reshape(value.shape)
+
+
+def _write_bytes(value: Any, saved: Any) -> None:
+    value[:] = saved
+
+
+def _truncate(value: list[Any], length: int) -> None:
+    del value[length:]
+
+
+def _read_locked(value: Any) -> tuple[list[Any], list[int]]:
+    entries = list(vars(value).values())
+    return entries, [len(entry) for entry in entries if isinstance(entry, (list, dict, set, deque))]
+
+
+def _read_generator(source: Any) -> Any:
+    if source is random or isinstance(source, random.Random):
+        return None if isinstance(source, random.SystemRandom) else source.getstate()
+    return source.bit_generator.state if isinstance(source, np.random.Generator) else source.get_state()
+
+
+def _same_generator_state(now: Any, saved: Any) -> bool:
+    return torch.equal(now, saved) if isinstance(saved, Tensor) else pickle.dumps(now) == pickle.dumps(saved)
+
+
+def _write_generator(source: Any, state: Any) -> None:
+    if isinstance(source, np.random.Generator):
+        source.bit_generator.state = state
+    else:
+        (source.setstate if hasattr(source, "setstate") else source.set_state)(state)
+
+
+def _read_device(device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.default_generator.get_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def _write_device(device: torch.device, state: Tensor) -> None:
+    if device.type == "cpu":
+        torch.default_generator.set_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+def _write_gradients(weights: list[Tensor], gradients: list[Tensor | None]) -> None:
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.grad = gradient
+
+
+def _keyed(read: Callable[[Any], Any], assign: Callable[..., None] = _nothing, *, named: bool = True) -> Kind:
+    return Kind(read, _same_entries, assign=assign, keyed=True, named=named)
+
+
+TENSOR = Kind()
+"""A snapshot copies these itself, many at a time."""
+TUPLE = Kind()
+"""It cannot change, but what it holds can."""
+ITERATOR = Kind()
+"""One that cannot go back, so that a window has to record its items."""
+SEQUENCE = Kind(list, same_items, _write_sequence, _assign_item)
+LONG_LIST = Kind(len, write=_truncate)
+"""A list that is taken only to grow, so that its length is all there is to save."""
+DICT = _keyed(_read_dict, _assign_item, named=False)
+OBJECT = _keyed(_read_object, _assign_attribute)
+CLASS = _keyed(_read_class, _assign_class_attribute)
+FUNCTION = _keyed(variables_of, _assign_variable)
+WRAPPER = _keyed(lambda value: {name: getattr(value, name, None) for name in _WRAPPED})
+"""A bound method, a partial or a decorated function, which only leads to others."""
+ARRAY = Kind(operator.methodcaller("tobytes"), write=_write_array)
+BYTES = Kind(copy.copy, lambda now, saved: bytes(now) == bytes(saved), _write_bytes)
+LOCKED = Kind(_read_locked, lambda now, saved: same_items(now[0], saved[0]) and now[1] == saved[1])
+"""An object of the user's that has a lock. Other threads may be writing to it, so a change is only noticed."""
+GENERATOR = Kind(_read_generator, _same_generator_state, _write_generator)
+POSITION = Kind(operator.attrgetter("_position"), write=Rewindable._seek)
+GRADIENTS = Kind(lambda weights: [weight.grad for weight in weights], same_items, _write_gradients)
+"""Which tensor each of a list of weights has as its gradient."""
+DEVICE_RNG = Kind(_read_device, write=_write_device)
+"""Torch's default generator for a device."""
+STATE_DICT = Kind(
+    read=lambda owner: copy.deepcopy(owner.state_dict()),
+    write=lambda owner, saved: owner.load_state_dict(copy.deepcopy(saved)),
 )
 
 
-_SETTLED = frozenset({None, TUPLE, SEQUENCE, DICT, TENSOR})
-"""The kinds that follow from the type alone."""
-
-
 def kind_of(value: Any) -> Kind | None:
-    """None for what cannot change or is out of reach. An object that owns a thread or a file is."""
+    """Return the kind of `value`, or None if it cannot change or is out of reach, as one that owns a thread is."""
     kind = _kind_of_type(type(value))  # type: ignore[arg-type]
-    if kind in _SETTLED:
-        return kind
-    if kind is OBJECT and is_iterator(value) and _hides_its_position(value):
-        return None
     if kind is OBJECT:
+        if is_iterator(value) and _hides_its_position(value):
+            return ITERATOR
         live = [entry for entry in getattr(value, "__dict__", {}).values() if isinstance(entry, _LIVE)]
         if live and all(isinstance(entry, _LOCKS) for entry in live) and not is_installed(type(value).__module__):
-            return SHARED
+            return LOCKED
         return None if live else kind
     if kind is ARRAY:
         return kind if value.flags.writeable and not value.dtype.hasobject else None
     if kind is CLASS:
         return None if frameworks.is_framework(value.__module__) or is_installed(value.__module__) else kind
     if kind is FUNCTION and is_installed(value.__globals__.get("__name__")):
-        return WRAPPING if hasattr(value, "__wrapped__") else None
-    return None if kind is WRAPPING and is_ours(value) else kind
+        return WRAPPER if hasattr(value, "__wrapped__") else None
+    return None if kind is WRAPPER and is_ours(value) else kind
 
 
 def _hides_its_position(iterator: Any) -> bool:
     """Return whether an iterator draws on what no snapshot can hold: compiled code, a file, a thread or a queue."""
     if is_plain_iterator(iterator) or not inspect.isfunction(type(iterator).__next__):
         return True
-    members = OBJECT.save(iterator).values()
+    members = _read_object(iterator).values()
     inner = (entry for member in members for entry in getattr(member, "__dict__", {}).values())
     # No recorder can take the place of an iterator in a tuple, or behind a bound method.
     fixed = (
@@ -324,38 +279,30 @@ def _hides_its_position(iterator: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _kind_of_type(cls: Any) -> Kind | None:
+    out_of_reach = ITERATOR if hasattr(cls, "__next__") else None
     table: list[tuple[Any, Kind | None]] = [
         (Tensor, TENSOR),
         (Rewindable, POSITION),
-        (rng.GENERATORS, GENERATOR),
+        ((torch.Generator, random.Random, np.random.Generator, np.random.RandomState), GENERATOR),
         ((bytearray, array.array), BYTES),
-        (np.memmap, None),
+        ((np.memmap, *_OPAQUE, *frameworks.OUT_OF_REACH), out_of_reach),
         (np.ndarray, ARRAY),
-        ((*_OPAQUE, *frameworks.OUT_OF_REACH), None),
         (dict, DICT),
         ((list, deque, set), SEQUENCE),
         ((tuple, frozenset), TUPLE),
         (type, CLASS),
         (types.FunctionType, FUNCTION),
-        ((types.MethodType, functools.partial), WRAPPING),
+        ((types.MethodType, functools.partial), WRAPPER),
     ]
     for classes, kind in table:
         if issubclass(cls, classes):
             return kind
     has_state = any("__dict__" in vars(base) for base in cls.__mro__) or _slots(cls)
-    return OBJECT if has_state and not f"{cls.__module__}.".startswith(_OPAQUE_PACKAGES) else None
+    return OBJECT if has_state and not f"{cls.__module__}.".startswith(_OPAQUE_PACKAGES) else out_of_reach
 
 
 @functools.lru_cache(maxsize=4096)
 def _slots(cls: type) -> dict[str, Any]:
+    """Return the descriptors of the `__slots__` of a class and its bases, by name."""
     members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return {name: member for name, member in members if inspect.ismemberdescriptor(member)}
-
-
-def _is_filled(cell: types.CellType) -> bool:
-    try:
-        _ = cell.cell_contents
-    except ValueError as error:
-        raise_if_interrupt(error)
-        return False
-    return True

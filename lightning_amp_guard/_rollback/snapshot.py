@@ -1,210 +1,202 @@
-"""Going back to an earlier state of a model."""
+"""Saving a state, telling what has changed since, and going back to it."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import functools
+import math
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_amp_guard._rollback.iterators import Rewindable
-from lightning_amp_guard._rollback.kinds import ARRAY, DICT, GENERATOR, POSITION, SEQUENCE, SHARED, TENSOR, Keyed, Kind
-from lightning_amp_guard._rollback.reach import Care
-from lightning_amp_guard._rollback.rng import RngState
-from lightning_amp_guard._rollback.state import LARGE_BYTES, ModelState, Slot, is_large
+from lightning_amp_guard._rollback.changes import Change, address, restore_tensor
+from lightning_amp_guard._rollback.kinds import ABSENT, DICT, LONG_LIST, SEQUENCE, TENSOR, Kind, changed_keys
+from lightning_amp_guard._rollback.targets import Slot, Targets, concatenate
 from lightning_amp_guard._utils.modes import unseen
-from lightning_amp_guard._utils.tensors import clone_all, is_dense, is_plain, local
-from lightning_amp_guard._utils.tree import tensors_in
-
-LONG = 256
+from lightning_amp_guard._utils.tensors import clone_all, is_dense, local, version
 
 
-class Copies:
-    """Shallow copies of some objects, and full ones of some tensors, by `id`."""
+class _Copy(NamedTuple):
+    tensor: Tensor
+    values: Tensor
+    address: int
+    """Where the tensor had its values when they were copied."""
 
-    def __init__(self) -> None:
-        self.objects: dict[int, tuple[Any, Kind, Any]] = {}
-        self.tensors: dict[int, tuple[Tensor, Tensor, int]] = {}
-        """Each with its copy, and the address that its values had."""
-        self._pending: dict[int, Tensor] = {}
 
-    def add(self, value: Any, kind: Kind, care: Care = Care.ALL) -> None:
-        """The tensors are copied together, by `finish`."""
-        cheaply = care is Care.IF_CHEAP
-        if kind is TENSOR:
-            if value.is_leaf and is_plain(value) and not (cheaply and (value.requires_grad or is_large(value))):
-                self._pending[id(value)] = value
-        elif cheaply and id(value) in self.objects:
-            pass
-        elif cheaply and kind in (DICT, SEQUENCE) and len(value) > LONG:
-            if type(value) is list:
-                self.objects[id(value)] = value, kind, len(value)
-        elif not (cheaply and kind is ARRAY and value.nbytes > LARGE_BYTES):
-            self.objects[id(value)] = value, kind, kind.save(value)
+class Snapshot:
+    """The state of some `Targets` at one moment.
 
-    def finish(self) -> None:
-        if not self._pending:
+    Most snapshots are never read. So making one only fills flat lists, and the indexes are built on first use.
+    """
+
+    def __init__(self, targets: Targets) -> None:
+        self.targets = targets
+        self.is_deep = bool(targets.nodes)
+        self._dicts = list(map(dict.copy, (*targets.dicts, *targets.logs)))
+        self._states = [kind.read(value) for value, kind in (*targets.objects.values(), *targets.opaque)]
+        self._groups = list(map(_copy_group, targets.groups))
+        self._clones = clone_all(list(targets.tensors.values())) if targets.tensors else {}
+        self._addresses = list(map(address, targets.tensors.values())) if targets.tensors else []
+        self._versions = list(map(version, targets.watched))
+        self._aliases = {id(t): (t.data, t.requires_grad) for t in targets.watched} if self.is_deep else {}
+        self._announced: set[int] = set()
+        """The `id` of each watched tensor for which `before_write` was called."""
+
+    @functools.cached_property
+    def objects(self) -> dict[int, tuple[Any, Kind, Any]]:
+        """Each object that is no tensor, with its kind and its saved state, by `id`."""
+        targets = self.targets
+        objects = zip(targets.objects.values(), self._states, strict=False)
+        dicts = zip((*targets.dicts, *targets.logs), self._dicts, strict=True)
+        index = {id(value): (value, kind, saved) for (value, kind), saved in objects}
+        return index | {id(holder): (holder, DICT, saved) for holder, saved in dicts}
+
+    @functools.cached_property
+    def copies(self) -> dict[int, _Copy]:
+        """Each tensor that has been copied, by `id`."""
+        alone = zip(self.targets.tensors.values(), self._addresses, strict=True)
+        copies = [_Copy(tensor, self._clones[id(tensor)], was_at) for tensor, was_at in alone]
+        for group, (flat, shapes, addresses) in zip(self.targets.groups, self._groups, strict=True):
+            with unseen():
+                parts = map(Tensor.view, flat.detach().split(list(map(math.prod, shapes))), shapes)
+                copies += map(_Copy, group, parts, addresses)
+        return {id(copy.tensor): copy for copy in copies}
+
+    @functools.cached_property
+    def _by_storage(self) -> dict[Any, list[Tensor]]:
+        """The watched tensors for which no write has been announced yet."""
+        owners: dict[Any, list[Tensor]] = {}
+        for tensor in self.targets.watched:
+            if is_dense(data := local(self._data_of(tensor))):
+                owners.setdefault(data.untyped_storage(), []).append(tensor)
+        return owners
+
+    def before_write(self, tensor: Tensor) -> bool:
+        """Copy the watched tensors that share memory with one that an op is about to write to.
+
+        Returns whether there were any that had not been written to before.
+        """
+        owners = self._by_storage.pop(tensor.untyped_storage(), ())
+        for owner in owners:
+            self._announced.add(id(owner))
+            self.copy_now(owner)
+        return bool(owners)
+
+    def copy_now(self, tensor: Tensor) -> None:
+        """Copy a tensor whose values are still as they were, unless there is a copy of it."""
+        if id(tensor) not in self.copies:
+            data = self._data_of(tensor).detach()
+            self.copies[id(tensor)] = _Copy(tensor, local(data).clone(), address(data))
+
+    def _data_of(self, tensor: Tensor) -> Tensor:
+        """Return a tensor with the memory that `tensor` had, even if its `.data` has been assigned since."""
+        return self._aliases[id(tensor)][0] if id(tensor) in self._aliases else tensor
+
+    def bumped(self) -> list[Tensor]:
+        """Return the watched tensors whose version counter has moved. This is the part of `diff` that costs least."""
+        pairs = zip(self.targets.watched, self._versions, strict=True)
+        return [tensor for tensor, before in pairs if version(tensor) != before]
+
+    def diff(self, keep: Collection[int] = (), *, by_value: bool = False) -> list[Change]:
+        """Return what has changed since: first the objects, then the tensors.
+
+        Args:
+            keep: The `id` of each watched tensor that counts only if a write to it was announced.
+            by_value: Compare every copied tensor with its copy, which waits for the device. Otherwise only the watched
+                tensors are looked at, and one counts if it was written to, whatever the values.
+        """
+        changes = [change for entry in self._filled() for change in self._changes_of(*entry)]
+        tensors = self._written(keep)
+        if by_value:
+            for tensor in filter(self._was_reassigned, tensors):
+                self.copy_now(tensor)
+            tensors = [t for t, old, _ in self.copies.values() if not torch.equal(local(t), local(old))]
+        nodes = self.targets.nodes
+        return changes + [Change(t, TENSOR, self.copy_of(t), t, nodes.get(id(t))) for t in tensors]
+
+    def _filled(self) -> list[tuple[Any, Kind, Any]]:
+        """Return the `objects` but for the dicts that were empty and still are."""
+        return [(value, kind, old) for value, kind, old in self.objects.values() if kind is not DICT or value or old]
+
+    def _changes_of(self, value: Any, kind: Kind, saved: Any) -> Iterator[Change]:
+        now = kind.read(value)
+        if kind.equal(now, saved):
             return
-        pending = [tensor for key, tensor in self._pending.items() if key not in self.tensors]
-        clones, self._pending = clone_all(pending), {}
-        self.tensors.update({id(tensor): (tensor, clones[id(tensor)], address(tensor)) for tensor in pending})
+        node = self.targets.nodes.get(id(value))
+        if kind is LONG_LIST and now > saved:
+            yield Change(value, SEQUENCE, [], value[saved:], node, offset=saved)
+        elif kind is LONG_LIST:  # What it has lost is not known.
+            yield Change(value, SEQUENCE, list(value), list(value), node)
+        elif kind.keyed and (keys := changed_keys(now, saved)):
+            yield from (Change(value, kind, saved.get(key, ABSENT), now.get(key, ABSENT), node, key) for key in keys)
+        elif not kind.keyed or (isinstance(value, OrderedDict) and list(now) != list(saved)):
+            yield Change(value, kind, saved, now, node)
 
-    @property
-    def pending(self) -> Iterable[Tensor]:
-        return self._pending.values()
+    def _written(self, keep: Collection[int]) -> list[Tensor]:
+        """Return the watched tensors that were written to or given other memory. A new dtype is no such change."""
+        bumped = set(map(id, self.bumped()))
 
-    def covers(self, value: Any, care: Care) -> bool:
-        """Whether it can undo a change to `value` that takes this much care."""
-        if type(value) is Rewindable:  # Its window puts it back.
-            return True
-        entry = self.objects.get(id(value))
-        if entry is not None and entry[1] is SHARED:
-            return False
-        by_length = entry is not None and entry[1] is SEQUENCE and isinstance(entry[2], int)
-        return id(value) in self.tensors or (entry is not None and not (by_length and care is Care.ALL))
+        def is_written(tensor: Tensor) -> bool:
+            if id(tensor) in self._announced:
+                return True
+            moved = id(tensor) in bumped or self._was_reassigned(tensor)
+            return moved and id(tensor) not in keep and tensor.dtype == self._data_of(tensor).dtype
 
-    def restore(self, keep: Collection[int] = ()) -> None:
-        """Put everything back, except the objects and tensors whose `id` is in `keep`."""
-        for key, (value, kind, saved) in self.objects.items():
-            if key not in keep and not kind.same(value, saved):
+        return list(filter(is_written, self.targets.watched))
+
+    def _was_reassigned(self, tensor: Tensor) -> bool:
+        """Return whether the tensor's `.data` has been assigned other values of the same dtype."""
+        data = self._data_of(tensor)
+        return data is not tensor and address(tensor) != address(data) and tensor.dtype == data.dtype
+
+    def restore(self, only: Iterable[Change] | None = None, *, keep: Collection[int] = ()) -> None:
+        """Undo `only` these changes, or else put back everything but the objects whose `id` is in `keep`."""
+        if only is not None:
+            for change in reversed(list(only)):
+                change.undo()
+            return
+        if self.is_deep:
+            self._restore_aliases(keep)
+        for value, kind, saved in self._filled():
+            if id(value) not in keep:
                 kind.restore(value, saved)
-        for key, entry in self.tensors.items():
+        for key, copy in self.copies.items():
             if key not in keep:
-                restore_tensor(*entry)
+                restore_tensor(*copy)
+        for (value, kind), saved in zip(self.targets.opaque, self._states[len(self.targets.objects) :], strict=True):
+            kind.write(value, saved)
 
+    def _restore_aliases(self, keep: Collection[int]) -> None:
+        for tensor in self.targets.watched:
+            data, requires_grad = self._aliases[id(tensor)]
+            if id(tensor) not in keep and self._was_reassigned(tensor):
+                tensor.data = data
+            if tensor.is_leaf and tensor.requires_grad != requires_grad:
+                tensor.requires_grad = requires_grad
 
-class Snapshot(Copies):
-    """What steps are known to change, at one moment. It is cheap enough for every step."""
+    def copy_of(self, tensor: Any, default: Any = None) -> Any:
+        """Return the values that a tensor had, or `default` if it has not been copied."""
+        return self.copies[id(tensor)].values if id(tensor) in self.copies else default
 
-    def __init__(self, state: ModelState, device: torch.device) -> None:
-        self._pending = {}
-        self.state = state
-        self._logs = {id(holder): (holder, DICT, DICT.save(holder)) for holder in state.around.logs()}
-        self._loose = loose = Copies()
-        state.visit_changing(loose.add)
-        self._packed = state.packed()
-        self._holders = list(state.holders.values())
-        self._entries = [holder.copy() for holder in self._holders]
-        for tensor in [*(slot.tensor for slot in state.loose), *(state.written.values() if state.written else ())]:
-            if tensor is not None and is_plain(tensor):
-                loose._pending[id(tensor)] = tensor
-        loose.finish()
-        self._stateful = [(owner, copy.deepcopy(owner.state_dict())) for owner in state.around.stateful]
-        self.rng = RngState(device, *state.devices, others=state.uses_other_rngs)
-
-    # Few snapshots are ever read, so these two are put together only then.
-    @functools.cached_property
-    def objects(self) -> dict[int, tuple[Any, Kind, Any]]:  # type: ignore[override]
-        pairs = zip(self._holders, self._entries, strict=True)
-        return self._loose.objects | {id(holder): (holder, DICT, saved) for holder, saved in pairs} | self._logs
-
-    @functools.cached_property
-    def tensors(self) -> dict[int, tuple[Tensor, Tensor, int]]:  # type: ignore[override]
-        with unseen():
-            packed = {id(entry[0]): entry for pack, values in self._packed for entry in pack.split(values)}
-        return self._loose.tensors | packed
-
-    def restore(self, keep: Collection[int] = ()) -> None:
-        super().restore(keep)
-        for owner, saved in self._stateful:
-            owner.load_state_dict(copy.deepcopy(saved))
-        self.rng.restore()
-
-    def before_write(self, tensor: Tensor) -> None:
-        """An op is about to write to `tensor`."""
-
-    def untouched(self) -> set[int]:
-        """The `id` of each tensor that is known not to have been written to since."""
-        return set()
-
-    def progress(self, iterators: Iterable[Any]) -> Copies:
-        """Where its generators, and these recorded iterators, have got to by now."""
-        now = Copies()
-        for value, kind, _ in self.objects.values():
-            if kind is GENERATOR:
-                now.add(value, kind)
-        for iterator in iterators:
-            now.add(iterator, POSITION)
-        return now
-
-    def restore_slot(self, slot: Slot) -> None:
-        tensor = self._earlier(slot)
-        if slot.attribute or id(tensor) in self.tensors:
-            slot.holder[slot.key] = tensor
-        if id(tensor) in self.tensors:
-            restore_tensor(*self.tensors[id(tensor)])
-
-    def holds(self, holder: dict[Any, Any]) -> bool:
-        return id(holder) in self.objects
-
-    def restore_entries(self, holder: dict[Any, Any]) -> None:
-        """Put back the entries of one dict that it `holds`."""
-        DICT.restore(holder, self.objects[id(holder)][2])
+    def held_by(self, slot: Slot) -> Any:
+        """Return the object that a slot held, or None if that is not known."""
+        return self.objects[id(slot.holder)][2].get(slot.key) if id(slot.holder) in self.objects else None
 
     def value_of(self, slot: Slot) -> Tensor | None:
-        """What a slot held, if that is known."""
-        return self._copy_of(self._earlier(slot), None)
+        """Return the values that a slot held, or None if those are not known."""
+        return self.copy_of(self.held_by(slot))
 
-    def _earlier(self, slot: Slot) -> Any:
-        return self.objects[id(slot.holder)][2].get(slot.key) if self.holds(slot.holder) else None
-
-    def _copy_of(self, tensor: Any, default: Tensor | None) -> Tensor | None:
-        return self.tensors[id(tensor)][1] if id(tensor) in self.tensors else default
-
-    def changes(self, slots: list[Slot]) -> Iterator[tuple[str, Tensor, Tensor | None]]:
-        """The model's state that may have changed since, each with a name and the value that it had."""
-        for slot in slots:
-            if slot.tensor is not None:
-                yield slot.name, slot.tensor, self.value_of(slot)
-        yield from (("the model's state", new, old) for new, old in self.produced(self._logs))
-
-    def produced(
-        self, but: Collection[int] = (), written: Iterable[Slot] = ()
-    ) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """The tensors that were stored since, each with the value that it replaced.
-
-        Of those that are changed in place, it gives the states of metrics and the `written` slots.
-        """
-        for slot in written:
-            if (tensor := slot.tensor) is not None and tensor is self._earlier(slot):
-                yield tensor, self._copy_of(tensor, tensor)
-        for key, (value, kind, saved) in self.objects.items():
-            if key in but:
-                continue
-            if isinstance(value, list):
-                yield from (
-                    (tensor, None) for tensor in tensors_in(value[saved if isinstance(saved, int) else len(saved) :])
-                )
-            # A metric's states are written in place, and may be inference tensors, which count no writes.
-            elif isinstance(kind, Keyed) and ((is_metric := "_defaults" in saved) or not kind.same(value, saved)):
-                for name, new in kind.children(value):
-                    old = saved.get(name)
-                    if (
-                        isinstance(new, Tensor)
-                        and (new is not old or is_metric)
-                        and not isinstance(new, torch.nn.Parameter)
-                    ):
-                        yield new, self._copy_of(old, old) if isinstance(old, Tensor) else None
+    def restore_slot(self, slot: Slot) -> None:
+        """Give one slot the tensor that it held, with the values that it had."""
+        tensor = self.held_by(slot)
+        if slot.attribute or id(tensor) in self.copies:
+            slot.holder[slot.key] = tensor
+        if id(tensor) in self.copies:
+            restore_tensor(*self.copies[id(tensor)])
 
 
-def address(tensor: Tensor) -> int:
-    """It changes when `.data` is assigned."""
-    return tensor.data_ptr() if is_dense(tensor) else 0
-
-
-def restore_tensor(tensor: Tensor, saved: Tensor, was_at: int) -> None:
-    values, saved = local(tensor.data), local(saved)
-    alike = values.shape == saved.shape
-    # On the host it costs no wait to spare a tensor that has not changed, which may be read-only.
-    if alike and values.device.type == "cpu" and torch.equal(values, saved.to(values)):
-        return
-    with torch.inference_mode() if tensor.is_inference() else contextlib.nullcontext():
-        # Values that have moved may be another tensor's too, and expanded ones refuse writes.
-        if alike and 0 not in values.stride() and (address(tensor) == was_at or values.dtype != saved.dtype):
-            values.copy_(saved)
-        else:
-            tensor.data = saved.to(values, copy=True)
+def _copy_group(group: list[Tensor]) -> tuple[Tensor, list[torch.Size], list[int]]:
+    """Return a flat copy of the tensors, their shapes and their addresses."""
+    return concatenate(group), list(map(Tensor.size, group)), list(map(Tensor.data_ptr, group))

@@ -1,86 +1,63 @@
-"""Knowing what steps change: buffers, metric states, counters, containers, and objects of any library."""
+"""Choosing what to copy before a step: buffers, metric states, counters, containers, and objects of any library."""
 
 from __future__ import annotations
 
+import operator
+import random
 import weakref
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_amp_guard._plan.modules import named_modules
-from lightning_amp_guard._rollback.iterators import Recorded, Rewindable, is_iterator, is_plain_iterator
-from lightning_amp_guard._rollback.kinds import (
-    ARRAY,
-    CLASS,
-    DICT,
-    FUNCTION,
-    GENERATOR,
-    OBJECT,
-    SEQUENCE,
-    TENSOR,
-    WRAPPING,
-    Keyed,
-    Kind,
-    kind_of,
-)
-from lightning_amp_guard._rollback.packs import Pack, is_packable, packs_of
-from lightning_amp_guard._rollback.reach import Care, Place, Way, walk
+from lightning_amp_guard._rollback import kinds
+from lightning_amp_guard._rollback.discover import MOST_OBJECTS, Node, Pattern, discover, follow
+from lightning_amp_guard._rollback.iterators import is_iterator
+from lightning_amp_guard._rollback.kinds import ARRAY, DICT, GENERATOR, OBJECT, SEQUENCE, TENSOR, kind_of
+from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._rollback.targets import Slot, Targets, group_of, is_large
 from lightning_amp_guard._utils.frameworks import BOOKKEEPING
-from lightning_amp_guard._utils.tensors import is_dense, is_plain
+from lightning_amp_guard._utils.tensors import is_dense, is_plain, version
 
-LARGE_BYTES = 1 << 16
-"""Larger tensors, and parameters, are taken for constants until a step is seen to write to them."""
-_MOST_BYSTANDERS = 20_000
-HOOK_TABLES = [key for key, value in vars(nn.Module()).items() if isinstance(value, dict) and "hook" in key]
-_USUAL = (TENSOR, DICT, SEQUENCE, ARRAY, GENERATOR, OBJECT)
-
-
-class Slot(NamedTuple):
-    """A place in a module that holds a tensor. The tensor in it may be swapped for another."""
-
-    name: str
-    holder: dict[str, Any]
-    key: str
-    builtin: bool = False
-    """It belongs to one of torch's own layers."""
-    attribute: bool = False
-    """It is a plain attribute, which may hold anything. Only a small tensor outside the autograd graph counts."""
-
-    @property
-    def tensor(self) -> Tensor | None:
-        value = self.holder.get(self.key)
-        if self.attribute and (not isinstance(value, Tensor) or value.requires_grad or is_large(value)):
-            return None
-        return value
+_MOST_REPLAY_OBJECTS = 20_000
+_OBJECTS_PER_MODULE = len(vars(nn.Module()))
+GRADIENTS = "the gradients"
+"""The path of every change to the gradients that a deep snapshot holds."""
+_CPU = torch.device("cpu")
+_GLOBAL_GENERATORS = [
+    Node(random, GENERATOR, "Python's global generator"),
+    Node(np.random, GENERATOR, "NumPy's global generator"),
+]
 
 
-class Surroundings:
-    """What a front end knows of the state outside the model."""
+class OuterState:
+    """What a front end knows of the state outside the model. Roots are given by a label that stays the same."""
 
     stateful: Sequence[Any] = ()
     """Objects that are rolled back through `state_dict` and `load_state_dict`."""
 
     def logs(self) -> Iterable[dict[Any, Any]]:
-        """The framework's own dicts, whose entries a step rebinds and never edits in place."""
+        """Return the framework's own dicts, whose entries a step rebinds and never edits in place."""
         return ()
 
     def roots(self) -> Mapping[str, Any]:
-        """More objects that steps can reach, such as the step functions, by a label that stays the same."""
+        """Return more objects that steps can reach, such as the step functions."""
         return {}
 
     def distant_roots(self) -> Mapping[str, Any]:
-        """More such objects, which few steps change."""
+        """Return more such objects, which few steps change."""
         return {}
 
-    def bystanders(self) -> Mapping[str, Any]:
-        """Objects that may be large and that steps seldom write to, such as the data. Only replays look at them."""
+    def replay_roots(self) -> Mapping[str, Any]:
+        """Return objects that may be large and that steps seldom write to, such as the data. Only replays walk them."""
         return {}
 
     def managed(self) -> Iterable[Any]:
-        """Objects that are not to be walked into, wherever they turn up."""
+        """Return objects that are not to be walked into, wherever they turn up."""
         return ()
 
 
@@ -90,21 +67,26 @@ class ModelState:
     Small things in the user's own modules are always copied. All else is copied once a step has been seen to change it.
     """
 
-    def __init__(self, model: nn.Module, around: Surroundings | None = None, *, watch_attributes: bool = True) -> None:
+    def __init__(self, model: nn.Module, around: OuterState | None = None, *, watch_attributes: bool = True) -> None:
         self.model = model
-        self.around = around or Surroundings()
+        self.around = around or OuterState()
         self.uses_other_rngs = False
-        """Whether a step has been seen to draw from Python's or NumPy's global generator."""
+        """Whether a step has been seen to draw from Python's or NumPy's global generator, which are slow to read."""
         self.edits_batches = False
+        """Whether a step has been seen to write to a tensor of its batch."""
         self.holds_iterators = True
-        self.written_in_gaps: set[str] = set()
+        """Whether recorders may take the places of the model's iterators while a real step runs."""
+        self.written_by_hooks: set[str] = set()
         """The names of large tensors that hooks write to between the calls of a window. They are not copied."""
         self.unwatched: set[str] = set()
         """The names of slots that are allowed to turn non-finite."""
         self.written: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        """The tensors that steps have been seen to write to, by `id`."""
+        self.iterator_holders: dict[Pattern, None] = {}
+        """The places of the containers that have been seen to hold an iterator."""
         self._written_slots: set[str] = set()
-        self._learned = Way()
-        self._iterators = Way()
+        self._learned: dict[Pattern, bool] = {}
+        """The places that steps have been seen to change, each with whether to copy it even if it is large."""
         self._watch_attributes = watch_attributes
         self.scan()
 
@@ -113,50 +95,28 @@ class ModelState:
         self.slots: list[Slot] = []
         """The buffers and parameters that are copied before every step, and checked after it."""
         self.attributes: list[Slot] = []
-        self.devices: set[torch.device] = set()
-        """Those that hold any of its weights and buffers."""
         self.holders: dict[int, dict[str, Any]] = {}
-        self.hook_tables: dict[str, list[Any]] = {}
-        """Each module's `HOOK_TABLES`."""
+        """The dicts that hold slots or attributes of the user's modules, by `id`."""
+        self._devices = {_CPU}
         self._constants: list[tuple[Slot, int | None]] = []
         self._frozen: list[Tensor] = []
-        self._restless: set[tuple[int, str]] = set()
         self._roots: dict[str, Any] = {}
-        self._usual: list[tuple[Any, Way]] = []
-        self._outside: dict[str, Way] = {}
+        self._outer_labels: set[str] = set()
+        self._places = dict(self._learned)
+        """Those that are learned, and those that are so near a root that any step may change them."""
+        unscanned = (nn.modules.lazy.LazyModuleMixin, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
         for path, module in named_modules(self.model):
-            if isinstance(module, (nn.modules.lazy.LazyModuleMixin, nn.parallel.DistributedDataParallel)):
-                continue
-            if not isinstance(module, torch.jit.ScriptModule):
+            if not isinstance(module, unscanned):
                 self._scan_module(path, module)
-        self.slots += self.attributes if self._watch_attributes else []
-        self._pack(())
-
-    def _pack(self, moved: Collection[tuple[int, str]]) -> None:
-        self._restless.update(moved)
-        self.loose: list[Slot] = []
-        """The slots that are in no pack."""
-        places = []
-        for slot in self.slots:
-            steady = not slot.attribute and (id(slot.holder), slot.key) not in self._restless
-            if steady and is_packable(slot.tensor) and not is_large(slot.tensor):
-                places.append((slot.holder, slot.key))
-            else:
-                self.loose.append(slot)
-        self._packs = packs_of(places)
-
-    def packed(self, *, only_floating: bool = False) -> list[tuple[Pack, Tensor]]:
-        """Copies of all slots but the `loose` ones, which this may add to."""
-        packs = [(pack, pack.values()) for pack in self._packs if pack.is_floating or not only_floating]
-        if broken := [pack for pack, values in packs if values is None]:
-            self._pack({place for pack in broken for place in pack.moved()})
-            return self.packed(only_floating=only_floating)
-        return packs  # type: ignore[return-value]
+        if self._watch_attributes:
+            self.slots += self.attributes
+        self.ungrouped = [slot for slot in self.slots if slot.attribute]
+        """The slots whose tensors are in none of the `groups`."""
+        self._group([slot for slot in self.slots if not slot.attribute])
 
     def _scan_module(self, path: str, module: nn.Module) -> None:
         attributes, builtin = vars(module), type(module).__module__.startswith("torch.nn.")
         self._roots[path] = attributes
-        self.hook_tables[path] = list(map(attributes.get, HOOK_TABLES))
         # A frozen parameter of the user's, or a frozen embedding, is often a moving average.
         averages = not builtin or isinstance(module, nn.Embedding)
         for holder in (module._buffers, module._parameters):
@@ -164,27 +124,25 @@ class ModelState:
                 self._classify(Slot(f"{path}.{key}".lstrip("."), holder, key, builtin), averages)
         if builtin:
             return
-        self._roots |= {f"{cls.__qualname__} ": cls for cls in type(module).__mro__ if kind_of(cls) is CLASS}
+        # The space keeps the label of a class apart from the path of a module.
+        self._roots |= {f"{cls.__qualname__} ": cls for cls in type(module).__mro__ if kind_of(cls) is kinds.CLASS}
         self.holders.update({id(attributes): attributes, id(module._buffers): module._buffers})
-        own, metric_states = (
-            {k: v for k, v in attributes.items() if k not in BOOKKEEPING},
-            attributes.get("_defaults", ()),
-        )
+        own = {key: value for key, value in attributes.items() if key not in BOOKKEEPING}
+        metric_states = attributes.get("_defaults", ())
         if not metric_states:  # Those feed nothing back.
             names = [key for key, value in own.items() if value is None or isinstance(value, Tensor)]
             self.attributes += [Slot(f"{path}.{key}".lstrip("."), attributes, key, attribute=True) for key in names]
-        way = Way(onwards=_usual_ways(own))
+        for pattern in _near_attributes(path, own):
+            self._note(pattern, whole=False)
         for key in metric_states:  # A metric's state is there to be written to, however large it is.
-            way.to(key).care = Care.ALL if isinstance(own.get(key), Tensor) else Care.IF_CHEAP
-        if way.onwards:
-            self._usual.append((attributes, way))
+            self._note((path, key), whole=isinstance(own.get(key), Tensor))
         if any(map(is_iterator, own.values())):
-            self._iterators.to(path).care = Care.ALL
+            self.iterator_holders[(path,)] = None
 
     def _classify(self, slot: Slot, averages: bool) -> None:
         tensor = slot.holder[slot.key]
         if tensor is not None:
-            self.devices.add(tensor.device)
+            self._devices.add(tensor.device)
         is_parameter = isinstance(tensor, nn.Parameter)
         may_change = not is_large(tensor) and (not is_parameter or (averages and not tensor.requires_grad))
         if may_change or slot.name in self._written_slots:
@@ -196,106 +154,178 @@ class ModelState:
         elif not tensor.requires_grad and is_dense(tensor):
             self._frozen.append(tensor)
 
-    def uncopied(self) -> list[Tensor]:
-        """The frozen weights and large attributes, which a step may begin to write to at any time, as after warm-up."""
-        held = (slot.holder.get(slot.key) for slot in self.attributes)
-        return self._frozen + [value for value in held if type(value) is Tensor and is_large(value) and is_dense(value)]
+    def _note(self, pattern: Pattern, *, whole: bool) -> None:
+        """Have what is at a place copied before each step: `whole`, or else as far as that is cheap."""
+        self._places[pattern] = whole or self._places.get(pattern, False)
 
-    def visit_changing(self, visit: Callable[[Any, Kind, Care], None]) -> None:
-        """Call `visit` with each object beyond the slots and their holders that has to be copied before a step."""
+    def _group(self, slots: list[Slot]) -> None:
+        groups = defaultdict(list)
+        self._grouped = []
+        for slot in slots:
+            if (group := group_of(slot.tensor)) is None:
+                self.ungrouped.append(slot)
+            else:
+                groups[group].append(slot.tensor)
+                self._grouped.append(slot)
+        self._groups: list[Any] = list(groups.values())
+        self._lookup = [slot.holder for slot in self._grouped], [slot.key for slot in self._grouped]
+        self._tensors: list[Any] = [slot.tensor for slot in self._grouped]
+        self._layout = _layout(self._tensors)
+
+    def groups(self) -> list[list[Tensor]]:
+        """Return the tensors of the slots in lists that can be concatenated, with no Python call for each.
+
+        A slot whose tensor was replaced or given other memory is likely to be so again, and becomes `ungrouped`.
+        """
+        same = all(map(operator.is_, map(dict.get, *self._lookup), self._tensors))
+        if not same or _layout(self._tensors) != self._layout:
+            steady: list[Slot] = []
+            for slot, tensor, address, rank in zip(self._grouped, self._tensors, *self._layout, strict=True):
+                is_steady = (tensor.data_ptr(), tensor.ndim) == (address, rank) and slot.tensor is tensor
+                (steady if is_steady else self.ungrouped).append(slot)
+            self._group(steady)
+        return self._groups
+
+    def targets(self) -> Targets:
+        """Return what steps are known to change, apart from generators that no object holds."""
         if changed := [slot.name for slot, old in self._constants if version(slot.holder.get(slot.key)) != old]:
             self._written_slots.update(changed)
             self.scan()
-        outside = self.around.roots()
-        for label, way in self._learned.onwards.items():
-            root = self._roots.get(label, outside.get(label))
-            if root is None:
-                root = self.around.distant_roots().get(label)
-            way.follow(self.around.bystanders().get(label) if root is None else root, visit)
-        for attributes, way in self._usual:
-            way.follow(attributes, visit, DICT)
-        for label, root in outside.items():
-            if label not in self._outside:
-                self._outside[label] = _usual_way_from(root)
-            self._outside[label].follow(root, visit)
+        outer = self.around.roots()
+        for label in outer.keys() - self._outer_labels:
+            self._outer_labels.add(label)
+            for pattern in _near_function(label, outer[label]):
+                self._note(pattern, whole=False)
+        targets = Targets(
+            [*self.holders.values()], [*self.around.logs()], groups=self.groups(), rediscover=self.reachable
+        )
+        for pattern, whole in self._places.items():
+            label = pattern[0]
+            if label not in self._roots and label not in outer:  # The rarer roots cost more to list.
+                outer = {label: None, **self.around.replay_roots(), **self.around.distant_roots(), **outer}
+            for value in follow(self._roots[label] if label in self._roots else outer[label], pattern[1:]):
+                (targets.add if whole else targets.add_if_cheap)(value, kind_of(value))
+        for slot in self.ungrouped:
+            if (tensor := slot.tensor) is not None and is_plain(tensor):
+                targets.tensors[id(tensor)] = tensor
+        if self.written:
+            targets.tensors.update({key: tensor for key, tensor in self.written.items() if is_plain(tensor)})
+        return targets
 
-    def reachable(self, *, bystanders: bool = False, but: Iterable[int] = ()) -> Iterator[tuple[Any, Kind, Place]]:
-        """All that a step can reach, `but` the objects with these `id`s. It costs as much as they are many."""
+    def add_generators(self, targets: Targets, device: torch.device, *, others: bool) -> Targets:
+        """Add torch's generators to `targets`, and Python's and NumPy's with `others` or if steps use them."""
+        targets.opaque += [(one, kinds.DEVICE_RNG) for one in {device, *self._devices} if one.type != "meta"]
+        if others or self.uses_other_rngs:
+            for node in _GLOBAL_GENERATORS:
+                targets.add(node.value, GENERATOR)
+        return targets
+
+    def snapshot(
+        self, device: torch.device, *, deep: bool = False, for_replay: bool = False, gradients: bool = False
+    ) -> Snapshot:
+        """Return a snapshot of what steps are known to change, which is cheap enough for every step.
+
+        Args:
+            deep: Also hold every Python object that a step can reach, and watch every tensor. A `Journal` has to
+                announce the writes to those.
+            for_replay: Have a deep snapshot start from the `replay_roots` too.
+            gradients: Have a deep snapshot hold the model's gradients too.
+        """
+        targets = self.targets()
+        for owner in self.around.stateful:
+            targets.opaque.append((owner, kinds.STATE_DICT))
+        if deep:
+            nodes = _gradients_of(self.model) if gradients else []
+            targets.deepen([*self.reachable(for_replay=for_replay), *nodes, *_GLOBAL_GENERATORS])
+        else:  # A step may begin to write to these at any time, as after warm-up.
+            targets.watched = list(self._frozen)
+            for slot in self.attributes:
+                if type(value := slot.holder.get(slot.key)) is Tensor and is_large(value) and is_dense(value):
+                    targets.watched.append(value)
+        return Snapshot(self.add_generators(targets, device, others=deep))
+
+    def reachable(self, *, for_replay: bool = False) -> list[Node]:
+        """Return all objects that a step can reach, and note those that hold iterators. Walks them all."""
         around = self.around
-        seen = {*but, *map(id, [*self.model.modules(), *around.managed(), *around.stateful])}
-        holders: list[Place] = []
-        yield from walk({**self._roots, **around.roots(), **around.distant_roots()}, seen, holders)
-        for place in holders:
-            self._iterators.to(*place.steps).care = Care.ALL
-        if bystanders:
-            roots = {label: root for label, root in around.bystanders().items() if id(root) not in seen}
-            yield from walk(roots, seen, [], _MOST_BYSTANDERS)
+        skip = set(map(id, [*self.model.modules(), *around.managed(), *around.stateful]))
+        roots = {**self._roots, **around.roots(), **around.distant_roots()}
+        nodes = discover(roots, skip=skip, limit=MOST_OBJECTS + _OBJECTS_PER_MODULE * len(roots))
+        for node in nodes:
+            if node.parent is not None and node.kind in (kinds.ITERATOR, kinds.POSITION):
+                self.iterator_holders[node.parent.pattern] = None
+        if for_replay:
+            skip.update(id(node.value) for node in nodes)
+            roots = {label: root for label, root in around.replay_roots().items() if id(root) not in skip}
+            nodes += discover(roots, skip=skip, limit=_MOST_REPLAY_OBJECTS)
+        return nodes
 
-    def learn(self, changed: Iterable[tuple[Any, Place, Care]]) -> None:
-        """Note that a step has changed these objects, so that every later snapshot holds what is in their places."""
-        changed, names = list(changed), set()
-        for value, place, _ in changed:
-            if isinstance(value, Tensor):
-                names.add(str(place))
-            elif place.key == "_buffers":
-                names.update(f"{place}.{key}".lstrip(".") for key in value)
+    def holders_of_iterators(self) -> Iterator[Any]:
+        """Yield the containers that are now in the places where iterators have been seen."""
+        outer = self.around.roots()
+        for label, *keys in self.iterator_holders:
+            yield from follow(self._roots.get(label) or outer.get(label), tuple(keys))
+
+    def learn(self, deep: Snapshot, keep: Collection[int] = (), *, with_hooks: bool = False) -> None:
+        """Have later snapshots hold the places that have changed since the `deep` one.
+
+        `with_hooks` says that hooks have run in that time too.
+        """
+        changed: dict[Node, bool] = {}
+        for change in deep.diff(keep):
+            if change.node in _GLOBAL_GENERATORS:
+                self.uses_other_rngs = True
+            elif with_hooks and change.kind is TENSOR and change.old is None and is_large(change.holder):
+                # To redo a window exactly, such a tensor would have to be copied after each of its calls.
+                self.written_by_hooks.add(change.path)
+            elif change.node is not None:
+                changed[change.node] = not (change.is_append and type(change.holder) is list)
+        names = {node.path for node in changed if node.kind is TENSOR}
+        names |= {node.path_to(key) for node in changed if node.key == "_buffers" for key in node.value}
         if not names <= self._written_slots:
             self._written_slots |= names
             self.scan()
         # The buffers of torch's own layers can be thousands, and their slots cover them.
         covered = {id(slot.tensor) for slot in self.slots if slot.builtin and not isinstance(slot.tensor, nn.Parameter)}
-        for value, place, care in changed:
-            if id(value) not in covered:
-                way = self._learned.to(*place.steps)
-                way.care = max(way.care, care)
-                if isinstance(value, Tensor):
-                    self.written[id(value)] = value
-
-    def record_iterators(self, recorded: Recorded, *, late: bool = False) -> None:
-        """Have `recorded` take the place of the plain iterators, or if it is `late`, of all that cannot go back."""
-
-        def visit(holder: Any, kind: Kind, _: Care) -> None:
-            for key, value in (
-                list(kind.children(holder)) if isinstance(kind, Keyed) or type(holder) in (list, deque) else ()
-            ):
-                plain = self.holds_iterators and is_plain_iterator(value)
-                if plain or type(value) is Rewindable or (late and is_iterator(value) and kind_of(value) is None):
-                    name = key if isinstance(key, str) else type(value).__name__
-                    recorded.swap_in(holder, kind, key, name if late else None)
-
-        for label, way in self._iterators.onwards.items():
-            way.follow(self._roots.get(label) or self.around.roots().get(label), visit)
+        for node, whole in changed.items():
+            if id(node.value) not in covered:
+                self._learned[node.pattern] = whole or self._learned.get(node.pattern, False)
+                self._note(node.pattern, whole=whole)
+                if node.kind is TENSOR:
+                    self.written[id(node.value)] = node.value
 
 
-def _usual_ways(entries: Mapping[str, Any], *, deeper: bool = True) -> dict[Any, Way]:
-    """The ways to an object's attributes, and to theirs, which may change on a step that is not looked at."""
-    ways = {}
-    for key, value in entries.items():
-        kind = None if isinstance(value, nn.Module) else kind_of(value)
-        if kind in _USUAL:
-            ways[key] = Way(
-                Care.IF_CHEAP, _usual_ways(kind.save(value), deeper=False) if deeper and kind is OBJECT else {}
-            )
-    return ways
+def _layout(tensors: list[Tensor]) -> tuple[list[int], list[int]]:
+    return list(map(Tensor.data_ptr, tensors)), list(map(Tensor.dim, tensors))
 
 
-def _usual_way_from(root: Any) -> Way:
-    """The way to a list itself, or for a function to the containers and generators that it names."""
-    kind = kind_of(root)
-    if kind is SEQUENCE:
-        return Way(Care.IF_CHEAP)
-    if kind is WRAPPING:
-        return Way(onwards={key: _usual_way_from(child) for key, child in kind.children(root) if callable(child)})
-    if kind is not FUNCTION:
-        return Way()
-    named = {key: value for key, value in kind.children(root) if kind_of(value) in (DICT, SEQUENCE, GENERATOR)}
-    return Way(onwards=_usual_ways(named))
+def _gradients_of(model: nn.Module) -> list[Node]:
+    """Return nodes for the gradients of a model, and one for which weight has which."""
+    weights = list(model.parameters())
+    nodes = [Node(weight.grad, TENSOR, GRADIENTS) for weight in weights if weight.grad is not None]
+    return [Node(weights, kinds.GRADIENTS, GRADIENTS), *nodes]
 
 
-def is_large(tensor: Tensor | None) -> bool:
-    return tensor is not None and (not is_plain(tensor) or tensor.numel() * tensor.element_size() > LARGE_BYTES)
+def _near_attributes(path: str, attributes: dict[str, Any]) -> list[Pattern]:
+    """Return the places of the data among a module's attributes, and among the attributes of those."""
+
+    def is_data(node: Node) -> bool:
+        return node.kind in (TENSOR, DICT, SEQUENCE, ARRAY, GENERATOR, OBJECT) and not isinstance(node.value, nn.Module)
+
+    def enter(node: Node) -> bool:
+        return node.depth == 0 or (node.depth == 1 and node.kind is OBJECT and is_data(node))
+
+    return [node.pattern for node in discover({path: attributes}, enter=enter) if node.depth and is_data(node)]
 
 
-def version(tensor: Tensor | None) -> int | None:
-    """Counts in-place writes, except those of BatchNorm and through `.data`. Inference tensors have no counter."""
-    return None if tensor is None or tensor.is_inference() else tensor._version
+def _near_function(label: str, root: Any) -> list[Pattern]:
+    """Return the places of the containers and generators that a function names, or that of a list itself."""
+    if kind_of(root) is SEQUENCE:
+        return [(label,)]
+
+    def enter(node: Node) -> bool:
+        return node.kind in (kinds.FUNCTION, kinds.WRAPPER) and (not node.parent or node.parent.kind is kinds.WRAPPER)
+
+    named = (
+        node for node in discover({label: root}, enter=enter) if node.parent and node.parent.kind is kinds.FUNCTION
+    )
+    return [node.pattern for node in named if node.kind in (DICT, SEQUENCE, GENERATOR)]

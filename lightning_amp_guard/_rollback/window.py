@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,28 +11,28 @@ import torch
 from torch import Tensor
 
 from lightning_amp_guard._rollback.batches import Batch
-from lightning_amp_guard._rollback.census import Census
-from lightning_amp_guard._rollback.gaps import Gap
-from lightning_amp_guard._rollback.iterators import Recorded, is_iterator, is_plain_iterator
-from lightning_amp_guard._rollback.kinds import kind_of
-from lightning_amp_guard._rollback.rng import RngState
+from lightning_amp_guard._rollback.changes import Change, repeating
+from lightning_amp_guard._rollback.iterators import Recorded, Rewindable, is_plain_iterator
+from lightning_amp_guard._rollback.kinds import GENERATOR, ITERATOR, POSITION, TENSOR, WRAPPER, kind_of
 from lightning_amp_guard._rollback.snapshot import Snapshot
-from lightning_amp_guard._rollback.state import ModelState, version
+from lightning_amp_guard._rollback.state import ModelState
+from lightning_amp_guard._rollback.targets import Targets
 from lightning_amp_guard._utils.masks import CERTAIN, is_mask
 from lightning_amp_guard._utils.tensors import as_real, is_measurable, read
 
 
 class _Call(NamedTuple):
     batch: Batch
-    rng: RngState | None
-    gap: Gap | None
+    generators: Snapshot | None
+    hooks_before: Sequence[Change]
+    """What other code changed between the call before and this one."""
 
 
 class Window:
     """A snapshot, and the arguments of every call to the user's step since. Call `close` when it is over.
 
     Args:
-        full: Take a census, and not only a snapshot of what is known to change.
+        full: Take a deep snapshot, and not only one of what is known to change.
         moving: The weights that an optimizer may update inside the window. Going back restores which of them are
             trainable, since such steps toggle that.
         one_stream: Nothing draws random numbers between the calls, so the generators are restored once.
@@ -61,81 +62,93 @@ class Window:
         self._one_stream = one_stream
         self._trainable = [(weight, weight.requires_grad) for weight in moving]
         self._calls: list[_Call] = []
-        self._gap: Gap | None = None
-        self._uncopied = [] if full else [(tensor, version(tensor)) for tensor in state.uncopied()]
-        self.start = (Census if full else Snapshot)(state, device)
+        self._paused: Snapshot | None = None
+        self._has_noted_writes = self.is_full = full
+        self.start = state.snapshot(device, deep=full)
         self.recorded = Recorded()
-        state.record_iterators(self.recorded)
+        if state.iterator_holders:
+            self._record_iterators(late=False)
 
     def __len__(self) -> int:
         return len(self._calls)
 
     def add(self, arguments: tuple[Any, ...]) -> None:
         """Record a call that is about to be made. Make it with `arguments(-1)`."""
-        if self._gap is not None:
-            self._gap.end()
-        # The data loader may have drawn random numbers since the last call.
-        fresh_stream = self._calls and not self._one_stream
-        others = self.state.uses_other_rngs or self.is_full
-        rng = RngState(self.device, *self.state.devices, others=others) if fresh_stream else None
-        self._calls.append(
-            _Call(
-                Batch(
-                    tuple(self.recorded.of(v) if is_plain_iterator(v) else v for v in arguments),
-                    edited=self.state.edits_batches,
-                ),
-                rng,
-                self._gap,
-            )
-        )
-        self._gap = None
-
-    @property
-    def is_full(self) -> bool:
-        return isinstance(self.start, Census)
+        hooks_before: list[Change] = []
+        if self._paused is not None:
+            changes, self._paused = self._paused.diff(), None
+            hooks_before = [c._replace(new=c.new.detach().clone()) if c.kind is TENSOR else c for c in changes]
+        generators = None
+        if self._calls and not self._one_stream:  # The data loader may have drawn random numbers since the last call.
+            generators = Snapshot(self.state.add_generators(Targets(), self.device, others=self.is_full))
+        if ITERATOR in map(kind_of, arguments):
+            arguments = tuple(self.recorded.of(value) if is_plain_iterator(value) else value for value in arguments)
+        self._calls.append(_Call(Batch(arguments, edited=self.state.edits_batches), generators, hooks_before))
 
     def pause(self) -> None:
-        """Note that a call has ended and another will follow."""
+        """Note that a call has ended and another will follow. What hooks change until then, `rewind` repeats."""
         self._note_writes()  # Before any hook runs.
-        self._calls[-1].batch.park()
-        self._gap = Gap(self.start)
-        self.lost = sorted(self.state.written_in_gaps)
+        self._calls[-1].batch.offload()
+        known = self.state.targets()
+        tensors = known.tensors | {id(tensor): tensor for group in known.groups for tensor in group}
+        self._paused = Snapshot(Targets(known.dicts, known.logs, known.objects, watched=list(tensors.values())))
+        self.lost = sorted(self.state.written_by_hooks)
 
     def before_write(self, tensor: Tensor) -> None:
-        """An op of the real step is about to write to `tensor`."""
-        self.start.before_write(tensor)
+        """Save what is needed, as an op of the real step is about to write to `tensor`."""
+        if self.is_full:
+            self.start.before_write(tensor)
         if self.also_tell is not None:
             self.also_tell(tensor)
         for call in self._calls if self._one_stream else self._calls[-1:]:
-            self.state.edits_batches |= call.batch.before_write(tensor)
+            self.state.edits_batches |= call.batch.snapshot.before_write(tensor)
 
     def learn(self) -> None:
-        """Call once the calls have been made, and before the weights are updated unless they are in `keep`."""
-        self.state.edits_batches |= any(call.batch.is_spoiled for call in self._calls)
-        if isinstance(self.start, Census):
-            self.start.learn(self.keep, with_gaps=len(self) > 1 and not self._one_stream)
+        """Have later windows copy what these calls changed. Call it before updating weights that are not in `keep`."""
+        for call in self._calls:
+            self.state.edits_batches |= call.batch.is_spoiled
+        if self.is_full:
+            self.state.learn(self.start, self.keep, with_hooks=len(self) > 1 and not self._one_stream)
         self._note_writes()
 
     def _note_writes(self) -> None:
-        """From the next window on, copy the tensors that the calls so far were the first to write to."""
-        for tensor, before in self._uncopied:
-            if version(tensor) != before and not tensor.requires_grad:
-                self.state.written[id(tensor)] = tensor
-        self._uncopied = []
+        """From the next window on, copy the frozen and large tensors that the first call has written to."""
+        if self.start.targets.watched and not self._has_noted_writes:
+            self.state.written.update({id(t): t for t in self.start.bumped() if not t.requires_grad})
+        self._has_noted_writes = True
+
+    def untouched(self) -> set[int]:
+        """Return the `id` of each tensor that is known not to have been written to since the start."""
+        return set(map(id, self.start.targets.watched)) - set(map(id, self.start.bumped())) if self.is_full else set()
 
     def close(self) -> None:
-        self.recorded.swap_out()
+        """Put the user's own iterators back in their places."""
+        if self.recorded.iterators:
+            self.recorded.swap_out()
 
     def record_all_iterators(self) -> None:
-        """Call before replays, so that they use up no item of any iterator."""
-        self.state.record_iterators(self.recorded, late=True)
+        """Record every iterator that cannot go back. Call it before replays, so that they use up no item of any."""
+        self._record_iterators(late=True)
         for batch in self.batches:
             batch.arguments = tuple(
-                self.recorded.of(value, "the batch") if is_iterator(value) and kind_of(value) is None else value
+                self.recorded.of(value, "the batch") if kind_of(value) is ITERATOR else value
                 for value in batch.arguments
             )
 
+    def _record_iterators(self, *, late: bool) -> None:
+        """Put recorders in the places of the plain iterators, or if it is `late`, of all that cannot go back."""
+        for holder in self.state.holders_of_iterators():
+            kind = kind_of(holder)
+            if kind is None or kind is WRAPPER or not (kind.keyed or type(holder) in (list, deque)):
+                continue
+            for key, value in list(kind.children(holder)):
+                plain = self.state.holds_iterators and is_plain_iterator(value)
+                if plain or type(value) is Rewindable or (late and kind_of(value) is ITERATOR):
+                    name = key if isinstance(key, str) else type(value).__name__
+                    self.recorded.swap_in(holder, kind, key, value, name if late else None)
+
     def arguments(self, index: int) -> tuple[Any, ...]:
+        """Return the arguments of one of the calls."""
         return self._calls[index].batch.arguments
 
     @property
@@ -143,38 +156,40 @@ class Window:
         return [call.batch for call in self._calls]
 
     def bad_values(self) -> int:
-        """How many values in the batches are not finite."""
+        """Return how many values in the batches are not finite."""
         counts = [
             (~t.isfinite()).sum() for batch in self.batches for t in map(as_real, batch.originals()) if is_measurable(t)
         ]
         return int(sum(read(counts, self.device)))
 
     def largest_value(self) -> float:
-        """The largest finite magnitude in the batches, masks aside."""
+        """Return the largest finite magnitude in the batches, masks aside."""
         tensors = [t.nan_to_num(0.0, 0.0, 0.0) for batch in self.batches for t in batch.originals() if is_measurable(t)]
         peaks = [t.masked_fill(is_mask(t, CERTAIN), 0.0).abs().amax().float() for t in tensors]
         return max(read(peaks, self.device), default=0.0)
 
+    def progress(self) -> Snapshot:
+        """Return a snapshot of where all generators and the recorded iterators have got to."""
+        held = {key: entry for key, entry in self.start.targets.objects.items() if entry[1] is GENERATOR}
+        held |= {id(iterator): (iterator, POSITION) for iterator in self.recorded.iterators.values()}
+        return Snapshot(self.state.add_generators(Targets(objects=held), self.device, others=True))
+
     @contextlib.contextmanager
     def keeping_progress(self) -> Iterator[None]:
         """Keep generators, iterators and counters as they are now, or a fault that depends on them would recur."""
-        rng, progress = (
-            RngState(self.device, *self.state.devices, others=True),
-            self.start.progress(self.recorded.iterators.values()),
-        )
+        progress = self.progress()
         counters = [
             (holder, {key: value for key, value in holder.items() if type(value) is int and key != "_update_count"})
             for holder in self.state.holders.values()
         ]
         yield
-        rng.restore()
         progress.restore()
         for holder, values in counters:
             holder.update({key: value for key, value in values.items() if key in holder})
 
     def rewind(self) -> Iterator[tuple[Any, ...]]:
         """Go back to the start, then yield the arguments of each call, with the state as that call found it."""
-        self.start.restore(self.keep)
+        self.start.restore(keep=self.keep)
         self.recorded.rewind()
         if self.after_rewind is not None:
             self.after_rewind()
@@ -183,9 +198,9 @@ class Window:
         return self._each_call()
 
     def _each_call(self) -> Iterator[tuple[Any, ...]]:
-        gaps = [call.gap for call in self._calls[1:]]
-        for call, gap in zip(self._calls, [*gaps, None], strict=True):
-            if call.rng is not None:
-                call.rng.restore()
-            with gap.after() if gap else contextlib.nullcontext():
+        hooks_after = [*(call.hooks_before for call in self._calls[1:]), ()]
+        for call, changes in zip(self._calls, hooks_after, strict=True):
+            if call.generators is not None:
+                call.generators.restore()
+            with repeating(changes):
                 yield call.batch.fresh()

@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_amp_guard._utils.errors import ignoring
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.frameworks import is_framework
 
 
@@ -26,18 +26,27 @@ def captured(function: Any) -> Iterator[tuple[str, Any]]:
     function = getattr(function, "__func__", function)
     if inspect.isfunction(function) and not is_framework(function.__module__):
         code, defaults = function.__code__, function.__defaults__ or ()
-        yield from ((name, function.__globals__.get(name)) for name in names_in(code))
         yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with ignoring(ValueError):  # It is not assigned yet.
-                yield name, cell.cell_contents
+        yield from variables_of(function).items()
+
+
+def variables_of(function: Any) -> dict[str, Any]:
+    """Return the globals that a function names, and the variables in its closure."""
+    scope = function.__globals__
+    variables = {name: scope[name] for name in _names_in(function.__code__) if name in scope}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            variables[name] = cell.cell_contents
+        except ValueError as error:  # It is not assigned yet.
+            raise_if_interrupt(error)
+    return variables
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(code: types.CodeType) -> frozenset[str]:
+def _names_in(code: types.CodeType) -> frozenset[str]:
     """The globals that a function and those inside it read or write."""
     own = {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname.endswith("_GLOBAL")}
-    return frozenset(own).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+    return frozenset(own).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
 @functools.lru_cache(maxsize=4096)

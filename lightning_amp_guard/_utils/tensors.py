@@ -41,6 +41,11 @@ def is_dense(tensor: Tensor) -> bool:
     return type(tensor) in _DENSE and is_plain(tensor) and torch._C._has_storage(tensor)
 
 
+def version(tensor: Tensor | None) -> int | None:
+    """Return the count of in-place writes, or None for an inference tensor. BatchNorm's and `.data`'s do not count."""
+    return None if tensor is None or tensor.is_inference() else tensor._version
+
+
 def fills(tensor: Tensor) -> bool:
     return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
 

@@ -55,17 +55,26 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any, *, objects: boo
 
     A container is rebuilt only if a tensor in it changed, so that a callee's edits still reach its caller.
     """
-    return _map(function, tree, objects, [], 0)
+    seen: list[Any] = []
+    return _map(lambda tensor: _once(function, tensor, seen), tree, objects, False, 0)
 
 
-def _map(function: Callable[[Tensor], Tensor], tree: Any, objects: bool, seen: list[Any], depth: int) -> Any:
+def copy_tree(tree: Any, replacements: Mapping[int, Tensor]) -> Any:
+    """Return a copy of every container in `tree`, with each tensor replaced by the one listed under its `id`."""
+    return _map(lambda tensor: replacements[id(tensor)], tree, True, True, 0)
+
+
+def _map(function: Callable[[Tensor], Tensor], tree: Any, objects: bool, always_copy: bool, depth: int) -> Any:
     if isinstance(tree, Tensor):
-        return _once(function, tree, seen)
+        return function(tree)
     children = None if type(tree) in _PLAIN or depth >= _DEEPEST else _children(tree, objects)
-    if not children:
+    if children is None:
         return tree
-    mapped = {key: _map(function, child, objects, seen, depth + 1) for key, child in children.items()}
-    if all(mapped[key] is child for key, child in children.items()):
+    # An object that holds no tensor, such as a tokenizer or an enum member, is not ours to copy.
+    if always_copy and not isinstance(tree, (list, tuple, Mapping)) and not list(tensors_in(tree, objects=True)):
+        return tree
+    mapped = {key: _map(function, child, objects, always_copy, depth + 1) for key, child in children.items()}
+    if not always_copy and all(mapped[key] is child for key, child in children.items()):
         return tree
     return _rebuild(tree, mapped)
 
@@ -78,23 +87,6 @@ def _once(function: Callable[[Tensor], Tensor], tensor: Tensor, seen: list[Any])
     new = function(tensor)
     seen.append((tensor, new))
     return new
-
-
-def copy_tree(tree: Any, replacements: Mapping[int, Tensor], _depth: int = 0) -> Any:
-    """A copy of every container in `tree`, with each tensor replaced by the one listed under its `id`."""
-    if isinstance(tree, Tensor):
-        return replacements[id(tree)]
-    if type(tree) in _PLAIN or _depth >= _DEEPEST:
-        return tree
-    if type(tree) in _SEQUENCES:
-        return type(tree)([copy_tree(child, replacements, _depth + 1) for child in tree])
-    children = _children(tree, objects=True)
-    if children is None:
-        return tree
-    # An object that holds no tensor, such as a tokenizer or an enum member, is not ours to copy.
-    if not isinstance(tree, (list, tuple, Mapping)) and next(tensors_in(tree, objects=True), None) is None:
-        return tree
-    return _rebuild(tree, {key: copy_tree(child, replacements, _depth + 1) for key, child in children.items()})
 
 
 def _children(tree: Any, objects: bool) -> Mapping[Any, Any] | None:

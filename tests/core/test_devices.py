@@ -6,7 +6,6 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lightning_amp_guard._rollback import health as watch
-from lightning_amp_guard._rollback.rng import RngState
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._utils.tensors import stack_on
@@ -24,7 +23,7 @@ def cuda_rng(monkeypatch):
 
 
 def test_a_snapshot_holds_the_gpus_generator(cuda_rng):
-    RngState(CUDA, others=False).restore()
+    ModelState(nn.Module()).snapshot(CUDA).restore()
     assert cuda_rng == [("state of cuda:0", CUDA)]
 
 

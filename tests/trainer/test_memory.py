@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_amp_guard._plan import Plan, weights
 from lightning_amp_guard._replay import replayer as replay
-from lightning_amp_guard._rollback import census
+from lightning_amp_guard._rollback import targets
 from tests.models import Apply, Regressor, batches, count_updates, fit, only_incident
 
 
@@ -57,7 +57,7 @@ def test_a_step_that_raised_has_freed_its_activations_before_the_redo():
 @pytest.fixture
 def host_memory(monkeypatch):
     def limit(size):
-        for module in (replay, census):
+        for module in (replay, targets):
             monkeypatch.setattr(module, "host_budget", lambda: size)
 
     return limit

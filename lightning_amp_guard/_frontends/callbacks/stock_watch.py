@@ -19,8 +19,8 @@ from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, Fault, Finding,
 from lightning_amp_guard._distributed.group import Solo, TorchGroup
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._frontends.callbacks.base import Monitors
+from lightning_amp_guard._frontends.outer_state import AroundModule
 from lightning_amp_guard._frontends.steps import training_step_of
-from lightning_amp_guard._frontends.surroundings import AroundModule
 from lightning_amp_guard._guard.manual import LONGEST_WINDOW
 from lightning_amp_guard._guard.step import Replay
 from lightning_amp_guard._plan import Plan

@@ -39,7 +39,7 @@ from lightning_amp_guard._report.diagnosis import Diagnosis
 from lightning_amp_guard._report.progress import ProgressLog
 from lightning_amp_guard._report.recipe import Recipe
 from lightning_amp_guard._report.wording import Wording
-from lightning_amp_guard._rollback.census import Journal
+from lightning_amp_guard._rollback.journal import Journal
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import MOST_REDOS

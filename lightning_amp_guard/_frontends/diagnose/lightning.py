@@ -15,14 +15,14 @@ from torch import nn
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.diagnose.subject import StepError, Subject, keeping_modes
 from lightning_amp_guard._frontends.loop.backend import Backend
+from lightning_amp_guard._frontends.outer_state import AroundModule
 from lightning_amp_guard._frontends.steps import logs_muted, training_step_of, why_unreplayable
-from lightning_amp_guard._frontends.surroundings import AroundModule
 from lightning_amp_guard._guard.step import Replay
 from lightning_amp_guard._incident import listing
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls
 from lightning_amp_guard._rollback.batches import Batch
-from lightning_amp_guard._rollback.census import Census, Journal
+from lightning_amp_guard._rollback.journal import Journal
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._run.options import Options
@@ -108,7 +108,7 @@ class LightningSubject(Subject):
         with contextlib.ExitStack() as stack:
             stack.enter_context(super().prepared())
             # The module's hooks run outside the replays, and may draw, or change the module or the batch.
-            before = Census(ModelState(model), self.device)
+            before = ModelState(model).snapshot(self.device, deep=True)
             stack.callback(before.restore)
             stack.callback(Batch(self._given, edited=True).fresh)
             stack.enter_context(keeping_modes(model))

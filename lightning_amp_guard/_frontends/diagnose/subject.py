@@ -21,7 +21,7 @@ from lightning_amp_guard._replay.replayer import Calls
 from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._rollback.graphs import leaves
 from lightning_amp_guard._rollback.snapshot import Snapshot
-from lightning_amp_guard._rollback.state import Surroundings
+from lightning_amp_guard._rollback.state import OuterState
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._tracing.sites import boundary
 from lightning_amp_guard._utils.checks import MisuseError
@@ -33,7 +33,7 @@ class StepError(RuntimeError):
     """The step cannot be run in any dtype."""
 
 
-class Subject(Surroundings):
+class Subject(OuterState):
     """A function of a model and a batch. It is a training step if it returns a loss, and inference if not."""
 
     def __init__(

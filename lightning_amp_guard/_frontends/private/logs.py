@@ -26,7 +26,7 @@ def logged_in(trainer: Trainer, hook: str) -> dict[str, Tensor]:
 def first_logged(trainer: Trainer, start: Snapshot) -> list[Tensor]:
     """The values of the keys that have been logged for the first time since `start`."""
     entries = logged_values(trainer)[1:]
-    return [entry["value"] for entry in entries if entry["is_tensor"] and not start.holds(entry)]
+    return [entry["value"] for entry in entries if entry["is_tensor"] and id(entry) not in start.objects]
 
 
 def drop_bad_logs(trainer: Trainer, start: Snapshot, hook: str | None = None) -> None:
@@ -35,8 +35,8 @@ def drop_bad_logs(trainer: Trainer, start: Snapshot, hook: str | None = None) ->
     for key, entry in list(results.items()):
         chosen = hook is None or (entry.meta.fx == hook and entry.meta.on_epoch)
         if chosen and entry.is_tensor and not all_finite(entry.value):
-            if start.holds(vars(entry)):
-                start.restore_entries(vars(entry))
+            if id(vars(entry)) in start.objects:
+                start.restore(only=[change for change in start.diff() if change.holder is vars(entry)])
                 entry._forward_cache = None
             else:
                 del results[key]

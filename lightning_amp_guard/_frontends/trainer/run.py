@@ -12,7 +12,7 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.wrappers import Replicated, Sharded, Wrapper, is_sharded
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, Monitors
-from lightning_amp_guard._frontends.surroundings import AroundModule
+from lightning_amp_guard._frontends.outer_state import AroundModule
 from lightning_amp_guard._frontends.trainer.evaluation import attach_evaluation
 from lightning_amp_guard._frontends.trainer.hooks import attach_hooks
 from lightning_amp_guard._frontends.trainer.training import TrainerTraining

@@ -8,12 +8,12 @@ from typing import Any
 from lightning.pytorch import LightningModule
 
 from lightning_amp_guard._frontends import private
-from lightning_amp_guard._rollback.state import Surroundings
+from lightning_amp_guard._rollback.state import OuterState
 from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.tree import tensors_in
 
 
-class AroundModule(Surroundings):
+class AroundModule(OuterState):
     def __init__(self, model: LightningModule, stateful: Sequence[Any] = (), *, with_logs: bool = True) -> None:
         self.stateful = stateful
         self._model = model
@@ -43,7 +43,7 @@ class AroundModule(Surroundings):
             f"schedulers[{i}]": config.scheduler for i, config in enumerate(self._trainer.lr_scheduler_configs)
         }
 
-    def bystanders(self) -> Mapping[str, Any]:
+    def replay_roots(self) -> Mapping[str, Any]:
         trainer: Any = self._trainer
         return {
             "trainer.datamodule": trainer.datamodule,

@@ -1,0 +1,124 @@
+"""What a snapshot is to save, as flat lists."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_amp_guard._rollback.discover import Node
+from lightning_amp_guard._rollback.kinds import ARRAY, DICT, ITERATOR, LONG_LIST, SEQUENCE, TENSOR, TUPLE, WRAPPER, Kind
+from lightning_amp_guard._utils.host import host_budget
+from lightning_amp_guard._utils.tensors import is_dense, is_plain, local
+
+LARGE_BYTES = 1 << 16
+"""Larger tensors and arrays are taken for constants until a step is seen to write to them."""
+_LONG = 256
+_MOST_ARRAY_BYTES = 1 << 30
+
+
+class Slot(NamedTuple):
+    """A place in a module that holds a tensor. The tensor in it may be swapped for another."""
+
+    name: str
+    holder: dict[str, Any]
+    key: str
+    builtin: bool = False
+    """It belongs to one of torch's own layers."""
+    attribute: bool = False
+    """It is a plain attribute, which may hold anything. Only a small tensor outside the autograd graph counts."""
+
+    @property
+    def tensor(self) -> Tensor | None:
+        value = self.holder.get(self.key)
+        if self.attribute and (not isinstance(value, Tensor) or value.requires_grad or is_large(value)):
+            return None
+        return value
+
+
+@dataclass
+class Targets:
+    """The objects of one snapshot.
+
+    Attributes:
+        dicts: Dicts that are copied with no Python call for each, such as the modules' tables of buffers.
+        logs: More of those, which are the framework's and no state of the model.
+        objects: Other objects with their kinds, by `id`.
+        opaque: Objects whose state is saved and restored but never compared, such as torch's generators.
+        groups: Lists of small tensors, of which each is copied by one `concatenate`.
+        tensors: Other tensors that are copied at once, by `id`.
+        watched: Tensors of which only the version is noted. They are copied if `before_write` is called for them.
+        nodes: For a deep snapshot, where each object was found, by `id`. Such a snapshot also undoes assignments to
+            the `.data` and `.requires_grad` of the watched tensors.
+        rediscover: Returns the objects that the roots lead to now.
+    """
+
+    dicts: list[dict[Any, Any]] = field(default_factory=list)
+    logs: Sequence[dict[Any, Any]] = ()
+    objects: dict[int, tuple[Any, Kind]] = field(default_factory=dict)
+    opaque: list[tuple[Any, Kind]] = field(default_factory=list)
+    groups: Sequence[list[Tensor]] = ()
+    tensors: dict[int, Tensor] = field(default_factory=dict)
+    watched: list[Tensor] = field(default_factory=list)
+    nodes: dict[int, Node] = field(default_factory=dict)
+    rediscover: Callable[[], Iterable[Node]] = tuple
+
+    def add(self, value: Any, kind: Kind | None) -> None:
+        """Have an object copied, however large it is."""
+        if kind is TENSOR:
+            if value.is_leaf and is_plain(value):
+                self.tensors[id(value)] = value
+        elif kind is not None and kind not in (TUPLE, WRAPPER, ITERATOR):
+            self.objects[id(value)] = value, kind
+
+    def add_if_cheap(self, value: Any, kind: Kind | None) -> None:
+        """Have an object copied if it is small and no weight, or else the length of a list noted."""
+        if kind in (DICT, SEQUENCE) and len(value) > _LONG:
+            if type(value) is list:
+                self.objects.setdefault(id(value), (value, LONG_LIST))
+        elif kind is TENSOR and (value.requires_grad or is_large(value)):
+            pass
+        elif kind is not ARRAY or value.nbytes <= LARGE_BYTES:
+            self.add(value, kind)
+
+    def deepen(self, nodes: Iterable[Node]) -> None:
+        """Have all these objects copied, arrays as far as the host has room, and all these tensors watched."""
+        for holder in self.dicts:  # Changes are listed in this order, the modules' own before those further off.
+            self.add(holder, DICT)
+        self.dicts, self.nodes = [], {id(node.value): node for node in nodes}
+        room = min(host_budget() / 2, _MOST_ARRAY_BYTES)
+        for node in self.nodes.values():
+            if node.kind is DICT and not node.value:  # Most are, as each module has a dozen tables of hooks.
+                self.dicts.append(node.value)
+            elif node.kind is TENSOR:
+                if is_dense(local(node.value)):
+                    self.watched.append(node.value)
+            elif node.kind is not ARRAY:
+                self.add(node.value, node.kind)
+            elif node.value.nbytes <= room:
+                room -= node.value.nbytes
+                self.add(node.value, ARRAY)
+
+
+def is_large(tensor: Tensor | None) -> bool:
+    """Return whether a tensor is too large, or too unusual, to be copied before every step."""
+    return tensor is not None and (not is_plain(tensor) or tensor.numel() * tensor.element_size() > LARGE_BYTES)
+
+
+def group_of(tensor: Tensor | None) -> tuple[torch.device, torch.dtype, int] | None:
+    """Return what tensors must share to be concatenated with this one, or None if it has to be copied alone."""
+    if tensor is None or not is_dense(tensor) or tensor.requires_grad or tensor.is_complex() or is_large(tensor):
+        return None
+    if not tensor.numel() or (tensor.is_floating_point() and tensor.element_size() == 1):
+        return None
+    return tensor.device, tensor.dtype, min(tensor.ndim, 2)
+
+
+def concatenate(group: list[Tensor]) -> Tensor:
+    """Return a flat copy of the tensors of one group, made by one kernel."""
+    if group[0].ndim == 0:
+        return torch.stack(group)
+    return torch.cat(group if group[0].ndim == 1 else list(map(Tensor.flatten, group)))
