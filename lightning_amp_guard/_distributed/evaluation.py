@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made
-from lightning_amp_guard._distributed.group import Group, errors_by_rank
+from lightning_amp_guard._distributed.group import Group
 from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._distributed.wrappers import Wrapper
 from lightning_amp_guard._plan.attachment import Attachment
@@ -41,6 +41,8 @@ class BatchRuns:
 
 
 class DistributedRuns(BatchRuns):
+    """The runs of one evaluation batch on one of several ranks. No collective reaches the others twice."""
+
     def __init__(self, group: Group, wrapper: Wrapper, attachment: Attachment) -> None:
         self._group, self._wrapper, self._attachment = group, wrapper, attachment
 
@@ -50,6 +52,7 @@ class DistributedRuns(BatchRuns):
         return output
 
     def _run_alone(self, step: Callable[[], T]) -> T:
+        """Return `step()`, answering locally the collectives that an earlier run has made."""
         before = collectives_made()
         try:
             with contextlib.ExitStack() as stack:
@@ -61,6 +64,7 @@ class DistributedRuns(BatchRuns):
             self.made += collectives_made() - before
 
     def _run_together(self, step: Callable[[], T]) -> T:
+        """Return `step()` on a sharded model. If it raises on any rank, raise on all. A collective."""
         group, wrapper, error = self._group, self._wrapper, None
         wrapper.start_over()
         before = collectives_made()
@@ -81,7 +85,7 @@ class DistributedRuns(BatchRuns):
                 raise Unshared(error) from None
         if not group.any(error is not None):
             return output
-        errors = errors_by_rank(group, error)
+        errors = group.errors(error)
         raise error if error is not None and len(errors) == group.size else Unshared(error, errors)
 
 

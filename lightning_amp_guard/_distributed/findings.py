@@ -17,7 +17,7 @@ F = TypeVar("F", bound=Fault)
 
 
 def combine(findings: Mapping[int, Finding]) -> Finding:
-    """One verdict from the findings by rank. A rank that failed only through another's values has found nothing."""
+    """Return one finding from those by rank. A rank that failed only through another's values has found nothing."""
     faults = {rank: found for rank, found in findings.items() if isinstance(found, (PrecisionFault, OtherFault))}
     if not faults:
         unknown = next((found for found in findings.values() if isinstance(found, Undiagnosed)), None)
@@ -55,7 +55,7 @@ def combine(findings: Mapping[int, Finding]) -> Finding:
 
 
 def _first_of(faults: Mapping[int, F]) -> F:
-    """The lowest rank's finding, with the other places that failed."""
+    """Return the lowest rank's finding, with the other places that failed."""
     places: dict[str | None, tuple[int, ...]] = {}
     for rank, fault in faults.items():
         module = fault.origin.site.module if fault.origin else None

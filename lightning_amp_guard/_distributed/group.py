@@ -1,8 +1,8 @@
-"""The processes that train one model together."""
+"""The four collectives that the guard makes. Code outside this folder reaches them through `Ranks`."""
 
 from __future__ import annotations
 
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,66 +10,43 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 
-class Group(Protocol):
-    """Every method is a collective: all ranks must call it, in the same order."""
+class Group:
+    """The processes of `process_group`, by default all of them. Without a `device` it is this process alone.
 
-    rank: int
-    size: int
-    backend: Any
-    """The process group of `torch.distributed`. None is the default one."""
+    Every method is a collective: all ranks must call it, in the same order. A single process never communicates.
+    """
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, in the order of the ranks."""
-
-    def any(self, flag: bool) -> bool:
-        """Whether `flag` is true on any rank. It is cheaper than `gather`."""
-
-    def broadcast(self, value: T) -> T:
-        """The value of rank 0."""
-
-
-class Solo:
-    """A single process, which never communicates."""
-
-    rank, size, backend = 0, 1, None
-
-    def gather(self, value: T) -> list[T]:
-        return [value]
-
-    def any(self, flag: bool) -> bool:
-        return flag
-
-    def broadcast(self, value: T) -> T:
-        return value
-
-
-class TorchGroup:
-    """A process group of `torch.distributed`, by default that of all ranks."""
-
-    def __init__(self, device: torch.device, group: Any = None) -> None:
-        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+    def __init__(self, device: torch.device | None = None, process_group: Any = None) -> None:
+        self.rank = 0 if device is None else dist.get_rank(process_group)
+        self.size = 1 if device is None else dist.get_world_size(process_group)
+        self.process_group = process_group
         self._device = device
-        self.backend = group
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
         values = [value] * self.size
-        with torch.inference_mode(False):  # Gloo writes the results from a thread of its own.
-            dist.all_gather_object(values, value, self.backend)
+        if self.size > 1:
+            with torch.inference_mode(False):  # Gloo writes the results from a thread of its own.
+                dist.all_gather_object(values, value, self.process_group)
         return values
 
     def any(self, flag: bool) -> bool:
+        """Return whether `flag` is true on any rank. It is cheaper than `gather`."""
+        if self.size == 1:
+            return flag
         with torch.inference_mode(False):
             count = torch.tensor(int(flag), device=self._device)
-            dist.all_reduce(count, group=self.backend)
+            dist.all_reduce(count, group=self.process_group)
         return bool(count)
 
     def broadcast(self, value: T) -> T:
+        """Return the value of rank 0."""
         box = [value]
-        with torch.inference_mode(False):
-            dist.broadcast_object_list(box, group=self.backend, group_src=0)
+        if self.size > 1:
+            with torch.inference_mode(False):
+                dist.broadcast_object_list(box, group=self.process_group, group_src=0)
         return box[0] if self.rank else value
 
-
-def errors_by_rank(group: Group, error: Exception | None) -> dict[int, str]:
-    """What each rank has raised, if anything, as text: an exception may not pickle. A collective."""
-    return {rank: text for rank, text in enumerate(group.gather(error and repr(error)[:300])) if text}
+    def errors(self, error: Exception | None) -> dict[int, str]:
+        """Return what each rank has raised, if anything, as text: an exception may not pickle."""
+        return {rank: text for rank, text in enumerate(self.gather(error and repr(error)[:300])) if text}

@@ -29,7 +29,10 @@ class _Request:
 def replay_together(
     group: Group, window: Window, step: Replay, procedure: Callable[[Replayer], T]
 ) -> tuple[T, int, Sightings]:
-    """A collective. Rank 0's `procedure` sees each replay as failing if it fails on any rank. All get its result."""
+    """Return the result of `procedure`, the number of replays, and where events were seen. A collective.
+
+    Only rank 0 runs `procedure`, and sees each replay as failing if it fails on any rank.
+    """
     replayer = _Together(group, window, step)
     with replayer:
         result = replayer.lead(procedure) if group.rank == 0 else replayer.follow()
@@ -54,6 +57,7 @@ class _Together(Replayer):
         return all(self._group.gather(holds))
 
     def lead(self, procedure: Callable[[Replayer], T]) -> T | ReplayError:
+        """On rank 0, run `procedure` and send the others its result or its error. A collective."""
         try:
             return self._group.broadcast(procedure(self))
         except ReplayError as error:
@@ -63,6 +67,7 @@ class _Together(Replayer):
             return self._group.broadcast(ReplayError(f"replaying it failed with {error!r}"))
 
     def follow(self) -> Any:
+        """On the other ranks, run the replays that rank 0 asks for, and return its result. A collective."""
         while isinstance(message := self._group.broadcast(None), _Request):
             self._run_own(message)
         return message
@@ -79,6 +84,7 @@ class _Together(Replayer):
         return outcome
 
     def _run_own(self, request: _Request) -> tuple[Outcome, list[Outcome]]:
+        """Replay on this rank. Return its outcome, and every rank's without the tensors. A collective."""
         try:
             outcome = super().run(*request.args, **request.kwargs)
             error: Exception | None = outcome.error and RuntimeError(repr(outcome.error))  # It may not pickle.

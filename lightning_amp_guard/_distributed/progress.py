@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import Tensor
 
 from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made
 from lightning_amp_guard._distributed.wrappers import Wrapper
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,10 +36,10 @@ class Progress:
         self._wrapper = wrapper
         self._stopped_at: Position | None = None
         self._to_repeat = 0
-        self._before_backward = 0
         self.begin()
 
     def begin(self) -> None:
+        """Start counting for a new step."""
         self._stretch, self._start, self._in_backward = 0, collectives_made(), False
 
     @property
@@ -66,22 +71,24 @@ class Progress:
         return self.repeating
 
     def _next_stretch(self, *, in_backward: bool = False) -> int:
+        """Begin a stretch, and return how many collectives the last one made."""
         now = collectives_made()
         made, self._start = now - self._start, now
         self._stretch, self._in_backward = self._stretch + 1, in_backward
         return made
 
-    def before_backward(self) -> None:
-        self._before_backward = self._next_stretch(in_backward=True)
-
-    def after_backward(self) -> None:
+    def backward(self, run: Callable[[Tensor], T], loss: Tensor) -> T:
+        """Return `run(loss)`, a backward pass, and count the collectives before it and in it."""
+        before = self._next_stretch(in_backward=True)
+        result = run(loss)
         reduced = not self.repeating and self._wrapper.is_syncing()
         made = self._next_stretch()
         if reduced:
             self.reductions += 1
             self._wrapper.after_reduction()
             if self._stopped_at is None:
-                self.usual = self._before_backward, made
+                self.usual = before, made
+        return result
 
     def after_optimizer_step(self) -> None:
         self._next_stretch()

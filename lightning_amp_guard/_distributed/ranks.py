@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from lightning_amp_guard._diagnosis.failure import undiagnosed
@@ -18,7 +19,7 @@ from lightning_amp_guard._diagnosis.finding import Fault, Finding, repair_of
 from lightning_amp_guard._distributed import findings, lockstep
 from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made
 from lightning_amp_guard._distributed.evaluation import BatchRuns, DistributedRuns
-from lightning_amp_guard._distributed.group import Group, Solo, errors_by_rank
+from lightning_amp_guard._distributed.group import Group
 from lightning_amp_guard._distributed.rescue import Raised, Rerun, Rescue
 from lightning_amp_guard._distributed.signal import FailureSignal
 from lightning_amp_guard._distributed.wrappers import Wrapper
@@ -37,7 +38,7 @@ Diagnose = Callable[[Symptom, bool], Finding]
 _WORST_FIRST: tuple[Symptom, ...] = ("exception", "loss", "buffer", "gradient", "output")
 
 
-class Ranks:
+class Ranks(Group):
     """The processes that train one model. This class is a single one, for which agreeing is the identity."""
 
     is_alone = True
@@ -47,27 +48,18 @@ class Ranks:
     repeating = False
     """Whether a step is running again through a part that the other ranks have left behind."""
 
-    def __init__(self, group: Group | None = None, wrapper: Wrapper | None = None) -> None:
-        self.group: Group = group or Solo()
+    def __init__(
+        self, wrapper: Wrapper | None = None, device: torch.device | None = None, process_group: Any = None
+    ) -> None:
+        super().__init__(device, process_group)
         self.wrapper = wrapper or Wrapper()
-        self.size, self.sharded = self.group.size, self.wrapper.sharded
+        self.sharded = self.wrapper.sharded
         self._sightings: lockstep.Sightings = {}
 
     @staticmethod
-    def of(group: Group, wrapper: Wrapper | None = None) -> Ranks:
-        return (SeveralRanks if group.size > 1 else Ranks)(group, wrapper)
-
-    def gather(self, value: T) -> list[T]:
-        """Return every rank's value, in the order of the ranks. A collective."""
-        return self.group.gather(value)
-
-    def any(self, flag: bool) -> bool:
-        """Return whether `flag` is true on any rank. A collective, and cheaper than `gather`."""
-        return self.group.any(flag)
-
-    def errors(self, error: Exception | None) -> dict[int, str]:
-        """Return as text what each rank has raised, if anything. A collective."""
-        return errors_by_rank(self.group, error)
+    def of(world_size: int, device: torch.device, wrapper: Wrapper | None = None, process_group: Any = None) -> Ranks:
+        """Return the ranks of `process_group`, which has `world_size` of them, around a model in `wrapper`."""
+        return SeveralRanks(wrapper, device, process_group) if world_size > 1 else Ranks(wrapper)
 
     def agree(self, found: Fault | None) -> Finding | None:
         """Return one finding from what an audit has found on each rank. A collective."""
@@ -86,6 +78,7 @@ class Ranks:
         return []
 
     def collectives_made(self) -> int:
+        """Return how many collectives this process has started. It sends nothing."""
         return 0
 
     def failure_signal(self, check: HealthCheck) -> FailureSignal | None:
@@ -104,12 +97,14 @@ class Ranks:
         return run(call)
 
     def backward(self, run: Callable[[Tensor], T], loss: Tensor) -> T:
+        """Return `run(loss)`, the real backward pass, and note how far the step has come with its collectives."""
         return run(loss)
 
     def after_optimizer_step(self) -> None:
         """Call after each step of an optimizer inside the user's code."""
 
     def take_raised(self) -> Raised | None:
+        """Return the exception that waits for the verdict, if any, and forget it."""
         return None
 
     def evaluation_runs(self, attachment: Attachment) -> BatchRuns:
@@ -140,12 +135,13 @@ class Ranks:
 
         if together:
             self.wrapper.after_replay()
-            result, count, self._sightings = lockstep.replay_together(self.group, window, replay, procedure)
+            result, count, self._sightings = lockstep.replay_together(self, window, replay, procedure)
             return result, count
         with Replayer(window, replay, raised) as replayer:
             return replayer.carry_out(procedure), replayer.count
 
     def _answering(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which this rank answers the collectives of a replay itself."""
         return contextlib.nullcontext()
 
 
@@ -153,10 +149,12 @@ SOLO = Ranks()
 
 
 class SeveralRanks(Ranks):
+    """Two processes or more. `Ranks` says what each method does."""
+
     is_alone = False
 
-    def __init__(self, group: Group, wrapper: Wrapper | None = None) -> None:
-        super().__init__(group, wrapper)
+    def __init__(self, wrapper: Wrapper | None, device: torch.device, process_group: Any) -> None:
+        super().__init__(wrapper, device, process_group)
         self._rescue = Rescue(self.wrapper)
         self._local = LocalCollectives()
         self._held: list[Incident] = []
@@ -184,7 +182,7 @@ class SeveralRanks(Ranks):
             return undiagnosed(worst, ReplayError(f"it could not be recorded {on_ranks(unrecorded)}"))
         if not self.sharded:
             answered = self._local.answered
-            own = diagnose(symptoms[self.group.rank], False)
+            own = diagnose(symptoms[self.rank], False)
             found, guessed = zip(*self.gather((own, self._local.answered > answered)), strict=True)
             finding = findings.combine(dict(enumerate(found)))
             # Made-up answers to the step's collectives can hide a fault, or cause one. A repair has proved itself.
@@ -240,10 +238,7 @@ class SeveralRanks(Ranks):
         return health
 
     def backward(self, run: Callable[[Tensor], T], loss: Tensor) -> T:
-        self._rescue.progress.before_backward()
-        result = run(loss)
-        self._rescue.progress.after_backward()
-        return result
+        return self._rescue.progress.backward(run, loss)
 
     def after_optimizer_step(self) -> None:
         self._rescue.progress.after_optimizer_step()
@@ -253,4 +248,4 @@ class SeveralRanks(Ranks):
         return raised
 
     def evaluation_runs(self, attachment: Attachment) -> BatchRuns:
-        return DistributedRuns(self.group, self.wrapper, attachment)
+        return DistributedRuns(self, self.wrapper, attachment)

@@ -40,6 +40,8 @@ class Rerun(NamedTuple):
 
 
 class Rescue:
+    """Runs the real training steps of one rank among several."""
+
     def __init__(self, wrapper: Wrapper) -> None:
         self.progress = Progress(wrapper)
         self.raised: Raised | None = None
@@ -100,7 +102,7 @@ class Rescue:
 
 
 def is_final(error: BaseException) -> bool:
-    """Whether running the step again could only make matters worse."""
+    """Return whether running the step again could only make matters worse."""
     return (
         is_interrupt(error)
         or is_out_of_memory(error)

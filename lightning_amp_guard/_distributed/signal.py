@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_amp_guard._rollback.graphs import nearest_weight
 from lightning_amp_guard._rollback.health import HealthCheck
+from lightning_amp_guard._utils.tensors import stack_on
 
 
 class FailureSignal:
@@ -21,18 +22,18 @@ class FailureSignal:
         self._before: dict[tuple[str, torch.Size], Tensor] = {}
 
     def start(self) -> None:
-        """A window begins."""
+        """Note the norms of the buffers. Call it when a window begins."""
         self._before = self._norms()
 
     def spread(self, loss: Tensor, *, raised: bool) -> Tensor:
-        """`loss` times exactly 1, or times NaN if it is not finite, a buffer has gone bad, or the step has `raised`."""
+        """Return `loss` times 1, or times NaN if it or a buffer is not finite, or the step has `raised`."""
         with torch.no_grad():
             bad = ~loss.isfinite().all()
             if norms := self._norms():
                 # A new buffer may well be a mask of -inf, so it counts as having been infinite before.
                 unknown = None if norms.keys() <= self._before.keys() else torch.full((), math.inf, device=loss.device)
-                now = _stack(list(norms.values()), loss.device)
-                before = _stack([self._before.get(key, unknown) for key in norms], loss.device)
+                now = stack_on(list(norms.values()), loss.device)
+                before = stack_on([self._before.get(key, unknown) for key in norms], loss.device)  # type: ignore[misc]
                 bad |= ((before.isfinite() & ~now.isfinite()) | (now.isnan() & ~before.isnan())).any()
             factor = loss.new_full((), math.nan if raised else 1.0).masked_fill(bad, math.nan)
         # A hinge or a mask on the way back would turn the NaN into zeros, so one weight's gradient gets it directly.
@@ -44,7 +45,7 @@ class FailureSignal:
         return loss * factor
 
     def stop(self) -> None:
-        """The backward pass is over."""
+        """Remove the hook of `spread`. Call it after the backward pass."""
         if self._hook is not None:
             self._hook.remove()
             self._hook = None
@@ -52,7 +53,3 @@ class FailureSignal:
     def _norms(self) -> dict[tuple[str, torch.Size], Tensor]:
         slots, norms = self._check.buffer_norms()
         return {(slot.name, slot.holder[slot.key].shape): norm for slot, norm in zip(slots, norms, strict=True)}
-
-
-def _stack(norms: list[Tensor | None], device: torch.device) -> Tensor:
-    return torch.stack([norm if norm.device == device else norm.to(device) for norm in norms if norm is not None])

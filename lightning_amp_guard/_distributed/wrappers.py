@@ -36,11 +36,11 @@ class Wrapper:
     """Whether no rank can run the model without the others."""
 
     def reduces(self, weights: Iterable[Tensor]) -> bool:
-        """Whether one rank's non-finite gradient for any of `weights` is sure to be seen by all."""
+        """Return whether one rank's non-finite gradient for any of `weights` is sure to be seen by all."""
         return False
 
     def is_syncing(self) -> bool:
-        """Whether a backward pass now would reduce its gradients."""
+        """Return whether a backward pass now would reduce its gradients."""
         return True
 
     def before_step(self, *, training: bool) -> None:
@@ -58,14 +58,14 @@ class Wrapper:
     def forget_replays(self) -> None:
         """Replays have run backward passes, and the next real one starts a window."""
 
-    def after_new_dtypes(self) -> None:
-        """Trainable weights have changed their dtype, if only for a while. All ranks call this together."""
+    def new_reducer(self) -> None:
+        """Rebuild the gradient buckets, as when weights have changed their dtype. All ranks call this together."""
 
     def start_over(self) -> None:
         """Some rank's step has raised. All ranks call this together."""
 
     def reductions(self) -> int | None:
-        """How many collectives a backward pass makes for the gradients, if `join_with_nan` can stand in for them."""
+        """Return how many collectives reduce the gradients, or None if `join_with_nan` cannot stand in for them."""
         return None
 
     def join_with_nan(self, done: int) -> None:
@@ -94,6 +94,7 @@ class Replicated(Wrapper):
         self._learning_graph = ddp.static_graph
 
     def holds(self, weight: Tensor) -> bool:
+        """Return whether this wrapper reduces the gradient of `weight`."""
         return id(weight) in self._ids
 
     def reduces(self, weights: Iterable[Tensor]) -> bool:
@@ -138,9 +139,6 @@ class Replicated(Wrapper):
         elif self._ddp.find_unused_parameters and not self._ddp.static_graph:
             self._ddp.reducer._reset_state()
 
-    def after_new_dtypes(self) -> None:
-        self.new_reducer()
-
     def start_over(self) -> None:
         if self._ddp.static_graph:
             self.new_reducer()
@@ -166,7 +164,7 @@ class Replicated(Wrapper):
         ddp.require_forward_param_sync = self.is_syncing()
 
     def new_reducer(self) -> None:
-        """Unlike wrapping the model again, this needs no collective and keeps the user's communication hook."""
+        # Unlike wrapping the model again, this needs no collective and keeps the user's communication hook.
         ddp = self._ddp
         ddp._remove_autograd_hooks()
         frozen = [weight for weight in self._weights if not weight.requires_grad]
@@ -174,10 +172,7 @@ class Replicated(Wrapper):
             weight.requires_grad = True
         try:
             names = ddp._build_debug_param_to_name_mapping(self._weights)
-        except (
-            AssertionError,
-            ValueError,
-        ) as error:  # Weights have been unfrozen since. The names serve only in messages.
+        except (AssertionError, ValueError) as error:  # Weights have been unfrozen since. Only messages use the names.
             raise_if_interrupt(error)
             names = {}
         ddp._ddp_init_helper(self._weights, self._sparse, names, ddp.static_graph)
@@ -252,13 +247,13 @@ def _reset_older_fsdp(state: Any) -> None:
 
 
 class Combined(Wrapper):
-    """The DDP wrappers of several modules that one optimizer trains."""
+    """The DDP wrappers of several modules that one optimizer trains.
+
+    It never `reduces` for certain, since a batch need not go through all of them.
+    """
 
     def __init__(self, parts: Sequence[Replicated]) -> None:
         self._parts = parts
-
-    def reduces(self, weights: Iterable[Tensor]) -> bool:
-        return False  # A batch need not go through all of them.
 
     def is_syncing(self) -> bool:
         return self._parts[0].is_syncing()
@@ -275,9 +270,9 @@ class Combined(Wrapper):
         for part in self._parts:
             part.forget_replays()
 
-    def after_new_dtypes(self) -> None:
+    def new_reducer(self) -> None:
         for part in self._parts:
-            part.after_new_dtypes()
+            part.new_reducer()
 
     def start_over(self) -> None:
         for part in self._parts:
@@ -285,4 +280,5 @@ class Combined(Wrapper):
 
 
 def is_sharded(model: nn.Module) -> bool:
+    """Return whether any weight of `model` is a DTensor."""
     return any(hasattr(weight, "device_mesh") for weight in model.parameters())

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.wrappers import Combined, Replicated, Sharded
 from lightning_amp_guard._frontends.fabric import backend_for
 from lightning_amp_guard._frontends.loop.backend import root_of
@@ -82,7 +81,7 @@ class AmpGuard:
             )
         self._backend = backend = backend_for(modules.values(), fabric)
         root = root_of({name: unwrapped(module) for name, module in modules.items()}, isinstance(model, Mapping))
-        device, self._group = backend.device, backend.group()
+        device = backend.device
         if device.type in ("mps", "xla", "meta"):
             raise ValueError(
                 f"AmpGuard runs on CUDA and on the CPU, and this model is on {device.type}. Move it first."
@@ -91,7 +90,8 @@ class AmpGuard:
         self._ledger = Ledger(self._options.first_scale)
         self._ledger.pin(pins)
         self._sharded = Sharded(root) if backend.sharded else None
-        self._replicas = {replica: Replicated(replica, self._group.size) for replica in backend.replicas}
+        ranks = backend.ranks(self._sharded)
+        self._replicas = {replica: Replicated(replica, ranks.size) for replica in backend.replicas}
         self._wrappers = list(filter(None, [self._sharded, *self._replicas.values()]))
         widened = self._options.widen(root)
         for wrapper in self._replicas.values() if widened else ():
@@ -100,7 +100,6 @@ class AmpGuard:
         self._updates = 0
         self._monitors, self._optimizers = Monitors(modules.values()), Optimizers(root)
         self._around = _AroundLoop(self._options.state)
-        ranks = Ranks.of(self._group, self._sharded)
         self._run = run = Run(
             ModelState(root, self._around, watch_attributes=ranks.is_alone),
             device,
@@ -109,7 +108,7 @@ class AmpGuard:
             forbidden=forbidden,
             vocabulary=VOCABULARY,
             listener=self._monitors,
-            prints=self._group.rank == 0,
+            prints=ranks.rank == 0,
         )
         self._guard = guard = Guard(run, widened)
         self._backwards: dict[str, Backward] = {}
@@ -229,7 +228,7 @@ class AmpGuard:
             reducing = [replica for replica, part in self._replicas.items() if any(map(part.holds, weights))]
         if track not in self._backwards or self._backwards[track].reducing != reducing:
             parts = [self._replicas[replica] for replica in reducing]
-            ranks = Ranks.of(self._group, Combined(parts) if len(parts) > 1 else parts[0] if parts else self._sharded)
+            ranks = self._backend.ranks(Combined(parts) if len(parts) > 1 else parts[0] if parts else self._sharded)
             self._backwards[track] = Backward(self._guard, self._backend, ranks, track, reducing)
         return self._backwards[track]
 

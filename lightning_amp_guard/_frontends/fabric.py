@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_amp_guard._distributed.group import Group, Solo, TorchGroup
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._distributed.wrappers import Wrapper
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.loggers import LoggerWriter, folder_of
 from lightning_amp_guard._frontends.loop.backend import Backend
@@ -40,8 +41,8 @@ class FabricBackend(Backend):
     def unwrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
         return private.fabric_optimizer(optimizer)
 
-    def group(self) -> Group:
-        return TorchGroup(self._fabric.device) if self._fabric.world_size > 1 else Solo()
+    def ranks(self, wrapper: Wrapper | None = None) -> Ranks:
+        return Ranks.of(self._fabric.world_size, self._fabric.device, wrapper)
 
     def backward(self, loss: Tensor) -> None:
         self._fabric.backward(loss)

@@ -102,7 +102,7 @@ class HalfWeights:
             self._widen(ranks)
         if self._told is not None and ranks.wrapper not in self._told:  # A loop has a wrapper for each optimizer.
             self._told.append(ranks.wrapper)
-            ranks.wrapper.after_new_dtypes()
+            ranks.wrapper.new_reducer()
 
     def _widen(self, ranks: Ranks) -> None:
         run, lost = self._run, self._share_lost()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,14 +22,6 @@ from lightning_amp_guard._utils.repeats import Once
 
 STATE_VERSION = 1
 LONGEST_DEFAULT_INTERVAL = 200
-
-
-class Group(Protocol):
-    """The processes over which a sample is reduced."""
-
-    size: int
-    backend: Any
-    """The process group of `torch.distributed`. None is the default one."""
 
 
 class Advisor(NamedTuple):
@@ -98,14 +90,16 @@ class RangeLog:
             self._step, self._scaled = step, exposed == (torch.float16,)
             self._hooks = RangeHooks(model, exposed, eager=self._eager, earlier=self._earlier, compiled=self.compiled)
 
-    def end(self, out: Board, device: torch.device, advisor: Advisor | None, group: Group) -> None:
+    def end(
+        self, out: Board, device: torch.device, advisor: Advisor | None, world_size: int, process_group: Any = None
+    ) -> None:
         """Chart the sample and act on it. Call it after each training batch. For a sampled one it is a collective."""
         hooks, step, every = self._hooks, self._step, self._every_n_steps
         if hooks is None:
             return
         self.unhook()
         self._due = (step // every + 1) * every if every else step + min(max(step // 2, 1), LONGEST_DEFAULT_INTERVAL)
-        sample = self._collect(hooks, device, group)
+        sample = self._collect(hooks, device, world_size, process_group)
         self.ranges, self._earlier = sample.modules, sample
         # All ranks have the same sample. They act on it before anything that can fail on one rank alone.
         self._flag(dict(zip(hooks.paths, hooks.modules, strict=True)), advisor, out.speaks)
@@ -148,7 +142,7 @@ class RangeLog:
         self._request, self._resumed = state["request"], True
         self._charts.load_state_dict(state["charts"])
 
-    def _collect(self, hooks: RangeHooks, device: torch.device, group: Group) -> Sample:
+    def _collect(self, hooks: RangeHooks, device: torch.device, world_size: int, process_group: Any) -> Sample:
         """Return what the hooks recorded, reduced over all ranks. A collective."""
         channels = 2 * len(hooks.paths)
         try:
@@ -158,7 +152,7 @@ class RangeLog:
             # The other ranks are about to wait for this one.
             hooks.error, summary = error, blank(channels, device)
         if self._metric is None or len(self._metric.highs) != channels:
-            self._metric = RangeMetric(channels, device, distributed=group.size > 1, group=group.backend)
+            self._metric = RangeMetric(channels, device, distributed=world_size > 1, group=process_group)
         self._metric.reset()
         self._metric.update(*summary)
         return read_sample(

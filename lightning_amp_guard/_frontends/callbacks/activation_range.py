@@ -10,7 +10,6 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_amp_guard import _migrations
-from lightning_amp_guard._distributed.group import Solo, TorchGroup
 from lightning_amp_guard._frontends.callbacks.base import GuardPlugin, Monitor, harmless
 from lightning_amp_guard._frontends.loggers import board_of
 from lightning_amp_guard._incident import Incident
@@ -102,7 +101,7 @@ class ActivationRangeMonitor(PickledAsState, Monitor):
         if not self._log.is_sampling:
             return
         device, advisor = trainer.strategy.root_device, _advisor(trainer)
-        self._log.end(board_of(trainer), device, advisor, TorchGroup(device) if trainer.world_size > 1 else Solo())
+        self._log.end(board_of(trainer), device, advisor, trainer.world_size)
         if not self.ranges and trainer.is_global_zero and self._log.told.is_new("blind"):
             log.info(
                 "amp-guard: ActivationRangeMonitor saw no module's output. If the model is compiled, "

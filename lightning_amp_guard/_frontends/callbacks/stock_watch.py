@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard._diagnosis.failure import diagnose, undiagnosed
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, Fault, Finding, ScaleTooHigh, Settings
-from lightning_amp_guard._distributed.group import Solo, TorchGroup
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._frontends.callbacks.base import Monitors
 from lightning_amp_guard._frontends.outer_state import AroundModule
@@ -121,7 +120,7 @@ class StockWatch:
             procedure = functools.partial(
                 diagnose, settings=settings, symptom=symptom, runaway=self._trend.runaway(), repair=False
             )
-            ranks = Ranks.of(TorchGroup(self._device) if several else Solo())
+            ranks = Ranks.of(trainer.world_size, self._device)
             finding, replays = ranks.replay(window, Replay(step, window.start), procedure)
             return replace(finding, replays=replays) if isinstance(finding, Fault) else finding
         except ReplayError as error:

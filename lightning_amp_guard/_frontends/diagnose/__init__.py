@@ -73,7 +73,7 @@ def diagnose(
 
     def examine(subject: Subject) -> Diagnosis:
         with cuda_numerics() if emulated else contextlib.nullcontext(), subject.prepared():
-            return Inquiry(subject, settings, Ranks.of(backend.group())).run(handle=handle, emulated=emulated)
+            return Inquiry(subject, settings, backend.ranks()).run(handle=handle, emulated=emulated)
 
     if not trainer_package(root):
         return examine(Subject(root, function, arguments, backend, settings))

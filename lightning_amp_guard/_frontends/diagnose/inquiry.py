@@ -76,7 +76,7 @@ class Inquiry:
             screen=Screen(_ADAMS_EPS),
         )
         self._wording = Wording(self._model, subject.vocabulary, options.dtype, limited=bool(forbidden))
-        self._progress = ProgressLog() if ranks.group.rank == 0 else None
+        self._progress = ProgressLog() if ranks.rank == 0 else None
         self._switches = Switches(self._model, pins, options.dtype)
         self._watching: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         self._state = ModelState(self._model, subject)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_amp_guard._distributed.group import Group, Solo, TorchGroup
-from lightning_amp_guard._distributed.wrappers import is_sharded
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._distributed.wrappers import Wrapper, is_sharded
 from lightning_amp_guard._monitors.board import Writer
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tree import map_tensors
@@ -36,11 +36,11 @@ class Backend:
         devices = [tensor.device for tensor in tensors]
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
-    def group(self) -> Group:
-        if not (self.replicas or self.sharded):
-            return Solo()
-        group = TorchGroup(self.device, self.replicas[0].process_group if self.replicas else None)
-        return group if group.size > 1 else Solo()
+    def ranks(self, wrapper: Wrapper | None = None) -> Ranks:
+        """Return the processes that train these modules."""
+        group = self.replicas[0].process_group if self.replicas else None
+        size = torch.distributed.get_world_size(group) if self.replicas or self.sharded else 1
+        return Ranks.of(size, self.device, wrapper, group)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()

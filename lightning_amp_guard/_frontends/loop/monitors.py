@@ -56,7 +56,8 @@ class Monitors:
         """Call after each training step, on all ranks. If its ranges were sampled, this is a collective."""
         if self._ranges.is_sampling:
             with self._harmless():
-                self._ranges.end(self._board, self._run.device, guard.advisor(step), step.ranks.group)
+                ranks = step.ranks
+                self._ranges.end(self._board, self._run.device, guard.advisor(step), ranks.size, ranks.process_group)
 
     def on_update(self, update: Update) -> None:
         try:

@@ -109,7 +109,7 @@ class _Shared:
                 self._error = error
                 raise StopIteration from None  # Lightning then ends the loop, where the others are told.
             else:
-                self._announce([(self._ranks.group.rank, self._held)])
+                self._announce([(self._ranks.rank, self._held)])
                 raise
         self._is_quiet, self._evaluation.output = not self._evaluation.runs.made, None
         return output

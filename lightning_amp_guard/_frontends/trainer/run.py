@@ -7,9 +7,8 @@ import contextlib
 from lightning.pytorch import LightningModule
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_amp_guard._distributed.group import Solo, TorchGroup
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._distributed.wrappers import Replicated, Sharded, Wrapper, is_sharded
+from lightning_amp_guard._distributed.wrappers import Replicated, Sharded, is_sharded
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, Monitors
 from lightning_amp_guard._frontends.outer_state import AroundModule
@@ -62,8 +61,7 @@ def attach(
 
 def _ranks_of(model: LightningModule) -> Ranks:
     trainer = model.trainer
-    wrapped = trainer.strategy.model
-    group = TorchGroup(trainer.strategy.root_device) if trainer.world_size > 1 else Solo()
-    if isinstance(wrapped, DistributedDataParallel) and group.size > 1:
-        return Ranks.of(group, Replicated(wrapped, group.size, lambda: private.restart_static_graph(trainer)))
-    return Ranks.of(group, Sharded(model) if is_sharded(model) else Wrapper())
+    wrapped, size, device = trainer.strategy.model, trainer.world_size, trainer.strategy.root_device
+    if isinstance(wrapped, DistributedDataParallel) and size > 1:
+        return Ranks.of(size, device, Replicated(wrapped, size, lambda: private.restart_static_graph(trainer)))
+    return Ranks.of(size, device, Sharded(model) if is_sharded(model) else None)
