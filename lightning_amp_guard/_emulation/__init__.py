@@ -1,4 +1,7 @@
-"""Rehearse a CUDA mixed-precision run on a CPU."""
+"""Rehearsing a CUDA mixed-precision run on a CPU, by replacing ATen kernels for as long as `cuda_numerics()` lasts.
+
+It knows nothing of the guard, and may import only `_utils`.
+"""
 
 from lightning_amp_guard._emulation.context import cuda_numerics
 

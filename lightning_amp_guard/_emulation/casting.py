@@ -1,6 +1,6 @@
 """Applies CUDA's cast policy at CPU autocast's dispatch key."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from lightning_amp_guard._emulation.overrides import (
     without_autocast,
 )
 from lightning_amp_guard._emulation.policy import OVERLOAD_WITH_DTYPE, POLICY, Cast
+from lightning_amp_guard._utils.tree import tensors_in
 
 _CASTABLE = frozenset(
     dtype
@@ -29,6 +30,7 @@ _GROUPS_POSITION = 8
 
 
 def install(overrides: Overrides) -> None:
+    """Make CPU autocast follow CUDA's table, and leave alone the ops that are not in it."""
     native = ops_with_kernel("AutocastCPU")
     # The lists grow with torch: an op that this version's CUDA autocast leaves alone is left alone here too.
     policy = {name: cast for name, cast in POLICY.items() if name in ops_with_kernel("AutocastCUDA")}
@@ -95,7 +97,7 @@ def _casting_inputs(choose: Callable[[Sequence[Any]], torch.dtype]) -> Callable[
 
 def _widest(args: Sequence[Any]) -> torch.dtype:
     lower = torch.get_autocast_dtype("cpu")
-    for tensor in _castable_tensors(args):
+    for tensor in filter(is_castable, tensors_in(args)):
         if tensor.dtype == torch.float32:
             return torch.float32
         if tensor.dtype != lower:
@@ -103,14 +105,6 @@ def _widest(args: Sequence[Any]) -> torch.dtype:
                 f"Unexpected floating ScalarType in at::autocast::prioritize: got {tensor.dtype} under {lower} autocast"
             )
     return lower
-
-
-def _castable_tensors(args: Sequence[Any]) -> Iterator[torch.Tensor]:
-    for arg in args:
-        if isinstance(arg, list):
-            yield from _castable_tensors(arg)
-        elif is_castable(arg):
-            yield arg
 
 
 def _setting_dtype(op: OpOverload, original: Kernel) -> Kernel:

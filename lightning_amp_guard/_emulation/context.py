@@ -7,8 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from lightning_amp_guard._emulation import casting, fft, kernels, norms, rnn
-from lightning_amp_guard._emulation.naming import cuda_means_cpu
+from lightning_amp_guard._emulation import casting, fft, kernels, naming, norms, rnn
 from lightning_amp_guard._emulation.overrides import Overrides
 
 _lock = threading.Lock()
@@ -44,48 +43,26 @@ def cuda_numerics() -> Iterator[None]:
 
 
 def _install() -> ExitStack:
+    """Install every override, or none if one fails. Return what takes them out."""
+    from torch.compiler import config
+
     with ExitStack() as stack, warnings.catch_warnings():
         # The dispatcher warns the first time that anything replaces one of its kernels.
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
-        overrides = Overrides()
-        stack.callback(overrides.remove)
-        for part in (casting, kernels, norms, rnn, fft):
+        overrides = Overrides(stack)
+        for part in (casting, kernels, norms, rnn, fft, naming):
             part.install(overrides)
-        stack.enter_context(_no_attention_fast_path_under_autocast())
-        stack.enter_context(cuda_means_cpu())
-        stack.enter_context(_separate_compile_cache())
+        # The function's code is swapped, not the function: Dynamo recognises it by identity, and if it met a stand-in
+        # first it would break the graph at every attention layer for the rest of the process.
+        overrides.set(torch.backends.mha.get_fastpath_enabled, "__code__", _fast_path_enabled.__code__)
+        # Compiled graphs are cached on disk with their casts, under a key that knows nothing of the cast policy.
+        overrides.set(config, "cache_key_tag", f"{config.cache_key_tag}+cuda_numerics")
         return stack.pop_all()
 
 
-@contextmanager
-def _no_attention_fast_path_under_autocast() -> Iterator[None]:
-    """`MultiheadAttention` and `TransformerEncoder` leave their fused inference path only for CUDA's autocast."""
-    # The function's code is swapped, not the function: Dynamo recognises it by identity, and if it met a stand-in
-    # first it would break the graph at every attention layer for the rest of the process.
-    function = torch.backends.mha.get_fastpath_enabled
-    original = function.__code__
-    function.__code__ = _fast_path_enabled.__code__
-    try:
-        yield
-    finally:
-        function.__code__ = original
-
-
 def _fast_path_enabled() -> bool:
+    """`MultiheadAttention` and `TransformerEncoder` leave their fused inference path only for CUDA's autocast."""
     # This runs with the globals of `torch.backends.mha`, so it may use no other name than `torch`.
     if not torch.jit.is_scripting():
         return torch.backends.mha._is_fastpath_enabled and not torch.is_autocast_enabled("cpu")
     return True
-
-
-@contextmanager
-def _separate_compile_cache() -> Iterator[None]:
-    """Compiled graphs are cached on disk with their casts, under a key that knows nothing of the cast policy."""
-    from torch.compiler import config
-
-    original = config.cache_key_tag
-    config.cache_key_tag = f"{original}+cuda_numerics"
-    try:
-        yield
-    finally:
-        config.cache_key_tag = original

@@ -4,13 +4,14 @@ They sit at the `CPU` dispatch key, below autograd and below dispatch modes, so 
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from lightning_amp_guard._emulation.overrides import HALF_DTYPES, Kernel, Overrides, find_op, without_autocast
+from lightning_amp_guard._emulation.overrides import Kernel, Overrides, find_op, without_autocast
+from lightning_amp_guard._utils.formats import HALF
 
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "addmv", "addr", "_addmm_activation", "dot", "vdot")
 
@@ -51,12 +52,13 @@ def install(overrides: Overrides) -> None:
         # `mv` and `conv_tbc` call the in-place forms, and Inductor calls the `out=` forms.
         for form in (f"{name}_", f"{name}.out"):
             overrides.replace(form, "CPU", functools.partial(_widened_into, find_op(name)))
-    overrides.replace(_ATTENTION, "CPU", _attention)
-    overrides.replace(f"{_ATTENTION}_backward", "CPU", _attention_backward)
+    # The logsumexp is always fp32. It is the forward's second result, and the backward's sixth argument.
+    overrides.replace(_ATTENTION, "CPU", functools.partial(_widened, rounding=round_first_to))
+    overrides.replace(f"{_ATTENTION}_backward", "CPU", functools.partial(_widened, half_arguments=5))
 
 
 def widen(value: Any) -> Any:
-    return value.float() if isinstance(value, torch.Tensor) and value.dtype in HALF_DTYPES else value
+    return value.float() if isinstance(value, torch.Tensor) and value.dtype in HALF else value
 
 
 def call_in_fp32(original: Kernel, keys: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
@@ -71,23 +73,32 @@ def round_to(dtype: torch.dtype, result: Any) -> Any:
     return None if result is None else result.to(dtype)
 
 
+def round_first_to(dtype: torch.dtype, results: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Round the first result, and leave the statistics that follow it in fp32."""
+    return results[0].to(dtype), *results[1:]
+
+
 def _shared_half_dtype(args: Iterable[Any]) -> torch.dtype | None:
-    """The half dtype of all the float tensors in `args`. A mix gives `None`: the original kernel then rejects it."""
+    """Return the half dtype of all float tensors in `args`, or None for a mix, which the original kernel rejects."""
     shared = None
     for arg in args:
         if isinstance(arg, torch.Tensor) and arg.is_floating_point():
-            if arg.dtype not in HALF_DTYPES or shared not in (None, arg.dtype):
+            if arg.dtype not in HALF or shared not in (None, arg.dtype):
                 return None
             shared = arg.dtype
     return shared
 
 
-def _widened(op: OpOverload, original: Kernel) -> Kernel:
+def _widened(
+    op: OpOverload, original: Kernel, half_arguments: int | None = None, rounding: Callable[..., Any] = round_to
+) -> Kernel:
+    """Return a kernel that computes in fp32 if all its arguments, or its first `half_arguments`, are in 16 bits."""
+
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        dtype = _shared_half_dtype(args)
+        dtype = _shared_half_dtype(args[:half_arguments])
         if dtype is None:
             return original(keys, *args, **kwargs)
-        return round_to(dtype, call_in_fp32(original, keys, args, kwargs))
+        return rounding(dtype, call_in_fp32(original, keys, args, kwargs))
 
     return kernel
 
@@ -107,27 +118,5 @@ def _widened_into(functional: Any, op: OpOverload, original: Kernel) -> Kernel:
                 original(keys, *args, **kwargs)
             target.resize_(result.shape)
         return target.copy_(result)
-
-    return kernel
-
-
-def _attention(op: OpOverload, original: Kernel) -> Kernel:
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        dtype = _shared_half_dtype(args)
-        if dtype is None:
-            return original(keys, *args, **kwargs)
-        output, logsumexp = call_in_fp32(original, keys, args, kwargs)
-        return output.to(dtype), logsumexp
-
-    return kernel
-
-
-def _attention_backward(op: OpOverload, original: Kernel) -> Kernel:
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        # The sixth argument is the forward's logsumexp, which is always fp32.
-        dtype = _shared_half_dtype(args[:5])
-        if dtype is None:
-            return original(keys, *args, **kwargs)
-        return round_to(dtype, call_in_fp32(original, keys, args, kwargs))
 
     return kernel

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.amp import autocast_mode
 
+from lightning_amp_guard._emulation.overrides import Overrides
 
-@contextlib.contextmanager
-def cuda_means_cpu() -> Iterator[None]:
+
+def install(overrides: Overrides) -> None:
     """Make CUDA's autocast the CPU's, and keep CUDA's flags equal to the CPU's. A machine with a GPU is left alone."""
     if torch.cuda.is_available():
-        yield
         return
     cls: Any = torch.autocast
     init, enter, leave, cast = cls.__init__, cls.__enter__, cls.__exit__, autocast_mode._cast
@@ -56,11 +54,10 @@ def cuda_means_cpu() -> Iterator[None]:
     def _cast(value: Any, device_type: str, dtype: torch.dtype) -> Any:
         return cast(value, "cpu" if device_type == "cuda" else device_type, dtype)
 
-    cls.__init__, cls.__enter__, cls.__exit__, autocast_mode._cast = __init__, __enter__, __exit__, _cast
-    try:
-        yield
-    finally:
-        cls.__init__, cls.__enter__, cls.__exit__, autocast_mode._cast = init, enter, leave, cast
+    overrides.set(cls, "__init__", __init__)
+    overrides.set(cls, "__enter__", __enter__)
+    overrides.set(cls, "__exit__", __exit__)
+    overrides.set(autocast_mode, "_cast", _cast)
 
 
 def _set_for_cuda(enabled: bool, dtype: torch.dtype | None) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from lightning_amp_guard._emulation.kernels import call_in_fp32, round_to, widen
-from lightning_amp_guard._emulation.overrides import HALF_DTYPES, Kernel, Overrides
+from lightning_amp_guard._emulation.kernels import call_in_fp32, round_first_to, round_to, widen
+from lightning_amp_guard._emulation.overrides import Kernel, Overrides
+from lightning_amp_guard._utils.formats import HALF
 
 
 def install(overrides: Overrides) -> None:
@@ -26,7 +27,7 @@ def _batch_norm(op: OpOverload, original: Kernel) -> Kernel:
 
     def kernel(keys: Any, x: torch.Tensor, *args: Any) -> Any:
         weight, bias, running_mean, running_var, training, *options = args
-        if x.dtype not in HALF_DTYPES or any(tensor is not None and tensor.dtype != x.dtype for tensor in args[:4]):
+        if x.dtype not in HALF or any(tensor is not None and tensor.dtype != x.dtype for tensor in args[:4]):
             return original(keys, x, *args)
         wide_running = widen(running_mean), widen(running_var)
         output, *statistics = call_in_fp32(original, keys, (x, weight, bias, *wide_running, training, *options), {})
@@ -40,18 +41,17 @@ def _batch_norm(op: OpOverload, original: Kernel) -> Kernel:
 
 def _layer_norm(op: OpOverload, original: Kernel) -> Kernel:
     def kernel(keys: Any, x: torch.Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
-        if x.dtype not in HALF_DTYPES:
+        if x.dtype not in HALF:
             return original(keys, x, shape, weight, bias, eps)
         _require_same_dtype("layer_norm", x, weight, bias)
-        output, *statistics = call_in_fp32(original, keys, (x, shape, weight, bias, eps), {})
-        return output.to(x.dtype), *statistics
+        return round_first_to(x.dtype, call_in_fp32(original, keys, (x, shape, weight, bias, eps), {}))
 
     return kernel
 
 
 def _group_norm(op: OpOverload, original: Kernel) -> Kernel:
     def kernel(keys: Any, x: torch.Tensor, weight: Any, bias: Any, *args: Any) -> Any:
-        if x.dtype in HALF_DTYPES:
+        if x.dtype in HALF:
             _require_same_dtype("group_norm", x, weight, bias)
         return original(keys, x, weight, bias, *args)
 
@@ -63,7 +63,7 @@ def _backward(weight_position: int, op: OpOverload, original: Kernel) -> Kernel:
 
     def kernel(keys: Any, *args: Any) -> Any:
         x, weight = args[1], args[weight_position]
-        if x.dtype not in HALF_DTYPES:
+        if x.dtype not in HALF:
             return original(keys, *args)
         grad_x, *grad_parameters = call_in_fp32(original, keys, args, {})
         return round_to(x.dtype, grad_x), *round_to((x if weight is None else weight).dtype, tuple(grad_parameters))

@@ -1,8 +1,8 @@
-"""Replacing ATen kernels, and taking the replacements out again."""
+"""Replacing ATen kernels and Python attributes of torch, and taking the replacements out again."""
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -11,17 +11,17 @@ from torch._ops import OpOverload
 Kernel = Callable[..., Any]
 """Takes the dispatch key set and then the op's arguments, less any trailing ones that are at their default."""
 
-HALF_DTYPES = (torch.float16, torch.bfloat16)
-
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 
 class Overrides:
-    """A set of replaced kernels. Ops are named as in `"sum.dim_IntList"`."""
+    """A set of replacements, which closing `stack` takes out. Ops are named as in `"sum.dim_IntList"`."""
 
-    def __init__(self) -> None:
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
         self._library = torch.library.Library("aten", "IMPL")
         self._ops: list[OpOverload] = []
+        stack.callback(self._remove_kernels)
 
     def replace(self, name: str, key: str, build: Callable[[OpOverload, Kernel], Kernel]) -> None:
         """Serve `name` at dispatch `key` with `build(op, original kernel)`, if this version of torch has the op."""
@@ -38,7 +38,12 @@ class Overrides:
         """Let calls of `name` pass dispatch `key` as if it had no kernel there."""
         self._library.impl(name, torch.library.fallthrough_kernel, key, allow_override=True)
 
-    def remove(self) -> None:
+    def set(self, owner: object, name: str, value: Any) -> None:
+        """Replace an attribute of `owner`."""
+        self._stack.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    def _remove_kernels(self) -> None:
         self._library._destroy()
         # The Python dispatcher, which torch.compile traces with, remembers which key served each op.
         for op in self._ops:
@@ -52,7 +57,7 @@ def find_op(name: str) -> OpOverload | None:
 
 @functools.cache
 def ops_with_kernel(key: str) -> frozenset[str]:
-    """The ATen ops that torch itself registers at `key`. Cached, so first ask before replacing any at that key."""
+    """Return the ATen ops that torch itself registers at `key`. Cached, so ask before replacing any at that key."""
     names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
     return frozenset(n.removeprefix("aten::") for n in names if torch._C._dispatch_has_kernel_for_dispatch_key(n, key))
 
@@ -63,7 +68,7 @@ def without_autocast() -> AbstractContextManager[None]:
 
 
 def is_plain_eager(tensor: torch.Tensor) -> bool:
-    """Whether `tensor` is a real one that no subclass, tracer or `torch.func` transform stands in for."""
+    """Return whether `tensor` is a real one that no subclass, tracer or `torch.func` transform stands in for."""
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not torch._C._are_functorch_transforms_active()
 
 

@@ -1,8 +1,6 @@
 """CUDA autocast's cast policy, as a table. It follows the op lists in torch's `ATen/autocast_mode.h`."""
 
 import enum
-from collections.abc import Mapping
-from types import MappingProxyType
 
 
 class Cast(enum.Enum):
@@ -52,10 +50,8 @@ _OPS = {
     Cast.BANNED: "binary_cross_entropy",
 }
 
-POLICY: Mapping[str, Cast] = MappingProxyType({op: cast for cast, ops in _OPS.items() for op in ops.split()})
+POLICY = {op: cast for cast, ops in _OPS.items() for op in ops.split()}
 """ATen op, as `name` or `name.overload`, to its rule. Any other op runs in the dtypes that it is given."""
 
-OVERLOAD_WITH_DTYPE: Mapping[str, str] = MappingProxyType(
-    {"norm.Scalar": "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim": "norm.ScalarOpt_dim_dtype"}
-)
+OVERLOAD_WITH_DTYPE = {"norm.Scalar": "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim": "norm.ScalarOpt_dim_dtype"}
 """Where each `FP32_APPEND_DTYPE` op is sent."""
