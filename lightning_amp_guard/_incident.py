@@ -74,7 +74,8 @@ class Incident:
     def headline(self) -> str:
         when = f"step {self.step}" + ("" if self.stage == "train" else f" ({self.stage.replace('_', ' ')})")
         foreseen = self.cause == "overflow" and self.magnitude is not None and self.magnitude <= FP16.largest
-        text = f"{when}: {'near ' * foreseen}{_HEADLINES[self.cause].format(dtype=self.dtype)}"
+        what = _HEADLINES[self.cause].format(dtype=self.dtype)
+        text = f"{when}: near {what}" if foreseen else f"{when}: {what}"
         if self.module == "" and self.op is not None and self.op.endswith("()"):  # A hook.
             text = f"{when}: clipping of scaled gradients" if self.cause == "underflow" else text
             text += f" in {self.op}"
@@ -109,23 +110,25 @@ class AmpGuardError(RuntimeError):
 
 
 def to_record(incident: Incident) -> dict[str, Any]:
-    """The incident as plain data, for checkpoints and logs."""
+    """Return the incident as plain data, for checkpoints and logs."""
     record = {entry.name: getattr(incident, entry.name) for entry in dataclasses.fields(incident)}
     return record | {"plan": encode(incident.plan), "details": list(incident.details)}
 
 
 def from_record(record: Mapping[str, Any]) -> Incident:
+    """Return the incident that `to_record` wrote, in this release or an earlier one."""
     values = {entry.name: record[entry.name] for entry in dataclasses.fields(Incident) if entry.name in record}
     values.update(plan=Plan(values.get("plan")), details=tuple(values.get("details", ())))
     return Incident(**values)
 
 
 def module_name(path: str, root: str) -> str:
+    """Return what messages call the module at `path`. `root` owns the code at `""`."""
     return path or f"{root}'s own code"
 
 
 def listing(names: Iterable[str], most: int = 4) -> str:
-    """`a`, `a and b`, or `a, b, c, d and 3 more`."""
+    """Return `a`, `a and b`, or `a, b, c, d and 3 more`."""
     shown = list(names)
     if len(shown) > most + 1:
         shown = [*shown[:most], f"{len(shown) - most} more"]
@@ -133,7 +136,7 @@ def listing(names: Iterable[str], most: int = 4) -> str:
 
 
 def figure(value: float) -> str:
-    """A magnitude in few characters: 0.25, 312, 2.6e5."""
+    """Return a magnitude in few characters: 0.25, 312, 2.6e5."""
     mantissa, _, exponent = (f"{value:.3g}" if 1e-3 <= abs(value) < 999 else f"{value:.1e}").partition("e")
     return f"{mantissa}e{int(exponent)}" if exponent and value else mantissa
 
@@ -143,4 +146,14 @@ def counted(number: int, noun: str) -> str:
 
 
 def on_ranks(ranks: Collection[int]) -> str:
-    return f"on rank{'s' * (len(ranks) > 1)} {listing(map(str, sorted(ranks)))}"
+    return f"on rank{'s' if len(ranks) > 1 else ''} {listing(map(str, sorted(ranks)))}"
+
+
+def first_line(error: Exception) -> str:
+    """Return the first line of an exception's message, which may be empty."""
+    return next(iter(str(error).strip().splitlines()), "")
+
+
+def printable(line: str) -> str:
+    """Return `line` with control characters escaped, so that a name or an error cannot steer a terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from lightning_amp_guard._diagnosis.finding import PrecisionFault, Settings
-from lightning_amp_guard._diagnosis.origin import cause_of, suspected_origin, where_lost
+from lightning_amp_guard._diagnosis.origin import suspected_origin
 from lightning_amp_guard._diagnosis.reference import Reference
 from lightning_amp_guard._diagnosis.repair import Repairer
 from lightning_amp_guard._replay.outcome import is_noise, loss_error, worst_part
@@ -57,15 +57,14 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
         return None
     if (not cheap or left > _HARM) and reference.is_noise():
         return None
-    note = f"the step did not fail, but {part} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
-    notes = (note,) if half.symptom in (None, "output") else ()
-    return PrecisionFault(
-        cause=cause_of(origin),
-        origin=where_lost(repairer.origin),
-        repair=found,
-        notes=(*notes, *repairer.notes(found)),
-        too_large=repairer.unfit,
-    )
+    if half.symptom not in (None, "output"):
+        return repairer.fault(found)
+    return repairer.fault(found, distance_note(part, error))
+
+
+def distance_note(part: str, error: float) -> str:
+    """Return the sentence that says how far a `part` of a step that did not fail lay from the reference."""
+    return f"the step did not fail, but {part} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
 
 
 def promote_early(replayer: Replayer, settings: Settings, peaks: Mapping[str, float]) -> PrecisionFault | None:

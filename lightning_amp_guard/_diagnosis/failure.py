@@ -15,10 +15,10 @@ from lightning_amp_guard._diagnosis.finding import (
     Settings,
     Undiagnosed,
 )
-from lightning_amp_guard._diagnosis.origin import cause_of, origin_in_fp32, precision_origin, where_lost
+from lightning_amp_guard._diagnosis.origin import origin_in_fp32, precision_origin
 from lightning_amp_guard._diagnosis.reference import Reference
 from lightning_amp_guard._diagnosis.repair import Repairer
-from lightning_amp_guard._incident import figure, listing
+from lightning_amp_guard._incident import figure, first_line, listing
 from lightning_amp_guard._replay.alteration import Alteration
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.replayer import Replayer
@@ -147,21 +147,15 @@ def _fails_in_half(
     if origin is not None and origin.kind == "raised":
         # An index that is out of range in 16 bits only is no dtype error. Shadows show where it was rounded.
         origin = next((suspect.event for suspect in failing.suspects), origin)
-    notes = (f"the step raised {_brief(failing.error)}",) if failing.error else ()
+    error = failing.error
+    notes = [f"the step raised {type(error).__name__}: {first_line(error)[:200]}"] if error else []
     repairer = Repairer(replayer, reference, failing.trace, settings, origin)
     if failing.symptom == "gradient" and (lower := repairer.lower_scale()):
         return ScaleTooHigh(lower)
     known = earlier.origin if isinstance(earlier, PrecisionFault) else None
     if earlier and known and origin and origin.site in (known.site, known.victim):
         return earlier
-    found = repairer.find() if repair else None
-    return PrecisionFault(
-        cause=cause_of(origin),
-        origin=where_lost(repairer.origin),
-        repair=found,
-        notes=(*notes, *repairer.notes(found)),
-        too_large=repairer.unfit,
-    )
+    return repairer.fault(repairer.find() if repair else None, *notes)
 
 
 def _weights_are_to_blame(reference: Reference) -> bool:
@@ -173,8 +167,3 @@ def _weights_are_to_blame(reference: Reference) -> bool:
 def _runaway_note(runaway: tuple[float, float]) -> tuple[str, ...]:
     before, now = map(figure, runaway)
     return (f"the loss had already gone from {before} to {now}; lower the learning rate or clip gradients",)
-
-
-def _brief(error: Exception) -> str:
-    first_line = next(iter(str(error).strip().splitlines()), "")
-    return f"{type(error).__name__}: {first_line[:200]}"

@@ -8,15 +8,17 @@ from dataclasses import replace
 
 import torch
 
-from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, Repair, Settings
+from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, PrecisionFault, Repair, Settings
 from lightning_amp_guard._diagnosis.module_tree import ModuleTree
 from lightning_amp_guard._diagnosis.origin import (
+    cause_of,
     fitting_scale,
     gradient_peaks,
     near_limit,
     precision_origin,
     suspected_origin,
     twins,
+    where_lost,
 )
 from lightning_amp_guard._diagnosis.reference import Reference
 from lightning_amp_guard._diagnosis.search import Modules, Trial, search, trim
@@ -67,10 +69,12 @@ class Repairer:
         self._peaks = gradient_peaks(failing, self._fp32, reference.outcome.scale)
         self._repairs: dict[Modules, Repair] = {}
         self._persisted = False
-        self.unfit: Plan | None = None
+        """Whether the fault has stayed at its origin although that module was promoted."""
+        self._too_large: Plan | None = None
         """The last plan that was turned down for lack of memory."""
         self._lines: dict[str | None, Event] = {}
         self.origin = origin or precision_origin(failing, self._fp32)
+        self._cause = cause_of(self.origin)  # The search may move the origin, which changes no cause.
         overflows_in_backward = self.origin is not None and self.origin.site.scaled and self.origin.kind == "overflow"
         self._lowest = min(SEARCH_FLOOR, settings.scale) if overflows_in_backward else settings.min_scale
 
@@ -100,10 +104,17 @@ class Repairer:
             return repair
         outcome = self._replayer.rehearse(repair.plan, repair.scale, self._settings.plan)
         if outcome is None:
-            self.unfit = repair.plan
+            self._too_large = repair.plan
             return None
         # A fault that takes the whole batch, such as a sum over it, does not show in pieces.
         return repair if self._replayer.pieces == 1 or outcome.symptom in (None, "gradient") else None
+
+    def fault(self, repair: Repair | None, *notes: str) -> PrecisionFault:
+        """Return the finding for the `repair` that `find` gave, if any. `notes` come before the repairer's own."""
+        notes += self.notes(repair)
+        return PrecisionFault(
+            cause=self._cause, origin=where_lost(self.origin), repair=repair, notes=notes, too_large=self._too_large
+        )
 
     def notes(self, repair: Repair | None) -> tuple[str, ...]:
         """Return what else the user should know: a cast of their own, or a batch that wants normalising."""
@@ -196,9 +207,8 @@ class Repairer:
         if repair:
             self._repairs[wide] = repair
             return Trial(agrees=True)
-        self._persisted |= bool(
-            origin and self.origin and origin.site == self.origin.site and origin.site.module in wide
-        )
+        if origin and self.origin and origin.site == self.origin.site and origin.site.module in wide:
+            self._persisted = True
         return self._failure(origin, outcome.trace)
 
     def _without_tf32(

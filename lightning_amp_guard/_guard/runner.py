@@ -17,7 +17,7 @@ from lightning_amp_guard._incident import AmpGuardError, Incident
 from lightning_amp_guard._plan.promotions import Promotion
 from lightning_amp_guard._report import wording
 from lightning_amp_guard._report.listener import log
-from lightning_amp_guard._report.wording import Fate
+from lightning_amp_guard._report.wording import Handling
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import APPLY, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport
 from lightning_amp_guard._run.run import Run
@@ -171,7 +171,7 @@ class Runner(abc.ABC):
         log.warning("%s", wording.precautions_withdrawn(run.now, run.ledger.plan))
         return True
 
-    def _raise(self, report: StepReport, finding: Finding | None, fate: Fate | None) -> NoReturn:
+    def _raise(self, report: StepReport, finding: Finding | None, fate: Handling | None) -> NoReturn:
         error, batch = report.error, self._batch_for(finding)
         if report.symptom != "exception":
             self.undo(only_damage=False)
@@ -184,7 +184,7 @@ class Runner(abc.ABC):
             raise AmpGuardError(incident) from error
         raise error or AmpGuardError(incident, f"The step raised {wording.first_error(errors)}.")
 
-    def _report(self, fault: Finding | None, fate: Fate, batch: Any, report: StepReport = StepReport()) -> Incident:  # noqa: B008
+    def _report(self, fault: Finding | None, fate: Handling, batch: Any, report: StepReport = StepReport()) -> Incident:  # noqa: B008
         """Announce a fault that is not being repaired, and return its incident."""
         assert isinstance(fault, Fault)
         run, tally = self.run, wording.Tally(len(report.parts), report.applied, len(report.left_out or ()))

@@ -22,7 +22,7 @@ from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import GRADIENTS
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import Failure
-from lightning_amp_guard._utils.tensors import as_real, is_measurable, local, read, read_all
+from lightning_amp_guard._utils.tensors import as_real, found_inf_in, gradients_of, is_measurable, local, read, read_all
 
 _Run = Callable[[], Any]
 _SMALL_GRADIENT = 1e-4
@@ -178,7 +178,7 @@ class Overflows:
             with trial(call.hook, run.state, run.device):
                 go_back()
                 self.leftovers.undo()
-                for gradient in _gradients_of(run.model.parameters()):
+                for gradient in gradients_of(run.model.parameters()):
                     gradient.nan_to_num_(_SMALL_GRADIENT, _SMALL_GRADIENT, -_SMALL_GRADIENT)
                 earlier = {other.hook: other for other in self._cut_short if other.hook is not call.hook}
                 return all(Result.of(one).error is None for one in (*earlier.values(), call))
@@ -270,18 +270,13 @@ def _paths(changes: Iterable[Change]) -> list[str]:
 
 def gradients_overflowed(run: Run, weights: Iterable[Tensor] | None = None) -> bool:
     """Whether any gradient on this rank, of `weights` or else of the model, is not finite. Waits for the device."""
-    peaks = gradient_norms(run.model.parameters() if weights is None else weights)
-    return not all(map(math.isfinite, read(peaks, run.device)))
+    return any(read(found_inf_in(gradients_of(run.model.parameters() if weights is None else weights)), run.device))
 
 
 def gradient_norms(weights: Iterable[Tensor], order: float = math.inf) -> list[Tensor]:
     """Return the norm of the gradient of each of the weights that `has_gradient`."""
-    gradients = _gradients_of(weights)
+    gradients = gradients_of(weights)
     return list(torch._foreach_norm(gradients, order)) if gradients else []
-
-
-def _gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
-    return [as_real(local(weight.grad.detach())) for weight in filter(has_gradient, weights)]  # type: ignore[union-attr]
 
 
 def has_gradient(weight: Tensor) -> bool:

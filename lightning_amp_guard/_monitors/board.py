@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from lightning_amp_guard._incident import printable
 from lightning_amp_guard._utils.repeats import Once
 
 LOSS_SCALE = "amp_guard/loss_scale_log2"
@@ -120,7 +121,7 @@ class Board:
 
     def texts(self, tag: str, texts: Mapping[int, str]) -> None:
         """Write the last of `texts`, which are all that `tag` has had, by step. It replaces any that its step had."""
-        shown = {step: _printable(text) for step, text in texts.items()}
+        shown = {step: "\n".join(map(printable, text.split("\n"))) for step, text in texts.items()}
         step = list(shown)[-1]
         for writer in self._writers:
             with self.tolerating(writer.name):
@@ -170,10 +171,6 @@ def tag_for(path: str, taken: Sequence[str], root: str) -> str:
         copies += 1
         tag = f"{plain}-{copies}"
     return tag
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def _literal(text: str) -> str:

@@ -160,6 +160,7 @@ def encode(plan: Mapping[str, torch.dtype]) -> dict[str, str]:
 
 
 def is_strict(value: object) -> bool:
+    """Return whether `value` is the word that stands for strict fp32."""
     return isinstance(value, str) and value.strip().lower() == STRICT
 
 

@@ -37,7 +37,7 @@ def casts_down(module: nn.Module) -> bool:
 
 
 class Gathering:
-    """The units whose policy would undo a plan. Every rank must `widen` and `narrow` them between the same steps.
+    """The units whose policy would undo a plan. Every rank must `switch` them between the same steps.
 
     A unit reduces all its gradients in one dtype, so it is widened as a whole. Autocast keeps its other modules in 16
     bits.
@@ -60,15 +60,8 @@ class Gathering:
                 in_bf16 = wanted == {torch.bfloat16} and state._mp_policy.param_dtype in HALF and not strict
                 self._units.append(_Unit(state, torch.bfloat16 if in_bf16 else None))
 
-    def widen(self) -> None:
-        """Give the units the policies that the plan needs."""
-        self._switch(wide=True)
-
-    def narrow(self) -> None:
-        """Give the units their own policies back."""
-        self._switch(wide=False)
-
-    def _switch(self, *, wide: bool) -> None:
+    def switch(self, *, wide: bool) -> None:
+        """Give the units the policies that the plan needs, or without `wide`, their own back."""
         if wide != self._wide:
             for unit in self._units:
                 unit.swap()

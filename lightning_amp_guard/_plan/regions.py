@@ -90,9 +90,8 @@ class Regions:
     def _cover(self, module: nn.Module, call: functools.partial[Any], *, named: bool) -> None:
         """Prepare a region for each entry point of `module`. `attach` puts them in place."""
         for name in _entry_points(module, named):
-            method = (
-                self._entries[id(module), name][1] if (id(module), name) in self._entries else getattr(module, name)
-            )
+            covered = self._entries.get((id(module), name))
+            method = covered[1] if covered else getattr(module, name)
             region = functools.partial(call.func, *call.args, method)
             vars(region).update(__wrapped__=method, __name__=name)
             self._set(module, name, region)
@@ -103,7 +102,7 @@ class Regions:
     def attach(self) -> None:
         """Put the same regions back after `detach()`. New ones would make `torch.compile` compile again."""
         self._weights.widen()
-        self.gathering.widen()
+        self.gathering.switch(wide=True)
         for (_, name), (module, region, _) in self._entries.items():
             vars(module)[name] = region
 
@@ -114,7 +113,7 @@ class Regions:
                 del vars(module)[name]
                 if previous is not None:
                     vars(module)[name] = previous
-        self.gathering.narrow()
+        self.gathering.switch(wide=False)
         self._weights.narrow(exactly=exactly)
 
     def remove(self) -> None:

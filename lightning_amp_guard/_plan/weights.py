@@ -74,16 +74,21 @@ class WidenedWeights:
             store_as(module, [])
 
 
+def modules_training_in(model: nn.Module, dtypes: Collection[torch.dtype]) -> dict[str, nn.Module]:
+    """Return by path the modules whose own trainable weights include some in `dtypes`."""
+    return {
+        path: module
+        for path, module in named_modules(model)
+        if any(weight.requires_grad and weight.dtype in dtypes for weight in module.parameters(recurse=False))
+    }
+
+
 def widen_trainable(
     model: nn.Module, dtypes: Collection[torch.dtype] = HALF, *, only: Collection[str] | None = None
 ) -> list[str]:
     """Store in fp32 every module that has trainable weights in `dtypes`, or `only` some. Returns their paths."""
-    found = {
-        path: module
-        for path, module in named_modules(model)
-        if (only is None or path in only)
-        and any(weight.requires_grad and weight.dtype in dtypes for weight in module.parameters(recurse=False))
-    }
+    found = modules_training_in(model, dtypes)
+    found = {path: found[path] for path in found if only is None or path in only}
     for module in found.values():
         # Norm kernels want weight, bias and statistics in one dtype; a frozen matrix beside them can stay half.
         frozen = {id(weight) for weight in module.parameters(False) if not weight.requires_grad and weight.ndim > 1}

@@ -24,7 +24,14 @@ from lightning_amp_guard._tracing.shadows import Shadows
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._tracing.tracer import Tracer
 from lightning_amp_guard._utils.masks import unmasked_max
-from lightning_amp_guard._utils.tensors import are_finite, as_real, is_measurable, is_plain, local, read_all
+from lightning_amp_guard._utils.tensors import (
+    are_finite,
+    gradients_of,
+    is_measurable,
+    is_plain,
+    local,
+    read_all,
+)
 from lightning_amp_guard._utils.tree import numbers_in
 
 
@@ -80,8 +87,7 @@ class Recorder:
     def check_gradients(self, parameters: Iterable[Tensor], part: int) -> bool:
         """Whether the gradients are finite so far. If not, `part` is marked as bad."""
         with self._aside():
-            gradients = [local(weight.grad) for weight in parameters if weight.grad is not None]
-            gradients = list(filter(is_measurable, map(as_real, gradients)))
+            gradients = gradients_of(parameters)
             peaks = [peak for (peak,) in read_all([torch.linalg.vector_norm(g, math.inf) for g in gradients])]
             bad = [gradient for gradient, peak in zip(gradients, peaks, strict=True) if not math.isfinite(peak)]
             self.outcome.any_gradient |= not bad and any(peaks)

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from lightning_amp_guard._incident import Incident, counted, module_name
+from lightning_amp_guard._incident import Incident, counted, module_name, printable
 from lightning_amp_guard._plan import Plan, encode
 from lightning_amp_guard._report.wording import UNVERIFIABLE, agreement, percent
 from lightning_amp_guard._utils.formats import FORMATS
@@ -83,7 +83,7 @@ class Diagnosis:
 
     def _sections(self) -> Iterator[_Section]:
         for title, rows, kind in self._raw_sections():
-            yield _Section(_printable(title), [tuple(map(_printable, row)) for row in rows], kind)
+            yield _Section(printable(title), [tuple(map(printable, row)) for row in rows], kind)
 
     def _raw_sections(self) -> Iterator[_Section]:
         yield _Section(f"amp-guard: {self._verdict()}", [(line,) for line in self._summary()])
@@ -138,8 +138,3 @@ def _plan_lines(plan: Plan) -> list[str]:
     if len(text := repr(entries)) < 100:
         return [text]
     return ["{", *(f"    {path!r}: {name!r}," for path, name in entries.items()), "}"]
-
-
-def _printable(text: str) -> str:
-    """Return `text` with control characters escaped, so that a name or an error cannot steer the terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from lightning_amp_guard._diagnosis.finding import Observation
-from lightning_amp_guard._incident import Action, Cause, counted, figure, listing
+from lightning_amp_guard._incident import Action, Cause, counted, figure, first_line, listing
 from lightning_amp_guard._plan.modules import named_modules
 from lightning_amp_guard._plan.paths import is_within
 
@@ -29,16 +29,10 @@ class Code(Protocol):
 def _in(
     code: Code | None, cause: Cause, found: Sequence[str], action: Action, done: str, advice: str, **more: Any
 ) -> Observation:
+    """Return the finding for a fault in `code`. `more` has further fields, or overrides."""
     fields: dict[str, Any] = {"remedy": "necessary" if action == "skipped" else "optional"}
     fields |= ({"hook": code.name, "source": code.source} if code else {}) | more
-    return Observation(
-        cause=cause,
-        notes=tuple(found),
-        action=action,
-        done=(done, advice),
-        advice=(advice,),
-        **fields,
-    )
+    return Observation(cause=cause, notes=tuple(found), action=action, done=(done, advice), advice=(advice,), **fields)
 
 
 def note(finding: Observation) -> str:
@@ -49,6 +43,7 @@ def note(finding: Observation) -> str:
 def overflow_reached(
     code: Code | None, poisoned: Sequence[str], error: Exception | None, *, redone: bool = False
 ) -> Observation:
+    """Return the finding for code that met overflowed gradients, and wrote `poisoned` or raised `error`."""
     harm = [f"wrote NaN or inf into {listing(poisoned)}"] if poisoned else []
     harm += [f"raised {_brief(error)}"] if error else []
     done = "skipped the update and undid what that call wrote" if poisoned else "skipped the update"
@@ -63,7 +58,7 @@ def overflow_reached(
 
 
 def clipped_scaled(code: Code, shrink: float, scale: float, *, redone: bool, inside: bool) -> Observation:
-    """`inside` says that the code runs inside the backward pass."""
+    """Return the finding for code that clipped scaled gradients. It may run `inside` the backward pass."""
     return _in(
         code,
         "underflow",
@@ -79,6 +74,7 @@ def clipped_scaled(code: Code, shrink: float, scale: float, *, redone: bool, ins
 
 
 def mixed_dtypes(code: Code, source: str | None, error: Exception, dtype: str, obstacle: str | None) -> Observation:
+    """Return the finding for a hook that raised on a 16-bit tensor. An `obstacle` says why it is not repaired."""
     where = f"at {source}" if source else "in it"
     return _in(
         code,
@@ -108,6 +104,7 @@ def has_changed(names: Sequence[str]) -> str:
 
 
 def metric_overflowed(code: Code, metrics: Sequence[str], places: Sequence[str]) -> Observation:
+    """Return the finding for `metrics` that a hook computed from the fp16 values in `places`."""
     return _in(
         code,
         "overflow",
@@ -128,7 +125,7 @@ def stalled(
     *,
     again: bool,
 ) -> Observation:
-    """`again` says that the state has been widened before."""
+    """Return the finding for state whose updates round away. `again` says that it has been upcast before."""
     share = "all" if lost > 0.99 else f"{100 * lost:.0f}% or more"
     stored = f"{counted(len(slow), 'tensor')} with such updates {'is' if len(slow) == 1 else 'are'} now stored in fp32"
     return _in(
@@ -146,5 +143,4 @@ def stalled(
 
 
 def _brief(error: Exception) -> str:
-    first_line = next(iter(str(error).strip().splitlines()), "")
-    return f"{type(error).__name__}: {textwrap.shorten(first_line, 110, placeholder=' ...')}".rstrip(": ")
+    return f"{type(error).__name__}: {textwrap.shorten(first_line(error), 110, placeholder=' ...')}".rstrip(": ")

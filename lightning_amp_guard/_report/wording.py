@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -25,7 +24,7 @@ from lightning_amp_guard._plan.paths import dtype_at, is_within, parent_of
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._utils.formats import FP16
 
-Fate = Literal[
+Handling = Literal[
     "skipped", "overflowed too", "left out", "kept", "some steps", "no update", "results stand", "unchanged",
     "exception", "all ranks stop", "stopped", "redone alone",
 ]  # fmt: skip
@@ -36,19 +35,29 @@ UNVERIFIABLE = 0.75
 EMULATING = "amp-guard: no GPU in use, so autocast computes as it would on CUDA (emulate_cuda=True)"
 INEXACT = "this batch's results are not exact: the step's collectives were over, so the redo answered them locally"
 
-_FATES: dict[Fate, tuple[Action, str]] = {
-    "skipped": ("skipped", "skipped the update and undid what the step wrote"),
-    "overflowed too": ("skipped", "skipped the update, as the gradients also overflow at this loss scale"),
-    "left out": ("skipped", "left out {left_out} of {parts} accumulated batches and kept the update"),
-    "kept": ("kept", "the gradients are finite, so the update was kept, as under {stock}"),
-    "some steps": ("skipped", "skipped {parts} of {steps} and restored what turned non-finite"),
-    "no update": ("skipped", "the step made no update; restored what it poisoned"),
-    "results stand": ("reported", "the results of this batch stand as they are"),
-    "unchanged": ("reported", "the run goes on unchanged"),
-    "exception": ("reported", "the exception goes up"),
-    "all ranks stop": ("raised", "the exception goes up, and every rank stops"),
-    "stopped": ("raised", "stopped, as on_fault is 'raise'"),
-    "redone alone": ("reported", INEXACT),
+
+class _Sentence(NamedTuple):
+    """How a `Handling` shows in an incident."""
+
+    action: Action
+    done: str
+    undone: str = ""
+    """Follows `done`, unless the rollback could not put everything back."""
+
+
+_SENTENCES: dict[Handling, _Sentence] = {
+    "skipped": _Sentence("skipped", "skipped the update", " and undid what the step wrote"),
+    "overflowed too": _Sentence("skipped", "skipped the update, as the gradients also overflow at this loss scale"),
+    "left out": _Sentence("skipped", "left out {left_out} of {parts} accumulated batches and kept the update"),
+    "kept": _Sentence("kept", "the gradients are finite, so the update was kept, as under {stock}"),
+    "some steps": _Sentence("skipped", "skipped {parts} of {steps}", " and restored what turned non-finite"),
+    "no update": _Sentence("skipped", "the step made no update", "; restored what it poisoned"),
+    "results stand": _Sentence("reported", "the results of this batch stand as they are"),
+    "unchanged": _Sentence("reported", "the run goes on unchanged"),
+    "exception": _Sentence("reported", "the exception goes up"),
+    "all ranks stop": _Sentence("raised", "the exception goes up, and every rank stops"),
+    "stopped": _Sentence("raised", "stopped, as on_fault is 'raise'"),
+    "redone alone": _Sentence("reported", INEXACT),
 }
 
 
@@ -91,10 +100,11 @@ class Wording:
     def repaired(
         self, fault: PrecisionFault, before: Plan, done: str, applied: int, *, step: int, stage: str
     ) -> Incident:
-        """`done` says what happens to the step, of which `applied` optimizer steps have gone through."""
+        """Return the incident of a repair. `done` says what happens to the step, which has `applied` some updates."""
         repair, training = fault.repair, stage == "train"
         assert repair is not None
-        lines = ["for evaluation only, " * (not training) + self._change_made(repair, before)]
+        change = self._change_made(repair, before)
+        lines = [change if training else f"for evaluation only, {change}"]
         if applied:
             steps = counted(applied, "optimizer step")
             lines.append(f"not exact: {steps} of this batch had gone through and moved the weights")
@@ -104,7 +114,7 @@ class Wording:
         return self.incident(fault, _action_of(repair, before), lines, plan=before, step=step, stage=stage)
 
     def proposed(self, fault: Fault, before: Plan, *, training: bool, stage: str) -> Incident:
-        """A fault in a step that is only being looked at, with the repair that a replay has proved."""
+        """Return the incident of a fault that `diagnose` has found, with the repair that a replay has proved."""
         lines = []
         if repair := repair_of(fault):
             subject = "gradients" if training else "outputs"
@@ -113,21 +123,24 @@ class Wording:
             lines = self._why_no_repair(fault)
         return self.incident(fault, "reported", lines, plan=before, step=0, stage=stage)
 
-    def unrepaired(self, fault: Fault, plan: Plan, fate: Fate, tally: Tally, *, step: int, stage: str) -> Incident:
+    def unrepaired(
+        self, fault: Fault, plan: Plan, handling: Handling, tally: Tally, *, step: int, stage: str
+    ) -> Incident:
+        """Return the incident of a fault that stays, with the repair that was not adopted or why there is none."""
         lines = []
         if repair := repair_of(fault):
-            scale = f", init_scale=2.0**{round(math.log2(repair.scale))}" * repair.needs_scale
+            scale = f", init_scale=2.0**{round(math.log2(repair.scale))}" if repair.needs_scale else ""
             lines.append(f"a replay agrees with fp32 under {self._words.constructor}plan={encode(repair.plan)}{scale})")
         elif isinstance(fault, PrecisionFault) and fault.unverified and fault.origin:
             lines.append(f"this could not be verified or repaired, as {fault.unverified}")
             lines.append(f"try {self._words.constructor}plan={[fault.origin.site.module]})")
         elif isinstance(fault, PrecisionFault):
             lines += self._why_no_repair(fault)
-        action, done = _FATES[fate]
-        done = re.sub("( and undid| and restored|; restored) .*", "", done) if fault.lost else done
+        action, done, undone = _SENTENCES[handling]
+        done = done if fault.lost else done + undone
         steps = counted(tally.parts + tally.applied, "optimizer step")
         lines.append(done.format(**tally._asdict(), steps=steps, stock=self._words.stock))
-        action = "kept" if fate == "some steps" and not tally.parts else action
+        action = "kept" if handling == "some steps" and not tally.parts else action
         return self.incident(fault, action, lines, plan=plan, step=step, stage=stage)
 
     def _why_no_repair(self, fault: PrecisionFault) -> list[str]:
@@ -136,13 +149,13 @@ class Wording:
                 f"the step agrees with fp32 under plan={encode(fault.too_large)}, but then runs out of memory",
                 "make room with a smaller batch or activation checkpointing, or train in bf16",
             ]
-        limit = ", within what never_promote allows" * self._limited
+        limit = ", within what never_promote allows" if self._limited else ""
         return [f"no plan was found that makes the step agree with fp32{limit}"]
 
     def incident(
         self, fault: Fault, action: Action, outcome: Sequence[str], *, plan: Plan | None = None, step: int, stage: str
     ) -> Incident:
-        """`outcome` holds the lines that say what was done."""
+        """Return the incident of a diagnosed fault. `outcome` holds the lines that say what was done."""
         origin, repair = fault.origin, repair_of(fault)
         in_fp16 = origin.dtype == torch.float16 if origin and origin.dtype else uses_fp16(plan or Plan(), self._dtype)
         half = "fp16" if in_fp16 else "bf16"
@@ -150,8 +163,10 @@ class Wording:
         lines += [f"it arose {on_ranks(fault.arose_on)}"] if fault.arose_on else []
         for path, ranks in fault.elsewhere:
             lines.append(f"{'the step' if path is None else self._name(path)} failed too, {on_ranks(ranks)}")
-        for other in repair.also if repair else ():
-            lines.append(f"behind that, in {self._name(other.site.module)}: {self._what_happened(other, fault, half)}")
+        if repair:
+            for other in repair.also:
+                what = self._what_happened(other, fault, half)
+                lines.append(f"behind that, in {self._name(other.site.module)}: {what}")
         if fault.lost:
             lines.append(
                 f"not exact: the rollback could not put back {listing(fault.lost)}; see state= and is_replaying()"
@@ -179,11 +194,12 @@ class Wording:
             details=tuple(lines),
         )
 
-    def observed(self, finding: Observation, fate: Fate | None, *, step: int, stage: str) -> Incident:
-        """Return the incident of a fault that needed no replay. It has a `fate` if its action is not taken."""
+    def observed(self, finding: Observation, handling: Handling | None, *, step: int, stage: str) -> Incident:
+        """Return the incident of a fault that needed no replay. It has a `handling` if its action is not taken."""
         action, outcome = finding.action, finding.done
-        if fate is not None:
-            action, outcome = _FATES[fate][0], (_FATES[fate][1], *finding.advice)
+        if handling is not None:
+            action, done, undone = _SENTENCES[handling]
+            outcome = (done + undone, *finding.advice)
         return Incident(
             step=step,
             stage=stage,
@@ -198,6 +214,7 @@ class Wording:
         )
 
     def half_weights(self, paths: Sequence[str]) -> Observation:
+        """Return the finding for modules whose trainable weights are stored in 16 bits."""
         scaled = self._dtype == torch.float16
         stored = "16 bits, where their gradients cannot be unscaled" if scaled else "fp16, where updates underflow"
         return Observation(
@@ -211,6 +228,7 @@ class Wording:
         )
 
     def stalled_weights(self, paths: Sequence[str], lost: float, *, fits: bool) -> Observation:
+        """Return the finding for bf16 weights that have `lost` this share of their updates to rounding."""
         owners = self._owners(paths)
         advice = ("keep them in fp32, or use an optimizer with stochastic rounding or Kahan summation",)
         return Observation(
@@ -225,6 +243,7 @@ class Wording:
         )
 
     def spoiled_weights(self, names: Sequence[str]) -> Observation:
+        """Return the finding for weights that are not finite when the run ends."""
         advice = ("look at the optimizer and at hooks that write to weights, and resume from an earlier checkpoint",)
         return Observation(
             cause="unknown",
@@ -242,16 +261,20 @@ class Wording:
     def summary(
         self, incidents: Sequence[Incident], updates: Sequence[tuple[int, ...]], plan: Plan, dismissed: int
     ) -> str:
-        """`updates` has for each optimizer how many were applied, skipped, and skipped in the search for a scale."""
+        """Return the text that ends a run.
+
+        `updates` has for each optimizer how many were applied, skipped, and skipped in the search for a scale.
+        """
         words = self._words
         lines = [f"amp-guard: {counted(len(incidents), 'incident')} in this run"]
         for incident in incidents[:10]:
-            lines.append(f"{incident.headline}: {incident.action}" + f", {incident.count} times" * (incident.count > 1))
+            times = f", {incident.count} times" if incident.count > 1 else ""
+            lines.append(f"{incident.headline}: {incident.action}{times}")
         if len(incidents) > 10:
             lines.append(f"the rest are in {words.handle}.incidents")
         for index, (applied, skipped, searching) in enumerate(updates):
-            who = f"optimizer {index}: " * (len(updates) > 1)
-            routine = f" ({searching} in the usual search for a loss scale)" * bool(searching)
+            who = f"optimizer {index}: " if len(updates) > 1 else ""
+            routine = f" ({searching} in the usual search for a loss scale)" if searching else ""
             lines.append(f"{who}{counted(applied, 'update')} applied, {skipped} skipped{routine}")
         if updates and not any(applied for applied, _, _ in updates):
             lines.append("no update was made, so the model has learned nothing")
@@ -271,6 +294,7 @@ class Wording:
         return None if module is None or not (path or self._words.root_is_module) else type(module).__name__
 
     def _what_happened(self, origin: Event, fault: Fault, half: str) -> str:
+        """Return the sentence that says what went wrong at `origin`, in the format named `half`."""
         in_fp32_too = fp32_symptom_of(fault) is not None
         if origin.kind == "raised" and origin.site.op is None and not in_fp32_too:
             return f"{origin.site.source or 'the step'} raises under autocast, and runs in fp32"
@@ -280,32 +304,32 @@ class Wording:
         size = figure(origin.magnitude) if origin.magnitude else None
         if origin.kind == "overflow" and size and half == "fp16":
             verb = "has reached" if origin.magnitude and origin.magnitude < FP16.largest else "reaches"
-            return f"{where} {verb} {'-' * origin.masklike}{size} in fp32; fp16 ends at 65504"
+            return f"{where} {verb} {'-' if origin.masklike else ''}{size} in fp32; fp16 ends at 65504"
         if origin.victim is not None:
             victim = origin.victim
             place = f"at {victim.source}" if origin.lost_at else f"in {self._name(victim.module)}"
             needy = "the cast" if victim.op == "_to_copy" else victim.op
             return f"{where} rounds away digits that {needy} {place} needs"
         if origin.kind == "singular" and not in_fp32_too:
-            return f"{where} meets a value that {half} rounded " + (
-                "to zero" if origin.met_zero else "out of its domain"
-            )
-        scaled = " with the loss scale" * origin.site.scaled
+            how = "to zero" if origin.met_zero else "out of its domain"
+            return f"{where} meets a value that {half} rounded {how}"
+        scaled = " with the loss scale" if origin.site.scaled else ""
+        zero = ", and one of them is zero" if origin.met_zero else ""
         return {
-            "overflow": f"{where} overflows" + " fp32 too" * in_fp32_too,
-            "singular": f"{where} turns finite values into NaN or inf" + ", and one of them is zero" * origin.met_zero,
+            "overflow": f"{where} overflows fp32 too" if in_fp32_too else f"{where} overflows",
+            "singular": f"{where} turns finite values into NaN or inf{zero}",
             "underflow": f"{where} gives at most {size}{scaled}; fp16 ends at 6e-8",
             "data": f"{where} is the first to read them",
             "weight": f"{where} reads weights that are already NaN or inf; resume from an earlier checkpoint",
             "spread": f"{where} turns inf into NaN",
             "constant": f"{where} brings in inf or NaN",
-            "raised": f"{where} raises" + " under autocast, and runs in fp32" * (not in_fp32_too),
+            "raised": f"{where} raises" if in_fp32_too else f"{where} raises under autocast, and runs in fp32",
             "tie": f"{where} decides otherwise than in fp32, on values that 16 bits cannot tell apart",
             "drift": f"{where} is the first op whose result is far from fp32's",
         }[origin.kind]
 
     def _change_made(self, repair: Repair, before: Plan) -> str:
-        """Such as "moved a and b to fp32; 98% of FLOPs stay in fp16"."""
+        """Return what a repair changed, such as "moved a and b to fp32; 98% of FLOPs stay in fp16"."""
         after = repair.plan
         changes = [f"raised the loss scale to {figure(repair.scale)}"] if repair.needs_scale else []
         moved = [path for path in after if after[path] == torch.float32 != dtype_at(before, path)]
@@ -341,7 +365,7 @@ def precautions_withdrawn(step: int, plan: Plan) -> str:
 
 
 def repaired_again(incident: Incident) -> str:
-    """For a fault that has been printed in full when another stage met it."""
+    """Return the line for a fault that has been printed in full when another stage met it."""
     stage = "training" if incident.stage == "train" else incident.stage.replace("_", " ")
     return f"amp-guard, step {incident.step}: {stage} meets that fault too, and now follows {encode(incident.plan)}"
 
@@ -364,6 +388,7 @@ def _action_of(repair: Repair, before: Plan) -> Action:
 
 
 def agreement(error: float | None, subject: str) -> str:
+    """Return the sentence that says how far the `subject` of a repaired step lies from fp32."""
     if error is None:
         return "nothing overflows now, but the step gives no floating point values to verify against fp32"
     if error > UNVERIFIABLE:

@@ -16,7 +16,7 @@ from lightning_amp_guard._diagnosis.finding import (
     fp32_symptom_of,
     repair_of,
 )
-from lightning_amp_guard._report.wording import Fate
+from lightning_amp_guard._report.wording import Handling
 from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._run.options import OnFault
@@ -80,7 +80,7 @@ class StepReport(NamedTuple):
 class Apply(NamedTuple):
     """Keep the step. With a `fate`, undo what turned non-finite and report the finding."""
 
-    fate: Fate | None = None
+    fate: Handling | None = None
     stalled: bool = False
     """Whether the update teaches nothing, because of a fault."""
 
@@ -88,7 +88,7 @@ class Apply(NamedTuple):
 class Skip(NamedTuple):
     """Make no update. With a `fate`, undo the step or `only_damage`, and report the finding."""
 
-    fate: Fate | None = None
+    fate: Handling | None = None
     only_damage: bool = False
     back_off: bool = False
 
@@ -102,7 +102,7 @@ class Redo(NamedTuple):
 
     repair: Repair | None = None
     without: frozenset[int] | None = None
-    fate: Fate | None = None
+    fate: Handling | None = None
     """If given, the finding is reported first."""
     back_off: bool = False
 
@@ -110,7 +110,7 @@ class Redo(NamedTuple):
 class Raise(NamedTuple):
     """End with the step's own exception, or with ours. With a `fate`, report the finding first."""
 
-    fate: Fate | None = None
+    fate: Handling | None = None
 
 
 Decision = Apply | Skip | Redo | Raise
@@ -156,7 +156,7 @@ def decide(report: StepReport, finding: Finding, on_fault: OnFault, redos_left: 
             return Raise()
         return Raise("stopped" if on_fault == "raise" else "exception")
     if report.symptom is None and report.left_out is None:
-        fate: Fate | None = "unchanged" if isinstance(finding, PrecisionFault) else None
+        fate: Handling | None = "unchanged" if isinstance(finding, PrecisionFault) else None
         if fate and on_fault == "raise":
             return Raise("stopped")
         return Redo(fate=fate) if report.gradients_lost else Apply(fate)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import operator
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -17,7 +16,7 @@ from torch.optim import Optimizer
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.patches import patched
-from lightning_amp_guard._utils.tensors import local, weights_of
+from lightning_amp_guard._utils.tensors import found_inf_in, local, weights_of
 
 _kind_of = operator.attrgetter("__class__", "dtype", "layout", "device", "requires_grad")
 
@@ -60,7 +59,7 @@ class Scaler:
             if set(map(_kind_of, gradients)) == {(Tensor, torch.float32, torch.strided, self._device, False)}:
                 return [self._unscale_usual(gradients)]
             if self._fixed and any(weight.dtype in HALF for weight in weights):
-                return _not_finite(weights)  # Without a scale there is no need for fp32 weights.
+                return found_inf_in(_gradients(weights))  # Without a scale there is no need for fp32 weights.
             if any(map(Tensor.is_complex, weights)):  # GradScaler's kernel takes only real numbers.
                 optimizer = SimpleNamespace(param_groups=[{"params": list(map(_as_real, weights))}])  # type: ignore[assignment]
             scaler.unscale_(optimizer)
@@ -99,17 +98,10 @@ def _as_real(weight: Tensor) -> Tensor:
     return real
 
 
-def _not_finite(weights: Iterable[Tensor]) -> list[Tensor]:
-    """What `unscale` returns, for gradients that need no unscaling."""
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for gradient in (local(weight.grad.detach()) for weight in weights if weight.grad is not None):
-        if gradient.numel():
-            by_device.setdefault(gradient.device, []).append(gradient._values() if gradient.is_sparse else gradient)
-    peaks = (torch.stack(torch._foreach_norm(gradients, math.inf)) for gradients in by_device.values())
-    return [(~values.isfinite().all()).float() for values in peaks]
+def _gradients(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [local(weight.grad.detach()) for weight in weights if weight.grad is not None]
 
 
 def _multiply(weights: Iterable[Tensor], factor: float | Tensor) -> None:
-    gradients = [local(weight.grad.detach()) for weight in weights if weight.grad is not None]
-    if gradients:
+    if gradients := _gradients(weights):
         torch._foreach_mul_(gradients, factor)

@@ -1,1 +1,4 @@
-"""Helpers that know nothing of the guard: dtypes, devices, tensors and trees of them."""
+"""Helpers that know nothing of the guard: dtypes, memory, exceptions, tensors and trees of them.
+
+It may import only `_migrations`.
+"""

@@ -11,8 +11,6 @@ class FloatFormat(NamedTuple):
     dtype: torch.dtype
     name: str
     largest: float
-    smallest: float
-    """The least value above zero."""
     rounding: float
     """The most that rounding changes a normal value by, as a share of it."""
     needs_scale: bool
@@ -21,7 +19,7 @@ class FloatFormat(NamedTuple):
 
 def _format(dtype: torch.dtype, name: str, *, needs_scale: bool = False) -> FloatFormat:
     limits = torch.finfo(dtype)
-    return FloatFormat(dtype, name, limits.max, limits.tiny * limits.eps, limits.eps / 2, needs_scale)
+    return FloatFormat(dtype, name, limits.max, limits.eps / 2, needs_scale)
 
 
 FP16 = _format(torch.float16, "fp16", needs_scale=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ _FEW = 3
 
 
 def local(tensor: Tensor) -> Tensor:
-    """The values that this process holds: a DTensor's shard, or what a sparse tensor stores."""
+    """Return the values that this process holds: a DTensor's shard, or what a sparse tensor stores."""
     if type(tensor) not in _DENSE:
         tensor = getattr(tensor, "_local_tensor", tensor)
     return tensor._values() if tensor.is_sparse else tensor
@@ -56,6 +56,7 @@ def as_real(tensor: Tensor) -> Tensor:
 
 
 def is_measurable(tensor: Tensor) -> bool:
+    """Return whether `tensor` has floating point values of which a norm can be taken."""
     return tensor.is_floating_point() and is_plain(tensor) and tensor.numel() > 0 and tensor.element_size() > 1
 
 
@@ -64,7 +65,7 @@ def all_finite(tensor: Tensor) -> bool:
 
 
 def are_finite(tensors: Sequence[Tensor]) -> list[bool]:
-    """Whether each tensor is free of NaN and inf, in one transfer from each device."""
+    """Return whether each tensor is free of NaN and inf, in one transfer from each device."""
     parts = [as_real(local(tensor.detach())) for tensor in tensors]
     peaks = iter(read_all([torch.linalg.vector_norm(part, math.inf) for part in parts if is_measurable(part)]))
     return [not is_measurable(part) or math.isfinite(next(peaks)[0]) for part in parts]
@@ -91,18 +92,34 @@ def weights_of(*optimizers: Optimizer) -> list[Tensor]:
     return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
 
 
+def gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
+    """Return this rank's gradients of `weights` as real numbers, leaving out those that cannot be measured."""
+    gradients = (as_real(local(weight.grad.detach())) for weight in weights if weight.grad is not None)
+    return list(filter(is_measurable, gradients))
+
+
+def found_inf_in(gradients: Iterable[Tensor]) -> list[Tensor]:
+    """Return a flag for each device, as `GradScaler` does: 1 if any gradient there is not finite. It does not wait."""
+    by_device = defaultdict(list)
+    for gradient in gradients:
+        if gradient.numel():
+            by_device[gradient.device].append(gradient)
+    peaks = (torch.stack(torch._foreach_norm(alike, math.inf)) for alike in by_device.values())
+    return [(~values.isfinite().all()).float() for values in peaks]
+
+
 def as_scalar(loss: Tensor) -> Tensor:
     """A loss that is not a single number, as `backward(gradient=...)` allows, is watched by its sum."""
     return loss.detach() if loss.numel() == 1 else loss.detach().sum(dtype=torch.float32)
 
 
 def read(scalars: Sequence[Tensor], device: torch.device) -> list[float]:
-    """The values of one-element tensors, fetched in a single transfer."""
+    """Return the values of one-element tensors, fetched in a single transfer."""
     return stack_on(scalars, device).tolist() if scalars else []
 
 
 def read_all(tensors: Sequence[Tensor]) -> list[list[float]]:
-    """The values of small tensors of floats or bools, fetched in one transfer from each device."""
+    """Return the values of small tensors of floats or bools, fetched in one transfer from each device."""
     places = defaultdict(list)
     for index, tensor in enumerate(tensors):
         places[tensor.device].append(index)
@@ -121,5 +138,6 @@ def hold(conditions: Sequence[Tensor]) -> list[bool]:
 
 
 def stack_on(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Return one-element tensors as one vector on `device`. It does not wait."""
     flat = [value if value.ndim == 0 else value.reshape(()) for value in scalars]
     return torch.stack([value if value.device == device else value.to(device) for value in flat])

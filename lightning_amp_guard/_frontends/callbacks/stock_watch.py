@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +28,7 @@ from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.trend import LossTrend
 from lightning_amp_guard._utils.repeats import is_due
-from lightning_amp_guard._utils.tensors import as_scalar, is_measurable, local, weights_of
+from lightning_amp_guard._utils.tensors import as_scalar, found_inf_in, gradients_of, weights_of
 
 
 class StockWatch:
@@ -93,10 +92,7 @@ class StockWatch:
         return finding, self._window.arguments(-1)[0]
 
     def _read(self, optimizer: Optimizer) -> Health:
-        gradients = [local(weight.grad) for weight in weights_of(optimizer) if weight.grad is not None]
-        gradients = list(filter(is_measurable, gradients))
-        norms = [norm.to(self._device) for norm in torch._foreach_norm(gradients, math.inf)] if gradients else []
-        found_inf = [torch.stack(norms).isfinite().logical_not().any().float()] if norms else []
+        found_inf = found_inf_in(gradients_of(weights_of(optimizer)))
         scale = torch.ones((), device=self._device)
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         losses, self._losses = self._losses, []

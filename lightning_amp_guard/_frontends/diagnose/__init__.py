@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._emulation import cuda_numerics
 from lightning_amp_guard._frontends.diagnose.inquiry import Inquiry
 from lightning_amp_guard._frontends.diagnose.lightning import LightningSubject, trainer_package

@@ -10,7 +10,7 @@ from typing import NoReturn, TypeVar
 
 import torch
 
-from lightning_amp_guard._diagnosis.audit import confirm
+from lightning_amp_guard._diagnosis.audit import confirm, distance_note
 from lightning_amp_guard._diagnosis.failure import diagnose, undiagnosed
 from lightning_amp_guard._diagnosis.finding import (
     SEARCH_FLOOR,
@@ -29,9 +29,8 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._frontends.diagnose.subject import StepError, Subject
 from lightning_amp_guard._frontends.diagnose.switches import Switches
 from lightning_amp_guard._incident import Incident
-from lightning_amp_guard._plan.modules import named_modules
 from lightning_amp_guard._plan.promotions import needs_scale
-from lightning_amp_guard._plan.weights import WidenedWeights, own_tensors
+from lightning_amp_guard._plan.weights import WidenedWeights, modules_training_in, own_tensors
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError, largest, result_error, worst_part
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls, Replayer
@@ -146,11 +145,7 @@ class Inquiry:
     @contextlib.contextmanager
     def _trainable_in_fp32(self) -> Iterator[list[str]]:
         """For a step with a loss scale, widen the modules that train half weights. Yields their paths."""
-        found = {
-            path: module
-            for path, module in named_modules(self._model)
-            if any(weight.requires_grad and weight.dtype in HALF for weight in module.parameters(recurse=False))
-        }
+        found = modules_training_in(self._model, HALF)
         if found and self._settings.has_scale:
             # Only running the step shows whether it has a loss.
             self._replay(lambda replayer: Reference(replayer, self._settings, raised=True))
@@ -259,9 +254,8 @@ class Inquiry:
 def _far_from_fp32(replayer: Replayer, reference: Reference, half: Outcome, settings: Settings) -> PrecisionFault:
     """No one op looks wrong, and still the result does. A training run cannot afford this comparison."""
     repairer = Repairer(replayer, reference, half.trace, settings)
-    part, error = worst_part(half, reference.outcome)
+    note = distance_note(*worst_part(half, reference.outcome))
     repair = repairer.find()
-    note = f"the step did not fail, but {part} lay {f'{error:.0%}' if error < 10 else 'far'} from fp32's"
     origin = repairer.origin
     return PrecisionFault(cause=cause_of(origin), origin=origin, repair=repair, notes=(note, *repairer.notes(repair)))
 
