@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from lightning_amp_guard import AmpGuardError, NonFiniteDetector
+from tests.frontends.trainer.test_manual import Gan
+from tests.harm.test_healthy import MIDDLES
 from tests.models import Apply, Regressor, assert_identical, batches, fit, fit_plain, is_finite, outcome
-from tests.trainer.test_healthy import MIDDLES
-from tests.trainer.test_manual import Gan
 
 
 @pytest.mark.parametrize(

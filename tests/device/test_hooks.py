@@ -5,10 +5,10 @@ import math
 import torch
 
 from lightning_amp_guard import GuardedPrecision
+from tests.frontends.trainer.test_hooks_dtypes import Teacher
+from tests.frontends.trainer.test_hooks_overflow import Sharpness
+from tests.hooks import CLIPPERS, TOO_HIGH, norm_of
 from tests.models import batches, is_finite
-from tests.trainer.hooks import CLIPPERS, TOO_HIGH, norm_of
-from tests.trainer.test_hooks_dtypes import Teacher
-from tests.trainer.test_hooks_overflow import Sharpness
 
 
 def test_faults_in_three_hooks_of_one_run(gpu):

@@ -21,7 +21,7 @@ from tests.distributed.support import (
     normalises,
     rank,
 )
-from tests.loop.support import Gan, split, updates
+from tests.frontends.loop.support import Gan, split, updates
 from tests.models import Apply, assert_identical
 from tests.models import batches as gan_batches
 

@@ -16,8 +16,8 @@ from torch import nn
 
 import lightning_amp_guard
 from lightning_amp_guard import AmpGuard, is_replaying
+from tests.hooks import TOO_HIGH, Manual, Plain, calling, insists, norm_of
 from tests.models import Regressor, batches, fit, only_incident
-from tests.trainer.hooks import TOO_HIGH, Manual, Plain, calling, insists, norm_of
 
 PACKAGE = Path(lightning_amp_guard.__file__).parent
 

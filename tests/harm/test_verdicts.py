@@ -15,6 +15,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard import AmpGuard, AmpGuardError
+from tests.hooks import SOUND, TOO_HIGH, Manual, Plain, calling, norm_of
 from tests.models import (
     Apply,
     Evaluated,
@@ -28,7 +29,6 @@ from tests.models import (
     only_incident,
     outcome,
 )
-from tests.trainer.hooks import SOUND, TOO_HIGH, Manual, Plain, calling, norm_of
 
 
 def raises(error):

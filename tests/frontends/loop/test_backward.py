@@ -11,7 +11,17 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from lightning_amp_guard import AmpGuard, AmpGuardError
-from tests.loop.support import Gan, Net, left_behind, scales, split, squared_error, train, train_stock, updates
+from tests.frontends.loop.support import (
+    Gan,
+    Net,
+    left_behind,
+    scales,
+    split,
+    squared_error,
+    train,
+    train_stock,
+    updates,
+)
 from tests.models import Apply, Regressor, assert_identical, batches, fit, is_finite, only_incident
 
 SEARCH = {"init_scale": 2.0**22, "growth_interval": 5}

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lightning_amp_guard import AmpGuard
-from tests.loop.support import Net, left_behind, squared_error
+from tests.frontends.loop.support import Net, left_behind, squared_error
 from tests.models import assert_identical, batches
 
 (BATCH,) = batches(1)

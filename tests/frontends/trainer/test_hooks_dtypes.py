@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_amp_guard import AmpGuard, cuda_numerics
+from tests.hooks import SOUND, Plain
 from tests.models import assert_identical, batches, fit, fit_plain, guarded, only_incident, outcome
-from tests.trainer.hooks import SOUND, Plain
 
 BOTH = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 

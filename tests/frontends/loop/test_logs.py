@@ -11,7 +11,7 @@ from lightning.fabric.loggers import TensorBoardLogger
 from lightning_amp_guard import AmpGuard, GuardedPrecision
 from lightning_amp_guard._monitors import board
 from tests.callbacks.support import events
-from tests.loop.support import Gan, Net, left_behind, squared_error, train
+from tests.frontends.loop.support import Gan, Net, left_behind, squared_error, train
 from tests.models import Regressor, assert_identical, batches, fit
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_amp_guard import AmpGuard
-from tests.loop.support import Net
+from tests.frontends.loop.support import Net
 from tests.models import Apply, batches
 
 

@@ -12,18 +12,7 @@ import torch
 from torch.nn.utils import clip_grad_norm_
 
 from lightning_amp_guard import GuardedPrecision
-from tests.models import (
-    QUIET,
-    assert_identical,
-    batches,
-    count_updates,
-    fit,
-    fit_plain,
-    is_finite,
-    only_incident,
-    outcome,
-)
-from tests.trainer.hooks import (
+from tests.hooks import (
     CLIPPERS,
     SOUND,
     TOO_HIGH,
@@ -34,6 +23,17 @@ from tests.trainer.hooks import (
     calling,
     insists,
     norm_of,
+)
+from tests.models import (
+    QUIET,
+    assert_identical,
+    batches,
+    count_updates,
+    fit,
+    fit_plain,
+    is_finite,
+    only_incident,
+    outcome,
 )
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 from lightning_amp_guard import AmpGuard, AmpGuardError
+from tests.hooks import CLIPPERS, SOUND, TOO_HIGH, Manual, Plain, assert_like_fp32, calling
 from tests.models import (
     assert_identical,
     batches,
@@ -18,7 +19,6 @@ from tests.models import (
     only_incident,
     outcome,
 )
-from tests.trainer.hooks import CLIPPERS, SOUND, TOO_HIGH, Manual, Plain, assert_like_fp32, calling
 
 
 @pytest.mark.parametrize("clip", CLIPPERS.values(), ids=CLIPPERS)

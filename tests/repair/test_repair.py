@@ -11,6 +11,7 @@ import torchmetrics
 from torch import nn
 
 from lightning_amp_guard import Plan
+from tests.harm.test_healthy import Checkpointed, MomentumTeacher, Noisy, Prototypes, SecondLoader
 from tests.models import (
     QUIET,
     Apply,
@@ -24,7 +25,6 @@ from tests.models import (
     only_incident,
     outcome,
 )
-from tests.trainer.test_healthy import Checkpointed, MomentumTeacher, Noisy, Prototypes, SecondLoader
 
 STEM = Plan({"stem": torch.float32})
 
