@@ -1,11 +1,29 @@
-import math
+import gc
+import logging
 
 import pytest
 import torch
 
-from lightning_amp_guard._report import progress
+from tests.front_ends import FRONT_ENDS
 
 torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "fails_on(*front_ends, reason): a known fault of the product on these")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all that torch and Lightning have imported.
+
+
+@pytest.fixture(params=FRONT_ENDS)
+def front_end(request):
+    """Each `FrontEnd`. `tests.front_ends.in_turn` shares a test's cases out among them."""
+    for mark in request.node.iter_markers("fails_on"):
+        if request.param in mark.args:
+            request.applymarker(pytest.mark.xfail(strict=True, **mark.kwargs))
+    return FRONT_ENDS[request.param]()
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +33,13 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _no_progress_lines(monkeypatch):
+def _no_progress_lines():
     """What a test finds in the log must not depend on how busy the machine is."""
-    monkeypatch.setattr(progress, "QUIET_SECONDS", math.inf)
+
+    def keep(record):
+        return "still diagnosing" not in record.getMessage()
+
+    logger = logging.getLogger("lightning_amp_guard")
+    logger.addFilter(keep)
+    yield
+    logger.removeFilter(keep)

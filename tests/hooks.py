@@ -1,5 +1,7 @@
 """What the tests of code that reads gradients share."""
 
+import copy
+import functools
 import math
 
 import lightning as L
@@ -8,10 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from tests.models import (
-    batches,
-    fit_plain,
-)
+from tests.models import batches, fit_plain
 
 TOO_HIGH = {"init_scale": 2.0**20}
 SOUND = {"init_scale": 2.0**12}
@@ -77,3 +76,81 @@ CLIPPERS = {
     "value": lambda model: clip_grad_value_(model.parameters(), 0.1),
     "one layer": lambda model: setattr(model.net[2].weight, "grad", model.net[2].weight.grad.clamp(-0.1, 0.1)),
 }
+
+
+def clamp(gradient):
+    return None if gradient is None else gradient.clamp(-0.02, 0.02)
+
+
+def limit_norm(gradient):
+    return gradient * (0.05 / gradient.norm()).clamp(max=1)
+
+
+def on_activations(limit):
+    def register(module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(limit)
+
+    return lambda net: net[1].register_forward_hook(register)
+
+
+def after_accumulation(net):
+    def clamp_in_place(weight):
+        weight.grad.clamp_(-0.1, 0.1)
+
+    for weight in net.parameters():
+        weight.register_post_accumulate_grad_hook(clamp_in_place)
+
+
+INSIDE = {
+    "activation by value": on_activations(clamp),
+    "activation by norm": on_activations(limit_norm),
+    "module": lambda net: net[2].register_full_backward_hook(lambda _, inputs, outputs: tuple(map(clamp, inputs))),
+    "module, before": lambda net: net[1].register_full_backward_pre_hook(lambda _, outputs: tuple(map(clamp, outputs))),
+    "accumulated": after_accumulation,
+    "partial": lambda net: net[0].weight.register_hook(functools.partial(torch.clamp, min=-0.02, max=0.02)),
+}
+
+
+def hooked(model, where):
+    INSIDE[where](model.net)
+    return model
+
+
+def in_place(slow, fast, rate):
+    for old, new in zip(slow, fast, strict=True):
+        old.mul_(1 - rate).add_(new, alpha=rate)
+
+
+def by_assignment(slow, fast, rate):
+    for old, new in zip(slow, fast, strict=True):
+        old.data = (rate * new + (1 - rate) * old.float()).to(old.dtype)
+
+
+class Teacher(Plain):
+    """The teacher lies a tenth from the student, and follows it in the method `where`."""
+
+    def __init__(self, dtype, where="on_train_batch_end", update=in_place, rate=1e-3):
+        super().__init__()
+        self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+        torch._foreach_mul_(list(self.teacher.parameters()), 1.1)
+        self.teacher.to(dtype)
+        self.where, self.update, self.rate = where, update, rate
+
+    @torch.no_grad()
+    def follow(self, where):
+        if where == self.where:
+            self.update(list(self.teacher.parameters()), list(self.net.parameters()), self.rate)
+
+    def training_step(self, batch, batch_idx):
+        self.follow("training_step")
+        return self.loss(batch) + F.mse_loss(self.net(batch[0]), self.teacher(batch[0]))
+
+    def optimizer_step(self, *arguments):
+        super().optimizer_step(*arguments)
+        self.follow("optimizer_step")
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.follow("on_train_batch_end")
+        if batch_idx % 10 == 9:
+            self.follow("every tenth")

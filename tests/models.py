@@ -16,6 +16,7 @@ from lightning_amp_guard import GuardedPrecision, cuda_numerics
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 BATCH = 16
+BF16 = {"dtype": torch.bfloat16}
 
 
 def batches(steps=8, *, hot=(), nan=(), width=8):

@@ -8,7 +8,7 @@ import torch
 
 from lightning_amp_guard import AmpGuardError, NonFiniteDetector
 from tests.frontends.trainer.test_manual import Gan
-from tests.harm.test_healthy import MIDDLES
+from tests.layers import MIDDLES
 from tests.models import Apply, Regressor, assert_identical, batches, fit, fit_plain, is_finite, outcome
 
 

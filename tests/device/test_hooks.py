@@ -5,9 +5,8 @@ import math
 import torch
 
 from lightning_amp_guard import GuardedPrecision
-from tests.frontends.trainer.test_hooks_dtypes import Teacher
 from tests.frontends.trainer.test_hooks_overflow import Sharpness
-from tests.hooks import CLIPPERS, TOO_HIGH, norm_of
+from tests.hooks import CLIPPERS, TOO_HIGH, Teacher, norm_of
 from tests.models import batches, is_finite
 
 

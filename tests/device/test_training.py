@@ -7,7 +7,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_amp_guard import AmpGuard, GuardedPrecision, diagnose
-from tests.harm.test_healthy import Checkpointed
+from tests.layers import Checkpointed
 from tests.models import Apply, Evaluated, Regressor, assert_identical, batches, is_finite, only_incident, outcome
 from tests.repair.test_repair import FAULTS
 

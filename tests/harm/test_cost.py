@@ -3,16 +3,16 @@
 import gc
 import io
 import logging
+import queue
 
-import lightning as L
 import pytest
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_amp_guard import ActivationRangeMonitor
-from tests.models import Regressor, batches, count_updates, fit, fit_plain, only_incident, outcome
+from tests.front_ends import in_turn, usually_through
+from tests.models import BATCH, Regressor, batches
 
 QUIET_STEP = 50  # Neither audited nor sampled.
 
@@ -42,74 +42,31 @@ class Reads(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class Count(L.Callback):
-    """Counts from the end of one batch to the end of the next, so that every callback's hooks are included."""
-
-    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
-        if batch_idx == QUIET_STEP - 1:
-            self.ops, self.reads = Ops().__enter__(), Reads().__enter__()
-        elif batch_idx == QUIET_STEP:
-            self.reads.__exit__(None, None, None)
-            self.ops.__exit__(None, None, None)
-
-
 def deep(layers, **options):
     middle = nn.Sequential(*(nn.BatchNorm1d(16) for _ in range(layers)))
     return Regressor(middle, optimizer=torch.optim.SGD, **options)
 
 
-@pytest.mark.parametrize("layers", [1, 60])
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_healthy_step_adds_few_ops_and_no_host_read(layers, fused):
-    stock, ours = Count(), Count()
-    fit_plain(deep(layers, fused=fused), batches(QUIET_STEP + 1), callbacks=[stock])
-    fit(deep(layers, fused=fused), batches(QUIET_STEP + 1), callbacks=[ours])
-    assert ours.reads.count == stock.reads.count + fused
-    assert ours.ops.count <= stock.ops.count + 20
+@in_turn(("layers", "fused"), [(1, False), (1, True), (60, True), (60, False)])
+def test_a_healthy_step_adds_few_ops_and_no_host_read(front_end, layers, fused):
+    def count(train):
+        """From the start of one batch to the start of the next, so that all the front end's work is included."""
+        ops, reads = Ops(), Reads()
 
+        def switch(batch_idx, guard):
+            if batch_idx == QUIET_STEP:
+                ops.__enter__()
+                reads.__enter__()
+            elif batch_idx == QUIET_STEP + 1:
+                reads.__exit__(None, None, None)
+                ops.__exit__(None, None, None)
 
-def test_later_samples_of_a_large_model_give_every_peak_for_a_third_of_the_kernels():
-    class CountSample(L.Callback):
-        def on_train_batch_start(self, trainer, *_):
-            self.ops = Kernels().__enter__()
+        train(deep(layers, fused=fused), batches(QUIET_STEP + 2), before_batch=switch)
+        return ops.count, reads.count
 
-        def on_train_batch_end(self, trainer, *_):
-            self.ops.__exit__(None, None, None)
-            counts.append(self.ops.count)
-            samples.append(monitor.ranges)
-
-    class Kernels(Ops):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            self.count += op.overloadpacket.__name__ in ("aminmax", "copy_")
-            return op(*args, **kwargs or {})
-
-    counts, samples, monitor = [], [], ActivationRangeMonitor(every_n_steps=1)
-    fit_plain(deep(100), batches(13), callbacks=[monitor, CountSample()], scaler=torch.amp.GradScaler("cpu", 64))
-    assert max(counts[1:]) < counts[0] / 3 + 10
-    for path, entry in samples[1].items():
-        assert entry.activation.peak != samples[0][path].activation.peak
-        assert len({sample[path].gradient.peak for sample in samples}) > 1
-
-
-def test_buffers_that_are_copied_together_are_put_back_apart():
-    class Rebinding(nn.Module):
-        def __init__(self):
-            super().__init__()
-            for name, shape in ("rebound", 3), ("grown", 1), ("matrix", (2, 2)), ("steady", 3):
-                self.register_buffer(name, torch.zeros(shape))
-
-        def forward(self, x):
-            level = x.detach().float().abs().mean()
-            self.rebound = self.rebound + level
-            self.grown.data = torch.cat([self.grown, level[None]])
-            self.matrix[0] += level
-            self.steady += level
-            return x
-
-    repaired = outcome(fit(Regressor(Rebinding()), batches(hot=[6]), {"audit": False}))["weights"]
-    assert repaired["middle.grown"].shape == (9,)
-    for name in ("rebound", "steady", "matrix"):
-        torch.testing.assert_close(repaired[f"middle.{name}"].max(), repaired["middle.grown"].sum())
+    (stock_ops, stock_reads), (ops, reads) = count(front_end.train_stock), count(front_end.train)
+    assert reads == stock_reads + fused
+    assert ops <= stock_ops + 20
 
 
 def live_tensor_bytes():
@@ -122,29 +79,48 @@ def live_tensor_bytes():
     )
 
 
-def test_a_healthy_step_copies_neither_weights_nor_large_constants():
-    class Weigh(L.Callback):
-        def on_after_backward(self, trainer, pl_module):
-            if trainer.global_step == 10:
-                self.held = live_tensor_bytes() - self.before
+def test_a_healthy_step_copies_neither_weights_nor_large_constants(front_end):
+    def held_at_the_end_of_a_backward_pass(guarded):
+        sizes = queue.SimpleQueue()
 
-    def run(train):
-        weigh = Weigh()
-        weigh.before = live_tensor_bytes()
+        def weigh(weight):
+            if model.seen == 11 * BATCH:
+                sizes.put(live_tensor_bytes())
+
+        before = live_tensor_bytes()
         model = Regressor(nn.Sequential(nn.Linear(16, 8192), nn.Linear(8192, 16)), lr=1e-5)
         model.register_buffer("mask", torch.ones(512, 512))
-        train(model, batches(11), callbacks=[weigh])
-        return weigh.held
+        model.stem.weight.register_post_accumulate_grad_hook(weigh)
+        type(front_end)().train(model, batches(11), guarded=guarded)  # A new one, which holds no earlier run.
+        model.stem.weight._post_accumulate_grad_hooks.clear()  # The collector does not see this cycle.
+        return sizes.get_nowait() - before
 
-    assert run(fit) - run(fit_plain) < 2**18  # The weights and the mask are 2**20 bytes each.
+    ours, stock = map(held_at_the_end_of_a_backward_pass, (True, False))
+    assert ours - stock < 2**18  # The weights and the mask are 2**20 bytes each.
 
 
-def test_state_and_messages_stay_bounded_when_every_tenth_batch_is_bad(caplog):
+def test_an_audit_leaves_no_tensor_to_the_garbage_collector(front_end):
+    def collect(batch_idx, guard):
+        gc.collect()
+        gc.set_debug(0)
+        counts.append(sum(type(value) is torch.Tensor for value in gc.garbage))
+        gc.garbage.clear()
+        if batch_idx < 3:
+            gc.collect()
+            gc.set_debug(gc.DEBUG_SAVEALL)
+
+    counts = []
+    front_end.train(Regressor(), batches(4), before_batch=collect)
+    assert counts[1:] == [0, 0, 0]
+
+
+@usually_through("loop")
+def test_state_and_messages_stay_bounded_when_every_tenth_batch_is_bad(front_end, caplog):
     def checkpoint_bytes(steps):
-        trainer = fit(deep(1), batches(steps, nan=range(0, steps, 10)))
-        assert only_incident(trainer).count == count_updates(trainer)[0][1] == steps // 10
+        run = front_end.train(deep(1), batches(steps, nan=range(0, steps, 10)))
+        assert run.incident.count == run.updates[1] == steps // 10
         content = io.BytesIO()
-        torch.save(trainer.precision_plugin.state_dict(), content)
+        torch.save(run.guard.state_dict() | {"monitors": None}, content)  # A Trainer stores those elsewhere.
         return len(content.getvalue())
 
     short = checkpoint_bytes(150)
@@ -154,7 +130,13 @@ def test_state_and_messages_stay_bounded_when_every_tenth_batch_is_bad(caplog):
     assert sum(name == "lightning_amp_guard" for name, _, _ in caplog.record_tuples) == 3
 
 
-@pytest.mark.parametrize("size", [50, 500])
-def test_replays_do_not_grow_with_the_model(size):
+@pytest.mark.fails_on("manual", reason="a manual step takes a fourth replay, to rule out the loss scale")
+def test_an_overflow_costs_three_replays(front_end):
+    assert front_end.train(Regressor(), batches(4, hot=[3])).incident.replays == 3
+
+
+@pytest.mark.fails_on("manual", reason="a manual step takes a fourth replay, to rule out the loss scale")
+@in_turn("size", [50, 500])
+def test_replays_do_not_grow_with_the_model(front_end, size):
     model = Regressor(nn.Sequential(*(nn.Identity() if index % 2 else nn.LayerNorm(16) for index in range(size))))
-    assert only_incident(fit(model, batches(1, hot=[0]))).replays == 3
+    assert front_end.train(model, batches(1, hot=[0])).incident.replays == 3

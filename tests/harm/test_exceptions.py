@@ -13,9 +13,11 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
+from torch.utils.data import DataLoader
 
 import lightning_amp_guard
-from lightning_amp_guard import AmpGuard, is_replaying
+from lightning_amp_guard import is_replaying
+from tests.front_ends import in_turn
 from tests.hooks import TOO_HIGH, Manual, Plain, calling, insists, norm_of
 from tests.models import Regressor, batches, fit, only_incident
 
@@ -56,20 +58,16 @@ def handling(handler):
         signal.signal(signal.SIGTERM, previous)
 
 
-def train(size, act=lambda: None):
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+def train(front_end, size, act=lambda: None):
+    class Model(Plain):
+        def loss(self, x):
+            act()
+            return (self.net(x).float() / size).square().mean()
 
-    def loss_of(x):
-        act()
-        return (model(x).float() / size).square().mean()
-
-    with AmpGuard(model, init_scale=16, emulate_cuda=False) as guard:
-        for _ in range(2):
-            guard.backward(loss_of, size * torch.randn(8, 4), optimizer=optimizer)
-            optimizer.step()
-    return guard
+    model = Model()
+    model.net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    loader = DataLoader(size * torch.randn(16, 4), 8)
+    return front_end.train(model, loader, {"init_scale": 16, "emulate_cuda": False})
 
 
 @contextlib.contextmanager
@@ -89,23 +87,22 @@ def signal_at(number):
 
 
 @pytest.mark.parametrize("size", [1, 3e5], ids=["healthy", "repaired"])
-@pytest.mark.parametrize("kind", [Exception, RuntimeError, TimeoutError, ValueError])
-def test_a_signal_gets_through_wherever_it_arrives(size, kind):
-    train(size)
+@in_turn("kind", [Exception, RuntimeError, TimeoutError, ValueError])
+def test_a_signal_gets_through_wherever_it_arrives(front_end, size, kind):
+    train(front_end, size)
     with signal_at(-1) as calls:
-        train(size)
+        train(front_end, size)
     total, error = next(calls), kind("preempted")
     for number in range(len(kind.__name__), total * 9 // 10, total // 12):
         with handling(functools.partial(raises, error)), pytest.raises(kind, match="preempted"), signal_at(number):
-            train(size)
+            train(front_end, size)
 
 
-@pytest.mark.parametrize("handler", [raises, uninstalls_itself, forgets_its_arguments])
-@pytest.mark.parametrize("call", [1, 2, 3, 4])
-def test_a_handler_is_known_however_it_is_written(handler, call):
+@in_turn(("handler", "call"), itertools.product([raises, uninstalls_itself, forgets_its_arguments], [1, 2, 3, 4]))
+def test_a_handler_is_known_however_it_is_written(front_end, handler, call):
     count = Outside()
     with handling(functools.partial(handler, RuntimeError("preempted"))), pytest.raises(RuntimeError, match="preempt"):
-        train(3e5, lambda: count() == call and signal.raise_signal(signal.SIGTERM))
+        train(front_end, 3e5, lambda: count() == call and signal.raise_signal(signal.SIGTERM))
 
 
 def test_a_signal_that_a_logger_turns_into_another_exception_gets_through():
@@ -120,19 +117,19 @@ def test_a_signal_that_a_logger_turns_into_another_exception_gets_through():
         fit(Plain(), logger=Interrupted("logs"))
 
 
-@pytest.mark.parametrize("call", [1, 2, 3, 4])
-def test_an_exception_that_does_not_recur_goes_up_beside_an_overflow(call):
+@in_turn("call", [1, 2, 3, 4])
+def test_an_exception_that_does_not_recur_goes_up_beside_an_overflow(front_end, call):
     count = Outside()
     with pytest.raises(ConnectionError):
-        train(3e5, lambda: count() == call and raises(ConnectionError))
+        train(front_end, 3e5, lambda: count() == call and raises(ConnectionError))
 
 
-def test_one_that_every_replay_raises_does_not_end_a_run_that_stock_would_go_on_with():
-    guard = train(3e5, lambda: is_replaying() and raises(ConnectionError))
-    assert [(incident.cause, incident.action) for incident in guard.incidents] == [("unknown", "skipped")]
+def test_one_that_every_replay_raises_does_not_end_a_run_that_stock_would_go_on_with(front_end):
+    run = train(front_end, 3e5, lambda: is_replaying() and raises(ConnectionError))
+    assert [(incident.cause, incident.action) for incident in run.incidents] == [("unknown", "skipped")]
 
 
-def test_a_dtype_error_in_a_replay_does_not_excuse_another_exception_of_its_class():
+def test_a_dtype_error_in_a_replay_does_not_excuse_another_exception_of_its_class(front_end):
     count = Outside()
 
     class Flaky(Regressor):
@@ -142,7 +139,7 @@ def test_a_dtype_error_in_a_replay_does_not_excuse_another_exception_of_its_clas
             return self(batch[0]).masked_fill(batch[1] > 9, -1e9).mean()
 
     with pytest.raises(RuntimeError, match="flaky"):
-        fit(Flaky(), batches(1))
+        front_end.train(Flaky(), batches(1))
 
 
 def test_every_except_in_the_package_lets_interrupts_through():

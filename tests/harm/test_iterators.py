@@ -11,7 +11,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard import NonFiniteDetector
-from tests.models import Regressor, batches, fit, fit_plain, only_incident
+from tests.front_ends import in_turn
+from tests.models import Regressor, batches, fit_plain
 
 COUNT = 40
 
@@ -82,33 +83,30 @@ class Drawing(Regressor):
         return super().training_step(batch, batch_idx)
 
 
-@pytest.mark.parametrize("make", PUT_BACK.values(), ids=PUT_BACK)
-@pytest.mark.parametrize("holder", HOLDERS)
-@pytest.mark.parametrize("hot", [0, 3])
-def test_a_redo_draws_the_same_item(make, holder, hot):
-    model = Drawing(iterator := make(), holder)
-    incident = only_incident(fit(model, batches(5, hot=[hot])))
+@in_turn(("kind", "holder", "hot"), itertools.product(PUT_BACK, HOLDERS, [0, 3]))
+def test_a_redo_draws_the_same_item(front_end, kind, holder, hot):
+    model = Drawing(iterator := PUT_BACK[kind](), holder)
+    incident = front_end.train(model, batches(5, hot=[hot])).incident
     assert incident.repaired and "not exact" not in str(incident)
     assert model.drawn == [0, 1, 2, 3, 4] and model.unwrap(model.source) is iterator
 
 
-@pytest.mark.parametrize("make", OUT_OF_REACH.values(), ids=OUT_OF_REACH)
-@pytest.mark.parametrize("holder", HOLDERS)
-def test_one_that_cannot_go_back_is_named_and_replays_use_up_nothing(make, holder):
-    model = Drawing(iterator := make(), holder)
-    incident = only_incident(fit(model, batches(5, hot=[3])))
+@in_turn(("kind", "holder"), itertools.product(OUT_OF_REACH, HOLDERS))
+def test_one_that_cannot_go_back_is_named_and_replays_use_up_nothing(front_end, kind, holder):
+    model = Drawing(iterator := OUT_OF_REACH[kind](), holder)
+    incident = front_end.train(model, batches(5, hot=[3])).incident
     assert incident.repaired and "could not put back what it drew from" in str(incident)
     assert model.drawn == [0, 1, 2, 4, 5] and int(next(iterator)) == 6
     getattr(iterator, "close", str)()
 
 
-@pytest.mark.parametrize("make", [Counter, Wrapping, Queued, PUT_BACK["CombinedLoader"]])
-def test_a_healthy_step_has_the_object_itself(make):
-    fit(model := Drawing(iterator := make()), batches(3))
+@in_turn("make", [Counter, Wrapping, Queued, PUT_BACK["CombinedLoader"]])
+def test_a_healthy_step_has_the_object_itself(front_end, make):
+    front_end.train(model := Drawing(iterator := make()), batches(3))
     assert (model.kinds, model.drawn) == ({type(iterator)}, [0, 1, 2])
 
 
-def test_a_generator_takes_what_is_sent_and_is_the_same_under_two_names():
+def test_a_generator_takes_what_is_sent_and_is_the_same_under_two_names(front_end):
     def totals():
         total = 0
         while True:
@@ -123,10 +121,10 @@ def test_a_generator_takes_what_is_sent_and_is_the_same_under_two_names():
     model = Sending()
     model.totals = model.alias = totals()
     next(model.totals)
-    assert only_incident(fit(model, batches(5, hot=[3]))).repaired and model.total == 10
+    assert front_end.train(model, batches(5, hot=[3])).incident.repaired and model.total == 10
 
 
-def test_a_loader_that_runs_out_in_the_failing_step_starts_over_once():
+def test_a_loader_that_runs_out_in_the_failing_step_starts_over_once(front_end):
     class Cycling(Drawing):
         def training_step(self, batch, batch_idx):
             try:
@@ -135,7 +133,7 @@ def test_a_loader_that_runs_out_in_the_failing_step_starts_over_once():
                 self.source = iter(DataLoader(range(3)))
                 return super().training_step(batch, batch_idx)
 
-    fit(model := Cycling(iter(DataLoader(range(3)))), batches(5, hot=[3]))
+    front_end.train(model := Cycling(iter(DataLoader(range(3)))), batches(5, hot=[3]))
     assert model.drawn == [0, 1, 2, 0, 1]
 
 

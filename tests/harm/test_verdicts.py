@@ -1,6 +1,7 @@
 """Each rule that names a cause, on the case that it is for and on near misses to either side."""
 
 import contextlib
+import itertools
 import math
 import statistics
 import sys
@@ -15,6 +16,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard import AmpGuard, AmpGuardError
+from tests.front_ends import in_turn
 from tests.hooks import SOUND, TOO_HIGH, Manual, Plain, calling, norm_of
 from tests.models import (
     Apply,
@@ -252,8 +254,8 @@ def test_nan_in_one_array_excuses_no_overflow(labels, inputs, hot):
     assert [incident.cause for incident in trainer.precision_plugin.incidents] == ["overflow"] * (hot is not None)
 
 
-@pytest.mark.parametrize(("start", "found_at"), [(0, 0), (2, 2), (5, 8), (20, 32), (99, None)])
-def test_a_dismissed_suspicion_is_looked_into_again(start, found_at):
+@in_turn(("start", "found_at"), [(0, 0), (2, 2), (5, 8), (20, 32), (99, None)])
+def test_a_dismissed_suspicion_is_looked_into_again(front_end, start, found_at):
     class Ramped(Plain):
         def __init__(self):
             super().__init__()
@@ -264,7 +266,7 @@ def test_a_dismissed_suspicion_is_looked_into_again(start, found_at):
             chosen = self.rows(self.lookup(self.keys(batch[0])))
             return self.loss(batch) / 8 + (batch_idx >= start) * F.mse_loss(chosen, self.net(batch[0]))
 
-    incidents = fit(Ramped(), batches(34), {"init_scale": 256}).precision_plugin.incidents
+    incidents = front_end.train(Ramped(), batches(34), {"init_scale": 256}).incidents
     assert [incident.step for incident in incidents] == [found_at] * (found_at is not None)
 
 
@@ -297,12 +299,13 @@ def test_autocast_around_the_loop_changes_no_repair(blocks):
     assert guard.plan == {"": torch.float32, "body": torch.float16}
 
 
-@pytest.mark.parametrize("stream", ["stdout", "stderr"])
-@pytest.mark.parametrize(
-    "use", [lambda s: s.buffer.write(b"."), lambda s: s.fileno(), lambda s: "é".encode(s.encoding), lambda s: s.flush()]
-)
-def test_replays_have_streams_like_any_other(stream, use, capfd):
-    assert only_incident(fit(Regressor(Apply(lambda x: (use(getattr(sys, stream)), x)[1])), batches(hot=[1]))).repaired
+USES = [lambda s: s.buffer.write(b"."), lambda s: s.fileno(), lambda s: "é".encode(s.encoding), lambda s: s.flush()]
+
+
+@in_turn(("stream", "use"), itertools.product(["stdout", "stderr"], USES))
+def test_replays_have_streams_like_any_other(front_end, stream, use, capfd):
+    model = Regressor(Apply(lambda x: (use(getattr(sys, stream)), x)[1]))
+    assert front_end.train(model, batches(hot=[1])).incident.repaired
 
 
 @pytest.mark.filterwarnings("ignore:You passed in a `val_dataloader`")

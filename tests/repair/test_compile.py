@@ -1,4 +1,4 @@
-"""torch.compile."""
+"""torch.compile and activation checkpointing."""
 
 import pytest
 import torch
@@ -7,7 +7,10 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
-from tests.models import Regressor, batches, count_updates, fit, fit_plain, is_finite, only_incident
+from tests.front_ends import in_turn
+from tests.harm.support import assert_equals_stock
+from tests.layers import lose_digits
+from tests.models import BF16, Apply, Regressor, batches, is_finite
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script_method", "ignore:The .grad attribute of a Tensor")
 
@@ -53,42 +56,33 @@ def counter():
     torch.compiler.reset()
 
 
-def compiled(part, counter):
+def partly_compiled(counter):
     model = Plain()
-    if part == "whole":
-        return torch.compile(model, backend=counter, fullgraph=True)
     model.body = torch.compile(model.body, backend=counter, fullgraph=True)
     return model
 
 
-@pytest.mark.parametrize("part", ["whole", "part"])
-def test_a_repair_costs_one_recompile(part, counter):
-    trainer = fit(compiled(part, counter), batches(20, hot=[3, 12]), limit_val_batches=0)
-    assert trainer.precision_plugin.plan == {"body.0": torch.float32}
-    assert only_incident(trainer).module == "body.0"
-    assert count_updates(trainer) == [(20, 0)]
-    assert is_finite(trainer.model)
+def test_a_repair_costs_one_recompile(front_end, counter):
+    run = front_end.train(partly_compiled(counter), batches(20, hot=[3, 12]))
+    assert run.plan == {"body.0": torch.float32}
+    assert run.incident.module == "body.0"
+    assert run.updates == (20, 0)
+    assert is_finite(run.model)
     assert (counter.frame_count, counter.runs) == (2, 21)
 
 
-def test_a_healthy_compiled_run_equals_stock(counter):
-    stock = fit_plain(compiled("whole", counter), limit_val_batches=0).model.state_dict()
-    torch.compiler.reset()
-    ours = fit(compiled("whole", counter), limit_val_batches=0).model.state_dict()
-    torch.testing.assert_close(ours, stock, rtol=0, atol=0)
-    assert counter.frame_count == 2
+def test_a_compiled_layer_in_bf16(front_end):
+    def build(middle=None):
+        model = Regressor(middle)
+        model.head = torch.compile(model.head, backend="aot_eager")
+        return model
+
+    assert_equals_stock(front_end, build, lambda: batches(3), BF16)
+    assert front_end.train(build(Apply(lose_digits)), batches(3), BF16).incident.module == "middle"
 
 
-@pytest.mark.parametrize("part", ["whole", "part"])
-def test_nested_regions_and_validation_compile_once_each(part, counter):
-    plan = {"": "float32", "body": "float16", "body.0": "float32"}
-    trainer = fit(compiled(part, counter), batches(4, hot=[1]), {"plan": plan}, val=batches(2), max_epochs=3)
-    assert not trainer.precision_plugin.incidents
-    assert counter.frame_count == 2
-
-
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_a_module_inside_a_checkpoint_is_repaired(reentrant):
-    trainer = fit(Plain(reentrant), batches(hot=[3]), limit_val_batches=0)
-    assert trainer.precision_plugin.plan == {"body.0": torch.float32}
-    assert count_updates(trainer) == [(8, 0)]
+@in_turn("reentrant", [True, False])
+def test_a_module_inside_a_checkpoint_is_repaired(front_end, reentrant):
+    run = front_end.train(Plain(reentrant), batches(hot=[3]))
+    assert run.plan == {"body.0": torch.float32}
+    assert run.updates == (8, 0)

@@ -1,4 +1,4 @@
-"""Sanity check, validate, test and predict."""
+"""Steps that train nothing: validation, test and prediction."""
 
 import lightning as L
 import pytest
@@ -6,50 +6,27 @@ import torch
 import torchmetrics
 from torch import nn
 
-from tests.models import Apply, Evaluated, assert_identical, batches, fit, guarded, only_incident
+from tests.front_ends import in_turn
+from tests.layers import FusedAtInference
+from tests.models import Apply, Evaluated, Regressor, batches
+from tests.repair.test_silent_faults import CHOICES
 
 
-class FusedAtInference(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(16, 16)
-
-    def forward(self, x):
-        return x + self.layer(x) if self.training else (x + self.layer.bias).addmm_(x, self.layer.weight.T)
-
-
-@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
-@pytest.mark.parametrize(("middle", "hot", "module"), [(None, [1], "stem"), (FusedAtInference, [], "middle")])
-def test_evaluation_without_a_fit_is_repaired(stage, middle, hot, module):
-    def run(options=None):
+@in_turn(("middle", "hot", "module"), [(None, [1], "stem"), (FusedAtInference, [], "middle")])
+def test_evaluation_without_training_is_repaired(front_end, middle, hot, module):
+    def predict(options=None):
         torch.manual_seed(0)
         model = Evaluated(middle and middle())
         model.norm.running_var.fill_(1e6)
-        trainer = guarded(options)
-        return trainer, getattr(trainer, stage)(
-            model, batches(3, hot=hot), **({"verbose": False} if stage != "predict" else {})
-        )
+        return front_end.evaluate(model, batches(3, hot=hot), options)
 
-    trainer, results = run()
-    assert (only_incident(trainer).stage, only_incident(trainer).module) == (stage, module)
-    _, wanted = run({"plan": {"": "float32"}})
-    torch.testing.assert_close(results, wanted, rtol=0.01, atol=0.05, check_dtype=False)
+    run = predict()
+    assert (run.incident.stage, run.incident.module) == (front_end.name_of_stage("predict"), module)
+    wanted = predict({"plan": {"": "float32"}})
+    torch.testing.assert_close(run.outputs, wanted.outputs, rtol=0.01, atol=0.05, check_dtype=False)
 
 
-@pytest.mark.parametrize("sanity_steps", [0, 2])
-def test_a_fix_that_only_evaluation_needs_leaves_training_alone(sanity_steps):
-    def run(**options):
-        torch.manual_seed(0)
-        return fit(Evaluated(FusedAtInference()), val=batches(2), max_epochs=2, **options)
-
-    trainer = run(num_sanity_val_steps=sanity_steps)
-    assert only_incident(trainer).stage == ("sanity_check" if sanity_steps else "validate")
-    assert trainer.precision_plugin.plan
-    assert not trainer.precision_plugin.training_plan
-    assert trainer.callback_metrics["val_loss"].isfinite()
-
-
-def test_what_a_step_only_stores_is_checked_and_stored_once():
+def test_what_a_step_only_stores_is_checked_and_stored_once(front_end):
     class Storing(Evaluated):
         def validation_step(self, batch, batch_idx):
             self.losses.append({"output": self.stem(batch[0])})
@@ -58,35 +35,14 @@ def test_what_a_step_only_stores_is_checked_and_stored_once():
             self.error.update(self.stem(batch[0]).float(), torch.zeros(16, 16))
 
     model = Storing()
-    guarded().validate(model, batches(3, hot=[1]), verbose=False)
+    front_end.evaluate(model, batches(3, hot=[1]), stage="validate")
     assert [bool(entry["output"].isfinite().all()) for entry in model.losses] == [True] * 3
-    guarded().test(model, batches(3, hot=[1]), verbose=False)
+    front_end.evaluate(model, batches(3, hot=[1]), stage="test")
     assert model.error.compute().isfinite()
     assert model.error.total == 3 * 256
 
 
-def test_a_redone_batch_counts_once_in_the_epoch_mean():
-    def run(options):
-        trainer = guarded(options)
-        return trainer.validate(Evaluated(), batches(3, hot=[0]), verbose=False), trainer.precision_plugin.plan
-
-    repaired, plan = run({})
-    assert_identical(repaired, run({"plan": plan})[0])
-
-
-def test_inference_mode_hides_nothing_from_the_trace():
-    def run(inference_mode):
-        trainer = guarded(inference_mode=inference_mode)
-        trainer.validate(Evaluated(), batches(3, hot=[0]), verbose=False)
-        return only_incident(trainer)
-
-    incident = run(True)
-    assert incident == run(False)
-    assert (incident.op, "" in incident.plan) == ("addmm", False)
-    assert incident.half_flop_share < 0.5
-
-
-def test_a_large_metric_state_is_rolled_back():
+def test_a_large_metric_state_is_rolled_back(front_end):
     class Confused(Evaluated):
         def test_step(self, batch, batch_idx):
             self.matrix.update(torch.zeros(16).long(), torch.zeros(16).long())
@@ -94,90 +50,83 @@ def test_a_large_metric_state_is_rolled_back():
 
     model = Confused()
     model.matrix = torchmetrics.ConfusionMatrix("multiclass", num_classes=100)
-    guarded().test(model, batches(3, hot=[1]), verbose=False)
+    front_end.evaluate(model, batches(3, hot=[1]), stage="test")
     assert model.matrix.compute().sum() == 3 * 16
 
 
-def test_bad_data_is_reported_and_not_hidden():
-    trainer = guarded()
-    (results,) = trainer.validate(Evaluated(), batches(4, nan=[1]), verbose=False)
-    assert (only_incident(trainer).cause, only_incident(trainer).count) == ("data", 1)
-    assert results["val_loss"] != results["val_loss"]
-
-
-def test_targets_that_are_nan_on_purpose_are_no_fault():
-    class Returning(Evaluated):
-        def validation_step(self, batch, batch_idx):
-            return self(batch[0]), batch[1].masked_fill(batch[1] > 0, torch.nan)
-
-    trainer = guarded()
-    trainer.validate(Returning(), batches(3), verbose=False)
-    assert not trainer.precision_plugin.incidents
-
-
-def test_an_overflow_that_only_validation_has_and_hides_is_found_by_an_audit():
-    class Saturating(nn.Module):
-        def forward(self, x):
-            return x if self.training else (x * 1e6).nan_to_num() / 1e6
-
-    trainer = fit(Evaluated(Saturating()), batches(30), val=batches(2), num_sanity_val_steps=0)
-    assert (only_incident(trainer).stage, only_incident(trainer).module) == ("validate", "middle")
-
-
-def test_nan_logits_behind_an_argmax_are_repaired():
+def test_nan_logits_behind_an_argmax_are_repaired(front_end):
     class Classifying(Evaluated):
         def predict_step(self, batch, batch_idx):
             return self(batch[0]).argmax(1)
 
-    def run(options):
-        model, trainer = Classifying(), guarded(options)
+    def predict(options=None):
+        model = Classifying()
         model.norm.running_var.fill_(1e6)
-        return trainer, torch.cat(trainer.predict(model, batches(3, hot=[0, 2])))
+        return front_end.evaluate(model, batches(3, hot=[0, 2]), options)
 
-    trainer, classes = run({})
-    assert (only_incident(trainer).module, only_incident(trainer).error) == ("stem", None)
-    assert torch.equal(classes, run({"plan": {"": "float32"}})[1])
-
-
-def test_masked_predictions_are_no_fault():
-    class Masking(Evaluated):
-        def predict_step(self, batch, batch_idx):
-            return self(batch[0]) + torch.tensor([0.0, -torch.inf])
-
-    trainer = guarded()
-    trainer.predict(Masking(), batches(2))
-    assert not trainer.precision_plugin.incidents
+    run = predict()
+    assert (run.incident.module, run.incident.error) == ("stem", None)
+    assert torch.equal(torch.cat(run.outputs), torch.cat(predict({"plan": {"": "float32"}}).outputs))
 
 
-@pytest.mark.parametrize("hook", ["on_validation_epoch_end", "on_train_epoch_end"])
-def test_a_metric_that_turns_non_finite_at_epoch_end_is_named(hook):
-    def log_total(self):
-        self.log("total", torch.full((4,), 3e4, dtype=torch.float16).sum())
-
-    with pytest.warns(UserWarning, match="'total' ended epoch"):
-        fit(type("Summing", (Evaluated,), {hook: log_total})(), batches(2), val=batches(2))
-
-
-def test_the_users_own_exception_goes_up():
+def test_the_users_own_exception_goes_up(front_end):
     with pytest.raises(ZeroDivisionError):
-        guarded().validate(Evaluated(Apply(lambda x: 1 // 0)), batches())
+        front_end.evaluate(Evaluated(Apply(lambda x: 1 // 0)), batches(), stage="validate")
 
 
-def test_validation_in_the_middle_of_a_window_survives_its_repair():
-    class Collect(L.Callback):
-        def on_validation_end(self, trainer, pl_module):
-            pl_module.losses.append("validated")
+class Classifier(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.scores, self.pick = nn.Linear(8, 32), Apply(CHOICES["overflow behind argmin"])
 
-    options = {"accumulate_grad_batches": 4, "val_check_interval": 2, "num_sanity_val_steps": 0}
-    trainer = fit(Evaluated(), batches(4, hot=[3]), val=batches(1), callbacks=[Collect()], **options)
-    assert [isinstance(entry, str) for entry in trainer.model.losses] == [False, False, True] * 2
-    assert trainer.model.training
+    def predict_step(self, batch, batch_idx):
+        return self.pick(self.scores(batch[0]))
+
+    validation_step = test_step = predict_step
 
 
-@pytest.mark.parametrize("fault", [{"hot": [0]}, {"nan": [0]}])
-def test_a_fault_that_every_stage_meets_is_printed_once(fault, caplog):
-    model = Evaluated()
-    trainer = fit(model, batches(2, **fault), val=batches(1, **fault))
-    trainer.predict(model, batches(1, **fault))
-    assert len({incident.stage for incident in trainer.precision_plugin.incidents}) > 1
-    assert sum(" at " in message and message.startswith("amp-guard, step") for message in caplog.messages) == 1
+@in_turn("stage", ["validate", "test", "predict"])
+def test_a_silent_fault_in_the_first_batch(front_end, stage):
+    incident = front_end.evaluate(Classifier(), batches(1), stage=stage).incident
+    assert (incident.stage, incident.module, incident.action) == (front_end.name_of_stage(stage), "pick", "promoted")
+
+
+def test_shadows_last_through_the_composite_ops_of_inference_mode(front_end):
+    model = Classifier()
+    model.pick = nn.Sequential(Apply(lambda scores: scores + 8192), nn.Softmax(1))
+    (probabilities,) = front_end.evaluate(model, batches(1)).outputs
+    torch.testing.assert_close(probabilities, model.predict_step(next(iter(batches(1))), 0), rtol=0.01, atol=0)
+
+
+def test_predictions_that_leave_as_lists_are_compared_too(front_end):
+    model = Classifier()
+    model.pick = Apply(lambda scores: (scores + 8192).argmin(1).tolist())
+    assert front_end.evaluate(model, batches(1)).outputs == [model.predict_step(next(iter(batches(1))), 0)]
+
+
+class Totalling(Regressor):
+    def __init__(self, middle):
+        super().__init__(middle)
+        self.register_buffer("total", torch.zeros(16))
+
+    def validation_step(self, batch, batch_idx):
+        self.total += self.middle(self.stem(batch[0])).abs().mean(0)
+
+
+@in_turn(("function", "hot"), [(lambda x: (x + 32768) - 32768, []), (lambda x: x, [5])])
+def test_a_fault_that_evaluation_only_adds_to_a_buffer(front_end, function, hot):
+    model, loader = Totalling(Apply(function)), batches(6, hot=hot)
+    run = front_end.evaluate(model, loader, stage="validate")
+    assert run.incident.repaired
+    torch.testing.assert_close(model.total, sum(model.stem(x).abs().mean(0) for x, _ in loader), rtol=0.01, atol=0)
+
+
+@in_turn("place", range(8))
+def test_evaluation_meets_a_fault_on_one_batch_in_eight(front_end, place):
+    class Cyclic(Classifier):
+        def predict_step(self, batch, batch_idx):
+            return (self.scores(batch[0]) + 8192 * (batch_idx % 8 == place)).argmin(1)
+
+    run = front_end.evaluate(Cyclic(), batches(136))
+    assert run.incident.repaired

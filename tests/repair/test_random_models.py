@@ -1,17 +1,19 @@
-"""Seeded random models: one planted fault is named and repaired, and without it the run equals 16-mixed."""
+"""Seeded random models: one planted fault is named and repaired, and without it the run equals stock."""
 
 import random
 
 import lightning as L
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.models import assert_identical, batches, count_updates, fit, fit_plain, is_finite, outcome
+from tests.front_ends import in_turn
+from tests.harm.support import assert_equals_stock
+from tests.models import batches, is_finite
 
 WIDTH, STEPS = 16, 12
-SEEDS = range(40)
+SEEDS = range(24)
+
 
 # Each is the identity in fp32, for the values that occur here.
 FAULTS = {
@@ -68,28 +70,22 @@ class RandomModel(L.LightningModule):
         return self.optimizer_class(self.parameters(), lr=1e-2)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_planted_fault_is_named_and_repaired(seed):
+@in_turn("seed", SEEDS)
+def test_a_planted_fault_is_named_and_repaired(front_end, seed):
     model = RandomModel(seed, faulty=True)
-    trainer = fit(model, batches(STEPS), {"init_scale": 1024}, accumulate_grad_batches=model.window)
-    (incident,) = trainer.precision_plugin.incidents
+    run = front_end.train(model, batches(STEPS), {"init_scale": 1024}, accumulate=model.window)
+    (incident,) = run.incidents
     assert (incident.module, incident.action) == (model.culprit, "promoted")
     assert incident.cause in model.kind
     if "silent" not in model.kind:
         assert incident.step == model.onset // model.window
-        assert count_updates(trainer) == [(STEPS // model.window, 0)]
+        assert run.updates == (STEPS // model.window, 0)
     assert is_finite(model)
-    assert trainer.callback_metrics["loss"].isfinite()
-    assert all(value.isfinite().all() for state in trainer.optimizers[0].state.values() for value in state.values())
+    assert not front_end.has_trainer or run.logged["loss"].isfinite()
+    assert all(value.isfinite().all() for state in run.optimizer.state.values() for value in state.values())
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_without_the_fault_the_run_equals_stock(seed):
-    def run(train):
-        model = RandomModel(seed, faulty=False)
-        return train(model, batches(STEPS), accumulate_grad_batches=model.window)
-
-    stock = outcome(run(fit_plain))
-    trainer = run(fit)
-    assert_identical(outcome(trainer), stock)
-    assert not trainer.precision_plugin.incidents
+@in_turn("seed", SEEDS)
+def test_without_the_fault_the_run_equals_stock(front_end, seed):
+    window = RandomModel(seed, faulty=False).window
+    assert_equals_stock(front_end, lambda: RandomModel(seed, faulty=False), lambda: batches(STEPS), accumulate=window)

@@ -2,9 +2,9 @@
 
 import array
 import collections
+import copy
 import io
 import random
-import threading
 import types
 
 import numpy as np
@@ -12,11 +12,15 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_amp_guard import is_replaying
-from tests.models import Regressor, assert_identical, batches, count_updates, fit, only_incident, outcome
+from tests.front_ends import in_turn
+from tests.models import Regressor, assert_identical, batches
+from tests.repair.support import assert_equals_a_run_with_the_plan, pin_at
 
 STEPS = 8
 OPTIONS = {"init_scale": 256}
+MISSES_THE_OPTIMIZER = pytest.mark.fails_on(
+    "loop", "fabric", reason="AmpGuard puts its optimizer back only if the function's own code names it"
+)
 
 
 def anneal(model):
@@ -86,7 +90,7 @@ def shrink_weights(model):
 
 
 def decay_moments(model):
-    optimizer = model.trainer.optimizers[0]
+    optimizer = model.optimizers()
     optimizer.param_groups[0]["lr"] *= 0.9
     for state in optimizer.state.values():
         state["exp_avg"].mul_(0.5)
@@ -106,7 +110,6 @@ HABITS = (
     draw_privately,
     draw_item,
     shrink_weights,
-    decay_moments,
 )
 
 
@@ -129,62 +132,84 @@ def model_with(habits):
     return model
 
 
-@pytest.mark.parametrize("seed", range(39))
-def test_a_repaired_run_equals_one_that_was_given_the_plan_and_the_scale(seed):
+@in_turn("seed", range(2 * len(HABITS)))
+def test_a_repaired_run_equals_one_that_was_given_the_plan_and_the_scale(front_end, seed):
     rng = random.Random(seed)
-    habits = [HABITS[seed % len(HABITS)], *rng.sample(HABITS, 2)]
+    habits = [HABITS[seed % len(HABITS)], *rng.sample(HABITS, 3)]
     window, hot = rng.choice([1, 1, 2]), rng.randrange(STEPS)
 
-    def run():
-        return fit(model, batches(STEPS, hot=[hot]), OPTIONS, accumulate_grad_batches=window)
-
-    model = model_with(habits)
-    trainer = run()
-    repaired, incident = outcome(trainer), only_incident(trainer)
+    repaired = front_end.train(model_with(habits), batches(STEPS, hot=[hot]), OPTIONS, accumulate=window)
+    incident = repaired.incident
     assert (incident.step, incident.action) == (hot // window, "promoted")
-    assert trainer.precision_plugin.state_dict()["scaler"]["scale"] == OPTIONS["init_scale"]
+    assert repaired.scale == OPTIONS["init_scale"]
 
-    # The plan takes effect with the window that failed.
-    model = model_with(habits)
-    attached = []
-
-    def attach(batch, batch_idx):
-        if batch_idx == incident.step * window:
+    def attach(batch_idx, guard):
+        """The plan takes effect with the window that failed."""
+        if front_end.name == "manual":  # Only a plan that the guard knows of takes `manual_backward` out of autocast.
+            pin_at(incident.step * window, incident.plan)(batch_idx, guard)
+        elif batch_idx == incident.step * window:
             attached.append(incident.plan.apply(model))
 
-    model.on_train_batch_start = attach
-    given = run()
-    attached[0].remove()
-    assert not given.precision_plugin.incidents
-    assert_identical(outcome(given), repaired)
+    model, attached = model_with(habits), []
+    given = front_end.train(model, batches(STEPS, hot=[hot]), OPTIONS, accumulate=window, before_batch=attach)
+    for attachment in attached:
+        attachment.remove()
+    assert not given.incidents
+    assert_identical(given.state, repaired.state)
 
 
-@pytest.mark.parametrize("seed", range(len(HABITS)))
-def test_so_does_one_whose_repair_lowers_the_scale(seed):
-    habits, options = [HABITS[seed], random.Random(seed).choice(HABITS)], {"init_scale": 2.0**30}
-    trainer = fit(model_with(habits), batches(3, hot=[0]), options)
-    repaired, incident = outcome(trainer), only_incident(trainer)
-    scale = trainer.precision_plugin.scaler.get_scale()
-    assert scale < options["init_scale"] and count_updates(trainer)[0][0] > 0
+def assert_equals_a_run_with_the_lower_scale(front_end, habits):
+    repaired = front_end.train(model_with(habits), batches(3, hot=[0]), {"init_scale": 2.0**30})
+    applied, skipped = repaired.updates
+    assert repaired.scale < 2.0**30 and applied > 0
 
-    skipped = count_updates(trainer)[0][1]
-    given = fit(model_with(habits), batches(3, hot=[0]), {"plan": incident.plan, "init_scale": scale * 2**skipped})
-    assert_identical(outcome(given), repaired)
+    options = {"plan": repaired.incident.plan, "init_scale": repaired.scale * 2**skipped}
+    assert_identical(front_end.train(model_with(habits), batches(3, hot=[0]), options).state, repaired.state)
 
 
-def test_an_object_that_other_threads_may_use_is_named_and_left_alone():
-    class Pool:
-        def __init__(self):
-            self.lock, self.items = threading.Lock(), []
+@in_turn("seed", range(len(HABITS)))
+def test_so_does_one_whose_repair_lowers_the_scale(front_end, seed):
+    assert_equals_a_run_with_the_lower_scale(front_end, [HABITS[seed], random.Random(seed).choice(HABITS)])
 
-    class Pooling(Regressor):
+
+@MISSES_THE_OPTIMIZER
+def test_what_a_step_does_to_its_optimizer_is_done_once(front_end):
+    for hot, window in (3, 1), (5, 2):
+        assert_equals_a_run_with_the_plan(front_end, lambda: model_with([decay_moments]), hot, True, window)
+    assert_equals_a_run_with_the_lower_scale(front_end, [decay_moments])
+
+
+def test_a_weight_that_the_step_moves_itself_is_moved_once(front_end):
+    class Shrinking(Regressor):
         def training_step(self, batch, batch_idx):
-            self.pool.items.append(batch_idx)
+            shrink_weights(self)
             return super().training_step(batch, batch_idx)
 
-    model = Pooling()
-    model.pool = Pool()
-    assert "could not put back pool" in str(only_incident(fit(model, batches(2, hot=[1]), OPTIONS)))
+    model = Shrinking(lr=0.0)
+    before = model.head.weight.detach().clone()
+    assert front_end.train(model, batches(4, hot=[3]), OPTIONS).incident.repaired
+    torch.testing.assert_close(model.head.weight.detach(), before * 0.95**4)
+
+
+def test_buffers_that_are_copied_together_are_put_back_apart(front_end):
+    class Rebinding(nn.Module):
+        def __init__(self):
+            super().__init__()
+            for name, shape in ("rebound", 3), ("grown", 1), ("matrix", (2, 2)), ("steady", 3):
+                self.register_buffer(name, torch.zeros(shape))
+
+        def forward(self, x):
+            level = x.detach().float().abs().mean()
+            self.rebound = self.rebound + level
+            self.grown.data = torch.cat([self.grown, level[None]])
+            self.matrix[0] += level
+            self.steady += level
+            return x
+
+    repaired = front_end.train(Regressor(Rebinding()), batches(hot=[6]), {"audit": False}).weights
+    assert repaired["middle.grown"].shape == (9,)
+    for name in ("rebound", "steady", "matrix"):
+        torch.testing.assert_close(repaired[f"middle.{name}"].max(), repaired["middle.grown"].sum())
 
 
 class Tape:
@@ -202,7 +227,7 @@ class Tape:
         self.file.write(state["text"])
 
 
-def test_objects_given_as_state_are_put_back():
+def test_objects_given_as_state_are_put_back(front_end):
     tape = Tape()
 
     class Writing(Regressor):
@@ -210,82 +235,42 @@ def test_objects_given_as_state_are_put_back():
             tape.file.write(str(batch_idx))
             return super().training_step(batch, batch_idx)
 
-    assert only_incident(fit(Writing(), batches(4, hot=[3]), {"state": [tape]})).repaired
+    assert front_end.train(Writing(), batches(4, hot=[3]), {"state": [tape]}).incident.repaired
     assert tape.file.getvalue() == "0123"
 
 
-def test_state_must_be_able_to_save_and_load():
+def test_state_must_be_able_to_save_and_load(front_end):
     with pytest.raises(TypeError, match="state_dict"):
-        fit(Regressor(), options={"state": [object()]})
+        front_end.train(Regressor(), options={"state": [object()]})
 
 
-def test_replays_print_nothing_and_can_be_told_apart(tmp_path, capsys):
-    class Talking(Regressor):
+@in_turn("accumulated", [1, 2])
+def test_state_that_steps_begin_to_write_after_a_warm_up_is_put_back(front_end, accumulated):
+    class Averaging(Regressor):
         def training_step(self, batch, batch_idx):
-            print("batch", batch_idx)
-            with open(tmp_path / "calls.txt", "a") as file:
-                file.write("r" if is_replaying() else str(batch_idx))
+            if batch_idx >= 5 * accumulated:
+                self.bank.add_(1)
+                self.average.bias.add_(1)
             return super().training_step(batch, batch_idx)
 
-    incident = only_incident(fit(Talking(), batches(3, hot=[1])))
-    assert (tmp_path / "calls.txt").read_text() == f"01{'r' * incident.replays}12"
-    assert capsys.readouterr().out.split("\n") == ["batch 0", "batch 1", "batch 1", "batch 2", ""]
-    assert not is_replaying()
+    model = Averaging()
+    model.bank, model.average = torch.zeros(100_000), copy.deepcopy(model.head).requires_grad_(False)
+    model.average.bias.zero_()
+    loader = batches(STEPS * accumulated, hot=[6 * accumulated])
+    assert "not exact" not in str(front_end.train(model, loader, OPTIONS, accumulate=accumulated).incident)
+    assert {*model.bank.tolist(), *model.average.bias.tolist()} == {3 * accumulated}
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
-def test_nothing_stays_attached_when_a_hook_ends_the_run(error):
-    class Ending(Regressor):
-        def on_train_epoch_end(self):
-            raise error
-
-    model = Ending()
-    with pytest.raises((error, SystemExit)):
-        fit(model, batches(3, hot=[1]))
-    for module in model.modules():
-        assert "forward" not in vars(module)
-        assert not module._forward_hooks
-
-
-def test_fit_does_not_return_with_nan_weights():
-    class Spoiling(Regressor):
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            if batch_idx == 2:
-                nn.init.constant_(self.head.weight, float("nan"))
-
-    with pytest.raises(RuntimeError, match=r"head\.weight"):
-        fit(Spoiling(), batches(3))
-
-
-def test_a_weight_that_a_manual_step_moves_itself_is_moved_once():
-    class Manual(Regressor):
+@MISSES_THE_OPTIMIZER
+def test_a_step_that_adds_a_parameter_group_and_fails_adds_it_once(front_end):
+    class Unfreezing(Regressor):
         def training_step(self, batch, batch_idx):
-            shrink_weights(self)
-            self.manual_backward(super().training_step(batch, batch_idx))
-            self.optimizers().step()
-            self.optimizers().zero_grad()
-
-    model = Manual(lr=0.0)
-    model.automatic_optimization, before = False, model.head.weight.detach().clone()
-    assert only_incident(fit(model, batches(4, hot=[3]), OPTIONS)).repaired
-    torch.testing.assert_close(model.head.weight.detach(), before * 0.95**4)
-
-
-def test_an_iterator_is_still_its_own_object_inside_a_step():
-    class Sampler:
-        position = 0
-
-        def __next__(self):
-            self.position += 1
-            return self.position
-
-    class Drawing(Regressor):
-        def training_step(self, batch, batch_idx):
-            assert isinstance(self.sampler, Sampler)
-            self.sampler.position = 10 * next(self.sampler)
+            if batch_idx == 6:
+                self.optimizers().add_param_group({"params": [*self.head.requires_grad_().parameters()]})
             return super().training_step(batch, batch_idx)
 
-    model = Drawing()
-    model.sampler = Sampler()
-    fit(model, batches(2))
-    assert vars(model.sampler) == {"position": 110}
+    model = Unfreezing()
+    model.head.requires_grad_(False)
+    run = front_end.train(model, batches(STEPS, hot=[6]), OPTIONS)
+    assert run.incident.repaired
+    assert (len(run.optimizer.param_groups), run.updates) == (2, (STEPS, 0))

@@ -9,10 +9,11 @@ import torch
 from lightning.fabric.loggers import TensorBoardLogger
 
 from lightning_amp_guard import AmpGuard, GuardedPrecision
-from lightning_amp_guard._monitors import board
 from tests.callbacks.support import events
 from tests.frontends.loop.support import Gan, Net, left_behind, squared_error, train
 from tests.models import Regressor, assert_identical, batches, fit
+
+HEAT_MAP, LOSS_SCALE, INCIDENTS = "amp_guard/headroom_map", "amp_guard/loss_scale_log2", "amp_guard/incidents"
 
 
 def tags(folder):
@@ -28,7 +29,7 @@ def messages(folder):
 def test_a_folder_gets_the_views_that_a_trainer_writes(tmp_path):
     guard, _, _ = train(Net(), batches(hot=[3]), log_dir=tmp_path / "loop")
     fit(Regressor(), batches(hot=[3]), logger=L.pytorch.loggers.TensorBoardLogger(tmp_path, "trainer", ""))
-    assert tags(tmp_path / "loop") == tags(tmp_path / "trainer") > {board.HEAT_MAP, board.LOSS_SCALE, board.INCIDENTS}
+    assert tags(tmp_path / "loop") == tags(tmp_path / "trainer") > {HEAT_MAP, LOSS_SCALE, INCIDENTS}
     assert messages(tmp_path / "loop") == list(map(str, guard.incidents))
 
 
@@ -36,7 +37,7 @@ def test_each_optimizer_has_its_own_curve(tmp_path):
     gan = Gan()
     with gan.guard(log_dir=tmp_path, init_scale=2.0**20) as guard:
         gan.train(batches(12), guard)
-    curves = [events(tmp_path).Scalars(board.LOSS_SCALE + suffix) for suffix in ("", "/optimizer_1")]
+    curves = [events(tmp_path).Scalars(LOSS_SCALE + suffix) for suffix in ("", "/optimizer_1")]
     wanted = [track["scaler"]["scale"] for track in guard.state_dict()["optimizers"].values()]
     assert [2 ** curve[-1].value for curve in curves] == wanted
 

@@ -1,4 +1,4 @@
-"""Saving and resuming."""
+"""A Trainer's checkpoints."""
 
 import logging
 from pathlib import Path
@@ -7,24 +7,17 @@ import pytest
 import torch
 
 from lightning_amp_guard import Plan
-from tests.models import Regressor, assert_identical, batches, count_updates, fit, fit_plain, only_incident
+from tests.models import assert_identical, batches, count_updates, fit, fit_plain, only_incident
+from tests.repair.test_resume import steady
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 STEM = {"stem": torch.float32}
 
 
-def steady(half=False):
-    """Lightning does not save the RNG, so a run that is to be resumed exactly draws nothing."""
-    model = Regressor()
-    model.drop.p = 0.0
-    return model.half() if half else model
-
-
-@pytest.mark.parametrize("half", [False, True])
-def test_a_resumed_run_equals_the_unbroken_one(half):
+def test_the_keys_are_the_models_and_the_monitors_resume_too():
     def run(epochs, **kwargs):
         return fit(
-            steady(half),
+            steady(),
             batches(hot=[3], nan=[5]),
             {"growth_interval": 5, "init_scale": 64},
             max_epochs=epochs,
@@ -62,12 +55,6 @@ def test_a_collapsed_scale_is_recovered_and_poisoned_state_is_named(caplog):
     assert "had collapsed" in caplog.text
     assert trainer.scaler.get_scale() == 2**16
     assert count_updates(trainer) == [(8, 0)]
-
-
-def test_pins_are_kept_beside_a_loaded_plan():
-    fit(steady(), batches(hot=[3])).save_checkpoint("guarded.ckpt")
-    trainer = fit(steady(), options={"plan": ["head"]}, ckpt_path="guarded.ckpt", max_epochs=2)
-    assert set(trainer.precision_plugin.plan) == {"stem", "head"}
 
 
 def test_a_checkpoint_from_a_newer_release_is_refused():

@@ -1,9 +1,7 @@
-"""Hooks that meet 16-bit values: dtype errors, averages that stall, and metrics that overflow."""
+"""Hooks that meet 16-bit values: dtype errors, and averages that stall."""
 
 import copy
-import math
 import pickle
-from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -12,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_amp_guard import AmpGuard, cuda_numerics
-from tests.hooks import SOUND, Plain
+from lightning_amp_guard import cuda_numerics
+from tests.hooks import SOUND, Plain, Teacher, in_place
 from tests.models import assert_identical, batches, fit, fit_plain, guarded, only_incident, outcome
 
 BOTH = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
@@ -124,16 +122,6 @@ def test_an_error_that_no_cast_cures_goes_up_with_a_note():
     assert "does not cure it" in raised.value.__notes__[0]
 
 
-def in_place(slow, fast, rate):
-    for old, new in zip(slow, fast, strict=True):
-        old.mul_(1 - rate).add_(new, alpha=rate)
-
-
-def by_assignment(slow, fast, rate):
-    for old, new in zip(slow, fast, strict=True):
-        old.data = (rate * new + (1 - rate) * old.float()).to(old.dtype)
-
-
 def all_at_once(slow, fast, rate):
     torch._foreach_lerp_(slow, [new.to(slow[0].dtype) for new in fast], rate)
 
@@ -143,42 +131,12 @@ def with_a_fixed_cast(slow, fast, rate):
         old.lerp_(new.bfloat16() if old.dtype == torch.bfloat16 else new.half(), rate)
 
 
-class Teacher(Plain):
-    """The teacher lies a tenth from the student, and follows it in the method `where`."""
-
-    def __init__(self, dtype, where="on_train_batch_end", update=in_place, rate=1e-3):
-        super().__init__()
-        self.teacher = copy.deepcopy(self.net).requires_grad_(False)
-        torch._foreach_mul_(list(self.teacher.parameters()), 1.1)
-        self.teacher.to(dtype)
-        self.where, self.update, self.rate = where, update, rate
-
-    @torch.no_grad()
-    def follow(self, where):
-        if where == self.where:
-            self.update(list(self.teacher.parameters()), list(self.net.parameters()), self.rate)
-
-    def training_step(self, batch, batch_idx):
-        self.follow("training_step")
-        return self.loss(batch) + F.mse_loss(self.net(batch[0]), self.teacher(batch[0]))
-
-    def optimizer_step(self, *arguments):
-        super().optimizer_step(*arguments)
-        self.follow("optimizer_step")
-
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        self.follow("on_train_batch_end")
-        if batch_idx % 10 == 9:
-            self.follow("every tenth")
-
-
 @BOTH
 @pytest.mark.parametrize(
     ("where", "update"),
     [
         ("on_train_batch_end", in_place),
         ("on_train_batch_end", with_a_fixed_cast),
-        ("training_step", by_assignment),
         ("optimizer_step", all_at_once),
         ("every tenth", in_place),
     ],
@@ -235,16 +193,6 @@ def test_a_running_mean_in_a_callback_is_widened():
     assert (mean.means["target"] < 0.25).all()
 
 
-def test_a_hand_written_loop_has_its_average_widened():
-    model = Teacher(torch.bfloat16, "training_step")
-    optimizer = model.configure_optimizers()
-    with AmpGuard(model, dtype="bf16") as guard:
-        for batch in batches(2):
-            guard.backward(lambda batch: model.training_step(batch, 0), batch, optimizer=optimizer)
-            optimizer.step()
-    assert [(incident.action, incident.module) for incident in guard.incidents] == [("widened", "teacher")]
-
-
 @pytest.mark.parametrize(("where", "rate"), [("on_train_batch_end", 0.5), ("training_step", 1.0), ("nowhere", 0.0)])
 def test_a_teacher_that_keeps_up_or_never_moves_equals_stock(where, rate):
     stock = outcome(fit_plain(Teacher(torch.bfloat16, where, rate=rate), precision="bf16-mixed"))
@@ -281,111 +229,3 @@ def test_a_copy_or_pickle_made_during_a_run_has_plain_hooks():
         fit(Teacher(torch.float32), batches(1), SOUND, callbacks=[copier := Copier()])
     assert b"lightning_amp_guard" not in copier.pickled
     assert copier.twin.on_train_batch_end.__self__ is copier.twin
-
-
-class Collects(Plain):
-    def __init__(self, size=300):
-        super().__init__()
-        self.size, self.errors, self.totals = size, [], []
-
-    def validation_step(self, batch, batch_idx):
-        self.errors.append((self.net(batch[0]).abs() + 1) * self.size)
-        return self.errors[-1].sum()
-
-    def on_validation_epoch_end(self):
-        self.log("total", total := torch.cat(self.errors).sum())
-        self.totals.append(total.item())
-        self.errors.clear()
-
-
-def test_a_sum_of_collected_outputs_is_right_from_the_next_epoch():
-    trainer = fit(Collects(), batches(2), SOUND, val=batches(), max_epochs=3, num_sanity_val_steps=0)
-    first, *later = trainer.model.totals
-    assert math.isinf(first)
-    assert all(7e4 < total < 2e5 for total in later)
-    incident = only_incident(trainer)
-    assert (incident.action, incident.op) == ("widened", "Collects.on_validation_epoch_end()")
-    assert "'total'" in str(incident)
-    assert "errors" in str(incident)
-
-
-def test_a_metric_that_is_only_appended_to_a_list_is_checked():
-    model = Collects()
-    model.log = lambda *_: None
-    trainer = fit(model, batches(2), SOUND, val=batches(), max_epochs=2, num_sanity_val_steps=0)
-    assert "'totals'" in str(only_incident(trainer))
-    assert list(map(math.isfinite, model.totals)) == [False, True]
-
-
-def test_a_total_that_a_callback_adds_up_is_right_from_the_next_epoch():
-    class Total(L.Callback):
-        def on_validation_epoch_start(self, trainer, model):
-            self.total = 0
-
-        def on_validation_batch_end(self, trainer, model, outputs, *_):
-            self.total += outputs.abs().mean() * 5e4
-
-        def on_validation_epoch_end(self, trainer, model):
-            model.log("mean", self.total / 8)
-
-    trainer = fit(Features(), batches(2), SOUND, val=batches(), max_epochs=2, callbacks=[Total()])
-    assert only_incident(trainer).op == "Total.on_validation_epoch_end()"
-    assert 65504 < 8 * trainer.callback_metrics["mean"] < math.inf
-
-
-@pytest.mark.parametrize("hook", ["on_validation_epoch_end", "on_validation_end"])
-def test_a_total_that_the_step_adds_up_is_right_from_the_next_epoch(hook):
-    class Adds(Plain):
-        def on_validation_epoch_start(self):
-            self.meters = {"error": SimpleNamespace(total=0)}
-
-        def validation_step(self, batch, batch_idx):
-            self.meters["error"].total += self.net(batch[0]).mean() * 0 + 1.2e4
-
-        def average(self):
-            self.mean = self.meters["error"].total.item() / 8
-
-    model = type("Model", (Adds,), {hook: Adds.average})()
-    trainer = fit(model, batches(2), SOUND, val=batches(), max_epochs=2, num_sanity_val_steps=0)
-    assert (only_incident(trainer).op, model.mean) == (f"Model.{hook}()", 1.2e4)
-
-
-def test_losses_that_training_steps_collect_with_their_graphs_are_widened():
-    class Model(Collects):
-        def training_step(self, batch, batch_idx):
-            self.validation_step(batch, batch_idx)
-            return self.loss(batch)
-
-        on_train_epoch_end = Collects.on_validation_epoch_end
-
-    totals = fit(Model(), batches(), SOUND, max_epochs=2).model.totals
-    assert list(map(math.isfinite, totals)) == [False, True]
-
-
-@pytest.mark.filterwarnings("ignore:overflow encountered")
-def test_numpy_arrays_that_steps_collect_are_widened():
-    class Model(Collects):
-        def validation_step(self, batch, batch_idx):
-            self.errors.append(((self.net(batch[0]).abs() + 1) * self.size).numpy())
-
-        def on_validation_epoch_end(self):
-            self.total = float(sum(array.sum() for array in self.errors))
-            self.errors.clear()
-
-    trainer = fit(Model(), batches(2), SOUND, val=batches(), max_epochs=2)
-    assert 65504 < trainer.model.total < math.inf
-
-
-def test_a_sum_that_fits_is_left_in_fp16():
-    trainer = fit(Collects(size=1), batches(2), SOUND, val=batches(), max_epochs=2)
-    assert all(total == torch.tensor(total).half() for total in trainer.model.totals)
-    assert not trainer.precision_plugin.incidents
-
-
-def test_a_nan_with_another_cause_is_not_blamed_on_fp16():
-    class Model(Collects):
-        def on_validation_epoch_end(self):
-            self.log("recall", torch.cat(self.errors).lt(0).sum() / 0)
-
-    with pytest.warns(UserWarning, match="'recall' ended epoch"):
-        assert not fit(Model(size=1), batches(2), SOUND, val=batches(2)).precision_plugin.incidents

@@ -12,18 +12,7 @@ import torch
 from torch.nn.utils import clip_grad_norm_
 
 from lightning_amp_guard import GuardedPrecision
-from tests.hooks import (
-    CLIPPERS,
-    SOUND,
-    TOO_HIGH,
-    Body,
-    Manual,
-    Plain,
-    assert_like_fp32,
-    calling,
-    insists,
-    norm_of,
-)
+from tests.hooks import CLIPPERS, SOUND, TOO_HIGH, Body, Manual, Plain, assert_like_fp32, calling, insists, norm_of
 from tests.models import (
     QUIET,
     assert_identical,
@@ -174,21 +163,6 @@ def test_a_later_hook_may_miss_what_an_undone_call_would_have_stored():
 
     trainer = fit(Plain(), options=TOO_HIGH, callbacks=[Watcher()])
     assert trainer.callback_metrics["mean"].isfinite()
-
-
-def test_a_buffer_that_a_tensor_hook_spoils_is_put_back_while_the_scale_backs_off():
-    def model():
-        result = Plain()
-        result.register_buffer("size", torch.ones(()))
-        result.net[0].weight.register_hook(lambda gradient: result.size.lerp_(gradient.abs().mean(), 0.1).ndim or None)
-        return result
-
-    stock = fit_plain(model(), scaler=torch.amp.GradScaler("cpu", **TOO_HIGH))
-    trainer = fit(model(), options=TOO_HIGH)
-    assert 1 < trainer.model.size < math.inf
-    assert torch.equal(trainer.model.net[0].weight, stock.model.net[0].weight)
-    assert "size" in str(only_incident(trainer))
-    assert not trainer.precision_plugin.plan
 
 
 def test_the_check_still_raises_for_bad_data():

@@ -18,7 +18,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard import GuardedPrecision, LossScaleMonitor, cuda_numerics
-from lightning_amp_guard._frontends import private
 from tests.models import QUIET, Evaluated, Regressor, batches, count_updates, fit, guarded, is_finite, only_incident
 
 STEM = {"stem": torch.float32}
@@ -169,9 +168,7 @@ def test_mps_is_refused(monkeypatch):
 
 
 def test_a_missing_private_api_gets_a_clear_message(monkeypatch):
-    monkeypatch.delattr(
-        private.find("lightning.pytorch", "loops.optimization.automatic:_AutomaticOptimization"), "_make_closure"
-    )
+    monkeypatch.delattr("lightning.pytorch.loops.optimization.automatic._AutomaticOptimization._make_closure")
     with pytest.raises(RuntimeError, match=r"guarded16 relies on .*_make_closure"):
         L.Trainer(precision="guarded16")
 

@@ -1,0 +1,72 @@
+"""Weights and other state that the user keeps in 16 bits."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+from tests.front_ends import in_turn
+from tests.hooks import SOUND, Teacher, by_assignment, in_place
+from tests.models import BF16, Regressor, batches, is_finite
+
+
+def half_model():
+    model = Regressor(nn.Linear(16, 16)).half()
+    model.middle.requires_grad_(False)
+    return model
+
+
+def test_trainable_half_weights_are_widened_and_frozen_ones_are_not(front_end):
+    run = front_end.train(half_model())
+    model = run.model
+    assert (run.incident.cause, run.incident.action) == ("dtype", "widened")
+    assert {model.stem.weight.dtype, model.norm.running_var.dtype, model.head.bias.dtype} == {torch.float32}
+    assert model.middle.weight.dtype == torch.float16
+    assert run.updates == (8, 0)
+
+
+def test_half_weights_that_are_unfrozen_later_are_widened_then(front_end):
+    def unfreeze(batch_idx, guard):
+        if batch_idx == 3:
+            model.optimizers().add_param_group({"params": model.middle.requires_grad_().parameters()})
+
+    run = front_end.train(model := half_model(), before_batch=unfreeze)
+    assert [(i.step, i.module) for i in run.incidents] == [(0, "stem"), (3, "middle")]
+    assert not torch.equal(model.middle.weight, half_model().middle.weight.float())
+
+
+def test_frozen_half_weights_of_a_promoted_module_are_widened_for_the_run(front_end):
+    class Model(Regressor):
+        def forward(self, x):
+            self.dtype_in_the_step = self.stem.weight.dtype
+            return super().forward(x)
+
+    model = Model()
+    model.stem.half().requires_grad_(False)
+    assert front_end.train(model, batches(hot=[3])).updates == (8, 0)
+    assert (model.dtype_in_the_step, model.stem.weight.dtype) == (torch.float32, torch.float16)
+
+
+def test_weights_in_fp16_are_widened(front_end):
+    run = front_end.train(model := Regressor().half(), batches(), BF16)
+    assert run.incident.action == "widened"
+    assert is_finite(model)
+
+
+@pytest.mark.fails_on("loop", "fabric", reason="load_state_dict does not widen the weights again, so they stall anew")
+def test_weights_whose_updates_round_away_are_widened_and_resumed_so(front_end):
+    run = front_end.train(model := Regressor(lr=1e-5).bfloat16(), batches(4), BF16)
+    assert (run.incident.cause, run.incident.action) == ("rounding", "widened")
+    assert (model.head.weight != Regressor().bfloat16().head.weight).all()
+    run.save("run.ckpt")
+    run = front_end.train(resumed := Regressor(lr=1e-5).bfloat16(), batches(4), BF16, resume="run.ckpt", epochs=2)
+    assert (len(run.incidents), resumed.head.weight.dtype) == (1, torch.float32)
+
+
+@in_turn(("dtype", "update"), itertools.product([torch.float16, torch.bfloat16], [in_place, by_assignment]))
+def test_a_teacher_that_stalls_in_the_step_is_widened(front_end, dtype, update):
+    run = front_end.train(Teacher(dtype, "training_step", update), batches(3), SOUND | {"dtype": dtype})
+    assert (run.incident.cause, run.incident.action, run.incident.module) == ("rounding", "widened", "teacher")
+    assert {weight.dtype for weight in run.model.teacher.parameters()} == {torch.float32}
+    assert not run.plan
