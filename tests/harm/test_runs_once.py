@@ -96,7 +96,11 @@ def test_a_random_healthy_model_is_called_once_and_equals_stock(front_end, seed)
 
 
 def test_the_scale_search_calls_the_step_once(front_end):
-    run = front_end.train(Regressor(), batches(12), {"init_scale": 2.0**26})
+    class Model(Regressor):
+        def training_step(self, batch, batch_idx):
+            return F.mse_loss(self(batch[0]), batch[1])
+
+    run = front_end.train(Model(), batches(12), {"init_scale": 2.0**22})
     applied, skipped = run.updates
     assert run.calls == list(range(12))
     assert skipped >= 4 and 0 < applied == next(iter(run.optimizer.state.values()))["step"]
