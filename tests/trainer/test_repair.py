@@ -1,0 +1,1 @@
+from tests.repair.test_repair import FAULTS  # noqa: F401

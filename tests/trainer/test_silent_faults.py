@@ -1,0 +1,1 @@
+from tests.repair.test_silent_faults import CHOICES, Lookup  # noqa: F401
