@@ -15,8 +15,8 @@ import lightning as L
 from example_projects import common
 from lightning_amp_guard import GuardedPrecision
 from tests.models import QUIET, Apply, Regressor, batches
-from tests.trainer.test_repair import FAULTS
-from tests.trainer.test_silent_faults import CHOICES, Lookup
+from tests.repair.test_repair import FAULTS
+from tests.repair.test_silent_faults import CHOICES, Lookup
 
 EXAMPLES = {
     "half_lstm": "--steps 2",

@@ -5,12 +5,18 @@ Do so when the shadows measure something new. It leaves the expected verdicts as
 
 import copy
 import math
+import os
 import sys
 
 import pytest
 
 from lightning_amp_guard._tracing.suspects import Reading
 from tests.suspects import stored
+
+
+def name_of(item):
+    """The test's name. Only under automatic optimization does it leave out the front end."""
+    return item.name.replace("[automatic]", "").replace("[automatic-", "[")
 
 
 class Recorder:
@@ -20,7 +26,7 @@ class Recorder:
         self.steps = {}
 
     def pytest_collection_modifyitems(self, items):
-        items[:] = [item for item in items if item.name in stored.VERDICTS]
+        items[:] = [item for item in items if name_of(item) in stored.VERDICTS]
 
     @pytest.fixture(autouse=True)
     def _keep_the_first_reading(self, request, monkeypatch):
@@ -32,7 +38,7 @@ class Recorder:
             build(reading, results, comparisons, regrets)
 
         def suspects(reading, negligible=math.inf):
-            self.steps.setdefault(request.node.name, stored.Step(*reading.arguments, negligible))
+            self.steps.setdefault(name_of(request.node), stored.Step(*reading.arguments, negligible))
             return find_suspects(reading, negligible)
 
         monkeypatch.setattr(Reading, "__init__", __init__)
@@ -40,6 +46,7 @@ class Recorder:
 
 
 def main():
+    os.environ["EVERY_FRONT_END"] = "1"  # So that each case runs under automatic optimization.
     recorder = Recorder()
     # Importing the package has imported some of pytest's plugins already, which pytest warns of.
     options = ["-q", "--ignore=tests/suspects", "-Wignore::pytest.PytestAssertRewriteWarning"]

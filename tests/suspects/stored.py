@@ -43,7 +43,7 @@ HEALTHY = {
     "test_sound_steps_that_look_odd_raise_no_alarm[mean-1e-15]": [],
     "test_pixels_that_are_off_by_a_level_raise_no_alarm[fp16]": [],
     "test_pixels_that_are_off_by_a_level_raise_no_alarm[bf16]": [],
-    "test_a_loop_of_your_own_is_called_once_through_the_scale_search": [HELPS],
+    "test_the_scale_search_calls_the_step_once": [HELPS],
     "test_a_network_that_amplifies_rounding_raises_no_alarm": [HELPS],
 }
 _INDICES = "test_wrong_indices_are_blamed_on_the_module_that_chose_them"

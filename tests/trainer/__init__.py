@@ -1,1 +1,0 @@
-"""The old paths that benchmarks/hardware/verdicts.py imports. Delete this folder once it imports tests.repair."""

@@ -1,1 +1,0 @@
-from tests.repair.test_repair import FAULTS  # noqa: F401

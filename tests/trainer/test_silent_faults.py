@@ -1,1 +1,0 @@
-from tests.repair.test_silent_faults import CHOICES, Lookup  # noqa: F401
