@@ -5,6 +5,7 @@ import graphlib
 from pathlib import Path
 
 import lightning_amp_guard
+from tests.test_lightning_names import PRIVATE, lightnings_private_names, private_names_in
 
 ROOT = Path(lightning_amp_guard.__file__).parent
 LAYERS = [
@@ -70,6 +71,24 @@ def test_only_the_top_layers_know_lightning():
     }
     assert {module.partition(".")[0] for module in knowing} == {"_frontends"}
     assert not any(module.startswith("_frontends.loop") for module in knowing)
+
+
+def test_one_module_uses_lightnings_private_names():
+    theirs = lightnings_private_names()
+    uses = {file: private_names_in(file) & theirs for file in (ROOT / "_frontends").rglob("*.py") if file != PRIVATE}
+    assert {file: names for file, names in uses.items() if names} == {}
+
+
+def test_one_module_imports_what_lightning_does_not_export():
+    exported = ("lightning.pytorch", "lightning.pytorch.plugins")
+    importing = {
+        module
+        for module, names in imports().items()
+        for name in names
+        if name.startswith(("lightning.", "pytorch_lightning.")) and name not in exported
+        if name.rpartition(".")[0] not in exported
+    }
+    assert importing == {"_frontends.private"}
 
 
 def test_the_exports_are_the_contract():

@@ -1,4 +1,8 @@
-"""The front ends. As the only layer that knows Lightning, this package also imports its two namespaces."""
+"""The front ends, which turn what a Trainer, a hand-written loop or `diagnose` does into events for the guard.
+
+This is the top layer, so it may import any other. It alone knows Lightning, and imports its two namespaces here.
+Lightning's private names are used only in `private.py`.
+"""
 
 import contextlib
 import importlib

@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.wrappers import Combined, Replicated, Sharded
-from lightning_amp_guard._frontends.fabric import backend_for
-from lightning_amp_guard._frontends.loop.backend import root_of
+from lightning_amp_guard._frontends import private
+from lightning_amp_guard._frontends.loggers import LoggerWriter, folder_of
+from lightning_amp_guard._frontends.loop.backend import Backend
 from lightning_amp_guard._frontends.loop.monitors import Monitors
 from lightning_amp_guard._frontends.loop.optimizers import Optimizers
 from lightning_amp_guard._frontends.loop.steps import Backward, call_under_plan
 from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._guard.step import Step
+from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._plan import Plan
-from lightning_amp_guard._plan.modules import unwrapped
 from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._rollback.state import ModelState, OuterState
 from lightning_amp_guard._run.ledger import Ledger
@@ -72,20 +72,13 @@ class AmpGuard:
         **options: Any,
     ) -> None:
         self._options = Options.of("AmpGuard", options)
-        modules = dict(model) if isinstance(model, Mapping) else {"": model}
-        if not modules or not all(isinstance(module, nn.Module) for module in modules.values()):
-            raise TypeError(f"AmpGuard takes an nn.Module, or a dict of them, got {model!r:.200}.")
+        self._backend = backend = Backend("AmpGuard", model, fabric)
+        _check_fabric(fabric, backend)
         if self._options.hold_scheduler_on_skip:
             warnings.warn(
                 "amp-guard: your loop steps the scheduler, so hold it back with `if result.ok:`.", stacklevel=2
             )
-        self._backend = backend = backend_for(modules.values(), fabric)
-        root = root_of({name: unwrapped(module) for name, module in modules.items()}, isinstance(model, Mapping))
-        device = backend.device
-        if device.type in ("mps", "xla", "meta"):
-            raise ValueError(
-                f"AmpGuard runs on CUDA and on the CPU, and this model is on {device.type}. Move it first."
-            )
+        root, loggers = backend.root, [] if fabric is None else fabric.loggers
         pins, forbidden = self._options.resolve(root)
         self._ledger = Ledger(self._options.first_scale)
         self._ledger.pin(pins)
@@ -93,16 +86,16 @@ class AmpGuard:
         ranks = backend.ranks(self._sharded)
         self._replicas = {replica: Replicated(replica, ranks.size) for replica in backend.replicas}
         self._wrappers = list(filter(None, [self._sharded, *self._replicas.values()]))
-        widened = self._options.widen(root)
-        for wrapper in self._replicas.values() if widened else ():
-            wrapper.new_reducer()  # Its buckets have the dtypes that the weights had.
+        if widened := self._options.widen(root):
+            for wrapper in self._replicas.values():
+                wrapper.new_reducer()  # Its buckets have the dtypes that the weights had.
 
         self._updates = 0
-        self._monitors, self._optimizers = Monitors(modules.values()), Optimizers(root)
+        self._monitors, self._optimizers = Monitors(backend.modules), Optimizers(root)
         self._around = _AroundLoop(self._options.state)
         self._run = run = Run(
             ModelState(root, self._around, watch_attributes=ranks.is_alone),
-            device,
+            backend.device,
             self._options,
             self._ledger,
             forbidden=forbidden,
@@ -112,14 +105,17 @@ class AmpGuard:
         )
         self._guard = guard = Guard(run, widened)
         self._backwards: dict[str, Backward] = {}
-        around = self._around
-        self._evaluation = Step(
-            lambda call: call_under_plan(guard, around.function, *call.arguments[:-1], **call.arguments[-1]),
-            contextlib.nullcontext,
-            "run",
-            ranks,
+        around = self._around  # The step must not hold `self`, which closes when the user lets go of it.
+
+        def evaluate(call: Call) -> Any:
+            *args, kwargs = call.arguments
+            return call_under_plan(guard.plan, run.device, run.options.dtype, around.function, *args, **kwargs)
+
+        self._evaluation = Step(evaluate, contextlib.nullcontext, "run", ranks)
+        folder = next(filter(None, map(folder_of, loggers)), None)
+        self._monitors.open(
+            run, list(map(LoggerWriter, loggers)), None if log_dir is None else os.fspath(log_dir), folder
         )
-        self._monitors.open(run, backend.writers(), None if log_dir is None else os.fspath(log_dir), backend.folder())
         stack = contextlib.ExitStack()
         stack.enter_context(run.emulating())
         for callback in (run.summarize, self._monitors.close, self._optimizers.close):
@@ -148,15 +144,16 @@ class AmpGuard:
         `function` returns the loss, or a dict with it under `"loss"`. With no batches it is called once, with nothing.
         The gradients of other weights are kept. Under DDP this is a collective: call it on all ranks.
         """
-        self._begin(function)
+        weights = self._begin(function)
         try:
-            listed: Any = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]
-            optimizers = list(map(self._backend.unwrap_optimizer, listed))
+            optimizers: Any = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]
+            if self._backend.fabric is not None:
+                optimizers = list(map(private.unwrap_fabric_optimizer, optimizers))
             backward = self._backward_for(optimizers)
             for wrapper in self._wrappers:
                 wrapper.before_step(training=True)
             self._monitors.before_step(self._guard, backward.step)
-            ok, outputs = backward(function, batches, optimizers)
+            ok, outputs = backward(function, batches, optimizers, weights)
             self._updates += 1
             self._monitors.after_step(self._guard, backward.step)
         finally:
@@ -180,7 +177,7 @@ class AmpGuard:
             self._end()
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data: the plan, the incidents, and each optimizer's loss scale."""
+        """Return plain data: the plan, the incidents, and each optimizer's loss scale."""
         return self._ledger.state_dict() | {"step": self._updates, "monitors": self._monitors.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -199,8 +196,8 @@ class AmpGuard:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _begin(self, function: Callable[..., Any]) -> None:
-        """Start a call of `function`, or raise with nothing changed if the guard cannot serve it."""
+    def _begin(self, function: Callable[..., Any]) -> list[Tensor]:
+        """Start a call of `function` and return the model's weights. Raise, with nothing changed, on misuse."""
         run = self._run
         if not self._close.alive:
             raise MisuseError("This AmpGuard has been closed. Build a new one, and give it this one's state_dict().")
@@ -210,18 +207,20 @@ class AmpGuard:
             raise TypeError(
                 f"The guard takes the function that computes the step, not its result: got {function!r:.80}."
             )
-        weight = next(run.model.parameters(), None)
-        if weight is not None and weight.device != run.device and self._backend.device != run.device:
+        weights = self._backend.weights()
+        if weights and weights[0].device != run.device and self._backend.device != run.device:
             raise MisuseError(f"The model has left {run.device}. Build AmpGuard after moving the model to its device.")
         run.now, run.latest, self._around.function = self._updates, None, function
+        return weights
 
     def _end(self) -> None:
-        """The plan and the hooks of a sample are on the model only for the length of a call."""
+        """Take the plan and the hooks of a sample off the model, which has them only for the length of a call."""
         self._around.function = None
         self._monitors.on_replay()
         self._run.attachment.attach(None)
 
     def _backward_for(self, optimizers: Sequence[Optimizer]) -> Backward:
+        """Return the step for these optimizers, once they have been checked."""
         track, reducing = self._optimizers.track_of(optimizers), []
         if self._replicas:
             weights = weights_of(*optimizers)
@@ -231,6 +230,24 @@ class AmpGuard:
             ranks = self._backend.ranks(Combined(parts) if len(parts) > 1 else parts[0] if parts else self._sharded)
             self._backwards[track] = Backward(self._guard, self._backend, ranks, track, reducing)
         return self._backwards[track]
+
+
+def _check_fabric(fabric: Any, backend: Backend) -> None:
+    """Raise if `fabric` is missing for these modules, or does what the guard has to do itself."""
+    if fabric is None:
+        if any(private.is_fabric_wrapper(part) for module in backend.modules for part in module.modules()):
+            raise ValueError("This model was set up by Fabric. Pass that too, as AmpGuard(model, fabric=fabric).")
+        return
+    if not hasattr(fabric, "no_backward_sync"):
+        raise TypeError(f"fabric must be the Fabric that set up the model, got {fabric!r}.")
+    precision, strategy = fabric.strategy.precision.precision, type(fabric.strategy)
+    if private.manages_precision(fabric.strategy):
+        raise ValueError(f"AmpGuard cannot be used with {strategy.__name__}, which manages precision itself.")
+    if precision != "32-true":
+        raise ValueError(
+            f"This Fabric has precision={precision!r}, and AmpGuard does the autocast and the loss scaling itself. "
+            "Build Fabric with no precision."
+        )
 
 
 class _AroundLoop(OuterState):

@@ -1,10 +1,11 @@
-"""Lightning's loggers, as a `Board` writes to them."""
+"""Lightning's loggers, as a `Board` writes to them and as a replay must not."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -17,6 +18,8 @@ _warnings: weakref.WeakKeyDictionary[Trainer, Once] = weakref.WeakKeyDictionary(
 
 
 class LoggerWriter:
+    """A `Writer` for one logger of a Trainer or a Fabric."""
+
     def __init__(self, logger: Any) -> None:
         self.name = type(logger).__name__
         self._logger = logger
@@ -46,13 +49,59 @@ def _is_a(value: object, name: str) -> bool:
 
 
 def board_of(trainer: Trainer) -> Board:
+    """Return a board on which rank 0 writes to all of the Trainer's loggers."""
     writers = map(LoggerWriter, trainer.loggers)
     return Board(list(writers), _warnings.setdefault(trainer, Once()), speaks=trainer.is_global_zero)
 
 
 def folder_of(logger: Any) -> str | None:
-    """Where a logger keeps its files. Unlike `trainer.log_dir`, this is no collective."""
+    """Return where a logger keeps its files. Unlike `trainer.log_dir`, this is no collective."""
     if _is_a(logger, "MLFlowLogger"):
         return None  # MLflow would take a folder of ours in its store for a damaged experiment.
     folder = logger and (logger.log_dir or getattr(logger, "save_dir", None))
     return os.fspath(folder) if folder else None
+
+
+@contextlib.contextmanager
+def loggers_muted(trainer: Trainer) -> Iterator[None]:
+    """A context in which nothing reaches the Trainer's loggers."""
+    loggers = trainer.loggers
+    trainer.loggers = [_Silenced(logger) for logger in loggers]  # type: ignore[misc]
+    try:
+        yield
+    finally:
+        trainer.loggers = loggers
+
+
+class _Silenced:
+    """A logger that tells its names and folders, and of which all else is a sink."""
+
+    def __init__(self, wrapped: Any) -> None:
+        self._wrapped = wrapped
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._wrapped)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._wrapped, name)
+        return value if isinstance(value, (str, int, float, os.PathLike, type(None))) else _Sink(value)
+
+
+class _Sink(_Silenced):
+    """Takes any call, index, assignment or `with`, and does nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name) if hasattr(self._wrapped, name) and self._wrapped is not None else _Sink(None)
+
+    def _more(self, *_: Any, **__: Any) -> _Sink:
+        return _Sink(None)
+
+    def _nothing(self, *_: Any) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    __call__ = __getitem__ = __enter__ = __iadd__ = _more
+    __setitem__ = __delitem__ = __exit__ = _nothing

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
+from lightning_amp_guard import NonFiniteDetector
 from lightning_amp_guard._emulation import cuda_numerics
 
 
@@ -130,3 +131,13 @@ class OpsPerStep(L.Callback):
         if self.mode is not None:
             self.mode.__exit__(None, None, None)
             self.mode = None
+
+
+class Reporter(NonFiniteDetector):
+    """Keeps the record of the incidents that it is told of, and looks for none."""
+
+    def on_train_start(self, trainer, pl_module):
+        pass
+
+    def _check_metrics(self, trainer):
+        pass

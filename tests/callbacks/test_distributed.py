@@ -10,10 +10,9 @@ from torch import nn
 
 from lightning_amp_guard._frontends.callbacks.activation_range import ActivationRangeMonitor
 from lightning_amp_guard._frontends.callbacks.loss_scale import LossScaleMonitor
-from lightning_amp_guard._frontends.callbacks.reporting import IncidentReporter
 from lightning_amp_guard._monitors import board
 from lightning_amp_guard._monitors.recorder import EXPOSED_PEAK, RangeRecorder
-from tests.callbacks.support import Model, Ops, OpsPerStep, curve, fit, loud
+from tests.callbacks.support import Model, Ops, OpsPerStep, Reporter, curve, fit, loud
 from tests.callbacks.test_reporting import INCIDENT, Announces
 
 
@@ -64,7 +63,7 @@ def sharded_peaks(rank):
 
 
 def test_ranks_agree_and_only_the_first_writes(tmp_path):
-    watching = [LossScaleMonitor(), ActivationRangeMonitor(every_n_steps=4), IncidentReporter(save_batch=True)]
+    watching = [LossScaleMonitor(), ActivationRangeMonitor(every_n_steps=4), Reporter(save_batch=True)]
     callbacks = [OpsPerStep(), *watching, Announces(INCIDENT), Reports(tmp_path)]
     options = {"strategy": "ddp_spawn", "devices": 2, "use_distributed_sampler": False}
     fit(LoudOnOneRank(loud(1)), callbacks, 7, precision="32-true", logger=TensorBoardLogger(tmp_path, "run"), **options)

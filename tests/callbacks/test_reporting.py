@@ -9,11 +9,10 @@ import torch
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_amp_guard._frontends.callbacks.base import Monitor
-from lightning_amp_guard._frontends.callbacks.reporting import IncidentReporter
 from lightning_amp_guard._incident import Incident, from_record
 from lightning_amp_guard._monitors import board
 from lightning_amp_guard._plan import Plan
-from tests.callbacks.support import Model, batches, events, fit
+from tests.callbacks.support import Model, Reporter, batches, events, fit
 
 INCIDENT = Incident(
     step=1, cause="overflow", action="promoted", module="net.0", plan=Plan({"net.0": "float32"}), details=("a", "b")
@@ -32,9 +31,7 @@ class Announces(L.Callback):
 
 
 def report(*incidents, save_batch=False, **options):
-    return fit(
-        Model(), [IncidentReporter(save_batch=save_batch), Announces(*incidents)], 3, precision="32-true", **options
-    )
+    return fit(Model(), [Reporter(save_batch=save_batch), Announces(*incidents)], 3, precision="32-true", **options)
 
 
 def records(folder):
@@ -56,7 +53,7 @@ def test_is_on_disk_before_the_step_ends(tmp_path):
                 assert from_record(record) == INCIDENT
                 assert str(INCIDENT) in texts(tmp_path)[1]
 
-    fit(Model(), [IncidentReporter(), Announces(INCIDENT), Checks()], 3, logs=tmp_path)
+    fit(Model(), [Reporter(), Announces(INCIDENT), Checks()], 3, logs=tmp_path)
 
 
 def test_json_is_strict(tmp_path):
@@ -115,7 +112,7 @@ def test_saves_the_batch_and_not_its_data_set(tmp_path):
 
 
 def test_a_batch_that_cannot_be_saved_does_not_cost_the_record(tmp_path):
-    reporter = IncidentReporter(save_batch=True)
+    reporter = Reporter(save_batch=True)
     trainer = fit(Model(), [reporter], 1, default_root_dir=tmp_path)
     with pytest.warns(UserWarning, match="failing batch"):
         reporter.on_guard_incident(trainer, trainer.lightning_module, INCIDENT, {"transform": lambda x: x})

@@ -16,13 +16,12 @@ from torch import nn
 
 from lightning_amp_guard._frontends.callbacks.activation_range import ActivationRangeMonitor
 from lightning_amp_guard._frontends.callbacks.loss_scale import LossScaleMonitor
-from lightning_amp_guard._frontends.callbacks.reporting import IncidentReporter
 from lightning_amp_guard._monitors import board
-from tests.callbacks.support import Model, batches, curve, events, fit, mlp
+from tests.callbacks.support import Model, Reporter, batches, curve, events, fit, mlp
 
 
 def monitors():
-    return [LossScaleMonitor(), ActivationRangeMonitor(every_n_steps=3), IncidentReporter()]
+    return [LossScaleMonitor(), ActivationRangeMonitor(every_n_steps=3), Reporter()]
 
 
 def test_the_layout_is_written_once_and_finds_its_curves(tmp_path):
@@ -105,7 +104,7 @@ def test_can_be_pickled_in_the_middle_of_a_step():
         (ActivationRangeMonitor, "eager_samples", "yes", TypeError),
         (LossScaleMonitor, "collapse_below", -1, ValueError),
         (LossScaleMonitor, "collapse_below", "1", TypeError),
-        (IncidentReporter, "save_batch", "batch.pt", TypeError),
+        (Reporter, "save_batch", "batch.pt", TypeError),
     ],
 )
 def test_options_are_checked(monitor, option, value, error):

@@ -175,7 +175,7 @@ def test_names_stay_text(gain):
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        (("model", torch.sum, batch()), {}, "takes an nn.Module first"),
+        (("model", torch.sum, batch()), {}, "diagnose takes an nn.Module, or a dict of them"),
         ((Net(), batch()), {}, r"diagnose\(model, model, inputs\)"),
         ((Net(), torch.sum, batch(), torch.float32), {}, "dtype must be"),
         ((Net(), torch.sum, batch()), {"patience": 3}, "unexpected keyword argument 'patience'"),

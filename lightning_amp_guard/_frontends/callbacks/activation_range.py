@@ -10,8 +10,9 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_amp_guard import _migrations
-from lightning_amp_guard._frontends.callbacks.base import GuardPlugin, Monitor, harmless
+from lightning_amp_guard._frontends.callbacks.base import Monitor, harmless
 from lightning_amp_guard._frontends.loggers import board_of
+from lightning_amp_guard._frontends.trainer.plugin import GuardedMixin
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._monitors.metric import ModuleRange, Range
 from lightning_amp_guard._monitors.range_log import Advisor, RangeLog
@@ -81,6 +82,10 @@ class ActivationRangeMonitor(PickledAsState, Monitor):
         if self._log.is_due(trainer.global_step):
             self._log.begin(pl_module, trainer.global_step, _exposed_dtypes(trainer), _advisor(trainer))
 
+    def on_guard_batch_start(self, trainer: Trainer, step: int) -> None:
+        if self._log.is_due(step):
+            ActivationRangeMonitor.on_train_batch_start(self, trainer, trainer.lightning_module, None, 0)
+
     @harmless
     def on_guard_replay(self, trainer: Trainer) -> None:
         self._log.unhook()
@@ -100,8 +105,7 @@ class ActivationRangeMonitor(PickledAsState, Monitor):
     ) -> None:
         if not self._log.is_sampling:
             return
-        device, advisor = trainer.strategy.root_device, _advisor(trainer)
-        self._log.end(board_of(trainer), device, advisor, trainer.world_size)
+        self._log.end(board_of(trainer), trainer.strategy.root_device, _advisor(trainer), trainer.world_size)
         if not self.ranges and trainer.is_global_zero and self._log.told.is_new("blind"):
             log.info(
                 "amp-guard: ActivationRangeMonitor saw no module's output. If the model is compiled, "
@@ -143,13 +147,13 @@ class ActivationRangeMonitor(PickledAsState, Monitor):
 
 def _advisor(trainer: Trainer) -> Advisor | None:
     plugin = trainer.precision_plugin
-    return plugin.advisor if isinstance(plugin, GuardPlugin) else None
+    return plugin.advisor if isinstance(plugin, GuardedMixin) else None
 
 
 def _exposed_dtypes(trainer: Trainer) -> tuple[torch.dtype, ...]:
-    """The dtypes of the tensors that are in fp16, or would be if this run were under fp16 autocast."""
+    """Return the dtypes of the tensors that are in fp16, or would be if this run were under fp16 autocast."""
     precision = str(trainer.precision)
-    if isinstance(trainer.precision_plugin, GuardPlugin) or precision.startswith("16"):
+    if isinstance(trainer.precision_plugin, GuardedMixin) or precision.startswith("16"):
         return (torch.float16,)
     if precision.startswith("bf16"):
         return (torch.float16, torch.bfloat16)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_amp_guard._frontends import private
 from lightning_amp_guard._incident import AmpGuardError, Incident
-from lightning_amp_guard._monitors.range_log import Advisor
 from lightning_amp_guard._report.listener import Update
 from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._utils.frameworks import is_framework
+from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.repeats import Once
 
 if TYPE_CHECKING:
@@ -43,36 +42,17 @@ _STEP_HOOKS = (
 VOCABULARY = Vocabulary("the LightningModule", True, "GuardedPrecision(", "trainer.precision_plugin", "16-mixed")
 
 
-class GuardPlugin:
-    """The side of the precision plugin that monitors see. Test for it with `isinstance`."""
-
-    @property
-    def half_flop_share(self) -> float:
-        """The share of a training step's matmul and convolution FLOPs that the plan leaves in 16 bits."""
-        raise NotImplementedError
-
-    @property
-    def incidents(self) -> list[Incident]:
-        raise NotImplementedError
-
-    @property
-    def advisor(self) -> Advisor | None:
-        raise NotImplementedError
-
-
 class Monitor(_Callback):
     """A callback that, under `guarded16`, also hears from the plugin. All ranks get these calls."""
 
     def __init__(self) -> None:
         self._warnings = Once()
 
-    def idle_under_guard(self) -> list[str]:
-        """Return the hooks of every training step that Lightning need not call. A subclass's own are kept."""
-        hooks = {name: getattr(type(self), name) for name in _STEP_HOOKS}
-        return [name for name, hook in hooks.items() if is_framework(hook.__module__)]
+    def on_guard_batch_start(self, trainer: Trainer, step: int) -> None:
+        """Takes the place of `on_train_batch_start`, unless a subclass has its own. `step` is the `global_step`."""
 
-    def on_guard_update(self, trainer: Trainer, update: Update) -> None:
-        """An optimizer step was applied or skipped."""
+    def on_guard_update(self, update: Update, step: int) -> None:
+        """An optimizer step was applied or skipped, in the batch that began at this `global_step`."""
 
     def on_guard_replay(self, trainer: Trainer) -> None:
         """The current step is about to be audited or run again. Remove hooks and forget what they saw of it."""
@@ -92,35 +72,38 @@ class Monitors:
     """The listener that passes on what the guard does to a Trainer's monitors."""
 
     def __init__(self, model: LightningModule) -> None:
-        self._model = model
-        self._trainer = model.trainer
-        self._starting: list[Callable[..., None]] = []
+        self._model, self._trainer, self._step = model, model.trainer, 0
+        self._all: list[Monitor] = []
+        self._starting: list[Monitor] = []
         self._ending: list[Callable[..., None]] = []
-        self._counting: list[Callable[..., None]] = []
 
     @contextlib.contextmanager
     def driven(self) -> Iterator[None]:
         """A context in which the guard calls the monitors for each batch, which costs a tenth of Lightning's call."""
+        self._all = monitors_of(self._trainer)
         with contextlib.ExitStack() as stack:
-            for monitor in monitors_of(self._trainer):
-                idle = monitor.idle_under_guard()
-                self._starting += _own_hook(monitor, "on_train_batch_start", idle)
-                self._ending += _own_hook(monitor, "on_train_batch_end", idle)
-                self._counting += _own_hook(monitor, "on_guard_update", ["on_guard_update"])
-                stack.enter_context(private.skip_idle_hooks(monitor, idle))
+            for monitor in self._all:
+                idle = [name for name in _STEP_HOOKS if is_framework(getattr(type(monitor), name).__module__)]
+                if "on_train_batch_start" in idle:
+                    self._starting.append(monitor)
+                if "on_train_batch_end" in idle:
+                    self._ending.append(monitor.on_train_batch_end)
+                # Lightning passes over a hook that is None, and enters its profiler for any other, even an empty one.
+                stack.enter_context(patched(monitor, **dict.fromkeys(idle)))
             yield
 
-    def before_batch(self) -> None:
-        for hook in self._starting:
-            hook(self._trainer, self._model, None, None)
+    def before_batch(self, step: int) -> None:
+        self._step = step
+        for monitor in self._starting:
+            monitor.on_guard_batch_start(self._trainer, step)
 
     def after_batch(self) -> None:
         for hook in self._ending:
             hook(self._trainer, self._model, None, None, None)
 
     def on_update(self, update: Update) -> None:
-        for hook in self._counting:
-            hook(self._trainer, update)
+        for monitor in self._all:
+            monitor.on_guard_update(update, self._step)
 
     def on_replay(self) -> None:
         for monitor in monitors_of(self._trainer):
@@ -136,20 +119,7 @@ class Monitors:
             monitor.on_guard_incident(self._trainer, self._model, incident, batch)
 
 
-def _own_hook(monitor: Monitor, name: str, among: Collection[str]) -> list[Callable[..., None]]:
-    """Return the monitor's hook of this name, if it is `among` these and has work to do under the guard."""
-    hook = getattr(type(monitor), name)
-    has_work = name in among and hook is not getattr(Monitor, name) and not hasattr(hook, "stock_only")
-    return [getattr(monitor, name)] if has_work else []
-
-
 _Hook = TypeVar("_Hook", bound=Callable[..., None])
-
-
-def stock_only(hook: _Hook) -> _Hook:
-    """Mark a hook that does nothing under `guarded16`, where the plugin does its work."""
-    vars(hook)["stock_only"] = True
-    return hook
 
 
 def harmless(hook: _Hook) -> _Hook:

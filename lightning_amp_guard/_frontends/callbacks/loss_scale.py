@@ -1,22 +1,29 @@
-"""`LossScaleMonitor`."""
+"""`LossScaleMonitor`, and following a stock `GradScaler` for it."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lightning_amp_guard import _migrations
-from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, GuardPlugin, Monitor, harmless, stock_only
-from lightning_amp_guard._frontends.callbacks.stock_scaler import StockScaler
+from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, Monitor, harmless
 from lightning_amp_guard._frontends.loggers import board_of
+from lightning_amp_guard._frontends.trainer.plugin import GuardedMixin
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._monitors.scale_log import ScaleLog, ScaleView, collapse_advice
 from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._utils import checks
 from lightning_amp_guard._utils.pickling import PickledAsState, public
+
+UPDATES_PER_READ = 50
 
 
 @public
@@ -35,10 +42,12 @@ class LossScaleMonitor(PickledAsState, Monitor):
     def __init__(self, *, collapse_below: float = 1.0) -> None:
         super().__init__()
         self._seen: ScaleView | None = None
+        """It is made anew for each epoch, and after an incident."""
         self.collapse_below = checks.non_negative("collapse_below", collapse_below)
         self._log = ScaleLog(self.collapse_below)
         self._stock: StockScaler | None = None
-        self._from_guard: list[Update] = []
+        self._from_guard: list[tuple[int, Update]] = []
+        """The updates of the batch at hand, each with the step at which that began."""
 
     @property
     def history(self) -> list[tuple[int, float]]:
@@ -71,7 +80,7 @@ class LossScaleMonitor(PickledAsState, Monitor):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._log.has_scale = isinstance(scaler, GradScaler) and scaler.is_enabled()
-        if not isinstance(trainer.precision_plugin, GuardPlugin):
+        if not isinstance(trainer.precision_plugin, GuardedMixin):
             self._stock = StockScaler(scaler if self._log.has_scale else None)
 
     @harmless
@@ -80,7 +89,6 @@ class LossScaleMonitor(PickledAsState, Monitor):
         if self._stock is not None:
             self._stock.read_scaler()
 
-    @stock_only
     @harmless
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._stock is not None:
@@ -88,8 +96,8 @@ class LossScaleMonitor(PickledAsState, Monitor):
             index = optimizers.index(optimizer) if optimizer in optimizers else 0
             self._stock.attempt(trainer.global_step, index, optimizer)
 
-    def on_guard_update(self, trainer: Trainer, update: Update) -> None:
-        self._from_guard.append(update)
+    def on_guard_update(self, update: Update, step: int) -> None:
+        self._from_guard.append((step, update))
 
     @harmless
     def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
@@ -152,24 +160,115 @@ class LossScaleMonitor(PickledAsState, Monitor):
         self._log.finish(_view(trainer))
 
     def _catch_up(self, trainer: Trainer, *, wait: bool) -> None:
-        if self._stock is not None:
-            for step, update in self._stock.updates(wait=wait):
-                self._log.note(self._view(trainer), step, update)
-        elif self._from_guard:
-            updates, self._from_guard = self._from_guard, []
-            # A batch that raised has updates that global_step does not count.
-            for step, update in enumerate(updates, max(trainer.global_step - len(updates), self._log.step)):
-                self._log.note(self._view(trainer), step, update)
-
-    def _view(self, trainer: Trainer) -> ScaleView:
-        """It is made anew for each epoch, and after an incident."""
-        self._seen = self._seen or _view(trainer)
-        return self._seen
+        """Log the updates so far. Unless told to `wait`, leave those whose outcome is still on the device."""
+        updates, self._from_guard = self._stock.updates(wait=wait) if self._stock else self._from_guard, []
+        for step, update in updates:
+            self._seen = self._seen or _view(trainer)
+            # Under manual optimization a batch can have several updates, and each is a step.
+            self._log.note(self._seen, step if self._stock else max(step, self._log.step), update)
 
 
 def _view(trainer: Trainer) -> ScaleView:
     plugin, every = trainer.precision_plugin, trainer.log_every_n_steps  # type: ignore[attr-defined]
     share, advice = None, collapse_advice(None)
-    if isinstance(plugin, GuardPlugin):
+    if isinstance(plugin, GuardedMixin):
         share, advice = plugin.half_flop_share, collapse_advice(VOCABULARY.handle, plugin.incidents)
     return ScaleView(board_of(trainer), every, len(trainer.optimizers), share, advice)
+
+
+@dataclass
+class _Attempt:
+    step: int
+    optimizer: int
+    skipped: bool | Tensor
+    asked_scale: float | None = None
+    """The scale before the attempt, for an optimizer that takes no hooks."""
+
+
+class StockScaler:
+    """Turns Lightning's `on_before_optimizer_step` calls into `Update`s. With no scaler, every update is applied.
+
+    It does not ask the scaler, since `get_scale()` waits for the device. The scaler skips an update by not calling
+    `optimizer.step`, which a step hook notices for free, and its scale follows from the skips. A fused optimizer is
+    always called and decides on the device, so its verdicts are read in bulk.
+    """
+
+    def __init__(self, scaler: GradScaler | None) -> None:
+        self._scaler = scaler
+        self._hooks: dict[Optimizer, RemovableHandle | None] = {}
+        self._attempts: list[_Attempt] = []
+        self._on_device = False
+        self._scale = LossScale(1.0, 1.0, 1.0, 1, minimum=0.0)
+        self.read_scaler()
+
+    def read_scaler(self) -> None:
+        """Catch up with what anyone else did to the scaler. No attempts may be waiting."""
+        if self._scaler is not None:
+            state = self._scaler.state_dict()
+            settings = {name: state[name] for name in ("growth_factor", "backoff_factor", "growth_interval")}
+            self._scale = self._scale._replace(**settings).resumed(state)
+
+    def attempt(self, step: int, index: int, optimizer: Optimizer) -> None:
+        """Note that the optimizer with this `index` is about to be handed to the scaler."""
+        if self._scaler is None:
+            # LBFGS announces one step once for each time that it evaluates the closure.
+            if not self._attempts or (self._attempts[-1].step, self._attempts[-1].optimizer) != (step, index):
+                self._attempts.append(_Attempt(step, index, skipped=False))
+            return
+        self._ask_about_last()
+        if optimizer not in self._hooks:
+            try:
+                self._hooks[optimizer] = optimizer.register_step_pre_hook(self._on_step)
+            except AttributeError:  # A wrapper that never ran Optimizer.__init__.
+                self._hooks[optimizer] = None
+        asked_scale = self._scaler.get_scale() if self._hooks[optimizer] is None else None
+        self._attempts.append(_Attempt(step, index, skipped=True, asked_scale=asked_scale))
+
+    def withdraw(self, step: int) -> None:
+        """The attempt at `step`, if there was one, never reached the scaler."""
+        if self._attempts and self._attempts[-1].step == step:
+            self._attempts.pop()
+
+    def updates(self, *, wait: bool) -> list[tuple[int, Update]]:
+        """Return the steps and outcomes of the attempts so far. Unless told to `wait`, it may keep them for later."""
+        self._ask_about_last()
+        if self._on_device:
+            if not wait and len(self._attempts) < UPDATES_PER_READ:
+                return []
+            self._read_verdicts()
+        attempts, self._attempts = self._attempts, []
+        return [(attempt.step, self._advance(attempt, last=attempt is attempts[-1])) for attempt in attempts]
+
+    def remove(self) -> None:
+        for handle in self._hooks.values():
+            if handle is not None:
+                handle.remove()
+        self._hooks.clear()
+
+    def _on_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._attempts and self._attempts[-1].skipped is True:
+            found_inf = getattr(optimizer, "found_inf", None)
+            self._on_device |= isinstance(found_inf, Tensor)
+            self._attempts[-1].skipped = found_inf if isinstance(found_inf, Tensor) else False
+
+    def _ask_about_last(self) -> None:
+        if self._attempts and self._scaler is not None and (before := self._attempts[-1].asked_scale) is not None:
+            self._attempts[-1].skipped = self._scaler.get_scale() < before
+            self._attempts[-1].asked_scale = None
+
+    def _read_verdicts(self) -> None:
+        waiting = [(attempt, attempt.skipped) for attempt in self._attempts if isinstance(attempt.skipped, Tensor)]
+        if waiting:
+            verdicts = torch.stack([verdict.reshape(()) for _, verdict in waiting]).cpu().tolist()
+            for (attempt, _), verdict in zip(waiting, verdicts, strict=True):
+                attempt.skipped = bool(verdict)
+        self._on_device = False
+
+    def _advance(self, attempt: _Attempt, *, last: bool) -> Update:
+        before = self._scale
+        if self._scaler is not None:
+            self._scale = before.after_overflow() if attempt.skipped else before.after_update()
+            # A subclass may have its own rules, such as a floor.
+            if last and self._scale.value != before.value and type(self._scaler).update is not GradScaler.update:
+                self.read_scaler()
+        return Update(attempt.optimizer, not attempt.skipped, before.value, self._scale.value)

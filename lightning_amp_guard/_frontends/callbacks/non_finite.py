@@ -14,32 +14,37 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard import _migrations
 from lightning_amp_guard._diagnosis.finding import PrecisionFault, Undiagnosed
-from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, GuardPlugin, Monitors, harmless, stock_only
-from lightning_amp_guard._frontends.callbacks.reporting import IncidentReporter
+from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, Monitor, Monitors, harmless
 from lightning_amp_guard._frontends.callbacks.stock_watch import StockWatch
+from lightning_amp_guard._frontends.loggers import board_of, folder_of
+from lightning_amp_guard._frontends.trainer.plugin import GuardedMixin
 from lightning_amp_guard._incident import AmpGuardError, Incident, listing
+from lightning_amp_guard._report.incident_log import IncidentLog, save_batch
 from lightning_amp_guard._report.wording import Wording
+from lightning_amp_guard._utils import checks
 from lightning_amp_guard._utils.pickling import PickledAsState, public
 from lightning_amp_guard._utils.tensors import read
 
 
 @public
-class NonFiniteDetector(PickledAsState, IncidentReporter):
+class NonFiniteDetector(PickledAsState, Monitor):
     """Reports where a training step first turned non-finite: the module, the op and the line.
 
     It stays quiet about masks of -inf and about a loss scale that is merely too high. Under `guarded16` the plugin
-    does the finding, and this callback keeps the record.
+    does the finding, and this callback keeps the record. Each incident is written as it happens, to the loggers and to
+    `amp_guard/incidents.jsonl` in the log folder.
 
     Args:
         on_fault: Whether to warn or to raise `AmpGuardError`. Under `guarded16`, only a fault that was not repaired
             raises.
-        save_batch: Also save the batch that provoked an incident, in the log folder.
+        save_batch: Also save the batch that provoked an incident, in the log folder. Each rank saves its own.
     """
 
     _migrate = _migrations.non_finite_detector
 
     def __init__(self, *, on_fault: Literal["warn", "raise"] = "warn", save_batch: bool = False) -> None:
-        super().__init__(save_batch=save_batch)
+        super().__init__()
+        self.save_batch = checks.flag("save_batch", save_batch)
         if on_fault not in ("warn", "raise"):
             raise ValueError(
                 f"on_fault must be 'warn' or 'raise', got {on_fault!r}. Repairs take precision='guarded16'."
@@ -50,6 +55,8 @@ class NonFiniteDetector(PickledAsState, IncidentReporter):
         self._watch: StockWatch | None = None
         self._named: set[str] = set()
         self._explained = False
+        self._shared_folder: str | None = None
+        self._log = IncidentLog()
 
     def _options_and_state(self) -> _migrations.Upgraded:
         return {"on_fault": self.on_fault, "save_batch": self.save_batch}, {"incidents": self.incidents}
@@ -59,21 +66,27 @@ class NonFiniteDetector(PickledAsState, IncidentReporter):
         self.incidents = list(state["incidents"])
 
     @harmless
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._watch = None if isinstance(trainer.precision_plugin, GuardPlugin) else StockWatch(pl_module)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._shared_folder = None
+        if stage == "fit":
+            self._log = IncidentLog()
+        if self.save_batch and trainer.world_size > 1:
+            # Only rank 0 knows which version_N the logger took, and an incident is no time for a collective.
+            self._shared_folder = trainer.strategy.broadcast(self._folder(trainer) if trainer.is_global_zero else None)
 
-    @stock_only
+    @harmless
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._watch = None if isinstance(trainer.precision_plugin, GuardedMixin) else StockWatch(pl_module)
+
     @harmless
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._watch is not None:
             self._watch.begin_batch(batch, batch_idx)
 
-    @stock_only
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._watch is not None:
             self._watch.note_loss(loss)
 
-    @stock_only
     @harmless
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         found = self._watch and self._watch.check(optimizer)
@@ -81,11 +94,8 @@ class NonFiniteDetector(PickledAsState, IncidentReporter):
             return
         fault, batch = found
         raises = self.on_fault == "raise"
-        advice = (
-            "precision='guarded16' can repair this"
-            if isinstance(fault, PrecisionFault)
-            else "no precision can mend this"
-        )
+        repairable = isinstance(fault, PrecisionFault)
+        advice = "precision='guarded16' can repair this" if repairable else "no precision can mend this"
         outcome = () if isinstance(fault, Undiagnosed) else (advice,)
         incident = Wording(pl_module, VOCABULARY).incident(
             fault, "raised" if raises else "reported", outcome, step=trainer.global_step, stage="train"
@@ -97,7 +107,7 @@ class NonFiniteDetector(PickledAsState, IncidentReporter):
         warnings.warn(str(incident), stacklevel=2)
 
     def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
-        super().on_guard_incident(trainer, pl_module, incident, batch)
+        self._write(trainer, incident, batch)
         self._explained |= (incident.op or "").endswith("_epoch_end()") and incident.cause == "overflow"
         if not incident.repaired:
             self._explained |= incident.action == "reported"
@@ -119,6 +129,19 @@ class NonFiniteDetector(PickledAsState, IncidentReporter):
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._check_metrics(trainer)
+
+    @harmless
+    def _write(self, trainer: Trainer, incident: Incident, batch: Any) -> None:
+        board, batch_file = board_of(trainer), None
+        if self.save_batch and batch is not None:
+            with board.tolerating("the file for the failing batch"):
+                stem = f"batch-step{incident.step}-rank{trainer.global_rank}"
+                batch_file = save_batch(self._folder(trainer), stem, batch)
+        if trainer.is_global_zero:
+            self._log.write(board, self._folder(trainer), incident, batch_file)
+
+    def _folder(self, trainer: Trainer) -> str:
+        return self._shared_folder or folder_of(trainer.logger) or trainer.default_root_dir
 
     @harmless
     def _check_metrics(self, trainer: Trainer) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -16,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_amp_guard._diagnosis.failure import diagnose, undiagnosed
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, Fault, Finding, ScaleTooHigh, Settings
 from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.callbacks.base import Monitors
 from lightning_amp_guard._frontends.outer_state import AroundModule
 from lightning_amp_guard._frontends.steps import training_step_of
@@ -44,7 +44,7 @@ class StockWatch:
         self._state.holds_iterators = False
         self._watch = HealthCheck(self._state, self._device)
         self._trend = LossTrend()
-        self._takes_index = is_param_in_hook_signature(model.training_step, "batch_idx", min_args=2)
+        self._takes_index = private.takes_batch_index(model.training_step)
         self._window: Window | None = None
         self._losses: list[Tensor] = []
         self._stepped = True
@@ -52,6 +52,7 @@ class StockWatch:
         self._searching = False
 
     def begin_batch(self, batch: Any, batch_idx: int) -> None:
+        """Record a batch, in a new window if an optimizer has stepped since the last one."""
         if self._stepped or self._window is None or len(self._window) >= LONGEST_WINDOW:
             manual = not self._model.automatic_optimization
             weights = weights_of(*self._trainer.optimizers)
@@ -71,7 +72,7 @@ class StockWatch:
         self._losses.append(as_scalar(loss))
 
     def check(self, optimizer: Optimizer) -> tuple[Fault, Any] | None:
-        """The fault in the update that is about to be made, if there is one, and its batch."""
+        """Return the fault in the update that is about to be made, if there is one, and its batch."""
         self._stepped = True
         if self._window is None:
             return None
@@ -92,6 +93,7 @@ class StockWatch:
         return finding, self._window.arguments(-1)[0]
 
     def _read(self, optimizer: Optimizer) -> Health:
+        """Return the health of the window, in one transfer to the host."""
         found_inf = found_inf_in(gradients_of(weights_of(optimizer)))
         scale = torch.ones((), device=self._device)
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
@@ -100,17 +102,18 @@ class StockWatch:
         return self._watch.read(start, losses, found_inf, scale if scaler is None else scaler.scale(scale))
 
     def _diagnose(self, window: Window, health: Health) -> Finding:
+        """Return what replays on this rank alone find in a window that has failed."""
         model, trainer, symptom = self._model, self._trainer, health.symptom
         assert symptom is not None
+        is_routine = symptom == "gradient" and health.scale > SEARCH_FLOOR
+        step, several = training_step_of(model), trainer.world_size > 1
+        if several and is_routine:
+            return ScaleTooHigh()  # A replay fires DDP's hooks, which a healthy run must be spared.
         try:
-            step = training_step_of(model)
             if step.unreplayable:
                 raise ReplayError(step.unreplayable)
-            several = trainer.world_size > 1
             if several and not isinstance(trainer.model, DistributedDataParallel):
                 raise ReplayError("the model is sharded, and one rank alone cannot run it")
-            if several and symptom == "gradient" and health.scale > SEARCH_FLOOR:
-                return ScaleTooHigh()  # A replay fires DDP's hooks, which a healthy run must be spared.
             Monitors(model).on_replay()
             settings = Settings(plan=Plan(), scale=health.scale, min_scale=2.0**-24)
             procedure = functools.partial(
@@ -120,5 +123,4 @@ class StockWatch:
             finding, replays = ranks.replay(window, Replay(step, window.start), procedure)
             return replace(finding, replays=replays) if isinstance(finding, Fault) else finding
         except ReplayError as error:
-            routine = symptom == "gradient" and health.scale > SEARCH_FLOOR
-            return ScaleTooHigh() if routine else undiagnosed(symptom, error)
+            return ScaleTooHigh() if is_routine else undiagnosed(symptom, error)

@@ -1,4 +1,7 @@
-"""`diagnose()`."""
+"""`diagnose()`, which judges one step by replays alone.
+
+It takes the checks of the model from `loop/`, and a LightningModule's step from `steps.py`. It needs no `Guard`.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard._emulation import cuda_numerics
-from lightning_amp_guard._frontends.diagnose.inquiry import Inquiry
-from lightning_amp_guard._frontends.diagnose.lightning import LightningSubject, trainer_package
-from lightning_amp_guard._frontends.diagnose.subject import StepError, Subject
-from lightning_amp_guard._frontends.loop.backend import Backend, root_of
-from lightning_amp_guard._plan.modules import unwrapped
+from lightning_amp_guard._frontends.diagnose.function import FunctionStep, StepError
+from lightning_amp_guard._frontends.diagnose.lightning import ModuleStep, trainer_package
+from lightning_amp_guard._frontends.diagnose.search import FaultSearch
+from lightning_amp_guard._frontends.loop.backend import Backend
 from lightning_amp_guard._report.diagnosis import Diagnosis
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.checks import MisuseError
@@ -50,12 +52,12 @@ def diagnose(
     for name in options.keys() - _OPTIONS:
         raise TypeError(f"diagnose() got an unexpected keyword argument {name!r}. It takes {', '.join(_OPTIONS)}.")
     settings = Options(dtype=dtype, **options)
-    modules = dict(model) if isinstance(model, Mapping) else {"": model}
-    if not modules or not all(isinstance(module, nn.Module) for module in modules.values()):
-        raise TypeError(f"diagnose takes an nn.Module first, or a dict of them, got {model!r:.200}.")
-    backend = Backend(modules.values())
-    root = root_of({name: unwrapped(module) for name, module in modules.items()}, isinstance(model, Mapping))
-    _check_model(root, backend)
+    backend = Backend("diagnose", model)
+    root = backend.root
+    if backend.sharded:
+        raise MisuseError("diagnose takes a whole model, and this one is sharded. Call it before fully_shard.")
+    if any(map(nn.parameter.is_lazy, (*root.parameters(), *root.buffers()))):
+        raise MisuseError("This model has lazy modules with no weights yet. Run one batch through it first.")
     settings.check_device(backend.device)
 
     if trainer_package(root) and function is not None and not _is_function(function):
@@ -68,33 +70,25 @@ def diagnose(
     arguments = () if batch is _NOTHING else (batch,)
     emulated = backend.device.type == "cpu" and settings.emulate_cuda
     handle = "torch.nn.ModuleDict(model)" if isinstance(model, Mapping) else "model"
-    handle += ".module" * isinstance(model, nn.parallel.DistributedDataParallel)
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        handle = "model.module"
 
-    def examine(subject: Subject) -> Diagnosis:
-        with cuda_numerics() if emulated else contextlib.nullcontext(), subject.prepared():
-            return Inquiry(subject, settings, backend.ranks()).run(handle=handle, emulated=emulated)
+    def search(step: FunctionStep) -> Diagnosis:
+        with cuda_numerics() if emulated else contextlib.nullcontext(), step.prepared():
+            return FaultSearch(step, settings, backend.ranks()).run(handle=handle, emulated=emulated)
 
     if not trainer_package(root):
-        return examine(Subject(root, function, arguments, backend, settings))
-    module_step = LightningSubject(root, function, arguments, backend, settings)
+        return search(FunctionStep(function, arguments, backend, settings))
+    module_step = ModuleStep(function, arguments, backend, settings)
     try:
-        return examine(module_step)
+        return search(module_step)
     except StepError:
         # Hooks may load a whole data set, so they run only for a step that cannot do without them.
         if not module_step.add_hooks():
             raise
-    return examine(module_step)
+    return search(module_step)
 
 
 def _is_function(value: Any) -> bool:
-    """Some batches can be called too, such as the graphs of PyTorch Geometric."""
+    """Return whether `value` is a step. Some batches can be called too, such as the graphs of PyTorch Geometric."""
     return inspect.isroutine(value) or isinstance(value, (functools.partial, nn.Module))
-
-
-def _check_model(root: nn.Module, backend: Backend) -> None:
-    if backend.device.type in ("mps", "xla", "meta"):
-        raise MisuseError(f"diagnose runs on CUDA and on the CPU, and this model is on {backend.device.type}. Move it.")
-    if backend.sharded:
-        raise MisuseError("diagnose takes a whole model, and this one is sharded. Call it before fully_shard.")
-    if any(map(nn.parameter.is_lazy, (*root.parameters(), *root.buffers()))):
-        raise MisuseError("This model has lazy modules with no weights yet. Run one batch through it first.")

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from lightning_amp_guard._frontends import private
-from lightning_amp_guard._frontends.diagnose.subject import StepError, Subject, keeping_modes
+from lightning_amp_guard._frontends.diagnose.function import FunctionStep, StepError, keeping_modes
 from lightning_amp_guard._frontends.loop.backend import Backend
 from lightning_amp_guard._frontends.outer_state import AroundModule
 from lightning_amp_guard._frontends.steps import logs_muted, training_step_of, why_unreplayable
@@ -46,49 +46,47 @@ _REMEDY = "Pass a function that returns the loss, as diagnose(module, function, 
 
 
 def trainer_package(model: nn.Module) -> str | None:
-    """The namespace whose Trainer takes `model`, if it is a LightningModule."""
+    """Return the namespace whose Trainer takes `model`, if it is a LightningModule."""
     classes = {package: private.find(package, "core:LightningModule") for package in private.NAMESPACES}
     return next((package for package, cls in classes.items() if cls and isinstance(model, cls)), None)
 
 
-class LightningSubject(Subject):
+class ModuleStep(FunctionStep):
     """A step method, or any function of the module. If it has no Trainer, it is lent one that never runs."""
 
     model: Any
 
-    def __init__(
-        self, model: Any, function: Any, arguments: tuple[Any, ...], backend: Backend, options: Options
-    ) -> None:
+    def __init__(self, function: Any, arguments: tuple[Any, ...], backend: Backend, options: Options) -> None:
+        model: Any = backend.root
         if function is None:
             own = _overridden(model, _FLAGS)
             function = getattr(model, own[0] if own else "predict_step")
         steps = [name for name in _FLAGS if function == getattr(model, name)]
-        super().__init__(model, function, arguments, backend, options)
-        self._step = next(iter(steps), None)
-        if self._step is not None:
-            self.method = self._step
+        super().__init__(function, arguments, backend, options)
+        self._step_name = next(iter(steps), None)
+        if self._step_name is not None:
+            self.method = self._step_name
             self.vocabulary = self.vocabulary._replace(root="the LightningModule", root_is_module=True)
             if not arguments:
-                raise TypeError(f"diagnose needs a batch for {self._step}, such as next(iter(loader)).")
+                raise TypeError(f"diagnose needs a batch for {self._step_name}, such as next(iter(loader)).")
             if why_unreplayable(function):
-                raise MisuseError(f"{self._step} takes dataloader_iter. Pass a function of one batch in its place.")
-        self._manual = self._step == "training_step" and not model.automatic_optimization
+                raise MisuseError(
+                    f"{self._step_name} takes dataloader_iter. Pass a function of one batch in its place."
+                )
+        self._manual = self._step_name == "training_step" and not model.automatic_optimization
+        self.backward_methods = ["manual_backward"] if self._manual else []
         self._given = arguments
         self._hooks: list[str] = []
 
     def add_hooks(self) -> bool:
         """Have the next diagnosis begin with the hooks that precede a first batch. Returns whether there are any."""
-        _, *starts = _HOOKS[self._step or "training_step"]
+        _, *starts = _HOOKS[self._step_name or "training_step"]
         hooks = _overridden(self.model, ["setup", "configure_model", *starts])
         if not hooks or _has_trainer(self.model):
             return False
         self._hooks, self.caveats = hooks, []
         self.notes.append(f"the step needs {listing(hooks)}, which ran first; what that did to the module is undone")
         return True
-
-    @property
-    def backward_methods(self) -> Sequence[str]:
-        return ["manual_backward"] * self._manual
 
     def logs(self) -> Any:
         return self._around.logs()
@@ -120,16 +118,17 @@ class LightningSubject(Subject):
             precision = "16-mixed" if self.dtype == torch.float16 else "bf16-mixed"
             stack.enter_context(patched(trainer.precision_plugin, forward_context=autocast, precision=precision))
             stack.enter_context(patched(trainer.state, stage=trainer.state.stage))
-            setattr(trainer, _FLAGS[self._step or "training_step"], True)
+            setattr(trainer, _FLAGS[self._step_name or "training_step"], True)
             with silenced(), logs_muted(model, []), Journal(before):
                 if lends:
                     self._start()
-                if self._step is not None:
+                if self._step_name is not None:
                     self.arguments = self._arguments_for(*self._given)
             self._around = AroundModule(model, with_logs=False)
             yield
 
     def _lend_trainer(self) -> None:
+        """Connect the module to a Trainer that never runs, for steps that log or ask about the run."""
         package = trainer_package(self.model) or ""
         with _quietly():
             trainer = private.find(package, "trainer:Trainer")(
@@ -147,10 +146,11 @@ class LightningSubject(Subject):
 
     def _start(self) -> None:
         """Do what comes before a run's first batch."""
-        model, (stage, *starts) = self.model, _HOOKS[self._step or "training_step"]
-        for name in self._hooks:
-            if name not in starts:
-                self._run_hook(name, *[stage] * (name == "setup"))
+        model, (stage, *starts) = self.model, _HOOKS[self._step_name or "training_step"]
+        if "setup" in self._hooks:
+            self._run_hook("setup", stage)
+        if "configure_model" in self._hooks:
+            self._run_hook("configure_model")
         try:
             if stage == "fit":
                 model.trainer.strategy.setup_optimizers(model.trainer)
@@ -174,15 +174,15 @@ class LightningSubject(Subject):
         if self._manual:
             Replay(training_step_of(self.model), start)(calls, recorder)
             return
-        if self._step not in (None, "training_step"):
+        if self._step_name not in (None, "training_step"):
             self.model.eval()
         values: list[Any] = []
-        gradients = torch.is_grad_enabled() if self._step is None else self._step == "training_step"
+        gradients = torch.is_grad_enabled() if self._step_name is None else self._step_name == "training_step"
         with logs_muted(self.model, values), torch.set_grad_enabled(gradients):
             super().run(calls, recorder, start, values)
 
     def _arguments_for(self, batch: Any) -> tuple[Any, ...]:
-        """The batch as the module's own hooks hand it on, and 0 for each index that the step asks for."""
+        """Return the batch as the module's own hooks hand it on, and 0 for each index that the step asks for."""
         batch = self._run_hook("on_before_batch_transfer", batch, 0)
         batch = self._run_hook("transfer_batch_to_device", batch, self.device, 0)
         batch = self._run_hook("on_after_batch_transfer", batch, 0)
@@ -207,7 +207,7 @@ def _has_trainer(model: Any) -> bool:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """A new Trainer announces the hardware that it has found."""
+    """A context in which a new Trainer does not announce the hardware that it has found."""
     level = logging.root.manager.disable
     logging.disable(max(level, logging.WARNING))
     try:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._frontends.diagnose.subject import has_forward
+from lightning_amp_guard._frontends.diagnose.function import has_forward
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.modules import named_modules
 from lightning_amp_guard._plan.paths import dtype_at

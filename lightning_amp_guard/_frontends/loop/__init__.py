@@ -1,1 +1,4 @@
-"""`AmpGuard`, the front end for a hand-written loop. Nothing in this folder needs Lightning."""
+"""The parts of `AmpGuard`: its model, its training step, its optimizers and its monitors.
+
+They import the lower layers, and neither Lightning nor another front end.
+"""

@@ -1,54 +1,71 @@
-"""What a hand-written loop runs on: plain PyTorch, with or without DDP."""
+"""The modules that were handed to `AmpGuard` or `diagnose`, and the DDP, FSDP2 or Fabric that they run under."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.wrappers import Wrapper, is_sharded
-from lightning_amp_guard._monitors.board import Writer
+from lightning_amp_guard._plan.modules import unwrapped
+from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tree import map_tensors
 
 
 class Backend:
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self.modules = list(modules)
+    """Checks the `model` argument of `caller`, which is a module or a dict of them.
+
+    `fabric` is the Fabric that has set them up, if one has.
+    """
+
+    def __init__(self, caller: str, model: nn.Module | Mapping[str, nn.Module], fabric: Any = None) -> None:
+        self.fabric = fabric
+        self.modules = list(model.values()) if isinstance(model, Mapping) else [model]
         """As the user passed them, with their wrappers."""
+        if not self.modules or not all(isinstance(module, nn.Module) for module in self.modules):
+            raise TypeError(f"{caller} takes an nn.Module, or a dict of them, got {model!r:.200}.")
+        self.root = _joined(model) if isinstance(model, Mapping) else unwrapped(model)
+        """The module at which paths start."""
+        if (kind := self.device.type) in ("mps", "xla", "meta"):
+            raise MisuseError(f"{caller} runs on CUDA and on the CPU, and this model is on {kind}. Move it first.")
         parts = dict.fromkeys(part for module in self.modules for part in module.modules())
         self.replicas = [part for part in parts if isinstance(part, DistributedDataParallel)]
         self.sharded = any(map(is_sharded, self.modules))
+        self._tables: list[Any] = []
+        self._entries: list[Any] = []
+        self._weights: list[Tensor] = []
 
-    def unwrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        return optimizer
+    def weights(self) -> list[Tensor]:
+        """Return the root's parameters. It is walked again only if a parameter or a module has come or gone."""
+        entries = [entry for table in self._tables for entry in table.values()]
+        if not entries or len(entries) != len(self._entries) or any(map(operator.is_not, entries, self._entries)):
+            self._tables = [table for part in self.root.modules() for table in (part._parameters, part._modules)]
+            self._entries = [entry for table in self._tables for entry in table.values()]
+            self._weights = list(self.root.parameters())
+        return self._weights
 
     @property
     def device(self) -> torch.device:
+        """The first device other than the CPU that holds any of the model, or else the CPU."""
         tensors = (tensor for module in self.modules for tensor in (*module.parameters(), *module.buffers()))
         devices = [tensor.device for tensor in tensors]
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
     def ranks(self, wrapper: Wrapper | None = None) -> Ranks:
         """Return the processes that train these modules."""
+        if self.fabric is not None:
+            return Ranks.of(self.fabric.world_size, self.fabric.device, wrapper)
         group = self.replicas[0].process_group if self.replicas else None
         size = torch.distributed.get_world_size(group) if self.replicas or self.sharded else 1
         return Ranks.of(size, self.device, wrapper, group)
-
-    def backward(self, loss: Tensor) -> None:
-        loss.backward()
-
-    def no_sync(self, wrapper: nn.Module) -> contextlib.AbstractContextManager[Any]:
-        """A context in which a DDP wrapper does not reduce its gradients."""
-        assert isinstance(wrapper, DistributedDataParallel)
-        return wrapper.no_sync()
 
     @contextlib.contextmanager
     def unreplicated(self) -> Iterator[None]:
@@ -58,13 +75,6 @@ class Backend:
                 stack.enter_context(patched(replica, forward=functools.partial(_call_inside, replica)))
             yield
 
-    def writers(self) -> list[Writer]:
-        """Where the framework's own logs go."""
-        return []
-
-    def folder(self) -> str | None:
-        return None
-
 
 def _call_inside(replica: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
     if replica.device_ids:
@@ -72,12 +82,10 @@ def _call_inside(replica: DistributedDataParallel, /, *args: Any, **kwargs: Any)
     return replica.module(*args, **kwargs)
 
 
-def root_of(modules: dict[str, nn.Module], several: bool) -> nn.Module:
-    """The module at which paths start."""
-    if not several:
-        return modules[""]
+def _joined(modules: Mapping[str, nn.Module]) -> nn.Module:
+    """Return a module that has these as its children."""
     if bad := [name for name in modules if not isinstance(name, str) or not name or "." in name]:
         raise ValueError(f"The keys of the dict start module paths, so they are names with no dot, got {bad[0]!r}.")
     root = nn.Module()
-    root._modules.update(modules)
+    root._modules.update({name: unwrapped(module) for name, module in modules.items()})
     return root

@@ -38,6 +38,7 @@ class Monitors:
         self._own: list[FolderWriter] = []
 
     def open(self, run: Run, writers: list[Writer], log_dir: str | None, folder: str | None) -> None:
+        """Start to write. Without a `log_dir`, the incident log goes into `folder`."""
         self._run = run
         self._folder = log_dir or folder
         self._own = [FolderWriter(log_dir)] if log_dir else []
@@ -62,7 +63,7 @@ class Monitors:
     def on_update(self, update: Update) -> None:
         try:
             self._scale_log(self._track).note(self._seen, self._run.now, update)
-        except Warning:
+        except Warning:  # This is `_harmless`, without its cost on every step.
             raise
         except Exception as error:
             self._warnings.tolerate(error, "monitoring", "the charts may have gaps")
@@ -84,6 +85,7 @@ class Monitors:
             self._incidents.write(self._board, self._folder, incident)
 
     def close(self) -> None:
+        """Write what is pending, and close the files in `log_dir`."""
         with self._harmless():
             for scales in self._scales.values():
                 scales.finish(self._view())

@@ -1,10 +1,10 @@
-"""The two steps of a hand-written loop, and the checks of what the user's function takes and returns."""
+"""The training step of a hand-written loop, and the checks of what the user's function takes and returns."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._frontends.loop.backend import Backend
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.step import Call, Step
+from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.regions import caller
 from lightning_amp_guard._rollback.graphs import reached
 from lightning_amp_guard._tracing.sites import boundary
@@ -30,10 +31,11 @@ _OUTSIDE = (
 
 
 @boundary
-def call_under_plan(guard: Guard, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_under_plan(
+    plan: Plan | None, device: torch.device, dtype: torch.dtype, function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     """Return what `function` gives under autocast. Its own code follows the plan's entry for `""`."""
-    plan = guard.plan
-    with torch.autocast(guard.run.device.type, guard.run.options.dtype):
+    with torch.autocast(device.type, dtype):
         if plan is not None and "" in plan:
             return caller(plan, plan.strict, "", by_op=bool(plan.strict))(function, *args, **kwargs)
         return function(*args, **kwargs)
@@ -47,6 +49,7 @@ class Backward:
 
     def __init__(self, guard: Guard, backend: Backend, ranks: Ranks, track: str, reducing: list[Any]) -> None:
         self.reducing = reducing
+        self._backward = Tensor.backward if backend.fabric is None else backend.fabric.backward
         self.step = Step(
             self._call,
             lambda _: backend.unreplicated(),
@@ -63,9 +66,12 @@ class Backward:
         self._count = 1
 
     def __call__(
-        self, function: Callable[..., Any], batches: Sequence[Any], optimizers: Sequence[Optimizer]
+        self, function: Any, batches: Sequence[Any], optimizers: Sequence[Optimizer], weights: Sequence[Tensor]
     ) -> tuple[bool, list[Any]]:
-        """Leave true gradients on the weights, or none. Return which it is, and the detached output of each call."""
+        """Leave true gradients on the optimizers' weights, or none. The model's other `weights` keep theirs.
+
+        Returns whether there are gradients, and the detached output of each call. Under DDP this is a collective.
+        """
         for tensor in tensors_in(batches, objects=True):
             if tensor.grad_fn is not None:
                 raise MisuseError(f"An argument of shape {tuple(tensor.shape)} {_OUTSIDE}")
@@ -74,9 +80,9 @@ class Backward:
         training, own, ok = self._training, weights_of(*optimizers), False
         training.scaler.set(training.updates.scale.value)  # A state may have been loaded.
         ids = set(map(id, own))
-        others = [(w, w.grad) for w in self._guard.run.model.parameters() if id(w) not in ids and w.requires_grad]
+        kept = [(weight, weight.grad) for weight in weights if id(weight) not in ids and weight.requires_grad]
         try:
-            for weight in (*own, *(weight for weight, _ in others)):
+            for weight in own + [weight for weight, _ in kept]:
                 weight.grad = None
             outputs = self._guard.train(self.step, *[(batch,) for batch in batches] or [()], first=True)
             ok = self._guard.commit(*optimizers)
@@ -86,14 +92,17 @@ class Backward:
                 list(training.window.rewind())
             raise
         finally:
-            for weight, gradient in others if ok else (*others, *((weight, None) for weight in own)):
+            if not ok:
+                kept += [(weight, None) for weight in own]
+            for weight, gradient in kept:
                 weight.grad = gradient
             if training.outputs:
                 training.close()
             self._function, self._optimizers, self._captured = None, (), {}
 
     def _call(self, call: Call) -> Any:
-        output = call_under_plan(self._guard, self._function, *call.arguments)
+        run = self._guard.run
+        output = call_under_plan(self._guard.plan, run.device, run.options.dtype, self._function, *call.arguments)
         loss = loss_in(output)
         if self._captured and (node := reached(loss, self._captured)) is not None:
             raise MisuseError(f"The function reads {self._captured[node]!r}, which {_OUTSIDE}")
@@ -104,14 +113,15 @@ class Backward:
         # Autocast around the whole loop would reach into the backward pass, and undo promotions there.
         device = self._guard.run.device.type
         with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext():
-            self._backend.backward(loss)
+            self._backward(loss)
 
     @contextlib.contextmanager
     def _syncing(self, call: Call) -> Iterator[None]:
+        """A context in which only the wrappers of these optimizers reduce, and only after the last micro-batch."""
         with contextlib.ExitStack() as stack:
             for replica in self._backend.replicas:
                 if not call.is_last or replica not in self.reducing:
-                    stack.enter_context(self._backend.no_sync(replica))
+                    stack.enter_context(replica.no_sync())
                 if replica not in self.reducing:
                     stack.enter_context(replica.register_forward_hook(_go_on_broadcasting))
             yield

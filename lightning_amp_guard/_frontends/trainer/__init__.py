@@ -1,1 +1,4 @@
-"""The precision plugin, and Lightning's kinds of step."""
+"""The precision plugin, and what gets it between a Trainer and the module's steps and hooks.
+
+Of the callbacks it imports only `base.py`, except in `registration.py`, which adds them to a run.
+"""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -30,25 +30,30 @@ _METHODS = {
 _Held = list[tuple[int, Incident]]
 
 
-def attach_evaluation(stack: contextlib.ExitStack, model: LightningModule, guard: Guard, ranks: Ranks) -> None:
-    """Get between the strategy and the evaluation steps, until `stack` closes."""
+def attach_evaluation(
+    stack: contextlib.ExitStack, model: LightningModule, guard: Guard, ranks: Ranks
+) -> Callable[[], None]:
+    """Get between the strategy and the evaluation steps, until `stack` closes.
+
+    Returns what to call after the last batch of each loop, ahead of the epoch's hooks. That is a collective.
+    """
     trainer, stages = model.trainer, dict[str, Any]()
     for stage in _METHODS:
         step = _step_of(model, stage, ranks)
         stages[stage] = (
             functools.partial(_evaluate, model, guard, step) if ranks.is_alone else _Shared(model, guard, step)
         )
-    if not ranks.is_alone:
-        stack.enter_context(private.before_evaluation_ends(trainer, lambda stage: stages[stage].share()))
 
     def validation_step(*arguments: Any) -> Any:
         return stages["sanity_check" if trainer.sanity_checking else "validate"](*arguments)
 
     methods = {"validation_step": validation_step, "test_step": stages["test"], "predict_step": stages["predict"]}
     stack.enter_context(patched(trainer.strategy, **methods))
+    return lambda: None if ranks.is_alone else stages[getattr(trainer.state.stage, "value", "")].share()
 
 
 def _step_of(model: LightningModule, stage: str, ranks: Ranks) -> Step:
+    """Return the step that the Trainer runs in this stage."""
     name = _METHODS[stage]
     method = getattr(model.trainer.strategy, name)
 
@@ -101,10 +106,8 @@ class _Shared:
             if (self._ranks.sharded and not runs.finished) or (is_final(error) and not is_ours):
                 raise
             if is_ours and runs.finished:
-                self._error, output = (
-                    self._error or error,
-                    self._evaluation.output,
-                )  # The others may yet need this rank.
+                # The others may yet need this rank.
+                self._error, output = self._error or error, self._evaluation.output
             elif self._is_quiet and not runs.made and private.has_one_loader(self._model.trainer):
                 self._error = error
                 raise StopIteration from None  # Lightning then ends the loop, where the others are told.

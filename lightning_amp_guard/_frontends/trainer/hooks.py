@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule
 
 from lightning_amp_guard._frontends import private
-from lightning_amp_guard._frontends.steps import loggers_muted
+from lightning_amp_guard._frontends.loggers import loggers_muted
 from lightning_amp_guard._hooks.hook import Hook, HookCall
 from lightning_amp_guard._hooks.wrapper import Hooks, Layer, Role
 from lightning_amp_guard._tracing.stalls import Following
@@ -75,6 +75,7 @@ def attach_hooks(stack: contextlib.ExitStack, model: LightningModule, hooks: Hoo
 
 
 def _overridden(model: LightningModule) -> Iterator[Hook]:
+    """Yield the hooks that the user has written, and those in which Lightning averages weights."""
     for owner in (model, *model.trainer.callbacks):  # type: ignore[attr-defined]
         averages = any(cls.__name__ in _AVERAGERS for cls in type(owner).__mro__)
         for method in sorted(name for name in _GUARDED if owner is model or name.startswith("on_")):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,23 +11,31 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 
 from lightning_amp_guard import _migrations
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._distributed.wrappers import Replicated, Sharded, is_sharded
 from lightning_amp_guard._frontends import private
-from lightning_amp_guard._frontends.callbacks.base import GuardPlugin
+from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, Monitors
+from lightning_amp_guard._frontends.outer_state import AroundModule
 from lightning_amp_guard._frontends.steps import retaining
-from lightning_amp_guard._frontends.trainer import checkpoints, earlier_runs
-from lightning_amp_guard._frontends.trainer.run import attach
+from lightning_amp_guard._frontends.trainer import resuming
+from lightning_amp_guard._frontends.trainer.evaluation import attach_evaluation
+from lightning_amp_guard._frontends.trainer.hooks import attach_hooks
 from lightning_amp_guard._frontends.trainer.training import TrainerTraining
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.manual import ManualTraining
+from lightning_amp_guard._hooks.wrapper import Hooks
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._monitors.range_log import Advisor
 from lightning_amp_guard._plan import CHECKPOINT_KEY, Plan
 from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._run.ledger import SHARED, Ledger, explaining_damage, limits_in
 from lightning_amp_guard._run.options import OnFault, Options
+from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.pickling import PickledAsState, public
@@ -39,7 +48,9 @@ else:
     _Base = object
 
 
-class GuardedMixin(PickledAsState, GuardPlugin, _Base):
+class GuardedMixin(PickledAsState, _Base):
+    """The plugin, apart from its base class. Test for a guarded run with `isinstance` of this."""
+
     _migrate = _migrations.plugin
 
     def __init__(
@@ -82,24 +93,9 @@ class GuardedMixin(PickledAsState, GuardPlugin, _Base):
             min_scale: The scale never falls below this.
         """
         private.check_available()
-        self._options = Options(
-            dtype=dtype,  # type: ignore[arg-type]
-            on_fault=on_fault,
-            plan=plan,  # type: ignore[arg-type]
-            never_promote=never_promote,  # type: ignore[arg-type]
-            allow_bf16=allow_bf16,
-            max_fp32_share=max_fp32_share,
-            audit=audit,
-            patience=patience,
-            hold_scheduler_on_skip=hold_scheduler_on_skip,
-            emulate_cuda=emulate_cuda,
-            state=() if state is None else state,
-            init_scale=init_scale,
-            growth_factor=growth_factor,
-            backoff_factor=backoff_factor,
-            growth_interval=growth_interval,
-            min_scale=min_scale,
-        )
+        # The options are spelt out above for LightningCLI and for editors, which read the signature.
+        arguments: dict[str, Any] = locals() | {"state": () if state is None else state}
+        self._options = Options(**{option.name: arguments[option.name] for option in dataclasses.fields(Options)})
         self._ledger = Ledger(self._options.first_scale)
         self._scaler = Scaler(torch.device("cpu"), self._options.first_scale)
         if self._options.dtype == torch.bfloat16:
@@ -130,10 +126,12 @@ class GuardedMixin(PickledAsState, GuardPlugin, _Base):
 
     @property
     def half_flop_share(self) -> float:
+        """The share of a training step's matmul and convolution FLOPs that the plan leaves in 16 bits."""
         return self._ledger.half_flop_share
 
     @property
     def advisor(self) -> Advisor | None:
+        """What samples of ranges may ask of the guard, during a fit."""
         return self._guard.advisor(self._training.step) if self._guard and self._training else None
 
     def convert_module(self, module: Any) -> nn.Module:
@@ -141,7 +139,7 @@ class GuardedMixin(PickledAsState, GuardPlugin, _Base):
         if not self._ledger.plan.keys() <= dict(named_modules(module, shared=True)).keys():
             self._ledger = Ledger(self._options.first_scale)  # What was learned is about another model.
         self._ledger.pin(pins)
-        self._ledger.promote(*earlier_runs.recall(module))
+        self._ledger.promote(*resuming.recall(module))
         # This is the last moment before DDP and the optimizers get hold of the weights.
         self._widened = self._options.widen(module) if module.trainer.state.fn == "fit" else []
         return module
@@ -152,17 +150,52 @@ class GuardedMixin(PickledAsState, GuardPlugin, _Base):
         device = module.trainer.strategy.root_device
         self._scaler = Scaler(device, self._options.first_scale)
         self.device, self.scaler = device.type, self.scaler and self._scaler.grad_scaler
-        self._guard, self._training = attach(
-            self._attached, module, self._options, self._ledger, self._scaler, self._forbidden, self._widened
-        )
+        self._attach(module, device)
         self._scaler.set(self._ledger.tracks[SHARED].scale.value)
         return model, optimizers, lr_schedulers
+
+    def _attach(self, model: LightningModule, device: torch.device) -> None:
+        """Put a guard between the Trainer and the model, for one call of fit, validate, test or predict."""
+        stack, trainer, ranks, training = self._attached, model.trainer, _ranks_of(model), None
+        run = Run(
+            # An attribute may differ from rank to rank in any way, so the ranks could not agree on its health.
+            ModelState(model, AroundModule(model, self._options.state), watch_attributes=ranks.is_alone),
+            device,
+            self._options,
+            self._ledger,
+            forbidden=self._forbidden,
+            vocabulary=VOCABULARY,
+            listener=(monitors := Monitors(model)),
+            prints=trainer.is_global_zero,
+            stage=lambda: trainer.state.stage.value if trainer.state.stage else "train",
+        )
+        run.now, guard, hooks = trainer.global_step, Guard(run, self._widened), Hooks(run, ranks)
+        stack.enter_context(run.emulating())
+        stack.callback(run.attachment.attach, None)
+        share_evaluation = attach_evaluation(stack, model, guard, ranks)
+        if trainer.state.fn == "fit":
+            training = TrainerTraining(stack, model, guard, ranks, self._scaler, monitors)
+            hooks.watch_training(guard.training.overflows, guard.training.clipping, guard.training.half_weights.stalls)
+
+        def end_loop(run_hooks: Callable[[], Any], is_fit: bool) -> Any:
+            """Have the ranks share what they found, in the steps and then in the last hooks. A collective."""
+            if not is_fit:
+                share_evaluation()
+            result = run_hooks()
+            if is_fit and training is not None:
+                training.check_weights()
+            run.share(ranks)
+            return result
+
+        stack.enter_context(private.around_loop_ends(trainer, end_loop))
+        attach_hooks(stack, model, hooks)
+        self._guard, self._training = guard, training
 
     def teardown(self) -> None:
         guard, trained = self._guard, self._training is not None
         self._release()
         if guard is not None:
-            earlier_runs.remember(guard.run.model, self._ledger)
+            resuming.remember(guard.run.model, self._ledger)
             if trained:
                 guard.run.summarize()
 
@@ -214,7 +247,7 @@ class GuardedMixin(PickledAsState, GuardPlugin, _Base):
         ledger = self._ledger
         if "version" not in state_dict and "scale" in state_dict:
             with explaining_damage():
-                scale = checkpoints.resume_from_stock(state_dict, self._options.first_scale)
+                scale = resuming.resume_from_stock(state_dict, self._options.first_scale)
             ledger.tracks[SHARED].scale = scale
         else:
             ledger.load_state_dict(state_dict)
@@ -232,21 +265,30 @@ class GuardedMixin(PickledAsState, GuardPlugin, _Base):
         # Lightning files our state under the name of the class, which a subclass changes.
         checkpoint[CHECKPOINT_KEY] = checkpoint.pop(type(self).__qualname__)
         if not (scale := self._ledger.tracks[SHARED].scale).is_fixed:
-            checkpoint[checkpoints.STOCK_KEY] = scale.to_record()
+            checkpoint[resuming.STOCK_KEY] = scale.to_record()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         ours = checkpoint.get(CHECKPOINT_KEY)
-        state = checkpoint.get(checkpoints.STOCK_KEY) or None if ours is None else ours
+        state = checkpoint.get(resuming.STOCK_KEY) or None if ours is None else ours
         if state is not None:
             self.load_state_dict(state)
         if self._guard is not None:
             widened = {*self._widened, *(ours or {}).get("widened", ())}
-            checkpoints.reload_widened(self._guard.run.model, checkpoint.get("state_dict", {}), widened)
-            checkpoints.warn_of_damage(self._guard.run.model)
+            resuming.reload_widened(self._guard.run.model, checkpoint.get("state_dict", {}), widened)
+            resuming.warn_of_damage(self._guard.run.model)
+
+
+def _ranks_of(model: LightningModule) -> Ranks:
+    """Return the processes of the run, with whatever wrapper reduces their gradients."""
+    trainer = model.trainer
+    wrapped, size, device = trainer.strategy.model, trainer.world_size, trainer.strategy.root_device
+    if isinstance(wrapped, DistributedDataParallel) and size > 1:
+        return Ranks.of(size, device, Replicated(wrapped, size, lambda: private.restart_static_graph(trainer)))
+    return Ranks.of(size, device, Sharded(model) if is_sharded(model) else None)
 
 
 def _may_drive(optimizer: Optimizer, closure: Callable[[], Any]) -> bool:
-    """Whether the optimizer may call the user's closure at weights of its own choosing, where no check can be made."""
+    """Return whether the optimizer may call the user's closure at weights of its own, where no check can be made."""
     is_users = not is_framework(getattr(closure, "__module__", None))
     return is_users and not is_framework(type(optimizer).step.__module__)
 

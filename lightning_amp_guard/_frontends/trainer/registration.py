@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
+import os
+import pickle
+import tempfile
+from collections.abc import Callable
 from typing import Any, Literal, Union
 
 import torch
@@ -11,10 +14,13 @@ from lightning.pytorch import Trainer
 
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.callbacks.activation_range import ActivationRangeMonitor
+from lightning_amp_guard._frontends.callbacks.base import monitors_of
 from lightning_amp_guard._frontends.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard._frontends.callbacks.non_finite import NonFiniteDetector
-from lightning_amp_guard._frontends.trainer import earlier_runs, spawn
+from lightning_amp_guard._frontends.trainer import resuming
 from lightning_amp_guard._frontends.trainer.plugin import GuardedMixin, GuardedPrecision
+from lightning_amp_guard._plan.weights import set_dtype
+from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.pickling import attach_public
 
 PRECISIONS = {"guarded16": torch.float16, "guarded-bf16": torch.bfloat16}
@@ -23,6 +29,7 @@ _CALLBACKS_INSTEAD = (
     "Use precision='16-mixed' or 'bf16-mixed' with callbacks=[LossScaleMonitor(), ActivationRangeMonitor(), "
     "NonFiniteDetector()] to watch the run without repairs."
 )
+_Method = Callable[..., Any]
 
 _legacy_base = private.find(private.NAMESPACES[1], "plugins:MixedPrecision")
 
@@ -35,39 +42,50 @@ attach_public(GuardedPrecision, "Legacy", LegacyGuardedPrecision)
 
 
 def register() -> None:
-    private.register_own_classes()
+    """Wrap Lightning's methods in each namespace that is installed, unless that has been done.
+
+    Lightning has no registry of precisions, and loads its callback entry points after it has refused the string.
+    """
+    private.register_framework()
     for namespace in private.NAMESPACES:
         trainer = private.find(namespace, "trainer:Trainer")
         if trainer is not None and not hasattr(trainer, "_knows_guarded16"):
             trainer._knows_guarded16 = True
-            choose = functools.partial(_choose_plugins, legacy=namespace != private.NAMESPACES[0])
-            private.wrap_connectors(namespace, choose, _check_setting, _before_run)
-            private.after_every_run(namespace, _tear_down)
-            private.wrap_launcher(namespace, spawn.pack, spawn.unpack)
+            private.wrap_method(namespace, private.TAKE_ARGUMENTS, _take_arguments)
+            private.wrap_method(namespace, private.SET_UP_STRATEGY, _set_up_strategy)
+            private.wrap_method(namespace, private.ATTACH_CALLBACKS, _attach_callbacks)
+            private.wrap_method(namespace, private.RUN, _run)
+            private.wrap_method(namespace, private.SEND_RESULTS, _send_results)
+            private.wrap_method(namespace, private.RECEIVE_RESULTS, _receive_results)
             # LightningCLI checks its arguments against this annotation.
             annotations = inspect.unwrap(trainer.__init__).__annotations__
             annotations["precision"] = Union[annotations.get("precision"), Literal["guarded16", "guarded-bf16"]]  # noqa: UP007
     for namespace in private.FABRIC_NAMESPACES:
-        private.check_fabric_arguments(namespace, _refuse_under_fabric)
+        private.wrap_method(namespace, private.TAKE_FABRIC_ARGUMENTS, _refuse_under_fabric)
 
 
-def _refuse_under_fabric(precision: Any, plugins: Any) -> None:
-    if precision in PRECISIONS or any(isinstance(plugin, GuardedMixin) for plugin in _listed(plugins)):
+def _refuse_under_fabric(original: _Method, connector: Any, *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("precision") in PRECISIONS or any(
+        isinstance(p, GuardedMixin) for p in _listed(kwargs.get("plugins"))
+    ):
         raise ValueError(
             "GuardedPrecision and its precisions are for a Trainer, which owns the step that they redo. Under "
             "Fabric, leave the precision unset and use lightning_amp_guard.AmpGuard(model, fabric=fabric)."
         )
+    original(connector, *args, **kwargs)
 
 
 def _listed(plugins: Any) -> list[Any]:
     return [] if plugins is None else list(plugins) if isinstance(plugins, (list, tuple)) else [plugins]
 
 
-def _choose_plugins(precision: Any, plugins: Any, *, legacy: bool) -> tuple[Any, Any]:
-    listed = _listed(plugins)
+def _take_arguments(original: _Method, connector: Any, *args: Any, **kwargs: Any) -> None:
+    """Turn one of our precision strings into the plugin, and give the plugin the class for this namespace."""
+    precision: Any = kwargs.get("precision")
+    listed = _listed(kwargs.get("plugins"))
     guards = [plugin for plugin in listed if isinstance(plugin, GuardedMixin)]
     if not guards and precision not in PRECISIONS:
-        return precision, plugins
+        return original(connector, *args, **kwargs)
     if not guards:
         other = next((plugin for plugin in listed if hasattr(plugin, "forward_context")), None)
         if other is not None:
@@ -81,14 +99,16 @@ def _choose_plugins(precision: Any, plugins: Any, *, legacy: bool) -> tuple[Any,
             f"precision={precision!r} and the plugin's dtype disagree. Leave precision out, and choose with "
             "GuardedPrecision(dtype=...)."
         )
-    if legacy and type(guards[0]) is GuardedPrecision:
+    if type(connector).__module__.startswith(private.NAMESPACES[1]) and type(guards[0]) is GuardedPrecision:
         guards[0].__class__ = LegacyGuardedPrecision
-    return None if precision in PRECISIONS else precision, listed
+    kwargs.update(precision=None if precision in PRECISIONS else precision, plugins=listed)
+    return original(connector, *args, **kwargs)
 
 
-def _check_setting(connector: Any) -> None:
+def _set_up_strategy(original: _Method, connector: Any) -> None:
+    """Refuse the strategies and the accelerators that the guard cannot serve."""
     if not isinstance(connector.precision_plugin, GuardedMixin):
-        return
+        return original(connector)
     accelerator = {cls.__name__ for cls in type(connector.accelerator).__mro__}
     if private.manages_precision(connector.strategy):
         name = type(connector.strategy).__name__
@@ -98,17 +118,67 @@ def _check_setting(connector: Any) -> None:
             f"The guard runs on CUDA and on the CPU, not on {type(connector.accelerator).__name__}. Pass "
             f"accelerator='cpu' to rehearse a CUDA run. {_CALLBACKS_INSTEAD}"
         )
+    return original(connector)
 
 
-def _tear_down(trainer: Trainer) -> None:
-    if isinstance(trainer.precision_plugin, GuardedMixin):
-        trainer.precision_plugin.teardown()
+def _run(original: _Method, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+    """Tear down however a run ends. Lightning leaves that out if a logger or a hook raises on the way."""
+    try:
+        return original(trainer, *args, **kwargs)
+    finally:
+        if isinstance(trainer.precision_plugin, GuardedMixin):
+            trainer.precision_plugin.teardown()
 
 
-def _before_run(trainer: Trainer) -> None:
+def _attach_callbacks(original: _Method, connector: Any) -> None:
+    """Add the monitors to a guarded run that is about to begin."""
+    original(connector)
+    trainer = connector.trainer
     if not isinstance(trainer.precision_plugin, GuardedMixin):
-        earlier_runs.warn_if_left_behind(trainer.lightning_module, str(trainer.precision))
+        resuming.warn_if_left_behind(trainer.lightning_module, str(trainer.precision))
     else:
         # The monitors that the user left out go ahead of the checkpoint callbacks, which must stay last.
-        present = trainer.callbacks  # type: ignore[attr-defined]
+        present = trainer.callbacks
         present[:0] = [monitor() for monitor in _MONITORS if not any(isinstance(other, monitor) for other in present)]
+
+
+def _send_results(original: _Method, launcher: Any, trainer: Trainer) -> dict[str, Any]:
+    """In a spawned or forked rank 0: write what the guard has learned to a file, and add its path to the results.
+
+    Lightning reads a worker's result only once the worker has ended, so one that outgrows the pipe would hang both.
+    """
+    if not isinstance(trainer.precision_plugin, GuardedMixin):
+        return original(launcher, trainer)
+    state = {
+        "plugin": trainer.precision_plugin.state_dict(),
+        "monitors": {monitor.state_key: monitor.state_dict() for monitor in monitors_of(trainer)},
+        "wide": [name for name, tensor in _tensors(trainer).items() if tensor.dtype == torch.float32],
+    }
+    with tempfile.NamedTemporaryFile(prefix="amp_guard", suffix=".pickle", delete=False) as file:
+        pickle.dump(state, file)
+    return original(launcher, trainer) | {"amp_guard": file.name}
+
+
+def _receive_results(original: _Method, launcher: Any, worker_output: Any, trainer: Trainer) -> None:
+    """In the parent: load that file, before Lightning loads the weights, which would round those that were widened."""
+    if (path := worker_output.extra.get("amp_guard")) is None:
+        return original(launcher, worker_output, trainer)
+    try:
+        with open(path, "rb") as file:
+            state = pickle.load(file)
+    finally:
+        os.remove(path)
+    trainer.precision_plugin.load_state_dict(state["plugin"])
+    tensors = _tensors(trainer)
+    for name in state["wide"]:
+        if name in tensors and tensors[name].dtype in HALF:
+            set_dtype(tensors[name], torch.float32)
+    for monitor in monitors_of(trainer):
+        if saved := state["monitors"].get(monitor.state_key):
+            monitor.load_state_dict(saved)
+    return original(launcher, worker_output, trainer)
+
+
+def _tensors(trainer: Trainer) -> dict[str, torch.Tensor]:
+    model = trainer.lightning_module
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -40,19 +39,21 @@ class TrainerTraining:
         monitors: Monitors,
     ) -> None:
         self._model, self._trainer, self._guard, self._run = model, model.trainer, guard, guard.run
-        self._batches: list[_Batch] = []
+        self._batches: list[private.BatchClosure] = []
         """Those of the window, under automatic optimization."""
         self._epoch = -1
         self._bad_at_start: dict[str, str] = {}
         self._skipped = self._updating = False
         self.monitors = monitors
         trainer, strategy = self._trainer, self._trainer.strategy
-        step = training_step_of(model, self._closure_for)
-        self.step = dataclasses.replace(
-            step,
+        manual = not model.automatic_optimization
+        self._before_update = functools.partial(private.before_update, trainer.precision_plugin, model)
+        self.step = training_step_of(
+            model,
+            self._closure_for,
             ranks=ranks,
             around=self._around,
-            stand_in=None if step.manual else self._nan_result,
+            stand_in=None if manual else lambda call: self._batches[call.position].give_nan_result(trainer),
             drop_bad_logs=functools.partial(private.drop_bad_logs, trainer),
             undoing=self._undoing,
             may_diverge=functools.partial(private.is_tuning, trainer),
@@ -61,18 +62,26 @@ class TrainerTraining:
         self._backward = strategy.backward
         stack.callback(self.training.release_window)
         stack.enter_context(patched(strategy, backward=self._send_backward))
-        stack.enter_context(private.after_fit(trainer, self._check_weights))
         stack.enter_context(self.monitors.driven())
         if not ranks.is_alone:
-            stack.enter_context(private.reducing_once(strategy, lambda: ranks.repeating))
-        if step.manual:
+            # Under manual optimization the strategy arms DDP's reducer, which must sit out a pass that is repeated.
+            before, after = (
+                self._unless_repeating(strategy.pre_backward),
+                self._unless_repeating(strategy.post_backward),
+            )
+            stack.enter_context(patched(strategy, pre_backward=before, post_backward=after))
+        if manual:
             stack.enter_context(patched(strategy, training_step=self._run_manual))
         else:
-            stack.enter_context(private.intercept_closures(trainer, functools.partial(_Batch, self)))
+            stack.enter_context(private.intercept_closures(trainer, self))
             if self._run.options.hold_scheduler_on_skip:
                 stack.enter_context(private.hold_schedulers(trainer, lambda: self._skipped))
 
+    def _unless_repeating(self, method: Callable[..., None]) -> Callable[..., None]:
+        return lambda *args: None if self.step.ranks.repeating else method(*args)
+
     def _train(self, arguments: tuple[Any, ...], *, first: bool) -> list[Any]:
+        """Send one batch to the guard, and return the outputs of its window. Call it on all ranks."""
         trainer, wrapper = self._trainer, self.step.ranks.wrapper
         wrapper.before_step(training=True)
         self._run.now = trainer.global_step
@@ -81,23 +90,24 @@ class TrainerTraining:
                 self._bad_at_start = non_finite_weights(self._model)
             self._epoch = trainer.current_epoch
             self._run.state.scan()
-        self.monitors.before_batch()
+        self.monitors.before_batch(self._run.now)
         return self._guard.train(self.step, arguments, first=first)
 
-    def run_batch(self, batch: _Batch, arguments: tuple[Any, ...]) -> None:
+    def run_batch(self, batch: private.BatchClosure) -> None:
         """Run one batch under automatic optimization, when Lightning or an optimizer calls its closure."""
         training, every = self.training, self._trainer.accumulate_grad_batches
         training.overflows.before_pass()
         if first := not training.outputs or batch.index % every == 0:
             self._batches = []
         self._batches += [batch]
-        batch.outputs = self._train(arguments, first=first)
+        batch.outputs = self._train(batch.arguments, first=first)
         if every > 1 and private.is_accumulating(self._trainer):
             training.pause()
         elif not self._updating:
             training.overflows.after_own_pass()
 
     def _run_manual(self, *arguments: Any) -> Any:
+        """Take the place of the strategy's `training_step` under manual optimization."""
         with contextlib.ExitStack() as stack:
             if self._run.options.hold_scheduler_on_skip:
                 for config in self._trainer.lr_scheduler_configs:
@@ -121,9 +131,6 @@ class TrainerTraining:
             batch.closure = closure
         return closure
 
-    def _nan_result(self, call: Call) -> Tensor:
-        return private.give_nan_result(self._trainer, self._batches[call.position].closure)
-
     def _around(self, call: Call) -> contextlib.AbstractContextManager[Any]:
         """Do for a redo what Lightning's loop does around the first call."""
         if not call.is_redo:
@@ -141,7 +148,7 @@ class TrainerTraining:
         return around_backward(self._run.device, promoted=self.step.manual and bool(self._run.ledger.training_plan))
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], options: dict[str, Any]) -> Any:
-        """Take the place of the plugin's method of that name."""
+        """Run the closure, and step the optimizer if the guard agrees. Return what that gives. A collective."""
         manual, results = self.step.manual, list[Any]([None])
         self._updating = True
         try:
@@ -152,7 +159,7 @@ class TrainerTraining:
             return None
 
         def update(applies: bool) -> None:
-            private.before_update(self._trainer.precision_plugin, self._model, optimizer)
+            self._before_update(optimizer)
             if applies and manual:
                 with self.outside_autocast():
                     results[0] = optimizer.step(**options)
@@ -163,7 +170,8 @@ class TrainerTraining:
 
         self._skipped = not self._guard.commit(optimizer, update=update)
         if self._skipped:
-            private.note_skipped(optimizer)
+            # This spares the user torch's warning that the scheduler stepped before the optimizer.
+            optimizer._opt_called = True  # type: ignore[attr-defined]
         return results[0]
 
     def _makes_no_update(self, optimizer: Optimizer) -> bool:
@@ -174,7 +182,7 @@ class TrainerTraining:
         if (outputs and outputs[-1] is not None) or self._run.options.dtype is not torch.float16:
             return False
         self.training.close()
-        private.before_update(self._trainer.precision_plugin, self._model, optimizer)
+        self._before_update(optimizer)
         return True
 
     def _as_called_once(self, optimizer: Optimizer, closure: Any, loss: Tensor | None) -> Callable[[], Any]:
@@ -186,7 +194,7 @@ class TrainerTraining:
                 return unclaimed.pop()
             again = closure()
             self.training.close()
-            private.before_update(self._trainer.precision_plugin, self._model, optimizer)
+            self._before_update(optimizer)
             return again
 
         return evaluate
@@ -200,8 +208,8 @@ class TrainerTraining:
             holder.update(entries)
         private.forget_logged_step(self._trainer)
 
-    def _check_weights(self) -> None:
-        """No step sees what the last update, or a hook after it, has done to the weights. A collective."""
+    def check_weights(self) -> None:
+        """Report weights that the last update or a hook after it has spoiled, which no step sees. A collective."""
         if self._epoch < 0:
             return
         now = non_finite_weights(self._model)
@@ -210,28 +218,3 @@ class TrainerTraining:
         )
         if names and not self.step.may_diverge():
             self._run.resolve(self._run.wording.spoiled_weights(names), step=self._trainer.global_step)
-
-
-class _Batch:
-    """Takes the place of Lightning's closure of one batch, so that a redone step's result replaces the failed one's."""
-
-    def __init__(
-        self, owner: TrainerTraining, make: Callable[..., Any], arguments: tuple[Any, ...], index: int
-    ) -> None:
-        self.make, self.index = make, index
-        self.closure: Any = None
-        self.outputs: list[Any] = []
-        self._owner, self._arguments = owner, arguments
-
-    def __call__(self, *_: Any, **__: Any) -> Tensor | None:
-        self._owner.run_batch(self, self._arguments)
-        return self.outputs[-1]
-
-    def consume_result(self) -> Any:
-        # A hook may have kept the optimizer from calling the closure, which Lightning's own then explains.
-        result = (self.closure or self.make(self._arguments)).consume_result()
-        if self.outputs:
-            self.outputs[-1] = None
-        self.closure, self.outputs, self._arguments = None, [], ()
-        self._owner.monitors.after_batch()
-        return result

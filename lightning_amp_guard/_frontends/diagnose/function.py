@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_amp_guard._frontends.loop.backend import Backend
-from lightning_amp_guard._plan import Plan
-from lightning_amp_guard._plan.regions import caller
+from lightning_amp_guard._frontends.loop.steps import call_under_plan
 from lightning_amp_guard._replay.flag import is_replaying
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls
@@ -23,7 +22,6 @@ from lightning_amp_guard._rollback.graphs import leaves
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import OuterState
 from lightning_amp_guard._run.options import Options
-from lightning_amp_guard._tracing.sites import boundary
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.threads import in_this_thread
 from lightning_amp_guard._utils.tree import tensors_in
@@ -33,12 +31,11 @@ class StepError(RuntimeError):
     """The step cannot be run in any dtype."""
 
 
-class Subject(OuterState):
+class FunctionStep(OuterState):
     """A function of a model and a batch. It is a training step if it returns a loss, and inference if not."""
 
-    def __init__(
-        self, model: nn.Module, function: Any, arguments: tuple[Any, ...], backend: Backend, options: Options
-    ) -> None:
+    def __init__(self, function: Any, arguments: tuple[Any, ...], backend: Backend, options: Options) -> None:
+        model = backend.root
         if not callable(function):
             raise TypeError(
                 f"diagnose(model, function, batch) needs the function that computes the step, got {function!r:.80}. "
@@ -54,6 +51,8 @@ class Subject(OuterState):
         elif getattr(function, "__self__", None) is model:
             self.method = function.__name__
         self.vocabulary = Vocabulary("the step", False, "", "", "")
+        self.backward_methods: list[str] = []
+        """The methods of the model through which the step runs its backward pass, under autocast."""
         self.trains = False
         """Whether any replay has had a loss."""
         self.raised: tuple[Exception, TracebackType | None] | None = None
@@ -74,18 +73,14 @@ class Subject(OuterState):
         name = getattr(self.function, "__name__", "") if inspect.isfunction(self.function) else ""
         return self.method or (name if name.isidentifier() else "step")
 
-    @property
-    def backward_methods(self) -> Sequence[str]:
-        """The methods of the model through which the step runs its backward pass, under autocast."""
-        return ()
-
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:
-        """The context for a whole diagnosis."""
+        """A context for a whole diagnosis, in which DDP is bypassed and no optimizer may step."""
         with self._backend.unreplicated(), register_optimizer_step_pre_hook(_refuse_update):
             yield
 
     def replay(self, calls: Calls, recorder: Recorder, start: Snapshot) -> None:
+        """Record one replay, and note whether it had a loss and what it raised."""
         self.raised = None
         try:
             with keeping_modes(self.model), _harmless_backward(self.model):
@@ -97,9 +92,12 @@ class Subject(OuterState):
             self.trains |= bool(recorder.outcome.losses)
 
     def run(self, calls: Calls, recorder: Recorder, start: Snapshot, logged: Sequence[Any] = ()) -> None:
-        """`logged` fills with the step's other results as it runs."""
+        """Record the outputs or, if there is a loss, its gradients. `logged` fills with the step's other results."""
         for arguments in calls:
-            output = self._call(arguments, recorder.plan)
+            # A method is looked up now, so that it is the one that the plan covers.
+            is_method = self.method and inspect.ismethod(self.function)
+            function = getattr(self.model, self.name) if is_method else self.function
+            output = call_under_plan(recorder.plan, self.device, self.dtype, function, *arguments)
         if output is None and not self.vocabulary.root_is_module:
             raise MisuseError("The function returned None. Have it return the loss, or for inference the outputs.")
         if (loss := _loss_in(output)) is None:
@@ -114,23 +112,14 @@ class Subject(OuterState):
         recorder.check_gradients(self.model.parameters(), 0)
         recorder.keep_gradients(self.model.parameters())
 
-    @boundary
-    def _call(self, arguments: tuple[Any, ...], plan: Plan) -> Any:
-        # A method is looked up now, so that it is the one that the plan covers.
-        function = getattr(self.model, self.name) if inspect.ismethod(self.function) and self.method else self.function
-        with torch.autocast(self.device.type, self.dtype):
-            if "" in plan:
-                return caller(plan, plan.strict, "", by_op=bool(plan.strict))(function, *arguments)
-            return function(*arguments)
-
 
 def has_forward(module: nn.Module) -> bool:
-    """Whether it has a `forward` that can be wrapped."""
+    """Return whether it has a `forward` that can be wrapped."""
     return not isinstance(module, torch.jit.ScriptModule) and type(module).forward is not nn.Module.forward
 
 
 def _loss_in(output: Any) -> Tensor | None:
-    """A number with a gradient: the output itself, its entry `"loss"`, or its first."""
+    """Return the number with a gradient, if there is one: the output itself, its entry `"loss"`, or its first."""
     if isinstance(output, Mapping):
         output = output.get("loss")
     elif isinstance(output, (tuple, list)):
@@ -145,6 +134,7 @@ def _refuse_update(*_: Any) -> None:
 
 @contextlib.contextmanager
 def keeping_modes(model: nn.Module) -> Iterator[None]:
+    """A context that undoes calls of `train()` and `eval()`."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         yield

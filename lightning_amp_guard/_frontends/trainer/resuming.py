@@ -1,9 +1,13 @@
-"""Resuming: from our own checkpoints, from those of 16-mixed, and from ones that are already damaged."""
+"""Going on from an earlier run: from a checkpoint, or with a model that another Trainer in this process has had.
+
+Libraries that build their own Trainer need the second.
+"""
 
 from __future__ import annotations
 
 import math
 import warnings
+import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,20 +16,26 @@ from torch import nn
 
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR
 from lightning_amp_guard._incident import figure, listing
-from lightning_amp_guard._plan.modules import clean_path
+from lightning_amp_guard._plan import Plan, encode
+from lightning_amp_guard._plan.modules import clean_path, named_modules
 from lightning_amp_guard._plan.paths import parent_of
+from lightning_amp_guard._plan.promotions import Promotion
+from lightning_amp_guard._plan.regions import is_ours
 from lightning_amp_guard._plan.weights import set_dtype
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._rollback.health import non_finite_weights
+from lightning_amp_guard._run.ledger import Ledger
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.tensors import is_measurable, local
 
 STOCK_KEY = "MixedPrecision"
+# By `id`, since a module may define equality. Nothing is put on the model, so nothing gets into its pickles.
+_promotions: dict[int, list[Promotion]] = {}
 
 
 def resume_from_stock(state: Mapping[str, Any], first: LossScale) -> LossScale:
-    """The loss scale of a 16-mixed run, unless it had collapsed."""
+    """Return the loss scale of a 16-mixed run, unless it had collapsed."""
     if not state["scale"] < math.inf:
         raise ValueError(f"its loss scale is {state['scale']}")
     if state["scale"] >= SEARCH_FLOOR or first.is_fixed:
@@ -57,4 +67,35 @@ def warn_of_damage(model: nn.Module) -> None:
             f"amp-guard: this checkpoint already holds non-finite values in {listing([*weights, *buffers], 8)}. "
             "No change of precision can mend them: resume from an earlier checkpoint, or reset them.",
             stacklevel=2,
+        )
+
+
+def remember(model: nn.Module, ledger: Ledger) -> None:
+    """Keep the repairs of a run that has ended, for as long as `model` lives."""
+    if id(model) not in _promotions:
+        weakref.finalize(model, _promotions.pop, id(model), None)
+    _promotions[id(model)] = list(ledger.promotions)
+
+
+def recall(model: nn.Module) -> list[Promotion]:
+    """Return the repairs that earlier runs have made to `model`, for the modules that it still has."""
+    earlier = _promotions.get(id(model), [])
+    paths = dict(named_modules(model, shared=True)) if earlier else {}
+    return [
+        p._replace(entries=Plan({path: name for path, name in encode(p.entries).items() if path in paths}))
+        for p in earlier
+    ]
+
+
+def warn_if_left_behind(model: nn.Module, precision: str) -> None:
+    """Call when a stock Trainer starts on `model`. Some libraries build one from a guarded Trainer's `precision`."""
+    if not precision.endswith("-mixed") or not _promotions.get(id(model)):
+        return
+    if not any(is_ours(value) for module in model.modules() for value in vars(module).values()):
+        log.warning(
+            "amp-guard: an earlier run repaired this %s, and this Trainer runs it in plain %s, without the repairs. "
+            "Give it a guarded precision, or apply the plan. A guarded Trainer's own `precision` reads as the stock "
+            "one, so it cannot be passed on.",
+            type(model).__name__,
+            precision,
         )

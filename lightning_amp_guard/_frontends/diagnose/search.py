@@ -26,7 +26,7 @@ from lightning_amp_guard._diagnosis.origin import cause_of
 from lightning_amp_guard._diagnosis.reference import Reference
 from lightning_amp_guard._diagnosis.repair import Repairer
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._frontends.diagnose.subject import StepError, Subject
+from lightning_amp_guard._frontends.diagnose.function import FunctionStep, StepError
 from lightning_amp_guard._frontends.diagnose.switches import Switches
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._plan.promotions import needs_scale
@@ -55,11 +55,11 @@ _ADAMS_EPS = 1e-8
 _STAGE = "diagnose"
 
 
-class Inquiry:
-    """Looks at the step, and again under each repair that it finds, since one fault can hide another."""
+class FaultSearch:
+    """Searches the step for a fault, and again under each repair that it finds, since one fault can hide another."""
 
-    def __init__(self, subject: Subject, options: Options, ranks: Ranks) -> None:
-        self._subject, self._model, self._ranks = subject, subject.model, ranks
+    def __init__(self, step: FunctionStep, options: Options, ranks: Ranks) -> None:
+        self._step, self._model, self._ranks = step, step.model, ranks
         pins, forbidden = options.resolve(self._model)
         scaling = options.first_scale
         self._settings = Settings(
@@ -70,15 +70,15 @@ class Inquiry:
             top_scale=scaling.value,
             min_scale=scaling.minimum,
             forbidden=forbidden,
-            allow_bf16=options.bf16_allowed(subject.device),
+            allow_bf16=options.bf16_allowed(step.device),
             max_fp32_share=options.max_fp32_share,
             screen=Screen(_ADAMS_EPS),
         )
-        self._wording = Wording(self._model, subject.vocabulary, options.dtype, limited=bool(forbidden))
+        self._wording = Wording(self._model, step.vocabulary, options.dtype, limited=bool(forbidden))
         self._progress = ProgressLog() if ranks.rank == 0 else None
         self._switches = Switches(self._model, pins, options.dtype)
         self._watching: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-        self._state = ModelState(self._model, subject)
+        self._state = ModelState(self._model, step)
         self._state.edits_batches = True  # No real step has shown whether it does.
         self._replays = 0
         self._sound: Outcome | None = None
@@ -87,8 +87,8 @@ class Inquiry:
         self._integers: tuple[int, int] | None = None
 
     def run(self, *, handle: str, emulated: bool) -> Diagnosis:
-        """`handle` is how the fix refers to the model."""
-        subject, incidents, repairs = self._subject, list[Incident](), list[Repair]()
+        """Return the diagnosis. `handle` is how the fix refers to the model."""
+        step, incidents, repairs = self._step, list[Incident](), list[Repair]()
         with self._trainable_in_fp32() as widened:
             if widened:
                 finding = self._wording.half_weights(widened)
@@ -99,46 +99,46 @@ class Inquiry:
                 if (fault := self._find_fault()) is None:
                     break
                 fault = replace(fault, replays=self._replays)
-                incidents.append(self._wording.proposed(fault, before, training=subject.trains, stage=_STAGE))
+                incidents.append(self._wording.proposed(fault, before, training=step.trains, stage=_STAGE))
                 if (repair := repair_of(fault)) is None:
                     break
                 repairs.append(repair)
                 self._error = repair.error
                 self._settings = replace(self._settings, plan=repair.plan, scale=repair.scale)
-                if not needs_scale(repair.plan, subject.dtype):
+                if not needs_scale(repair.plan, step.dtype):
                     self._settings = replace(self._settings, has_scale=False, scale=1.0, top_scale=1.0, min_scale=1.0)
         settings, sound = self._settings, self._sound
-        scale = settings.scale if subject.trains and settings.has_scale else None
-        recipe = Recipe(self._model, settings.plan, subject.device, handle)
+        scale = settings.scale if step.trains and settings.has_scale else None
+        recipe = Recipe(self._model, settings.plan, step.device, handle)
         if sound is not None and incidents:
             recipe.store_in_fp32(trainable=bool(widened))
-            methods = self._switches.methods | {("", name): torch.float32 for name in subject.backward_methods}
-            recipe.wrap(methods, subject.name, is_method=bool(subject.method), nested=self._switches.nested)
-            recipe.undo_casts(frozenset().union(*(repair.without_tf32 for repair in repairs)), subject.name)
+            methods = self._switches.methods | {("", name): torch.float32 for name in step.backward_methods}
+            recipe.wrap(methods, step.name, is_method=bool(step.method), nested=self._switches.nested)
+            recipe.undo_casts(frozenset().union(*(repair.without_tf32 for repair in repairs)), step.name)
             recipe.set_scale(scale if any(repair.needs_scale for repair in repairs) else None)
         return Diagnosis(
             incidents=incidents,
             plan=settings.plan,
             fix=recipe.code,
             sound=sound is not None,
-            dtype=subject.dtype,
+            dtype=step.dtype,
             loss_scale=scale if sound else None,
             error=self._error if sound else None,
             half_flop_share=sound.trace.half_flop_share if sound else None,
             headroom=_headroom(sound.trace) if sound else {},
             errors=dict(sorted(sound.errors.items(), key=lambda item: -item[1])) if sound else {},
-            subject=f"{subject.name} of {type(self._model).__name__}" if subject.method else type(self._model).__name__,
-            root=subject.vocabulary.root,
-            trains=subject.trains,
+            subject=f"{step.name} of {type(self._model).__name__}" if step.method else type(self._model).__name__,
+            root=step.vocabulary.root,
+            trains=step.trains,
             emulated=emulated,
-            notes=(*self._notes(), *subject.notes),
+            notes=(*self._notes(), *step.notes),
         )
 
     def _notes(self) -> Iterator[str]:
         if self._sound and self._integers:
             unequal, total = self._integers
             some = f"{unequal} of its {total} integer outputs differ from" if unequal else "its integer outputs equal"
-            yield "with the fix, " * bool(self._settings.plan) + f"{some} fp32's"
+            yield f"with the fix, {some} fp32's" if self._settings.plan else f"{some} fp32's"
         if self._sound and not any(self._sound.trace.flops.keys()) and next(self._model.children(), None) is not None:
             yield "no submodule of the model ran; check that it is the model that the function calls"
 
@@ -149,7 +149,7 @@ class Inquiry:
         if found and self._settings.has_scale:
             # Only running the step shows whether it has a loss.
             self._replay(lambda replayer: Reference(replayer, self._settings, raised=True))
-        weights, found = WidenedWeights(), found if self._subject.trains else {}
+        weights, found = WidenedWeights(), found if self._step.trains else {}
         gradients = [(weight, weight.grad) for module in found.values() for weight in module.parameters(recurse=False)]
         for module in found.values():
             weights.add(module, own_tensors(module))
@@ -162,6 +162,7 @@ class Inquiry:
                 weight.grad = gradient
 
     def _find_fault(self) -> Fault | None:
+        """Return the first fault of the step under the plan so far, or None if it is sound."""
         self._sound, first = None, self._replay(self._settle_scale)
         symptom = first.symptom
         if isinstance(first.error, MisuseError):
@@ -182,18 +183,18 @@ class Inquiry:
             return undiagnosed(symptom, error)
 
     def _raise(self) -> NoReturn:
-        """The last replay has shown that the step has a bug, or is not what `diagnose` takes."""
-        assert self._subject.raised is not None
-        error, frames = self._subject.raised
+        """Raise for a step whose last replay has shown that it has a bug, or is not what `diagnose` takes."""
+        assert self._step.raised is not None
+        error, frames = self._step.raised
         if isinstance(error, MisuseError):
             raise error
         while frames and frames.tb_next and is_framework(frames.tb_frame.f_globals.get("__name__")):
             frames = frames.tb_next
         verdict = f"The step raises in fp32 too, so precision is not the cause: {type(error).__name__}: {error}"
-        raise StepError("\n".join([verdict, *self._subject.caveats])) from error.with_traceback(frames)
+        raise StepError("\n".join([verdict, *self._step.caveats])) from error.with_traceback(frames)
 
     def _settle_scale(self, replayer: Replayer) -> Outcome:
-        """The step as it would first run, at the loss scale that GradScaler would come down to."""
+        """Lower the loss scale to what GradScaler would find. Return the outcome that shows whether it fails."""
 
         def run(exponent: float) -> Outcome:
             return replayer.run(self._settings.plan, 2.0**exponent, compare=False)
@@ -209,7 +210,7 @@ class Inquiry:
         return outcome
 
     def _audit(self, replayer: Replayer) -> Fault | None:
-        """Look for a fault that stays finite, and if there is none, keep what was measured."""
+        """Return a fault that stays finite. If there is none, keep what was measured."""
         settings = self._settings
         self._switches = Switches(self._model, settings.plan, settings.dtype)
         self._watching = self._switches.watching
@@ -222,19 +223,19 @@ class Inquiry:
             if reference.outcome.symptom is None and not reference.agrees(half):
                 return _far_from_fp32(replayer, reference, half, settings)
             self._error = result_error(half, reference.outcome) if largest(reference.outcome) else None
-            self._integers = None if self._subject.trains else _unequal_integers(half, reference.outcome)
+            self._integers = None if self._step.trains else _unequal_integers(half, reference.outcome)
         self._sound = replace(half, results=[], buffers=[], effects={})
         return None
 
     def _replay(self, procedure: Callable[[Replayer], T], raised: Exception | None = None) -> T:
         """Run `procedure` on replays of the step, and leave the batch and the model as they were."""
-        subject = self._subject
-        window = Window(self._state, subject.device, full=True)
+        step = self._step
+        window = Window(self._state, step.device, full=True)
 
-        def step(calls: Calls, recorder: Recorder) -> None:
+        def replay(calls: Calls, recorder: Recorder) -> None:
             # No real step has told the window what it writes to.
             with Journal(window.start), self._watching():
-                subject.replay(calls, recorder, window.start)
+                step.replay(calls, recorder, window.start)
 
         def with_progress(replayer: Replayer) -> T:
             replayer.before_run = self._progress
@@ -244,15 +245,15 @@ class Inquiry:
                 self._replays += replayer.count
 
         try:
-            window.add(subject.arguments)
-            return self._ranks.replay(window, step, with_progress, together=False, raised=raised)[0]
+            window.add(step.arguments)
+            return self._ranks.replay(window, replay, with_progress, together=False, raised=raised)[0]
         finally:
             list(window.rewind())
             window.close()
 
 
 def _far_from_fp32(replayer: Replayer, reference: Reference, half: Outcome, settings: Settings) -> PrecisionFault:
-    """No one op looks wrong, and still the result does. A training run cannot afford this comparison."""
+    """Return the fault of a step whose result is wrong though no one op is. Training cannot afford this comparison."""
     repairer = Repairer(replayer, reference, half.trace, settings)
     note = distance_note(*worst_part(half, reference.outcome))
     repair = repairer.find()
@@ -261,7 +262,7 @@ def _far_from_fp32(replayer: Replayer, reference: Reference, half: Outcome, sett
 
 
 def _unequal_integers(got: Outcome, wanted: Outcome) -> tuple[int, int] | None:
-    """How many of the integer outputs, such as tokens or classes, differ, and how many there are."""
+    """Return how many of the integer outputs, such as tokens or classes, differ, and how many there are."""
     unequal = total = 0
     for name, values in wanted.effects.items():
         if not (values.is_floating_point() or values.is_complex()):
@@ -272,7 +273,7 @@ def _unequal_integers(got: Outcome, wanted: Outcome) -> tuple[int, int] | None:
 
 
 def _headroom(trace: Trace) -> dict[str, float]:
-    """How often each module's 16-bit values can double, from the least up. Masks and scaled gradients do not count."""
+    """Return how often each module's 16-bit values can double, least first. Masks and scaled gradients aside."""
     bits: dict[str, float] = {}
     for site, stats in trace.sites.items():
         if stats.half and not site.scaled and stats.forced_peak:
