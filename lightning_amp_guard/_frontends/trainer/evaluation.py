@@ -49,7 +49,12 @@ def attach_evaluation(
 
     methods = {"validation_step": validation_step, "test_step": stages["test"], "predict_step": stages["predict"]}
     stack.enter_context(patched(trainer.strategy, **methods))
-    return lambda: None if ranks.is_alone else stages[getattr(trainer.state.stage, "value", "")].share()
+
+    def share() -> None:
+        if not ranks.is_alone and trainer.state.stage is not None:
+            stages[trainer.state.stage.value].share()
+
+    return share
 
 
 def _step_of(model: LightningModule, stage: str, ranks: Ranks) -> Step:
