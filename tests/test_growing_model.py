@@ -1,0 +1,29 @@
+"""`AmpGuard` remembers the model's parameters between steps, and must see every change to them."""
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_amp_guard import AmpGuard
+
+CHANGES = {
+    "a new module": lambda model: model.append(nn.Linear(4, 4)),
+    "a replaced module": lambda model: model.__setitem__(1, nn.Linear(4, 4)),
+    "a replaced weight": lambda model: setattr(model[1], "weight", nn.Parameter(torch.eye(4))),
+    "an unfrozen weight": lambda model: model[1].requires_grad_(True),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_later_weight_outside_the_optimizer_keeps_its_gradient(change):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False))
+    optimizer = torch.optim.SGD(model[0].parameters(), 0.01)
+    with AmpGuard(model, init_scale=8) as guard:
+        for step in range(4):
+            if step == 3:
+                change(model)
+                model[-1].weight.grad = kept = torch.ones(4, 4)
+            assert guard.backward(lambda x: model(x).float().square().mean(), torch.ones(2, 4), optimizer=optimizer).ok
+            optimizer.step()
+    assert model[-1].weight.grad is kept
+    assert torch.equal(kept, torch.ones(4, 4))
