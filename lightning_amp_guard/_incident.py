@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lightning_amp_guard._ops.sites import Phase
 from lightning_amp_guard._plan import Plan, encode
 from lightning_amp_guard._utils.checks import check_version
 from lightning_amp_guard._utils.formats import FP16
@@ -12,7 +13,6 @@ from lightning_amp_guard._utils.pickling import public
 
 Cause = Literal["overflow", "underflow", "rounding", "dtype", "data", "model", "divergence", "unknown"]
 Action = Literal["promoted", "bf16", "rescaled", "widened", "skipped", "kept", "reported", "raised"]
-Phase = Literal["forward", "backward"]
 
 RECORD_VERSION = 2
 """That of an incident as plain data, in the incident log and in pickles."""

@@ -20,7 +20,7 @@ LAYERS = [
     "_replay",
     "_tracing",
 ]
-LAYERS += ["_monitors", "_rollback", "_incident", "_plan", "_emulation", "_utils", "_migrations"]
+LAYERS += ["_monitors", "_rollback", "_incident", "_plan", "_ops", "_emulation", "_utils", "_migrations"]
 
 
 def imports():

@@ -8,9 +8,9 @@ from lightning_amp_guard._diagnosis.finding import PrecisionFault, Settings
 from lightning_amp_guard._diagnosis.origin import suspected_origin
 from lightning_amp_guard._diagnosis.reference import Reference
 from lightning_amp_guard._diagnosis.repair import Repairer
+from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._replay.outcome import is_noise, loss_error, worst_part
 from lightning_amp_guard._replay.replayer import Replayer
-from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.trace import Event
 
 _HARM = 0.1

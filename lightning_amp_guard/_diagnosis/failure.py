@@ -19,7 +19,7 @@ from lightning_amp_guard._diagnosis.origin import origin_in_fp32, precision_orig
 from lightning_amp_guard._diagnosis.reference import Reference
 from lightning_amp_guard._diagnosis.repair import Repairer
 from lightning_amp_guard._incident import figure, first_line, listing
-from lightning_amp_guard._replay.alteration import Alteration
+from lightning_amp_guard._ops.weights import Alteration
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._rollback.health import Symptom

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_amp_guard._ops.mode import Proceed, Rewrite
+from lightning_amp_guard._ops.op import Op
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._utils.errors import ignoring
-from lightning_amp_guard._utils.modes import Mode
 from lightning_amp_guard._utils.threads import in_this_thread
+from lightning_amp_guard._utils.torch_private import schema_of
 
 _SUM = 0
 _ALL_REDUCE = ("allreduce_", "allreduce_coalesced_", "reduce_")
@@ -34,21 +36,20 @@ def is_lost_connection(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())
 
 
-class LocalCollectives(Mode):
+class LocalCollectives(Rewrite):
     """Answers collectives as if every rank held this one's values.
 
     `is_local` is asked once for each collective, in order, and lets it through to the other ranks by saying no.
+    Give it an `OpMode` of its own, so that the observers of a replay see the ops that write its answers.
     """
 
     def __init__(self, is_local: Callable[[], bool] = lambda: True) -> None:
-        super().__init__()
         self.answered = 0
         self.sent_values = 0
         """How many collectives of floating point tensors were let through."""
         self._is_local = is_local
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def on_enter(self, stack: contextlib.ExitStack) -> None:
         def broadcast_objects(*args: Any, **kwargs: Any) -> None:
             # A receiver would unpickle memory that nobody wrote. It is two collectives: the sizes, then the bytes.
             if self._is_local():
@@ -57,30 +58,24 @@ class LocalCollectives(Mode):
             else:
                 broadcast(*args, **kwargs)
 
-        with in_this_thread(dist, "broadcast_object_list", broadcast_objects) as broadcast, self:
-            yield
+        broadcast = stack.enter_context(in_this_thread(dist, "broadcast_object_list", broadcast_objects))
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(hasattr(cls, "to_local") for cls in types):
-            return NotImplemented  # A DTensor comes back here with the collectives that it needs.
-        namespace = getattr(op, "namespace", None)
-        if namespace == "_c10d_functional" and op.has_kernel_for_dispatch_key("CompositeExplicitAutograd"):
-            with self:  # These are written in settings of the c10d ops.
-                return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-        if namespace != "c10d" or op.overloadpacket.__name__ == "check_for_nan":
-            return op(*args, **kwargs)
+    def handle(self, op: Op, proceed: Proceed) -> Any:
+        func, args, key = op.func, op.args, torch.DispatchKey.CompositeExplicitAutograd
+        if func.namespace == "_c10d_functional" and func.has_kernel_for_dispatch_key(key):
+            return op.mode.decompose(op, key)  # These are written in terms of the c10d ops.
+        if func.namespace != "c10d" or op.info.name == "check_for_nan":
+            return proceed(op)
         if not self._is_local():
             self.sent_values += any(tensor.is_floating_point() for tensor in _flat(args[0]))
-            return op(*args, **kwargs)
+            return proceed(op)
         self.answered += 1
-        named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
         with torch.no_grad():
-            _answer(op.overloadpacket.__name__, args, named)
+            _answer(op.info.name, args, op.named)
         future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         future.set_result(_flat(args[0]))
         work = torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
-        return (None, work, (args[0], work))[len(op._schema.returns)]
+        return (None, work, (args[0], work))[len(schema_of(func).returns)]
 
 
 def _answer(name: str, args: Any, named: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from lightning_amp_guard._distributed.collectives import LocalCollectives, colle
 from lightning_amp_guard._distributed.group import Group
 from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._distributed.wrappers import Wrapper
+from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._plan.attachment import Attachment
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.threads import uncompiled
@@ -89,6 +90,6 @@ class DistributedRuns(BatchRuns):
         raise error if error is not None and len(errors) == group.size else Unshared(error, errors)
 
 
-def _answering_first(count: float) -> contextlib.AbstractContextManager[None]:
+def _answering_first(count: float) -> OpMode:
     seen = itertools.count()
-    return LocalCollectives(lambda: next(seen) < count).active()
+    return OpMode(LocalCollectives(lambda: next(seen) < count))

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from lightning_amp_guard._distributed.group import Group
+from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.replayer import Replay, Replayer
 from lightning_amp_guard._rollback.window import Window
-from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.trace import Kind, Trace
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 

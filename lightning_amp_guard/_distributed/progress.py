@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made
 from lightning_amp_guard._distributed.wrappers import Wrapper
+from lightning_amp_guard._ops.mode import OpMode
 
 T = TypeVar("T")
 
@@ -58,7 +59,7 @@ class Progress:
         self.begin()
         collectives = LocalCollectives(self._is_local)
         try:
-            with collectives.active():
+            with OpMode(collectives):
                 yield collectives
         finally:
             self._stopped_at = None

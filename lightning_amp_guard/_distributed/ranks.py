@@ -24,6 +24,7 @@ from lightning_amp_guard._distributed.rescue import Raised, Rerun, Rescue
 from lightning_amp_guard._distributed.signal import FailureSignal
 from lightning_amp_guard._distributed.wrappers import Wrapper
 from lightning_amp_guard._incident import Incident, on_ranks
+from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._plan.attachment import Attachment
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._replay.recorder import Recorder
@@ -140,7 +141,7 @@ class Ranks(Group):
         with Replayer(window, replay, raised) as replayer:
             return replayer.carry_out(procedure), replayer.count
 
-    def _answering(self) -> contextlib.AbstractContextManager[None]:
+    def _answering(self) -> contextlib.AbstractContextManager[object]:
         """Return a context in which this rank answers the collectives of a replay itself."""
         return contextlib.nullcontext()
 
@@ -203,8 +204,8 @@ class SeveralRanks(Ranks):
         where = self._sightings.get((origin.kind, origin.site), failed) if origin else failed
         return replace(finding, arose_on=tuple(where))
 
-    def _answering(self) -> contextlib.AbstractContextManager[None]:
-        return self._local.active()
+    def _answering(self) -> contextlib.AbstractContextManager[object]:
+        return OpMode(self._local)
 
     def hold(self, incident: Incident) -> bool:
         self._held.append(incident)

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.loggers import loggers_muted
 from lightning_amp_guard._guard.step import Call, Replay, Step
-from lightning_amp_guard._tracing.sites import boundary
+from lightning_amp_guard._ops.sites import boundary
 from lightning_amp_guard._utils.patches import patched
 
 

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR
 from lightning_amp_guard._guard.examiner import Examiner
+from lightning_amp_guard._ops.mode import OpMode
+from lightning_amp_guard._plan.modules import has_compiled_parts
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.shadows import Shadows
-from lightning_amp_guard._tracing.sites import has_compiled_parts
-from lightning_amp_guard._tracing.stalls import Follower
+from lightning_amp_guard._tracing.stalls import StallObserver
 from lightning_amp_guard._tracing.suspects import Reading, Suspect
 from lightning_amp_guard._utils.formats import FP16
 from lightning_amp_guard._utils.tensors import local
@@ -31,11 +32,13 @@ class Audit:
         self._run = run
         self._examiner = examiner
         self._shadows: Shadows | None = None
+        self._mode = OpMode(until_compiled=True)
         self._reading: Reading | None = None
         with self._tolerating():
             run.compiled |= has_compiled_parts(run.model)
             if not run.compiled:
-                self._shadows = Shadows(run.model, run.device, watch_compiled=True)
+                self._shadows = Shadows(run.model, run.device)
+                self._mode.handlers = [self._shadows]
                 if scale is not None:
                     self._shadows.mark_scale(scale)
 
@@ -44,27 +47,27 @@ class Audit:
         if self._shadows is None:
             return contextlib.nullcontext()
         self._shadows.before_write = None if window is None else window.before_write
-        return self._shadows
+        return self._mode
 
-    def follow(self, follower: Follower | None) -> None:
+    def follow(self, follower: StallObserver | None) -> None:
         """Show the step's ops to `follower` too."""
         if self._shadows is not None:
-            self._shadows.follower = follower
+            self._mode.handlers = [self._shadows, follower] if follower else [self._shadows]
 
     def pause(self) -> contextlib.AbstractContextManager[None]:
         """A context for the guard's own work, and the optimizer's, inside a call."""
-        return contextlib.nullcontext() if self._shadows is None else self._shadows.pause()
+        return self._mode.pause()
 
     def read(self, kept: Iterable[Tensor]) -> None:
         """Fetch what the shadows have shown so far. `kept` are the tensors that outlive the step."""
         shadows, self._reading = self._shadows, None
         if shadows is None:
             return
-        self._run.compiled |= shadows.compiled
+        self._run.compiled |= self._mode.met_compiled_code
         with self._tolerating():
             if shadows.error is not None:
                 raise shadows.error
-            self._reading = None if shadows.compiled else shadows.read(kept)
+            self._reading = None if self._mode.met_compiled_code else shadows.read(kept)
 
     @property
     def needs_replay(self) -> bool:
@@ -76,7 +79,7 @@ class Audit:
 
     @property
     def bends_gradients(self) -> bool:
-        return self._shadows is not None and self._shadows.bends_gradients
+        return self._shadows is not None and self._shadows.clips_gradients
 
     @property
     def saw(self) -> bool:

@@ -24,6 +24,7 @@ from lightning_amp_guard._diagnosis.origin import cause_of
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._guard.step import Replay, Step
 from lightning_amp_guard._hooks.leftovers import Leftovers
+from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._replay.recorder import Recorder
@@ -35,7 +36,6 @@ from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import StepReport
 from lightning_amp_guard._run.loss_scale import COLLAPSED, NO_SCALE
 from lightning_amp_guard._run.run import Run
-from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.suspects import Screen
 from lightning_amp_guard._utils.errors import Failure, ignoring, raise_if_interrupt
 from lightning_amp_guard._utils.repeats import is_due

@@ -11,17 +11,17 @@ from torch import Tensor
 
 from lightning_amp_guard._distributed.collectives import LocalCollectives
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._hooks.hook import HookCall, Result
+from lightning_amp_guard._hooks.hook import HookCall, Result, watching
+from lightning_amp_guard._ops.mode import OpMode
+from lightning_amp_guard._ops.sites import Locator
 from lightning_amp_guard._plan.casting import Casting
+from lightning_amp_guard._plan.modules import named_modules
 from lightning_amp_guard._report import hook_wording
-from lightning_amp_guard._rollback.journal import Journal
 from lightning_amp_guard._run.run import Run
-from lightning_amp_guard._tracing.sites import Locator
 from lightning_amp_guard._utils.errors import add_note
 from lightning_amp_guard._utils.formats import FORMATS, HALF
 from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.memory import is_out_of_memory
-from lightning_amp_guard._utils.modes import beneath
 from lightning_amp_guard._utils.threads import silenced
 
 _IS_TRAINING = itemgetter("training")
@@ -64,7 +64,7 @@ class MixedDtypes:
             if _torch_was_given_half(error):
                 add_note(error, hook_wording.no_cast_helps(hook.name))
             raise error
-        _, source = Locator(run.model).raising(error)
+        _, source = Locator(named_modules(run.model)).raising(error)
         finding = hook_wording.mixed_dtypes(hook, source, error, FORMATS[second.casting.refused].name, second.obstacle)
         if second.obstacle is not None:
             add_note(error, hook_wording.note(finding))
@@ -94,9 +94,9 @@ class _SecondRun:
     def run(self, modes: list[bool]) -> Result:
         self._call.start_over()
         _set_modes(self._modules, modes)
-        alone = LocalCollectives().active() if self.obstacle else contextlib.nullcontext()
+        alone = OpMode(LocalCollectives()) if self.obstacle else contextlib.nullcontext()
         try:
-            with beneath(Journal(self._start)), alone, self.casting, self._repeating:
+            with watching(self._start), alone, self.casting, self._repeating:
                 self._repeating.enter_context(silenced())
                 return Result.of(self._call)
         finally:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import Hook, HookCall, Result, trial, watching
-from lightning_amp_guard._plan.widening import widening
+from lightning_amp_guard._ops.upcast import upcasting
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.changes import non_finite
 from lightning_amp_guard._rollback.discover import Node, Pattern, discover, follow
@@ -137,7 +137,7 @@ class _Halves(TorchFunctionMode):
             for total in self.infinite:
                 with torch.inference_mode(total.is_inference()):
                     total.detach().nan_to_num_(torch.nan)
-        with widening():
+        with upcasting():
             yield
 
 

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_amp_guard._distributed.collectives import LocalCollectives
+from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
+from lightning_amp_guard._ops.sites import short_path
 from lightning_amp_guard._plan.casting import Casting
 from lightning_amp_guard._replay.flag import replaying
-from lightning_amp_guard._rollback.journal import Journal
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState, OuterState
-from lightning_amp_guard._tracing.sites import short_path
 from lightning_amp_guard._utils.errors import raise_if_interrupt
-from lightning_amp_guard._utils.modes import beneath
 from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.threads import silenced
 
@@ -107,9 +106,9 @@ class HookCall:
         vars(self.hook.owner).update(self._attributes)
 
 
-def watching(snapshot: Snapshot) -> contextlib.AbstractContextManager[None]:
+def watching(snapshot: Snapshot) -> OpMode:
     """Return a context in which a deep snapshot copies each tensor before a hook writes to it."""
-    return beneath(Journal(snapshot))
+    return OpMode(BeforeWrite(snapshot.before_write), below_others=True)
 
 
 @contextlib.contextmanager
@@ -121,7 +120,7 @@ def trial(hook: Hook, state: ModelState, device: torch.device) -> Iterator[Calla
     before = hook.state(state).snapshot(device, deep=True, for_replay=True, gradients=True)
     with contextlib.ExitStack() as undo:
         undo.callback(before.restore)
-        with silenced(), hook.muted(), replaying(), watching(before), LocalCollectives().active():
+        with silenced(), hook.muted(), replaying(), watching(before), OpMode(LocalCollectives()):
             yield undo.pop_all
 
 

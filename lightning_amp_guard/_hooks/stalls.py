@@ -12,14 +12,14 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import Hook, HookCall
+from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._plan.modules import named_modules
 from lightning_amp_guard._plan.weights import own_tensors, set_dtype, store_as
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._run.run import Run
-from lightning_amp_guard._tracing.stalls import Follower, Following
+from lightning_amp_guard._tracing.stalls import StallObserver
 from lightning_amp_guard._utils.formats import BF16, FP16, HALF
-from lightning_amp_guard._utils.modes import beneath
 from lightning_amp_guard._utils.tensors import is_dense, weights_of
 
 _LOST = 0.5
@@ -48,9 +48,9 @@ class Stalls:
         self._optimizers: Sequence[Optimizer] = ()
         self._found: list[_Found] = []
         self._hooks: dict[str, Hook] = {}
-        self._looks: dict[Hook, tuple[Follower, int]] = {}
+        self._looks: dict[Hook, tuple[StallObserver, int]] = {}
         self._told: set[str] = set()
-        self._in_step: Follower | None = None
+        self._in_step: StallObserver | None = None
 
     def before_window(self, optimizers: Sequence[Optimizer], ranks: Ranks, *, together: bool) -> None:
         """Widen what has been found, if all ranks come here `together`. It is then a collective."""
@@ -60,7 +60,7 @@ class Stalls:
             for found in itertools.chain.from_iterable(ranks.gather(own)):
                 self._widen(found)
 
-    def follower_for(self, start: Snapshot) -> Follower | None:
+    def follower_for(self, start: Snapshot) -> StallObserver | None:
         """Return what follows the 16-bit state through an audited window, which began with `start`."""
         holds_halves = start.is_deep and any(tensor.dtype in HALF for tensor in start.targets.watched)
         self._in_step = self._follower() if holds_halves else None
@@ -79,7 +79,7 @@ class Stalls:
         if hook not in self._looks:
             return inner()
         follower, calls_left = self._looks.pop(hook)
-        with beneath(Following(follower)):
+        with OpMode(follower, below_others=True):
             result = inner()
         if follower.has_followed:
             self._judge(follower, hook)
@@ -87,14 +87,14 @@ class Stalls:
             self._looks[hook] = follower, calls_left - 1
         return result
 
-    def _follower(self, hook: Hook | None = None) -> Follower | None:
+    def _follower(self, hook: Hook | None = None) -> StallObserver | None:
         """For one look at a hook, or else one window of steps. None if it can reach no state in 16 bits."""
         with self._tolerating():
             state = self._state(hook) if self._run.options.audit else None
-            return Follower(state) if state else None
+            return StallObserver(state) if state else None
         return None
 
-    def _judge(self, follower: Follower, hook: Hook | None = None) -> None:
+    def _judge(self, follower: StallObserver, hook: Hook | None = None) -> None:
         """Call when the code has run."""
         with self._tolerating():
             state = self._state(hook) if follower.has_followed else {}

@@ -15,9 +15,9 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_amp_guard._monitors.metric import Sample, detailed_after
 from lightning_amp_guard._monitors.recorder import RangeRecorder
+from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._plan.modules import clean_path, compiles_children, is_call_compiled
 from lightning_amp_guard._utils.errors import raise_if_interrupt
-from lightning_amp_guard._utils.modes import Mode
 from lightning_amp_guard._utils.threads import uncompiled
 from lightning_amp_guard._utils.tree import tensors_in
 
@@ -93,7 +93,7 @@ class RangeHooks:
     def _record(self, channel: int, tensor: Tensor) -> None:
         # Ours are no ops for an audit, nor for selective checkpointing, which pairs ops by counting them.
         mode, only_extremes = _get_current_dispatch_mode(), not self.detailed[channel // 2]
-        if isinstance(mode, Mode) or type(mode).__module__ == "torch.utils.checkpoint":
+        if isinstance(mode, OpMode) or type(mode).__module__ == "torch.utils.checkpoint":
             with _disable_current_modes():
                 self.recorder.record(channel, tensor, only_extremes=only_extremes)
         else:

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from lightning_amp_guard._ops.mode import OpMode
+from lightning_amp_guard._ops.upcast import UpcastIfRefused
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.gathering import Gathering, casts_down
 from lightning_amp_guard._plan.regions import Regions
-from lightning_amp_guard._plan.widening import Mixing
 from lightning_amp_guard._utils.threads import uncompiled
 
 ALL_FP32 = Plan({"": torch.float32})
@@ -56,7 +57,8 @@ class Attachment:
         """Run the whole model in fp32 and uncompiled for a while, on this rank alone."""
         # The other ranks go on gathering as before, so weights that come in 16 bits are widened where they are used.
         gathering = self._current.gathering if self._current else Gathering({}, {})
-        mixing = Mixing() if any(map(casts_down, self._model.modules())) else contextlib.nullcontext()
+        gathers_half = any(map(casts_down, self._model.modules()))
+        mixing = OpMode(UpcastIfRefused()) if gathers_half else contextlib.nullcontext()
         with self.detached(), Regions(self._model, ALL_FP32, gathering=gathering), mixing, uncompiled():
             self.plan = ALL_FP32
             try:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_amp_guard._plan.widening import widening
+from lightning_amp_guard._ops.upcast import upcasting
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.tree import map_tensors
 
@@ -34,14 +34,14 @@ def call_in(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwa
 @torch.compiler.disable
 def call_strictly(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `method` in fp32 with TF32 off, and undo its own casts to 16 bits."""
-    with widening():
+    with upcasting():
         return call_in(dtype, method, *args, **kwargs)
 
 
 @torch.compiler.disable
 def call_spared(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `method` in 16 bits, inside a module that is called strictly."""
-    with widening(active=False):
+    with upcasting(active=False):
         return call_in(dtype, method, *args, **kwargs)
 
 

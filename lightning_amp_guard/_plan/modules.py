@@ -52,6 +52,11 @@ def compiles_children(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or any(map(_is_compiled, methods))
 
 
+def has_compiled_parts(model: nn.Module) -> bool:
+    """Whether any module is seen to be compiled. A compiled function shows only when it runs."""
+    return any(compiles_children(module) or is_call_compiled(module) for module in model.modules())
+
+
 def _is_compiled(function: Any) -> bool:
     while function is not None:
         if hasattr(function, "_torchdynamo_orig_callable"):

@@ -30,9 +30,9 @@ class Regions:
     Args:
         strict: The entries of the plan that also undo the code's own casts to 16 bits.
         private: Keep the plan out of pickles of the model.
-        by_op: A `Widening` mode around the whole step does most of the work. So cover only the modules that the plan
+        by_op: An `Upcast` around the whole step does most of the work. So cover only the modules that the plan
             names, and leave large frozen weights as they are.
-        lean: Leave frozen matrices as they are, for a `WidenedOnReading` mode.
+        lean: Leave frozen matrices as they are, for `upcast_on_read`.
         gathering: How FSDP2 is to gather weights, if not as this plan needs them.
     """
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_amp_guard._utils.modes import Mode, unseen
-from lightning_amp_guard._utils.ops import info_of
+from lightning_amp_guard._ops.mode import Observer
+from lightning_amp_guard._ops.op import Op
 from lightning_amp_guard._utils.tensors import is_dense
+from lightning_amp_guard._utils.torch_private import no_dispatch
 from lightning_amp_guard._utils.tree import copy_tree, tensors_in
 
 
@@ -29,27 +30,26 @@ def cut(arguments: tuple[Any, ...], pieces: int) -> Iterator[tuple[tuple[Any, ..
         return
     for index in range(pieces):
         start, end = rows * index // pieces, rows * (index + 1) // pieces
-        with unseen():
+        with no_dispatch():
             parts = {id(tensor): tensor[start:end] if tensor.ndim else tensor for tensor in tensors}
         yield copy_tree(arguments, parts), (end - start) / rows
 
 
-class CheckedIndices(Mode):
+class CheckedIndices(Observer):
     """Raises for an index that is out of range, which a GPU would not survive.
 
     An index that is right for the whole batch may point past the rows of a piece.
     """
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not types and getattr(op, "namespace", None) == "aten":
-            info = info_of(op)
-            with unseen():
-                for index, size in _indices(info.name, info.named(args, kwargs)):
-                    lowest = -size if info.name in _FROM_THE_END else 0
-                    if ((index < lowest) | (index >= size)).any():
-                        raise IndexError(f"an index of {info.name} is out of range")
-        return op(*args, **kwargs)
+    takes_subclasses = False
+
+    def before(self, op: Op) -> None:
+        if op.func.namespace != "aten":
+            return
+        for index, size in _indices(op.info.name, op.named):
+            lowest = -size if op.info.name in _FROM_THE_END else 0
+            if ((index < lowest) | (index >= size)).any():
+                raise IndexError(f"an index of {op.info.name} is out of range")
 
 
 _FROM_THE_END = ("index", "index_put", "index_put_", "_index_put_impl_", "index_fill", "index_fill_", "take", "put_")

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_amp_guard._ops.upcast import upcasting
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.modules import clean_path
 from lightning_amp_guard._plan.paths import parent_of
-from lightning_amp_guard._plan.widening import widening
 from lightning_amp_guard._replay.outcome import Outcome
 from lightning_amp_guard._rollback.effects import state_tensors, stored_tensors
 from lightning_amp_guard._rollback.health import poisoned_slots
@@ -181,7 +181,7 @@ class Recorder:
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack, torch.no_grad():
-            stack.enter_context(widening(active=False))
-            for mode in filter(None, (self._tracer, self._shadows)):
-                stack.enter_context(mode.pause())
+            stack.enter_context(upcasting(active=False))
+            for observer in filter(None, (self._tracer, self._shadows)):
+                stack.enter_context(observer.pause())
             yield

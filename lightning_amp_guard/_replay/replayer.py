@@ -11,19 +11,20 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.optim import Optimizer
 
+from lightning_amp_guard._ops.casts import UpcastAndFindCasts
+from lightning_amp_guard._ops.draws import DrawInFp32
+from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
+from lightning_amp_guard._ops.upcast import upcasting
+from lightning_amp_guard._ops.weights import Alteration, upcast_on_read
 from lightning_amp_guard._plan import Plan
+from lightning_amp_guard._plan.modules import named_modules
 from lightning_amp_guard._plan.regions import Regions
-from lightning_amp_guard._plan.widening import WidenedOnReading, widening
-from lightning_amp_guard._replay.alteration import Alteration
-from lightning_amp_guard._replay.casts import Casts
-from lightning_amp_guard._replay.draws import common_draws
 from lightning_amp_guard._replay.flag import replaying
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.pieces import CheckedIndices, cut, rows_in
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.room import Room, optimizer_state_to_come
 from lightning_amp_guard._rollback.effects import out_of_reach
-from lightning_amp_guard._rollback.journal import Journal
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot
 from lightning_amp_guard._rollback.window import Window
@@ -250,22 +251,21 @@ class Replayer:
         proves_fit = request.as_real or (request.compare and not (request.reference or offloading))
         ballast = optimizer_state_to_come(self.optimizers) if proves_fit else []
         recorder.until_backward = room.stand_ins_for_gradients() if proves_fit else []
-        casts = Casts(model, outcome.casts, outcome.blocks) if request.reference else None
         with Regions(model, plan, plan.strict, by_op=request.reference, lean=request.lean) as regions:
-            # The last of these is the first to see each op.
-            modes = [
-                room.offloading([t for batch in window.batches for t in batch.tensors], tracer) if offloading else None,
-                CheckedIndices() if in_pieces else None,
-                Journal(*filter(None, (self._now, rewound))),
-                common_draws(model) if request.compare else None,
-                tracer,
+            # Observers see the weights and dtypes that an op runs on, but a draw as the step asked for it.
+            mode = OpMode(
+                request.alter.rewrite(model) if request.alter else None,
+                upcast_on_read(regions.left_in_half) if request.lean else None,
+                UpcastAndFindCasts(named_modules(model), outcome.casts, outcome.blocks) if request.reference else None,
                 shadows,
-                casts and casts.following_autocast(),
-                casts,
-                WidenedOnReading(regions.left_in_half) if request.lean else None,
-                request.alter and request.alter.applied(model),
-            ]
-            self._run_step(_labelled(calls, tracer) if tracer else calls, recorder, tracer, modes)
+                tracer,
+                BeforeWrite(*(census.before_write for census in (self._now, rewound) if census)),
+                DrawInFp32(model) if request.compare else None,
+                CheckedIndices() if in_pieces else None,
+            )
+            resident = (tensor for batch in window.batches for tensor in batch.tensors)
+            with room.offloading(resident, tracer) if offloading else contextlib.nullcontext():
+                self._run_step(_labelled(calls, tracer) if tracer else calls, recorder, tracer, mode)
             ballast.clear()
             self.after_run()
             if is_out_of_memory(outcome.error):
@@ -290,7 +290,7 @@ class Replayer:
         window.lost = list(dict.fromkeys([*window.lost, *beyond, *spoiled, *drawn]))
         window.state.learn(rewound, window.keep)
 
-    def _run_step(self, calls: Calls, recorder: Recorder, tracer: Tracer | None, modes: list[Any]) -> None:
+    def _run_step(self, calls: Calls, recorder: Recorder, tracer: Tracer | None, mode: OpMode) -> None:
         with contextlib.ExitStack() as stack:
             stack.enter_context(silenced())  # The step has had its say once.
             stack.enter_context(uncompiled())
@@ -298,8 +298,7 @@ class Replayer:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if torch.is_anomaly_enabled():  # It would raise at the very NaN that is being traced.
                 stack.enter_context(torch.autograd.set_detect_anomaly(False))
-            for mode in filter(None, modes):
-                stack.enter_context(mode)
+            stack.enter_context(mode)
             try:
                 self._step(calls, recorder)
             except Exception as error:
@@ -323,7 +322,7 @@ def _cut(calls: Calls, pieces: int, recorder: Recorder) -> Calls:
 
 def _labelled(calls: Calls, tracer: Tracer) -> Calls:
     while True:
-        with tracer.pause(), widening(active=False):
+        with tracer.pause(), upcasting(active=False):
             arguments = next(calls, None)
             if arguments is None:
                 return

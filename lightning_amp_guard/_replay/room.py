@@ -16,9 +16,9 @@ from lightning_amp_guard._replay.outcome import Outcome
 from lightning_amp_guard._tracing.tracer import Tracer
 from lightning_amp_guard._utils.host import to_host
 from lightning_amp_guard._utils.memory import bytes_of
-from lightning_amp_guard._utils.modes import unseen
 from lightning_amp_guard._utils.storages import ByStorage
 from lightning_amp_guard._utils.tensors import is_dense, local
+from lightning_amp_guard._utils.torch_private import no_dispatch
 
 
 class Room:
@@ -111,7 +111,7 @@ class _Offloader:
 
     def pack(self, tensor: Tensor) -> Tensor | _Away:
         movable = is_dense(tensor) and not (tensor.is_cpu or tensor.is_conj() or tensor.is_neg())
-        with unseen() if is_dense(tensor) else contextlib.nullcontext():
+        with no_dispatch() if is_dense(tensor) else contextlib.nullcontext():
             copy = self._send(tensor) if movable and tensor.untyped_storage() not in self._resident else None
             if copy is None:
                 return tensor.detach()
@@ -131,7 +131,7 @@ class _Offloader:
     def unpack(self, packed: Tensor | _Away) -> Tensor:
         if not isinstance(packed, _Away):
             return packed
-        with unseen():
+        with no_dispatch():
             tensor = packed.storage.to(packed.device).as_strided(*packed.view)
         if self._tracer:
             self._tracer.inherit(tensor, packed.history)

@@ -14,8 +14,8 @@ from torch import Tensor
 from lightning_amp_guard._rollback.changes import Change, address, restore_tensor
 from lightning_amp_guard._rollback.kinds import ABSENT, DICT, LONG_LIST, SEQUENCE, TENSOR, Kind, changed_keys
 from lightning_amp_guard._rollback.targets import Slot, Targets, concatenate
-from lightning_amp_guard._utils.modes import unseen
 from lightning_amp_guard._utils.tensors import clone_all, is_dense, local, version
+from lightning_amp_guard._utils.torch_private import no_dispatch
 
 
 class _Copy(NamedTuple):
@@ -59,7 +59,7 @@ class Snapshot:
         alone = zip(self.targets.tensors.values(), self._addresses, strict=True)
         copies = [_Copy(tensor, self._clones[id(tensor)], was_at) for tensor, was_at in alone]
         for group, (flat, shapes, addresses) in zip(self.targets.groups, self._groups, strict=True):
-            with unseen():
+            with no_dispatch():
                 parts = map(Tensor.view, flat.detach().split(list(map(math.prod, shapes))), shapes)
                 copies += map(_Copy, group, parts, addresses)
         return {id(copy.tensor): copy for copy in copies}

@@ -226,7 +226,7 @@ class ModelState:
         """Return a snapshot of what steps are known to change, which is cheap enough for every step.
 
         Args:
-            deep: Also hold every Python object that a step can reach, and watch every tensor. A `Journal` has to
+            deep: Also hold every Python object that a step can reach, and watch every tensor. A `BeforeWrite` has to
                 announce the writes to those.
             for_replay: Have a deep snapshot start from the `replay_roots` too.
             gradients: Have a deep snapshot hold the model's gradients too.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from operator import attrgetter
 
+from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._tracing import thresholds
 from lightning_amp_guard._tracing.results import Value
-from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._utils.formats import HALF
 

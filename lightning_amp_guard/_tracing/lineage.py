@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._tracing.backlog import Answer
-from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.trace import Event, Kind, SiteStats, Trace
 from lightning_amp_guard._tracing.values import ValueStats, feeders_of, merge_events, worst_of
 from lightning_amp_guard._utils.formats import FP16, HALF
@@ -52,7 +52,9 @@ class Written(NamedTuple):
 
 
 @dataclass
-class Call:
+class TracedOp:
+    """One call of an op, with what is known of its inputs once it has been `read`."""
+
     site: Site
     order: int
     inputs: list[ValueStats] = field(default_factory=list)
@@ -65,17 +67,17 @@ class Lineage:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
 
-    def read(self, call: Call, inputs: list[Operand]) -> None:
+    def read(self, call: TracedOp, inputs: list[Operand]) -> None:
         call.inputs = [self._facts_of(operand, call) for operand in inputs]
         if call.site.op in _SELECTING or call.site.op in _COMPARING:
             events = (event for facts in call.inputs for event in facts.events)
             fresh = [event for event in events if event.kind in ("overflow", "singular") and not event.masklike]
             self._trace.swallowed = merge_events([self._trace.swallowed, fresh])
 
-    def raised(self, call: Call) -> None:
+    def raised(self, call: TracedOp) -> None:
         call.behind_error = merge_events([*(facts.events for facts in call.inputs), [self._event("raised", call)]])
 
-    def wrote(self, call: Call, written: Written) -> None:
+    def wrote(self, call: TracedOp, written: Written) -> None:
         trace, site, inputs = self._trace, call.site, call.inputs
         stats = trace.sites.setdefault(site, SiteStats(call.order, feeders=feeders_of(inputs)))
         input_peak = max((facts.peak for facts in inputs), default=0.0)
@@ -102,12 +104,12 @@ class Lineage:
                 if event.site == site._replace(op="_to_copy"):
                     event.consumer = event.consumer or site.op
 
-    def _facts_of(self, operand: Operand, call: Call) -> ValueStats:
+    def _facts_of(self, operand: Operand, call: TracedOp) -> ValueStats:
         stored = operand.stored
         if stored.facts is None:
             facts = worst_of(operand.extremes()) or ValueStats()
             if facts.bad:
-                facts = facts._replace(events=(self._event(stored.role, Call(call.site, call.order, [facts])),))
+                facts = facts._replace(events=(self._event(stored.role, TracedOp(call.site, call.order, [facts])),))
             if facts.bad or operand.whole:
                 stored.facts = facts
             return facts
@@ -115,7 +117,7 @@ class Lineage:
             return stored.facts._replace(bad=frozenset(), events=())
         return stored.facts
 
-    def _follow(self, call: Call, written: Written, output: Operand) -> ValueStats:
+    def _follow(self, call: TracedOp, written: Written, output: Operand) -> ValueStats:
         """What is known of one output, and where that comes from."""
         result, inputs = worst_of(output.extremes()) or ValueStats(), call.inputs
         half = output.dtype if output.dtype in HALF else None
@@ -133,7 +135,7 @@ class Lineage:
         feeder = call.site.module if half else next(iter(feeders_of(inputs)), None)
         return result._replace(events=events, feeder=feeder, half=half, lost_at=lost_at)
 
-    def _explain(self, call: Call, written: Written, result: ValueStats, *, half: bool) -> tuple[Event, ...]:
+    def _explain(self, call: TracedOp, written: Written, result: ValueStats, *, half: bool) -> tuple[Event, ...]:
         """The events behind a non-finite result."""
         inherited = [facts.events for facts in call.inputs]
         came_in = frozenset().union(*(facts.bad for facts in call.inputs))
@@ -158,7 +160,7 @@ class Lineage:
         event.met_zero = not all(nonzero for (nonzero,) in written.nonzero())
         return (event,)
 
-    def _event(self, kind: Kind, call: Call) -> Event:
+    def _event(self, kind: Kind, call: TracedOp) -> Event:
         peak = max((facts.peak for facts in call.inputs), default=None)
         event = Event(kind, call.site, call.order, input_magnitude=peak, feeders=feeders_of(call.inputs))
         event.dtype = next((facts.half for facts in call.inputs if facts.half), None)

@@ -8,9 +8,9 @@ from typing import Literal
 
 import torch
 
+from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._tracing import thresholds
 from lightning_amp_guard._tracing.samples import SAMPLE, Comparison
-from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.trace import Kind
 from lightning_amp_guard._utils.formats import HALF
 

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._tracing import rules, thresholds
 from lightning_amp_guard._tracing.blame import event_at
 from lightning_amp_guard._tracing.results import Result, Value
 from lightning_amp_guard._tracing.samples import Comparison
-from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._utils.formats import FP16
 

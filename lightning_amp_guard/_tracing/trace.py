@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lightning_amp_guard._tracing.sites import Site
+from lightning_amp_guard._ops.sites import Site
 
 Kind = Literal[
     "data", "weight", "overflow", "singular", "underflow", "spread", "constant", "raised", "drift", "lossy", "tie"

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_amp_guard._tracing.sites import Site
+from lightning_amp_guard._ops.op import Op
+from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._utils.errors import raise_if_interrupt
-from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.masks import unmasked_peak
 from lightning_amp_guard._utils.memory import is_out_of_memory
 from lightning_amp_guard._utils.tensors import is_measurable
-from lightning_amp_guard._utils.tree import map_tensors, tensors_in
+from lightning_amp_guard._utils.tree import tensors_in
 
 _MOST_EVENTS = 8
 _PARTS = 8
-_NOT_AGAIN = {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape}
 
 
 class ValueStats(NamedTuple):
@@ -72,13 +71,13 @@ def worst_of(measured: list[list[float]]) -> ValueStats | None:
     return max(results, key=lambda facts: (bool(facts.bad), facts.peak), default=None)
 
 
-def in_float32(op: Any, args: Any, kwargs: Any, *, wait: bool) -> list[Tensor]:
-    """The `extremes` of what an op gives on the same inputs in fp32, if it can be run a second time."""
-    if op._schema.is_mutable or _NOT_AGAIN.intersection(op.tags) or "batch_norm" in op.__name__:
+def extremes_in_fp32(op: Op, *, wait: bool) -> list[Tensor]:
+    """Return the `extremes` of what an op that has just run gives in fp32, or none if that cannot be had."""
+    # A write has replaced an input by now. Attention in fp32 may need memory in the square of the sequence.
+    if not op.can_run_twice or op.info.written or "attention" in op.info.name:
         return []
     try:
-        args, kwargs = map_tensors(lambda tensor: tensor.float() if tensor.dtype in HALF else tensor, (args, kwargs))
-        output = op(*args, **{key: torch.float32 if value in HALF else value for key, value in kwargs.items()})
+        output = op.in_fp32(on_copies=True).run()
         return [extremes(tensor, wait=wait) for tensor in tensors_in(output) if is_measurable(tensor)]
     except RuntimeError as error:
         raise_if_interrupt(error)

@@ -14,7 +14,8 @@ import traceback
 from types import FrameType
 from typing import Any, NamedTuple
 
-from lightning_amp_guard._utils.frameworks import enters_compiled_code, is_users_frame
+from lightning_amp_guard._utils.frameworks import is_users_frame
+from lightning_amp_guard._utils.torch_private import enters_compiled_code
 
 _ONE_OFF = "amp-guard: this was raised while the step was being replayed, and not by a second replay."
 

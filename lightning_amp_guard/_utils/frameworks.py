@@ -23,8 +23,3 @@ def is_framework(module_name: str | None) -> bool:
 
 def is_users_frame(frame: FrameType) -> bool:
     return not is_framework(frame.f_globals.get("__name__"))
-
-
-def enters_compiled_code(frame: FrameType) -> bool:
-    """Return whether `frame` is that of the wrapper which `torch.compile` puts around a function."""
-    return frame.f_code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"

@@ -136,7 +136,8 @@ def test_a_backward_pass_that_raises_leaves_tf32_as_it_was(device):
 
 SETTINGS = """
 import json, torch
-from lightning_amp_guard._utils.tf32 import _SWITCHES, _get, _switches
+from lightning_amp_guard._ops.tf32 import _SWITCHES, _switches
+from lightning_amp_guard._utils.torch_private import get_fp32_precision as _get
 backends = torch.backends
 
 def attempt(read):

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard import GuardedPrecision
+from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._tracing.tracer import Tracer
 from tests.device.resnet import ResNet50
 from tests.models import only_incident
@@ -55,7 +56,7 @@ FAULTS = {
 def test_a_trace_that_is_read_at_the_end_equals_one_that_waits_for_each_op(device, fault):
     inputs, traces = torch.randn(8, 8).half().to(device), []
     for deferred in (False, True):
-        with Tracer(nn.Module(), deferred=deferred) as tracer:
+        with OpMode(tracer := Tracer(nn.Module(), deferred=deferred)):
             FAULTS[fault](inputs)
         tracer.catch_up()
         stats = {site: (s.peak, s.input_peak, repr(s.events), str(s.sample)) for site, s in tracer.trace.sites.items()}

@@ -18,6 +18,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from lightning_amp_guard import ActivationRangeMonitor, AmpGuardError, NonFiniteDetector
 from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made
+from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._rollback.window import Window
 from tests.distributed.support import (
     AUDITED,
@@ -327,7 +328,7 @@ def check_collectives_are_answered_by_one_rank_alone():
     metric = torchmetrics.MeanMetric(dist_sync_on_step=True)
     if rank() == 1:
         before, x = collectives_made(), torch.tensor([1.0, 2.0])
-        with LocalCollectives().active():
+        with OpMode(LocalCollectives()):
             assert metric(x) == 1.5
             assert gather({"a": 1}) == [{"a": 1}] * 2
             dist.all_gather_into_tensor(both := torch.empty(4), x, async_op=True).wait()

@@ -4,8 +4,8 @@ import math
 
 import torch
 
+from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._tracing.samples import SAMPLE, Comparison
-from lightning_amp_guard._tracing.sites import Site
 from tests.suspects.stored import HELPS, NO_HELP, Step, add_result
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._tracing.samples import Comparison
-from lightning_amp_guard._tracing.sites import Site
 from lightning_amp_guard._tracing.suspects import Result
 
 FILE = Path(__file__).parents[1] / "fixtures" / "readings.json"

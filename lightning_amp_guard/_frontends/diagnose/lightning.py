@@ -19,10 +19,10 @@ from lightning_amp_guard._frontends.outer_state import AroundModule
 from lightning_amp_guard._frontends.steps import logs_muted, training_step_of, why_unreplayable
 from lightning_amp_guard._guard.step import Replay
 from lightning_amp_guard._incident import listing
+from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls
 from lightning_amp_guard._rollback.batches import Batch
-from lightning_amp_guard._rollback.journal import Journal
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._run.options import Options
@@ -119,7 +119,7 @@ class ModuleStep(FunctionStep):
             stack.enter_context(patched(trainer.precision_plugin, forward_context=autocast, precision=precision))
             stack.enter_context(patched(trainer.state, stage=trainer.state.stage))
             setattr(trainer, _FLAGS[self._step_name or "training_step"], True)
-            with silenced(), logs_muted(model, []), Journal(before):
+            with silenced(), logs_muted(model, []), OpMode(BeforeWrite(before.before_write)):
                 if lends:
                     self._start()
                 if self._step_name is not None:

@@ -29,6 +29,7 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._frontends.diagnose.function import FunctionStep, StepError
 from lightning_amp_guard._frontends.diagnose.switches import Switches
 from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
 from lightning_amp_guard._plan.promotions import needs_scale
 from lightning_amp_guard._plan.weights import WidenedWeights, modules_training_in, own_tensors
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError, largest, result_error, worst_part
@@ -38,7 +39,6 @@ from lightning_amp_guard._report.diagnosis import Diagnosis
 from lightning_amp_guard._report.progress import ProgressLog
 from lightning_amp_guard._report.recipe import Recipe
 from lightning_amp_guard._report.wording import Wording
-from lightning_amp_guard._rollback.journal import Journal
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import MOST_REDOS
@@ -234,7 +234,7 @@ class FaultSearch:
 
         def replay(calls: Calls, recorder: Recorder) -> None:
             # No real step has told the window what it writes to.
-            with Journal(window.start), self._watching():
+            with OpMode(BeforeWrite(window.start.before_write)), self._watching():
                 step.replay(calls, recorder, window.start)
 
         def with_progress(replayer: Replayer) -> T:

@@ -15,10 +15,10 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._frontends.loop.backend import Backend
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.step import Call, Step
+from lightning_amp_guard._ops.sites import boundary
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.regions import caller
 from lightning_amp_guard._rollback.graphs import reached
-from lightning_amp_guard._tracing.sites import boundary
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.functions import captured
 from lightning_amp_guard._utils.tensors import weights_of

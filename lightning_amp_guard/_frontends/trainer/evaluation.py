@@ -18,7 +18,7 @@ from lightning_amp_guard._frontends.steps import muted, why_unreplayable
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._incident import AmpGuardError, Incident
-from lightning_amp_guard._tracing.sites import boundary
+from lightning_amp_guard._ops.sites import boundary
 from lightning_amp_guard._utils.patches import patched
 
 _METHODS = {

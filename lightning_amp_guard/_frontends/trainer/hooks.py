@@ -13,9 +13,9 @@ from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.loggers import loggers_muted
 from lightning_amp_guard._hooks.hook import Hook, HookCall
 from lightning_amp_guard._hooks.wrapper import Hooks, Layer, Role
-from lightning_amp_guard._tracing.stalls import Following
+from lightning_amp_guard._ops.mode import suspended
+from lightning_amp_guard._tracing.stalls import StallObserver
 from lightning_amp_guard._utils.frameworks import is_framework
-from lightning_amp_guard._utils.modes import without
 from lightning_amp_guard._utils.patches import patched
 
 _ROLES: dict[str, Role] = {
@@ -58,7 +58,7 @@ def attach_hooks(stack: contextlib.ExitStack, model: LightningModule, hooks: Hoo
 
     def around_update(_: HookCall, inner: Callable[[], Any]) -> Any:
         """Leave the step inside the hook alone. Under any dispatch mode a few ops get another backward formula."""
-        with patched(strategy, optimizer_step=without(Following)(strategy.optimizer_step)):
+        with patched(strategy, optimizer_step=suspended(StallObserver)(strategy.optimizer_step)):
             return inner()
 
     if any(hook.method in _EPOCH_ENDS for hook in overridden):

@@ -21,7 +21,7 @@ _PART = 16
 
 
 @dataclass(eq=False)
-class Known:
+class StorageRecord:
     """What is known of the values in one storage."""
 
     result: Result | None = None
@@ -32,9 +32,10 @@ class Known:
     shadow: Tensor | None = None
     """Laid out as the storage is, from the shadow's own offset on."""
     depth: int = 0
+    """How many matmuls the shadow has been through since it started from real values."""
 
     def shadow_of(self, view: Tensor) -> Tensor:
-        """The shadow of any view of the storage, or else the view itself."""
+        """Return the shadow of any view of the storage, or else the view itself."""
         shadow = self.shadow
         # FSDP frees the storage of a weight, which may be serving as the shadow of its own cast.
         if shadow is None or not shadow.untyped_storage().nbytes():
@@ -46,45 +47,43 @@ class Known:
         return shadow.as_strided(view.shape, view.stride(), shadow.storage_offset() + view.storage_offset())
 
 
-class Held:
+class ShadowCache:
     """The newest few shadows, so that memory does not grow with depth. Each also goes when its storage does.
 
     Forward results that no op has read yet have a longer queue of their own, since their rounding is still to show.
     """
 
     def __init__(self) -> None:
-        self._used: dict[weakref.ref[Known], int] = {}
-        self._unused: dict[weakref.ref[Known], int] = {}
+        self._used: dict[weakref.ref[StorageRecord], int] = {}
+        self._unused: dict[weakref.ref[StorageRecord], int] = {}
         """Both give the size of each shadow, the oldest first."""
 
-    def __bool__(self) -> bool:
-        return bool(self._used or self._unused)
-
-    def add(self, known: Known, got: Tensor, want: Tensor, *, in_place: bool) -> None:
+    def add(self, record: StorageRecord, got: Tensor, want: Tensor, *, in_place: bool) -> None:
         """Hold `want` as the shadow of `got`, if that is all or much of its storage."""
         if fills(got) and not got.storage_offset():
-            known.shadow = _laid_out_like(got, want)
+            record.shadow = _laid_out_like(got, want)
         elif in_place and _PART * got.nbytes >= got.untyped_storage().nbytes():
-            known.shadow = _storage_around(got, want)
+            record.shadow = _storage_around(got, want)
         else:
             return
-        (self._used if known.scaled else self._unused)[weakref.ref(known)] = known.shadow.nbytes
+        (self._used if record.scaled else self._unused)[weakref.ref(record)] = record.shadow.nbytes
         for queue, most in (self._used, _MOST_USED), (self._unused, _MOST_UNUSED):
             for reference in [reference for reference in queue if reference() is None]:
                 del queue[reference]
             while len(queue) > most or (queue and sum(self._used.values()) + sum(self._unused.values()) > BUDGET):
                 _drop(queue, next(iter(queue)))
 
-    def note_use(self, known: Known) -> None:
-        if size := self._unused.pop(weakref.ref(known), 0):
-            self._used[weakref.ref(known)] = size
+    def note_use(self, record: StorageRecord) -> None:
+        """Move a shadow that an op has read to the shorter queue."""
+        if size := self._unused.pop(weakref.ref(record), 0):
+            self._used[weakref.ref(record)] = size
 
-    def forget(self, storage: Any, owner: Known | None) -> None:
+    def forget(self, storage: Any, owner: StorageRecord | None) -> None:
         """Drop the shadows that a write to `storage` makes stale: its `owner`'s, and any that it serves as."""
         for queue in self._used, self._unused:
             for reference in list(queue):
-                known = reference()
-                if known and (known is owner or known.shadow is None or known.shadow.untyped_storage() is storage):
+                record = reference()
+                if record and (record is owner or record.shadow is None or record.shadow.untyped_storage() is storage):
                     _drop(queue, reference)
 
     def clear(self) -> None:
@@ -93,10 +92,10 @@ class Held:
                 _drop(queue, reference)
 
 
-def _drop(queue: dict[weakref.ref[Known], int], reference: weakref.ref[Known]) -> None:
+def _drop(queue: dict[weakref.ref[StorageRecord], int], reference: weakref.ref[StorageRecord]) -> None:
     del queue[reference]
-    if (known := reference()) is not None:
-        known.shadow = None
+    if (record := reference()) is not None:
+        record.shadow = None
 
 
 def _laid_out_like(got: Tensor, want: Tensor) -> Tensor:
@@ -106,7 +105,7 @@ def _laid_out_like(got: Tensor, want: Tensor) -> Tensor:
 
 
 def _storage_around(got: Tensor, want: Tensor) -> Tensor:
-    """The storage of `got` in fp32, with `want` in its place."""
+    """Return the storage of `got` in fp32, with `want` in its place."""
     whole = got.as_strided([got.untyped_storage().nbytes() // got.itemsize], [1], 0).to(torch.float32, copy=True)
     whole.as_strided(got.shape, got.stride(), got.storage_offset()).copy_(want)
     return whole

@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from lightning_amp_guard._plan.widening import Widening
-from lightning_amp_guard._tracing.sites import Locator, short_path
+from lightning_amp_guard._ops.mode import Proceed
+from lightning_amp_guard._ops.op import Op
+from lightning_amp_guard._ops.sites import Locator, short_path
+from lightning_amp_guard._ops.upcast import Upcast
 from lightning_amp_guard._utils.frameworks import is_framework
-from lightning_amp_guard._utils.ops import OpInfo
 from lightning_amp_guard._utils.threads import in_this_thread
+from lightning_amp_guard._utils.torch_private import current_node
 
 
 class _Block(NamedTuple):
@@ -27,13 +29,17 @@ class _Block(NamedTuple):
     """The line of the user's `with` statement. None for a decorator."""
 
 
-class Casts(Widening):
-    """Fills `casts` with the line that asks each module for 16 bits, and `blocks` with the modules that run in the
-    user's own autocast block, each with its dtype there."""
+class UpcastAndFindCasts(Upcast):
+    """An `Upcast` that notes the casts that it undoes.
 
-    def __init__(self, model: nn.Module, casts: dict[str, str], blocks: dict[str, torch.dtype]) -> None:
-        super().__init__()
-        self._locator = Locator(model)
+    It fills `casts` with the line that asks each module for 16 bits, and `blocks` with the modules that run in the
+    user's own autocast block, each with its dtype there.
+    """
+
+    def __init__(
+        self, modules: Iterable[tuple[str, nn.Module]], casts: dict[str, str], blocks: dict[str, torch.dtype]
+    ) -> None:
+        self._locator = Locator(modules)
         self._casts = casts
         self._blocks = blocks
         self._entered = [_Block(False, None)]
@@ -42,35 +48,34 @@ class Casts(Widening):
         self._chosen: dict[str, set[torch.dtype | None]] = defaultdict(set)
         """The dtypes of each module's matmuls, with None for one outside the user's blocks."""
 
-    @contextlib.contextmanager
-    def following_autocast(self) -> Iterator[None]:
-        """A context in which this mode sees who enters each `torch.autocast`."""
+    def on_enter(self, stack: contextlib.ExitStack) -> None:
+        """Note who enters each `torch.autocast`."""
 
-        def on_enter() -> int:
+        def enter_autocast() -> int:
             self._entered.append(_block_entered_from(sys._getframe(2)))
             return increment()
 
-        def on_exit() -> int:
+        def exit_autocast() -> int:
             del self._entered[max(len(self._entered) - 1, 1) :]
             return decrement()
 
-        with (
-            in_this_thread(torch, "autocast_increment_nesting", on_enter) as increment,
-            in_this_thread(torch, "autocast_decrement_nesting", on_exit) as decrement,
-        ):
-            yield
+        increment = stack.enter_context(in_this_thread(torch, "autocast_increment_nesting", enter_autocast))
+        decrement = stack.enter_context(in_this_thread(torch, "autocast_decrement_nesting", exit_autocast))
 
-    def note(self, info: OpInfo, asked: torch.dtype | None) -> None:
-        if torch._C._current_autograd_node() is not None or not (asked or info.matmul):
-            return
-        module, source = self._locator.running(sys._getframe(1))
+    def handle(self, op: Op, proceed: Proceed) -> Any:
+        if current_node() is None and not op.info.aliases and (op.half_dtype_asked or op.info.matmul):
+            self._note(op)
+        return super().handle(op, proceed)
+
+    def _note(self, op: Op) -> None:
+        module, source = self._locator.running(op.frame)
         if source is None:
             return
         path, block = module or "", self._entered[-1]
-        if asked:
+        if asked := op.half_dtype_asked:
             self._asked[path] = asked
             self._casts.setdefault(path, block.source or source)
-        if info.matmul:
+        if op.info.matmul:
             dtype, chosen = self._asked.pop(path, torch.float32), self._chosen[path]
             chosen.add(dtype if block.is_users else None)
             if chosen != {None}:  # A module that runs in two dtypes must not lose the wider one.
@@ -78,7 +83,7 @@ class Casts(Widening):
 
 
 def _block_entered_from(frame: FrameType) -> _Block:
-    """`frame` is that of `autocast.__enter__`."""
+    """Return the block that is being entered, given the frame of `autocast.__enter__`."""
     while frame.f_back is not None and frame.f_code.co_name == "__enter__":
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "")

@@ -1,0 +1,58 @@
+"""Making random draws independent of dtype, so that an fp16 and an fp32 replay can be compared."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_amp_guard._ops.mode import Proceed, Rewrite
+from lightning_amp_guard._ops.op import Op
+from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.patches import patched
+from lightning_amp_guard._utils.storages import ByStorage
+from lightning_amp_guard._utils.tree import map_tensors
+
+
+class DrawInFp32(Rewrite):
+    """Draws noise and dropout masks in fp32 whatever the dtype, and switches off the dropout inside attention and RNNs.
+
+    The two dtypes may pick different kernels for those, which draw differently.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._rnns = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+        self._in_attention = False
+        self._full_masks = ByStorage[bool]()
+
+    def on_enter(self, stack: contextlib.ExitStack) -> None:
+        for module in self._rnns:
+            stack.enter_context(patched(module, dropout=0.0))
+
+    def handle(self, op: Op, proceed: Proceed) -> Any:
+        info, args = op.info, op.args
+        # The unfused kernel is a row of ops, in which dropout follows a softmax that nothing else uses.
+        in_attention = self._in_attention
+        self._in_attention = info.name == "_safe_softmax" or (in_attention and info.moves_no_values)
+        if in_attention and info.name == "bernoulli_":
+            return args[0].fill_(args[1])  # It is divided by that next.
+        if in_attention and info.name == "native_dropout":
+            mask = torch.ones_like(args[0], dtype=torch.bool)
+            self._full_masks[mask] = True
+            return args[0].clone(), mask
+        if info.name == "native_dropout_backward" and self._full_masks.get(args[1]):
+            return args[0].clone()
+        if "dropout_p" in info.arguments:
+            args = [0.0 if name == "dropout_p" else value for name, value in zip(info.arguments, args, strict=False)]
+            return proceed(op.with_arguments(args, op.kwargs))
+        if torch.Tag.nondeterministic_seeded not in op.func.tags:
+            return proceed(op)
+        dtype = op.kwargs.get("dtype") or (args[0].dtype if args and isinstance(args[0], Tensor) else None)
+        if dtype not in HALF or "out" in op.kwargs or "rnn" in info.name or "rrelu" in info.name:
+            return proceed(op)
+        drawn = proceed(op.in_fp32(on_copies=True))
+        if info.written:
+            return args[0].copy_(drawn)
+        return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, drawn)

@@ -1,0 +1,95 @@
+"""Computing in fp32 even where the code asks for 16 bits by name."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_amp_guard._ops.mode import OpMode, Proceed, Rewrite, handlers_of
+from lightning_amp_guard._ops.op import Op
+from lightning_amp_guard._ops.tf32 import WithoutTF32
+from lightning_amp_guard._utils.errors import raise_if_interrupt
+from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.memory import is_out_of_memory
+from lightning_amp_guard._utils.tensors import is_dense
+from lightning_amp_guard._utils.torch_private import current_node, mode_stack, no_dispatch
+from lightning_amp_guard._utils.tree import map_tensors
+
+
+class Upcast(WithoutTF32):
+    """Runs every op in fp32 with TF32 off, so that casts to 16 bits give fp32, those of autocast too.
+
+    Only an op that refuses fp32 runs in 16 bits.
+    """
+
+    takes_subclasses = False
+    needs_decomposition = True
+
+    def handle(self, op: Op, proceed: Proceed) -> Any:
+        if op.info.aliases:
+            return proceed(op)
+        # Autograd's own casts have to give each gradient the dtype of its tensor.
+        in_backward = current_node() is not None and not torch.is_grad_enabled()
+        if in_backward and (op.half_dtype_asked or all(tensor.dtype != torch.float32 for tensor in op.tensors)):
+            return proceed(op)
+        if op.info.misreads_fp32:
+            return _run_in_half(op, proceed)
+        with no_dispatch():
+            in_fp32 = op.in_fp32()
+        try:
+            return super().handle(in_fp32, proceed)
+        except RuntimeError as error:
+            raise_if_interrupt(error)
+            if not _is_refusal(error):
+                raise
+            return _run_in_half(op, proceed, error)
+
+
+class UpcastIfRefused(Rewrite):
+    """Runs an op in fp32 if it refuses its mix of 16-bit and fp32 inputs. Every other op runs as it is."""
+
+    def handle(self, op: Op, proceed: Proceed) -> Any:
+        try:
+            return proceed(op)
+        except RuntimeError as error:
+            raise_if_interrupt(error)
+            if op.func.namespace != "aten" or not _is_refusal(error):
+                raise
+        return proceed(op.in_fp32())
+
+
+def upcasting(*, active: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """Return a context that switches this thread's `Upcast` on or off. If there is none to switch on, it enters one."""
+    for mode in mode_stack():
+        for handler in handlers_of(mode):
+            if isinstance(handler, Upcast):
+                return handler.pause(not active)
+    return OpMode(Upcast()) if active else contextlib.nullcontext()
+
+
+def _is_refusal(error: RuntimeError) -> bool:
+    """Return whether other dtypes might cure the error, as they cannot a lack of memory or a failed device."""
+    return not (is_out_of_memory(error) or isinstance(error, torch.AcceleratorError))
+
+
+def _run_in_half(op: Op, proceed: Proceed, refusal: RuntimeError | None = None) -> Any:
+    """Run a kernel that takes only 16 bits, and return its output upcast. If it fails, raise its `refusal` of fp32."""
+    half = next((tensor.dtype for tensor in op.tensors if tensor.dtype in HALF), torch.float16)
+    # Attention kernels keep `logsumexp` in fp32 for their backward pass, whatever the other dtypes.
+    kept = set(map(id, [*op.written, op.named.get("logsumexp")]))
+
+    def cast(tensor: Tensor, sources: tuple[torch.dtype, ...], target: torch.dtype) -> Tensor:
+        return tensor.to(target) if tensor.dtype in sources and id(tensor) not in kept and is_dense(tensor) else tensor
+
+    try:
+        with no_dispatch():
+            op = op.map_arguments(lambda tensor: cast(tensor, (torch.float32,), half))
+        output = proceed(op)
+    except RuntimeError as error:
+        raise_if_interrupt(error)
+        raise refusal or error from None
+    with no_dispatch():
+        return map_tensors(lambda tensor: cast(tensor, HALF, torch.float32), output)
