@@ -6,6 +6,7 @@ from pathlib import Path
 
 import lightning_amp_guard
 from tests.test_lightning_names import PRIVATE, lightnings_private_names, private_names_in
+from tests.test_torch_private import private_names_in as torch_names_in
 
 ROOT = Path(lightning_amp_guard.__file__).parent
 LAYERS = [
@@ -89,6 +90,24 @@ def test_one_module_imports_what_lightning_does_not_export():
         if name.rpartition(".")[0] not in exported
     }
     assert importing == {"_frontends.private"}
+
+
+def sources_outside_the_emulation():
+    files = (file for file in ROOT.rglob("*.py") if "_emulation" not in file.relative_to(ROOT).parts)
+    return {file.relative_to(ROOT).as_posix(): file.read_text(encoding="utf-8") for file in files}
+
+
+def test_there_is_one_dispatch_mode():
+    sources = sources_outside_the_emulation()
+    assert [name for name, source in sources.items() for _ in range(source.count("__torch_dispatch__"))] == [
+        "_ops/mode.py"
+    ]
+
+
+def test_one_module_uses_the_private_names_of_torch():
+    used = {name: torch_names_in(source) for name, source in sources_outside_the_emulation().items()}
+    assert used.pop("_utils/torch_private.py")
+    assert {name: found for name, found in used.items() if found} == {}
 
 
 def test_the_exports_are_the_contract():

@@ -15,7 +15,13 @@ from lightning_amp_guard._ops.op import Op
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.threads import in_this_thread
-from lightning_amp_guard._utils.torch_private import schema_of
+from lightning_amp_guard._utils.torch_private import (
+    collectives_of,
+    finished_work,
+    process_groups,
+    schema_of,
+    tells_its_kind,
+)
 
 _SUM = 0
 _ALL_REDUCE = ("allreduce_", "allreduce_coalesced_", "reduce_")
@@ -25,9 +31,9 @@ _NOTHING_TO_WRITE = ("barrier", "monitored_barrier_", "broadcast_", "send")
 def collectives_made() -> int:
     """How many collectives this process has started, in all its groups. The backends count them anyway."""
     total = 0
-    for group in list(dist.distributed_c10d._world.pg_map):
+    for group in process_groups():
         with ignoring(RuntimeError):  # MPI and third-party backends keep no count.
-            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+            total += collectives_of(group)
     return total
 
 
@@ -72,9 +78,7 @@ class LocalCollectives(Rewrite):
         self.answered += 1
         with torch.no_grad():
             _answer(op.info.name, args, op.named)
-        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-        future.set_result(_flat(args[0]))
-        work = torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
+        work = finished_work(_flat(args[0]))
         return (None, work, (args[0], work))[len(schema_of(func).returns)]
 
 
@@ -111,7 +115,7 @@ def _answer(name: str, args: Any, named: dict[str, Any]) -> None:
 
 def _is_sum(reduce_op: Any) -> bool:
     # Older versions of torch do not tell the kind. There a sum is answered as if the other ranks had added nothing.
-    return reduce_op is not None and reduce_op._has_method("op") and reduce_op.op() == _SUM
+    return reduce_op is not None and tells_its_kind(reduce_op) and reduce_op.op() == _SUM
 
 
 def _fill(output: Tensor, values: Tensor) -> None:

@@ -17,6 +17,7 @@ from lightning_amp_guard._plan.gathering import fsdp_state, groups_of
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.frameworks import is_framework
+from lightning_amp_guard._utils.torch_private import register_comm_hook
 
 _NEEDED_OF_DDP = (
     "_build_params_for_reducer",
@@ -179,7 +180,7 @@ class Replicated(Wrapper):
         for weight in frozen:
             weight.requires_grad = False
         for hook, state in ddp._comm_hooks:
-            torch.distributed._register_comm_hook(ddp.reducer, state, hook)
+            register_comm_hook(ddp.reducer, state, hook)
         if ddp.static_graph:
             ddp.reducer._set_static_graph()
             ddp.logger._set_static_graph()

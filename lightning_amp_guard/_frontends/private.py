@@ -53,8 +53,6 @@ NEEDED = (
 _NEEDED_OF_TORCH = (
     "amp:GradScaler._found_inf_per_device",
     "amp:GradScaler._lazy_init_scale_growth_tracker",
-    "autograd:_get_sequence_nr",
-    "_C:_current_autograd_node",
     "compiler:set_stance",
 )
 

@@ -22,6 +22,7 @@ from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.repeats import next_due
 from lightning_amp_guard._utils.tensors import is_dense, is_measurable, read, weights_of
+from lightning_amp_guard._utils.torch_private import in_autograd_grad
 
 _SHRINKS = 16
 """Code that makes a gradient this many times smaller is a suspect."""
@@ -280,7 +281,7 @@ def _finite_peak(gradient: Tensor) -> Tensor:
 
 def _is_for_a_penalty() -> bool:
     """Whether the backward pass that is running is one of `torch.autograd.grad(create_graph=True)`."""
-    return torch.is_grad_enabled() and not torch.autograd._is_checkpoint_valid()
+    return torch.is_grad_enabled() and in_autograd_grad()
 
 
 def _peaks_by_weight(optimizers: Sequence[Optimizer]) -> _Peaks:

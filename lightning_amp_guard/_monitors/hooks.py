@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 from torch.utils.hooks import RemovableHandle
 
 from lightning_amp_guard._monitors.metric import Sample, detailed_after
@@ -19,6 +18,7 @@ from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._plan.modules import clean_path, compiles_children, is_call_compiled
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.threads import uncompiled
+from lightning_amp_guard._utils.torch_private import current_mode, in_func_transform, no_modes
 from lightning_amp_guard._utils.tree import tensors_in
 
 
@@ -84,7 +84,7 @@ class RangeHooks:
 
     def _on_gradient(self, channel: int, gradient: Tensor | None) -> None:
         try:
-            if gradient is not None and not _in_transform():
+            if gradient is not None and not in_func_transform():
                 self._record(channel, gradient)
         except Exception as error:
             raise_if_interrupt(error)
@@ -92,16 +92,16 @@ class RangeHooks:
 
     def _record(self, channel: int, tensor: Tensor) -> None:
         # Ours are no ops for an audit, nor for selective checkpointing, which pairs ops by counting them.
-        mode, only_extremes = _get_current_dispatch_mode(), not self.detailed[channel // 2]
+        mode, only_extremes = current_mode(), not self.detailed[channel // 2]
         if isinstance(mode, OpMode) or type(mode).__module__ == "torch.utils.checkpoint":
-            with _disable_current_modes():
+            with no_modes():
                 self.recorder.record(channel, tensor, only_extremes=only_extremes)
         else:
             self.recorder.record(channel, tensor, only_extremes=only_extremes)
 
     def _is_new(self, tensor: Tensor) -> bool:
         """Return whether no module has put these values out before, so that containers and reshapes get no credit."""
-        if _in_transform():
+        if in_func_transform():
             return False
         if tensor.is_inference():
             base, version = tensor, 0
@@ -145,8 +145,3 @@ def _walk(
     for name, child in module.named_children():
         if id(child) not in seen:
             yield from _walk(child, f"{path}.{name}" if path else name, eager, seen, open_to_hooks=open_to_hooks)
-
-
-def _in_transform() -> bool:
-    """Return whether `torch.func` is active, under which nothing may be written to a tensor that outlives it."""
-    return bool(torch._C._are_functorch_transforms_active())

@@ -9,7 +9,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from lightning_amp_guard._utils.torch_private import DataLoaderIterator
 
 
 def is_iterator(value: Any) -> bool:
@@ -19,9 +20,7 @@ def is_iterator(value: Any) -> bool:
 def is_plain_iterator(value: Any) -> bool:
     """Return whether `value` is a generator, one of Python's own iterators, or that of a DataLoader."""
     kind = type(value)
-    return is_iterator(value) and (
-        kind.__module__ in ("builtins", "itertools") or issubclass(kind, _BaseDataLoaderIter)
-    )
+    return is_iterator(value) and (kind.__module__ in ("builtins", "itertools") or issubclass(kind, DataLoaderIterator))
 
 
 class _Draw(NamedTuple):

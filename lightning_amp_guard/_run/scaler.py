@@ -17,6 +17,7 @@ from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import found_inf_in, local, weights_of
+from lightning_amp_guard._utils.torch_private import check_and_unscale_
 
 _kind_of = operator.attrgetter("__class__", "dtype", "layout", "device", "requires_grad")
 
@@ -79,7 +80,7 @@ class Scaler:
         if self._inverse is None or self._inverse[0] != (id(scale), scale._version, self.value):
             self._inverse = (id(scale), scale._version, self.value), scale.double().reciprocal().float()
         found_inf = torch.zeros_like(scale)
-        torch._amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, self._inverse[1])
+        check_and_unscale_(gradients, found_inf, self._inverse[1])
         return found_inf
 
     def rescale(self, weights: Iterable[Tensor], found_inf: list[Tensor]) -> None:

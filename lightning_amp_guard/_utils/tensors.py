@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_amp_guard._utils.torch_private import foreach_norm, has_storage, no_autocast
+
 _DENSE = (Tensor, nn.Parameter)
 _FOREACH = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.int32, torch.bool}
 _FEW = 3
@@ -38,7 +40,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether `tensor` is of torch's own class, and its values lie in its storage."""
-    return type(tensor) in _DENSE and is_plain(tensor) and torch._C._has_storage(tensor)
+    return type(tensor) in _DENSE and is_plain(tensor) and has_storage(tensor)
 
 
 def version(tensor: Tensor | None) -> int | None:
@@ -104,7 +106,7 @@ def found_inf_in(gradients: Iterable[Tensor]) -> list[Tensor]:
     for gradient in gradients:
         if gradient.numel():
             by_device[gradient.device].append(gradient)
-    peaks = (torch.stack(torch._foreach_norm(alike, math.inf)) for alike in by_device.values())
+    peaks = (torch.stack(foreach_norm(alike, math.inf)) for alike in by_device.values())
     return [(~values.isfinite().all()).float() for values in peaks]
 
 
@@ -125,7 +127,7 @@ def read_all(tensors: Sequence[Tensor]) -> list[list[float]]:
         places[tensor.device].append(index)
     results: list[list[float]] = [[] for _ in tensors]
     for indices in places.values():
-        with torch._C._DisableAutocast():  # It would refuse fp16 beside bf16, of which cat makes fp32.
+        with no_autocast():  # It would refuse fp16 beside bf16, of which cat makes fp32.
             values = iter(torch.cat([tensors[index].reshape(-1) for index in indices]).tolist())
         for index in indices:
             results[index] = list(itertools.islice(values, tensors[index].numel()))

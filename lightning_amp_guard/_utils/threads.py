@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_amp_guard._utils.errors import ignoring
+from lightning_amp_guard._utils.torch_private import eager_stance
 
 _lock = threading.Lock()
 
@@ -55,9 +56,7 @@ def in_this_thread(owner: object, name: str, replacement: Any) -> Iterator[Any]:
 
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
     """`torch.compiler.set_stance("force_eager")`."""
-    from torch._dynamo import eval_frame
-
-    return in_this_thread(eval_frame, "_stance", eval_frame.DynamoStance("force_eager"))
+    return in_this_thread(*eager_stance())
 
 
 @dataclasses.dataclass(eq=False)

@@ -24,6 +24,7 @@ from lightning_amp_guard._rollback.state import OuterState
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.threads import in_this_thread
+from lightning_amp_guard._utils.torch_private import current_node
 from lightning_amp_guard._utils.tree import tensors_in
 
 
@@ -155,7 +156,7 @@ def _harmless_backward(model: nn.Module) -> Iterator[None]:
             if id(leaf) not in own and id(leaf) not in others:
                 others[id(leaf)], leaf.grad = (leaf, leaf.grad), None
         # Checkpointing makes passes within a pass, on graphs of its own that should be freed at once.
-        original(tensors, grad_tensors, retain_graph or torch._C._current_autograd_node() is None, *args, **kwargs)
+        original(tensors, grad_tensors, retain_graph or current_node() is None, *args, **kwargs)
 
     try:
         with in_this_thread(torch.autograd, "backward", backward) as original:
