@@ -9,8 +9,7 @@ from dataclasses import replace
 from lightning_amp_guard._incident import Cause
 from lightning_amp_guard._replay.outcome import Outcome
 from lightning_amp_guard._tracing.trace import Event, Trace
-from lightning_amp_guard._utils.formats import FP16
-from lightning_amp_guard._utils.masks import LIKELY, is_mask
+from lightning_amp_guard._utils.formats import FP16, LIKELY, is_mask
 
 NEAR_LIMIT = FP16.largest / 2
 _DRIFT = 0.1

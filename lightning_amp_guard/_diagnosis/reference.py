@@ -8,8 +8,7 @@ import re
 from lightning_amp_guard._diagnosis.finding import Settings
 from lightning_amp_guard._ops.weights import Alteration
 from lightning_amp_guard._plan import STRICT, Plan
-from lightning_amp_guard._plan.modules import named_modules
-from lightning_amp_guard._plan.paths import is_within, parent_of
+from lightning_amp_guard._plan.paths import is_within, named_modules, parent_of
 from lightning_amp_guard._replay.outcome import (
     Outcome,
     ReplayError,

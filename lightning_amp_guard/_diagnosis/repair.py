@@ -9,7 +9,6 @@ from dataclasses import replace
 import torch
 
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, PrecisionFault, Repair, Settings
-from lightning_amp_guard._diagnosis.module_tree import ModuleTree
 from lightning_amp_guard._diagnosis.origin import (
     cause_of,
     fitting_scale,
@@ -21,7 +20,7 @@ from lightning_amp_guard._diagnosis.origin import (
     where_lost,
 )
 from lightning_amp_guard._diagnosis.reference import Reference
-from lightning_amp_guard._diagnosis.search import Modules, Trial, search, trim
+from lightning_amp_guard._diagnosis.search import Modules, ModuleTree, Trial, search, trim
 from lightning_amp_guard._incident import figure, listing
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.paths import dtype_at, parent_of

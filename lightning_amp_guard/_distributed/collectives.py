@@ -14,7 +14,7 @@ from lightning_amp_guard._ops.mode import Proceed, Rewrite
 from lightning_amp_guard._ops.op import Op
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._utils.errors import ignoring
-from lightning_amp_guard._utils.threads import in_this_thread
+from lightning_amp_guard._utils.patches import in_this_thread
 from lightning_amp_guard._utils.torch_private import (
     collectives_of,
     finished_work,

@@ -1,4 +1,4 @@
-"""Keeping the processes of a distributed run in step.
+"""Keeping the processes of a distributed run in step, and making one finding out of those of all ranks.
 
 The rule that this folder serves: whatever leads to a collective, or to an exception of ours, is decided from what every
 rank knows. On a healthy step that is only whether the reduced gradients are finite.
@@ -7,7 +7,7 @@ rank knows. On a healthy step that is only whether the reduced gradients are fin
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,17 +15,25 @@ import torch
 from torch import Tensor
 
 from lightning_amp_guard._diagnosis.failure import undiagnosed
-from lightning_amp_guard._diagnosis.finding import Fault, Finding, repair_of
-from lightning_amp_guard._distributed import findings, lockstep
+from lightning_amp_guard._diagnosis.finding import (
+    Fault,
+    Finding,
+    OtherFault,
+    PrecisionFault,
+    ScaleTooHigh,
+    Undiagnosed,
+    repair_of,
+)
+from lightning_amp_guard._distributed import lockstep
 from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made
-from lightning_amp_guard._distributed.evaluation import BatchRuns, DistributedRuns
 from lightning_amp_guard._distributed.group import Group
-from lightning_amp_guard._distributed.rescue import Raised, Rerun, Rescue
-from lightning_amp_guard._distributed.signal import FailureSignal
+from lightning_amp_guard._distributed.rescue import BatchRuns, DistributedRuns, FailureSignal, Raised, Rerun, Rescue
 from lightning_amp_guard._distributed.wrappers import Wrapper
 from lightning_amp_guard._incident import Incident, on_ranks
 from lightning_amp_guard._ops.mode import OpMode
+from lightning_amp_guard._plan import merge
 from lightning_amp_guard._plan.attachment import Attachment
+from lightning_amp_guard._plan.paths import dtype_at
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls, Replay, Replayer
@@ -37,6 +45,8 @@ C = TypeVar("C")
 Diagnose = Callable[[Symptom, bool], Finding]
 """Diagnoses a symptom on this rank alone or, given True, together with the others."""
 _WORST_FIRST: tuple[Symptom, ...] = ("exception", "loss", "buffer", "gradient", "output")
+
+F = TypeVar("F", bound=Fault)
 
 
 class Ranks(Group):
@@ -172,7 +182,7 @@ class SeveralRanks(Ranks):
         by_rank = {rank: finding for rank, finding in enumerate(self.gather(found)) if finding is not None}
         if not by_rank:
             return None
-        return self._locate(by_rank[0]) if self.sharded else findings.combine(by_rank)
+        return self._locate(by_rank[0]) if self.sharded else combine(by_rank)
 
     def diagnose(self, diagnose: Diagnose, symptoms: Sequence[Symptom], *, recorded: bool) -> Finding:
         worst = min(symptoms, key=_WORST_FIRST.index)
@@ -185,7 +195,7 @@ class SeveralRanks(Ranks):
             answered = self._local.answered
             own = diagnose(symptoms[self.rank], False)
             found, guessed = zip(*self.gather((own, self._local.answered > answered)), strict=True)
-            finding = findings.combine(dict(enumerate(found)))
+            finding = combine(dict(enumerate(found)))
             # Made-up answers to the step's collectives can hide a fault, or cause one. A repair has proved itself.
             in_doubt = isinstance(finding, Fault) and finding.cause != "data" and not repair_of(finding)
             if not (in_doubt and any(guessed)) or worst == "exception":
@@ -218,7 +228,7 @@ class SeveralRanks(Ranks):
             for rank, own in enumerate(self.gather(held))
             for incident in own
         ]
-        return findings.located(keyed)
+        return located(keyed)
 
     def run_training(self, run: Callable[[C], T], call: C, rerun: Callable[[C], Rerun | None]) -> T:
         return self._rescue.run(lambda: run(call), lambda: rerun(call))
@@ -250,3 +260,59 @@ class SeveralRanks(Ranks):
 
     def evaluation_runs(self, attachment: Attachment) -> BatchRuns:
         return DistributedRuns(self, self.wrapper, attachment)
+
+
+def combine(findings: Mapping[int, Finding]) -> Finding:
+    """Return one finding from those by rank. A rank that failed only through another's values has found nothing."""
+    faults = {rank: found for rank, found in findings.items() if isinstance(found, (PrecisionFault, OtherFault))}
+    if not faults:
+        unknown = next((found for found in findings.values() if isinstance(found, Undiagnosed)), None)
+        routine = [found for found in findings.values() if isinstance(found, ScaleTooHigh)]
+        return unknown or min(routine, key=lambda found: found.helps_down_to or 0.0, default=findings[min(findings)])
+    # What cannot be repaired shows again when the step is redone, and gets an incident of its own.
+    mendable = {rank: fault for rank, fault in faults.items() if isinstance(fault, PrecisionFault) and fault.repair}
+    if repairs := [fault.repair for fault in mendable.values() if fault.repair]:
+        plan, errors = merge(*(repair.plan for repair in repairs)), [repair.error for repair in repairs]
+        shares = [
+            sum(v for path, v in r.half_flops.items() if dtype_at(plan, path) != torch.float32)
+            if r.half_flops
+            else r.half_flop_share
+            for r in repairs
+        ]
+        repair = replace(
+            repairs[0],
+            plan=plan,
+            scale=min(repair.scale for repair in repairs),
+            error=None if None in errors else max(error or 0.0 for error in errors),
+            half_flop_share=min(shares),
+            without_tf32=frozenset().union(*(repair.without_tf32 for repair in repairs)),
+        )
+        return replace(_first_of(mendable), repair=repair)
+    first = _first_of(faults)
+    if not isinstance(first, OtherFault):
+        return first
+    others = [fault for fault in faults.values() if isinstance(fault, OtherFault)]
+    parts = [fault.bad_parts for fault in others if fault.bad_parts is not None]
+    return replace(
+        first,
+        bad_parts=frozenset().union(*parts) if len(parts) == len(faults) else None,
+        any_gradient=len(others) < len(findings) or any(fault.any_gradient for fault in others),
+    )
+
+
+def _first_of(faults: Mapping[int, F]) -> F:
+    """Return the lowest rank's finding, with the other places that failed."""
+    places: dict[str | None, tuple[int, ...]] = {}
+    for rank, fault in faults.items():
+        module = fault.origin.site.module if fault.origin else None
+        places[module] = (*places.get(module, ()), rank)
+    (_, ranks), *others = places.items()
+    return replace(faults[ranks[0]], arose_on=ranks, elsewhere=tuple(others))
+
+
+def located(held: Iterable[tuple[int, Hashable, Incident]]) -> list[Incident]:
+    """From each rank's incidents with a key for their fault, return one for each fault that says where it arose."""
+    faults: dict[Hashable, tuple[Incident, set[int]]] = {}
+    for rank, key, incident in held:
+        faults.setdefault(key, (incident, set()))[1].add(rank)
+    return [replace(first, details=(*first.details, f"it arose {on_ranks(ranks)}")) for first, ranks in faults.values()]

@@ -1,24 +1,162 @@
-"""Seeing a training step through when it raises, since the other ranks are waiting for its collectives."""
+"""Seeing a step through when it fails on one rank, since the others are waiting for its collectives.
+
+`FailureSignal` tells them of a bad loss or buffer through the gradients, which they are about to receive anyway.
+`Progress` counts how far a training step has come with its collectives, so that `Rescue` can run it again and take up
+where it stopped. `DistributedRuns` does the same for an evaluation batch.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
+import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from lightning_amp_guard._distributed.collectives import collectives_made, is_lost_connection
-from lightning_amp_guard._distributed.progress import Position, Progress
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made, is_lost_connection
+from lightning_amp_guard._distributed.group import Group
 from lightning_amp_guard._distributed.wrappers import Wrapper
 from lightning_amp_guard._incident import AmpGuardError
+from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._plan.attachment import Attachment
+from lightning_amp_guard._rollback.graphs import nearest_weight
+from lightning_amp_guard._rollback.health import HealthCheck
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.errors import is_interrupt, raise_if_interrupt
 from lightning_amp_guard._utils.memory import is_out_of_memory
+from lightning_amp_guard._utils.patches import uncompiled
+from lightning_amp_guard._utils.tensors import stack_on
 
 T = TypeVar("T")
+
+
+class FailureSignal:
+    """Judges buffers as `HealthCheck` does, but on the device: nothing may be read back before the backward pass."""
+
+    def __init__(self, check: HealthCheck) -> None:
+        self._check = check
+        self._hook: RemovableHandle | None = None
+        self._before: dict[tuple[str, torch.Size], Tensor] = {}
+
+    def start(self) -> None:
+        """Note the norms of the buffers. Call it when a window begins."""
+        self._before = self._norms()
+
+    def spread(self, loss: Tensor, *, raised: bool) -> Tensor:
+        """Return `loss` times 1, or times NaN if it or a buffer is not finite, or the step has `raised`."""
+        with torch.no_grad():
+            bad = ~loss.isfinite().all()
+            if norms := self._norms():
+                # A new buffer may well be a mask of -inf, so it counts as having been infinite before.
+                unknown = None if norms.keys() <= self._before.keys() else torch.full((), math.inf, device=loss.device)
+                now = stack_on(list(norms.values()), loss.device)
+                before = stack_on([self._before.get(key, unknown) for key in norms], loss.device)  # type: ignore[misc]
+                bad |= ((before.isfinite() & ~now.isfinite()) | (now.isnan() & ~before.isnan())).any()
+            factor = loss.new_full((), math.nan if raised else 1.0).masked_fill(bad, math.nan)
+        # A hinge or a mask on the way back would turn the NaN into zeros, so one weight's gradient gets it directly.
+        self.stop()
+        if (node := nearest_weight(loss)) is not None:
+            self._hook = node.register_prehook(
+                lambda gradients: tuple(g if g is None else g * factor.to(g.device) for g in gradients)
+            )
+        return loss * factor
+
+    def stop(self) -> None:
+        """Remove the hook of `spread`. Call it after the backward pass."""
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
+    def _norms(self) -> dict[tuple[str, torch.Size], Tensor]:
+        slots, norms = self._check.buffer_norms()
+        return {(slot.name, slot.holder[slot.key].shape): norm for slot, norm in zip(slots, norms, strict=True)}
+
+
+@dataclass(frozen=True)
+class Position:
+    """A point in a step. A new stretch begins with each backward pass, after it, and after each optimizer step."""
+
+    stretch: int
+    made: int
+    """The collectives made within that stretch."""
+    in_backward: bool
+
+
+class Progress:
+    """Follows the real steps. It reads counters on the host and sends nothing."""
+
+    def __init__(self, wrapper: Wrapper) -> None:
+        self.usual: tuple[int, int] | None = None
+        """The collectives that the last step to reduce its gradients made before its backward pass, and in it."""
+        self.reductions = 0
+        """How many backward passes have reduced their gradients with the other ranks."""
+        self._wrapper = wrapper
+        self._stopped_at: Position | None = None
+        self._to_repeat = 0
+        self.begin()
+
+    def begin(self) -> None:
+        """Start counting for a new step."""
+        self._stretch, self._start, self._in_backward = 0, collectives_made(), False
+
+    @property
+    def position(self) -> Position:
+        return Position(self._stretch, collectives_made() - self._start, self._in_backward)
+
+    @property
+    def repeating(self) -> bool:
+        """Whether a second run is in a stretch that the first one, and so every other rank, has left behind."""
+        return self._stopped_at is not None and self._stretch < self._stopped_at.stretch
+
+    @contextlib.contextmanager
+    def resuming(self, position: Position) -> Iterator[LocalCollectives]:
+        """In this context a step runs from its start, and reaches the other ranks only from `position` on."""
+        self._stopped_at, self._to_repeat = position, position.made
+        self.begin()
+        collectives = LocalCollectives(self._is_local)
+        try:
+            with OpMode(collectives):
+                yield collectives
+        finally:
+            self._stopped_at = None
+
+    def _is_local(self) -> bool:
+        assert self._stopped_at is not None
+        if self._stretch == self._stopped_at.stretch:
+            self._to_repeat -= 1
+            return self._to_repeat >= 0
+        return self.repeating
+
+    def _next_stretch(self, *, in_backward: bool = False) -> int:
+        """Begin a stretch, and return how many collectives the last one made."""
+        now = collectives_made()
+        made, self._start = now - self._start, now
+        self._stretch, self._in_backward = self._stretch + 1, in_backward
+        return made
+
+    def backward(self, run: Callable[[Tensor], T], loss: Tensor) -> T:
+        """Return `run(loss)`, a backward pass, and count the collectives before it and in it."""
+        before = self._next_stretch(in_backward=True)
+        result = run(loss)
+        reduced = not self.repeating and self._wrapper.is_syncing()
+        made = self._next_stretch()
+        if reduced:
+            self.reductions += 1
+            self._wrapper.after_reduction()
+            if self._stopped_at is None:
+                self.usual = before, made
+        return result
+
+    def after_optimizer_step(self) -> None:
+        self._next_stretch()
 
 
 class Raised(NamedTuple):
@@ -109,3 +247,78 @@ def is_final(error: BaseException) -> bool:
         or is_lost_connection(error)
         or isinstance(error, (AmpGuardError, MisuseError, StopIteration))
     )
+
+
+class Unshared(BaseException):
+    """Carries an exception past the diagnosis, which not all ranks could take part in."""
+
+    def __init__(self, error: Exception | None, elsewhere: dict[int, str] | None = None) -> None:
+        self.error = error
+        self.elsewhere = elsewhere or {}
+        """What other ranks have raised, if this one has not."""
+
+
+class BatchRuns:
+    """The runs of one evaluation batch, in a single process."""
+
+    made = 0
+    """The collectives that have really been made."""
+    finished = False
+
+    def run(self, step: Callable[[], T]) -> T:
+        """Run the batch, for the first time or again. For a sharded model this is a collective."""
+        return step()
+
+
+class DistributedRuns(BatchRuns):
+    """The runs of one evaluation batch on one of several ranks. No collective reaches the others twice."""
+
+    def __init__(self, group: Group, wrapper: Wrapper, attachment: Attachment) -> None:
+        self._group, self._wrapper, self._attachment = group, wrapper, attachment
+
+    def run(self, step: Callable[[], T]) -> T:
+        output = self._run_together(step) if self._wrapper.sharded else self._run_alone(step)
+        self.finished = True
+        return output
+
+    def _run_alone(self, step: Callable[[], T]) -> T:
+        """Return `step()`, answering locally the collectives that an earlier run has made."""
+        before = collectives_made()
+        try:
+            with contextlib.ExitStack() as stack:
+                if self.made:
+                    stack.enter_context(uncompiled())
+                    stack.enter_context(_answering_first(math.inf if self.finished else self.made))
+                return step()
+        finally:
+            self.made += collectives_made() - before
+
+    def _run_together(self, step: Callable[[], T]) -> T:
+        """Return `step()` on a sharded model. If it raises on any rank, raise on all. A collective."""
+        group, wrapper, error = self._group, self._wrapper, None
+        wrapper.start_over()
+        before = collectives_made()
+        try:
+            output = step()
+        except Exception as caught:
+            raise_if_interrupt(caught)
+            error = caught
+        if error is not None:
+            if is_final(error):
+                raise Unshared(error)
+            wrapper.start_over()
+            try:  # The other ranks are waiting for the rest of this one's shards.
+                with self._attachment.in_fp32(), _answering_first(collectives_made() - before):
+                    step()
+            except Exception as again:
+                raise_if_interrupt(again)
+                raise Unshared(error) from None
+        if not group.any(error is not None):
+            return output
+        errors = group.errors(error)
+        raise error if error is not None and len(errors) == group.size else Unshared(error, errors)
+
+
+def _answering_first(count: float) -> OpMode:
+    seen = itertools.count()
+    return OpMode(LocalCollectives(lambda: next(seen) < count))

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR
 from lightning_amp_guard._guard.examiner import Examiner
 from lightning_amp_guard._ops.mode import OpMode
-from lightning_amp_guard._plan.modules import has_compiled_parts
+from lightning_amp_guard._plan.paths import has_compiled_parts
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.shadows import Shadows

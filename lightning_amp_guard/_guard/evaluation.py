@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_amp_guard._diagnosis.finding import PrecisionFault, Undiagnosed
-from lightning_amp_guard._distributed.evaluation import Unshared
+from lightning_amp_guard._distributed.rescue import Unshared
 from lightning_amp_guard._guard.audit import Audit
 from lightning_amp_guard._guard.runner import Runner
 from lightning_amp_guard._guard.step import Call, Step

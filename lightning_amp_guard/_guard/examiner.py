@@ -29,8 +29,7 @@ from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls, Replayer
-from lightning_amp_guard._report.listener import log
-from lightning_amp_guard._report.progress import ProgressLog
+from lightning_amp_guard._report.listener import ProgressLog, log
 from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import StepReport

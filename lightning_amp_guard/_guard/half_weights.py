@@ -13,14 +13,12 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.wrappers import Wrapper
 from lightning_amp_guard._guard.step import Step
 from lightning_amp_guard._hooks.stalls import Stalls
-from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._plan.weights import widen_trainable
 from lightning_amp_guard._run.run import Run
-from lightning_amp_guard._utils.device import free_memory
-from lightning_amp_guard._utils.memory import bytes_of
+from lightning_amp_guard._utils.memory import bytes_of, free_memory
 from lightning_amp_guard._utils.repeats import is_due
-from lightning_amp_guard._utils.sampling import sample
-from lightning_amp_guard._utils.tensors import is_dense, read, weights_of
+from lightning_amp_guard._utils.tensors import is_dense, read, sample, weights_of
 
 _SAMPLE = 256
 _STALLED = 0.9

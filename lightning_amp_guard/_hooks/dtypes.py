@@ -15,14 +15,14 @@ from lightning_amp_guard._hooks.hook import HookCall, Result, watching
 from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._ops.sites import Locator
 from lightning_amp_guard._plan.casting import Casting
-from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import add_note
 from lightning_amp_guard._utils.formats import FORMATS, HALF
 from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.memory import is_out_of_memory
-from lightning_amp_guard._utils.threads import silenced
+from lightning_amp_guard._utils.patches import silenced
 
 _IS_TRAINING = itemgetter("training")
 _RAISED_BY_TORCH = (RuntimeError, NotImplementedError, TypeError, ValueError)

@@ -18,8 +18,8 @@ from lightning_amp_guard._replay.flag import replaying
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState, OuterState
 from lightning_amp_guard._utils.errors import raise_if_interrupt
+from lightning_amp_guard._utils.patches import silenced
 from lightning_amp_guard._utils.repeats import is_due
-from lightning_amp_guard._utils.threads import silenced
 
 LONGEST_GAP = 1024
 """The most calls between two at which a hook is watched closely."""

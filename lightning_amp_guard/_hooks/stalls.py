@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import Hook, HookCall
 from lightning_amp_guard._ops.mode import OpMode
-from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._plan.weights import own_tensors, set_dtype, store_as
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.snapshot import Snapshot

@@ -1,25 +1,54 @@
-"""The charts of each sample of ranges, and of the rounding errors that audits measure."""
+"""The charts of each sample of ranges, and of the rounding errors that audits measure.
+
+`HeatMap` has the headroom by module and step, in a table that stays small however long the run, and draws it.
+"""
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._monitors import board
 from lightning_amp_guard._monitors.board import Board
-from lightning_amp_guard._monitors.heat_map import NON_FINITE, WIDE, HeatMap
-from lightning_amp_guard._monitors.metric import Range, Sample
-from lightning_amp_guard._monitors.recorder import LOWEST_EXPONENT
+from lightning_amp_guard._monitors.recorder import LOWEST_EXPONENT, Range, Sample
 
 # A picture takes some 40 ms to draw and write, whatever a step takes, so it goes by the clock.
 SECONDS_PER_PICTURE = 120
 _INTERESTING_BITS = 4
 _ALARMING_BITS = 2
 _LONGEST_TABLE = 500
+
+if TYPE_CHECKING:
+    from PIL.ImageDraw import ImageDraw
+
+# Cells other than a number of bits. They sort by risk, so that merging two cells is taking the minimum.
+NON_FINITE = -math.inf
+WIDE = math.inf
+
+MOST_ROWS = 20
+MOST_COLUMNS = 60
+MOST_MARKS = 50
+
+_Color = tuple[int, int, int]
+_STOPS: dict[int, _Color] = {
+    0: (165, 0, 38),
+    1: (230, 75, 50),
+    2: (250, 160, 85),
+    4: (254, 224, 144),
+    8: (255, 250, 225),
+}
+_WIDE_COLOR, _NON_FINITE_COLOR, _UNSEEN_COLOR = (160, 200, 230), (0, 0, 0), (225, 225, 225)
+_INK, _REPAIR_COLOR = (30, 30, 30), (0, 70, 200)
+_FONT_SIZE, _ROW, _MARGIN, _PLOT_WIDTH, _LONGEST_LABEL = 15, 22, 12, 600, 44
 
 
 class RangeCharts:
@@ -141,3 +170,149 @@ def _cell(activation: Range) -> float:
     if not activation.finite:
         return NON_FINITE
     return round(activation.headroom, 2) if activation.exposed else WIDE
+
+
+@dataclass
+class HeatMap:
+    """Bits of headroom, with a row for each module at risk and a column for each sample or run of samples."""
+
+    steps: list[int] = field(default_factory=list)
+    """The first sampled step of each column."""
+    rows: dict[str, list[float | None]] = field(default_factory=dict)
+    marks: list[tuple[int, str | None]] = field(default_factory=list)
+    """The step of each repair, and the module where its fault arose."""
+    moved: list[str] = field(default_factory=list)
+    """Some of the modules in the latest plan, which get rows though they are out of danger."""
+
+    def add(self, step: int, cells: Mapping[str, float]) -> None:
+        """Append a column. `cells` are in the model's order, which the rows keep."""
+        repaired = {*self.moved, *(path for _, path in self.marks)}
+        risks = {path: bits for path, bits in cells.items() if bits != WIDE or path in repaired}
+        for path, row in self.rows.items():
+            risks[path] = min([risks.get(path, WIDE), *(bits for bits in row if bits is not None)])
+        # A row that is replaced loses its past, so a newcomer has to be clearly worse.
+        kept = set(
+            sorted(risks, key=lambda path: (path not in repaired, risks[path] - (path in self.rows)))[:MOST_ROWS]
+        )
+        blank: list[float | None] = [None] * len(self.steps)
+        order = [path for path in {**cells, **self.rows} if path in kept]
+        self.rows = {path: [*self.rows.get(path, blank), cells.get(path)] for path in order}
+        self.steps.append(step)
+        if len(self.steps) > MOST_COLUMNS:
+            self._merge_closest_columns()
+
+    def mark(self, step: int, path: str | None, moved: Iterable[str] = ()) -> None:
+        """Note a repair at `step` of a fault in the module `path`, whose plan names the `moved` modules."""
+        self.moved = list(moved)[: MOST_ROWS // 4]
+        self.marks = [*self.marks, (step, path)][-MOST_MARKS:]
+
+    def _merge_closest_columns(self) -> None:
+        left = min(range(len(self.steps) - 2), key=lambda column: self.steps[column + 2] - self.steps[column])
+        del self.steps[left + 1]
+        for row in self.rows.values():
+            row[left : left + 2] = [min((bits for bits in row[left : left + 2] if bits is not None), default=None)]
+
+    def draw(self, root: str = "model") -> np.ndarray:
+        """Return the picture as height by width by RGB. `root` labels the root module."""
+        from PIL import Image, ImageDraw
+
+        rows = dict(self.rows)
+        for _, path in self.marks[-MOST_ROWS:]:
+            if path is not None:
+                rows.setdefault(path, [None] * len(self.steps))
+        labels = [_label(path) or f"({root})" for path in rows]
+        left = 2 * _MARGIN + math.ceil(max(map(_font().getlength, ["step", *labels])))
+        top = _MARGIN + 3 * _ROW
+        bottom = top + _ROW * max(len(rows), 1)
+        picture = Image.new("RGB", (left + _PLOT_WIDTH + 3 * _MARGIN, bottom + 4 * _ROW + _MARGIN), "white")
+        pen = ImageDraw.Draw(picture)
+        _write(pen, _MARGIN, _MARGIN, "fp16 headroom: doublings left before a module's largest output overflows")
+
+        width = _PLOT_WIDTH / max(len(self.steps), 1)
+        for index, (label, row) in enumerate(zip(labels, rows.values(), strict=True)):
+            y = top + index * _ROW
+            _write(pen, left - _MARGIN - _font().getlength(label), y, label)
+            for column, bits in enumerate(row):
+                pen.rectangle((left + column * width, y, left + (column + 1) * width, y + _ROW - 2), _color(bits))
+        self._draw_steps(pen, left, bottom, width)
+        self._draw_repairs(pen, list(rows), left, top, bottom, width)
+        _draw_legend(pen, bottom + 2 * _ROW)
+        return np.asarray(picture)
+
+    def _draw_steps(self, pen: ImageDraw, left: int, bottom: int, width: float) -> None:
+        _write(pen, left - _MARGIN - _font().getlength("step"), bottom + 4, "step")
+        free = 0.0
+        for column, step in enumerate(self.steps):
+            x, half = left + (column + 0.5) * width, _font().getlength(str(step)) / 2
+            if x - half >= free:
+                pen.line((x, bottom - 1, x, bottom + 4), _INK)
+                _write(pen, x - half, bottom + 4, str(step))
+                free = x + half + _MARGIN
+
+    def _draw_repairs(self, pen: ImageDraw, paths: list[str], left: int, top: int, bottom: int, width: float) -> None:
+        columns: dict[int, list[tuple[int, str | None]]] = {}
+        for mark in self.marks:
+            columns.setdefault(bisect.bisect_left(self.steps, mark[0]), []).append(mark)
+        free = [0.0, 0.0]
+        for column, marks in sorted(columns.items()):
+            x = left + column * width
+            steps = sorted({step for step, _ in marks})
+            note = f"repair at step {steps[0]}" if len(steps) == 1 else f"repairs at steps {steps[0]} to {steps[-1]}"
+            length = _font().getlength(note)
+            start = min(x - 1, left + _PLOT_WIDTH + 2 * _MARGIN - length)
+            line = next((line for line in (0, 1) if start >= free[line]), None)
+            if line is not None:
+                _write(pen, start, top - (line + 1) * _ROW - 3, note, _REPAIR_COLOR)
+                free[line] = start + length + _MARGIN
+            pen.line((x, top - 4, x, bottom - 2), _REPAIR_COLOR, width=2)
+            for _, path in marks:
+                if path in paths:
+                    _draw_dot(pen, x, top + (paths.index(path) + 0.5) * _ROW - 1)
+
+
+def _draw_legend(pen: ImageDraw, y: int) -> None:
+    bits = [
+        (_color(stop), text)
+        for stop, text in zip(_STOPS, ("0 bits: overflow", "1", "2", "4", "8 or more"), strict=True)
+    ]
+    others = [(_NON_FINITE_COLOR, "inf or NaN"), (_WIDE_COLOR, "safe: not in fp16"), (_UNSEEN_COLOR, "not recorded")]
+    for line, entries in enumerate((bits, others)):
+        x: float = _MARGIN
+        for color, text in entries:
+            pen.rectangle((x, y + line * _ROW + 2, x + 22, y + line * _ROW + 17), color, outline=(150, 150, 150))
+            _write(pen, x + 28, y + line * _ROW, text)
+            x += 46 + _font().getlength(text)
+    _draw_dot(pen, x + 8, y + _ROW + 10)
+    _write(pen, x + 22, y + _ROW, "where the repaired fault arose")
+
+
+def _draw_dot(pen: ImageDraw, x: float, y: float) -> None:
+    pen.ellipse((x - 6, y - 6, x + 7, y + 7), _REPAIR_COLOR, outline="white")
+
+
+def _write(pen: ImageDraw, x: float, y: float, text: str, color: _Color = _INK) -> None:
+    pen.text((round(x), round(y)), text, color, _font())
+
+
+@functools.cache
+def _font() -> Any:
+    from PIL import ImageFont
+
+    return ImageFont.load_default(_FONT_SIZE)
+
+
+def _label(path: str) -> str:
+    # Pillow's own font has little beyond ASCII.
+    label = path.encode("unicode_escape").decode()
+    return label if len(label) <= _LONGEST_LABEL else f"{label[:14]}...{label[17 - _LONGEST_LABEL :]}"
+
+
+def _color(bits: float | None) -> _Color:
+    if bits is None or math.isinf(bits):
+        return _UNSEEN_COLOR if bits is None else _WIDE_COLOR if bits == WIDE else _NON_FINITE_COLOR
+    stops = list(_STOPS)
+    upper = min(max(bisect.bisect(stops, bits), 1), len(stops) - 1)
+    low, high = stops[upper - 1], stops[upper]
+    along = min(max((bits - low) / (high - low), 0), 1)
+    red, green, blue = (round(a + (b - a) * along) for a, b in zip(_STOPS[low], _STOPS[high], strict=True))
+    return red, green, blue

@@ -13,8 +13,7 @@ from lightning_amp_guard._incident import Incident, figure, listing, module_name
 from lightning_amp_guard._monitors.board import Board
 from lightning_amp_guard._monitors.charts import ErrorCharts, RangeCharts
 from lightning_amp_guard._monitors.hooks import RangeHooks
-from lightning_amp_guard._monitors.metric import ModuleRange, RangeMetric, Sample, read_sample
-from lightning_amp_guard._monitors.recorder import blank
+from lightning_amp_guard._monitors.recorder import ModuleRange, RangeMetric, Sample, blank, read_sample
 from lightning_amp_guard._plan.paths import parent_of
 from lightning_amp_guard._utils.checks import check_version
 from lightning_amp_guard._utils.errors import raise_if_interrupt

@@ -17,7 +17,7 @@ from lightning_amp_guard._ops.op import Op
 from lightning_amp_guard._ops.sites import Locator, short_path
 from lightning_amp_guard._ops.upcast import Upcast
 from lightning_amp_guard._utils.frameworks import is_framework
-from lightning_amp_guard._utils.threads import in_this_thread
+from lightning_amp_guard._utils.patches import in_this_thread
 from lightning_amp_guard._utils.torch_private import current_node
 
 

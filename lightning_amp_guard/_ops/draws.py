@@ -12,7 +12,7 @@ from lightning_amp_guard._ops.mode import Proceed, Rewrite
 from lightning_amp_guard._ops.op import Op
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.patches import patched
-from lightning_amp_guard._utils.storages import ByStorage
+from lightning_amp_guard._utils.tensors import ByStorage
 from lightning_amp_guard._utils.tree import map_tensors
 
 

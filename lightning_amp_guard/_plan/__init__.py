@@ -1,7 +1,7 @@
 """Which module computes in which dtype.
 
-This file has `Plan` and its stored form. `selectors.py` and `promotions.py` build a plan from the user's options and
-from repairs. `attachment.py` and `regions.py` make a model follow one, with the help of the other files.
+This file has `Plan` and its stored form. `promotions.py` builds a plan from the user's options and from repairs.
+`attachment.py` and `regions.py` make a model follow one, with the help of the other files.
 
 It may import `_utils` and `_migrations`.
 """
@@ -19,8 +19,7 @@ import torch
 
 from lightning_amp_guard import _migrations
 from lightning_amp_guard._plan import calls
-from lightning_amp_guard._plan.modules import unwrapped
-from lightning_amp_guard._plan.paths import dtype_at, entry_for, in_order, is_within
+from lightning_amp_guard._plan.paths import dtype_at, entry_for, in_order, is_within, unwrapped
 from lightning_amp_guard._plan.regions import Regions
 from lightning_amp_guard._utils.checks import check_version
 from lightning_amp_guard._utils.errors import raise_if_interrupt

@@ -13,7 +13,7 @@ from lightning_amp_guard._ops.upcast import UpcastIfRefused
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.gathering import Gathering, casts_down
 from lightning_amp_guard._plan.regions import Regions
-from lightning_amp_guard._utils.threads import uncompiled
+from lightning_amp_guard._utils.patches import uncompiled
 
 ALL_FP32 = Plan({"": torch.float32})
 _KEPT = 2  # One plan for training and one for evaluation.

@@ -1,11 +1,18 @@
-"""Module paths, such as `encoder.layers.0`. The root module's is `""`."""
+"""Module paths, such as `encoder.layers.0`, as plans and incidents spell them. The root module's is `""`.
+
+They leave out wrappers, such as DDP and that of `torch.compile`, so this file also knows how to see through those.
+"""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
+from torch import nn
+
+from lightning_amp_guard._utils.frameworks import ENTRY_POINTS, WRAPPED
 
 
 def entry_for(plan: Mapping[str, object], path: str) -> str | None:
@@ -42,3 +49,58 @@ def near_names(name: str, known: Iterable[str]) -> str:
     if near := same_ending[:3] or difflib.get_close_matches(name, known, cutoff=0.5):
         return f"Did you mean {' or '.join(map(repr, near))}?"
     return f"Paths are those of model.named_modules(), such as {', '.join(map(repr, known[:3] or ['']))}."
+
+
+def named_modules(model: nn.Module, *, shared: bool = False) -> Iterator[tuple[str, nn.Module]]:
+    """Yield `model.named_modules()` as it would read without wrappers. `shared` lists a module under all its paths."""
+    for path, module in model.named_modules(remove_duplicate=not shared):
+        if not any(name in module._modules for name in WRAPPED):
+            yield clean_path(path), module
+
+
+def clean_path(path: str) -> str:
+    """Return `path` without the parts that wrappers add, such as `_orig_mod`."""
+    return ".".join(part for part in path.split(".") if part not in WRAPPED)
+
+
+def _wrapped_in(module: nn.Module) -> nn.Module | None:
+    """Return the module that `module` is a mere wrapper of, if it is one."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return module.module
+    return next((inner for name, inner in module._modules.items() if name in WRAPPED), None)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the module inside any wrappers, such as DDP and that of `torch.compile`."""
+    while (inner := _wrapped_in(module)) is not None:
+        module = inner
+    return module
+
+
+def compiled_in(model: nn.Module) -> list[nn.Module]:
+    """Return the modules in `model` that a wrapper of `torch.compile` holds."""
+    return [inner for module in model.modules() if (inner := module._modules.get("_orig_mod")) is not None]
+
+
+def is_call_compiled(module: nn.Module) -> bool:
+    """Return whether `module.compile()` has been called."""
+    return getattr(module, "_compiled_call_impl", None) is not None
+
+
+def compiles_children(module: nn.Module) -> bool:
+    """Return whether `module` is the wrapper of `torch.compile`, or one of its ways in is compiled."""
+    methods = (getattr(module, name, None) for name in ("forward", *ENTRY_POINTS))
+    return "_orig_mod" in module._modules or any(map(_is_compiled, methods))
+
+
+def has_compiled_parts(model: nn.Module) -> bool:
+    """Whether any module is seen to be compiled. A compiled function shows only when it runs."""
+    return any(compiles_children(module) or is_call_compiled(module) for module in model.modules())
+
+
+def _is_compiled(function: Any) -> bool:
+    while function is not None:
+        if hasattr(function, "_torchdynamo_orig_callable"):
+            return not getattr(function, "_torchdynamo_disable", False)
+        function = getattr(function, "__wrapped__", None)
+    return False

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from lightning_amp_guard._plan.calls import call_half_model, call_in, call_spared, call_strictly
 from lightning_amp_guard._plan.gathering import Gathering
-from lightning_amp_guard._plan.modules import named_modules
-from lightning_amp_guard._plan.paths import dtype_at, is_within, near_names, parent_of
+from lightning_amp_guard._plan.paths import dtype_at, is_within, named_modules, near_names, parent_of
 from lightning_amp_guard._plan.weights import WidenedWeights, own_tensors
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.frameworks import ENTRY_POINTS, is_framework

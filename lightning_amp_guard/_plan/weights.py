@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._utils.formats import HALF
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from lightning_amp_guard._utils.masks import CERTAIN, is_mask
+from lightning_amp_guard._utils.formats import CERTAIN, is_mask
 from lightning_amp_guard._utils.tensors import read_all
 
 _PART = 1 << 22

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from lightning_amp_guard._ops.upcast import upcasting
 from lightning_amp_guard._plan import Plan
-from lightning_amp_guard._plan.modules import clean_path
-from lightning_amp_guard._plan.paths import parent_of
+from lightning_amp_guard._plan.paths import clean_path, parent_of
 from lightning_amp_guard._replay.outcome import Outcome
 from lightning_amp_guard._rollback.effects import state_tensors, stored_tensors
 from lightning_amp_guard._rollback.health import poisoned_slots
@@ -23,7 +22,7 @@ from lightning_amp_guard._rollback.targets import Slot
 from lightning_amp_guard._tracing.shadows import Shadows
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._tracing.tracer import Tracer
-from lightning_amp_guard._utils.masks import unmasked_max
+from lightning_amp_guard._utils.formats import unmasked_max
 from lightning_amp_guard._utils.tensors import (
     are_finite,
     gradients_of,

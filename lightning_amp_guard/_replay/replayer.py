@@ -17,7 +17,7 @@ from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
 from lightning_amp_guard._ops.upcast import upcasting
 from lightning_amp_guard._ops.weights import Alteration, upcast_on_read
 from lightning_amp_guard._plan import Plan
-from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._plan.regions import Regions
 from lightning_amp_guard._replay.flag import replaying
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError
@@ -31,12 +31,10 @@ from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._tracing.shadows import Shadows
 from lightning_amp_guard._tracing.suspects import Screen
 from lightning_amp_guard._tracing.tracer import Tracer
-from lightning_amp_guard._utils.device import release_cached_memory
 from lightning_amp_guard._utils.errors import Failure, as_interrupt, raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
-from lightning_amp_guard._utils.host import host_budget
-from lightning_amp_guard._utils.memory import bytes_of, is_out_of_memory
-from lightning_amp_guard._utils.threads import silenced, uncompiled
+from lightning_amp_guard._utils.memory import bytes_of, host_budget, is_out_of_memory, release_cached_memory
+from lightning_amp_guard._utils.patches import silenced, uncompiled
 from lightning_amp_guard._utils.tree import tensors_in
 
 T = TypeVar("T")

@@ -14,10 +14,8 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard._replay.outcome import Outcome
 from lightning_amp_guard._tracing.tracer import Tracer
-from lightning_amp_guard._utils.host import to_host
-from lightning_amp_guard._utils.memory import bytes_of
-from lightning_amp_guard._utils.storages import ByStorage
-from lightning_amp_guard._utils.tensors import is_dense, local
+from lightning_amp_guard._utils.memory import bytes_of, to_host
+from lightning_amp_guard._utils.tensors import ByStorage, is_dense, local
 from lightning_amp_guard._utils.torch_private import no_dispatch
 
 

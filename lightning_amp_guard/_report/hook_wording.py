@@ -10,8 +10,7 @@ from torch import nn
 
 from lightning_amp_guard._diagnosis.finding import Observation
 from lightning_amp_guard._incident import Action, Cause, counted, figure, first_line, listing
-from lightning_amp_guard._plan.modules import named_modules
-from lightning_amp_guard._plan.paths import is_within
+from lightning_amp_guard._plan.paths import is_within, named_modules
 
 NOT_ASKED = "on_fault is not 'repair'"
 TALKED_TO_RANKS = "it had made a collective before the error, so it cannot be run again"

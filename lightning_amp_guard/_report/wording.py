@@ -19,8 +19,7 @@ from lightning_amp_guard._diagnosis.finding import (
 )
 from lightning_amp_guard._incident import Action, Incident, counted, figure, listing, module_name, on_ranks
 from lightning_amp_guard._plan import Plan, encode, uses_fp16
-from lightning_amp_guard._plan.modules import named_modules
-from lightning_amp_guard._plan.paths import dtype_at, is_within, parent_of
+from lightning_amp_guard._plan.paths import dtype_at, is_within, named_modules, parent_of
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._utils.formats import FP16
 

@@ -11,7 +11,7 @@ from lightning_amp_guard._rollback.discover import Node, discover
 from lightning_amp_guard._rollback.kinds import ARRAY, DICT, OBJECT, SEQUENCE, TENSOR, TUPLE
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Targets
-from lightning_amp_guard._utils.host import to_host
+from lightning_amp_guard._utils.memory import to_host
 from lightning_amp_guard._utils.tree import copy_tree, tensors_in
 
 _DEEPEST = 6

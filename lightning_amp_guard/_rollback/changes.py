@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_amp_guard._rollback.discover import Node
 from lightning_amp_guard._rollback.kinds import ABSENT, ARRAY, SEQUENCE, TENSOR, Kind, same_items
-from lightning_amp_guard._utils.masks import unmasked_max
+from lightning_amp_guard._utils.formats import unmasked_max
 from lightning_amp_guard._utils.tensors import as_real, is_dense, is_measurable, local, read_all, version
 from lightning_amp_guard._utils.tree import numbers_in
 

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from lightning_amp_guard._utils.storages import ByStorage
-from lightning_amp_guard._utils.tensors import is_dense, local
+from lightning_amp_guard._utils.tensors import ByStorage, is_dense, local
 
 
 class PendingGradients:

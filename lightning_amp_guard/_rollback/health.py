@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._plan.modules import clean_path
+from lightning_amp_guard._plan.paths import clean_path
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.targets import Slot, concatenate
-from lightning_amp_guard._utils.masks import unmasked_max
+from lightning_amp_guard._utils.formats import unmasked_max
 from lightning_amp_guard._utils.tensors import all_finite, as_real, hold, is_measurable, local, read, read_all
 from lightning_amp_guard._utils.tree import numbers_in
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._rollback import kinds
 from lightning_amp_guard._rollback.discover import MOST_OBJECTS, Node, Pattern, discover, follow
 from lightning_amp_guard._rollback.iterators import is_iterator

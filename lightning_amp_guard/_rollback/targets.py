@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_amp_guard._rollback.discover import Node
 from lightning_amp_guard._rollback.kinds import ARRAY, DICT, ITERATOR, LONG_LIST, SEQUENCE, TENSOR, TUPLE, WRAPPER, Kind
-from lightning_amp_guard._utils.host import host_budget
+from lightning_amp_guard._utils.memory import host_budget
 from lightning_amp_guard._utils.tensors import is_dense, is_plain, local
 
 LARGE_BYTES = 1 << 16

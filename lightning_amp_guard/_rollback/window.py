@@ -17,7 +17,7 @@ from lightning_amp_guard._rollback.kinds import GENERATOR, ITERATOR, POSITION, T
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.targets import Targets
-from lightning_amp_guard._utils.masks import CERTAIN, is_mask
+from lightning_amp_guard._utils.formats import CERTAIN, is_mask
 from lightning_amp_guard._utils.tensors import as_real, is_measurable, read
 
 

@@ -13,13 +13,13 @@ from torch import nn
 
 from lightning_amp_guard._plan import Plan, dtype_named
 from lightning_amp_guard._plan.paths import dtype_at
-from lightning_amp_guard._plan.selectors import Selector, check_pins, check_selectors, resolve_pins, select
+from lightning_amp_guard._plan.promotions import Selector, check_pins, check_selectors, resolve_pins, select
 from lightning_amp_guard._plan.weights import widen_trainable
 from lightning_amp_guard._run.loss_scale import NO_SCALE, LossScale
 from lightning_amp_guard._utils import checks
 from lightning_amp_guard._utils.checks import NUMBER, check
-from lightning_amp_guard._utils.device import has_native_bf16
 from lightning_amp_guard._utils.formats import FORMATS, HALF
+from lightning_amp_guard._utils.memory import has_native_bf16
 
 OnFault = Literal["repair", "warn", "raise"]
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_amp_guard._utils.masks import CERTAIN, LIKELY, is_mask
-from lightning_amp_guard._utils.sampling import in_memory_order, sample, sample_stride
+from lightning_amp_guard._utils.formats import CERTAIN, LIKELY, is_mask
+from lightning_amp_guard._utils.tensors import in_memory_order, sample, sample_stride
 
 SAMPLE = 256
 _FIRST_BLOCK = 16

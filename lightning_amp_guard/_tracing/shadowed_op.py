@@ -12,9 +12,7 @@ from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._tracing.shadow_cache import BUDGET, StorageRecord
 from lightning_amp_guard._tracing.suspects import Result
 from lightning_amp_guard._utils.formats import HALF
-from lightning_amp_guard._utils.sampling import in_memory_order
-from lightning_amp_guard._utils.storages import ByStorage
-from lightning_amp_guard._utils.tensors import is_dense
+from lightning_amp_guard._utils.tensors import ByStorage, in_memory_order, is_dense
 
 INDICES = (torch.int32, torch.int64)
 _COMPARED = (*HALF, torch.float32)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lightning_amp_guard._ops.mode import Observer, OpMode, handlers_of
 from lightning_amp_guard._ops.op import Op, tensors_of
 from lightning_amp_guard._ops.sites import Locator, users_frames
-from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._tracing.samples import Samples
 from lightning_amp_guard._tracing.shadow_cache import ShadowCache, StorageRecord
 from lightning_amp_guard._tracing.shadowed_op import INDICES, ShadowedOp
@@ -24,8 +24,7 @@ from lightning_amp_guard._tracing.suspects import Reading, Result
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.memory import is_out_of_memory
-from lightning_amp_guard._utils.storages import ByStorage
-from lightning_amp_guard._utils.tensors import is_dense, local
+from lightning_amp_guard._utils.tensors import ByStorage, is_dense, local
 from lightning_amp_guard._utils.torch_private import (
     current_node,
     mode_stack,

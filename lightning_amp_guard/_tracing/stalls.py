@@ -10,8 +10,7 @@ from torch import Tensor
 
 from lightning_amp_guard._ops.mode import Observer
 from lightning_amp_guard._ops.op import Op, tensors_of
-from lightning_amp_guard._utils.storages import ByStorage
-from lightning_amp_guard._utils.tensors import is_dense, read
+from lightning_amp_guard._utils.tensors import ByStorage, is_dense, read
 from lightning_amp_guard._utils.torch_private import no_dispatch
 
 _CORNER = 1024

@@ -15,15 +15,13 @@ from lightning_amp_guard._ops.mode import Observer
 from lightning_amp_guard._ops.op import Op
 from lightning_amp_guard._ops.sites import Locator, Site
 from lightning_amp_guard._ops.tf32 import rounds_fp32
-from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._tracing.backlog import Backlog
 from lightning_amp_guard._tracing.lineage import Lineage, Operand, Stored, TracedOp, Written
 from lightning_amp_guard._tracing.trace import Event, Kind, Trace
 from lightning_amp_guard._tracing.values import ValueStats, extremes, extremes_in_fp32, merge_events
 from lightning_amp_guard._utils.formats import HALF
-from lightning_amp_guard._utils.sampling import sample
-from lightning_amp_guard._utils.storages import ByStorage
-from lightning_amp_guard._utils.tensors import as_real, fills, is_measurable, local
+from lightning_amp_guard._utils.tensors import ByStorage, as_real, fills, is_measurable, local, sample
 from lightning_amp_guard._utils.torch_private import no_dispatch
 from lightning_amp_guard._utils.tree import tensors_in
 

@@ -13,7 +13,7 @@ from lightning_amp_guard._ops.op import Op
 from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._utils.errors import raise_if_interrupt
-from lightning_amp_guard._utils.masks import unmasked_peak
+from lightning_amp_guard._utils.formats import unmasked_peak
 from lightning_amp_guard._utils.memory import is_out_of_memory
 from lightning_amp_guard._utils.tensors import is_measurable
 from lightning_amp_guard._utils.tree import tensors_in

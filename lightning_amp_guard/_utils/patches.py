@@ -1,10 +1,23 @@
-"""Replacing attributes of objects that we do not own, for a while."""
+"""Replacing, for a while, attributes of objects that we do not own.
+
+What Python and torch have only one of is replaced for the calling thread alone.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import os
+import sys
+import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
+
+from lightning_amp_guard._utils.errors import ignoring
+from lightning_amp_guard._utils.torch_private import eager_stance
+
+_lock = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -19,3 +32,73 @@ def patched(owner: object, **replacements: Any) -> Iterator[None]:
         for name in replacements:
             attributes.pop(name, None)
         attributes.update(before)
+
+
+class _ByThread:
+    """Stands in for an object, which it is to every thread that has no replacement of its own."""
+
+    def __init__(self, original: Any) -> None:
+        vars(self).update(_original=original, _replacements={})
+
+    def _current(self) -> Any:
+        return self._replacements.get(threading.get_ident(), self._original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._current(), name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._current()(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def in_this_thread(owner: object, name: str, replacement: Any) -> Iterator[Any]:
+    """Have this thread find `replacement` under `owner.name`. Yields what it found there before."""
+    thread = threading.get_ident()
+    with _lock:
+        proxy = getattr(owner, name)
+        if type(proxy) is not _ByThread:
+            setattr(owner, name, proxy := _ByThread(proxy))
+        before, nested = proxy._current(), thread in proxy._replacements
+        proxy._replacements[thread] = replacement
+    try:
+        yield before
+    finally:
+        with _lock:
+            proxy._replacements[thread] = before
+            if not nested:
+                del proxy._replacements[thread]
+            if not proxy._replacements and getattr(owner, name) is proxy:
+                setattr(owner, name, proxy._original)
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """`torch.compiler.set_stance("force_eager")`."""
+    return in_this_thread(*eager_stance())
+
+
+@dataclasses.dataclass(eq=False)
+class _FromThread:
+    """Takes the place of a warning filter's pattern."""
+
+    thread: int
+    pattern = "in a replay"
+
+    def match(self, _: str) -> bool:
+        return threading.get_ident() == self.thread
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Drop what is printed, and all warnings."""
+    ignore, filters = ("ignore", _FromThread(threading.get_ident()), Warning, None, 0), warnings.filters
+    filters.insert(0, ignore)  # type: ignore[attr-defined]
+    try:
+        with (
+            open(os.devnull, "w", encoding="utf-8", errors="replace") as sink,
+            in_this_thread(sys, "stdout", sink),
+            in_this_thread(sys, "stderr", sink),
+        ):
+            yield
+    finally:
+        with ignoring(ValueError):  # The step has reset the filters.
+            filters.remove(ignore)  # type: ignore[attr-defined]

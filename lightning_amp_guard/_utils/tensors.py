@@ -1,11 +1,17 @@
-"""Small operations on many tensors at once, in as few kernels as possible."""
+"""Small operations on tensors, in as few kernels and transfers as possible.
+
+`sample` picks a few values from all over a tensor, with no random numbers and, where the layout allows, no kernel.
+`ByStorage` attaches facts to the memory of tensors, so that they hold for every view.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +22,9 @@ from lightning_amp_guard._utils.torch_private import foreach_norm, has_storage, 
 _DENSE = (Tensor, nn.Parameter)
 _FOREACH = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.int32, torch.bool}
 _FEW = 3
+
+
+T = TypeVar("T")
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -143,3 +152,56 @@ def stack_on(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
     """Return one-element tensors as one vector on `device`. It does not wait."""
     flat = [value if value.ndim == 0 else value.reshape(()) for value in scalars]
     return torch.stack([value if value.device == device else value.to(device) for value in flat])
+
+
+def sample(tensor: Tensor, count: int) -> Tensor:
+    """Return at most `count` evenly spaced values of `tensor`, in one dimension.
+
+    Tensors of the same shape are sampled at the same indices. The result is a view, of a copy if `tensor` cannot be
+    flattened without one. Pass it through `in_memory_order` first to avoid that copy.
+    """
+    size, step = tensor.numel(), 1
+    if not tensor.is_contiguous():
+        tensor = tensor.reshape(-1)
+        step = tensor.stride(0)
+    stride = sample_stride(size, count)
+    return tensor.as_strided((math.ceil(size / stride),), (stride * step,))
+
+
+def sample_stride(size: int, count: int) -> int:
+    """Return the stride at which a sample takes at most `count` out of `size` items."""
+    stride = math.ceil(size / count)
+    # A stride that shares a factor with some dimension would visit only a few of its channels.
+    while math.gcd(stride, size) != 1:
+        stride += 1
+    return stride
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """Return a view with the dimensions sorted by stride, which makes a transposed or channels-last one contiguous."""
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
+class ByStorage(Generic[T]):
+    """A mapping from a tensor's storage to a value. An entry goes when its storage is freed.
+
+    `WeakKeyDictionary` removes entries in a Python callback, where the exception of a signal handler would be lost.
+    """
+
+    def __init__(self) -> None:
+        self._values: dict[weakref.ref[Any], T] = {}
+
+    def get(self, tensor: Tensor) -> T | None:
+        return self._values.get(weakref.ref(tensor.untyped_storage()))
+
+    def __setitem__(self, tensor: Tensor, value: T) -> None:
+        self._values[weakref.ref(tensor.untyped_storage(), self._values.pop)] = value
+
+    def setdefault(self, tensor: Tensor, value: T) -> T:
+        return self._values.setdefault(weakref.ref(tensor.untyped_storage(), self._values.pop), value)
+
+    def pop(self, tensor: Tensor) -> T | None:
+        return self._values.pop(weakref.ref(tensor.untyped_storage()), None)
+
+    def clear(self) -> None:
+        self._values.clear()

@@ -11,8 +11,8 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from lightning_amp_guard._frontends.callbacks.activation_range import ActivationRangeMonitor
-from lightning_amp_guard._monitors import board, heat_map
-from lightning_amp_guard._monitors.heat_map import HeatMap
+from lightning_amp_guard._monitors import board, charts
+from lightning_amp_guard._monitors.charts import HeatMap
 from tests.callbacks.support import (
     Gain,
     Model,
@@ -53,7 +53,7 @@ def test_writes_headroom_histograms_and_a_heat_map(tmp_path):
     assert (exponents.max, exponents.num) == (13, 32)
     assert log.Histograms(board.GRADIENT_EXPONENTS + "net.1")
     picture = Image.open(io.BytesIO(log.Images(board.HEAT_MAP)[-1].encoded_image_string))
-    assert heat_map._color(3) in {color for _, color in picture.getcolors(10**6)}
+    assert charts._color(3) in {color for _, color in picture.getcolors(10**6)}
     assert not monitor.ranges["net.2"].activation.exposed
     assert not monitor.flagged and not trainer.callback_metrics
 
@@ -255,10 +255,10 @@ def test_the_heat_map_is_bounded_and_forgets_no_danger():
     table.mark(500, "repaired", ["moved"])
     for index in range(1000):
         cells = {f"m{module}": 5.0 + module for module in range(30)} | dict.fromkeys(
-            ["repaired", "moved", "norm"], heat_map.WIDE
+            ["repaired", "moved", "norm"], charts.WIDE
         )
         table.add(100 * index, cells | ({"m29": 0.5} if index == 123 else {}))
-    assert len(table.steps) == heat_map.MOST_COLUMNS and len(table.rows) == heat_map.MOST_ROWS
+    assert len(table.steps) == charts.MOST_COLUMNS and len(table.rows) == charts.MOST_ROWS
     assert table.steps[0] == 0 and table.steps[-1] == 99_900
     assert 0.5 in table.rows["m29"] and {"repaired", "moved", "norm"} & set(table.rows) == {"repaired", "moved"}
     assert table.draw().shape[2] == 3

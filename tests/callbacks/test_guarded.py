@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_amp_guard import ActivationRangeMonitor, GuardedPrecision, LossScaleMonitor, NonFiniteDetector
-from lightning_amp_guard._monitors import board, heat_map
+from lightning_amp_guard._monitors import board, charts
 from tests.callbacks.support import Model, curve, events, fit, loud, same_weights
 
 
@@ -88,7 +88,7 @@ def test_a_repair_shows_in_every_view(tmp_path):
     log = events(tmp_path)
     assert str(incident) in log.Tensors(f"{board.INCIDENTS}/text_summary")[0].tensor_proto.string_val[0].decode()
     picture = Image.open(io.BytesIO(log.Images(board.HEAT_MAP)[-1].encoded_image_string))
-    assert heat_map._REPAIR_COLOR in {color for _, color in picture.getcolors(10**6)}
+    assert charts._REPAIR_COLOR in {color for _, color in picture.getcolors(10**6)}
     assert not find(trainer, ActivationRangeMonitor).ranges["net.1"].activation.exposed
 
 

@@ -11,8 +11,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lightning_amp_guard._monitors.hooks import RangeHooks
-from lightning_amp_guard._monitors.metric import RangeMetric, read_sample
-from lightning_amp_guard._monitors.recorder import LOWEST_EXPONENT, RangeRecorder
+from lightning_amp_guard._monitors.recorder import LOWEST_EXPONENT, RangeMetric, RangeRecorder, read_sample
 
 CPU = torch.device("cpu")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

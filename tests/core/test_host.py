@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lightning_amp_guard._utils import host
+from lightning_amp_guard._utils import memory
 
 GIB = 2**30
 V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
@@ -16,8 +16,8 @@ def machine(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(str(text))
 
-    monkeypatch.setattr(host, "_ROOT", tmp_path)
-    for name in host._RANKS_ON_NODE:
+    monkeypatch.setattr(memory, "_ROOT", tmp_path)
+    for name in memory._RANKS_ON_NODE:
         monkeypatch.delenv(name, raising=False)
     return write
 
@@ -59,20 +59,20 @@ MACHINES = {
 def test_the_budget_is_a_share_of_what_the_container_has_left(machine, name):
     left, files = MACHINES[name]
     machine(files)
-    assert host.host_budget() == 0.4 * left * GIB
+    assert memory.host_budget() == 0.4 * left * GIB
 
 
 @pytest.mark.parametrize(("name", "value"), [("LOCAL_WORLD_SIZE", "4"), ("SLURM_STEP_TASKS_PER_NODE", "2(x16),4")])
 def test_the_ranks_of_a_node_share_it(machine, monkeypatch, name, value):
     machine({})
     monkeypatch.setenv(name, value)
-    assert host.host_budget() == 0.4 * 16 * GIB
+    assert memory.host_budget() == 0.4 * 16 * GIB
 
 
 def test_copies_count_against_it_while_they_live(machine):
     machine({"proc/meminfo": "MemAvailable: 10 kB\n"})
-    copy = host.to_host(torch.ones(750))
-    assert host.host_budget() == 4096 - 3000
-    assert host.to_host(copy) is None
+    copy = memory.to_host(torch.ones(750))
+    assert memory.host_budget() == 4096 - 3000
+    assert memory.to_host(copy) is None
     del copy
-    assert host.host_budget() == 4096
+    assert memory.host_budget() == 4096

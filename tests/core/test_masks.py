@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from lightning_amp_guard._utils.masks import CERTAIN, LIKELY, is_mask, unmasked_max, unmasked_peak
+from lightning_amp_guard._utils.formats import CERTAIN, LIKELY, is_mask, unmasked_max, unmasked_peak
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lightning_amp_guard._utils.sampling import in_memory_order, sample
+from lightning_amp_guard._utils.tensors import in_memory_order, sample
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (64,)])

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from lightning_amp_guard import Plan
-from lightning_amp_guard._diagnosis.module_tree import ModuleTree
-from lightning_amp_guard._diagnosis.search import Trial, search
+from lightning_amp_guard._diagnosis.search import ModuleTree, Trial, search
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._run.schedule import Schedule
 from lightning_amp_guard._run.trend import LossTrend

@@ -12,7 +12,7 @@ from lightning_amp_guard import GuardedPrecision
 from lightning_amp_guard._diagnosis import search
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window
-from lightning_amp_guard._utils import host
+from lightning_amp_guard._utils import memory
 from tests.models import Apply, count_updates, only_incident
 
 
@@ -32,7 +32,7 @@ def rows(gpu):
 
 @pytest.fixture
 def free_on_host(monkeypatch):
-    return lambda size: monkeypatch.setattr(host, "_free", lambda: size)
+    return lambda size: monkeypatch.setattr(memory, "_free", lambda: size)
 
 
 class Net(L.LightningModule):
@@ -96,7 +96,7 @@ def test_replays_take_at_most_half_of_the_hosts_free_memory_and_give_it_back(gpu
     with gpu.measure() as usage:
         assert only_incident(gpu.fit(deep(), batches, GuardedPrecision(init_scale=16.0))).action == "promoted"
     assert card / 4 < usage.peak_host_bytes <= card / 2
-    assert host.host_budget() == pytest.approx(0.4 * card)
+    assert memory.host_budget() == pytest.approx(0.4 * card)
 
 
 def test_an_index_into_the_whole_batch_does_not_bring_the_gpu_down(gpu, rows):

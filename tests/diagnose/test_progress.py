@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from lightning_amp_guard import Plan, is_replaying
-from lightning_amp_guard._report import progress
+from lightning_amp_guard._report import listener
 from tests.models import Regressor, batches, fit
 
 
@@ -19,9 +19,9 @@ def lines(monkeypatch):
         assert not is_replaying()
         found.append(message % arguments)
 
-    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=itertools.count(-3, 3).__next__))
-    monkeypatch.setattr(progress, "log", SimpleNamespace(warning=warning))
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 5)
+    monkeypatch.setattr(listener, "time", SimpleNamespace(monotonic=itertools.count(-3, 3).__next__))
+    monkeypatch.setattr(listener, "log", SimpleNamespace(warning=warning))
+    monkeypatch.setattr(listener, "QUIET_SECONDS", 5)
     return found
 
 
@@ -31,7 +31,7 @@ def test_a_slow_repair_in_a_training_run(lines):
 
 
 def test_the_lines_are_few(lines):
-    log = progress.ProgressLog()
+    log = listener.ProgressLog()
     for _ in range(60):
         log(Plan(dict.fromkeys("abc", "float32")), False)
     assert len(lines) == 6

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_amp_guard._emulation import cuda_numerics
+from lightning_amp_guard._emulation.casting import POLICY
 from lightning_amp_guard._emulation.overrides import find_op, ops_with_kernel
-from lightning_amp_guard._emulation.policy import POLICY
 from tests.emulation.policy_samples import IMAGE, LABELS, SAMPLES, VOLUME, M, materialize
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated", "ignore:.*ComplexHalf")

@@ -23,7 +23,7 @@ from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import OuterState
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.checks import MisuseError
-from lightning_amp_guard._utils.threads import in_this_thread
+from lightning_amp_guard._utils.patches import in_this_thread
 from lightning_amp_guard._utils.torch_private import current_node
 from lightning_amp_guard._utils.tree import tensors_in
 

@@ -29,8 +29,7 @@ from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.frameworks import is_framework
-from lightning_amp_guard._utils.patches import patched
-from lightning_amp_guard._utils.threads import silenced
+from lightning_amp_guard._utils.patches import patched, silenced
 
 _FLAGS = dict(zip(private.STEP_NAMES, ("training", "validating", "testing", "predicting"), strict=True))
 _HOOKS = {

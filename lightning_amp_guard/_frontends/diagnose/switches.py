@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from lightning_amp_guard._frontends.diagnose.function import has_forward
 from lightning_amp_guard._plan import Plan
-from lightning_amp_guard._plan.modules import named_modules
-from lightning_amp_guard._plan.paths import dtype_at
+from lightning_amp_guard._plan.paths import dtype_at, named_modules
 from lightning_amp_guard._plan.regions import is_ours
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.patches import patched

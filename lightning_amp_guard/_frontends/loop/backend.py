@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.wrappers import Wrapper, is_sharded
-from lightning_amp_guard._plan.modules import unwrapped
+from lightning_amp_guard._plan.paths import unwrapped
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tree import map_tensors

@@ -15,7 +15,7 @@ from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._monitors.board import Board, FolderWriter, Writer
 from lightning_amp_guard._monitors.range_log import RangeLog
 from lightning_amp_guard._monitors.scale_log import ScaleLog, ScaleView, collapse_advice
-from lightning_amp_guard._plan.modules import compiled_in
+from lightning_amp_guard._plan.paths import compiled_in
 from lightning_amp_guard._report.incident_log import IncidentLog
 from lightning_amp_guard._report.listener import Update
 from lightning_amp_guard._run.run import Run

@@ -13,7 +13,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_amp_guard._incident import counted
-from lightning_amp_guard._plan.modules import clean_path
+from lightning_amp_guard._plan.paths import clean_path
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.tensors import weights_of
 

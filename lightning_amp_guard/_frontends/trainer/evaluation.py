@@ -10,8 +10,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from lightning_amp_guard._distributed.findings import located
-from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._distributed.ranks import Ranks, located
 from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.steps import muted, why_unreplayable

@@ -31,7 +31,7 @@ from lightning_amp_guard._hooks.wrapper import Hooks
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._monitors.range_log import Advisor
 from lightning_amp_guard._plan import CHECKPOINT_KEY, Plan
-from lightning_amp_guard._plan.modules import named_modules
+from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._run.ledger import SHARED, Ledger, explaining_damage, limits_in
 from lightning_amp_guard._run.options import OnFault, Options

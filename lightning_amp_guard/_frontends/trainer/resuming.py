@@ -17,8 +17,7 @@ from torch import nn
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR
 from lightning_amp_guard._incident import figure, listing
 from lightning_amp_guard._plan import Plan, encode
-from lightning_amp_guard._plan.modules import clean_path, named_modules
-from lightning_amp_guard._plan.paths import parent_of
+from lightning_amp_guard._plan.paths import clean_path, named_modules, parent_of
 from lightning_amp_guard._plan.promotions import Promotion
 from lightning_amp_guard._plan.regions import is_ours
 from lightning_amp_guard._plan.weights import set_dtype
