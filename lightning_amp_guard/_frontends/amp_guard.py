@@ -7,7 +7,7 @@ import dataclasses
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +25,7 @@ from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._plan import Plan
+from lightning_amp_guard._plan.weights import widen_trainable
 from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._rollback.state import ModelState, OuterState
 from lightning_amp_guard._run.ledger import Ledger
@@ -92,7 +93,7 @@ class AmpGuard:
 
         self._updates = 0
         self._monitors, self._optimizers = Monitors(backend.modules), Optimizers(root)
-        self._around = _AroundLoop(self._options.state)
+        self._around = _AroundLoop(self._options.state, self._optimizers.known)
         self._run = run = Run(
             ModelState(root, self._around, watch_attributes=ranks.is_alone),
             backend.device,
@@ -181,7 +182,9 @@ class AmpGuard:
         return self._ledger.state_dict() | {"step": self._updates, "monitors": self._monitors.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved state. Call it before the model's own, as it stores in fp32 the weights that were."""
         self._ledger.load_state_dict(state)
+        widen_trainable(self._run.model, only=self._ledger.widened)
         self._updates = state.get("step", 0)
         if "monitors" in state:  # The state of a Trainer's plugin has none.
             self._monitors.load_state_dict(state["monitors"])
@@ -251,10 +254,14 @@ def _check_fabric(fabric: Any, backend: Backend) -> None:
 
 
 class _AroundLoop(OuterState):
-    def __init__(self, stateful: Sequence[Any]) -> None:
-        self.stateful = stateful
+    def __init__(self, stateful: Sequence[Any], optimizers: Iterable[Optimizer]) -> None:
+        self.stateful, self._optimizers = stateful, optimizers
         self.function: Any = None
 
     def roots(self) -> Mapping[str, Any]:
         inner = getattr(self.function, "func", self.function)
-        return {f"{getattr(inner, '__qualname__', type(inner).__name__)}()": self.function}
+        groups = {f"optimizers[{index}].param_groups": one.param_groups for index, one in enumerate(self._optimizers)}
+        return {f"{getattr(inner, '__qualname__', type(inner).__name__)}()": self.function, **groups}
+
+    def distant_roots(self) -> Mapping[str, Any]:
+        return {f"optimizers[{index}].state": one.state for index, one in enumerate(self._optimizers)}

@@ -2,7 +2,6 @@
 
 import itertools
 
-import pytest
 import torch
 from torch import nn
 
@@ -54,7 +53,6 @@ def test_weights_in_fp16_are_widened(front_end):
     assert is_finite(model)
 
 
-@pytest.mark.fails_on("loop", "fabric", reason="load_state_dict does not widen the weights again, so they stall anew")
 def test_weights_whose_updates_round_away_are_widened_and_resumed_so(front_end):
     run = front_end.train(model := Regressor(lr=1e-5).bfloat16(), batches(4), BF16)
     assert (run.incident.cause, run.incident.action) == ("rounding", "widened")

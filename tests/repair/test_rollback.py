@@ -18,7 +18,6 @@ from tests.repair.support import assert_equals_a_run_with_the_plan, pin_at
 
 STEPS = 8
 OPTIONS = {"init_scale": 256}
-MISSES_THE_OPTIMIZER = "AmpGuard puts its optimizer back only if the function or the model leads to it"
 
 
 def anneal(model):
@@ -170,7 +169,6 @@ def test_so_does_one_whose_repair_lowers_the_scale(front_end, seed):
     assert_equals_a_run_with_the_lower_scale(front_end, [HABITS[seed], random.Random(seed).choice(HABITS)])
 
 
-@pytest.mark.fails_on("loop", reason=MISSES_THE_OPTIMIZER)
 def test_what_a_step_does_to_its_optimizer_is_done_once(front_end):
     for hot, window in (3, 1), (5, 2):
         assert_equals_a_run_with_the_plan(front_end, lambda: model_with([decay_moments]), hot, True, window)
@@ -259,7 +257,6 @@ def test_state_that_steps_begin_to_write_after_a_warm_up_is_put_back(front_end, 
     assert {*model.bank.tolist(), *model.average.bias.tolist()} == {3 * accumulated}
 
 
-@pytest.mark.fails_on("loop", "fabric", reason=MISSES_THE_OPTIMIZER)
 def test_a_step_that_adds_a_parameter_group_and_fails_adds_it_once(front_end):
     class Unfreezing(Regressor):
         def training_step(self, batch, batch_idx):

@@ -39,7 +39,7 @@ class Optimizers:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+        self.known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
 
     def track_of(self, optimizers: Sequence[Optimizer]) -> str:
         """Return the key of their track. Raise, with nothing changed, if they cannot be given new gradients now."""
@@ -53,7 +53,7 @@ class Optimizers:
             first = weights_of(optimizers[0])[0]
             name = next(clean_path(name) for name, weight in self._model.named_parameters() if weight is first)
             name += f" ({type(optimizers[0]).__name__})"
-            while any(name == known.track for known in self._known.values()):
+            while any(name == known.track for known in self.known.values()):
                 name += "'"
             leader.track = name
         return leader.track
@@ -61,18 +61,18 @@ class Optimizers:
     def expect_step(self, optimizers: Sequence[Optimizer]) -> None:
         """Note that they have been given gradients, which they must apply or discard before they get more."""
         for optimizer in optimizers:
-            known = self._known[optimizer]
+            known = self.known[optimizer]
             known.waiting = known.hook is not None
 
     def close(self) -> None:
-        for known in self._known.values():
+        for known in self.known.values():
             if known.hook is not None:
                 known.hook.remove()
 
     def _check(self, optimizer: Optimizer) -> _Known:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer= must be a torch.optim.Optimizer, or a list of them, got {optimizer!r:.80}.")
-        weights, known = weights_of(optimizer), self._known.get(optimizer) or _Known()
+        weights, known = weights_of(optimizer), self.known.get(optimizer) or _Known()
         if known.waiting and any(weight.grad is not None and weight.grad.any() for weight in weights):
             raise MisuseError(
                 "This optimizer has not stepped since the last guard.backward, whose gradients would be lost. To "
@@ -83,7 +83,7 @@ class Optimizers:
             self._admit(optimizer, weights)
             if known.hook is None and "_optimizer_step_pre_hooks" in vars(optimizer):
                 known.hook = optimizer.register_step_pre_hook(known.on_step)
-            known.weights, self._known[optimizer] = len(weights), known
+            known.weights, self.known[optimizer] = len(weights), known
         return known
 
     def _admit(self, optimizer: Optimizer, weights: list[torch.Tensor]) -> None:
