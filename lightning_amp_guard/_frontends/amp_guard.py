@@ -24,11 +24,10 @@ from lightning_amp_guard._frontends.loop.steps import Backward, call_under_plan
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._incident import Incident
-from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.weights import widen_trainable
 from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._rollback.state import ModelState, OuterState
-from lightning_amp_guard._run.ledger import Ledger
+from lightning_amp_guard._run.ledger import Ledger, Results
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.checks import MisuseError
@@ -52,7 +51,7 @@ class Result:
     """The last incident of this call, if it had any."""
 
 
-class AmpGuard:
+class AmpGuard(Results):
     """Trains in 16 bits in a hand-written loop or under Fabric: finds what fails, moves it to fp32, redoes the step.
 
     It takes the place of both `torch.autocast` and `GradScaler`. Build it once the model is on its device and wrapped.
@@ -122,20 +121,6 @@ class AmpGuard:
         for callback in (run.summarize, self._monitors.close, self._optimizers.close):
             stack.callback(callback)
         self._close = weakref.finalize(self, stack.close)
-
-    @property
-    def plan(self) -> Plan:
-        """Every module that is pinned or has been moved, those that only `run` needs included."""
-        return self._ledger.plan
-
-    @property
-    def training_plan(self) -> Plan:
-        """The part of `plan` that `backward` follows."""
-        return self._ledger.training_plan
-
-    @property
-    def incidents(self) -> list[Incident]:
-        return list(self._ledger.incidents)
 
     def backward(
         self, function: Callable[..., Any], *batches: Any, optimizer: Optimizer | Sequence[Optimizer]

@@ -33,7 +33,7 @@ class Audit:
         self._examiner = examiner
         self._shadows: Shadows | None = None
         self._mode = OpMode(until_compiled=True)
-        self._reading: Reading | None = None
+        self.reading: Reading | None = None
         with self._tolerating():
             run.compiled |= has_compiled_parts(run.model)
             if not run.compiled:
@@ -60,14 +60,14 @@ class Audit:
 
     def read(self, kept: Iterable[Tensor]) -> None:
         """Fetch what the shadows have shown so far. `kept` are the tensors that outlive the step."""
-        shadows, self._reading = self._shadows, None
+        shadows, self.reading = self._shadows, None
         if shadows is None:
             return
         self._run.compiled |= self._mode.met_compiled_code
         with self._tolerating():
             if shadows.error is not None:
                 raise shadows.error
-            self._reading = None if self._mode.met_compiled_code else shadows.read(kept)
+            self.reading = None if self._mode.met_compiled_code else shadows.read(kept)
 
     @property
     def needs_replay(self) -> bool:
@@ -81,31 +81,24 @@ class Audit:
     def bends_gradients(self) -> bool:
         return self._shadows is not None and self._shadows.clips_gradients
 
-    @property
-    def saw(self) -> bool:
-        return self._reading is not None
-
-    @property
-    def gradient_peak(self) -> float:
-        return self._reading.gradient_peak if self._reading else 0.0
-
     def tell_errors(self) -> None:
-        if self._reading is not None:
-            self._run.listener.on_audit(self._reading.errors(), self._run.now)
+        if self.reading is not None:
+            self._run.listener.on_audit(self.reading.errors(), self._run.now)
 
     def suspects(self, scale: float = 1.0) -> tuple[Suspect, ...]:
-        if self._reading is None or not self._run.options.audit:
+        if self.reading is None or not self._run.options.audit:
             return ()
         with self._tolerating():
-            return tuple(self._examiner.screen().suspects(self._reading, scale))
+            return tuple(self._examiner.screen().suspects(self.reading, scale))
         return ()
 
     def helps_down_to(self, scale: float, loss: float | None) -> float | None:
         """For gradients that overflowed at `scale`: how far backing off helps. inf if no op here was at fault."""
-        helps = self._reading and self._reading.backing_off_helps()
-        if not helps:
-            return math.inf if helps is None and self.saw else None
-        fits = scale * min(FP16.largest / max(self.gradient_peak, 1.0), 1.0) / 2
+        if self.reading is None:
+            return None
+        if not (helps := self.reading.backing_off_helps()):
+            return math.inf if helps is None else None
+        fits = scale * min(FP16.largest / max(self.reading.gradient_peak, 1.0), 1.0) / 2
         # Gradients that need a scale below the usual floor are routine only beside a loss that is as large.
         explained = FP16.largest / fits < _GRADIENT_PER_LOSS * abs(loss or 0.0)
         return fits if 2 * fits >= SEARCH_FLOOR or explained else None

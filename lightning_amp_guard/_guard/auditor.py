@@ -126,7 +126,7 @@ class Auditor:
             return report
         if report.kind in ("update", "steps"):
             self._unexplained = False
-            self._peak = audit.gradient_peak / scale if audit.saw else None
+            self._peak = None if audit.reading is None else audit.reading.gradient_peak / scale
         suspicious = bool(report.suspects) or (audit.needs_replay and (self._scheduled or alone))
         if audit.everywhere:
             return report._replace(suspicious=self._ranks.any(suspicious) or report.suspicious)

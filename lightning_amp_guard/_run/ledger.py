@@ -127,14 +127,30 @@ class Ledger:
             pins, promotions = _pins_and_promotions(state)
             incidents, widened = list(map(from_record, state["incidents"])), list(state["widened"])
             share, dismissed = float(state["half_flop_share"]), int(state.get("dismissed", 0))
-        self.tracks, self.promotions, self.incidents, self.widened = (
-            self._tracks(tracks),
-            promotions,
-            incidents,
-            widened,
-        )
+        self.tracks, self.promotions = self._tracks(tracks), promotions
+        self.incidents, self.widened = incidents, widened
         self.half_flop_share, self.dismissed = share, dismissed
         self.pin(pins)
+
+
+class Results:
+    """What users read from a front end, during a run and after it."""
+
+    _ledger: Ledger
+
+    @property
+    def plan(self) -> Plan:
+        """Every module that is pinned or has been moved, those that only evaluation needs included."""
+        return self._ledger.plan
+
+    @property
+    def training_plan(self) -> Plan:
+        """The part of `plan` that training steps follow."""
+        return self._ledger.training_plan
+
+    @property
+    def incidents(self) -> list[Incident]:
+        return list(self._ledger.incidents)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,37 +26,31 @@ from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.repeats import Once
 
 
+@dataclass(eq=False, repr=False)
 class Run:
-    """One model, from when a front end attaches to it until that closes.
+    """One model, from when a front end attaches to it until that closes."""
 
-    Args:
-        forbidden: The paths that may never be promoted.
-        stage: Returns the stage that is running, for a fault outside the step.
-        prints: Whether this process is the one that talks to the user.
-    """
+    state: ModelState
+    device: torch.device
+    options: Options
+    ledger: Ledger
+    forbidden: tuple[str, ...]
+    """The paths that may never be promoted."""
+    vocabulary: Vocabulary
+    listener: Listener
+    prints: bool
+    """Whether this process is the one that talks to the user."""
+    stage: Callable[[], str] = lambda: "train"
+    """Returns the stage that is running, for a fault outside the step."""
 
-    def __init__(
-        self,
-        state: ModelState,
-        device: torch.device,
-        options: Options,
-        ledger: Ledger,
-        *,
-        forbidden: tuple[str, ...],
-        vocabulary: Vocabulary,
-        listener: Listener,
-        prints: bool,
-        stage: Callable[[], str] = lambda: "train",
-    ) -> None:
-        options.check_device(device)
-        ledger.limit(Limits(forbidden, options.bf16_allowed(device), options.dtype))
-        self.state, self.model, self.device = state, state.model, device
-        self.options, self.ledger, self.forbidden, self.listener = options, ledger, forbidden, listener
+    def __post_init__(self) -> None:
+        options, self.model = self.options, self.state.model
+        options.check_device(self.device)
+        self.ledger.limit(Limits(self.forbidden, options.bf16_allowed(self.device), options.dtype))
         self.policy = Policy(options.on_fault)
         self.attachment = Attachment(self.model)
-        self.wording = Wording(self.model, vocabulary, options.dtype, limited=bool(forbidden))
+        self.wording = Wording(self.model, self.vocabulary, options.dtype, limited=bool(self.forbidden))
         self.warnings = Once()
-        self.prints = prints
         self.now = 0
         """The number of the step at hand, as it was when the step began. The front end keeps it up to date."""
         self.compiled = False
@@ -64,7 +59,6 @@ class Run:
         """How often the guard has set out to replay a step."""
         self.latest: Incident | None = None
         """The incident that was last met or met again."""
-        self._stage = stage
         self._repaired: set[tuple[str | None, Cause]] = set()
 
     def emulating(self) -> contextlib.AbstractContextManager[None]:
@@ -82,7 +76,7 @@ class Run:
         """
         decision = self.policy.decide(None, finding)
         step = self.now if step is None else step
-        incident = self.wording.observed(finding, decision.fate, step=step, stage=self._stage())
+        incident = self.wording.observed(finding, decision.fate, step=step, stage=self.stage())
         if incident.repaired:
             self._repaired.add((incident.op, incident.cause))
         if not (finding.once and any(known.details == incident.details for known in self.ledger.incidents)):

@@ -28,12 +28,11 @@ from lightning_amp_guard._frontends.trainer.training import TrainerTraining
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.manual import ManualTraining
 from lightning_amp_guard._hooks.wrapper import Hooks
-from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._monitors.range_log import Advisor
-from lightning_amp_guard._plan import CHECKPOINT_KEY, Plan
+from lightning_amp_guard._plan import CHECKPOINT_KEY
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._rollback.state import ModelState
-from lightning_amp_guard._run.ledger import SHARED, Ledger, explaining_damage, limits_in
+from lightning_amp_guard._run.ledger import SHARED, Ledger, Results, explaining_damage, limits_in
 from lightning_amp_guard._run.options import OnFault, Options
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
@@ -109,20 +108,6 @@ class GuardedMixin(PickledAsState, _Base):
         self._training: TrainerTraining | None = None
 
     __init__.__qualname__ = "GuardedPrecision"  # What Python calls it when an option is misspelt.
-
-    @property
-    def plan(self) -> Plan:
-        """Every module that is pinned or has been moved, those that only evaluation needs included."""
-        return self._ledger.plan
-
-    @property
-    def training_plan(self) -> Plan:
-        """The part of `plan` that training steps follow."""
-        return self._ledger.training_plan
-
-    @property
-    def incidents(self) -> list[Incident]:
-        return list(self._ledger.incidents)
 
     @property
     def half_flop_share(self) -> float:
@@ -294,7 +279,7 @@ def _may_drive(optimizer: Optimizer, closure: Callable[[], Any]) -> bool:
 
 
 @public
-class GuardedPrecision(GuardedMixin, MixedPrecision):
+class GuardedPrecision(Results, GuardedMixin, MixedPrecision):
     """Mixed precision that finds what fails, moves it to fp32 and redoes the step.
 
     `Trainer(precision="guarded16")` and `"guarded-bf16"` use it with its defaults. To set options, pass it in
