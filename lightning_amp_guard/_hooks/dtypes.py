@@ -58,7 +58,7 @@ class MixedDtypes:
             obstacle = hook_wording.NOT_ASKED
         second = None
         with run.warnings.tolerating("looking at a hook", "its error is not repaired"):
-            second = None if hook.needs_casts else _SecondRun(call, run, self._modules, obstacle)
+            second = None if hook.needs_casts else _SecondRun(call, self._modules, obstacle)
         result = second.run(modes) if second else Result()
         if second is None or second.casting.refused is None:
             if _torch_was_given_half(error):
@@ -81,13 +81,12 @@ class _SecondRun:
     If there is an `obstacle` it ends at that op, and is undone.
     """
 
-    def __init__(self, call: HookCall, run: Run, modules: list[dict[str, Any]], obstacle: str | None) -> None:
+    def __init__(self, call: HookCall, modules: list[dict[str, Any]], obstacle: str | None) -> None:
         self.obstacle = obstacle
         self.casting = Casting(self._catch_up)
         self._call = call
         self._modules = modules
-        state = call.hook.state(run.state, {"its arguments": (call.args, call.kwargs)})
-        self._start = state.snapshot(run.device, deep=True)
+        self._start = call.snapshot({"its arguments": (call.args, call.kwargs)})
         self._repeating = contextlib.ExitStack()
         self._has_caught_up = False
 

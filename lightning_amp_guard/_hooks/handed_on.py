@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._hooks.hook import Hook, HookCall, Result, trial, watching
+from lightning_amp_guard._hooks.hook import Hook, HookCall, Result, watching
 from lightning_amp_guard._ops.upcast import upcasting
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.changes import non_finite
@@ -74,7 +74,7 @@ class HandedOn:
         with self._tolerating():
             halves = _Halves(hook, run, self._sentinels)
             if halves and not repaired:
-                before = hook.state(run.state).snapshot(run.device, deep=True)
+                before = call.snapshot()
         if halves and repaired:
             self._totals |= halves.overflowed
             with halves.in_fp32():
@@ -89,8 +89,7 @@ class HandedOn:
         cured: list[str] = []
         with self._tolerating():
             if halves.read and (bad := metrics.non_finite()):
-                with trial(hook, run.state, run.device):
-                    before.restore()
+                with call.trial(before.restore):
                     with halves.in_fp32(clamp=True):
                         error = Result.of(call).error
                     cured = [] if error else [name for name in bad if name not in metrics.non_finite()]

@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
-
-import torch
 
 from lightning_amp_guard._distributed.collectives import LocalCollectives
 from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
@@ -17,6 +16,7 @@ from lightning_amp_guard._plan.casting import Casting
 from lightning_amp_guard._replay.flag import replaying
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState, OuterState
+from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.patches import silenced
 from lightning_amp_guard._utils.repeats import is_due
@@ -25,23 +25,20 @@ LONGEST_GAP = 1024
 """The most calls between two at which a hook is watched closely."""
 
 
+@dataclass(eq=False, repr=False)
 class Hook:
     """The method of `owner` that a framework calls by the name `method`.
 
     `muted` gives a context in which the framework's loggers drop what they are given.
     """
 
-    def __init__(
-        self,
-        owner: Any,
-        method: str,
-        muted: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
-    ) -> None:
-        self.owner = owner
-        self.method = method
-        self.muted = muted
-        self.function: Callable[..., Any] = getattr(owner, method)
-        self.name = f"{type(owner).__name__}.{method}()"
+    owner: Any
+    method: str
+    muted: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+    def __post_init__(self) -> None:
+        self.function: Callable[..., Any] = getattr(self.owner, self.method)
+        self.name = f"{type(self.owner).__name__}.{self.method}()"
         self.calls = 0
         self.needs_casts = False
 
@@ -92,8 +89,9 @@ class Result(NamedTuple):
 class HookCall:
     """One call of a hook. Calling it runs the user's code."""
 
-    def __init__(self, hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, run: Run, hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.hook, self.args, self.kwargs = hook, args, kwargs
+        self._run = run
         self._attributes = vars(hook.owner).copy()
 
     def __call__(self) -> Any:
@@ -105,23 +103,28 @@ class HookCall:
         vars(self.hook.owner).clear()
         vars(self.hook.owner).update(self._attributes)
 
+    def snapshot(self, more: Mapping[str, Any] | None = None, **options: bool) -> Snapshot:
+        """Return a deep snapshot of all that the hook can reach, and of `more`."""
+        return self.hook.state(self._run.state, more).snapshot(self._run.device, deep=True, **options)
+
+    @contextlib.contextmanager
+    def trial(self, *preparations: Callable[[], None]) -> Iterator[Callable[[], Any]]:
+        """A context in which a hook prints nothing and reaches no logger or other rank. `preparations` run in it first.
+
+        Afterwards all is as before, unless the function that this yields has been called.
+        """
+        before = self.snapshot(for_replay=True, gradients=True)
+        with contextlib.ExitStack() as undo:
+            undo.callback(before.restore)
+            with silenced(), self.hook.muted(), replaying(), watching(before), OpMode(LocalCollectives()):
+                for prepare in preparations:
+                    prepare()
+                yield undo.pop_all
+
 
 def watching(snapshot: Snapshot) -> OpMode:
     """Return a context in which a deep snapshot copies each tensor before a hook writes to it."""
     return OpMode(BeforeWrite(snapshot.before_write), below_others=True)
-
-
-@contextlib.contextmanager
-def trial(hook: Hook, state: ModelState, device: torch.device) -> Iterator[Callable[[], Any]]:
-    """A context in which a hook prints nothing and reaches no logger or other rank.
-
-    Afterwards all is as before, unless the function that this yields has been called.
-    """
-    before = hook.state(state).snapshot(device, deep=True, for_replay=True, gradients=True)
-    with contextlib.ExitStack() as undo:
-        undo.callback(before.restore)
-        with silenced(), hook.muted(), replaying(), watching(before), OpMode(LocalCollectives()):
-            yield undo.pop_all
 
 
 class _AroundHook(OuterState):

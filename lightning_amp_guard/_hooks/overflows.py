@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.rescue import is_final
-from lightning_amp_guard._hooks.hook import Hook, HookCall, Result, trial, watching
+from lightning_amp_guard._hooks.hook import Hook, HookCall, Result, watching
 from lightning_amp_guard._hooks.leftovers import Leftovers
 from lightning_amp_guard._incident import AmpGuardError
 from lightning_amp_guard._report import hook_wording
@@ -108,7 +108,7 @@ class Overflows:
         if self._holder is None or self._since_overflow is not None or not gradients_overflowed(self._run):
             return
         call, stack = self._holder
-        if (before := self._snapshot(call.hook)) is not None:
+        if (before := self._snapshot(call)) is not None:
             self._since_overflow = before
             stack.callback(self._after_holder)
             stack.enter_context(watching(before))
@@ -139,7 +139,7 @@ class Overflows:
     def _on_overflow(self, call: HookCall, inner: _Run) -> Any:
         """Run a hook on gradients that may have overflowed."""
         hook, run = call.hook, self._run
-        if (before := self._snapshot(hook)) is None:
+        if (before := self._snapshot(call)) is None:
             return self._unwatched(call, inner)
         with watching(before):
             value, error = Result.of(inner)
@@ -170,14 +170,11 @@ class Overflows:
             return False
         with self._tolerating():
             if gradients_overflowed(run):  # A shard may be sound though another rank's is not.
-                with trial(call.hook, run.state, run.device):
-                    go_back()
+                with call.trial(go_back):
                     again = Result.of(call).error
                 if again is None or not Failure.of(error).recurs_as(Failure.of(again)):
                     return False
-            with trial(call.hook, run.state, run.device):
-                go_back()
-                self.leftovers.undo()
+            with call.trial(go_back, self.leftovers.undo):
                 for gradient in gradients_of(run.model.parameters()):
                     gradient.nan_to_num_(_SMALL_GRADIENT, _SMALL_GRADIENT, -_SMALL_GRADIENT)
                 earlier = {other.hook: other for other in self._cut_short if other.hook is not call.hook}
@@ -187,7 +184,7 @@ class Overflows:
     def _on_sound(self, call: HookCall, inner: _Run, *, has_gradients: bool = True) -> Any:
         """Run a hook on sound gradients. If it goes wrong beside leftovers, run it again without them."""
         run, leftovers = self._run, self.leftovers
-        if not leftovers.are_watched or (before := self._snapshot(call.hook, gradients=has_gradients)) is None:
+        if not leftovers.are_watched or (before := self._snapshot(call, gradients=has_gradients)) is None:
             return self._without_leftovers(call, Result.of(inner)) if leftovers.calls else inner()
 
         def outcome(result: Result, start: Snapshot) -> list[list[float]] | None:
@@ -203,10 +200,8 @@ class Overflows:
             may_be_silent = leftovers.are_in_a_history() and any(change.path == GRADIENTS for change in before.diff())
             with_them, standing = outcome(first, before), leftovers.left_standing_by(call.hook)
             if (with_them is None or may_be_silent or standing) and not (first.error and is_final(first.error)):
-                with trial(call.hook, run.state, run.device) as keep:
-                    before.restore()
-                    leftovers.undo()
-                    start = call.hook.state(run.state).snapshot(run.device, deep=True)
+                with call.trial(before.restore, leftovers.undo) as keep:
+                    start = call.snapshot()
                     with watching(start):
                         second = Result.of(call)
                     without = outcome(second, start)
@@ -220,15 +215,11 @@ class Overflows:
 
     def _without_leftovers(self, call: HookCall, first: Result) -> Any:
         """If a hook has raised, and does so only beside leftovers, return what it gives without them."""
-        run = self._run
         if first.error is not None and not is_final(first.error):
             with self._tolerating():
-                with trial(call.hook, run.state, run.device):
-                    call.start_over()
+                with call.trial(call.start_over):
                     again = Result.of(call).error
-                with trial(call.hook, run.state, run.device) as keep:
-                    call.start_over()
-                    self.leftovers.undo()
+                with call.trial(call.start_over, self.leftovers.undo) as keep:
                     if is_cured := again is not None and (second := Result.of(call)).error is None:
                         keep()
                 if is_cured:
@@ -236,9 +227,9 @@ class Overflows:
                     return second.value
         return first.unwrap()
 
-    def _snapshot(self, hook: Hook, *, gradients: bool = False) -> Snapshot | None:
+    def _snapshot(self, call: HookCall, *, gradients: bool = False) -> Snapshot | None:
         with self._tolerating():
-            return hook.state(self._run.state).snapshot(self._run.device, deep=True, gradients=gradients)
+            return call.snapshot(gradients=gradients)
         return None
 
     def _tolerating(self) -> contextlib.AbstractContextManager[None]:

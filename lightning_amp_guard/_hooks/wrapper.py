@@ -31,6 +31,7 @@ class Hooks:
 
     def __init__(self, run: Run, ranks: Ranks) -> None:
         self.handed_on = HandedOn(run, ranks)
+        self._run = run
         self._dtypes = MixedDtypes(run, ranks)
         self._by_role: dict[Role, list[Layer]] = {}
         self._clipping: Clipping | None = None
@@ -54,7 +55,7 @@ class Hooks:
         if self._clipping is not None and role in ("backward", "scaled"):
             self._clipping.add(hook)
         # Part of the step runs inside a hook that makes the pass or the update, and that has its own repairs.
-        return _Wrapper(hook, _call_as_it_is if role in ("backward", "update") else self._dtypes.run, layers)
+        return _Wrapper(self._run, hook, _call_as_it_is if role in ("backward", "update") else self._dtypes.run, layers)
 
 
 def _call_as_it_is(call: HookCall) -> Any:
@@ -64,18 +65,18 @@ def _call_as_it_is(call: HookCall) -> Any:
 class _Wrapper:
     """Stands among the attributes of the hook's owner. A copy or a pickle of the owner gets the plain hook."""
 
-    def __init__(self, hook: Hook, run: Callable[[HookCall], Any], layers: list[Layer]) -> None:
+    def __init__(self, run: Run, hook: Hook, innermost: Callable[[HookCall], Any], layers: list[Layer]) -> None:
         self.__wrapped__ = hook.function
         self.__signature__ = inspect.signature(hook.function)
-        self._hook, self._run, self._layers = hook, run, layers
+        self._run, self._hook, self._innermost, self._layers = run, hook, innermost, layers
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._hook.calls += 1
-        call = HookCall(self._hook, args, kwargs)
-        run: Callable[[], Any] = functools.partial(self._run, call)
+        call = HookCall(self._run, self._hook, args, kwargs)
+        inner: Callable[[], Any] = functools.partial(self._innermost, call)
         for layer in self._layers:
-            run = functools.partial(layer, call, run)
-        return run()
+            inner = functools.partial(layer, call, inner)
+        return inner()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ([self.__wrapped__], 0)
