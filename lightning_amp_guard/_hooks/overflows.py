@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,12 +29,6 @@ _SMALL_GRADIENT = 1e-4
 """Takes the place of NaN and inf in a trial. It is not 0, by which a hook might divide."""
 
 
-class _Harm(NamedTuple):
-    call: HookCall
-    poisoned: list[str]
-    error: Exception | None
-
-
 class Overflows:
     """Hooks are called on a skipped update as they are in stock. What that call does harm with is put back.
 
@@ -51,7 +45,8 @@ class Overflows:
         self._ranks = ranks
         self._drop_logs = drop_logs
         self._routine = False
-        self._harm: list[_Harm] = []
+        self._harm: dict[Hook, tuple[list[str], Exception | None]] = {}
+        """The paths that each hook has poisoned since the last update, and what it has raised."""
         self._cut_short: list[HookCall] = []
         """The calls since the last update that raised or stored NaN. A later hook may need what they store if sound."""
         self._store_numbers: set[Hook] = set()
@@ -118,12 +113,11 @@ class Overflows:
         before = self._since_overflow
         if self._holder is not None and before is not None and (bad := poisoned(changes_since(before))):
             before.restore()
-            self._harm.append(_Harm(self._holder[0], _paths(bad), None))
+            self._harm[self._holder[0].hook] = _paths(bad), None
 
     def _after_holder(self) -> None:
-        told = self._told
         self.before_pass()
-        self._harm = [harm for harm in self._harm if harm.call.hook not in told]
+        self._harm = {hook: harm for hook, harm in self._harm.items() if hook not in self._told}
         self.conclude(skipped=True, routine=True)
 
     def _unwatched(self, call: HookCall, inner: _Run) -> Any:
@@ -132,13 +126,13 @@ class Overflows:
             return self._without_leftovers(call, result)
         if result.error is None or not self._is_due_to_overflow(call, result.error, call.start_over):
             return result.unwrap()
-        self._harm.append(_Harm(call, [], result.error))
+        self._harm[call.hook] = [], result.error
         self._cut_short.append(call)
         return None
 
     def _on_overflow(self, call: HookCall, inner: _Run) -> Any:
         """Run a hook on gradients that may have overflowed."""
-        hook, run = call.hook, self._run
+        hook = call.hook
         if (before := self._snapshot(call)) is None:
             return self._unwatched(call, inner)
         with watching(before):
@@ -152,30 +146,29 @@ class Overflows:
             if any(change.holder is not vars(hook.owner) or type(change.new) is not int for change in changes):
                 self._store_numbers.add(hook)
             bad = poisoned(changes)
-            if bad and self._overflowed() and not self.leftovers.admit(hook, changes, bad, run.now):
+            if bad and self._overflowed() and not self.leftovers.admit(hook, changes, bad, self._run.now):
                 undone = bad
                 before.restore()
             elif self.skipped:
                 self._drop_logs(before, hook.method)
         if undone or error:
-            self._harm.append(_Harm(call, _paths(undone), error))
+            self._harm[hook] = _paths(undone), error
         if error or (self._overflowed() and (undone or self.leftovers.are_watched)):
             self._cut_short.append(call)
         return value
 
     def _is_due_to_overflow(self, call: HookCall, error: Exception, go_back: Callable[[], None]) -> bool:
         """Return whether the call raises `error` again on these gradients, and nothing on finite ones."""
-        run = self._run
         if is_final(error) or not self._overflowed():
             return False
         with self._tolerating():
-            if gradients_overflowed(run):  # A shard may be sound though another rank's is not.
+            if gradients_overflowed(self._run):  # A shard may be sound though another rank's is not.
                 with call.trial(go_back):
                     again = Result.of(call).error
                 if again is None or not Failure.of(error).recurs_as(Failure.of(again)):
                     return False
             with call.trial(go_back, self.leftovers.undo):
-                for gradient in gradients_of(run.model.parameters()):
+                for gradient in gradients_of(self._run.model.parameters()):
                     gradient.nan_to_num_(_SMALL_GRADIENT, _SMALL_GRADIENT, -_SMALL_GRADIENT)
                 earlier = {other.hook: other for other in self._cut_short if other.hook is not call.hook}
                 return all(Result.of(one).error is None for one in (*earlier.values(), call))
@@ -242,17 +235,17 @@ class Overflows:
 
     def conclude(self, *, skipped: bool, routine: bool) -> None:
         """Call when the fate of an update is known, and its hooks have run. `routine` is a skip for the loss scale."""
-        harm, self._harm = {entry.call.hook: entry for entry in self._harm}, []
+        harm, self._harm = self._harm, {}
         self.skipped, self._routine, self._told = skipped, routine, harm if skipped else ()
         self.leftovers.after_update(applied=not skipped, routine=routine, step=self._run.now)
         if not skipped:
             self._cut_short = []
             return
-        for call, names, error in harm.values():
-            if error is not None and not routine:
-                raise error  # The user's check has met a real fault, as it would in fp32.
+        for hook, (names, error) in harm.items():
             if routine:  # A fault has an incident of its own.
-                self._run.resolve(hook_wording.overflow_reached(call.hook, names, error), self._ranks)
+                self._run.resolve(hook_wording.overflow_reached(hook, names, error), self._ranks)
+            elif error is not None:
+                raise error  # The user's check has met a real fault, as it would in fp32.
 
 
 def _paths(changes: Iterable[Change]) -> list[str]:
