@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_amp_guard._diagnosis.finding import Observation
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import Hook, HookCall
 from lightning_amp_guard._ops.mode import OpMode
@@ -19,7 +20,7 @@ from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.stalls import StallObserver
-from lightning_amp_guard._utils.formats import BF16, FP16, HALF
+from lightning_amp_guard._utils.formats import FORMATS, HALF
 from lightning_amp_guard._utils.tensors import is_dense, weights_of
 
 _LOST = 0.5
@@ -28,13 +29,11 @@ _BURST = 32
 
 
 class _Found(NamedTuple):
-    hook: str | None
-    """None for the step itself."""
-    stalled: list[str]
-    slow: list[str]
+    finding: Observation
+    """Its `hook` is None for the step itself."""
+    stalled: set[str]
+    slow: set[str]
     """All that moves as slowly, and would stall sooner or later."""
-    lost: float
-    dtype: str
     again: bool
     """It has been widened before."""
 
@@ -99,30 +98,27 @@ class Stalls:
         with self._tolerating():
             state = self._state(hook) if follower.has_followed else {}
             slow = follower.read(state, self._run.device)
-            if stalled := [name for name, lost in slow.items() if lost > _LOST]:
-                lost, dtype = min(slow[name] for name in stalled), state[stalled[0]].dtype
-                name = (FP16 if dtype == torch.float16 else BF16).name
+            if stalled := {name: lost for name, lost in slow.items() if lost > _LOST}:
+                dtype = FORMATS[state[next(iter(stalled))].dtype].name
                 again = self._told.issuperset(stalled)
-                self._found.append(_Found(hook.name if hook else None, stalled, list(slow), lost, name, again))
+                finding = hook_wording.stalled(self._run.model, stalled, slow, hook, dtype, again=again)
+                self._found.append(_Found(finding, set(stalled), set(slow), again))
                 self._on_found()
 
     def _widen(self, found: _Found) -> None:
-        run, hook = self._run, self._hooks.get(found.hook or "")
+        run, hook = self._run, self._hooks.get(found.finding.hook or "")
         if self._told.issuperset(found.stalled) and not (found.again and run.policy.repairs):
             return
         self._told.update(found.slow)
-        state = self._state(hook)
-        slow = {id(state[name]) for name in found.slow if name in state}
-        owners = {path: module for path, module in named_modules(run.model) if slow & _ids(module)}
-        finding = hook_wording.stalled(
-            run.model, found.stalled, found.slow, found.lost, found.hook, found.dtype, again=found.again
-        )
-        if run.resolve(finding) and not found.again:
+        slow = [tensor for name, tensor in self._state(hook).items() if name in found.slow]
+        ids = set(map(id, slow))
+        owners = {path: module for path, module in named_modules(run.model) if ids & _ids(module)}
+        if run.resolve(found.finding) and not found.again:
             trained = self._trained()
             for module in owners.values():  # Norm kernels want all of a layer's tensors in one dtype.
                 halves = [t for t in own_tensors(module) if t.dtype in HALF and id(t) not in trained]
                 store_as(module, [(tensor, torch.float32) for tensor in halves])
-            for tensor in (state[name] for name in found.slow if name in state):
+            for tensor in slow:
                 set_dtype(tensor, torch.float32)
             run.ledger.widened += [path for path in owners if path not in run.ledger.widened]
             run.state.scan()
@@ -149,5 +145,4 @@ class Stalls:
 
 
 def _ids(module: Any) -> set[int]:
-    held: Iterable[Any] = (*own_tensors(module), *vars(module).values())
-    return set(map(id, held))
+    return set(map(id, [*own_tensors(module), *vars(module).values()]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from torch import nn
@@ -115,22 +115,16 @@ def metric_overflowed(code: Code, metrics: Sequence[str], places: Sequence[str])
 
 
 def stalled(
-    model: nn.Module,
-    names: Sequence[str],
-    slow: Sequence[str],
-    lost: float,
-    hook: str | None,
-    dtype: str,
-    *,
-    again: bool,
+    model: nn.Module, lost: Mapping[str, float], slow: Collection[str], code: Code | None, dtype: str, *, again: bool
 ) -> Observation:
-    """Return the finding for state whose updates round away. `again` says that it has been upcast before."""
-    share = "all" if lost > 0.99 else f"{100 * lost:.0f}% or more"
+    """Return the finding for state that has `lost` these shares of its updates. `again`: it has been upcast before."""
+    least, hook = min(lost.values()), code.name if code else None
+    share = "all" if least > 0.99 else f"{100 * least:.0f}% or more"
     stored = f"{counted(len(slow), 'tensor')} with such updates {'is' if len(slow) == 1 else 'are'} now stored in fp32"
     return _in(
         None,
         "rounding",
-        [f"{dtype} rounds away {share} of what {hook or 'the step'} changes in {listing(names, 2)}"],
+        [f"{dtype} rounds away {share} of what {hook or 'the step'} changes in {listing(lost, 2)}"],
         "reported" if again else "widened",
         "widening has not helped, as the code casts it back to 16 bits" if again else stored,
         "to do without this, keep averages and totals in fp32",
