@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -65,7 +67,7 @@ class Clipping:
         """Whether the loss itself depends on the loss scale, so that the gradients of a penalty carry it too."""
         self._tensor_hooks = TensorHooks(self._run_tensor_hook, self.add)
         self._run, self._ranks, self._scaler, self._optimizers = run, ranks, scaler, optimizers
-        self._hooks: dict[str, list[Hook]] = {}
+        self._hooks: list[Hook] = []
         self._judged: set[Hook] = set()
         self._unscaled: _Unscaled | None = None
         self._before: tuple[Hook, Sequence[Optimizer], _Peaks] | None = None
@@ -74,7 +76,7 @@ class Clipping:
 
     def add(self, hook: Hook) -> None:
         """Say that this code runs while gradients are scaled."""
-        self._hooks.setdefault(hook.name, []).append(hook)
+        self._hooks.append(hook)
         if self._run.has_repaired(hook.name, "underflow"):
             self.given.add(hook)
 
@@ -93,8 +95,7 @@ class Clipping:
             self._tensor_hooks.find(*self._hook_holders())
             self._tensor_hooks.on_activations = on_activations
             # Hooks may have been added before a checkpoint brought its incidents.
-            hooks = (hook for hooks in self._hooks.values() for hook in hooks)
-            self.given |= {hook for hook in hooks if self._run.has_repaired(hook.name, "underflow")}
+            self.given |= {hook for hook in self._hooks if self._run.has_repaired(hook.name, "underflow")}
             self.looking = self._ranks.any(bool(self._hooks or self._tensor_hooks))
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
@@ -103,8 +104,7 @@ class Clipping:
         return self._tensor_hooks.wrapped(*self._hook_holders()) if wraps else contextlib.nullcontext()
 
     def _hook_holders(self) -> tuple[Iterable[Tensor], Iterable[nn.Module]]:
-        run = self._run
-        return weights_of(*self._optimizers()), () if run.compiled else run.model.modules()
+        return weights_of(*self._optimizers()), () if self._run.compiled else self._run.model.modules()
 
     def run_backward(self, call: HookCall, inner: Callable[[], Any]) -> Any:
         """Run a hook that makes the backward pass itself, and has the gradients after it."""
@@ -199,12 +199,12 @@ class Clipping:
         ranks, trial = self._ranks, self._trial
         if trial is not None:
             now = self._peaks(optimizers)
-            same = len(now) == len(trial.peaks) and all(map(_agree, now, trial.peaks))
+            same = len(now) == len(trial.peaks) and all(map(partial(math.isclose, rel_tol=_AGREES), now, trial.peaks))
             return self._conclude(differs=ranks.any(not same))
         found = {name: shrink for own in ranks.gather(self._suspects()) for name, shrink in own.items()}
         if not found:
             return False
-        suspects = {hook: shrink for name, shrink in found.items() for hook in self._hooks.get(name, ())}
+        suspects = {hook: shrink for name, shrink in found.items() for hook in self._hooks if hook.name == name}
         self.given |= suspects.keys()
         self._judged |= suspects.keys()
         self._trial = _Trial(suspects, self._peaks(optimizers), self._scaler.value)
@@ -248,17 +248,17 @@ class Clipping:
         return differs and redone and not repairs
 
 
+@dataclass(eq=False)
 class _AroundBackward(TorchFunctionMode):
-    def __init__(self, before: Callable[[], None], after: Callable[[], None]) -> None:
-        super().__init__()
-        self._before, self._after = before, after
+    before: Callable[[], None]
+    after: Callable[[], None]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function not in (Tensor.backward, torch.autograd.backward):
             return function(*args, **kwargs or {})
-        self._before()
+        self.before()
         result = function(*args, **kwargs or {})
-        self._after()
+        self.after()
         return result
 
 
@@ -293,7 +293,3 @@ def _finite_peaks_of_small(optimizers: Sequence[Optimizer]) -> _Peaks:
     """Only for a few small gradients, since each takes a copy and its own kernels."""
     small = [weight for weight in weights_of(*optimizers) if _is_plain(weight.grad) and weight.numel() <= _SMALL]
     return {id(weight): _finite_peak(weight.grad) for weight in small[-_FEW:]}  # type: ignore[arg-type]
-
-
-def _agree(one: float, other: float) -> bool:
-    return math.isclose(one, other, rel_tol=_AGREES)

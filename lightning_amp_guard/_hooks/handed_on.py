@@ -47,10 +47,8 @@ class HandedOn:
 
     def outputs_for(self, hook: Hook, arguments: tuple[Any, ...], index: int) -> tuple[Any, ...]:
         """The arguments for a hook that gets a step's outputs at `index`, and may be adding them up."""
-        repaired = (
-            self._run.has_repaired(other.name, "overflow") for other in self._hooks if other.owner is hook.owner
-        )
-        if index >= len(arguments) or not any(repaired):
+        own = (other for other in self._hooks if other.owner is hook.owner)
+        if index >= len(arguments) or not any(self._run.has_repaired(other.name, "overflow") for other in own):
             return arguments
         outputs = map_tensors(lambda t: t.float() if t.dtype == torch.float16 else t, arguments[index])
         return (*arguments[:index], outputs, *arguments[index + 1 :])
@@ -81,18 +79,18 @@ class HandedOn:
                 return inner()
         if not halves or before is None:
             return inner()
-        metrics = _Metrics(hook.owner, logged)
+        bad_metrics = _watch_metrics(hook.owner, logged)
         with watching(before), halves:
             result = inner()
         if halves.read:
             self._read_halves.add(hook)
         cured: list[str] = []
         with self._tolerating():
-            if halves.read and (bad := metrics.non_finite()):
+            if halves.read and (bad := bad_metrics()):
                 with call.trial(before.restore):
                     with halves.in_fp32(clamp=True):
                         error = Result.of(call).error
-                    cured = [] if error else [name for name in bad if name not in metrics.non_finite()]
+                    cured = [] if error else [name for name in bad if name not in bad_metrics()]
         if cured and run.resolve(hook_wording.metric_overflowed(hook, cured, list(halves.read)), self._ranks):
             self._totals |= halves.overflowed
         return result
@@ -140,20 +138,21 @@ class _Halves(TorchFunctionMode):
             yield
 
 
-class _Metrics:
-    """The numbers that a hook logs, stores as attributes of its owner, or appends to one, from now on."""
+def _watch_metrics(owner: Any, logged: Callable[[], Mapping[str, Tensor]]) -> Callable[[], list[str]]:
+    """Watch the numbers that a hook logs, stores as attributes of its owner, or appends to one, from now on.
 
-    def __init__(self, owner: Any, logged: Callable[[], Mapping[str, Tensor]]) -> None:
-        self._owner, self._logged = owner, logged
-        self._before = vars(owner).copy()
-        self._lengths = {key: len(value) for key, value in self._before.items() if type(value) is list}
+    Returns a function that names those which are not finite.
+    """
+    before = vars(owner).copy()
+    lengths = {key: len(value) for key, value in before.items() if type(value) is list}
 
-    def non_finite(self) -> list[str]:
-        before = self._before
-        values = {key: value for key, value in vars(self._owner).items() if value is not before.get(key)}
-        values |= {key: before[key][-1] for key, length in self._lengths.items() if len(before[key]) > length}
-        values = {key: value for key, value in values.items() if _is_number(value)} | {**self._logged()}
+    def bad_metrics() -> list[str]:
+        values = {key: value for key, value in vars(owner).items() if value is not before.get(key)}
+        values |= {key: before[key][-1] for key, length in lengths.items() if len(before[key]) > length}
+        values = {key: value for key, value in values.items() if _is_number(value)} | {**logged()}
         return [key for key, bad in zip(values, non_finite([*values.values()]), strict=True) if bad]
+
+    return bad_metrics
 
 
 def _attribute_at(node: Node) -> str:
