@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Protocol
 
 from torch import nn
 
 from lightning_amp_guard._diagnosis.finding import Observation
 from lightning_amp_guard._incident import Action, Cause, counted, figure, first_line, listing
 from lightning_amp_guard._plan.paths import is_within, named_modules
+from lightning_amp_guard._report.wording import observation
 
 NOT_ASKED = "on_fault is not 'repair'"
 TALKED_TO_RANKS = "it had made a collective before the error, so it cannot be run again"
@@ -25,13 +27,10 @@ class Code(Protocol):
     def source(self) -> str | None: ...
 
 
-def _in(
-    code: Code | None, cause: Cause, found: Sequence[str], action: Action, done: str, advice: str, **more: Any
-) -> Observation:
-    """Return the finding for a fault in `code`. `more` has further fields, or overrides."""
-    fields: dict[str, Any] = {"remedy": "necessary" if action == "skipped" else "optional"}
-    fields |= ({"hook": code.name, "source": code.source} if code else {}) | more
-    return Observation(cause=cause, notes=tuple(found), action=action, done=(done, advice), advice=(advice,), **fields)
+def _in(code: Code | None, cause: Cause, action: Action, found: str, done: str, advice: str) -> Observation:
+    """Return the finding for a fault in `code`."""
+    hook, source = (code.name, code.source) if code else (None, None)
+    return observation(cause, action, found, advice, done=(done, advice), hook=hook, source=source)
 
 
 def note(finding: Observation) -> str:
@@ -46,48 +45,32 @@ def overflow_reached(
     harm = [f"wrote NaN or inf into {listing(poisoned)}"] if poisoned else []
     harm += [f"raised {_brief(error)}"] if error else []
     done = "skipped the update and undid what that call wrote" if poisoned else "skipped the update"
-    return _in(
-        code,
-        "overflow",
-        [f"after a routine overflow of the gradients, this code {listing(harm) or 'made the loss NaN or inf'}"],
-        "skipped",
-        "undid the step and redid it at a lower loss scale" if redone else done,
-        "nothing needs fp32; have the code pass over gradients that are not finite",
-    )
+    done = "undid the step and redid it at a lower loss scale" if redone else done
+    found = f"after a routine overflow of the gradients, this code {listing(harm) or 'made the loss NaN or inf'}"
+    advice = "nothing needs fp32; have the code pass over gradients that are not finite"
+    return replace(_in(code, "overflow", "skipped", found, done, advice), remedy="necessary")
 
 
 def clipped_scaled(code: Code, shrink: float, scale: float, *, redone: bool, inside: bool) -> Observation:
     """Return the finding for code that clipped scaled gradients. It may run `inside` the backward pass."""
-    return _in(
-        code,
-        "underflow",
-        [f"it made gradients {figure(shrink)} times smaller while they carried the loss scale of {figure(scale)}"],
-        "rescaled" if redone else "reported",
-        "it gets true gradients from now on; redid the step"
-        if redone
-        else "this could not be verified or repaired, as the step cannot be redone",
-        "to do without this, multiply the limit by the loss scale"
-        if inside
-        else "to do without this, clip in on_before_optimizer_step, or with self.clip_gradients just before the update",
-    )
+    found = f"it made gradients {figure(shrink)} times smaller while they carried the loss scale of {figure(scale)}"
+    elsewhere = "clip in on_before_optimizer_step, or with self.clip_gradients just before the update"
+    advice = f"to do without this, {'multiply the limit by the loss scale' if inside else elsewhere}"
+    if redone:
+        return _in(code, "underflow", "rescaled", found, "it gets true gradients from now on; redid the step", advice)
+    done = "this could not be verified or repaired, as the step cannot be redone"
+    return _in(code, "underflow", "reported", found, done, advice)
 
 
 def mixed_dtypes(code: Code, source: str | None, error: Exception, dtype: str, obstacle: str | None) -> Observation:
     """Return the finding for a hook that raised on a 16-bit tensor. An `obstacle` says why it is not repaired."""
     where = f"at {source}" if source else "in it"
-    return _in(
-        code,
-        "dtype",
-        [f"it raised {_brief(error)}", f"hooks run outside autocast, and an op {where} met a tensor in 16 bits"],
-        "reported" if obstacle else "widened",
-        f"not repaired: {obstacle}"
-        if obstacle
-        else "ran the hook again; an op in it that refuses its dtypes now gets casts",
-        "call .float() on that tensor, or run the code inside `with trainer.precision_plugin.forward_context():`",
-        remedy="exception",
-        dtype=dtype,
-        source=source or code.source,
-    )
+    found = f"it raised {_brief(error)}", f"hooks run outside autocast, and an op {where} met a tensor in 16 bits"
+    repaired = "ran the hook again; an op in it that refuses its dtypes now gets casts"
+    done = f"not repaired: {obstacle}" if obstacle else repaired
+    advice = "call .float() on that tensor, or run the code inside `with trainer.precision_plugin.forward_context():`"
+    finding = _in(code, "dtype", "reported" if obstacle else "widened", found[0], done, advice)
+    return replace(finding, notes=found, remedy="exception", dtype=dtype, source=source or code.source)
 
 
 def no_cast_helps(hook: str) -> str:
@@ -104,14 +87,9 @@ def has_changed(names: Sequence[str]) -> str:
 
 def metric_overflowed(code: Code, metrics: Sequence[str], places: Sequence[str]) -> Observation:
     """Return the finding for `metrics` that a hook computed from the fp16 values in `places`."""
-    return _in(
-        code,
-        "overflow",
-        [f"{listing(map(repr, metrics))} came out NaN or inf, and steps had left values in fp16 in {listing(places)}"],
-        "widened",
-        "this epoch's result stands; from now on the hook computes in fp32",
-        "to do without this, call .float() on what a step hands on",
-    )
+    found = f"{listing(map(repr, metrics))} came out NaN or inf, and steps had left values in fp16 in {listing(places)}"
+    done = "this epoch's result stands; from now on the hook computes in fp32"
+    return _in(code, "overflow", "widened", found, done, "to do without this, call .float() on what a step hands on")
 
 
 def stalled(
@@ -121,18 +99,12 @@ def stalled(
     least, hook = min(lost.values()), code.name if code else None
     share = "all" if least > 0.99 else f"{100 * least:.0f}% or more"
     stored = f"{counted(len(slow), 'tensor')} with such updates {'is' if len(slow) == 1 else 'are'} now stored in fp32"
-    return _in(
-        None,
-        "rounding",
-        [f"{dtype} rounds away {share} of what {hook or 'the step'} changes in {listing(lost, 2)}"],
-        "reported" if again else "widened",
-        "widening has not helped, as the code casts it back to 16 bits" if again else stored,
-        "to do without this, keep averages and totals in fp32",
-        module=max((path for path, _ in named_modules(model) if all(is_within(name, path) for name in slow)), key=len),
-        dtype=dtype,
-        hook=hook,
-        once=True,
-    )
+    found = f"{dtype} rounds away {share} of what {hook or 'the step'} changes in {listing(lost, 2)}"
+    done = "widening has not helped, as the code casts it back to 16 bits" if again else stored
+    advice = "to do without this, keep averages and totals in fp32"
+    module = max((path for path, _ in named_modules(model) if all(is_within(name, path) for name in slow)), key=len)
+    finding = _in(None, "rounding", "reported" if again else "widened", found, done, advice)
+    return replace(finding, module=module, dtype=dtype, hook=hook, once=True)
 
 
 def _brief(error: Exception) -> str:
