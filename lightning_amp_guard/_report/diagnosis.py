@@ -6,7 +6,6 @@ The fix is lines of plain PyTorch, for those who want no dependency.
 from __future__ import annotations
 
 import html
-import itertools
 import json
 import math
 from collections import defaultdict
@@ -64,7 +63,7 @@ _WIDTH = 100
 class _Section(NamedTuple):
     title: str
     rows: list[tuple[str, ...]]
-    kind: Literal["lines", "table", "code"] = "lines"
+    kind: Literal["lines", "table", "code"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -119,23 +118,19 @@ class Diagnosis:
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
     def _sections(self) -> Iterator[_Section]:
-        for title, rows, kind in self._raw_sections():
-            yield _Section(printable(title), [tuple(map(printable, row)) for row in rows], kind)
-
-    def _raw_sections(self) -> Iterator[_Section]:
-        yield _Section(f"amp-guard: {self._verdict()}", [(line,) for line in self._summary()])
+        yield _text(f"amp-guard: {self._verdict()}", self._summary())
         for incident in self.incidents:
-            yield _Section(incident.headline.partition(": ")[2], [(line,) for line in incident.details])
+            yield _text(incident.headline.partition(": ")[2], incident.details)
         if not self.incidents:
             near = {path: f"{bits:.1f} bits" for path, bits in self.headroom.items() if bits < _AMPLE_BITS}
             yield from self._table("Least headroom", near)
             shares = {path: percent(error) for path, error in self.errors.items() if error > 1e-6}
             yield from self._table("Most error in the forward pass", shares)
         elif self.plan:
-            yield _Section("The plan, for plan= or Plan(...)", [(line,) for line in _plan_lines(self.plan)])
+            yield _text("The plan, for plan= or Plan(...)", _plan_lines(self.plan))
         if self.fix:
             title = "The fix in plain PyTorch. Paste it after building the model, and keep your autocast:"
-            yield _Section(title, [(line,) for line in self.fix.split("\n")], "code")
+            yield _text(title, self.fix.split("\n"), "code")
 
     def _verdict(self) -> str:
         name, causes = FORMATS[self.dtype].name, [incident.cause for incident in self.incidents]
@@ -166,8 +161,12 @@ class Diagnosis:
         yield from self.notes
 
     def _table(self, title: str, figures: Mapping[str, str]) -> Iterator[_Section]:
-        if rows := [(text, module_name(path, self.root)) for path, text in itertools.islice(figures.items(), _ROWS)]:
-            yield _Section(title, list(rows), "table")
+        if rows := [(text, printable(module_name(path, self.root))) for path, text in figures.items()]:
+            yield _Section(title, list(rows[:_ROWS]), "table")
+
+
+def _text(title: str, lines: Iterable[str], kind: Literal["lines", "code"] = "lines") -> _Section:
+    return _Section(printable(title), [(printable(line),) for line in lines], kind)
 
 
 def _plan_lines(plan: Plan) -> list[str]:
