@@ -106,16 +106,6 @@ class Clipping:
     def _hook_holders(self) -> tuple[Iterable[Tensor], Iterable[nn.Module]]:
         return weights_of(*self._optimizers()), () if self._run.compiled else self._run.model.modules()
 
-    def run_backward(self, call: HookCall, inner: Callable[[], Any]) -> Any:
-        """Run a hook that makes the backward pass itself, and has the gradients after it."""
-        if not (self.looking or self.given):
-            return inner()
-        try:
-            with _AroundBackward(self.end, lambda: self.begin(call.hook, self._optimizers())):
-                return inner()
-        finally:
-            self.end()
-
     def _run_tensor_hook(self, hook: Hook, gradients: Gradients, call: Call) -> Gradients:
         scaler, needs_unscaled = self._scaler, hook in self.given
         unscaled = _is_for_a_penalty() and not self.loss_uses_scale
@@ -137,12 +127,15 @@ class Clipping:
                     self._seen.append((hook, peaks[index], _peak(result)))
         return results
 
-    def run(self, call: HookCall, inner: Callable[[], Any]) -> Any:
-        """Run a hook that comes straight after a backward pass."""
+    def run(self, call: HookCall, inner: Callable[[], Any], *, makes_backward: bool = False) -> Any:
+        """Run a hook that comes straight after a backward pass, or makes it itself and has the gradients after it."""
         if not (self.looking or self.given):
             return inner()
-        self.begin(call.hook, self._optimizers())
         try:
+            if makes_backward:
+                with _AroundBackward(self.end, lambda: self.begin(call.hook, self._optimizers())):
+                    return inner()
+            self.begin(call.hook, self._optimizers())
             return inner()
         finally:
             self.end()
@@ -209,8 +202,7 @@ class Clipping:
         self._judged |= suspects.keys()
         self._trial = _Trial(suspects, self._peaks(optimizers), self._scaler.value)
         if ranks.any(not can_redo):
-            self._conclude(differs=True, redone=False)
-            return False
+            return self._conclude(differs=True, redone=False)
         return True
 
     def after_update(self) -> None:

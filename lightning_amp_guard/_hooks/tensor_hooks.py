@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -51,14 +52,13 @@ class TensorHooks:
     def wrapped(self, weights: Iterable[Tensor], modules: Iterable[nn.Module]) -> Iterator[None]:
         """A context for a forward and its backward pass. No longer, as a module's hooks are pickled with it."""
         with contextlib.ExitStack() as stack:
-            for table in _tables(weights, modules):
-                self._wrap(stack, table)
+            for hooks, adapter in _tables(weights, modules):
+                self._wrap(stack, hooks, adapter)
             if self.on_activations:
-                stack.enter_context(_Registrations(lambda hooks: self._wrap(stack, (hooks, _on_tensor))))
+                stack.enter_context(_Registrations(lambda hooks: self._wrap(stack, hooks, _on_tensor)))
             yield
 
-    def _wrap(self, stack: contextlib.ExitStack, table: _Table) -> None:
-        hooks, adapter = table
+    def _wrap(self, stack: contextlib.ExitStack, hooks: dict[int, Any], adapter: Callable[..., Any]) -> None:
         for key, function in hooks.items():
             if hook := self._hook_for(function):
                 around = functools.partial(self._around, hook)
@@ -78,15 +78,14 @@ class TensorHooks:
         return self._hooks[code]
 
 
+@dataclass(eq=False)
 class _Registrations(TorchFunctionMode):
-    def __init__(self, tell: Callable[[dict[int, Any]], None]) -> None:
-        super().__init__()
-        self._tell = tell
+    tell: Callable[[dict[int, Any]], None]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         if function is Tensor.register_hook:
-            self._tell(args[0]._backward_hooks)
+            self.tell(args[0]._backward_hooks)
         return result
 
 

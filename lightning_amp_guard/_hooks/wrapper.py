@@ -42,7 +42,7 @@ class Hooks:
         self._clipping, self._stalls = clipping, stalls
         self._by_role = {
             "other": [overflows.elsewhere],
-            "backward": [clipping.run_backward],
+            "backward": [functools.partial(clipping.run, makes_backward=True)],
             "scaled": [overflows.before_verdict, clipping.run],
             "unscaled": [overflows.before_update],
             "update": [overflows.around_update],
