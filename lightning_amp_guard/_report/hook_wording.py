@@ -65,12 +65,13 @@ def clipped_scaled(code: Code, shrink: float, scale: float, *, redone: bool, ins
 def mixed_dtypes(code: Code, source: str | None, error: Exception, dtype: str, obstacle: str | None) -> Observation:
     """Return the finding for a hook that raised on a 16-bit tensor. An `obstacle` says why it is not repaired."""
     where = f"at {source}" if source else "in it"
-    found = f"it raised {_brief(error)}", f"hooks run outside autocast, and an op {where} met a tensor in 16 bits"
+    found = f"it raised {_brief(error)}"
+    why = f"hooks run outside autocast, and an op {where} met a tensor in 16 bits"
     repaired = "ran the hook again; an op in it that refuses its dtypes now gets casts"
     done = f"not repaired: {obstacle}" if obstacle else repaired
     advice = "call .float() on that tensor, or run the code inside `with trainer.precision_plugin.forward_context():`"
-    finding = _in(code, "dtype", "reported" if obstacle else "widened", found[0], done, advice)
-    return replace(finding, notes=found, remedy="exception", dtype=dtype, source=source or code.source)
+    finding = _in(code, "dtype", "reported" if obstacle else "widened", found, done, advice)
+    return replace(finding, notes=(found, why), remedy="exception", dtype=dtype, source=source or code.source)
 
 
 def no_cast_helps(hook: str) -> str:

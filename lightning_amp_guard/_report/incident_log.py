@@ -31,13 +31,7 @@ class IncidentLog:
         """Add to the log below `folder`, if there is one, and to the logs that take text."""
         if folder is not None and out.speaks:
             with out.tolerating(FILE):
-                record = {
-                    "version": RECORD_VERSION,
-                    **to_record(incident),
-                    "message": str(incident),
-                    "batch": batch_file,
-                }
-                _append(folder, json.dumps({key: _strict(value) for key, value in record.items()}, allow_nan=False))
+                _append(folder, incident, batch_file)
         # Logs keep one text for a tag and a step, so a later one has to repeat those before it.
         text = "\n\n".join(filter(None, [self._texts.pop(incident.step, None), str(incident)]))
         self._texts = dict([*self._texts.items(), (incident.step, text)][-_MOST_STEPS:])
@@ -49,8 +43,10 @@ def _strict(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _append(folder: str, line: str) -> None:
+def _append(folder: str, incident: Incident, batch_file: str | None) -> None:
     """Append one line to the incident file below `folder`."""
+    record = {"version": RECORD_VERSION, **to_record(incident), "message": str(incident), "batch": batch_file}
+    line = json.dumps({key: _strict(value) for key, value in record.items()}, allow_nan=False)
     filesystem, path = url_to_fs(f"{folder}/{FOLDER}")
     filesystem.makedirs(path, exist_ok=True)
     path = f"{path}/{FILE}"
