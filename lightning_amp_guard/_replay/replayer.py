@@ -46,15 +46,24 @@ _CHECKED = 2
 
 
 class _Request(NamedTuple):
+    """The arguments of `Replayer.run`."""
+
     plan: Plan
     scale: float
-    trace: bool
-    compare: bool
-    alter: Alteration | None
-    screen: Screen | None
-    reference: bool
-    as_real: bool
+    trace: bool = False
+    compare: bool = True
+    """The outcome holds values, and randomness does not depend on dtype. Without it, the step draws just what it drew
+    the first time."""
+    alter: Alteration | None = None
+    """Changes the weights as ops see them."""
+    screen: Screen | None = None
+    """With one, the replay has shadows."""
+    reference: bool = False
+    """Undo all casts to 16 bits."""
+    as_real: bool = False
+    """Save no memory. The replay may end in a MemoryError."""
     lean: bool = False
+    """Upcast 16-bit weights only as ops read them."""
 
 
 class _TooLargeError(ReplayError):
@@ -143,30 +152,14 @@ class Replayer:
         """Whether something `holds` in each process that takes part in these replays."""
         return holds
 
-    def run(
-        self,
-        plan: Plan,
-        scale: float,
-        *,
-        trace: bool = False,
-        compare: bool = True,
-        alter: Alteration | None = None,
-        screen: Screen | None = None,
-        reference: bool = False,
-        as_real: bool = False,
-    ) -> Outcome:
-        """Replay under `plan` at the loss scale `scale`.
-
-        With `compare` the outcome holds values, and randomness does not depend on dtype; without, the step draws just
-        what it drew the first time. `alter` changes the weights as ops see them. With a `screen` it has shadows.
-        The `reference` undoes all casts to 16 bits. `as_real` saves no memory, and may end in a MemoryError.
-        """
+    def run(self, plan: Plan, scale: float, **options: Any) -> Outcome:
+        """Replay under `plan` at the loss scale `scale`. The `options` are the other fields of `_Request`."""
+        request = _Request(plan, scale, **options)
         if self.before_run is not None:
-            self.before_run(plan, reference)
+            self.before_run(plan, request.reference)
         self.count += 1
-        request = _Request(plan, scale, trace, compare, alter, screen, reference, as_real)
         outcome = self._attempt(request)
-        if is_out_of_memory(outcome.error) and not as_real:
+        if is_out_of_memory(outcome.error) and not request.as_real:
             outcome = self._with_less_memory(request)
         if isinstance(outcome.error, ReplayError):
             raise outcome.error
