@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from lightning_amp_guard._tracing.shadows import Shadows
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._tracing.tracer import Tracer
 from lightning_amp_guard._utils.formats import unmasked_max
+from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import (
     are_finite,
     gradients_of,
@@ -34,36 +36,29 @@ from lightning_amp_guard._utils.tensors import (
 from lightning_amp_guard._utils.tree import numbers_in
 
 
+@dataclass(eq=False, repr=False)
 class Recorder:
     """Fills an `Outcome`. With `keep_values` false it notes only what is finite."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        plan: Plan,
-        scale: float,
-        tracer: Tracer | None,
-        shadows: Shadows | None,
-        keep_values: bool,
-        on_all_ranks: Callable[[bool], bool],
-        copy: Callable[[Tensor], Tensor],
-    ) -> None:
-        self.model, self.plan = model, plan
-        self.retains_graph = False
-        self.excused: frozenset[int] = frozenset()
-        self.share = 1.0
-        """The part of its batch that the call at hand has, by which its loss is weighted."""
-        self.until_backward: list[Tensor] = []
-        """Memory that a real step would hold through its forward pass."""
-        self._on_all_ranks = on_all_ranks
-        self._copy = copy
-        self.outcome = Outcome(scale, trace=tracer.trace) if tracer else Outcome(scale)
-        self._names = {id(parameter): clean_path(name) for name, parameter in model.named_parameters()}
-        self._tracer = tracer
-        self._shadows = shadows
-        self.kept: list[Tensor] = []
-        """The tensors that outlive the step."""
-        self._keep_values = keep_values
+    model: nn.Module
+    plan: Plan
+    outcome: Outcome
+    tracer: Tracer | None
+    shadows: Shadows | None
+    keep_values: bool
+    on_all_ranks: Callable[[bool], bool]
+    copy: Callable[[Tensor], Tensor]
+    retains_graph: bool = False
+    excused: frozenset[int] = frozenset()
+    share: float = 1.0
+    """The part of its batch that the call at hand has, by which its loss is weighted."""
+    until_backward: list[Tensor] = field(default_factory=list)
+    """Memory that a real step would hold through its forward pass."""
+    kept: list[Tensor] = field(default_factory=list)
+    """The tensors that outlive the step."""
+
+    def __post_init__(self) -> None:
+        self._names = {id(parameter): clean_path(name) for name, parameter in self.model.named_parameters()}
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
         """Have `run` do the backward pass of the scaled `loss`."""
@@ -73,15 +68,10 @@ class Recorder:
             if not math.isfinite(self.outcome.losses[-1]):
                 self._blame(loss)
             scale = torch.full((), self.share * self.outcome.scale, dtype=torch.float32, device=loss.device)
-        if self._shadows:
-            self._shadows.mark_scale(scale)
-        if self._tracer:
-            self._tracer.scaled = True
-        try:
+        if self.shadows:
+            self.shadows.mark_scale(scale)
+        with patched(self.tracer, scaled=True) if self.tracer else contextlib.nullcontext():
             run(loss * scale)
-        finally:
-            if self._tracer:
-                self._tracer.scaled = False
 
     def check_gradients(self, parameters: Iterable[Tensor], part: int) -> bool:
         """Whether the gradients are finite so far. If not, `part` is marked as bad."""
@@ -96,16 +86,16 @@ class Recorder:
         if bad:
             self.outcome.bad_parts.add(part)
         # The step drops gradients that are not finite, and gathering those that one rank has dropped would hang.
-        return self._on_all_ranks(not bad)
+        return self.on_all_ranks(not bad)
 
     def keep_gradients(self, parameters: Iterable[Tensor]) -> None:
         """Record the gradients that an optimizer would now apply."""
-        if self._keep_values:
+        if self.keep_values:
             with self._aside():
                 known = [weight for weight in parameters if id(weight) in self._names]
                 gradients = {self._names[id(weight)]: weight.grad for weight in known if weight.grad is not None}
                 scale = self.outcome.scale
-                self.outcome.results.append({name: self._copy(value).div_(scale) for name, value in gradients.items()})
+                self.outcome.results.append({name: self.copy(value).div_(scale) for name, value in gradients.items()})
 
     def keep_outputs(self, outputs: Any, start: Snapshot) -> None:
         """Record what an evaluation step returned or logged, and what it has stored since `start`."""
@@ -120,10 +110,10 @@ class Recorder:
                 if not finite[position] and position not in self.excused:
                     self.outcome.bad_outputs |= {position}
                     self._blame(tensor)
-                if self._keep_values:
-                    self.outcome.results.append({"output": self._copy(tensor)})
-        if self._tracer:
-            self._tracer.catch_up()
+                if self.keep_values:
+                    self.outcome.results.append({"output": self.copy(tensor)})
+        if self.tracer:
+            self.tracer.catch_up()
         trace = self.outcome.trace
         if trace.swallowed and not self.outcome.bad_outputs:
             self.outcome.hides_overflow, trace.blamed = True, trace.swallowed
@@ -131,8 +121,8 @@ class Recorder:
     def keep_extras(self, values: Any, phrase: str) -> None:
         """Record values that are no part of the result, and can still show that a suspect does harm."""
         with self._aside():
-            for tensor in filter(is_plain, map(local, numbers_in(values))) if self._keep_values else ():
-                self._add_effect(phrase, self._copy(tensor))
+            for tensor in filter(is_plain, map(local, numbers_in(values))) if self.keep_values else ():
+                self._add_effect(phrase, self.copy(tensor))
 
     def _add_effect(self, phrase: str, values: Tensor) -> None:
         while phrase in self.outcome.effects:
@@ -140,13 +130,13 @@ class Recorder:
         self.outcome.effects[phrase] = values
 
     def keep_buffers(self, start: Snapshot, slots: list[Slot]) -> None:
-        if self._tracer:
-            self._tracer.catch_up()
+        if self.tracer:
+            self.tracer.catch_up()
         with self._aside():
             for name, new, old in state_tensors(start, slots):
                 self.kept.append(new)
-                if self._keep_values and is_plain(new := local(new)):
-                    change = self._copy(new)
+                if self.keep_values and is_plain(new := local(new)):
+                    change = self.copy(new)
                     if old is not None and local(old).shape == new.shape:
                         change = change.to(torch.promote_types(change.dtype, torch.float32))
                         change -= local(old).to(change)
@@ -159,9 +149,9 @@ class Recorder:
                 self._blame_owner(poisoned[0])
             self.outcome.poisoned = [slot.name for slot in poisoned]
             by_module: dict[str, dict[str, Tensor]] = defaultdict(dict)
-            for slot in slots if self._keep_values else ():
+            for slot in slots if self.keep_values else ():
                 if not slot.attribute and slot.tensor is not None and is_measurable(local(slot.tensor)):
-                    by_module[parent_of(slot.name)][slot.key] = self._copy(local(slot.tensor))
+                    by_module[parent_of(slot.name)][slot.key] = self.copy(local(slot.tensor))
             self.outcome.buffers = list(by_module.values())
 
     def _blame_owner(self, slot: Slot) -> None:
@@ -174,13 +164,13 @@ class Recorder:
             trace.blamed = next((trace.sites[site].events for site in sites if trace.sites[site].events), (own,))
 
     def _blame(self, tensor: Tensor) -> None:
-        if self._tracer:
-            self._tracer.blame(tensor)
+        if self.tracer:
+            self.tracer.blame(tensor)
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack, torch.no_grad():
             stack.enter_context(upcasting(active=False))
-            for observer in filter(None, (self._tracer, self._shadows)):
+            for observer in filter(None, (self.tracer, self.shadows)):
                 stack.enter_context(observer.pause())
             yield

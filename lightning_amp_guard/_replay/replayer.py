@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_amp_guard._ops.casts import UpcastAndFindCasts
@@ -213,7 +214,7 @@ class Replayer:
                 raise
             outcome = None
         finally:
-            self._clear_gradients()
+            nn.Module.zero_grad(self.model)  # The model may override it.
             self._now.restore()
             self.window.recorded.rewind()
             self._progress.restore()
@@ -229,9 +230,10 @@ class Replayer:
         offloading = room.is_short and not request.as_real
         tracer = Tracer(model, deferred=window.device.type != "cpu" and not room.is_short) if request.trace else None
         shadows = None if request.screen is None else Shadows(model, window.device)
-        recorder = Recorder(model, plan, request.scale, tracer, shadows, request.compare, self.on_all_ranks, room.copy)
-        recorder.retains_graph, recorder.excused, outcome = window.retains_graph, self.excused, recorder.outcome
-        self._clear_gradients()
+        outcome = Outcome(request.scale, trace=tracer.trace) if tracer else Outcome(request.scale)
+        recorder = Recorder(model, plan, outcome, tracer, shadows, request.compare, self.on_all_ranks, room.copy)
+        recorder.retains_graph, recorder.excused = window.retains_graph, self.excused
+        nn.Module.zero_grad(model)
         calls = window.rewind()
         for slot in self.carried:
             self._now.restore_slot(slot)
@@ -256,7 +258,7 @@ class Replayer:
             )
             resident = (tensor for batch in window.batches for tensor in batch.tensors)
             with room.offloading(resident, tracer) if offloading else contextlib.nullcontext():
-                self._run_step(_labelled(calls, tracer) if tracer else calls, recorder, tracer, mode)
+                self._run_step(_labelled(calls, tracer) if tracer else calls, recorder, mode)
             ballast.clear()
             self.after_run()
             if is_out_of_memory(outcome.error):
@@ -266,7 +268,7 @@ class Replayer:
             if shadows and request.screen and shadows.dtype_error != id(outcome.error):
                 reading = shadows.read(recorder.kept)
                 outcome.suspects, outcome.errors = request.screen.suspects(reading, request.scale), reading.errors()
-            self._clear_gradients()
+            nn.Module.zero_grad(model)
         if rewound is not None:
             self._checked += 1
             self._check_undo(rewound)
@@ -281,7 +283,7 @@ class Replayer:
         window.lost = list(dict.fromkeys([*window.lost, *beyond, *spoiled, *drawn]))
         window.state.learn(rewound, window.keep)
 
-    def _run_step(self, calls: Calls, recorder: Recorder, tracer: Tracer | None, mode: OpMode) -> None:
+    def _run_step(self, calls: Calls, recorder: Recorder, mode: OpMode) -> None:
         with contextlib.ExitStack() as stack:
             stack.enter_context(silenced())  # The step has had its say once.
             stack.enter_context(uncompiled())
@@ -294,15 +296,11 @@ class Replayer:
                 self._step(calls, recorder)
             except Exception as error:
                 raise_if_interrupt(error)
-                if tracer:
-                    tracer.blame_error(error)
+                if recorder.tracer:
+                    recorder.tracer.blame_error(error)
                 recorder.outcome.failure = Failure.of(error)
                 # The frames hold the activations. They stay if the step raises the very object that will go up.
                 recorder.outcome.error = error if error is self._raised else error.with_traceback(None)
-
-    def _clear_gradients(self) -> None:
-        for weight in self.model.parameters():
-            weight.grad = None
 
 
 def _cut(calls: Calls, pieces: int, recorder: Recorder) -> Calls:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -65,13 +65,11 @@ class Room:
         moved = to_host(tensor, dtype) if (self.is_short or sharded) and not tensor.is_cpu else None
         return tensor.to(dtype, copy=True) if moved is None else moved
 
-    @contextlib.contextmanager
-    def offloading(self, resident: Iterable[Tensor], tracer: Tracer | None) -> Iterator[None]:
+    def offloading(self, resident: Iterable[Tensor], tracer: Tracer | None) -> contextlib.AbstractContextManager[None]:
         """Keep on the host what autograd saves, as far as the budget goes. `resident` tensors stay in any case."""
         tensors = map(local, (*self._model.parameters(), *self._model.buffers(), *resident))
         offloader = _Offloader({tensor.untyped_storage() for tensor in tensors if is_dense(tensor)}, tracer)
-        with torch.autograd.graph.saved_tensors_hooks(offloader.pack, offloader.unpack):
-            yield
+        return torch.autograd.graph.saved_tensors_hooks(offloader.pack, offloader.unpack)
 
 
 def optimizer_state_to_come(optimizers: Sequence[Optimizer]) -> list[Tensor]:
