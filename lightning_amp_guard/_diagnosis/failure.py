@@ -23,6 +23,7 @@ from lightning_amp_guard._ops.weights import Alteration
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._rollback.health import Symptom
+from lightning_amp_guard._utils.patches import patched
 
 _SYMPTOMS: dict[Symptom, str] = {
     "exception": "the step raised an exception",
@@ -65,7 +66,7 @@ def diagnose(
         if fault.cause != "data" and replayer.window.lost:
             # The replay has started from what the failed step left, so it says nothing of fp32.
             raise ReplayError(f"the rollback could not restore {listing(replayer.window.lost)}")
-        if fault.cause == "model" and settings.may_dismiss and _is_bookkeeping(replayer, reference):
+        if fault.cause == "model" and settings.may_dismiss and _is_bookkeeping(reference):
             return Harmless()
         return fault
     failing = replayer.run(
@@ -74,7 +75,7 @@ def diagnose(
     if failing.symptom is None or not replayer.reproduces_exception(failing):
         raise ReplayError("a replay does not fail as the step did; it may draw on state or randomness that is hidden")
     runaway = None if symptom == "exception" else runaway
-    return _fails_in_half(replayer, reference, failing, settings, runaway, repair, earlier)
+    return _fails_in_half(reference, failing, runaway, repair, earlier)
 
 
 def _more_outputs_fail(replayer: Replayer, settings: Settings, fp32: Outcome) -> bool:
@@ -92,33 +93,30 @@ def undiagnosed(symptom: Symptom, error: ReplayError) -> Undiagnosed:
 
 def _fails_in_fp32(fp32: Outcome, bad_values: int, runaway: tuple[float, float] | None) -> OtherFault:
     """Return the finding for a step whose reference fails too: bad data, divergence, or a bug in the model."""
-    origin = origin_in_fp32(fp32.trace)
+    origin, bad_parts = origin_in_fp32(fp32.trace), frozenset(fp32.bad_parts)
     notes = (f"it writes non-finite values into {listing(fp32.poisoned)}",) if fp32.poisoned else ()
+    fault = OtherFault(
+        cause="model", origin=origin, fp32_symptom=fp32.symptom, bad_parts=bad_parts, any_gradient=fp32.any_gradient
+    )
     if bad_values and (origin is None or origin.kind in ("data", "raised")):
         values = "1 value in the batch is" if bad_values == 1 else f"{bad_values} values in the batch are"
-        advice = f"{values} NaN or inf; check the data pipeline"
-        finding = OtherFault(cause="data", origin=origin, notes=(advice, *notes))
-    elif runaway:
-        finding = OtherFault(cause="divergence", origin=origin, notes=_runaway_note(runaway))
-    else:
-        finding = OtherFault(cause="model", origin=origin, notes=notes)
-    return replace(
-        finding, fp32_symptom=fp32.symptom, bad_parts=frozenset(fp32.bad_parts), any_gradient=fp32.any_gradient
-    )
+        return replace(fault, cause="data", notes=(f"{values} NaN or inf; check the data pipeline", *notes))
+    if runaway:
+        return replace(fault, cause="divergence", notes=_runaway_note(runaway))
+    return replace(fault, notes=notes)
 
 
-def _is_bookkeeping(replayer: Replayer, reference: Reference) -> bool:
+def _is_bookkeeping(reference: Reference) -> bool:
     """Return whether training never reads the state that turned non-finite, such as the recall of an absent class.
 
     If so, it is no longer watched. The buffers of torch's own layers always matter, if only in evaluation.
     """
-    state, fp32 = replayer.window.state, reference.outcome
+    state, fp32 = reference.replayer.window.state, reference.outcome
     slots = [slot for slot in state.slots if slot.name in fp32.poisoned]
     if fp32.symptom != "buffer" or fp32.bad_parts or any(slot.builtin for slot in slots):
         return False
-    replayer.carried = slots
-    carried_on = reference.run(compare=False)
-    replayer.carried = []
+    with patched(reference.replayer, carried=slots):
+        carried_on = reference.run(compare=False)
     if carried_on.symptom not in (None, "buffer") or carried_on.bad_parts:
         return False
     state.unwatched.update(fp32.poisoned)
@@ -126,15 +124,10 @@ def _is_bookkeeping(replayer: Replayer, reference: Reference) -> bool:
 
 
 def _fails_in_half(
-    replayer: Replayer,
-    reference: Reference,
-    failing: Outcome,
-    settings: Settings,
-    runaway: tuple[float, float] | None,
-    repair: bool,
-    earlier: Fault | None,
+    reference: Reference, failing: Outcome, runaway: tuple[float, float] | None, repair: bool, earlier: Fault | None
 ) -> Finding:
     """Return the finding for a step that only fails in 16 bits, and search for a repair if `repair` is set."""
+    replayer, settings = reference.replayer, reference.settings
     # Code that works on gradients carries their overflow into a later loss, or into the weights.
     may_be_carried = settings.reads_gradients and failing.symptom in ("loss", "buffer")
     origin = precision_origin(failing.trace, reference.outcome.trace)

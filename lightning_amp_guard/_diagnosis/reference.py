@@ -44,8 +44,8 @@ class Reference:
     """
 
     def __init__(self, replayer: Replayer, settings: Settings, *, raised: bool = False) -> None:
-        self._replayer = replayer
-        self._settings = settings
+        self.replayer = replayer
+        self.settings = settings
         self._half = FP16 if settings.in_fp16 else BF16
         self._modules = dict(named_modules(replayer.model))
         self.half_only: set[str] = set()
@@ -55,11 +55,8 @@ class Reference:
         self._floor_of_parts = math.inf
         self._loss_counts = True
         for _ in range(_MOST_SPARINGS):
-            if (
-                self.outcome.error is None
-                or (raised and replayer.reproduces_exception(self.outcome))
-                or not self._spare_more()
-            ):
+            raises_as_real_step = raised and replayer.reproduces_exception(self.outcome)
+            if self.outcome.error is None or raises_as_real_step or not self._spare_more():
                 break
             self.outcome = self.run(trace=True)
         if self.outcome.error is not None and not raised:
@@ -69,8 +66,8 @@ class Reference:
         """Replay the step in fp32, apart from the `half_only` modules, and return the outcome."""
         inside = [path for path in self._modules if path and parent_of(path) in self.half_only]
         plan = Plan({"": STRICT} | dict.fromkeys(inside, STRICT) | dict.fromkeys(self.half_only, self._half.dtype))
-        scale = min(self._settings.scale, _SCALE_FOR_HALF_KERNELS) if self.half_only else 1.0
-        return self._replayer.run(plan, scale, trace=trace, compare=compare, alter=alter, reference=True)
+        scale = min(self.settings.scale, _SCALE_FOR_HALF_KERNELS) if self.half_only else 1.0
+        return self.replayer.run(plan, scale, trace=trace, compare=compare, alter=alter, reference=True)
 
     def _spare_more(self) -> bool:
         """Put the code that raised back in 16 bits, or if it is, what ran just before. Returns whether any was left."""

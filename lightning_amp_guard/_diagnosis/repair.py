@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -39,40 +39,35 @@ _FEW_BITS_LEFT = 2.0**-16
 """The size below which scaled gradients are about to underflow in fp16."""
 
 
+@dataclass(eq=False, repr=False)
 class Repairer:
     """Ties the search to real replays. `failing` is the trace of the step under the plan that the run has now.
 
     If the fault was `screened`, a repair must also leave the shadows nothing to suspect.
     """
 
-    def __init__(
-        self,
-        replayer: Replayer,
-        reference: Reference,
-        failing: Trace,
-        settings: Settings,
-        origin: Event | None = None,
-        *,
-        screened: bool = False,
-    ) -> None:
-        self._replayer = replayer
-        self._screen = settings.screen if screened else None
-        self._reference = reference
-        self._settings = settings
-        self._failing = failing
+    replayer: Replayer
+    reference: Reference
+    failing: Trace
+    settings: Settings
+    origin: Event | None = None
+    screened: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        reference, settings = self.reference, self.settings
         self._fp32 = reference.outcome.trace
-        tree = ModuleTree.of(replayer.model, self._fp32.flops, settings.plan, settings.forbidden, half=settings.dtype)
+        tree = ModuleTree.of(self.replayer.model, self._fp32.flops, settings.plan, settings.forbidden, settings.dtype)
         self._tree = replace(tree, half_only=frozenset(reference.half_only), blocks=reference.outcome.blocks)
         self._strict: Modules = frozenset()
         """The modules that have been seen to stay in 16 bits when promoted, through casts of their own."""
-        self._peaks = gradient_peaks(failing, self._fp32, reference.outcome.scale)
+        self._peaks = gradient_peaks(self.failing, self._fp32, reference.outcome.scale)
         self._repairs: dict[Modules, Repair] = {}
         self._persisted = False
         """Whether the fault has stayed at its origin although that module was promoted."""
         self._too_large: Plan | None = None
         """The last plan that was turned down for lack of memory."""
         self._lines: dict[str | None, Event] = {}
-        self.origin = origin or precision_origin(failing, self._fp32)
+        self.origin = self.origin or precision_origin(self.failing, self._fp32)
         self._cause = cause_of(self.origin)  # The search may move the origin, which changes no cause.
         overflows_in_backward = self.origin is not None and self.origin.site.scaled and self.origin.kind == "overflow"
         self._lowest = min(SEARCH_FLOOR, settings.scale) if overflows_in_backward else settings.min_scale
@@ -80,14 +75,14 @@ class Repairer:
     def lower_scale(self) -> float | None:
         """Return a loss scale below the usual floor at which the step is sound as it is, if there is one."""
         scale = fitting_scale(self._peaks, ())
-        if not self._settings.min_scale <= scale < self._lowest:
+        if not self.settings.min_scale <= scale < self._lowest:
             return None
-        outcome = self._replayer.run(self._settings.plan, scale)
-        return scale if outcome.symptom is None and self._reference.agrees(outcome) else None
+        outcome = self.replayer.run(self.settings.plan, scale)
+        return scale if outcome.symptom is None and self.reference.agrees(outcome) else None
 
     def find(self, required: Iterable[str] = ()) -> Repair | None:
         """Return the cheapest repair that fits in memory and promotes at least the `required` modules, or None."""
-        settings, share = self._settings, self._tree.fp32_share
+        settings, share = self.settings, self._tree.fp32_share
         repair = self._if_it_fits(self._raise_scale())
         if repair is None or share(repair.plan) > share(settings.plan) + _WORTH_A_REPLAY:
             options = filter(None, [repair, self._promote(frozenset(required))])
@@ -99,14 +94,14 @@ class Repairer:
 
     def _if_it_fits(self, repair: Repair | None) -> Repair | None:
         """Return `repair`, or None if replays had to save memory and the real step would not work under it."""
-        if repair is None or not self._replayer.offloading:
+        if repair is None or not self.replayer.offloading:
             return repair
-        outcome = self._replayer.rehearse(repair.plan, repair.scale, self._settings.plan)
+        outcome = self.replayer.rehearse(repair.plan, repair.scale, self.settings.plan)
         if outcome is None:
             self._too_large = repair.plan
             return None
         # A fault that takes the whole batch, such as a sum over it, does not show in pieces.
-        return repair if self._replayer.pieces == 1 or outcome.symptom in (None, "gradient") else None
+        return repair if self.replayer.pieces == 1 or outcome.symptom in (None, "gradient") else None
 
     def fault(self, repair: Repair | None, *notes: str) -> PrecisionFault:
         """Return the finding for the `repair` that `find` gave, if any. `notes` come before the repairer's own."""
@@ -117,17 +112,17 @@ class Repairer:
 
     def notes(self, repair: Repair | None) -> tuple[str, ...]:
         """Return what else the user should know: a cast of their own, or a batch that wants normalising."""
-        origin, casts = self.origin, self._reference.outcome.casts
+        origin, casts = self.origin, self.reference.outcome.casts
         if origin is None:
             return ()
         involved = [origin.site.module, *(sorted(repair.plan.strict) if repair else origin.feeders)]
         lines = dict.fromkeys(casts[module] for module in involved if module in casts)
         notes = [f"your code asks for 16 bits at {listing(lines)}"] if lines else []
-        peak, size = self._replayer.window.largest_value(), max(origin.magnitude or 0.0, origin.input_magnitude or 0.0)
+        peak, size = self.replayer.window.largest_value(), max(origin.magnitude or 0.0, origin.input_magnitude or 0.0)
         if origin.kind == "overflow" and peak > _UNNORMALISED and size / 64 < peak < size * 64:
             notes.append(f"the batch holds values up to {figure(peak)}; normalising inputs and targets may avoid this")
-        if repair is not None and self._replayer.pieces > 1:
-            notes.append(f"fp32 does not fit in memory, so replays cut the batch into {self._replayer.pieces} pieces")
+        if repair is not None and self.replayer.pieces > 1:
+            notes.append(f"fp32 does not fit in memory, so replays cut the batch into {self.replayer.pieces} pieces")
         return tuple(notes)
 
     def _raise_scale(self) -> Repair | None:
@@ -135,9 +130,9 @@ class Repairer:
         origin = self.origin
         if origin is None or origin.kind != "underflow" or not origin.site.scaled or not origin.magnitude:
             return None
-        if not self._settings.has_scale:
+        if not self.settings.has_scale:
             return None
-        scale = 2.0 ** min(round(math.log2(self._settings.scale / origin.magnitude)), 64)
+        scale = 2.0 ** min(round(math.log2(self.settings.scale / origin.magnitude)), 64)
         wide = self._overflowing_at(scale)
         if self._tree.cost(wide) > 0.5:
             return None
@@ -151,8 +146,8 @@ class Repairer:
 
     def _promote(self, required: Modules) -> Repair | None:
         """Search for modules to promote, and return the repair if one is found that fits in memory."""
-        start = self._tree.promotable(required | self._near_limit(self._failing)) | self._overflowing_at(self._lowest)
-        wide = search(self._tree, self._failure(self.origin, self._failing), start, self._probe)
+        start = self._tree.promotable(required | self._near_limit(self.failing)) | self._overflowing_at(self._lowest)
+        wide = search(self._tree, self._failure(self.origin, self.failing), start, self._probe)
         if wide is not None and self._if_it_fits(self._repairs[wide]) is None:
             # The search has taken along what is cheap in FLOPs or near the limit, and there is no memory for that.
             fewer = trim(self._tree, wide, required, self._probe)
@@ -163,7 +158,7 @@ class Repairer:
         first = self.origin and self.origin.site.source
         also = [event for line, event in self._lines.items() if line != first and event.site.module in wide]
         # An op that ran in the real step has raised only at what a trial handed it.
-        also = [event for event in also if event.kind != "raised" or event.site not in self._failing.sites]
+        also = [event for event in also if event.kind != "raised" or event.site not in self.failing.sites]
         return replace(self._repairs[wide], also=tuple(also[:3]))
 
     def _blame_input(self, wide: Modules) -> None:
@@ -173,7 +168,7 @@ class Repairer:
             return
         sites = [
             site
-            for site, stats in self._failing.sites.items()
+            for site, stats in self.failing.sites.items()
             if site.module in wide.intersection(origin.feeders) - {origin.site.module}
             and stats.half
             and stats.order < origin.order
@@ -182,17 +177,17 @@ class Repairer:
             self.origin = Event("lossy", sites[-1], origin.order, victim=origin.site)
 
     def _near_limit(self, trace: Trace) -> Modules:
-        return frozenset(near_limit(trace, self._fp32) if self._settings.in_fp16 else ())
+        return frozenset(near_limit(trace, self._fp32) if self.settings.in_fp16 else ())
 
     def _probe(self, wide: Modules) -> Trial:
         """Replay with the `wide` modules promoted, and return the trial. A repair that agrees is stored."""
-        scale = max(fitting_scale(self._peaks, wide, self._settings.top_scale), self._lowest)
+        scale = max(fitting_scale(self._peaks, wide, self.settings.top_scale), self._lowest)
         plan = self._tree.plan(wide, self._strict & wide)
         repair, outcome = self._try(plan, scale)
         still_half = {
             site.module for site, stats in outcome.trace.sites.items() if stats.half and site.phase == "forward"
         }
-        if repair is None and (casting := still_half.intersection(self._reference.outcome.casts, wide) - self._strict):
+        if repair is None and (casting := still_half.intersection(self.reference.outcome.casts, wide) - self._strict):
             self._strict |= casting
             return self._probe(wide)
         origin = None if repair else suspected_origin(outcome, self._fp32)
@@ -225,10 +220,10 @@ class Repairer:
 
     def _try(self, plan: Plan, scale: float) -> tuple[Repair | None, Outcome]:
         """Replay once. Return a repair if the replay agrees with the reference, or else None, and the outcome."""
-        outcome = self._replayer.run(plan, scale, trace=True, screen=self._screen)
-        if outcome.suspects or not self._reference.agrees(outcome):
+        outcome = self.replayer.run(plan, scale, trace=True, screen=self.settings.screen if self.screened else None)
+        if outcome.suspects or not self.reference.agrees(outcome):
             return None, outcome
-        error = result_error(outcome, self._reference.outcome) if largest(outcome) else None
+        error = result_error(outcome, self.reference.outcome) if largest(outcome) else None
         trace = outcome.trace
         shares = {module: flops / trace.flops.total() for module, flops in trace.half_flops.items() if flops}
         repair = Repair(plan=plan, scale=scale, error=error, half_flop_share=trace.half_flop_share, half_flops=shares)
@@ -245,7 +240,7 @@ class Repairer:
         if first_on_line.site.module != module and (origin.kind != "overflow" or origin.masklike):
             own |= twins(origin, self._fp32)
         if origin.kind == "underflow" and origin.site.scaled:
-            own |= {path for path, peak in self._peaks.items() if peak * self._settings.scale < _FEW_BITS_LEFT}
+            own |= {path for path, peak in self._peaks.items() if peak * self.settings.scale < _FEW_BITS_LEFT}
         feeders = frozenset([*origin.feeders, *(origin.lost_at[:1] if origin.lost_at else ())]) - {module}
         # An op that autocast leaves alone runs in fp32 as soon as its inputs come in fp32.
         follows_inputs = origin.site not in trace.matmuls and origin.consumer is None

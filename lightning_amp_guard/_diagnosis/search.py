@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
@@ -44,7 +43,7 @@ class ModuleTree:
 
     @classmethod
     def of(
-        cls, model: nn.Module, flops: Mapping[str, int], base: Plan, forbidden: Iterable[str] = (), **known: Any
+        cls, model: nn.Module, flops: Mapping[str, int], base: Plan, forbidden: tuple[str, ...], half: torch.dtype
     ) -> ModuleTree:
         """Return the tree of `model`, where `flops` come from the reference and `base` is the plan that it has now."""
         modules = dict(named_modules(model))
@@ -55,7 +54,7 @@ class ModuleTree:
             matrices = not isinstance(module, nn.Embedding) and any(p.ndim > 1 for p in module.parameters(False))
             if flops.get(path) or (idle and matrices):
                 heavy.update(_with_ancestors(path))
-        return cls(tuple(modules), flops, frozenset(heavy), base, tuple(forbidden), **known)
+        return cls(tuple(modules), flops, frozenset(heavy), base, forbidden, half=half)
 
     def promotable(self, paths: Iterable[str]) -> frozenset[str]:
         """Return those of `paths` that are not in fp32 yet and may be."""
