@@ -112,7 +112,7 @@ class _Offloader:
             if copy is None:
                 return tensor.detach()
         view = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return _Away(copy, tensor.device, view, self._tracer and self._tracer.history_of(tensor))
+        return _Away(copy, tensor.device, view, self._tracer and self._tracer.stored(tensor))
 
     def _send(self, tensor: Tensor) -> Tensor | None:
         storage, state = tensor.untyped_storage(), (tensor._version, tensor.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_amp_guard._tracing.suspects import Result
+from lightning_amp_guard._tracing.results import Result
 from lightning_amp_guard._utils.tensors import fills
 
 BUDGET = 1 << 30

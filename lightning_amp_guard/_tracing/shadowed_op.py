@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lightning_amp_guard._ops.op import Op
 from lightning_amp_guard._ops.sites import Site
+from lightning_amp_guard._tracing.results import Result
 from lightning_amp_guard._tracing.shadow_cache import BUDGET, StorageRecord
-from lightning_amp_guard._tracing.suspects import Result
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.tensors import ByStorage, in_memory_order, is_dense
 

@@ -17,10 +17,11 @@ from lightning_amp_guard._ops.mode import Observer, OpMode, handlers_of
 from lightning_amp_guard._ops.op import Op, tensors_of
 from lightning_amp_guard._ops.sites import Locator, users_frames
 from lightning_amp_guard._plan.paths import named_modules
+from lightning_amp_guard._tracing.results import Result
 from lightning_amp_guard._tracing.samples import Samples
 from lightning_amp_guard._tracing.shadow_cache import ShadowCache, StorageRecord
 from lightning_amp_guard._tracing.shadowed_op import INDICES, ShadowedOp
-from lightning_amp_guard._tracing.suspects import Reading, Result
+from lightning_amp_guard._tracing.suspects import Reading
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.memory import is_out_of_memory

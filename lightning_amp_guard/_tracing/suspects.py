@@ -21,8 +21,6 @@ from lightning_amp_guard._tracing.samples import Comparison
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._utils.formats import FP16
 
-__all__ = ["Reading", "Result", "Screen", "Suspect"]
-
 
 class Suspect(NamedTuple):
     """The op where an error that matters began."""

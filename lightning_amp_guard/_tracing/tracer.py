@@ -54,11 +54,11 @@ class Tracer(Observer):
     def label(self, tensors: Iterable[Tensor], role: Kind) -> None:
         """Say what a non-finite value in these tensors would mean."""
         for tensor in filter(is_measurable, (as_real(local(tensor)) for tensor in tensors)):
-            self._stored(tensor).role = role
+            self.stored(tensor).role = role
 
-    def history_of(self, tensor: Tensor) -> Stored:
-        """Return what is known of a tensor's storage, for a copy of all of it to `inherit`."""
-        return self._stored(tensor)
+    def stored(self, tensor: Tensor) -> Stored:
+        """Return what is known of a tensor's storage. A copy of all of it can `inherit` that."""
+        return self._storages.setdefault(tensor, Stored())
 
     def inherit(self, copy: Tensor, history: Stored) -> None:
         self._storages[copy] = history
@@ -71,7 +71,7 @@ class Tracer(Observer):
     def blame(self, tensor: Tensor) -> None:
         """Note that `tensor` is part of the failure."""
         self.catch_up()
-        if is_measurable(tensor := as_real(local(tensor))) and (facts := self._stored(tensor).facts):
+        if is_measurable(tensor := as_real(local(tensor))) and (facts := self.stored(tensor).facts):
             self.trace.blamed = merge_events([self.trace.blamed, facts.events])
 
     def blame_error(self, error: BaseException) -> None:
@@ -117,14 +117,14 @@ class Tracer(Observer):
         if not outputs:
             return
         for tensor in outputs:
-            self._stored(tensor).measured, self._stored(tensor).writer = True, site.module
+            self.stored(tensor).measured, self.stored(tensor).writer = True, site.module
         ask, wait = self._backlog.ask, not self._backlog.deferred
         half = any(tensor.dtype in HALF for tensor in outputs)
         singular = any(part in op.func.__name__ for part in _SINGULAR)
         sampled = site.phase == "forward" and site not in self._sampled
         self._sampled.add(site)
         result = Written(
-            [Operand(self._stored(t), t.dtype, fills(t), ask(lambda t=t: [extremes(t, wait=wait)])) for t in outputs],  # type: ignore[misc]
+            [Operand(self.stored(t), t.dtype, fills(t), ask(lambda t=t: [extremes(t, wait=wait)])) for t in outputs],  # type: ignore[misc]
             matmul=bool(flops),
             asks_for_inf=any(isinstance(v, float) and not math.isfinite(v) for v in (*op.args, *op.kwargs.values())),
             wide=ask(lambda: extremes_in_fp32(op, wait=wait)) if half else list,
@@ -146,20 +146,17 @@ class Tracer(Observer):
             self.trace.in_tf32.add(module)
         return flops
 
-    def _stored(self, tensor: Tensor) -> Stored:
-        return self._storages.setdefault(tensor, Stored())
-
     def _feeder_of(self, args: Any) -> str | None:
         halves = (tensor for tensor in tensors_in(args) if tensor.dtype in HALF and is_measurable(tensor))
-        return next((self._stored(tensor).writer for tensor in halves), None)
+        return next((self.stored(tensor).writer for tensor in halves), None)
 
     def _pass_over(self, tensors: Iterable[Tensor]) -> None:
         """Say that the values in these tensors mean nothing."""
         for tensor in filter(is_measurable, tensors):
-            self._storages[tensor] = Stored(ValueStats(), self._stored(tensor).role, measured=True)
+            self._storages[tensor] = Stored(ValueStats(), self.stored(tensor).role, measured=True)
 
     def _operand(self, tensor: Tensor) -> Operand:
-        stored, whole, backlog = self._stored(tensor), fills(tensor), self._backlog
+        stored, whole, backlog = self.stored(tensor), fills(tensor), self._backlog
         if stored.measured and whole:
             return Operand(stored, tensor.dtype, whole, list)
         stored.measured |= whole

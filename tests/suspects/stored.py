@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from lightning_amp_guard._ops.sites import Site
+from lightning_amp_guard._tracing.results import Result
 from lightning_amp_guard._tracing.samples import Comparison
-from lightning_amp_guard._tracing.suspects import Result
 
 FILE = Path(__file__).parents[1] / "fixtures" / "readings.json"
 FLAGS = [field.name for field in dataclasses.fields(Result) if field.type == "bool"]
