@@ -8,7 +8,6 @@ from lightning_amp_guard._diagnosis.finding import PrecisionFault, Settings
 from lightning_amp_guard._diagnosis.origin import suspected_origin
 from lightning_amp_guard._diagnosis.reference import Reference
 from lightning_amp_guard._diagnosis.repair import Repairer
-from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._replay.outcome import is_noise, loss_error, worst_part
 from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._tracing.trace import Event
@@ -73,7 +72,7 @@ def promote_early(replayer: Replayer, settings: Settings, peaks: Mapping[str, fl
     if reference.outcome.symptom is not None:
         return None
     half = replayer.run(settings.plan, settings.scale, trace=True)
-    forced: dict[Site, float] = {site: stats.forced_peak for site, stats in reference.outcome.trace.sites.items()}
+    forced = {site: stats.forced_peak for site, stats in reference.outcome.trace.sites.items()}
     # A module that only hands large values on, such as an activation or a container, follows its source into fp32.
     sources = {
         site: forced[site]

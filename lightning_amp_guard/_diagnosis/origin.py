@@ -21,16 +21,16 @@ def origin_in_fp32(trace: Trace) -> Event | None:
     return min(trace.blamed, key=lambda event: (ranks.get(event.kind, 5), event.order), default=None)
 
 
-def precision_origin(failing: Trace, reference: Trace | None) -> Event | None:
+def precision_origin(failing: Trace, reference: Trace) -> Event | None:
     """Return the event at which a 16-bit replay left the path of the reference."""
-    in_fp32_too = {event.site for event in reference.events} if reference else set()
+    in_fp32_too = {event.site for event in reference.events}
 
     def is_new(event: Event) -> bool:
         return event.kind in ("overflow", "singular", "underflow") and event.site not in in_fp32_too
 
     def is_real(event: Event) -> bool:
         """Return whether the values are as large in fp32, or only became so after an earlier fault."""
-        return event.site.scaled or not reference or reference.module_peaks.get(event.site.module, 0.0) >= NEAR_LIMIT
+        return event.site.scaled or reference.module_peaks.get(event.site.module, 0.0) >= NEAR_LIMIT
 
     blamed = sorted(filter(is_new, failing.blamed), key=lambda event: (event.masklike, event.order))
     raised = next((event for event in failing.blamed if event.kind == "raised"), None)
@@ -45,7 +45,7 @@ def precision_origin(failing: Trace, reference: Trace | None) -> Event | None:
         return overflows[0]
     if blamed or raised:
         return blamed[0] if blamed else raised
-    drift = _first_drift(failing, reference) if reference else None
+    drift = _first_drift(failing, reference)
     before_drift = [event for event in hidden if drift is None or event.order <= drift.order]
     return next(iter(before_drift), drift) or origin_in_fp32(failing)
 
