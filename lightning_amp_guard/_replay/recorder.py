@@ -169,8 +169,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack, torch.no_grad():
-            stack.enter_context(upcasting(active=False))
+        with torch.no_grad(), upcasting(active=False), contextlib.ExitStack() as stack:
             for observer in filter(None, (self.tracer, self.shadows)):
                 stack.enter_context(observer.pause())
             yield

@@ -284,10 +284,8 @@ class Replayer:
         window.state.learn(rewound, window.keep)
 
     def _run_step(self, calls: Calls, recorder: Recorder, mode: OpMode) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(silenced())  # The step has had its say once.
-            stack.enter_context(uncompiled())
-            stack.enter_context(replaying())
+        # It is silenced because the step has had its say once.
+        with silenced(), uncompiled(), replaying(), contextlib.ExitStack() as stack:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if torch.is_anomaly_enabled():  # It would raise at the very NaN that is being traced.
                 stack.enter_context(torch.autograd.set_detect_anomaly(False))

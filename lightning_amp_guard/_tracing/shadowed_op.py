@@ -46,21 +46,18 @@ class ShadowedOp:
             if not is_dense(tensor):
                 self._all_dense = False
             elif (record := records.get(tensor)) is not None:
-                self._take(tensor, record)
+                self.inputs.append(record)
+                self.scaled |= record.scaled
+                self.after_unchecked |= record.unchecked
+                if record.result is not None:
+                    self.feeders.append(record.result.feeder)
+                if record.shadow is not None:
+                    self.shadowed[id(tensor)] = record
+                    self.depth = max(self.depth, record.depth + op.info.matmul)
         self._involved = bool(self.shadowed) or op.kwargs.get("dtype") in HALF or not self.dtypes.isdisjoint(HALF)
         if self.depth > _REACH:
             # What has been through no matmul, such as the cast of a weight, is a start already.
             self.shadowed, self.depth = {key: record for key, record in self.shadowed.items() if not record.depth}, 1
-
-    def _take(self, tensor: Tensor, record: StorageRecord) -> None:
-        self.inputs.append(record)
-        self.scaled |= record.scaled
-        self.after_unchecked |= record.unchecked
-        if record.result is not None:
-            self.feeders.append(record.result.feeder)
-        if record.shadow is not None:
-            self.shadowed[id(tensor)] = record
-            self.depth = max(self.depth, record.depth + self.op.info.matmul)
 
     @property
     def gets_shadow(self) -> bool:
