@@ -4,6 +4,8 @@
 every step needs is bound on import. The rest are looked up when they are used, so that only their feature breaks.
 """
 
+# ruff: noqa: F401
+
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
@@ -11,43 +13,43 @@ from types import FrameType
 from typing import Any
 
 import torch
-import torch.utils._python_dispatch
 
 try:
-    TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
-    OpOverload = torch._ops.OpOverload
-    DataLoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    from torch import _amp_foreach_non_finite_check_and_unscale_ as check_and_unscale_
+    from torch import _foreach_norm as foreach_norm
 
-    push_mode = torch.utils._python_dispatch._push_mode
-    pop_mode = torch.utils._python_dispatch._pop_mode
-    current_mode = torch.utils._python_dispatch._get_current_dispatch_mode
-    mode_stack = torch.utils._python_dispatch._get_current_dispatch_mode_stack
-    """Returns this thread's dispatch modes. The last is the first to see each op."""
-    mode_count = torch._C._len_torch_dispatch_stack
-    no_dispatch = torch._C._DisableTorchDispatch
-    """A context for our own ops, which no mode then sees or counts. Tensor subclasses do not work in it."""
-    no_autocast = torch._C._DisableAutocast
+    # Returns the autograd node that is running, or None outside a backward pass.
+    from torch._C import _current_autograd_node as current_node
+    from torch._C import _DisableAutocast as no_autocast
 
-    check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
-    foreach_norm = torch._foreach_norm
-    has_storage = torch._C._has_storage
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    """Takes an op's name and a dispatch key. The op's own method of this kind also counts Python decompositions."""
+    # A context for our own ops, which no mode then sees or counts. Tensor subclasses do not work in it.
+    from torch._C import _DisableTorchDispatch as no_dispatch
 
-    current_node = torch._C._current_autograd_node
-    """Returns the autograd node that is running, or None outside a backward pass."""
-    next_node_number = torch.autograd._get_sequence_nr
-    RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
-    """The code of the innermost Python frame around a backward pass."""
+    # Takes an op's name and a dispatch key. The op's own method of this kind also counts Python decompositions.
+    from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
+    from torch._C import _get_fp32_precision_getter as get_fp32_precision
+    from torch._C import _has_storage as has_storage
+    from torch._C import _len_torch_dispatch_stack as mode_count
+    from torch._C import _set_fp32_precision_setter as set_fp32_precision
+    from torch._ops import OpOverload
+    from torch.autograd import _get_sequence_nr as next_node_number
+    from torch.autograd.graph import _engine_run_backward
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._python_dispatch import _get_current_dispatch_mode as current_mode
 
-    get_fp32_precision = torch._C._get_fp32_precision_getter
-    set_fp32_precision = torch._C._set_fp32_precision_setter
-except AttributeError as error:
+    # Returns this thread's dispatch modes. The last is the first to see each op.
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as mode_stack
+    from torch.utils._python_dispatch import _pop_mode as pop_mode
+    from torch.utils._python_dispatch import _push_mode as push_mode
+    from torch.utils.data.dataloader import _BaseDataLoaderIter as DataLoaderIterator
+except ImportError as error:
     raise ImportError(
         f"lightning_amp_guard relies on a private name that torch {torch.__version__} does not have: {error}. "
         "Upgrade lightning_amp_guard, or install a version of torch that docs/support.md lists."
     ) from error
 
+RUN_BACKWARD = _engine_run_backward.__code__
+"""The code of the innermost Python frame around a backward pass."""
 COMPILE_WRAPPER = "compile_wrapper"
 
 
