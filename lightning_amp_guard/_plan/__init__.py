@@ -33,14 +33,10 @@ STRICT = "float32-strict"
 STATE_VERSION = 2
 """That of the guard's state in a checkpoint."""
 CHECKPOINT_KEY = "GuardedPrecision"
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_ALIASES = {
-    "fp32": "float32",
-    "float": "float32",
-    "fp16": "float16",
-    "half": "float16",
-    "bf16": "bfloat16",
-    STRICT: "float32",
+_DTYPE_NAMES = {
+    torch.float32: ("float32", "fp32", "float", STRICT),
+    torch.float16: ("float16", "fp16", "half"),
+    torch.bfloat16: ("bfloat16", "bf16"),
 }
 
 
@@ -72,9 +68,6 @@ class Plan(Mapping[str, torch.dtype]):
 
     def __getitem__(self, path: str) -> torch.dtype:
         return self._entries[path]
-
-    def __contains__(self, path: object) -> bool:
-        return path in self._entries
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
@@ -166,7 +159,7 @@ def is_strict(value: object) -> bool:
 def dtype_named(value: object) -> torch.dtype | None:
     """Return the dtype that `value` is or names, such as "bf16", or None."""
     name = str(value).strip().lower().removeprefix("torch.")
-    return DTYPES.get(_ALIASES.get(name, name))
+    return next((dtype for dtype, names in _DTYPE_NAMES.items() if name in names), None)
 
 
 def parse_dtype(value: object, owner: object) -> torch.dtype:

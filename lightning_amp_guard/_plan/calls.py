@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_amp_guard._ops.upcast import upcasting
 from lightning_amp_guard._utils.formats import HALF
-from lightning_amp_guard._utils.tree import map_tensors
+from lightning_amp_guard._utils.tree import map_tensors, once
 
 _DEVICE_TYPES = ("cuda", "mps", "cpu")
 _DEEPEST = 4
@@ -103,19 +103,7 @@ class _Widened:
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
     def _widen(self, tensor: Tensor) -> Tensor:
-        if tensor.dtype not in HALF:
-            return tensor
-        # A search by `is`, since torch.compile cannot trace id() of a tensor made inside the graph.
-        for narrow, wide in self._pairs:
-            if narrow is tensor:
-                return wide
-        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
-            with torch.inference_mode(False), torch.no_grad():  # So that it counts the writes to it.
-                wide = tensor.float()
-        else:
-            wide = tensor.float()
-        self._pairs.append((tensor, wide))
-        return wide
+        return once(_upcast, tensor, self._pairs) if tensor.dtype in HALF else tensor
 
     def hand_back(self) -> None:
         """Give the caller its own tensors again, with what the call has written into them."""
@@ -134,6 +122,13 @@ class _Widened:
             if wide is tensor:
                 return narrow
         return tensor
+
+
+def _upcast(tensor: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():  # So that it counts the writes to it.
+            return tensor.float()
+    return tensor.float()
 
 
 def _entries(value: Any) -> list[tuple[Any, Any]] | None:

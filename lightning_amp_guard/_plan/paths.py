@@ -63,18 +63,12 @@ def clean_path(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in WRAPPED)
 
 
-def _wrapped_in(module: nn.Module) -> nn.Module | None:
-    """Return the module that `module` is a mere wrapper of, if it is one."""
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        return module.module
-    return next((inner for name, inner in module._modules.items() if name in WRAPPED), None)
-
-
 def unwrapped(module: nn.Module) -> nn.Module:
     """Return the module inside any wrappers, such as DDP and that of `torch.compile`."""
-    while (inner := _wrapped_in(module)) is not None:
-        module = inner
-    return module
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = next((inner for name, inner in module._modules.items() if name in WRAPPED), None)
+    return module if inner is None else unwrapped(inner)
 
 
 def compiled_in(model: nn.Module) -> list[nn.Module]:

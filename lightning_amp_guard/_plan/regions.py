@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.frameworks import ENTRY_POINTS, is_framework
 
 
-class Regions:
+class Regions(AbstractContextManager["Regions"]):
     """A plan, attached to a model until `remove()` is called or the `with` block ends.
 
     Each covered method is replaced on the instance by a `functools.partial`. Hooks would be ignored by a model that
@@ -119,9 +120,6 @@ class Regions:
         """Leave the model as it was before the plan."""
         self.detach(exactly=False)
 
-    def __enter__(self) -> Regions:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.remove()
 
@@ -147,8 +145,8 @@ def is_ours(value: object) -> bool:
 
 def _is_matrix(module: nn.Module, tensor: Tensor) -> bool:
     # An RNN checks the dtype of its weights before any op runs.
-    frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
-    return frozen and tensor.ndim > 1 and type(tensor) is nn.Parameter and not isinstance(module, nn.RNNBase)
+    frozen = type(tensor) is nn.Parameter and not tensor.requires_grad
+    return frozen and tensor.ndim > 1 and not isinstance(module, nn.RNNBase)
 
 
 def _half_models(modules: Mapping[str, nn.Module], plan: Mapping[str, torch.dtype], widened: list[str]) -> list[str]:

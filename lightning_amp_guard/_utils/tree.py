@@ -56,7 +56,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any, *, objects: boo
     A container is rebuilt only if a tensor in it changed, so that a callee's edits still reach its caller.
     """
     seen: list[Any] = []
-    return _map(lambda tensor: _once(function, tensor, seen), tree, objects, False, 0)
+    return _map(lambda tensor: once(function, tensor, seen), tree, objects, False, 0)
 
 
 def copy_tree(tree: Any, replacements: Mapping[int, Tensor]) -> Any:
@@ -79,7 +79,8 @@ def _map(function: Callable[[Tensor], Tensor], tree: Any, objects: bool, always_
     return _rebuild(tree, mapped)
 
 
-def _once(function: Callable[[Tensor], Tensor], tensor: Tensor, seen: list[Any]) -> Tensor:
+def once(function: Callable[[Tensor], Tensor], tensor: Tensor, seen: list[Any]) -> Tensor:
+    """Return `function(tensor)`, or what it returned before. `seen` collects the pairs of argument and result."""
     # A search by `is`, since torch.compile cannot trace id() of a tensor made inside the graph.
     for old, new in seen:
         if old is tensor:
