@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 from lightning_amp_guard._distributed.group import Group
 from lightning_amp_guard._ops.sites import Site
@@ -20,8 +20,7 @@ Sightings = dict[tuple[Kind, Site], set[int]]
 """The ranks on which each kind of event was traced at each site."""
 
 
-@dataclass(frozen=True)
-class _Request:
+class _Request(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 

@@ -27,7 +27,15 @@ from lightning_amp_guard._diagnosis.finding import (
 from lightning_amp_guard._distributed import lockstep
 from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made
 from lightning_amp_guard._distributed.group import Group
-from lightning_amp_guard._distributed.rescue import BatchRuns, DistributedRuns, FailureSignal, Raised, Rerun, Rescue
+from lightning_amp_guard._distributed.rescue import (
+    BatchRuns,
+    DistributedRuns,
+    FailureSignal,
+    Progress,
+    Raised,
+    Rerun,
+    is_final,
+)
 from lightning_amp_guard._distributed.wrappers import Wrapper
 from lightning_amp_guard._incident import Incident, on_ranks
 from lightning_amp_guard._ops.mode import OpMode
@@ -66,6 +74,8 @@ class Ranks(Group):
         self.wrapper = wrapper or Wrapper()
         self.sharded = self.wrapper.sharded
         self._sightings: lockstep.Sightings = {}
+        self._local = LocalCollectives()
+        self._held: list[Incident] = []
 
     @staticmethod
     def of(world_size: int, device: torch.device, wrapper: Wrapper | None = None, process_group: Any = None) -> Ranks:
@@ -82,19 +92,26 @@ class Ranks(Group):
 
     def hold(self, incident: Incident) -> bool:
         """Keep an incident for `share`, if other ranks have yet to hear of it. Return whether it was kept."""
-        return False
+        if not self.is_alone:
+            self._held.append(incident)
+        return not self.is_alone
 
     def share(self) -> list[Incident]:
         """Return the incidents that any rank has held since the last call, each with its ranks. A collective."""
-        return []
+        held, self._held = self._held, []
+        return located(
+            (rank, (incident.op, incident.cause, incident.repaired or incident.step), incident)
+            for rank, own in enumerate(self.gather(held))
+            for incident in own
+        )
 
     def collectives_made(self) -> int:
         """Return how many collectives this process has started. It sends nothing."""
-        return 0
+        return 0 if self.is_alone else collectives_made()
 
     def failure_signal(self, check: HealthCheck) -> FailureSignal | None:
         """Return what tells the other ranks of a bad loss or buffer, if there are any to tell."""
-        return None
+        return None if self.is_alone else FailureSignal(check)
 
     def align(self, health: Health, weights: Sequence[Tensor], *, signalling: bool) -> Health:
         """Return `health` such that either every rank's has a symptom, or none has. Call it on all ranks.
@@ -116,11 +133,12 @@ class Ranks(Group):
 
     def take_raised(self) -> Raised | None:
         """Return the exception that waits for the verdict, if any, and forget it."""
-        return None
+        raised, self.raised = self.raised, None
+        return raised
 
     def evaluation_runs(self, attachment: Attachment) -> BatchRuns:
         """Return what runs one evaluation batch, for the first time and again."""
-        return BatchRuns()
+        return BatchRuns() if self.is_alone else DistributedRuns(self, self.wrapper, attachment)
 
     def replay(
         self,
@@ -139,7 +157,7 @@ class Ranks(Group):
         def replay(calls: Calls, recorder: Recorder) -> None:
             # Entered here, inside the tracer, which then follows bad values through the answers.
             try:
-                with contextlib.nullcontext() if together else self._answering():
+                with contextlib.nullcontext() if together or self.is_alone else OpMode(self._local):
                     step(calls, recorder)
             finally:
                 self.wrapper.after_replay()
@@ -150,10 +168,6 @@ class Ranks(Group):
             return result, count
         with Replayer(window, replay, raised) as replayer:
             return replayer.carry_out(procedure), replayer.count
-
-    def _answering(self) -> contextlib.AbstractContextManager[object]:
-        """Return a context in which this rank answers the collectives of a replay itself."""
-        return contextlib.nullcontext()
 
 
 SOLO = Ranks()
@@ -166,17 +180,11 @@ class SeveralRanks(Ranks):
 
     def __init__(self, wrapper: Wrapper | None, device: torch.device, process_group: Any) -> None:
         super().__init__(wrapper, device, process_group)
-        self._rescue = Rescue(self.wrapper)
-        self._local = LocalCollectives()
-        self._held: list[Incident] = []
-
-    @property
-    def raised(self) -> Raised | None:  # type: ignore[override]
-        return self._rescue.raised
+        self._progress = Progress(self.wrapper)
 
     @property
     def repeating(self) -> bool:  # type: ignore[override]
-        return self._rescue.progress.repeating
+        return self._progress.repeating
 
     def agree(self, found: Fault | None) -> Finding | None:
         by_rank = {rank: finding for rank, finding in enumerate(self.gather(found)) if finding is not None}
@@ -214,30 +222,16 @@ class SeveralRanks(Ranks):
         where = self._sightings.get((origin.kind, origin.site), failed) if origin else failed
         return replace(finding, arose_on=tuple(where))
 
-    def _answering(self) -> contextlib.AbstractContextManager[object]:
-        return OpMode(self._local)
-
-    def hold(self, incident: Incident) -> bool:
-        self._held.append(incident)
-        return True
-
-    def share(self) -> list[Incident]:
-        held, self._held = self._held, []
-        keyed = [
-            (rank, (incident.op, incident.cause, incident.repaired or incident.step), incident)
-            for rank, own in enumerate(self.gather(held))
-            for incident in own
-        ]
-        return located(keyed)
-
     def run_training(self, run: Callable[[C], T], call: C, rerun: Callable[[C], Rerun | None]) -> T:
-        return self._rescue.run(lambda: run(call), lambda: rerun(call))
-
-    def collectives_made(self) -> int:
-        return collectives_made()
-
-    def failure_signal(self, check: HealthCheck) -> FailureSignal:
-        return FailureSignal(check)
+        self._progress.begin()
+        try:
+            return run(call)
+        except Exception as caught:
+            if is_final(caught) or (again := rerun(call)) is None:
+                raise
+            error = caught
+        self.raised = self.raised or Raised(error, again.window)
+        return self._progress.rescue(error, again)
 
     def align(self, health: Health, weights: Sequence[Tensor], *, signalling: bool) -> Health:
         if not self.wrapper.reduces(weights):
@@ -249,17 +243,10 @@ class SeveralRanks(Ranks):
         return health
 
     def backward(self, run: Callable[[Tensor], T], loss: Tensor) -> T:
-        return self._rescue.progress.backward(run, loss)
+        return self._progress.backward(run, loss)
 
     def after_optimizer_step(self) -> None:
-        self._rescue.progress.after_optimizer_step()
-
-    def take_raised(self) -> Raised | None:
-        raised, self._rescue.raised = self._rescue.raised, None
-        return raised
-
-    def evaluation_runs(self, attachment: Attachment) -> BatchRuns:
-        return DistributedRuns(self, self.wrapper, attachment)
+        self._progress.next_stretch()
 
 
 def combine(findings: Mapping[int, Finding]) -> Finding:

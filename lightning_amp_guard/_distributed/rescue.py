@@ -1,7 +1,7 @@
 """Seeing a step through when it fails on one rank, since the others are waiting for its collectives.
 
 `FailureSignal` tells them of a bad loss or buffer through the gradients, which they are about to receive anyway.
-`Progress` counts how far a training step has come with its collectives, so that `Rescue` can run it again and take up
+`Progress` counts how far a training step has come with its collectives, so that it can run it again and take up
 where it stopped. `DistributedRuns` does the same for an evaluation batch.
 """
 
@@ -13,7 +13,6 @@ import logging
 import math
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -80,8 +79,25 @@ class FailureSignal:
         return {(slot.name, slot.holder[slot.key].shape): norm for slot, norm in zip(slots, norms, strict=True)}
 
 
-@dataclass(frozen=True)
-class Position:
+class Raised(NamedTuple):
+    """An exception that waits for the verdict of all ranks, and the window in which it arose."""
+
+    error: Exception
+    window: Window
+
+
+class Rerun(NamedTuple):
+    """How to make one call of a window again."""
+
+    window: Window
+    position: int
+    attachment: Attachment
+    call: Callable[[tuple[Any, ...]], Any]
+    stand_in: Callable[[], Any] | None
+    """Returns an output for the call without making it. A step that makes its own updates has none."""
+
+
+class Position(NamedTuple):
     """A point in a step. A new stretch begins with each backward pass, after it, and after each optimizer step."""
 
     stretch: int
@@ -91,7 +107,7 @@ class Position:
 
 
 class Progress:
-    """Follows the real steps. It reads counters on the host and sends nothing."""
+    """Follows the real training steps of one rank among several. Apart from `rescue`, it sends nothing."""
 
     def __init__(self, wrapper: Wrapper) -> None:
         self.usual: tuple[int, int] | None = None
@@ -135,7 +151,7 @@ class Progress:
             return self._to_repeat >= 0
         return self.repeating
 
-    def _next_stretch(self, *, in_backward: bool = False) -> int:
+    def next_stretch(self, *, in_backward: bool = False) -> int:
         """Begin a stretch, and return how many collectives the last one made."""
         now = collectives_made()
         made, self._start = now - self._start, now
@@ -144,10 +160,10 @@ class Progress:
 
     def backward(self, run: Callable[[Tensor], T], loss: Tensor) -> T:
         """Return `run(loss)`, a backward pass, and count the collectives before it and in it."""
-        before = self._next_stretch(in_backward=True)
+        before = self.next_stretch(in_backward=True)
         result = run(loss)
         reduced = not self.repeating and self._wrapper.is_syncing()
-        made = self._next_stretch()
+        made = self.next_stretch()
         if reduced:
             self.reductions += 1
             self._wrapper.after_reduction()
@@ -155,61 +171,22 @@ class Progress:
                 self.usual = before, made
         return result
 
-    def after_optimizer_step(self) -> None:
-        self._next_stretch()
+    def rescue(self, error: Exception, rerun: Rerun) -> Any:
+        """Return the output of a step that has just raised `error`, by running it again in fp32 with NaN gradients.
 
-
-class Raised(NamedTuple):
-    """An exception that waits for the verdict of all ranks, and the window in which it arose."""
-
-    error: Exception
-    window: Window
-
-
-class Rerun(NamedTuple):
-    """How to make one call of a window again."""
-
-    window: Window
-    position: int
-    attachment: Attachment
-    call: Callable[[tuple[Any, ...]], Any]
-    stand_in: Callable[[], Any] | None
-    """Returns an output for the call without making it. A step that makes its own updates has none."""
-
-
-class Rescue:
-    """Runs the real training steps of one rank among several."""
-
-    def __init__(self, wrapper: Wrapper) -> None:
-        self.progress = Progress(wrapper)
-        self.raised: Raised | None = None
-        self._wrapper = wrapper
-
-    def run(self, run: Callable[[], T], make_rerun: Callable[[], Rerun | None]) -> T:
-        """Return `run()`. Call it on all ranks.
-
-        If it raises, run it again in fp32 with NaN gradients and keep the exception for the verdict, which the NaN
-        brings all ranks to. If fp32 raises too, send the NaN without the step. An exception that comes out of here
-        could not be told to the others.
+        The NaN brings all ranks to the verdict. If fp32 raises too, send the NaN without the step. An exception that
+        comes out of here could not be told to the others.
         """
-        progress, wrapper = self.progress, self._wrapper
-        progress.begin()
-        try:
-            return run()
-        except Exception as caught:
-            if is_final(caught) or (rerun := make_rerun()) is None:
-                raise
-            error, position = caught, progress.position
+        wrapper, position = self._wrapper, self.position
         traceback.clear_frames(error.__traceback__)  # They hold the activations.
-        self.raised = self.raised or Raised(error, rerun.window)
-        before, reductions = collectives_made(), progress.reductions
+        before, reductions = collectives_made(), self.reductions
         # In a micro-batch nothing follows the one backward pass that could carry the NaN.
         if rerun.stand_in is not None and position.stretch > 1 and wrapper.is_syncing():
             raise error
         try:
             wrapper.before_rerun(in_backward=position.in_backward)
             arguments = next(itertools.islice(rerun.window.rewind(), rerun.position, None))
-            with rerun.attachment.in_fp32(), progress.resuming(position) as collectives:
+            with rerun.attachment.in_fp32(), self.resuming(position) as collectives:
                 result = rerun.call(arguments)
         except AmpGuardError:
             raise
@@ -222,7 +199,7 @@ class Rescue:
                 return rerun.stand_in()
         else:
             # A pass that raised after its last gradient had been sent has left this rank with no way to speak up.
-            if not (position.in_backward and progress.reductions > reductions and not collectives.sent_values):
+            if not (position.in_backward and self.reductions > reductions and not collectives.sent_values):
                 return result
         raise error
 
@@ -231,7 +208,7 @@ class Rescue:
 
         To meet any other collective with it would abort them, or hang this rank with its exception untold.
         """
-        usual, reductions = self.progress.usual, self._wrapper.reductions()
+        usual, reductions = self.usual, self._wrapper.reductions()
         if usual is None or usual[1] != reductions:
             return False
         if position.in_backward:
