@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_amp_guard._plan.gathering import fsdp_state, groups_of
-from lightning_amp_guard._utils.errors import raise_if_interrupt
+from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.torch_private import register_comm_hook
@@ -171,11 +171,9 @@ class Replicated(Wrapper):
         frozen = [weight for weight in self._weights if not weight.requires_grad]
         for weight in frozen:
             weight.requires_grad = True
-        try:
+        names = {}
+        with ignoring(AssertionError, ValueError):  # Weights have been unfrozen since. Only messages use the names.
             names = ddp._build_debug_param_to_name_mapping(self._weights)
-        except (AssertionError, ValueError) as error:  # Weights have been unfrozen since. Only messages use the names.
-            raise_if_interrupt(error)
-            names = {}
         ddp._ddp_init_helper(self._weights, self._sparse, names, ddp.static_graph)
         for weight in frozen:
             weight.requires_grad = False

@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_amp_guard._utils.errors import raise_if_interrupt
+from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.frameworks import is_framework
 
 
@@ -35,10 +35,8 @@ def variables_of(function: Any) -> dict[str, Any]:
     scope = function.__globals__
     variables = {name: scope[name] for name in _names_in(function.__code__) if name in scope}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with ignoring(ValueError):  # It is not assigned yet.
             variables[name] = cell.cell_contents
-        except ValueError as error:  # It is not assigned yet.
-            raise_if_interrupt(error)
     return variables
 
 
@@ -52,10 +50,7 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
 @functools.lru_cache(maxsize=4096)
 def is_installed(module_name: str | None) -> bool:
     """Whether a module is a framework's, or lies in Python's own folders or among its installed packages."""
-    module = sys.modules.get(module_name or "")
-    file = getattr(module, "__file__", None)
-    if file is None:
-        return module_name in sys.builtin_module_names or is_framework(module_name)
-    return is_framework(module_name) or file.startswith(
-        tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-    )
+    file = getattr(sys.modules.get(module_name or ""), "__file__", None)
+    folders = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+    installed = module_name in sys.builtin_module_names if file is None else file.startswith(folders)
+    return installed or is_framework(module_name)

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_amp_guard._utils.errors import raise_if_interrupt
+from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.tensors import local
 
 _SHARE = 0.4
@@ -124,8 +124,6 @@ def _number(file: Path, label: str, default: float) -> float:
 
 
 def _text(file: Path) -> str:
-    try:
+    with ignoring(OSError):
         return file.read_text()
-    except OSError as error:
-        raise_if_interrupt(error)
-        return ""
+    return ""
