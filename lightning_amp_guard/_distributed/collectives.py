@@ -107,15 +107,11 @@ def _answer(name: str, args: Any, named: dict[str, Any]) -> None:
             output.zero_()
     elif name not in _ALL_REDUCE:
         raise ReplayError(f"it needs values that only another rank has ({name.strip('_')})")
-    if _is_sum(named.get("reduce_op")):
+    # Older versions of torch do not tell the kind. There a sum is answered as if the other ranks had added nothing.
+    if (reduce_op := named.get("reduce_op")) is not None and tells_its_kind(reduce_op) and reduce_op.op() == _SUM:
         for output in outputs:
             if output.dtype != torch.bool:
                 output.mul_(size)
-
-
-def _is_sum(reduce_op: Any) -> bool:
-    # Older versions of torch do not tell the kind. There a sum is answered as if the other ranks had added nothing.
-    return reduce_op is not None and tells_its_kind(reduce_op) and reduce_op.op() == _SUM
 
 
 def _fill(output: Tensor, values: Tensor) -> None:

@@ -12,7 +12,7 @@ from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.replayer import Replay, Replayer
 from lightning_amp_guard._rollback.window import Window
-from lightning_amp_guard._tracing.trace import Kind, Trace
+from lightning_amp_guard._tracing.trace import Kind
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 
 T = TypeVar("T")
@@ -107,16 +107,13 @@ def _absorb(outcome: Outcome, other: Outcome) -> None:
     outcome.any_gradient |= other.any_gradient
     outcome.poisoned = list(dict.fromkeys([*outcome.poisoned, *other.poisoned]))
     outcome.error = outcome.error or other.error
-    _absorb_trace(outcome.trace, other.trace)
-
-
-def _absorb_trace(trace: Trace, other: Trace) -> None:
+    trace, their_trace = outcome.trace, other.trace
     # Ranks run the same ops, so the earliest event is the origin even where its values have reached other ranks.
-    trace.events = sorted([*trace.events, *other.events], key=lambda event: event.order)
-    trace.blamed += other.blamed
-    for site, theirs in other.sites.items():
+    trace.events = sorted([*trace.events, *their_trace.events], key=lambda event: event.order)
+    trace.blamed += their_trace.blamed
+    for site, theirs in their_trace.sites.items():
         ours = trace.sites.setdefault(site, theirs)
         ours.peak, ours.input_peak = max(ours.peak, theirs.peak), max(ours.input_peak, theirs.input_peak)
         ours.forced_peak = max(ours.forced_peak, theirs.forced_peak)
-    for module, peak in other.module_peaks.items():
+    for module, peak in their_trace.module_peaks.items():
         trace.module_peaks[module] = max(trace.module_peaks.get(module, 0.0), peak)

@@ -245,6 +245,16 @@ def _reset_older_fsdp(state: Any) -> None:
         group.reshard()
 
 
+def _on_each_part(name: str) -> Callable[..., None]:
+    """Return a method of `Combined` that calls the method of this name on each of its parts."""
+
+    def method(self: Combined, **options: bool) -> None:
+        for part in self._parts:
+            getattr(part, name)(**options)
+
+    return method
+
+
 class Combined(Wrapper):
     """The DDP wrappers of several modules that one optimizer trains.
 
@@ -257,25 +267,11 @@ class Combined(Wrapper):
     def is_syncing(self) -> bool:
         return self._parts[0].is_syncing()
 
-    def after_reduction(self) -> None:
-        for part in self._parts:
-            part.after_reduction()
-
-    def before_rerun(self, *, in_backward: bool) -> None:
-        for part in self._parts:
-            part.before_rerun(in_backward=in_backward)
-
-    def forget_replays(self) -> None:
-        for part in self._parts:
-            part.forget_replays()
-
-    def new_reducer(self) -> None:
-        for part in self._parts:
-            part.new_reducer()
-
-    def start_over(self) -> None:
-        for part in self._parts:
-            part.start_over()
+    after_reduction = _on_each_part("after_reduction")
+    before_rerun = _on_each_part("before_rerun")
+    forget_replays = _on_each_part("forget_replays")
+    new_reducer = _on_each_part("new_reducer")
+    start_over = _on_each_part("start_over")
 
 
 def is_sharded(model: nn.Module) -> bool:
