@@ -41,10 +41,7 @@ class Batch:
     @property
     def is_spoiled(self) -> bool:
         """Whether a tensor has been written to that there is no copy of."""
-        for tensor in self.snapshot.bumped():
-            if id(tensor) not in self.snapshot.copies:
-                return True
-        return self._was_spoiled
+        return self._was_spoiled or any(id(tensor) not in self.snapshot.copies for tensor in self.snapshot.bumped())
 
     def originals(self) -> list[Tensor]:
         """Return the values that the tensors had before the call."""
@@ -81,10 +78,8 @@ class Batch:
 
 
 def _is_container(node: Node) -> bool:
-    is_data = node.kind in (DICT, SEQUENCE, TUPLE, ARRAY) or (
-        node.kind is OBJECT and not isinstance(node.value, nn.Module)
-    )
-    return is_data and node.depth < _DEEPEST
+    is_object = node.kind is OBJECT and not isinstance(node.value, nn.Module)
+    return (is_object or node.kind in (DICT, SEQUENCE, TUPLE, ARRAY)) and node.depth < _DEEPEST
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -53,10 +53,7 @@ class EarlierGraphs:
                 yield value.grad_fn, slot.name
 
     def find(self, batches: Iterable[Batch], *, in_modules: bool) -> None:
-        for batch in batches:
-            for tensor in batch.tensors:
-                if tensor.grad_fn is not None:
-                    self.nodes[tensor.grad_fn] = ""
+        self.nodes |= {node: "" for batch in batches for tensor in batch.tensors if (node := tensor.grad_fn)}
         if in_modules and self._state.attributes:
             self.nodes |= {node: name for node, name in self.in_modules() if name not in self._unused}
 

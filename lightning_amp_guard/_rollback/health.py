@@ -80,12 +80,9 @@ class HealthCheck:
         """Return the watched buffers, and for each a number on the device that is finite only if the buffer is."""
         slots, tensors = [], []
         for slot in self._state.slots if among is None else among:
-            tensor = slot.tensor
-            if (
-                tensor is not None
-                and slot.name not in self._state.unwatched
-                and is_measurable(tensor := as_real(local(tensor)))
-            ):
+            if slot.name in self._state.unwatched or (tensor := slot.tensor) is None:
+                continue
+            if is_measurable(tensor := as_real(local(tensor))):
                 slots.append(slot)
                 tensors.append(tensor)
         if not tensors:

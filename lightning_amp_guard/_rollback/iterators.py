@@ -37,11 +37,6 @@ class Rewindable:
     Its own names are private, so that the public ones are the iterator's.
     """
 
-    _source: Any
-    _position: int
-    _draws: list[_Draw]
-    _recording: bool
-
     def __init__(self, iterator: Any) -> None:
         vars(self).update(_source=iterator, _position=0, _draws=[], _recording=True)
 

@@ -268,13 +268,9 @@ def _hides_its_position(iterator: Any) -> bool:
     members = _read_object(iterator).values()
     inner = (entry for member in members for entry in getattr(member, "__dict__", {}).values())
     # No recorder can take the place of an iterator in a tuple, or behind a bound method.
-    fixed = (
-        entry
-        for member in members
-        for entry in (member if type(member) is tuple else [getattr(member, "__self__", None)])
-    )
+    fixed = (member if type(member) is tuple else [getattr(member, "__self__", None)] for member in members)
     is_live = any(isinstance(entry, (*_LIVE, queue.SimpleQueue)) for entry in (*members, *inner))
-    return is_live or any(entry is not iterator and is_iterator(entry) for entry in fixed)
+    return is_live or any(entry is not iterator and is_iterator(entry) for entries in fixed for entry in entries)
 
 
 @functools.lru_cache(maxsize=4096)

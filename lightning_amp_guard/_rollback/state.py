@@ -232,8 +232,7 @@ class ModelState:
             gradients: Have a deep snapshot hold the model's gradients too.
         """
         targets = self.targets()
-        for owner in self.around.stateful:
-            targets.opaque.append((owner, kinds.STATE_DICT))
+        targets.opaque += [(owner, kinds.STATE_DICT) for owner in self.around.stateful]
         if deep:
             nodes = _gradients_of(self.model) if gradients else []
             targets.deepen([*self.reachable(for_replay=for_replay), *nodes, *_GLOBAL_GENERATORS])
@@ -325,7 +324,5 @@ def _near_function(label: str, root: Any) -> list[Pattern]:
     def enter(node: Node) -> bool:
         return node.kind in (kinds.FUNCTION, kinds.WRAPPER) and (not node.parent or node.parent.kind is kinds.WRAPPER)
 
-    named = (
-        node for node in discover({label: root}, enter=enter) if node.parent and node.parent.kind is kinds.FUNCTION
-    )
-    return [node.pattern for node in named if node.kind in (DICT, SEQUENCE, GENERATOR)]
+    found = [node for node in discover({label: root}, enter=enter) if node.kind in (DICT, SEQUENCE, GENERATOR)]
+    return [node.pattern for node in found if node.parent and node.parent.kind is kinds.FUNCTION]

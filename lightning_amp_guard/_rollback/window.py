@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ class _Call(NamedTuple):
     """What other code changed between the call before and this one."""
 
 
+@dataclass(eq=False)
 class Window:
     """A snapshot, and the arguments of every call to the user's step since. Call `close` when it is over.
 
@@ -38,17 +40,14 @@ class Window:
         one_stream: Nothing draws random numbers between the calls, so the generators are restored once.
     """
 
-    def __init__(
-        self,
-        state: ModelState,
-        device: torch.device,
-        *,
-        full: bool = False,
-        moving: Sequence[Tensor] = (),
-        one_stream: bool = False,
-    ) -> None:
-        self.state = state
-        self.device = device
+    state: ModelState
+    device: torch.device
+    _: KW_ONLY
+    full: bool = False
+    moving: Sequence[Tensor] = ()
+    one_stream: bool = False
+
+    def __post_init__(self) -> None:
         self.keep: set[int] = set()
         """The `id` of each tensor that going back must leave, such as the weights of an optimizer that has stepped."""
         self.lost: list[str] = []
@@ -59,14 +58,13 @@ class Window:
         """Is told of each write too."""
         self.after_rewind: Callable[[], None] | None = None
         """Corrects the state that the window began with."""
-        self._one_stream = one_stream
-        self._trainable = [(weight, weight.requires_grad) for weight in moving]
+        self._trainable = [(weight, weight.requires_grad) for weight in self.moving]
         self._calls: list[_Call] = []
         self._paused: Snapshot | None = None
-        self._has_noted_writes = self.is_full = full
-        self.start = state.snapshot(device, deep=full)
+        self._has_noted_writes = self.is_full = self.full
+        self.start = self.state.snapshot(self.device, deep=self.full)
         self.recorded = Recorded()
-        if state.iterator_holders:
+        if self.state.iterator_holders:
             self._record_iterators(late=False)
 
     def __len__(self) -> int:
@@ -79,7 +77,7 @@ class Window:
             changes, self._paused = self._paused.diff(), None
             hooks_before = [c._replace(new=c.new.detach().clone()) if c.kind is TENSOR else c for c in changes]
         generators = None
-        if self._calls and not self._one_stream:  # The data loader may have drawn random numbers since the last call.
+        if self._calls and not self.one_stream:  # The data loader may have drawn random numbers since the last call.
             generators = Snapshot(self.state.add_generators(Targets(), self.device, others=self.is_full))
         if ITERATOR in map(kind_of, arguments):
             arguments = tuple(self.recorded.of(value) if is_plain_iterator(value) else value for value in arguments)
@@ -100,7 +98,7 @@ class Window:
             self.start.before_write(tensor)
         if self.also_tell is not None:
             self.also_tell(tensor)
-        for call in self._calls if self._one_stream else self._calls[-1:]:
+        for call in self._calls if self.one_stream else self._calls[-1:]:
             self.state.edits_batches |= call.batch.snapshot.before_write(tensor)
 
     def learn(self) -> None:
@@ -108,7 +106,7 @@ class Window:
         for call in self._calls:
             self.state.edits_batches |= call.batch.is_spoiled
         if self.is_full:
-            self.state.learn(self.start, self.keep, with_hooks=len(self) > 1 and not self._one_stream)
+            self.state.learn(self.start, self.keep, with_hooks=len(self) > 1 and not self.one_stream)
         self._note_writes()
 
     def _note_writes(self) -> None:
@@ -123,8 +121,7 @@ class Window:
 
     def close(self) -> None:
         """Put the user's own iterators back in their places."""
-        if self.recorded.iterators:
-            self.recorded.swap_out()
+        self.recorded.swap_out()
 
     def record_all_iterators(self) -> None:
         """Record every iterator that cannot go back. Call it before replays, so that they use up no item of any."""
