@@ -16,7 +16,6 @@ Action = Literal["promoted", "bf16", "rescaled", "widened", "skipped", "kept", "
 
 RECORD_VERSION = 2
 """That of an incident as plain data, in the incident log and in pickles."""
-REPAIRS = ("promoted", "bf16", "rescaled", "widened")
 
 _HEADLINES: dict[str, str] = {
     "overflow": "{dtype} overflow",
@@ -68,7 +67,7 @@ class Incident:
 
     @property
     def repaired(self) -> bool:
-        return self.action in REPAIRS
+        return self.action in ("promoted", "bf16", "rescaled", "widened")
 
     @property
     def headline(self) -> str:

@@ -1,8 +1,8 @@
 """Seeing a step through when it fails on one rank, since the others are waiting for its collectives.
 
 `FailureSignal` tells them of a bad loss or buffer through the gradients, which they are about to receive anyway.
-`Progress` counts how far a training step has come with its collectives, so that it can run it again and take up
-where it stopped. `DistributedRuns` does the same for an evaluation batch.
+`Progress` counts how far a training step has come with its collectives, so that it can run the step again and take
+up where it stopped. `DistributedRuns` does the same for an evaluation batch.
 """
 
 from __future__ import annotations
@@ -124,10 +124,6 @@ class Progress:
         self._stretch, self._start, self._in_backward = 0, collectives_made(), False
 
     @property
-    def position(self) -> Position:
-        return Position(self._stretch, collectives_made() - self._start, self._in_backward)
-
-    @property
     def repeating(self) -> bool:
         """Whether a second run is in a stretch that the first one, and so every other rank, has left behind."""
         return self._stopped_at is not None and self._stretch < self._stopped_at.stretch
@@ -177,9 +173,9 @@ class Progress:
         The NaN brings all ranks to the verdict. If fp32 raises too, send the NaN without the step. An exception that
         comes out of here could not be told to the others.
         """
-        wrapper, position = self._wrapper, self.position
+        wrapper, before, reductions = self._wrapper, collectives_made(), self.reductions
+        position = Position(self._stretch, before - self._start, self._in_backward)
         traceback.clear_frames(error.__traceback__)  # They hold the activations.
-        before, reductions = collectives_made(), self.reductions
         # In a micro-batch nothing follows the one backward pass that could carry the NaN.
         if rerun.stand_in is not None and position.stretch > 1 and wrapper.is_syncing():
             raise error

@@ -93,15 +93,12 @@ class _Unit:
                 weight.mp_policy = policy
                 weight.init_dtype_attrs(policy)
                 group._reduce_dtype = weight.reduce_dtype
-                self._swap_buffers(weight)
-
-    def _swap_buffers(self, weight: Any) -> None:
-        spare = self._buffers.get(weight)
-        self._buffers[weight] = {name: vars(weight).pop(name) for name in _BUFFERS if name in vars(weight)}
-        # Training could not write to buffers that an evaluation step has made.
-        if spare is None or any(buffer.is_inference() for buffer in spare["all_gather_outputs"]):
-            spare = {"all_gather_outputs": [], "_unsharded_inner_tensors": []}
-        vars(weight).update(spare)
+                spare = self._buffers.get(weight)
+                self._buffers[weight] = {name: vars(weight).pop(name) for name in _BUFFERS if name in vars(weight)}
+                # Training could not write to buffers that an evaluation step has made.
+                if spare is None or any(buffer.is_inference() for buffer in spare["all_gather_outputs"]):
+                    spare = {"all_gather_outputs": [], "_unsharded_inner_tensors": []}
+                vars(weight).update(spare)
 
 
 def _reshard(state: Any) -> None:

@@ -6,6 +6,7 @@ They leave out wrappers, such as DDP and that of `torch.compile`, so this file a
 from __future__ import annotations
 
 import difflib
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -93,8 +94,5 @@ def has_compiled_parts(model: nn.Module) -> bool:
 
 
 def _is_compiled(function: Any) -> bool:
-    while function is not None:
-        if hasattr(function, "_torchdynamo_orig_callable"):
-            return not getattr(function, "_torchdynamo_disable", False)
-        function = getattr(function, "__wrapped__", None)
-    return False
+    function = inspect.unwrap(function, stop=lambda outer: hasattr(outer, "_torchdynamo_orig_callable"))
+    return hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)

@@ -144,9 +144,7 @@ def _sparing(plan: Plan, forbidden: tuple[str, ...]) -> Plan:
     """Return `plan` with nothing in fp32 at or below the `forbidden` paths."""
     if not forbidden:
         return plan
-    half = torch.float16 if uses_fp16(plan) or torch.bfloat16 not in plan.values() else torch.bfloat16
-    banned = [
-        path for path in plan if plan[path] == torch.float32 and any(is_within(path, outer) for outer in forbidden)
-    ]
+    half = torch.float16 if needs_scale(plan, torch.float16) else torch.bfloat16
+    banned = {path for path in plan for outer in forbidden if plan[path] == torch.float32 and is_within(path, outer)}
     kept = Plan({path: name for path, name in encode(plan).items() if path not in banned})
     return Plan({**encode(kept), **{path: half for path in forbidden if dtype_at(kept, path) == torch.float32}})

@@ -76,16 +76,12 @@ class Regions(AbstractContextManager["Regions"]):
         for path in _half_models(modules, plan, widened):
             weight = next(_unpromoted_weights(modules, plan, path))
             self._cover(modules[path], functools.partial(call_half_model, weight), named=True)
-        if private:
-            self._hide_from_pickles()
+        if private:  # Each covered module pickles without its regions, though a deep copy keeps them.
+            for module in {id(module): module for module, _, _ in self._entries.values()}.values():
+                self._set(module, "__getstate__", functools.partial(_state_without_plan, module))
+                if not hasattr(type(module), "__deepcopy__"):
+                    self._set(module, "__deepcopy__", functools.partial(_copy_with_plan, module))
         self.attach()
-
-    def _hide_from_pickles(self) -> None:
-        """Make each covered module pickle without its regions, though a deep copy keeps them."""
-        for module in {id(module): module for module, _, _ in self._entries.values()}.values():
-            self._set(module, "__getstate__", functools.partial(_state_without_plan, module))
-            if not hasattr(type(module), "__deepcopy__"):
-                self._set(module, "__deepcopy__", functools.partial(_copy_with_plan, module))
 
     def _cover(self, module: nn.Module, call: functools.partial[Any], *, named: bool) -> None:
         """Prepare a region for each entry point of `module`. `attach` puts them in place."""

@@ -68,9 +68,8 @@ class Batch:
     def fresh(self) -> tuple[Any, ...]:
         """Return the arguments as they were before the call."""
         self.snapshot.restore()
-        if self._devices is None:
+        if (devices := self._devices) is None:
             return self.arguments
-        devices = self._devices
         return copy_tree(
             self.arguments,
             {id(t): t if t.requires_grad else t.to(devices[id(t)], non_blocking=True, copy=True) for t in self.tensors},

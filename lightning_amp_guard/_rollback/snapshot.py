@@ -158,7 +158,12 @@ class Snapshot:
                 change.undo()
             return
         if self.is_deep:
-            self._restore_aliases(keep)
+            for tensor in self.targets.watched:
+                data, requires_grad = self._aliases[id(tensor)]
+                if id(tensor) not in keep and self._was_reassigned(tensor):
+                    tensor.data = data
+                if tensor.is_leaf and tensor.requires_grad != requires_grad:
+                    tensor.requires_grad = requires_grad
         for value, kind, saved in self._filled():
             if id(value) not in keep:
                 kind.restore(value, saved)
@@ -167,14 +172,6 @@ class Snapshot:
                 restore_tensor(*copy)
         for (value, kind), saved in zip(self.targets.opaque, self._states[len(self.targets.objects) :], strict=True):
             kind.write(value, saved)
-
-    def _restore_aliases(self, keep: Collection[int]) -> None:
-        for tensor in self.targets.watched:
-            data, requires_grad = self._aliases[id(tensor)]
-            if id(tensor) not in keep and self._was_reassigned(tensor):
-                tensor.data = data
-            if tensor.is_leaf and tensor.requires_grad != requires_grad:
-                tensor.requires_grad = requires_grad
 
     def copy_of(self, tensor: Any, default: Any = None) -> Any:
         """Return the values that a tensor had, or `default` if it has not been copied."""

@@ -154,10 +154,8 @@ class Window:
 
     def bad_values(self) -> int:
         """Return how many values in the batches are not finite."""
-        counts = [
-            (~t.isfinite()).sum() for batch in self.batches for t in map(as_real, batch.originals()) if is_measurable(t)
-        ]
-        return int(sum(read(counts, self.device)))
+        tensors = filter(is_measurable, (as_real(tensor) for batch in self.batches for tensor in batch.originals()))
+        return int(sum(read([(~tensor.isfinite()).sum() for tensor in tensors], self.device)))
 
     def largest_value(self) -> float:
         """Return the largest finite magnitude in the batches, masks aside."""
