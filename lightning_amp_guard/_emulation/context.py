@@ -60,8 +60,6 @@ def _install() -> ExitStack:
         overrides = Overrides(stack)
         casting.install(overrides)
         kernels.install(overrides)
-        kernels.install_norms(overrides)
-        casting.install_rnns(overrides)
         fft.install(overrides)
         _make_cuda_mean_cpu(overrides)
         # The function's code is swapped, not the function: Dynamo recognises it by identity, and if it met a stand-in
@@ -102,14 +100,12 @@ def _make_cuda_mean_cpu(overrides: Overrides) -> None:
             return enter(self)
         # One that was made earlier, as a decorator is, has been switched off by torch for want of a GPU.
         inner = self if self.device == "cpu" else torch.autocast("cpu", enabled=False)
-        vars(self).setdefault("_emulated", []).append(
-            (inner, torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda"))
-        )
+        before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+        vars(self).setdefault("_emulated", []).append((inner, *before))
         enter(inner)
-        _set_for_cuda(
-            torch.is_autocast_enabled("cpu"),
-            inner.fast_dtype if inner._enabled or inner.fast_dtype == torch.float32 else None,
-        )
+        torch.set_autocast_enabled("cuda", torch.is_autocast_enabled("cpu"))
+        if inner._enabled or inner.fast_dtype == torch.float32:
+            torch.set_autocast_dtype("cuda", inner.fast_dtype)
         return self
 
     @functools.wraps(leave)
@@ -117,7 +113,8 @@ def _make_cuda_mean_cpu(overrides: Overrides) -> None:
         if not vars(self).get("_emulated"):
             return leave(self, *error)
         inner, enabled, dtype = self._emulated.pop()
-        _set_for_cuda(enabled, dtype)
+        torch.set_autocast_enabled("cuda", enabled)
+        torch.set_autocast_dtype("cuda", dtype)
         return leave(inner, *error)
 
     def _cast(value: Any, device_type: str, dtype: torch.dtype) -> Any:
@@ -127,9 +124,3 @@ def _make_cuda_mean_cpu(overrides: Overrides) -> None:
     overrides.set(cls, "__enter__", __enter__)
     overrides.set(cls, "__exit__", __exit__)
     overrides.set(autocast_mode, "_cast", _cast)
-
-
-def _set_for_cuda(enabled: bool, dtype: torch.dtype | None) -> None:
-    torch.set_autocast_enabled("cuda", enabled)
-    if dtype is not None:
-        torch.set_autocast_dtype("cuda", dtype)

@@ -1,6 +1,5 @@
 """Half-precision FFTs, which cuFFT has for fp16 and for lengths that are powers of two."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,15 +23,18 @@ def install(overrides: Overrides) -> None:
         overrides.replace(name, "CPU", _like_cufft)
 
 
-def _like_cufft(op: OpOverload, original: Kernel) -> Kernel:
-    def kernel(keys: Any, signal: torch.Tensor, *args: Any) -> torch.Tensor:
-        if signal.dtype not in _WIDER:
-            return original(keys, signal, *args)
-        result = op(signal.to(_WIDER[signal.dtype]), *args)
-        _require_powers_of_two(_lengths(op, signal, args, result))
-        return result.to(_NARROWER[result.dtype])
-
-    return kernel
+def _like_cufft(op: OpOverload, original: Kernel, keys: Any, signal: torch.Tensor, *args: Any) -> torch.Tensor:
+    if signal.dtype not in _WIDER:
+        return original(keys, signal, *args)
+    result = op(signal.to(_WIDER[signal.dtype]), *args)
+    sizes = [int(length) for length in _lengths(op, signal, args, result)]
+    if any(size & (size - 1) for size in sizes):
+        # CUDA's wording, which is what people search for and what callers match on.
+        raise RuntimeError(
+            "cuFFT only supports dimensions whose sizes are powers of two when computing in half precision, "
+            f"but got a signal size of {sizes}"
+        )
+    return result.to(_NARROWER[result.dtype])
 
 
 def _lengths(op: OpOverload, signal: torch.Tensor, args: tuple[Any, ...], result: torch.Tensor) -> list[int]:
@@ -52,13 +54,3 @@ def _as_list(value: Any) -> list[int]:
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _require_powers_of_two(lengths: Iterable[int]) -> None:
-    sizes = [int(length) for length in lengths]
-    if any(size & (size - 1) for size in sizes):
-        # CUDA's wording, which is what people search for and what callers match on.
-        raise RuntimeError(
-            "cuFFT only supports dimensions whose sizes are powers of two when computing in half precision, "
-            f"but got a signal size of {sizes}"
-        )

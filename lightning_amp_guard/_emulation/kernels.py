@@ -7,7 +7,7 @@ fp32, so they only get here with autocast off. Batch and instance norm always do
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -49,15 +49,19 @@ _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 def install(overrides: Overrides) -> None:
-    for name in (*_MATMULS, *_CONVOLUTIONS, *_MISSING_IN_HALF, *_ACCUMULATING_IN_HALF):
+    for name in (*_MATMULS, *_CONVOLUTIONS, *_MISSING_IN_HALF, *_ACCUMULATING_IN_HALF, _ATTENTION):
         overrides.replace(name, "CPU", _widened)
     for name in _MATMULS:
         # `mv` and `conv_tbc` call the in-place forms, and Inductor calls the `out=` forms.
         for form in (f"{name}_", f"{name}.out"):
             overrides.replace(form, "CPU", functools.partial(_widened_into, find_op(name)))
-    # The logsumexp is always fp32. It is the forward's second result, and the backward's sixth argument.
-    overrides.replace(_ATTENTION, "CPU", functools.partial(_widened, rounding=round_first_to))
+    # The logsumexp is always fp32. It is the backward's sixth argument.
     overrides.replace(f"{_ATTENTION}_backward", "CPU", functools.partial(_widened, half_arguments=5))
+    overrides.replace("native_batch_norm", "CPU", _batch_norm)
+    overrides.replace("native_batch_norm_backward", "CPU", functools.partial(_norm_backward, 2))
+    overrides.replace("native_layer_norm", "CPU", _layer_norm)
+    overrides.replace("native_layer_norm_backward", "CPU", functools.partial(_norm_backward, 5))
+    overrides.replace("native_group_norm", "CPU", _group_norm)
 
 
 def widen(value: Any) -> Any:
@@ -83,103 +87,70 @@ def round_first_to(dtype: torch.dtype, results: tuple[Any, ...]) -> tuple[Any, .
 
 def _shared_half_dtype(args: Iterable[Any]) -> torch.dtype | None:
     """Return the half dtype of all float tensors in `args`, or None for a mix, which the original kernel rejects."""
-    shared = None
-    for arg in args:
-        if isinstance(arg, torch.Tensor) and arg.is_floating_point():
-            if arg.dtype not in HALF or shared not in (None, arg.dtype):
-                return None
-            shared = arg.dtype
-    return shared
+    dtypes = {arg.dtype for arg in args if isinstance(arg, torch.Tensor) and arg.is_floating_point()}
+    return dtypes.pop() if len(dtypes) == 1 and dtypes.issubset(HALF) else None
 
 
 def _widened(
-    op: OpOverload, original: Kernel, half_arguments: int | None = None, rounding: Callable[..., Any] = round_to
-) -> Kernel:
-    """Return a kernel that computes in fp32 if all its arguments, or its first `half_arguments`, are in 16 bits."""
-
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        dtype = _shared_half_dtype(args[:half_arguments])
-        if dtype is None:
-            return original(keys, *args, **kwargs)
-        return rounding(dtype, call_in_fp32(original, keys, args, kwargs))
-
-    return kernel
+    op: OpOverload, original: Kernel, keys: Any, *args: Any, half_arguments: int | None = None, **kwargs: Any
+) -> Any:
+    """Compute in fp32 if all arguments, or the first `half_arguments`, are in 16 bits."""
+    dtype = _shared_half_dtype(args[:half_arguments])
+    if dtype is None:
+        return original(keys, *args, **kwargs)
+    # Attention's second result, the logsumexp, is always fp32.
+    rounding = round_first_to if op.overloadpacket.__name__ == _ATTENTION else round_to
+    return rounding(dtype, call_in_fp32(original, keys, args, kwargs))
 
 
-def _widened_into(functional: Any, op: OpOverload, original: Kernel) -> Kernel:
+def _widened_into(functional: Any, op: OpOverload, original: Kernel, keys: Any, *args: Any, **kwargs: Any) -> Any:
     """For the in-place and `out=` forms of `functional`."""
-
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        target = kwargs.get("out", args[0])
-        if _shared_half_dtype(args) != target.dtype:
-            return original(keys, *args, **kwargs)
-        with without_autocast():
-            result = functional(*map(widen, args), **{name: kwargs[name] for name in kwargs.keys() - {"out"}})
-        if result.shape != target.shape:
-            if target.numel() or "out" not in kwargs:
-                # A misshapen target is the original kernel's to reject, or to resize with its warning.
-                original(keys, *args, **kwargs)
-            target.resize_(result.shape)
-        return target.copy_(result)
-
-    return kernel
+    target = kwargs.get("out", args[0])
+    if _shared_half_dtype(args) != target.dtype:
+        return original(keys, *args, **kwargs)
+    with without_autocast():
+        result = functional(*map(widen, args), **{name: kwargs[name] for name in kwargs.keys() - {"out"}})
+    if result.shape != target.shape:
+        if target.numel() or "out" not in kwargs:
+            # A misshapen target is the original kernel's to reject, or to resize with its warning.
+            original(keys, *args, **kwargs)
+        target.resize_(result.shape)
+    return target.copy_(result)
 
 
-def install_norms(overrides: Overrides) -> None:
-    overrides.replace("native_batch_norm", "CPU", _batch_norm)
-    overrides.replace("native_batch_norm_backward", "CPU", functools.partial(_norm_backward, 2))
-    overrides.replace("native_layer_norm", "CPU", _layer_norm)
-    overrides.replace("native_layer_norm_backward", "CPU", functools.partial(_norm_backward, 5))
-    overrides.replace("native_group_norm", "CPU", _group_norm)
-
-
-def _batch_norm(op: OpOverload, original: Kernel) -> Kernel:
+def _batch_norm(op: OpOverload, original: Kernel, keys: Any, x: torch.Tensor, *args: Any) -> Any:
     """The CPU kernel saves its statistics in half unless a parameter is fp32. CUDA always saves them in fp32."""
-
-    def kernel(keys: Any, x: torch.Tensor, *args: Any) -> Any:
-        weight, bias, running_mean, running_var, training, *options = args
-        if x.dtype not in HALF or any(tensor is not None and tensor.dtype != x.dtype for tensor in args[:4]):
-            return original(keys, x, *args)
-        wide_running = widen(running_mean), widen(running_var)
-        output, *statistics = call_in_fp32(original, keys, (x, weight, bias, *wide_running, training, *options), {})
-        for buffer, updated in zip((running_mean, running_var), wide_running, strict=True):
-            if training and buffer is not None:
-                buffer.copy_(updated)
-        return output.to(x.dtype), *statistics
-
-    return kernel
+    weight, bias, running_mean, running_var, training, *options = args
+    if x.dtype not in HALF or any(tensor is not None and tensor.dtype != x.dtype for tensor in args[:4]):
+        return original(keys, x, *args)
+    wide_running = widen(running_mean), widen(running_var)
+    output, *statistics = call_in_fp32(original, keys, (x, weight, bias, *wide_running, training, *options), {})
+    for buffer, updated in zip((running_mean, running_var), wide_running, strict=True):
+        if training and buffer is not None:
+            buffer.copy_(updated)
+    return output.to(x.dtype), *statistics
 
 
-def _layer_norm(op: OpOverload, original: Kernel) -> Kernel:
-    def kernel(keys: Any, x: torch.Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
-        if x.dtype not in HALF:
-            return original(keys, x, shape, weight, bias, eps)
-        _require_same_dtype("layer_norm", x, weight, bias)
-        return round_first_to(x.dtype, call_in_fp32(original, keys, (x, shape, weight, bias, eps), {}))
-
-    return kernel
+def _layer_norm(op: OpOverload, original: Kernel, keys: Any, x: torch.Tensor, shape: Any, *args: Any) -> Any:
+    if x.dtype not in HALF:
+        return original(keys, x, shape, *args)
+    _require_same_dtype("layer_norm", x, *args[:2])  # The weight and the bias.
+    return round_first_to(x.dtype, call_in_fp32(original, keys, (x, shape, *args), {}))
 
 
-def _group_norm(op: OpOverload, original: Kernel) -> Kernel:
-    def kernel(keys: Any, x: torch.Tensor, weight: Any, bias: Any, *args: Any) -> Any:
-        if x.dtype in HALF:
-            _require_same_dtype("group_norm", x, weight, bias)
-        return original(keys, x, weight, bias, *args)
-
-    return kernel
+def _group_norm(op: OpOverload, original: Kernel, keys: Any, x: torch.Tensor, *args: Any) -> Any:
+    if x.dtype in HALF:
+        _require_same_dtype("group_norm", x, *args[:2])  # The weight and the bias.
+    return original(keys, x, *args)
 
 
-def _norm_backward(weight_position: int, op: OpOverload, original: Kernel) -> Kernel:
+def _norm_backward(weight_position: int, op: OpOverload, original: Kernel, keys: Any, *args: Any) -> Any:
     """Accepts fp32 statistics, and avoids the sums that the channels-last CPU kernel keeps in half."""
-
-    def kernel(keys: Any, *args: Any) -> Any:
-        x, weight = args[1], args[weight_position]
-        if x.dtype not in HALF:
-            return original(keys, *args)
-        grad_x, *grad_parameters = call_in_fp32(original, keys, args, {})
-        return round_to(x.dtype, grad_x), *round_to((x if weight is None else weight).dtype, tuple(grad_parameters))
-
-    return kernel
+    x, weight = args[1], args[weight_position]
+    if x.dtype not in HALF:
+        return original(keys, *args)
+    grad_x, *grad_parameters = call_in_fp32(original, keys, args, {})
+    return round_to(x.dtype, grad_x), *round_to((x if weight is None else weight).dtype, tuple(grad_parameters))
 
 
 def _require_same_dtype(name: str, x: torch.Tensor, *parameters: torch.Tensor | None) -> None:

@@ -23,13 +23,16 @@ class Overrides:
         self._ops: list[OpOverload] = []
         stack.callback(self._remove_kernels)
 
-    def replace(self, name: str, key: str, build: Callable[[OpOverload, Kernel], Kernel]) -> None:
-        """Serve `name` at dispatch `key` with `build(op, original kernel)`, if this version of torch has the op."""
+    def replace(self, name: str, key: str, replacement: Callable[..., Any]) -> None:
+        """Serve `name` at dispatch `key` with `replacement`, if this version of torch has the op.
+
+        It is called with the op, the original kernel, and then the arguments of a `Kernel`.
+        """
         op = find_op(name)
         if op is None:
             return
-        kernel = build(op, torch.library.get_kernel(op, key).call_boxed)
-        _hide_from_dynamo(kernel)
+        kernel = functools.partial(replacement, op, torch.library.get_kernel(op, key).call_boxed)
+        _hide_from_dynamo(kernel.func)
         self._library.impl(op, kernel, key, with_keyset=True, allow_override=True)
         self._ops.append(op)
         op._dispatch_cache.clear()
