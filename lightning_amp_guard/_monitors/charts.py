@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -66,10 +66,11 @@ class RangeCharts:
     def add(self, out: Board, sample: Sample, step: int) -> None:
         """Write the scalars of one sample and add it to the heat map. Histograms and the picture come more rarely."""
         activations = {path: entry.activation for path, entry in sample.modules.items()}
-        gradients = {path: entry.gradient for path, entry in sample.modules.items() if entry.gradient is not None}
-        at_risk = sorted(_exposed(activations), key=lambda path: activations[path].headroom)[: self._top_k]
+        exposed = _exposed(activations)
+        gradients = _exposed({path: entry.gradient for path, entry in sample.modules.items() if entry.gradient})
+        at_risk = sorted(exposed, key=lambda path: activations[path].headroom)[: self._top_k]
         # Gradients are at risk from the other end, since the loss scale keeps their peak near the limit on purpose.
-        fading = [path for path in _exposed(gradients) if gradients[path].underflow_share >= 0.5]
+        fading = [path for path in gradients if gradients[path].underflow_share >= 0.5]
         fading = sorted(fading, key=lambda path: -gradients[path].underflow_share)[: min(self._top_k, 1)]
         for path in [*at_risk, *fading]:
             # A module keeps its chart, so that its curve is whole. Some room is held back for real trouble.
@@ -77,9 +78,9 @@ class RangeCharts:
             if path not in self._tags and len(self._tags) < self._top_k * (4 if alarming else 2):
                 self._tags[path] = board.tag_for(path, list(self._tags.values()), self._root)
         self._map.add(step, {path: _cell(activation) for path, activation in activations.items()})
-        self._undrawn |= any(activation.exposed for activation in activations.values())  # In bf16 none is.
+        self._undrawn |= bool(exposed)  # In bf16 none is.
 
-        values = _worst(activations.values(), board.WORST_HEADROOM, board.WORST_UNDERFLOW)
+        values = _worst(exposed.values(), board.WORST_HEADROOM, board.WORST_UNDERFLOW)
         values |= _worst(gradients.values(), board.WORST_GRADIENT_HEADROOM, board.WORST_GRADIENT_UNDERFLOW)
         charted = {path: tag for path, tag in self._tags.items() if path in activations}
         out.scalars(values | {board.HEADROOM + tag: activations[path].headroom for path, tag in charted.items()}, step)
@@ -124,40 +125,38 @@ class ErrorCharts:
     """Charts the modules with the most error, and lists all of them at the end. `root` labels the path `""`."""
 
     def __init__(self, top_k: int, root: str) -> None:
-        self.latest: dict[str, float] = {}
         self._top_k = top_k
         self._root = root
         self._tags: dict[str, str] = {}
-        self._unlisted = False
+        self._unlisted: dict[str, float] = {}
+        """The errors of the last audit, worst first, until a table has shown them."""
 
     def add(self, out: Board, errors: Mapping[str, float], step: int) -> None:
         """Write the worst of one audit's `errors`, and those of the modules that have a chart."""
         if not errors:
             return
-        self.latest, self._unlisted = dict(sorted(errors.items(), key=lambda item: -item[1])), True
-        for path in list(self.latest)[: self._top_k]:
+        self._unlisted = dict(sorted(errors.items(), key=lambda item: -item[1]))
+        for place, path in enumerate(list(self._unlisted)[: self._top_k]):
             # A module keeps its chart, so that its curve is whole. The worst of all always finds room.
-            most = self._top_k * (4 if path == next(iter(self.latest)) else 2)
-            if path not in self._tags and len(self._tags) < most:
+            if path not in self._tags and len(self._tags) < self._top_k * (4 if place == 0 else 2):
                 self._tags[path] = board.tag_for(path, list(self._tags.values()), self._root)
         values = {board.ROUNDING_ERROR + tag: errors[path] for path, tag in self._tags.items() if path in errors}
         out.scalars({board.WORST_ROUNDING_ERROR: max(errors.values()), **values}, step)
 
     def finish(self, out: Board, step: int) -> None:
         """Write the table of all modules' errors, unless no audit has run since the last one."""
-        if self._unlisted:
-            self._unlisted = False
-            rows = [f"{error:8.3%}  {path or self._root}" for path, error in self.latest.items()][:_LONGEST_TABLE]
+        errors, self._unlisted = self._unlisted, {}
+        if errors:
+            rows = [f"{error:8.3%}  {path or self._root}" for path, error in errors.items()][:_LONGEST_TABLE]
             out.table(board.ROUNDING_ERRORS, "\n".join(["Distance from fp32 at the last audit", *rows]), step)
 
 
-def _exposed(ranges: dict[str, Range]) -> list[str]:
-    return [path for path, entry in ranges.items() if entry.exposed]
+def _exposed(ranges: dict[str, Range]) -> dict[str, Range]:
+    return {path: entry for path, entry in ranges.items() if entry.exposed}
 
 
-def _worst(ranges: Iterable[Range], headroom_tag: str, underflow_tag: str) -> dict[str, float]:
+def _worst(exposed: Collection[Range], headroom_tag: str, underflow_tag: str) -> dict[str, float]:
     """Return the least headroom and the most underflow by tag, or nothing if no range is subject to fp16."""
-    exposed = [entry for entry in ranges if entry.exposed]
     if not exposed:
         return {}
     return {
@@ -191,9 +190,7 @@ class HeatMap:
         for path, row in self.rows.items():
             risks[path] = min([risks.get(path, WIDE), *(bits for bits in row if bits is not None)])
         # A row that is replaced loses its past, so a newcomer has to be clearly worse.
-        kept = set(
-            sorted(risks, key=lambda path: (path not in repaired, risks[path] - (path in self.rows)))[:MOST_ROWS]
-        )
+        kept = sorted(risks, key=lambda path: (path not in repaired, risks[path] - (path in self.rows)))[:MOST_ROWS]
         blank: list[float | None] = [None] * len(self.steps)
         order = [path for path in {**cells, **self.rows} if path in kept]
         self.rows = {path: [*self.rows.get(path, blank), cells.get(path)] for path in order}
@@ -271,10 +268,7 @@ class HeatMap:
 
 
 def _draw_legend(pen: ImageDraw, y: int) -> None:
-    bits = [
-        (_color(stop), text)
-        for stop, text in zip(_STOPS, ("0 bits: overflow", "1", "2", "4", "8 or more"), strict=True)
-    ]
+    bits = zip(_STOPS.values(), ("0 bits: overflow", "1", "2", "4", "8 or more"), strict=True)
     others = [(_NON_FINITE_COLOR, "inf or NaN"), (_WIDE_COLOR, "safe: not in fp16"), (_UNSEEN_COLOR, "not recorded")]
     for line, entries in enumerate((bits, others)):
         x: float = _MARGIN
@@ -310,9 +304,5 @@ def _label(path: str) -> str:
 def _color(bits: float | None) -> _Color:
     if bits is None or math.isinf(bits):
         return _UNSEEN_COLOR if bits is None else _WIDE_COLOR if bits == WIDE else _NON_FINITE_COLOR
-    stops = list(_STOPS)
-    upper = min(max(bisect.bisect(stops, bits), 1), len(stops) - 1)
-    low, high = stops[upper - 1], stops[upper]
-    along = min(max((bits - low) / (high - low), 0), 1)
-    red, green, blue = (round(a + (b - a) * along) for a, b in zip(_STOPS[low], _STOPS[high], strict=True))
+    red, green, blue = (round(np.interp(bits, list(_STOPS), levels)) for levels in np.transpose([*_STOPS.values()]))
     return red, green, blue

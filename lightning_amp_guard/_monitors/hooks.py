@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from lightning_amp_guard._monitors.recorder import RangeRecorder, Sample, detailed_after
 from lightning_amp_guard._ops.mode import OpMode
@@ -44,29 +43,24 @@ class RangeHooks:
         # The walk may reach these by another path, or begin below them, as inside DDP.
         closed = {id(inner) for module in compiled for inner in module.modules()}
         self.paths = [path for path, _, _ in found]
-        self.modules = [module for _, module, _ in found]
+        self.modules = {path: module for path, module, _ in found}
         self.detailed = detailed_after(earlier, self.paths)
         """For each module, whether more is recorded than the extremes of its output."""
         self.recorder = RangeRecorder(2 * len(found), exposed)
         self.error: Exception | None = None
         """What first went wrong in a hook, where raising would have ended the user's step."""
         self._seen: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
-        self._handles: list[RemovableHandle] = [
-            module.register_forward_hook(_Hook(self, 2 * index))
-            for index, (_, module, hookable) in enumerate(found)
-            if hookable and id(module) not in closed
-        ]
-        self._stance = contextlib.ExitStack()
+        self._undo = contextlib.ExitStack()
+        for index, (_, module, hookable) in enumerate(found):
+            if hookable and id(module) not in closed:
+                self._undo.enter_context(module.register_forward_hook(_Hook(self, 2 * index)))
         if eager:
-            self._stance.enter_context(uncompiled())
+            self._undo.enter_context(uncompiled())
 
     def remove(self) -> None:
         """Take all hooks off, and switch compilation on again."""
-        for handle in self._handles:
-            handle.remove()
-        self._handles.clear()
+        self._undo.close()
         self._seen.clear()
-        self._stance.close()
 
     def on_output(self, channel: int, output: Any) -> None:
         """Record a module's output and hook its gradient. An exception is stored in `error`."""
@@ -76,7 +70,7 @@ class RangeHooks:
                     self._record(channel, tensor)
                     if tensor.requires_grad and self.detailed[channel // 2]:
                         # A module's own backward hook would wrap the output, which breaks in-place ops on it.
-                        self._handles.append(tensor.register_hook(functools.partial(self._on_gradient, channel + 1)))
+                        self._undo.push(tensor.register_hook(functools.partial(self._on_gradient, channel + 1)))
         except Exception as error:
             raise_if_interrupt(error)
             self.error = self.error or error
@@ -91,21 +85,17 @@ class RangeHooks:
 
     def _record(self, channel: int, tensor: Tensor) -> None:
         # Ours are no ops for an audit, nor for selective checkpointing, which pairs ops by counting them.
-        mode, only_extremes = current_mode(), not self.detailed[channel // 2]
-        if isinstance(mode, OpMode) or type(mode).__module__ == "torch.utils.checkpoint":
-            with no_modes():
-                self.recorder.record(channel, tensor, only_extremes=only_extremes)
-        else:
-            self.recorder.record(channel, tensor, only_extremes=only_extremes)
+        mode = current_mode()
+        hides = isinstance(mode, OpMode) or type(mode).__module__ == "torch.utils.checkpoint"
+        with no_modes() if hides else contextlib.nullcontext():
+            self.recorder.record(channel, tensor, only_extremes=not self.detailed[channel // 2])
 
     def _is_new(self, tensor: Tensor) -> bool:
         """Return whether no module has put these values out before, so that containers and reshapes get no credit."""
         if in_func_transform():
             return False
-        if tensor.is_inference():
-            base, version = tensor, 0
-        else:
-            base, version = tensor if tensor._base is None else tensor._base, tensor._version
+        base = tensor if tensor._base is None else tensor._base
+        version = 0 if tensor.is_inference() else tensor._version
         known = self._seen.get(id(base))
         if known is not None and known[0]() is base and known[1] == version and known[2] >= base.numel():
             return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from lightning_amp_guard._incident import Incident, figure, listing, module_name
 from lightning_amp_guard._monitors.board import Board
 from lightning_amp_guard._monitors.charts import ErrorCharts, RangeCharts
 from lightning_amp_guard._monitors.hooks import RangeHooks
-from lightning_amp_guard._monitors.recorder import ModuleRange, RangeMetric, Sample, blank, read_sample
+from lightning_amp_guard._monitors.recorder import ModuleRange, Range, RangeMetric, Sample, blank, read_sample
 from lightning_amp_guard._plan.paths import parent_of
 from lightning_amp_guard._utils.checks import check_version
 from lightning_amp_guard._utils.errors import raise_if_interrupt
@@ -31,41 +32,37 @@ class Advisor(NamedTuple):
     """Takes the modules that are short of headroom, each with the peak of its output."""
 
 
+@dataclass(eq=False)
 class RangeLog:
     """Decides which steps are sampled, charts them, and flags the modules that are short of headroom.
 
     `root` is the name of the root module. `ActivationRangeMonitor` explains the other arguments.
     """
 
-    def __init__(
-        self,
-        root: str,
-        every_n_steps: int | None = None,
-        min_headroom_bits: float = 1.0,
-        top_k: int = 5,
-        eager: bool = False,
-    ) -> None:
+    root: str
+    every_n_steps: int | None = None
+    min_headroom_bits: float = 1.0
+    top_k: int = 5
+    eager: bool = False
+
+    def __post_init__(self) -> None:
         self.ranges: dict[str, ModuleRange] = {}
         self.flagged: dict[str, int] = {}
         self.told = Once()
         self.compiled: Sequence[nn.Module] = ()
         """As for `RangeHooks`."""
-        self._root = root
-        self._every_n_steps = every_n_steps
-        self._min_headroom_bits = min_headroom_bits
-        self._eager = eager
         self._hooks: RangeHooks | None = None
         self._metric: RangeMetric | None = None
         self._earlier: Sample | None = None
         self._scaled = True
         self._step = 0
         # Step 0 is when a compiled function gets traced, and it should find no hooks on the modules that it calls.
-        self._due: int = 1 if every_n_steps is None else 0
+        self._due: int = 1 if self.every_n_steps is None else 0
         self._suspected: set[str] = set()
         self._request: dict[str, float] = {}
         self._resumed = False
-        self._charts = RangeCharts(top_k, root)
-        self.errors = ErrorCharts(top_k, root)
+        self._charts = RangeCharts(self.top_k, self.root)
+        self.errors = ErrorCharts(self.top_k, self.root)
 
     @property
     def is_sampling(self) -> bool:
@@ -87,13 +84,13 @@ class RangeLog:
         if step >= self._due:
             self.unhook()
             self._step, self._scaled = step, exposed == (torch.float16,)
-            self._hooks = RangeHooks(model, exposed, eager=self._eager, earlier=self._earlier, compiled=self.compiled)
+            self._hooks = RangeHooks(model, exposed, eager=self.eager, earlier=self._earlier, compiled=self.compiled)
 
     def end(
         self, out: Board, device: torch.device, advisor: Advisor | None, world_size: int, process_group: Any = None
     ) -> None:
         """Chart the sample and act on it. Call it after each training batch. For a sampled one it is a collective."""
-        hooks, step, every = self._hooks, self._step, self._every_n_steps
+        hooks, step, every = self._hooks, self._step, self.every_n_steps
         if hooks is None:
             return
         self.unhook()
@@ -101,8 +98,10 @@ class RangeLog:
         sample = self._collect(hooks, device, world_size, process_group)
         self.ranges, self._earlier = sample.modules, sample
         # All ranks have the same sample. They act on it before anything that can fail on one rank alone.
-        self._flag(dict(zip(hooks.paths, hooks.modules, strict=True)), advisor, out.speaks)
-        self._suspect(advisor)
+        outputs = {path: entry.activation for path, entry in self.ranges.items() if entry.activation.exposed}
+        finite = {path: output for path, output in outputs.items() if output.finite}
+        self._flag(finite, hooks, advisor, out.speaks)
+        self._suspect(outputs.keys() - finite.keys(), advisor)
         self._charts.add(out, sample, step)
         if hooks.error is not None:
             raise hooks.error
@@ -158,24 +157,16 @@ class RangeLog:
             self._metric.compute(), hooks.paths, scaled=self._scaled, earlier=self._earlier, detailed=hooks.detailed
         )
 
-    def _suspect(self, advisor: Advisor | None) -> None:
+    def _suspect(self, paths: set[str], advisor: Advisor | None) -> None:
         """Ask for an audit if an output is newly non-finite. It may be an overflow that something later hides."""
-        paths = {
-            path for path, entry in self.ranges.items() if entry.activation.exposed and not entry.activation.finite
-        }
         if paths - self._suspected and advisor is not None:
             self._suspected |= paths
             advisor.audit_soon()
 
-    def _flag(self, modules: Mapping[str, nn.Module], advisor: Advisor | None, speaks: bool) -> None:
+    def _flag(self, outputs: Mapping[str, Range], hooks: RangeHooks, advisor: Advisor | None, speaks: bool) -> None:
         """Ask the guard to promote the modules that are newly short of headroom, or warn if there is no guard."""
-        outputs = {path: entry.activation for path, entry in self.ranges.items()}
-        short = {
-            path: output.peak
-            for path, output in outputs.items()
-            if output.exposed and output.finite and output.headroom < self._min_headroom_bits
-        }
-        peaks = {path: peak for path, peak in _origins(short, modules).items() if path not in self.flagged}
+        short = {path: output.peak for path, output in outputs.items() if output.headroom < self.min_headroom_bits}
+        peaks = {path: peak for path, peak in _origins(short, hooks.modules).items() if path not in self.flagged}
         if not peaks:
             return
         self.flagged |= dict.fromkeys(peaks, self._step)
@@ -184,7 +175,7 @@ class RangeLog:
             advisor.request_promotion(peaks)
         elif speaks:
             worst = sorted(peaks, key=peaks.__getitem__, reverse=True)
-            names = listing(f"{module_name(path, f'the {self._root}')} ({figure(peaks[path])})" for path in worst)
+            names = listing(f"{module_name(path, f'the {self.root}')} ({figure(peaks[path])})" for path in worst)
             warnings.warn(
                 f"amp-guard, step {self._step}: little or no fp16 headroom is left in the output of {names}; fp16 "
                 'ends at 65504. In fp16, train with precision="guarded16", which moves such modules to fp32.',
