@@ -32,12 +32,10 @@ class AroundModule(OuterState):
     def distant_roots(self) -> Mapping[str, Any]:
         roots: dict[str, Any] = {}
         for index, optimizer in enumerate(self._trainer.optimizers):
-            # Under manual optimization the updates are made inside the step, and what they add to the state stays.
-            state = (
-                optimizer.state
-                if self._model.automatic_optimization
-                else tuple(tensors_in([*optimizer.state.values()]))
-            )
+            state: Any = optimizer.state
+            if not self._model.automatic_optimization:
+                # The updates are made inside the step, and what they add to the state stays.
+                state = tuple(tensors_in([*state.values()]))
             roots |= {f"optimizers[{index}].param_groups": optimizer.param_groups, f"optimizers[{index}].state": state}
         return roots | {
             f"schedulers[{i}]": config.scheduler for i, config in enumerate(self._trainer.lr_scheduler_configs)

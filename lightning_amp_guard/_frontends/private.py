@@ -161,14 +161,14 @@ def loop_state(trainer: Trainer) -> list[dict[Any, Any]]:
 # Getting into the loops
 
 
-@contextlib.contextmanager
-def around_loop_ends(trainer: Trainer, wrapper: Callable[[Callable[[], Any], bool], Any]) -> Iterator[None]:
-    """When a loop has run out of batches, call `wrapper(end, is_fit)`, where `end` runs the loop's last hooks."""
+def wrap_loop_ends(stack: contextlib.ExitStack, trainer: Trainer, wrapper: Callable[[Any, bool], Any]) -> None:
+    """When a loop has run out of batches, call `wrapper(end, is_fit)`, where `end` runs the loop's last hooks.
+
+    This lasts until `stack` closes.
+    """
     fit = trainer.fit_loop
-    with contextlib.ExitStack() as stack:
-        for loop in (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-            stack.enter_context(patched(loop, on_run_end=functools.partial(wrapper, loop.on_run_end, loop is fit)))
-        yield
+    for loop in (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        stack.enter_context(patched(loop, on_run_end=functools.partial(wrapper, loop.on_run_end, loop is fit)))
 
 
 def hold_schedulers(trainer: Trainer, held: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:

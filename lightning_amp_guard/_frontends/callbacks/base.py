@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -77,20 +77,17 @@ class Monitors:
         self._starting: list[Monitor] = []
         self._ending: list[Callable[..., None]] = []
 
-    @contextlib.contextmanager
-    def driven(self) -> Iterator[None]:
-        """A context in which the guard calls the monitors for each batch, which costs a tenth of Lightning's call."""
+    def drive(self, stack: contextlib.ExitStack) -> None:
+        """Until `stack` closes, the guard calls the monitors for each batch, at a tenth of Lightning's cost."""
         self._all = monitors_of(self._trainer)
-        with contextlib.ExitStack() as stack:
-            for monitor in self._all:
-                idle = [name for name in _STEP_HOOKS if is_framework(getattr(type(monitor), name).__module__)]
-                if "on_train_batch_start" in idle:
-                    self._starting.append(monitor)
-                if "on_train_batch_end" in idle:
-                    self._ending.append(monitor.on_train_batch_end)
-                # Lightning passes over a hook that is None, and enters its profiler for any other, even an empty one.
-                stack.enter_context(patched(monitor, **dict.fromkeys(idle)))
-            yield
+        for monitor in self._all:
+            idle = [name for name in _STEP_HOOKS if is_framework(getattr(type(monitor), name).__module__)]
+            if "on_train_batch_start" in idle:
+                self._starting.append(monitor)
+            if "on_train_batch_end" in idle:
+                self._ending.append(monitor.on_train_batch_end)
+            # Lightning passes over a hook that is None, and enters its profiler for any other, even an empty one.
+            stack.enter_context(patched(monitor, **dict.fromkeys(idle)))
 
     def before_batch(self, step: int) -> None:
         self._step = step

@@ -197,7 +197,6 @@ class StockScaler:
         self._scaler = scaler
         self._hooks: dict[Optimizer, RemovableHandle | None] = {}
         self._attempts: list[_Attempt] = []
-        self._on_device = False
         self._scale = LossScale(1.0, 1.0, 1.0, 1, minimum=0.0)
         self.read_scaler()
 
@@ -232,37 +231,28 @@ class StockScaler:
     def updates(self, *, wait: bool) -> list[tuple[int, Update]]:
         """Return the steps and outcomes of the attempts so far. Unless told to `wait`, it may keep them for later."""
         self._ask_about_last()
-        if self._on_device:
+        if on_device := [attempt for attempt in self._attempts if isinstance(attempt.skipped, Tensor)]:
             if not wait and len(self._attempts) < UPDATES_PER_READ:
                 return []
-            self._read_verdicts()
+            verdicts = torch.stack([torch.as_tensor(attempt.skipped).reshape(()) for attempt in on_device])
+            for attempt, verdict in zip(on_device, verdicts.cpu().tolist(), strict=True):
+                attempt.skipped = bool(verdict)
         attempts, self._attempts = self._attempts, []
         return [(attempt.step, self._advance(attempt, last=attempt is attempts[-1])) for attempt in attempts]
 
     def remove(self) -> None:
-        for handle in self._hooks.values():
-            if handle is not None:
-                handle.remove()
-        self._hooks.clear()
+        for handle in filter(None, self._hooks.values()):
+            handle.remove()
 
     def _on_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._attempts and self._attempts[-1].skipped is True:
             found_inf = getattr(optimizer, "found_inf", None)
-            self._on_device |= isinstance(found_inf, Tensor)
             self._attempts[-1].skipped = found_inf if isinstance(found_inf, Tensor) else False
 
     def _ask_about_last(self) -> None:
         if self._attempts and self._scaler is not None and (before := self._attempts[-1].asked_scale) is not None:
             self._attempts[-1].skipped = self._scaler.get_scale() < before
             self._attempts[-1].asked_scale = None
-
-    def _read_verdicts(self) -> None:
-        waiting = [(attempt, attempt.skipped) for attempt in self._attempts if isinstance(attempt.skipped, Tensor)]
-        if waiting:
-            verdicts = torch.stack([verdict.reshape(()) for _, verdict in waiting]).cpu().tolist()
-            for (attempt, _), verdict in zip(waiting, verdicts, strict=True):
-                attempt.skipped = bool(verdict)
-        self._on_device = False
 
     def _advance(self, attempt: _Attempt, *, last: bool) -> Update:
         before = self._scale

@@ -76,7 +76,12 @@ class StockWatch:
         self._stepped = True
         if self._window is None:
             return None
-        health = self._read(optimizer)
+        found_inf = found_inf_in(gradients_of(weights_of(optimizer)))
+        scale = torch.ones((), device=self._device)
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        losses, self._losses = self._losses, []
+        # This is the one transfer to the host.
+        health = self._watch.read(self._window.start, losses, found_inf, scaler.scale(scale) if scaler else scale)
         if health.symptom in (None, "gradient") and health.loss is not None:
             self._trend = self._trend.after(health.loss / health.scale)
         self._searching &= health.symptom is not None
@@ -91,15 +96,6 @@ class StockWatch:
             self._searching, self._failures = isinstance(finding, ScaleTooHigh), self._failures - 1
             return None
         return finding, self._window.arguments(-1)[0]
-
-    def _read(self, optimizer: Optimizer) -> Health:
-        """Return the health of the window, in one transfer to the host."""
-        found_inf = found_inf_in(gradients_of(weights_of(optimizer)))
-        scale = torch.ones((), device=self._device)
-        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        losses, self._losses = self._losses, []
-        start = self._window.start if self._window else None
-        return self._watch.read(start, losses, found_inf, scale if scaler is None else scaler.scale(scale))
 
     def _diagnose(self, window: Window, health: Health) -> Finding:
         """Return what replays on this rank alone find in a window that has failed."""

@@ -74,19 +74,18 @@ def diagnose(
         handle = "model.module"
 
     def search(step: FunctionStep) -> Diagnosis:
-        with cuda_numerics() if emulated else contextlib.nullcontext(), step.prepared():
+        with cuda_numerics() if emulated else contextlib.nullcontext(), contextlib.ExitStack() as stack:
+            step.prepare(stack)
             return FaultSearch(step, settings, backend.ranks()).run(handle=handle, emulated=emulated)
 
-    if not trainer_package(root):
-        return search(FunctionStep(function, arguments, backend, settings))
-    module_step = ModuleStep(function, arguments, backend, settings)
+    step = (ModuleStep if trainer_package(root) else FunctionStep)(function, arguments, backend, settings)
     try:
-        return search(module_step)
+        return search(step)
     except StepError:
         # Hooks may load a whole data set, so they run only for a step that cannot do without them.
-        if not module_step.add_hooks():
+        if not (isinstance(step, ModuleStep) and step.add_hooks()):
             raise
-    return search(module_step)
+    return search(step)
 
 
 def _is_function(value: Any) -> bool:

@@ -74,11 +74,10 @@ class FunctionStep(OuterState):
         name = getattr(self.function, "__name__", "") if inspect.isfunction(self.function) else ""
         return self.method or (name if name.isidentifier() else "step")
 
-    @contextlib.contextmanager
-    def prepared(self) -> Iterator[None]:
-        """A context for a whole diagnosis, in which DDP is bypassed and no optimizer may step."""
-        with self._backend.unreplicated(), register_optimizer_step_pre_hook(_refuse_update):
-            yield
+    def prepare(self, stack: contextlib.ExitStack) -> None:
+        """Begin a whole diagnosis. Until `stack` closes, DDP is bypassed and no optimizer may step."""
+        stack.enter_context(self._backend.unreplicated())
+        stack.enter_context(register_optimizer_step_pre_hook(_refuse_update))
 
     def replay(self, calls: Calls, recorder: Recorder, start: Snapshot) -> None:
         """Record one replay, and note whether it had a loss and what it raised."""

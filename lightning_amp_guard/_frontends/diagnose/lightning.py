@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -60,9 +60,8 @@ class ModuleStep(FunctionStep):
         if function is None:
             own = _overridden(model, _FLAGS)
             function = getattr(model, own[0] if own else "predict_step")
-        steps = [name for name in _FLAGS if function == getattr(model, name)]
         super().__init__(function, arguments, backend, options)
-        self._step_name = next(iter(steps), None)
+        self._step_name = next((name for name in _FLAGS if function == getattr(model, name)), None)
         if self._step_name is not None:
             self.method = self._step_name
             self.vocabulary = self.vocabulary._replace(root="the LightningModule", root_is_module=True)
@@ -99,37 +98,37 @@ class ModuleStep(FunctionStep):
     def managed(self) -> Any:
         return self._around.managed()
 
-    @contextlib.contextmanager
-    def prepared(self) -> Iterator[None]:
+    def prepare(self, stack: contextlib.ExitStack) -> None:
         model, lends = self.model, not _has_trainer(self.model)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(super().prepared())
-            # The module's hooks run outside the replays, and may draw, or change the module or the batch.
-            before = ModelState(model).snapshot(self.device, deep=True)
-            stack.callback(before.restore)
-            stack.callback(Batch(self._given, edited=True).fresh)
-            stack.enter_context(keeping_modes(model))
+        super().prepare(stack)
+        # The module's hooks run outside the replays, and may draw, or change the module or the batch.
+        before = ModelState(model).snapshot(self.device, deep=True)
+        stack.callback(before.restore)
+        stack.callback(Batch(self._given, edited=True).fresh)
+        stack.enter_context(keeping_modes(model))
+        if lends:
+            stack.callback(setattr, model, "trainer", None)
+            self._lend_trainer()
+        trainer = model.trainer
+        autocast = functools.partial(torch.autocast, self.device.type, self.dtype)
+        precision = "16-mixed" if self.dtype == torch.float16 else "bf16-mixed"
+        stack.enter_context(patched(trainer.precision_plugin, forward_context=autocast, precision=precision))
+        stack.enter_context(patched(trainer.state, stage=trainer.state.stage))
+        setattr(trainer, _FLAGS[self._step_name or "training_step"], True)
+        with silenced(), logs_muted(model, []), OpMode(BeforeWrite(before.before_write)):
             if lends:
-                stack.callback(setattr, model, "trainer", None)
-                self._lend_trainer()
-            trainer = model.trainer
-            autocast = functools.partial(torch.autocast, self.device.type, self.dtype)
-            precision = "16-mixed" if self.dtype == torch.float16 else "bf16-mixed"
-            stack.enter_context(patched(trainer.precision_plugin, forward_context=autocast, precision=precision))
-            stack.enter_context(patched(trainer.state, stage=trainer.state.stage))
-            setattr(trainer, _FLAGS[self._step_name or "training_step"], True)
-            with silenced(), logs_muted(model, []), OpMode(BeforeWrite(before.before_write)):
-                if lends:
-                    self._start()
-                if self._step_name is not None:
-                    self.arguments = self._arguments_for(*self._given)
-            self._around = AroundModule(model, with_logs=False)
-            yield
+                self._start()
+            if self._step_name is not None:
+                self.arguments = self._arguments_for(*self._given)
+        self._around = AroundModule(model, with_logs=False)
 
     def _lend_trainer(self) -> None:
         """Connect the module to a Trainer that never runs, for steps that log or ask about the run."""
         package = trainer_package(self.model) or ""
-        with _quietly():
+        with silenced(), contextlib.ExitStack() as stack:
+            # A new Trainer would announce the hardware that it has found.
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(max(logging.root.manager.disable, logging.WARNING))
             trainer = private.find(package, "trainer:Trainer")(
                 accelerator="cpu",
                 devices=1,
@@ -202,15 +201,3 @@ def _has_trainer(model: Any) -> bool:
     except RuntimeError as error:
         raise_if_interrupt(error)
         return False
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """A context in which a new Trainer does not announce the hardware that it has found."""
-    level = logging.root.manager.disable
-    logging.disable(max(level, logging.WARNING))
-    try:
-        with silenced():
-            yield
-    finally:
-        logging.disable(level)

@@ -172,7 +172,7 @@ class GuardedMixin(PickledAsState, _Base):
             run.share(ranks)
             return result
 
-        stack.enter_context(private.around_loop_ends(trainer, end_loop))
+        private.wrap_loop_ends(stack, trainer, end_loop)
         attach_hooks(stack, model, hooks)
         self._guard, self._training = guard, training
 

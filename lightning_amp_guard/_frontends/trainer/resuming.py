@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import math
 import warnings
-import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR
 from lightning_amp_guard._incident import figure, listing
@@ -30,7 +30,7 @@ from lightning_amp_guard._utils.tensors import is_measurable, local
 
 STOCK_KEY = "MixedPrecision"
 # By `id`, since a module may define equality. Nothing is put on the model, so nothing gets into its pickles.
-_promotions: dict[int, list[Promotion]] = {}
+_promotions = WeakIdKeyDictionary()
 
 
 def resume_from_stock(state: Mapping[str, Any], first: LossScale) -> LossScale:
@@ -71,14 +71,12 @@ def warn_of_damage(model: nn.Module) -> None:
 
 def remember(model: nn.Module, ledger: Ledger) -> None:
     """Keep the repairs of a run that has ended, for as long as `model` lives."""
-    if id(model) not in _promotions:
-        weakref.finalize(model, _promotions.pop, id(model), None)
-    _promotions[id(model)] = list(ledger.promotions)
+    _promotions[model] = list(ledger.promotions)
 
 
 def recall(model: nn.Module) -> list[Promotion]:
     """Return the repairs that earlier runs have made to `model`, for the modules that it still has."""
-    earlier = _promotions.get(id(model), [])
+    earlier = _promotions.get(model, [])
     paths = dict(named_modules(model, shared=True)) if earlier else {}
     return [
         p._replace(entries=Plan({path: name for path, name in encode(p.entries).items() if path in paths}))
@@ -88,7 +86,7 @@ def recall(model: nn.Module) -> list[Promotion]:
 
 def warn_if_left_behind(model: nn.Module, precision: str) -> None:
     """Call when a stock Trainer starts on `model`. Some libraries build one from a guarded Trainer's `precision`."""
-    if not precision.endswith("-mixed") or not _promotions.get(id(model)):
+    if not precision.endswith("-mixed") or not _promotions.get(model):
         return
     if not any(is_ours(value) for module in model.modules() for value in vars(module).values()):
         log.warning(

@@ -62,14 +62,11 @@ class TrainerTraining:
         self._backward = strategy.backward
         stack.callback(self.training.release_window)
         stack.enter_context(patched(strategy, backward=self._send_backward))
-        stack.enter_context(self.monitors.driven())
+        monitors.drive(stack)
         if not ranks.is_alone:
             # Under manual optimization the strategy arms DDP's reducer, which must sit out a pass that is repeated.
-            before, after = (
-                self._unless_repeating(strategy.pre_backward),
-                self._unless_repeating(strategy.post_backward),
-            )
-            stack.enter_context(patched(strategy, pre_backward=before, post_backward=after))
+            stack.enter_context(patched(strategy, pre_backward=self._unless_repeating(strategy.pre_backward)))
+            stack.enter_context(patched(strategy, post_backward=self._unless_repeating(strategy.post_backward)))
         if manual:
             stack.enter_context(patched(strategy, training_step=self._run_manual))
         else:
