@@ -16,7 +16,6 @@ from torch._ops import OpOverload
 from lightning_amp_guard._emulation.overrides import (
     Kernel,
     Overrides,
-    find_op,
     is_plain_eager,
     ops_with_kernel,
     without_autocast,
@@ -29,8 +28,8 @@ _CACHE_CARRIER = "_convolution.deprecated"
 _GROUPS_POSITION = 8
 
 
-OVERLOAD_WITH_DTYPE = {"norm.Scalar": "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim": "norm.ScalarOpt_dim_dtype"}
-"""Where `_appending_dtype` sends each op."""
+OVERLOAD_WITH_DTYPE = {"norm.Scalar": "ScalarOpt_dtype", "norm.ScalarOpt_dim": "ScalarOpt_dim_dtype"}
+"""The overload to which `_appending_dtype` sends each op."""
 
 
 def install(overrides: Overrides) -> None:
@@ -130,8 +129,7 @@ def _setting_dtype(op: OpOverload, original: Kernel, keys: Any, *args: Any, **kw
 
 def _appending_dtype(op: OpOverload, original: Kernel, keys: Any, *args: Any) -> Any:
     """Call the overload that takes a dtype, with float32."""
-    target = find_op(OVERLOAD_WITH_DTYPE[op.name().removeprefix("aten::")])
-    assert target is not None
+    target = getattr(op.overloadpacket, OVERLOAD_WITH_DTYPE[op.name().removeprefix("aten::")])
     # The overloads that take a dtype have no defaults, so the ones that the dispatcher left off are put back.
     defaults = [argument.default_value for argument in op._schema.arguments]
     dtype = torch.float32 if is_castable(args[0]) else args[0].dtype

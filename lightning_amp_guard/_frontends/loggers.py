@@ -10,6 +10,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_amp_guard._frontends.private import is_a
 from lightning_amp_guard._monitors.board import Board
 from lightning_amp_guard._utils.repeats import Once
 
@@ -32,20 +33,15 @@ class LoggerWriter:
 
     def texts(self, tag: str, texts: Mapping[int, str]) -> None:
         logger, step = self._logger, list(texts)[-1]
-        if _is_a(logger, "WandbLogger"):
+        if is_a(logger, "WandbLogger"):
             # A run's page shows only the newest table under a key.
             logger.log_text(tag, columns=["step", "text"], data=list(map(list, texts.items())), step=step)
-        elif _is_a(logger, "MLFlowLogger"):
+        elif is_a(logger, "MLFlowLogger"):
             logger.experiment.log_text(logger.run_id, texts[step], f"{tag}/step_{step:08d}.txt")
 
     def tensorboard(self) -> Any:
         writer = getattr(self._logger, "experiment", None)
-        return writer if _is_a(writer, "SummaryWriter") else None
-
-
-def _is_a(value: object, name: str) -> bool:
-    # By name, since each logger comes in several namespaces, and TensorBoard's with a choice of two SummaryWriters.
-    return any(kind.__name__ == name for kind in type(value).__mro__)
+        return writer if is_a(writer, "SummaryWriter") else None  # It may be torch's or tensorboardX's.
 
 
 def board_of(trainer: Trainer) -> Board:
@@ -56,7 +52,7 @@ def board_of(trainer: Trainer) -> Board:
 
 def folder_of(logger: Any) -> str | None:
     """Return where a logger keeps its files. Unlike `trainer.log_dir`, this is no collective."""
-    if _is_a(logger, "MLFlowLogger"):
+    if is_a(logger, "MLFlowLogger"):
         return None  # MLflow would take a folder of ours in its store for a damaged experiment.
     folder = logger and (logger.log_dir or getattr(logger, "save_dir", None))
     return os.fspath(folder) if folder else None

@@ -106,9 +106,14 @@ def wrap_method(package: str, location: str, wrapper: Callable[..., Any]) -> Non
     setattr(find(package, owner), name, method)
 
 
+def is_a(value: object, *names: str) -> bool:
+    """`isinstance` by the name of the class, since each of Lightning's comes in several namespaces."""
+    return any(cls.__name__ in names for cls in type(value).__mro__)
+
+
 def manages_precision(strategy: Any) -> bool:
     """Return whether a strategy of the Trainer or of Fabric does its own casting and scaling."""
-    return any(cls.__name__ in _OWN_PRECISION for cls in type(strategy).__mro__)
+    return is_a(strategy, *_OWN_PRECISION)
 
 
 def is_fabric_wrapper(module: nn.Module) -> bool:

@@ -77,7 +77,7 @@ def attach_hooks(stack: contextlib.ExitStack, model: LightningModule, hooks: Hoo
 def _overridden(model: LightningModule) -> Iterator[Hook]:
     """Yield the hooks that the user has written, and those in which Lightning averages weights."""
     for owner in (model, *model.trainer.callbacks):  # type: ignore[attr-defined]
-        averages = any(cls.__name__ in _AVERAGERS for cls in type(owner).__mro__)
+        averages = private.is_a(owner, *_AVERAGERS)
         for method in sorted(name for name in _GUARDED if owner is model or name.startswith("on_")):
             function = getattr(owner, method, None)
             users = not is_framework(getattr(getattr(function, "func", function), "__module__", None))

@@ -109,11 +109,10 @@ def _set_up_strategy(original: _Method, connector: Any) -> None:
     """Refuse the strategies and the accelerators that the guard cannot serve."""
     if not isinstance(connector.precision_plugin, GuardedMixin):
         return original(connector)
-    accelerator = {cls.__name__ for cls in type(connector.accelerator).__mro__}
     if private.manages_precision(connector.strategy):
         name = type(connector.strategy).__name__
         raise ValueError(f"The guard cannot be used with {name}, which manages precision itself. {_CALLBACKS_INSTEAD}")
-    if not accelerator & {"CPUAccelerator", "CUDAAccelerator"}:
+    if not private.is_a(connector.accelerator, "CPUAccelerator", "CUDAAccelerator"):
         raise ValueError(
             f"The guard runs on CUDA and on the CPU, not on {type(connector.accelerator).__name__}. Pass "
             f"accelerator='cpu' to rehearse a CUDA run. {_CALLBACKS_INSTEAD}"
