@@ -25,57 +25,70 @@ def _tuple(fields: str) -> type:
     return collections.namedtuple("Fields", fields)
 
 
-_MODULES = {
+_LOSS_SCALE = _tuple("value growth_factor backoff_factor growth_interval minimum clean_steps helps_down_to")
+_RANGES = {"ModuleRange": _Attributes, "Range": _Attributes, "Sample": _Attributes}
+_NAMES: dict[str, dict[str, Any]] = {
+    # Both commits. A string is a name in today's package.
+    "incident": {"Incident": "Incident", "AmpGuardError": "AmpGuardError"},
+    "plan": {"Plan": "Plan"},
     # 1baa1c2
-    "callbacks": "activation_range heat_map loss_scale non_finite range_charts range_metric scale_history",
-    "engine": "audit regions scale taps trend",
-    "trainer": "ledger options plugin registration scaling",
-    # e314795
-    "base": "repeats",
-    "guard": "ledger loss_scale options scaler schedule track trend",
-    "integrations.callbacks": "activation_range loss_scale non_finite",
-    "integrations.trainer": "plugin registration",
-    "plan": "calls promotions",
-    "ranges": "hooks metric",
-    "report": "error_charts heat_map incident_log listener range_charts range_log scale_log",
-}
-"""The modules that the files name, by folder. Both commits also have `incident` and `plan`."""
-_PUBLIC = "ActivationRangeMonitor AmpGuardError GuardedPrecision Incident LossScaleMonitor NonFiniteDetector Plan"
-_OF_PLUGIN = "Ledger Options Scaler Scaling"
-_OF_MONITORS = "ErrorCharts HeatMap IncidentLog ModuleRange Range RangeCharts RangeLog Sample ScaleHistory ScaleLog"
-_NAMES: dict[str, Any] = {
-    **{name: name for name in _PUBLIC.split()},
-    **{name: f"Plan.{name}" for name in ("call_in", "call_strictly", "call_spared", "call_half_model")},
-    "_call_in": "Plan.call_in",
-    "LegacyGuardedPrecision": "GuardedPrecision.Legacy",
-    **dict.fromkeys([*_OF_PLUGIN.split(), *_OF_MONITORS.split()], _Attributes),
-    **dict.fromkeys(["_Tap", "_Hook"], lambda: contextlib.nullcontext().__exit__),
-    "Limits": _tuple("forbidden allow_bf16 dtype"),
-    "LossScale": _tuple("value growth_factor backoff_factor growth_interval minimum clean_steps helps_down_to"),
-    "LossTrend": _tuple("first latest"),
-    "Once": type("Once", (set,), {}),
-    "Promotion": _tuple("entries to_bf16 for_training step"),
-    "Schedule": _tuple("step next_step scale retried"),
-    "Track": _tuple("scale schedule trend counts"),
-    "Update": _tuple("optimizer applied scale_before scale_after"),
-    "UpdateCount": _tuple("applied skipped searching stalled"),
-}
-"""What each name resolves to, in whichever module. A string is a name in today's package."""
-_EARLIER: dict[str, dict[str, Any]] = {
+    "callbacks.activation_range": {"ActivationRangeMonitor": "ActivationRangeMonitor"},
+    "callbacks.heat_map": {"HeatMap": _Attributes},
+    "callbacks.loss_scale": {"LossScaleMonitor": "LossScaleMonitor"},
+    "callbacks.non_finite": {"NonFiniteDetector": "NonFiniteDetector"},
+    "callbacks.range_charts": {"RangeCharts": _Attributes},
+    "callbacks.range_metric": _RANGES,
+    "callbacks.scale_history": {"ScaleHistory": _Attributes},
     "engine.audit": {"Schedule": _tuple("step next_step second_looks scale retried")},
+    "engine.regions": {"_call_in": "Plan.call_in"},
+    "engine.scale": {"LossScale": _LOSS_SCALE},
+    "engine.taps": {"_Tap": lambda: contextlib.nullcontext().__exit__},
     "engine.trend": {"LossTrend": _Attributes},
-    "trainer.ledger": {"UpdateCount": _Attributes},
+    "trainer.ledger": {"Ledger": _Attributes, "UpdateCount": _Attributes},
+    "trainer.options": {"Options": _Attributes},
+    "trainer.plugin": {"GuardedPrecision": "GuardedPrecision"},
+    "trainer.registration": {"LegacyGuardedPrecision": "GuardedPrecision.Legacy"},
+    "trainer.scaling": {"Scaling": _Attributes},
+    # e314795
+    "base.repeats": {"Once": type("Once", (set,), {})},
+    "guard.ledger": {"Ledger": _Attributes},
+    "guard.loss_scale": {"LossScale": _LOSS_SCALE},
+    "guard.options": {"Options": _Attributes},
+    "guard.scaler": {"Scaler": _Attributes},
+    "guard.schedule": {"Schedule": _tuple("step next_step scale retried")},
+    "guard.track": {
+        "Track": _tuple("scale schedule trend counts"),
+        "UpdateCount": _tuple("applied skipped searching stalled"),
+    },
+    "guard.trend": {"LossTrend": _tuple("first latest")},
+    "integrations.callbacks.activation_range": {"ActivationRangeMonitor": "ActivationRangeMonitor"},
+    "integrations.callbacks.loss_scale": {"LossScaleMonitor": "LossScaleMonitor"},
+    "integrations.callbacks.non_finite": {"NonFiniteDetector": "NonFiniteDetector"},
+    "integrations.trainer.plugin": {"GuardedPrecision": "GuardedPrecision"},
+    "integrations.trainer.registration": {"LegacyGuardedPrecision": "GuardedPrecision.Legacy"},
+    "plan.calls": {name: f"Plan.{name}" for name in ("call_in", "call_strictly", "call_spared", "call_half_model")},
+    "plan.promotions": {
+        "Limits": _tuple("forbidden allow_bf16 dtype"),
+        "Promotion": _tuple("entries to_bf16 for_training step"),
+    },
+    "ranges.hooks": {"_Hook": lambda: contextlib.nullcontext().__exit__},
+    "ranges.metric": _RANGES,
+    "report.error_charts": {"ErrorCharts": _Attributes},
+    "report.heat_map": {"HeatMap": _Attributes},
+    "report.incident_log": {"IncidentLog": _Attributes},
+    "report.listener": {"Update": _tuple("optimizer applied scale_before scale_after")},
+    "report.range_charts": {"RangeCharts": _Attributes},
+    "report.range_log": {"RangeLog": _Attributes},
+    "report.scale_log": {"ScaleHistory": _Attributes, "ScaleLog": _Attributes},
 }
-"""The names that meant something else in 1baa1c2."""
 
 
 def install() -> None:
     """Put a module in `sys.modules` for each one that the files name, which is where pickle looks."""
-    today = {name: pkgutil.resolve_name(f"{__package__}:{new}") for name, new in _NAMES.items() if isinstance(new, str)}
-    paths = [f"{folder}.{name}" for folder, names in _MODULES.items() for name in names.split()]
-    for path in ("incident", "plan", *paths):
+    for path, contents in _NAMES.items():
         module = sys.modules[f"{__package__}.{path}"] = types.ModuleType(f"{__package__}.{path}")
-        vars(module).update(_NAMES | today | _EARLIER.get(path, {}))
+        for name, value in contents.items():
+            setattr(module, name, pkgutil.resolve_name(f"{__package__}:{value}") if isinstance(value, str) else value)
 
 
 def plan(old: dict[str, Any]) -> dict[str, Any]:

@@ -47,7 +47,7 @@ else:
     _Base = object
 
 
-class GuardedMixin(PickledAsState, _Base):
+class GuardedMixin(Results, PickledAsState, _Base):
     """The plugin, apart from its base class. Test for a guarded run with `isinstance` of this."""
 
     _migrate = _migrations.plugin
@@ -279,7 +279,7 @@ def _may_drive(optimizer: Optimizer, closure: Callable[[], Any]) -> bool:
 
 
 @public
-class GuardedPrecision(Results, GuardedMixin, MixedPrecision):
+class GuardedPrecision(GuardedMixin, MixedPrecision):
     """Mixed precision that finds what fails, moves it to fp32 and redoes the step.
 
     `Trainer(precision="guarded16")` and `"guarded-bf16"` use it with its defaults. To set options, pass it in
