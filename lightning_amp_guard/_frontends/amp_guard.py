@@ -27,7 +27,7 @@ from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._plan.weights import widen_trainable
 from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._rollback.state import ModelState, OuterState
-from lightning_amp_guard._run.ledger import Ledger, Results
+from lightning_amp_guard._run.guard_state import GuardState, Results
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.checks import MisuseError
@@ -80,8 +80,8 @@ class AmpGuard(Results):
             )
         root, loggers = backend.root, [] if fabric is None else fabric.loggers
         pins, forbidden = self._options.resolve(root)
-        self._ledger = Ledger(self._options.first_scale)
-        self._ledger.pin(pins)
+        self._guard_state = GuardState(self._options.first_scale)
+        self._guard_state.pin(pins)
         self._sharded = Sharded(root) if backend.sharded else None
         ranks = backend.ranks(self._sharded)
         self._replicas = {replica: Replicated(replica, ranks.size) for replica in backend.replicas}
@@ -97,7 +97,7 @@ class AmpGuard(Results):
             ModelState(root, self._around, watch_attributes=ranks.is_alone),
             backend.device,
             self._options,
-            self._ledger,
+            self._guard_state,
             forbidden=forbidden,
             vocabulary=VOCABULARY,
             listener=self._monitors,
@@ -164,12 +164,12 @@ class AmpGuard(Results):
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain data: the plan, the incidents, and each optimizer's loss scale."""
-        return self._ledger.state_dict() | {"step": self._updates, "monitors": self._monitors.state_dict()}
+        return self._guard_state.state_dict() | {"step": self._updates, "monitors": self._monitors.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state. Call it before the model's own, as it stores in fp32 the weights that were."""
-        self._ledger.load_state_dict(state)
-        widen_trainable(self._run.model, only=self._ledger.widened)
+        self._guard_state.load_state_dict(state)
+        widen_trainable(self._run.model, only=self._guard_state.widened)
         self._updates = state.get("step", 0)
         if "monitors" in state:  # The state of a Trainer's plugin has none.
             self._monitors.load_state_dict(state["monitors"])
@@ -209,15 +209,15 @@ class AmpGuard(Results):
 
     def _backward_for(self, optimizers: Sequence[Optimizer]) -> Backward:
         """Return the step for these optimizers, once they have been checked."""
-        track, reducing = self._optimizers.track_of(optimizers), []
+        key, reducing = self._optimizers.key_of(optimizers), []
         if self._replicas:
             weights = weights_of(*optimizers)
             reducing = [replica for replica, part in self._replicas.items() if any(map(part.holds, weights))]
-        if track not in self._backwards or self._backwards[track].reducing != reducing:
+        if key not in self._backwards or self._backwards[key].reducing != reducing:
             parts = [self._replicas[replica] for replica in reducing]
             ranks = self._backend.ranks(Combined(parts) if len(parts) > 1 else parts[0] if parts else self._sharded)
-            self._backwards[track] = Backward(self._guard, self._backend, ranks, track, reducing)
-        return self._backwards[track]
+            self._backwards[key] = Backward(self._guard, self._backend, ranks, key, reducing)
+        return self._backwards[key]
 
 
 def _check_fabric(fabric: Any, backend: Backend) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR
-from lightning_amp_guard._guard.examiner import Examiner
+from lightning_amp_guard._guard.diagnoser import Diagnoser
 from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._plan.paths import has_compiled_parts
 from lightning_amp_guard._rollback.window import Window
@@ -27,10 +27,10 @@ _GRADIENT_PER_LOSS = 100
 class Audit:
     """Made before a step that is to be audited. `everywhere` says whether all ranks audit this step."""
 
-    def __init__(self, run: Run, examiner: Examiner, *, everywhere: bool, scale: Tensor | None = None) -> None:
+    def __init__(self, run: Run, diagnoser: Diagnoser, *, everywhere: bool, scale: Tensor | None = None) -> None:
         self.everywhere = everywhere
         self._run = run
-        self._examiner = examiner
+        self._diagnoser = diagnoser
         self._shadows: Shadows | None = None
         self._mode = OpMode(until_compiled=True)
         self.reading: Reading | None = None
@@ -89,7 +89,7 @@ class Audit:
         if self.reading is None or not self._run.options.audit:
             return ()
         with self._tolerating():
-            return tuple(self._examiner.screen().suspects(self.reading, scale))
+            return tuple(self._diagnoser.screen().suspects(self.reading, scale))
         return ()
 
     def helps_down_to(self, scale: float, loss: float | None) -> float | None:

@@ -52,8 +52,8 @@ class Auditor:
         """The largest unscaled gradient in fp16 that is known not to be a fault."""
 
     def audit_soon(self) -> None:
-        track = self._updates.track
-        track.schedule = track.schedule.brought_forward()
+        progress = self._updates.progress
+        progress.schedule = progress.schedule.brought_forward()
 
     def before_window(self, arguments: tuple[Any, ...], how: dict[str, Any]) -> bool:
         """Decide whether all ranks audit the window that begins with this call. Call it on all ranks.
@@ -62,12 +62,12 @@ class Auditor:
         """
         if self.near_limit:
             self._promote_early(arguments, how)
-        run, track = self._run, self._run.ledger.tracks[self._step.track]
+        run, progress = self._run, self._run.guard_state.progress[self._step.optimizer_key]
         self.audit, self._failed, self._anomalous, self._audited = None, False, False, False
         # While the scale is known to be too high, an audit could judge nothing.
-        searching = track.scale.helps_down_to is not None and track.scale.backing_off_helps
-        self._scheduled = run.options.audit and not searching and track.schedule.is_due(track.scale.value)
-        learns = self._scheduled or self._runner.examiner.number <= _FIRST_WINDOWS
+        searching = progress.scale.helps_down_to is not None and progress.scale.backing_off_helps
+        self._scheduled = run.options.audit and not searching and progress.schedule.is_due(progress.scale.value)
+        learns = self._scheduled or self._runner.diagnoser.number <= _FIRST_WINDOWS
         if self._scheduled:
             run.listener.on_replay()  # One step should not pay for a sample too.
         if learns or (self._unexplained and not searching):
@@ -85,7 +85,7 @@ class Auditor:
                 self._start(everywhere=alone)
 
     def _start(self, *, everywhere: bool) -> None:
-        self.audit = Audit(self._run, self._runner.examiner, everywhere=everywhere, scale=self._scaler.tensor)
+        self.audit = Audit(self._run, self._runner.diagnoser, everywhere=everywhere, scale=self._scaler.tensor)
         self._audited = True
 
     def pause(self) -> contextlib.AbstractContextManager[None]:
@@ -134,10 +134,10 @@ class Auditor:
         return report._replace(suspects=())
 
     def _judge_overflow(self, report: StepReport, scale: float) -> StepReport:
-        track, audit = self._updates.track, self.audit
+        progress, audit = self._updates.progress, self.audit
         self._unexplained = True
         # Where the loss depends on the scale, only a replay can tell why it is not finite.
-        if self._run.compiled or track.scale.backing_off_helps or (self.uses_scale and not report.loss):
+        if self._run.compiled or progress.scale.backing_off_helps or (self.uses_scale and not report.loss):
             return report
         if audit is not None and not audit.everywhere and report.suspects:
             return report._replace(suspicious=True)  # This rank has spoiled the gradients, to be heard.
@@ -146,8 +146,10 @@ class Auditor:
             helps = audit.helps_down_to(scale, report.loss)
         else:
             surprising = self._is_surprising(report, scale)
-            helps = None if surprising else scale * track.scale.backoff_factor
-        if helps is not None and (scale <= track.scale.minimum or (helps < SEARCH_FLOOR and track.trend.runaway())):
+            helps = None if surprising else scale * progress.scale.backoff_factor
+        if helps is not None and (
+            scale <= progress.scale.minimum or (helps < SEARCH_FLOOR and progress.trend.runaway())
+        ):
             helps = None
         self._peak = max(self._peak or 0.0, FP16.largest / scale)
         return report._replace(helps_down_to=helps, surprising=surprising)
@@ -155,7 +157,7 @@ class Auditor:
     def _is_surprising(self, report: StepReport, scale: float) -> bool:
         """Whether nothing is near fp16's limit: not the last audit's gradients, nor the finite ones of this step."""
         limit = FP16.largest / _SURPRISE
-        if self._peak is None or self._peak * scale > limit or self._updates.track.trend.is_spike(report.loss):
+        if self._peak is None or self._peak * scale > limit or self._updates.progress.trend.is_spike(report.loss):
             return False
         gradients = [local(weight.grad) for weight in weights_of(*self._step.optimizers()) if weight.grad is not None]
         peaks = [torch.linalg.vector_norm(g.nan_to_num(0.0, 0.0, 0.0), math.inf) for g in gradients if is_measurable(g)]
@@ -168,31 +170,31 @@ class Auditor:
             audit.tell_errors()
 
     def after_window(self) -> None:
-        track = self._run.ledger.tracks[self._step.track]
-        if self._scheduled and not (self._failed and track.scale.helps_down_to is not None):
-            track.schedule = track.schedule.after_audit(track.scale.value, conclusive=not self._failed)
-        track.schedule, self._scheduled = track.schedule.after_step(), False
+        progress = self._run.guard_state.progress[self._step.optimizer_key]
+        if self._scheduled and not (self._failed and progress.scale.helps_down_to is not None):
+            progress.schedule = progress.schedule.after_audit(progress.scale.value, conclusive=not self._failed)
+        progress.schedule, self._scheduled = progress.schedule.after_step(), False
         if self._run.options.audit:
-            self._extra.after_step(anomalous=self._anomalous, audited=self._audited, jumped=track.trend.is_odd())
+            self._extra.after_step(anomalous=self._anomalous, audited=self._audited, jumped=progress.trend.is_odd())
         if self.audit is not None:
             self.end_audit()
 
     def _promote_early(self, arguments: tuple[Any, ...], how: dict[str, Any]) -> None:
         """Act on a sample that has shown modules near fp16's limit, ahead of the step. A collective."""
-        runner, ledger = self._runner, self._run.ledger
+        runner, guard_state = self._runner, self._run.guard_state
         peaks, self.near_limit, own = self.near_limit, {}, None
-        if (precautions := ledger.precautions) is None:
+        if (precautions := guard_state.precautions) is None:
             return
-        window, settings = runner.record(None, arguments, **how), runner.examiner.settings()
+        window, settings = runner.record(None, arguments, **how), runner.diagnoser.settings()
         with ignoring(ReplayError):
-            own = runner.examiner.replay(window, lambda replayer: promote_early(replayer, settings, peaks))
+            own = runner.diagnoser.replay(window, lambda replayer: promote_early(replayer, settings, peaks))
         if window is not None:
             window.close()
         finding = self._ranks.agree(own and replace(own, lost=()))  # No real step has written anything yet.
         # Values that grow because the run diverges are left to fail, so that it gets the right verdict.
-        if isinstance(finding, PrecisionFault) and not self._ranks.any(bool(self._updates.track.trend.runaway())):
-            known = len(ledger.promotions)
+        if isinstance(finding, PrecisionFault) and not self._ranks.any(bool(self._updates.progress.trend.runaway())):
+            known = len(guard_state.promotions)
             runner.adopt(finding, next(iter(arguments), None), "done ahead of the step")
-            precautions += [promotion for promotion in ledger.promotions[known:] if not promotion.to_bf16]
+            precautions += [promotion for promotion in guard_state.promotions[known:] if not promotion.to_bf16]
         else:
-            ledger.dismissed += 1
+            guard_state.dismissed += 1

@@ -52,7 +52,7 @@ class Evaluation(Runner):
         """As `Guard.evaluate`."""
         ranks, audits = self.step.ranks, self.run.options.audit
         self.runs, self.failed_here = ranks.evaluation_runs(self.run.attachment), True
-        self.examiner.number = number = self.examiner.number + 1
+        self.diagnoser.number = number = self.diagnoser.number + 1
         scheduled = is_due(number, _LONGEST_GAP) or number in OFF_BEAT
         unusual = audits and not ranks.sharded and self._extra_audits.is_record(tensors_in(arguments, objects=True))
         audited = number == 1 or (audits and scheduled) or unusual
@@ -63,7 +63,7 @@ class Evaluation(Runner):
             if self.window is None:
                 return self.runs.run(lambda: self.step.call(Call(arguments)))
             call = Call(arguments if self.step.unreplayable else self.window.arguments(0))
-            if self.settle(self.attempt(self._run_and_check, self.window, call, audited)).fate is None:
+            if self.settle(self.attempt(self._run_and_check, self.window, call, audited)).handling is None:
                 self._meant |= self._kinds()
             output, self.output = self.output, None
             return output
@@ -82,14 +82,14 @@ class Evaluation(Runner):
     def _redo(self, window: Window, decision: Redo) -> StepReport:
         (arguments,) = window.rewind()
         report = self._run_and_check(window, Call(arguments, is_redo=True), audited=False)
-        return report if decision.fate is None else CLEAN
+        return report if decision.handling is None else CLEAN
 
     def adopt(self, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
         super().adopt(replace(fault, notes=(*fault.notes, wording.INEXACT)) if self.runs.made else fault, batch, done)
 
     def _run_and_check(self, window: Window, call: Call, audited: bool) -> StepReport:
         ranks = self.step.ranks
-        audit = Audit(self.run, self.examiner, everywhere=ranks.sharded) if audited else None
+        audit = Audit(self.run, self.diagnoser, everywhere=ranks.sharded) if audited else None
         own = [(slot, version(slot.tensor)) for slot in self.run.state.slots if not slot.builtin]
         with audit.watching(window) if audit else contextlib.nullcontext():
             self.output = self.runs.run(lambda: self.step.call(call))
@@ -102,7 +102,7 @@ class Evaluation(Runner):
             audit.read(itertools.chain(tensors_in(results), (new for new, _ in stored_tensors(window.start, written))))
             suspects = audit.suspects()
             # A sound batch of compiled code has to run again to be audited, and steps that predict often write files.
-            may_replay = self.step.stage == "validate" and is_due(self.examiner.number)
+            may_replay = self.step.stage == "validate" and is_due(self.diagnoser.number)
             suspicious = bool(suspects) or (audit.needs_replay and may_replay)
         failed = not self._is_sound(window, results, written)
         if ranks.sharded:

@@ -43,7 +43,7 @@ class Guard:
 
     def add(self, step: Step, scaler: Scaler | None = None) -> Training:
         """Make a training step known ahead of its first call. `scaler` is the one that the user's code can reach."""
-        scaler = scaler or Scaler(self.run.device, self.run.ledger.tracks[step.track].scale)
+        scaler = scaler or Scaler(self.run.device, self.run.guard_state.progress[step.optimizer_key].scale)
         kind = ManualTraining if step.manual else Training
         self.training = self._trainings[step] = kind(self.run, step, scaler, self._half_weights)
         return self.training
@@ -55,7 +55,7 @@ class Guard:
         window, in a list that a redo updates, with None for a micro-batch that it leaves out.
         """
         self.training = training = self._trainings[step]
-        self._switch_to(training, self.run.ledger.training_plan)
+        self._switch_to(training, self.run.guard_state.training_plan)
         return training.call(calls, first=first)
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], Any] = Tensor.backward) -> Any:
@@ -78,7 +78,7 @@ class Guard:
     def evaluate(self, step: Step, arguments: tuple[Any, ...]) -> Any:
         """Return the output of `step`, repaired if need be. For a sharded model this is a collective."""
         evaluation = self.evaluation(step)
-        self._switch_to(evaluation, self.run.ledger.plan)
+        self._switch_to(evaluation, self.run.guard_state.plan)
         return evaluation.call(arguments)
 
     @property
@@ -98,7 +98,7 @@ class Guard:
 
     def _switch_to(self, runner: Training | Evaluation, plan: Plan) -> None:
         run, previous, self._current = self.run, self._current, runner
-        if run.ledger.plan is not self._checked_plan:
+        if run.guard_state.plan is not self._checked_plan:
             self._tell_of_limits()
         if previous is None or previous.step.stage != runner.step.stage:
             run.state.scan()
@@ -108,6 +108,6 @@ class Guard:
     def _tell_of_limits(self) -> None:
         """Say so if the options have overruled a plan that came from a checkpoint or an earlier run."""
         run = self.run
-        self._checked_plan, stored = run.ledger.plan, run.ledger.unlimited_plan
+        self._checked_plan, stored = run.guard_state.plan, run.guard_state.unlimited_plan
         if stored != self._checked_plan and run.prints and run.warnings.is_new("limits"):
             log.warning("%s", wording.overruled(stored, self._checked_plan))

@@ -22,7 +22,7 @@ from lightning_amp_guard._utils.tensors import is_dense, read, sample, weights_o
 
 _SAMPLE = 256
 _STALLED = 0.9
-_ROOM = 8
+_MEMORY_FACTOR = 8
 """Widening adds a weight's size four times, with its gradient and Adam's moments. As much again must stay free."""
 
 
@@ -74,13 +74,13 @@ class HalfWeights:
     def check(self) -> None:
         """Widen the weights that have become trainable."""
         run = self._run
-        paths, self._unreported = [path for path in self._unreported if path not in run.ledger.widened], []
+        paths, self._unreported = [path for path in self._unreported if path not in run.guard_state.widened], []
         if any(weight.requires_grad for weight in self._frozen):
             paths += run.options.widen(run.model)
             self._frozen = self._untrainable()
             run.state.scan()
         if paths:
-            run.ledger.widened += paths
+            run.guard_state.widened += paths
             run.resolve(run.wording.half_weights(paths))
 
     def before_window(self, step: Step, *, audited: bool) -> None:
@@ -109,13 +109,13 @@ class HalfWeights:
         replayed, self._replays = run.replays != self._replays, run.replays
         if not ranks.any(bool(wide) or replayed or lost > _STALLED):
             return
-        fits = _ROOM * bytes_of(weight for _, weight in self._narrow) < free_memory(run.device)
+        fits = _MEMORY_FACTOR * bytes_of(weight for _, weight in self._narrow) < free_memory(run.device)
         wide_on_ranks, losses, fitting = zip(*ranks.gather((wide, lost, fits)), strict=True)
         wide = wide.union(*wide_on_ranks)
         if max(losses) > _STALLED and self._report_stall(max(losses), fits=all(fitting)):
             wide = {path for path, _ in self._narrow}
         widen_trainable(run.model, only=wide)
-        run.ledger.widened += sorted(wide.difference(run.ledger.widened))
+        run.guard_state.widened += sorted(wide.difference(run.guard_state.widened))
         self._unconverted |= {id(weight): weight for path, weight in self._narrow if path in wide}
         self._narrow = [(path, weight) for path, weight in self._narrow if path not in wide]
         self._told = []

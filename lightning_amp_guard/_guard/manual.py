@@ -123,7 +123,7 @@ class ManualTraining(Training):
         if not skipped:
             self.clipping.after_update()
             suspect = not self.ranks.sharded and leftovers.are_watched and leftovers.are_carried_on()
-            if suspect and self.examiner.is_sound_without(self.window, leftovers):
+            if suspect and self.diagnoser.is_sound_without(self.window, leftovers):
                 leftovers.undo()
                 leftovers.convict()
         for update, _, _ in self._parts.values():
@@ -173,7 +173,7 @@ class ManualTraining(Training):
     def _hand_over(self, unstepped: list[Optimizer]) -> None:
         """The step's own code has the gradients of these optimizers from here on, until `Clipping.end`."""
         self._unstepped = unstepped
-        if self._inside and (self.clipping.looking or self.clipping.given):
+        if self._inside and (self.clipping.checking or self.clipping.given):
             self.clipping.begin(self.own_code, unstepped)
 
     @contextlib.contextmanager
@@ -229,7 +229,7 @@ class ManualTraining(Training):
     def _hold_if_needed(self, optimizer: Optimizer, health: Health) -> None:
         if not self._inside:
             return
-        if self.clipping.looking and health.symptom is None and not self._holding:
+        if self.clipping.checking and health.symptom is None and not self._holding:
             self._holding = self._tries_clipping = self.clipping.wants_redo(optimizer, can_redo=self.can_redo)
         # Gradients alone may overflow in a healthy run, and there the other optimizers must step as in stock.
         if health.symptom is not None and self.left_out is None:
@@ -287,7 +287,7 @@ class ManualTraining(Training):
         It lowers the scale for that redo. After a skip for the loss scale, it is a collective.
         """
         updates = self.updates
-        if type(verdict) is not Skip or verdict.fate is not None or len(self._parts) == self.applied:
+        if type(verdict) is not Skip or verdict.handling is not None or len(self._parts) == self.applied:
             return False
         harm = next(filter(None, self.ranks.gather(self._harm_done())), None)
         if harm is None:
@@ -304,7 +304,7 @@ class ManualTraining(Training):
     def _harm_done(self) -> Observation | None:
         run, window, error = self.run, self.window, self._aborted
         met = max(part.scale.value for part in self._parts.values())
-        if error is not None and not self.examiner.raises_again(window, error, met):
+        if error is not None and not self.diagnoser.raises_again(window, error, met):
             raise error
         names: list[str] = []
         if window is not None:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from lightning_amp_guard._diagnosis.finding import Fault, Finding, PrecisionFault, repair_of
 from lightning_amp_guard._distributed.ranks import SOLO
 from lightning_amp_guard._distributed.rescue import is_final
-from lightning_amp_guard._guard.examiner import Examiner
+from lightning_amp_guard._guard.diagnoser import Diagnoser
 from lightning_amp_guard._guard.step import Replay, Step
 from lightning_amp_guard._incident import AmpGuardError, Incident
 from lightning_amp_guard._plan.promotions import Promotion
@@ -19,7 +19,7 @@ from lightning_amp_guard._report import wording
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._report.wording import Handling
 from lightning_amp_guard._rollback.window import Window
-from lightning_amp_guard._run.decision import APPLY, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport
+from lightning_amp_guard._run.decision import APPLY, CLEAN, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.memory import is_out_of_memory
@@ -32,7 +32,7 @@ class Runner(abc.ABC):
         self.run, self.step = run, step
         self.peers = step.ranks if step.stage == "train" else SOLO
         """The ranks that come to a verdict together. In evaluation they need not have as many batches."""
-        self.examiner = Examiner(run, step, self.peers, self._replaying)
+        self.diagnoser = Diagnoser(run, step, self.peers, self._replaying)
         self.window: Window | None = None
         """The record of the calls so far. None if they could not be recorded."""
         self.replay: Replay | None = None
@@ -44,17 +44,17 @@ class Runner(abc.ABC):
     def _redo(self, window: Window, decision: Redo) -> StepReport:
         """Go back to the window's start and run it for real. A collective of `peers`."""
 
-    def _examine(self, report: StepReport, *, repair: bool) -> tuple[StepReport, Finding]:
+    def _diagnose(self, report: StepReport, *, repair: bool) -> tuple[StepReport, Finding]:
         """Return the report as the ranks see it, and the finding on it. A collective of `peers`."""
-        return self.examiner.examine(self.window, report, repair=repair)
+        return self.diagnoser.diagnose(self.window, report, repair=repair)
 
     def _conclude(self, report: StepReport, finding: Finding | None, verdict: Apply | Skip) -> bool:
         """Carry out a verdict. Return whether the window needs a redo all the same. A collective of `peers`."""
-        if verdict.fate is not None:
+        if verdict.handling is not None:
             batch = self._batch_for(finding)
-            if verdict.fate != "unchanged":
+            if verdict.handling != "unchanged":
                 self.undo(only_damage=isinstance(verdict, Apply) or verdict.only_damage)
-            self.fault = self._report(finding, verdict.fate, batch, report)
+            self.fault = self._report(finding, verdict.handling, batch, report)
         return False
 
     def undo(self, *, only_damage: bool) -> None:  # noqa: B027 (the results of an evaluation step stand)
@@ -131,10 +131,10 @@ class Runner(abc.ABC):
                 decision: Decision = APPLY
             else:
                 if report.left_out is None and not report.needs_redo:
-                    report, finding = self._examine(report, repair=redos_left > 0)
+                    report, finding = self._diagnose(report, repair=redos_left > 0)
                 decision = self.run.policy.decide(report, finding, redos_left)
             if type(decision) is Raise:
-                self._raise(report, finding, decision.fate)
+                self._raise(report, finding, decision.handling)
             if type(decision) is Redo:
                 self._prepare_redo(report, finding, decision)
                 redos_left = max(redos_left - (not decision.back_off), 0)  # The lowest scale sets an end to those.
@@ -149,46 +149,48 @@ class Runner(abc.ABC):
             poisoned = 0 if finding.lost else max(self.peers.gather(report.poisoned))
             done = wording.redone(poisoned, training=self.step.stage == "train", audited=report.symptom is None)
             self.adopt(finding, self._batch_for(finding), done, report.applied)
-        elif decision.fate is not None:
-            self._report(finding, decision.fate, self._batch_for(finding))
+        elif decision.handling is not None:
+            self._report(finding, decision.handling, self._batch_for(finding))
         if report.error is not None:
             traceback.clear_frames(report.error.__traceback__)  # They hold activations, and the redo needs room.
 
     def adopt(self, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
         """Follow the repair that `fault` holds from now on, and announce it. `done` says what happens to the step."""
-        run, stage, repair, before = self.run, self.step.stage, repair_of(fault), self.examiner.plan
+        run, stage, repair, before = self.run, self.step.stage, repair_of(fault), self.diagnoser.plan
         assert repair is not None
-        run.ledger.promote(Promotion.between(before, repair.plan, for_training=stage == "train", step=run.now))
-        run.attachment.attach(self.examiner.plan)
+        run.guard_state.promote(Promotion.between(before, repair.plan, for_training=stage == "train", step=run.now))
+        run.attachment.attach(self.diagnoser.plan)
         self._announce(run.wording.repaired(fault, before, done, applied, step=run.now, stage=stage), batch)
 
     def _withdraw_precautions(self) -> bool:
         """Take back the promotions that no failure has called for. Return whether there were any."""
         run = self.run
-        if not (self.step.ranks.is_alone and self.can_redo and run.ledger.withdraw_precautions()):
+        if not (self.step.ranks.is_alone and self.can_redo and run.guard_state.withdraw_precautions()):
             return False
-        run.attachment.attach(self.examiner.plan)
-        log.warning("%s", wording.precautions_withdrawn(run.now, run.ledger.plan))
+        run.attachment.attach(self.diagnoser.plan)
+        log.warning("%s", wording.precautions_withdrawn(run.now, run.guard_state.plan))
         return True
 
-    def _raise(self, report: StepReport, finding: Finding | None, fate: Handling | None) -> NoReturn:
+    def _raise(self, report: StepReport, finding: Finding | None, handling: Handling | None) -> NoReturn:
         error, batch = report.error, self._batch_for(finding)
         if report.symptom != "exception":
             self.undo(only_damage=False)
             raise AmpGuardError(self._report(finding, "stopped", batch))
         errors = self.peers.errors(error)
-        if fate is None and error is not None and len(errors) == self.peers.size:
+        if handling is None and error is not None and len(errors) == self.peers.size:
             raise error
-        incident = self._report(finding, fate or "all ranks stop", batch)
-        if fate == "stopped":
+        incident = self._report(finding, handling or "all ranks stop", batch)
+        if handling == "stopped":
             raise AmpGuardError(incident) from error
         raise error or AmpGuardError(incident, f"The step raised {wording.first_error(errors)}.")
 
-    def _report(self, fault: Finding | None, fate: Handling, batch: Any, report: StepReport = StepReport()) -> Incident:  # noqa: B008
+    def _report(self, fault: Finding | None, handling: Handling, batch: Any, report: StepReport = CLEAN) -> Incident:
         """Announce a fault that is not being repaired, and return its incident."""
         assert isinstance(fault, Fault)
         run, tally = self.run, wording.Tally(len(report.parts), report.applied, len(report.left_out or ()))
-        incident = run.wording.unrepaired(fault, self.examiner.plan, fate, tally, step=run.now, stage=self.step.stage)
+        incident = run.wording.unrepaired(
+            fault, self.diagnoser.plan, handling, tally, step=run.now, stage=self.step.stage
+        )
         return self._announce(incident, batch)
 
     def _announce(self, incident: Incident, batch: Any) -> Incident:

@@ -17,7 +17,7 @@ from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls
 from lightning_amp_guard._rollback.snapshot import Snapshot
-from lightning_amp_guard._run.ledger import SHARED
+from lightning_amp_guard._run.guard_state import SHARED
 from lightning_amp_guard._utils.tensors import weights_of
 
 
@@ -49,8 +49,8 @@ class Step:
     unreplayable: str | None = None
     """Why it can never be run again, if so."""
     optimizers: Callable[[], Sequence[Optimizer]] = _nothing
-    track: str = SHARED
-    """The key of its loss scale and audit schedule in the ledger."""
+    optimizer_key: str = SHARED
+    """The key of its loss scale and audit schedule in the `GuardState`."""
     manual: bool = False
     """Whether the user's code steps the optimizers itself. Otherwise it is called once for each micro-batch."""
     around: Callable[[Call], AbstractContextManager[Any]] = contextlib.nullcontext

@@ -82,12 +82,12 @@ class Training(Runner):
 
     def _open(self, calls: Sequence[tuple[Any, ...]], **how: Any) -> None:
         """Start a window with these calls, which is made `how`. Call it on all ranks."""
-        examiner, half_weights = self.examiner, self.half_weights
-        examiner.number = number = examiner.number + 1
+        diagnoser, half_weights = self.diagnoser, self.half_weights
+        diagnoser.number = number = diagnoser.number + 1
         if self.window is not None:
             self.release_window()
         self.outputs, self.losses, self.readings, self.left_out = [], [], [], None
-        if self.clipping.looking or self.clipping.next_look <= number:
+        if self.clipping.checking or self.clipping.next_check <= number:
             self.clipping.before_window(number, on_activations=self.auditor.limits_gradients)
         if half_weights.pending:
             half_weights.check()
@@ -96,7 +96,7 @@ class Training(Runner):
             half_weights.before_window(self.step, audited=learns)
         if learns or is_due(number):
             self.run.state.scan()
-            self.graphs.look_again()
+            self.graphs.rescan()
         if self._signal is not None:
             self._signal.start()
         self.window = self.record(None, calls[0], full=learns, **how)
@@ -140,7 +140,7 @@ class Training(Runner):
 
     def _run_watched(self, call: Call) -> Any:
         audit = self.auditor.audit
-        if audit is None and not (self.clipping.looking or self.clipping.given):
+        if audit is None and not (self.clipping.checking or self.clipping.given):
             return self._run_call(call)
         with self.clipping.watching(), audit.watching(self.window) if audit else contextlib.nullcontext():
             return self._run_call(call)
@@ -203,8 +203,8 @@ class Training(Runner):
         """Call on all ranks, when an update has been made or `skipped` and the hooks before it have run."""
         if skipped or self.overflows.is_busy:
             self.overflows.loss_is_spared = not self.auditor.uses_scale
-            self.overflows.conclude(skipped=skipped, routine=verdict.fate is None)
-        if skipped or self.clipping.last_look == self.examiner.number:
+            self.overflows.conclude(skipped=skipped, routine=verdict.handling is None)
+        if skipped or self.clipping.last_check == self.diagnoser.number:
             self.run.share(self.ranks)
 
     def read(self, *optimizers: Optimizer) -> Health:
@@ -268,11 +268,11 @@ class Training(Runner):
         self.learn()
         return self.auditor.judge(report)
 
-    def _examine(self, report: StepReport, *, repair: bool) -> tuple[StepReport, Finding]:
+    def _diagnose(self, report: StepReport, *, repair: bool) -> tuple[StepReport, Finding]:
         # A step that has backed off by itself is diagnosed at the scale that it met, and may have to go back to it.
         updates, scale = self.updates, self.updates.scale
-        updates.track.scale = report.scale or scale
-        report, finding = super()._examine(report, repair=repair)
+        updates.progress.scale = report.scale or scale
+        report, finding = super()._diagnose(report, repair=repair)
         if isinstance(finding, ScaleTooHigh):
             updates.set_scale(scale._replace(helps_down_to=finding.helps_down_to))
         elif report.scale is not None:
@@ -285,7 +285,7 @@ class Training(Runner):
         """Return whether the step fails only on what an earlier overflow has left, which a redo will be without."""
         leftovers, peers = self.overflows.leftovers, self.peers
         if not peers.any(bool(leftovers.calls)) or peers.any(
-            not self.examiner.is_sound_without(self.window, leftovers)
+            not self.diagnoser.is_sound_without(self.window, leftovers)
         ):
             return False
         assert self.window is not None
@@ -295,7 +295,7 @@ class Training(Runner):
 
     def adopt(self, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
         assert fault.repair is not None
-        self.run.ledger.half_flop_share = fault.repair.half_flop_share
+        self.run.guard_state.half_flop_share = fault.repair.half_flop_share
         super().adopt(fault, batch, self.updates.scale_for(fault.repair) + done, applied)
         self.updates.set_scale(self.updates.scale)  # A switch to bf16 has dropped it.
 
@@ -303,18 +303,18 @@ class Training(Runner):
         backs_off = type(verdict) is Skip and verdict.back_off
         if backs_off:
             self.updates.set_scale(self.updates.scale.after_overflow())
-        if verdict.fate is not None:
+        if verdict.handling is not None:
             super()._conclude(report, finding, verdict)
         elif report.loss is not None:
-            track = self.run.ledger.tracks[self.step.track]
-            track.trend = track.trend.after(report.loss)
-        if backs_off and verdict.fate is None:
+            progress = self.run.guard_state.progress[self.step.optimizer_key]
+            progress.trend = progress.trend.after(report.loss)
+        if backs_off and verdict.handling is None:
             self._undo_overflow()
         return self._wants_redo(verdict)
 
     def _wants_redo(self, verdict: Apply | Skip) -> bool:
         """Return whether code is suspected of clipping scaled gradients, which a redo on true ones will show."""
-        if not (self.clipping.looking and self._committing and type(verdict) is Apply):
+        if not (self.clipping.checking and self._committing and type(verdict) is Apply):
             return False
         if self.clipping.wants_redo(*self._committing, can_redo=self.can_redo):
             return True

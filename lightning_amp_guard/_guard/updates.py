@@ -12,9 +12,9 @@ from lightning_amp_guard._incident import AmpGuardError, Incident, figure
 from lightning_amp_guard._plan.promotions import needs_scale
 from lightning_amp_guard._report.listener import Update
 from lightning_amp_guard._run.loss_scale import COLLAPSED, LossScale
+from lightning_amp_guard._run.progress import OptimizerProgress, UpdateCount
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
-from lightning_amp_guard._run.track import Track, UpdateCount
 
 
 class Updates:
@@ -22,24 +22,26 @@ class Updates:
         self._run, self._step, self._scaler = run, step, scaler
 
     @property
-    def track(self) -> Track:
-        return self._run.ledger.tracks[self._step.track]
+    def progress(self) -> OptimizerProgress:
+        return self._run.guard_state.progress[self._step.optimizer_key]
 
     @property
     def scale(self) -> LossScale:
-        return self._run.ledger.tracks[self._step.track].scale
+        return self._run.guard_state.progress[self._step.optimizer_key].scale
 
     def set_scale(self, scale: LossScale, pending: Sequence[Tensor] = ()) -> None:
         """Scale later losses by `scale`, and bring the scaled gradients of the `pending` weights along."""
-        self._run.ledger.tracks[self._step.track].scale = scale
+        self._run.guard_state.progress[self._step.optimizer_key].scale = scale
         if scale.value != self._scaler.value:
             self._scaler.set(scale.value, pending)
 
     def grow_scale(self, pending: Sequence[Tensor] = ()) -> None:
-        """Call after each sound update. Without fp16 in the plan there is nothing for the scale to track."""
-        ledger = self._run.ledger
-        scale = ledger.tracks[self._step.track].scale
-        self.set_scale(scale.after_update() if ledger.trains_in_fp16 else scale._replace(helps_down_to=None), pending)
+        """Call after each sound update. Without fp16 in the plan there is nothing for the scale to follow."""
+        guard_state = self._run.guard_state
+        scale = guard_state.progress[self._step.optimizer_key].scale
+        self.set_scale(
+            scale.after_update() if guard_state.trains_in_fp16 else scale._replace(helps_down_to=None), pending
+        )
 
     def scale_for(self, repair: Repair) -> str:
         """Take the loss scale at which `repair` was proved, if that matters. Return the words for a lower one."""
@@ -53,7 +55,7 @@ class Updates:
     def count(self, update: Update, stalled: bool | None, fault: Incident | None) -> None:
         """Record an update, and raise if too many in a row have `stalled` on `fault`. Call it on all ranks."""
         run, step = self._run, self._step
-        counts = run.ledger.tracks[step.track].counts
+        counts = run.guard_state.progress[step.optimizer_key].counts
         while len(counts) <= update.optimizer:
             counts.append(UpdateCount())
         count = counts[update.optimizer] = counts[update.optimizer].after(applied=update.applied, stalled=stalled)
@@ -73,5 +75,5 @@ class Updates:
         step = self._step
         if step.manual and len(step.optimizers()) > 1:
             return f"optimizer {index}"
-        several = sum(bool(track.counts) for track in self._run.ledger.tracks.values()) > 1
-        return f"the optimizer of {step.track}" if several and step.track else "the run"
+        several = sum(bool(progress.counts) for progress in self._run.guard_state.progress.values()) > 1
+        return f"the optimizer of {step.optimizer_key}" if several and step.optimizer_key else "the run"

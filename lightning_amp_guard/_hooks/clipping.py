@@ -57,9 +57,9 @@ class Clipping:
     """
 
     def __init__(self, run: Run, ranks: Ranks, scaler: Scaler, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
-        self.looking = False
+        self.checking = False
         """Whether this window is checked for clipping. It is the same on all ranks."""
-        self.next_look = self.last_look = 0
+        self.next_check = self.last_check = 0
         """The numbers of the windows with which checks begin, or would if there were a loss scale."""
         self.given: set[Hook] = set()
         """The hooks that need unscaled gradients."""
@@ -83,24 +83,24 @@ class Clipping:
     def before_window(self, number: int, *, on_activations: bool) -> None:
         """Keep checking for clipping until one optimizer step has been applied. A collective.
 
-        Call it while `looking`, and from `next_look` on. `on_activations` says to catch hooks that a step registers.
+        Call it while `checking`, and from `next_check` on. `on_activations` says to catch hooks that a step registers.
         """
         if self._trial is not None:  # With true gradients the update overflowed, which the clipping had hidden.
             self._conclude(differs=True)
         self._seen.clear()
-        if number < self.next_look:
+        if number < self.next_check:
             return
-        self.last_look, self.next_look = number, next_due(number - 1, LONGEST_GAP) + 1  # As audits are.
+        self.last_check, self.next_check = number, next_due(number - 1, LONGEST_GAP) + 1  # As audits are.
         if self._run.options.audit and self._scaler.value > 1:
             self._tensor_hooks.find(*self._hook_holders())
             self._tensor_hooks.on_activations = on_activations
             # Hooks may have been added before a checkpoint brought its incidents.
             self.given |= {hook for hook in self._hooks if self._run.has_repaired(hook.name, "underflow")}
-            self.looking = self._ranks.any(bool(self._hooks or self._tensor_hooks))
+            self.checking = self._ranks.any(bool(self._hooks or self._tensor_hooks))
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         """The context for each call of the user's code with its backward pass, in replays too."""
-        wraps = (self.looking or self.given) and self._tensor_hooks
+        wraps = (self.checking or self.given) and self._tensor_hooks
         return self._tensor_hooks.wrapped(*self._hook_holders()) if wraps else contextlib.nullcontext()
 
     def _hook_holders(self) -> tuple[Iterable[Tensor], Iterable[nn.Module]]:
@@ -109,7 +109,7 @@ class Clipping:
     def _run_tensor_hook(self, hook: Hook, gradients: Gradients, call: Call) -> Gradients:
         scaler, needs_unscaled = self._scaler, hook in self.given
         unscaled = _is_for_a_penalty() and not self.loss_uses_scale
-        if unscaled or not (needs_unscaled or (self.looking and hook not in self._judged)):
+        if unscaled or not (needs_unscaled or (self.checking and hook not in self._judged)):
             return call(gradients)
         measure = _peak if needs_unscaled else _finite_peak
         peaks = {index: measure(gradient) for index, gradient in enumerate(gradients) if _is_plain(gradient)}
@@ -129,7 +129,7 @@ class Clipping:
 
     def run(self, call: HookCall, inner: Callable[[], Any], *, makes_backward: bool = False) -> Any:
         """Run a hook that comes straight after a backward pass, or makes it itself and has the gradients after it."""
-        if not (self.looking or self.given):
+        if not (self.checking or self.given):
             return inner()
         try:
             if makes_backward:
@@ -155,7 +155,7 @@ class Clipping:
                 parts.append((weights, scaler.unscale(alone)))
             self._unscaled = _Unscaled(scaler.value, optimizers, parts)
             scaler.set(1.0)  # For code that asks.
-        elif self.looking and hook not in self._judged:
+        elif self.checking and hook not in self._judged:
             self._before = hook, optimizers, _peaks_by_weight(optimizers) | _finite_peaks_of_small(optimizers)
 
     def end(self) -> None:
@@ -187,7 +187,7 @@ class Clipping:
     def wants_redo(self, *optimizers: Optimizer, can_redo: bool) -> bool:
         """Return whether the window has to be redone, to try suspects on true gradients or to take that back.
 
-        Call it while `looking`, before an update with sound gradients, and again after the redo. A collective.
+        Call it while `checking`, before an update with sound gradients, and again after the redo. A collective.
         """
         ranks, trial = self._ranks, self._trial
         if trial is not None:
@@ -207,7 +207,7 @@ class Clipping:
 
     def after_update(self) -> None:
         """The window has led to an update."""
-        self.looking, self._seen = False, []
+        self.checking, self._seen = False, []
 
     def _peaks(self, optimizers: Sequence[Optimizer]) -> list[float]:
         return read(gradient_norms(weights_of(*optimizers)), self._run.device)
@@ -231,7 +231,7 @@ class Clipping:
         repairs = differs and redone and run.policy.repairs
         if not repairs:
             self.given -= trial.suspects.keys()
-        run.ledger.dismissed += not differs
+        run.guard_state.dismissed += not differs
         if differs:
             for hook, shrink in trial.suspects.items():
                 inside = hook in self._tensor_hooks

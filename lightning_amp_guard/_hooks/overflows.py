@@ -234,7 +234,7 @@ class Overflows:
         return self.skipped or gradients_overflowed(self._run)
 
     def conclude(self, *, skipped: bool, routine: bool) -> None:
-        """Call when the fate of an update is known, and its hooks have run. `routine` is a skip for the loss scale."""
+        """Call when an update has been made or skipped, after its hooks. `routine` is a skip for the loss scale."""
         harm, self._harm = self._harm, {}
         self.skipped, self._routine, self._told = skipped, routine, harm if skipped else ()
         self.leftovers.after_update(applied=not skipped, routine=routine, step=self._run.now)

@@ -25,7 +25,7 @@ from lightning_amp_guard._utils.tensors import is_dense, weights_of
 
 _LOST = 0.5
 _BURST = 32
-"""A look at a hook lasts until it works on 16-bit state, or for this many calls: many do so on every tenth."""
+"""A hook is observed until it works on 16-bit state, or for this many calls: many do so on every tenth."""
 
 
 class _Found(NamedTuple):
@@ -47,7 +47,7 @@ class Stalls:
         self._optimizers: Sequence[Optimizer] = ()
         self._found: list[_Found] = []
         self._hooks: dict[str, Hook] = {}
-        self._looks: dict[Hook, tuple[StallObserver, int]] = {}
+        self._observers: dict[Hook, tuple[StallObserver, int]] = {}
         self._told: set[str] = set()
         self._in_step: StallObserver | None = None
 
@@ -74,20 +74,20 @@ class Stalls:
         """Run a hook that may keep an average."""
         hook = call.hook
         if hook.is_watched and (new := self._follower(hook)):
-            self._looks[hook], self._hooks[hook.name] = (new, _BURST), hook
-        if hook not in self._looks:
+            self._observers[hook], self._hooks[hook.name] = (new, _BURST), hook
+        if hook not in self._observers:
             return inner()
-        follower, calls_left = self._looks.pop(hook)
+        follower, calls_left = self._observers.pop(hook)
         with OpMode(follower, below_others=True):
             result = inner()
         if follower.has_followed:
             self._judge(follower, hook)
         elif calls_left > 1:
-            self._looks[hook] = follower, calls_left - 1
+            self._observers[hook] = follower, calls_left - 1
         return result
 
     def _follower(self, hook: Hook | None = None) -> StallObserver | None:
-        """For one look at a hook, or else one window of steps. None if it can reach no state in 16 bits."""
+        """For one burst of a hook's calls, or else one window of steps. None if it can reach no state in 16 bits."""
         with self._tolerating():
             state = self._state(hook) if self._run.options.audit else None
             return StallObserver(state) if state else None
@@ -120,7 +120,7 @@ class Stalls:
                 store_as(module, [(tensor, torch.float32) for tensor in halves])
             for tensor in slow:
                 set_dtype(tensor, torch.float32)
-            run.ledger.widened += [path for path in owners if path not in run.ledger.widened]
+            run.guard_state.widened += [path for path in owners if path not in run.guard_state.widened]
             run.state.scan()
             if hook is not None:
                 hook.needs_casts = True

@@ -21,10 +21,10 @@ from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._plan.regions import Regions
 from lightning_amp_guard._replay.flag import replaying
+from lightning_amp_guard._replay.memory import ReplayMemory, optimizer_state_to_come
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.pieces import CheckedIndices, cut, rows_in
 from lightning_amp_guard._replay.recorder import Recorder
-from lightning_amp_guard._replay.room import Room, optimizer_state_to_come
 from lightning_amp_guard._rollback.effects import out_of_reach
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot
@@ -105,7 +105,7 @@ class Replayer:
     @property
     def offloading(self) -> bool:
         """Whether a replay has run out of memory, so that later ones keep what they can on the host."""
-        return self._room.is_short
+        return self._memory.is_short
 
     def __enter__(self) -> Replayer:
         # The gradients of up to three replays.
@@ -121,11 +121,11 @@ class Replayer:
         for tensor, _, _ in window.start.copies.values():
             self._now.copy_now(tensor)
         self._trainable = [(weight, weight.requires_grad) for weight in self.model.parameters()]
-        self._room = Room(self.model)
+        self._memory = ReplayMemory(self.model)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._room.give_back()
+        self._memory.give_back()
         release_cached_memory(self.window.device)
 
     def carry_out(self, procedure: Callable[[Replayer], T]) -> T:
@@ -197,7 +197,7 @@ class Replayer:
         if not self.offloading:
             if self._raised is not None:
                 traceback.clear_frames(self._raised.__traceback__)  # They hold the real step's activations.
-            self._room.make()
+            self._memory.free()
         for retry in retries:
             if not is_out_of_memory((outcome := self._attempt(retry)).error):
                 return outcome
@@ -222,16 +222,16 @@ class Replayer:
                 weight.requires_grad = required
         if outcome is None or is_out_of_memory(outcome.error):
             return Outcome(request.scale, error=MemoryError("out of memory"))
-        self._room.watch(outcome)
+        self._memory.watch(outcome)
         return outcome
 
     def _replay(self, request: _Request) -> Outcome:
-        window, model, plan, room = self.window, self.model, request.plan, self._room
-        offloading = room.is_short and not request.as_real
-        tracer = Tracer(model, deferred=window.device.type != "cpu" and not room.is_short) if request.trace else None
+        window, model, plan, memory = self.window, self.model, request.plan, self._memory
+        offloading = memory.is_short and not request.as_real
+        tracer = Tracer(model, deferred=window.device.type != "cpu" and not memory.is_short) if request.trace else None
         shadows = None if request.screen is None else Shadows(model, window.device)
         outcome = Outcome(request.scale, trace=tracer.trace) if tracer else Outcome(request.scale)
-        recorder = Recorder(model, plan, outcome, tracer, shadows, request.compare, self.on_all_ranks, room.copy)
+        recorder = Recorder(model, plan, outcome, tracer, shadows, request.compare, self.on_all_ranks, memory.copy)
         recorder.retains_graph, recorder.excused = window.retains_graph, self.excused
         nn.Module.zero_grad(model)
         calls = window.rewind()
@@ -243,7 +243,7 @@ class Replayer:
         # A candidate that runs beside this ballast will fit as a real step too.
         proves_fit = request.as_real or (request.compare and not (request.reference or offloading))
         ballast = optimizer_state_to_come(self.optimizers) if proves_fit else []
-        recorder.until_backward = room.stand_ins_for_gradients() if proves_fit else []
+        recorder.until_backward = memory.stand_ins_for_gradients() if proves_fit else []
         with Regions(model, plan, plan.strict, by_op=request.reference, lean=request.lean) as regions:
             # Observers see the weights and dtypes that an op runs on, but a draw as the step asked for it.
             mode = OpMode(
@@ -252,12 +252,12 @@ class Replayer:
                 UpcastAndFindCasts(named_modules(model), outcome.casts, outcome.blocks) if request.reference else None,
                 shadows,
                 tracer,
-                BeforeWrite(*(census.before_write for census in (self._now, rewound) if census)),
+                BeforeWrite(*(snapshot.before_write for snapshot in (self._now, rewound) if snapshot)),
                 DrawInFp32(model) if request.compare else None,
                 CheckedIndices() if in_pieces else None,
             )
             resident = (tensor for batch in window.batches for tensor in batch.tensors)
-            with room.offloading(resident, tracer) if offloading else contextlib.nullcontext():
+            with memory.offloading(resident, tracer) if offloading else contextlib.nullcontext():
                 self._run_step(_labelled(calls, tracer) if tracer else calls, recorder, mode)
             ballast.clear()
             self.after_run()

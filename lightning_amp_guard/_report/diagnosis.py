@@ -88,7 +88,7 @@ class Diagnosis:
     errors: Mapping[str, float]
     """The largest relative error among each module's forward results, from the most down."""
     dtype: torch.dtype
-    subject: str
+    title: str
     root: str
     """The owner of the code at the path `""`."""
     trains: bool
@@ -149,7 +149,7 @@ class Diagnosis:
         passes = "forward and backward" if self.trains else "forward only, as it gave no loss"
         passes = passes if self.trains or self.sound else ""
         where = "on the CPU with CUDA's numerics" if self.emulated else ""
-        yield ", ".join(filter(None, [self.subject, passes, where]))
+        yield ", ".join(filter(None, [self.title, passes, where]))
         if not self.incidents and self.error is not None:
             scale = f"at a loss scale of 2**{math.log2(self.loss_scale):g}, " if self.loss_scale else ""
             yield scale + agreement(self.error, "gradients" if self.trains else "outputs")

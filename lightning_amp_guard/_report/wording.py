@@ -116,8 +116,8 @@ class Wording:
         """Return the incident of a fault that `diagnose` has found, with the repair that a replay has proved."""
         lines = []
         if repair := repair_of(fault):
-            subject = "gradients" if training else "outputs"
-            lines = [f"in a replay, {self._change_made(repair, before)}", agreement(repair.error, subject)]
+            compared = "gradients" if training else "outputs"
+            lines = [f"in a replay, {self._change_made(repair, before)}", agreement(repair.error, compared)]
         elif isinstance(fault, PrecisionFault):
             lines = self._why_no_repair(fault)
         return self.incident(fault, "reported", lines, plan=before, step=0, stage=stage)
@@ -375,15 +375,15 @@ def _action_of(repair: Repair, before: Plan) -> Action:
     return "bf16" if uses_fp16(before) and repair.plan.get("") == torch.bfloat16 else "promoted"
 
 
-def agreement(error: float | None, subject: str) -> str:
-    """Return the sentence that says how far the `subject` of a repaired step lies from fp32."""
+def agreement(error: float | None, compared: str) -> str:
+    """Return the sentence that says how far the `compared` of a repaired step lies from fp32."""
     if error is None:
         return "nothing overflows now, but the step gives no floating point values to verify against fp32"
     if error > UNVERIFIABLE:
-        return f"could not verify it: {subject} lie {percent(error)} from fp32's, which are as unstable"
+        return f"could not verify it: {compared} lie {percent(error)} from fp32's, which are as unstable"
     if error > 0.1:
-        return f"{subject} lie {percent(error)} from fp32's, which is within this model's rounding noise"
-    return f"{subject} are within {percent(max(error, 1e-4))} of fp32"
+        return f"{compared} lie {percent(error)} from fp32's, which is within this model's rounding noise"
+    return f"{compared} are within {percent(max(error, 1e-4))} of fp32"
 
 
 def percent(share: float) -> str:

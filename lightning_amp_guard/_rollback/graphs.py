@@ -63,5 +63,5 @@ class EarlierGraphs:
         self._unused.update(self.nodes.values())  # Such as the last loss, which would cost this walk on every step.
         return False
 
-    def look_again(self) -> None:
+    def rescan(self) -> None:
         self._unused.clear()

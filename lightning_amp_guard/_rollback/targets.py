@@ -89,7 +89,7 @@ class Targets:
         for holder in self.dicts:  # Changes are listed in this order, the modules' own before those further off.
             self.add(holder, DICT)
         self.dicts, self.nodes = [], {id(node.value): node for node in nodes}
-        room = min(host_budget() / 2, _MOST_ARRAY_BYTES)
+        budget = min(host_budget() / 2, _MOST_ARRAY_BYTES)
         for node in self.nodes.values():
             if node.kind is DICT and not node.value:  # Most are, as each module has a dozen tables of hooks.
                 self.dicts.append(node.value)
@@ -98,8 +98,8 @@ class Targets:
                     self.watched.append(node.value)
             elif node.kind is not ARRAY:
                 self.add(node.value, node.kind)
-            elif node.value.nbytes <= room:
-                room -= node.value.nbytes
+            elif node.value.nbytes <= budget:
+                budget -= node.value.nbytes
                 self.add(node.value, ARRAY)
 
 

@@ -78,23 +78,23 @@ class StepReport(NamedTuple):
 
 
 class Apply(NamedTuple):
-    """Keep the step. With a `fate`, undo what turned non-finite and report the finding."""
+    """Keep the step. With a `handling`, undo what turned non-finite and report the finding."""
 
-    fate: Handling | None = None
+    handling: Handling | None = None
     stalled: bool = False
     """Whether the update teaches nothing, because of a fault."""
 
 
 class Skip(NamedTuple):
-    """Make no update. With a `fate`, undo the step or `only_damage`, and report the finding."""
+    """Make no update. With a `handling`, undo the step or `only_damage`, and report the finding."""
 
-    fate: Handling | None = None
+    handling: Handling | None = None
     only_damage: bool = False
     back_off: bool = False
 
     @property
     def stalled(self) -> bool | None:
-        return None if self.fate is None else True
+        return None if self.handling is None else True
 
 
 class Redo(NamedTuple):
@@ -102,15 +102,15 @@ class Redo(NamedTuple):
 
     repair: Repair | None = None
     without: frozenset[int] | None = None
-    fate: Handling | None = None
+    handling: Handling | None = None
     """If given, the finding is reported first."""
     back_off: bool = False
 
 
 class Raise(NamedTuple):
-    """End with the step's own exception, or with ours. With a `fate`, report the finding first."""
+    """End with the step's own exception, or with ours. With a `handling`, report the finding first."""
 
-    fate: Handling | None = None
+    handling: Handling | None = None
 
 
 Decision = Apply | Skip | Redo | Raise
@@ -156,10 +156,10 @@ def decide(report: StepReport, finding: Finding, on_fault: OnFault, redos_left: 
             return Raise()
         return Raise("stopped" if on_fault == "raise" else "exception")
     if report.symptom is None and report.left_out is None:
-        fate: Handling | None = "unchanged" if isinstance(finding, PrecisionFault) else None
-        if fate and on_fault == "raise":
+        handling: Handling | None = "unchanged" if isinstance(finding, PrecisionFault) else None
+        if handling and on_fault == "raise":
             return Raise("stopped")
-        return Redo(fate=fate) if report.gradients_lost else Apply(fate)
+        return Redo(handling=handling) if report.gradients_lost else Apply(handling)
     if isinstance(finding, (ScaleTooHigh, Harmless)):
         if report.kind not in ("update", "steps"):
             return Apply()
@@ -172,7 +172,7 @@ def decide(report: StepReport, finding: Finding, on_fault: OnFault, redos_left: 
         return Raise("stopped")
     if report.kind == "results":
         if report.made_collectives and isinstance(finding, Undiagnosed) and on_fault == "repair":
-            return Redo(fate="redone alone")  # A replay is sound, so the bad values came from another rank.
+            return Redo(handling="redone alone")  # A replay is sound, so the bad values came from another rank.
         return Apply("results stand")
     if report.kind == "state":
         return Skip("no update", only_damage=True)

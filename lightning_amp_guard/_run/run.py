@@ -21,7 +21,7 @@ from lightning_amp_guard._report.listener import Listener, log
 from lightning_amp_guard._report.wording import Vocabulary, Wording
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._run.decision import Apply, Policy
-from lightning_amp_guard._run.ledger import Ledger
+from lightning_amp_guard._run.guard_state import GuardState
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.repeats import Once
 
@@ -33,7 +33,7 @@ class Run:
     state: ModelState
     device: torch.device
     options: Options
-    ledger: Ledger
+    guard_state: GuardState
     forbidden: tuple[str, ...]
     """The paths that may never be promoted."""
     vocabulary: Vocabulary
@@ -46,7 +46,7 @@ class Run:
     def __post_init__(self) -> None:
         options, self.model = self.options, self.state.model
         options.check_device(self.device)
-        self.ledger.limit(Limits(self.forbidden, options.bf16_allowed(self.device), options.dtype))
+        self.guard_state.limit(Limits(self.forbidden, options.bf16_allowed(self.device), options.dtype))
         self.policy = Policy(options.on_fault)
         self.attachment = Attachment(self.model)
         self.wording = Wording(self.model, self.vocabulary, options.dtype, limited=bool(self.forbidden))
@@ -76,10 +76,10 @@ class Run:
         """
         decision = self.policy.decide(None, finding)
         step = self.now if step is None else step
-        incident = self.wording.observed(finding, decision.fate, step=step, stage=self.stage())
+        incident = self.wording.observed(finding, decision.handling, step=step, stage=self.stage())
         if incident.repaired:
             self._repaired.add((incident.op, incident.cause))
-        if not (finding.once and any(known.details == incident.details for known in self.ledger.incidents)):
+        if not (finding.once and any(known.details == incident.details for known in self.guard_state.incidents)):
             self._announce_or_stop([] if ranks.hold(incident) else [incident])
         return decision == Apply()
 
@@ -95,7 +95,7 @@ class Run:
 
     def has_repaired(self, hook_name: str, cause: Cause) -> bool:
         """Return whether such a fault of a hook has been repaired before, in this run or in one that it resumes."""
-        earlier = ((known.op, known.cause) for known in self.ledger.incidents if known.repaired)
+        earlier = ((known.op, known.cause) for known in self.guard_state.incidents if known.repaired)
         return (hook_name, cause) in self._repaired or (hook_name, cause) in earlier
 
     def announce(self, incident: Incident, batch: Any = None, *, only_here: bool = False) -> Incident:
@@ -103,8 +103,8 @@ class Run:
 
         `only_here` says that no other rank knows of it, so that this one has to print it.
         """
-        known = self.ledger.met_in_another_stage(incident)
-        self.latest, new = self.ledger.record(incident)
+        known = self.guard_state.met_in_another_stage(incident)
+        self.latest, new = self.guard_state.record(incident)
         if new:
             if incident.action != "raised" and (self.prints or only_here):
                 self._print(incident, known=known)
@@ -122,9 +122,12 @@ class Run:
 
     def summarize(self) -> None:
         """Print what happened in the run, if anything did. Call it when training ends."""
-        ledger = self.ledger
-        counts = [count for track in ledger.tracks.values() for count in track.counts]
+        guard_state = self.guard_state
+        counts = [count for progress in guard_state.progress.values() for count in progress.counts]
         never_updated = any(count.skipped and not count.applied for count in counts)
-        if self.prints and (ledger.incidents or ledger.dismissed or never_updated):
+        if self.prints and (guard_state.incidents or guard_state.dismissed or never_updated):
             updates = [(count.applied, count.skipped, count.searching) for count in counts]
-            log.warning("%s", self.wording.summary(ledger.incidents, updates, ledger.training_plan, ledger.dismissed))
+            log.warning(
+                "%s",
+                self.wording.summary(guard_state.incidents, updates, guard_state.training_plan, guard_state.dismissed),
+            )

@@ -143,8 +143,8 @@ def _view(tensor: Tensor) -> tuple[int, Sequence[int], Sequence[int]]:
 
 def _cut_corner(tensor: Tensor) -> Tensor:
     """Return the first few entries along each dimension."""
-    room, index = _CORNER, []
+    left, index = _CORNER, []
     for size in reversed(tensor.shape):
-        index.append(slice(room))
-        room = max(room // max(min(size, room), 1), 1)
+        index.append(slice(left))
+        left = max(left // max(min(size, left), 1), 1)
     return tensor[tuple(reversed(index))]

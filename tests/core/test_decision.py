@@ -14,7 +14,7 @@ from lightning_amp_guard._diagnosis.finding import (
 )
 from lightning_amp_guard._plan.promotions import Promotion, build_plan
 from lightning_amp_guard._run.decision import Apply, Raise, Redo, Skip, StepReport, decide
-from lightning_amp_guard._run.track import UpdateCount
+from lightning_amp_guard._run.progress import UpdateCount
 
 REPAIR = Repair(plan=Plan({"stem": "fp32"}), scale=1.0, error=0.0, half_flop_share=0.9)
 MENDABLE, BEYOND_REPAIR = PrecisionFault(cause="overflow", repair=REPAIR), PrecisionFault(cause="overflow")

@@ -9,7 +9,7 @@ import pytorch_lightning
 import torch
 
 from lightning_amp_guard import GuardedPrecision
-from lightning_amp_guard._run.ledger import Ledger
+from lightning_amp_guard._run.guard_state import GuardState
 
 # These libraries warn of much that is no concern of ours.
 pytestmark = [pytest.mark.recipes, pytest.mark.filterwarnings("ignore", "error:amp-guard")]
@@ -29,8 +29,10 @@ def run(code):
 @pytest.fixture
 def recorded(monkeypatch):
     """The incidents of every guard in the process, also of those in Trainers that a library drops."""
-    incidents, record = [], Ledger.record
-    monkeypatch.setattr(Ledger, "record", lambda ledger, new: incidents.append(new) or record(ledger, new))
+    incidents, record = [], GuardState.record
+    monkeypatch.setattr(
+        GuardState, "record", lambda guard_state, new: incidents.append(new) or record(guard_state, new)
+    )
     return incidents
 
 

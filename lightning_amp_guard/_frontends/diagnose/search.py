@@ -126,7 +126,7 @@ class FaultSearch:
             half_flop_share=sound.trace.half_flop_share if sound else None,
             headroom=_headroom(sound.trace) if sound else {},
             errors=dict(sorted(sound.errors.items(), key=lambda item: -item[1])) if sound else {},
-            subject=f"{step.name} of {type(self._model).__name__}" if step.method else type(self._model).__name__,
+            title=f"{step.name} of {type(self._model).__name__}" if step.method else type(self._model).__name__,
             root=step.vocabulary.root,
             trains=step.trains,
             emulated=emulated,

@@ -34,7 +34,7 @@ class Monitors:
         self._scales: dict[str, ScaleLog] = {}
         self._incidents = IncidentLog()
         self._warnings = Once()
-        self._track = ""
+        self._key = ""
         self._own: list[FolderWriter] = []
 
     def open(self, run: Run, writers: list[Writer], log_dir: str | None, folder: str | None) -> None:
@@ -48,7 +48,7 @@ class Monitors:
 
     def before_step(self, guard: Guard, step: Step) -> None:
         """Call before each training step, on all ranks."""
-        self._track = step.track
+        self._key = step.optimizer_key
         if self._ranges.is_due(self._run.now):
             with self._harmless():
                 self._ranges.begin(self._run.model, self._run.now, (torch.float16,), guard.advisor(step))
@@ -62,7 +62,7 @@ class Monitors:
 
     def on_update(self, update: Update) -> None:
         try:
-            self._scale_log(self._track).note(self._seen, self._run.now, update)
+            self._scale_log(self._key).note(self._seen, self._run.now, update)
         except Warning:  # This is `_harmless`, without its cost on every step.
             raise
         except Exception as error:
@@ -102,19 +102,19 @@ class Monitors:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._ranges.load_state_dict(state["ranges"])
         self._scales, self._seen = {}, self._view()
-        for track, saved in state["scales"].items():
-            self._scale_log(track).load_state_dict(saved)
+        for key, saved in state["scales"].items():
+            self._scale_log(key).load_state_dict(saved)
 
-    def _scale_log(self, track: str) -> ScaleLog:
-        if track not in self._scales:
-            self._scales[track] = ScaleLog(suffix=f"/optimizer_{len(self._scales)}" if self._scales else "")
-            self._scales[track].has_scale = self._run.options.dtype == torch.float16
-        return self._scales[track]
+    def _scale_log(self, key: str) -> ScaleLog:
+        if key not in self._scales:
+            self._scales[key] = ScaleLog(suffix=f"/optimizer_{len(self._scales)}" if self._scales else "")
+            self._scales[key].has_scale = self._run.options.dtype == torch.float16
+        return self._scales[key]
 
     def _view(self) -> ScaleView:
-        ledger = self._run.ledger
+        guard_state = self._run.guard_state
         return ScaleView(
-            self._board, _EVERY_N_STEPS, 1, ledger.half_flop_share, collapse_advice("guard", ledger.incidents)
+            self._board, _EVERY_N_STEPS, 1, guard_state.half_flop_share, collapse_advice("guard", guard_state.incidents)
         )
 
     def _harmless(self) -> contextlib.AbstractContextManager[None]:

@@ -24,7 +24,7 @@ class _Known:
 
     weights: int = 0
     """How many it had when they were last checked."""
-    track: str | None = None
+    key: str | None = None
     hook: RemovableHandle | None = None
     """What tells of its steps. A wrapper that never ran `Optimizer.__init__` takes none."""
     waiting: bool = False
@@ -35,28 +35,28 @@ class _Known:
 
 
 class Optimizers:
-    """Names each optimizer's track, and knows which have gradients that they have not applied yet."""
+    """Names each optimizer for the `GuardState`, and knows which have gradients that they have not applied yet."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self.known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
 
-    def track_of(self, optimizers: Sequence[Optimizer]) -> str:
-        """Return the key of their track. Raise, with nothing changed, if they cannot be given new gradients now."""
+    def key_of(self, optimizers: Sequence[Optimizer]) -> str:
+        """Return the key of their progress. Raise, with nothing changed, if they cannot be given new gradients now."""
         if not optimizers:
             raise MisuseError("optimizer= is empty. Pass the optimizer that will step.")
         leader, *_ = map(self._check, optimizers)
         if len(optimizers) > 1 and len(set(map(id, weights := weights_of(*optimizers)))) < len(weights):
             raise MisuseError("Two of the optimizers share a weight, such as a tied embedding. Give it to only one.")
-        if leader.track is None:
+        if leader.key is None:
             # A name that a later process gives the same optimizer, in whichever order it calls them.
             first = weights_of(optimizers[0])[0]
             name = next(clean_path(name) for name, weight in self._model.named_parameters() if weight is first)
             name += f" ({type(optimizers[0]).__name__})"
-            while any(name == known.track for known in self.known.values()):
+            while any(name == known.key for known in self.known.values()):
                 name += "'"
-            leader.track = name
-        return leader.track
+            leader.key = name
+        return leader.key
 
     def expect_step(self, optimizers: Sequence[Optimizer]) -> None:
         """Note that they have been given gradients, which they must apply or discard before they get more."""

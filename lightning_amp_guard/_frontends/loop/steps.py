@@ -47,7 +47,7 @@ class Backward:
     `reducing` are the DDP wrappers that hold its weights.
     """
 
-    def __init__(self, guard: Guard, backend: Backend, ranks: Ranks, track: str, reducing: list[Any]) -> None:
+    def __init__(self, guard: Guard, backend: Backend, ranks: Ranks, key: str, reducing: list[Any]) -> None:
         self.reducing = reducing
         self._backward = Tensor.backward if backend.fabric is None else backend.fabric.backward
         self.step = Step(
@@ -55,7 +55,7 @@ class Backward:
             lambda _: backend.unreplicated(),
             ranks=ranks,
             optimizers=lambda: self._optimizers,
-            track=track,
+            optimizer_key=key,
             around=self._syncing if backend.replicas else contextlib.nullcontext,
             stand_in=lambda _: torch.full((), math.nan, device=guard.run.device),
         )

@@ -128,14 +128,16 @@ class _Shared:
 
     def share(self) -> None:
         """Leave all ranks with one plan and the same incidents, or stop them all. A collective, at the loop's end."""
-        run, ledger = self._guard.run, self._guard.run.ledger
+        run, guard_state = self._guard.run, self._guard.run.guard_state
         error, self._error, self._is_quiet, self._number = self._error, None, False, 0
         text = None if error is None or isinstance(error, AmpGuardError) else repr(error)[:300]
-        promotions, held, texts = zip(*self._ranks.gather((ledger.promotions, self._held, text)), strict=True)
+        promotions, held, texts = zip(*self._ranks.gather((guard_state.promotions, self._held, text)), strict=True)
         if any(own != promotions[0] for own in promotions):
-            ledger.promotions = []
-            ledger.promote(*(promotion for own in promotions for promotion in own))
-            run.attachment.attach(ledger.plan)  # DDP can broadcast only buffers that have the same dtype everywhere.
+            guard_state.promotions = []
+            guard_state.promote(*(promotion for own in promotions for promotion in own))
+            run.attachment.attach(
+                guard_state.plan
+            )  # DDP can broadcast only buffers that have the same dtype everywhere.
         incidents = self._announce(enumerate(held))
         if error is not None and text:
             raise error

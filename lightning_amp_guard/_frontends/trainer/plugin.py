@@ -32,7 +32,7 @@ from lightning_amp_guard._monitors.range_log import Advisor
 from lightning_amp_guard._plan import CHECKPOINT_KEY
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._rollback.state import ModelState
-from lightning_amp_guard._run.ledger import SHARED, Ledger, Results, explaining_damage, limits_in
+from lightning_amp_guard._run.guard_state import SHARED, GuardState, Results, explaining_damage, limits_in
 from lightning_amp_guard._run.options import OnFault, Options
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
@@ -95,7 +95,7 @@ class GuardedMixin(Results, PickledAsState, _Base):
         # The options are spelt out above for LightningCLI and for editors, which read the signature.
         arguments: dict[str, Any] = locals() | {"state": () if state is None else state}
         self._options = Options(**{option.name: arguments[option.name] for option in dataclasses.fields(Options)})
-        self._ledger = Ledger(self._options.first_scale)
+        self._guard_state = GuardState(self._options.first_scale)
         self._scaler = Scaler(torch.device("cpu"), self._options.first_scale)
         if self._options.dtype == torch.bfloat16:
             super().__init__("bf16-mixed", "cpu")
@@ -112,7 +112,7 @@ class GuardedMixin(Results, PickledAsState, _Base):
     @property
     def half_flop_share(self) -> float:
         """The share of a training step's matmul and convolution FLOPs that the plan leaves in 16 bits."""
-        return self._ledger.half_flop_share
+        return self._guard_state.half_flop_share
 
     @property
     def advisor(self) -> Advisor | None:
@@ -121,10 +121,10 @@ class GuardedMixin(Results, PickledAsState, _Base):
 
     def convert_module(self, module: Any) -> nn.Module:
         pins, self._forbidden = self._options.resolve(module)
-        if not self._ledger.plan.keys() <= dict(named_modules(module, shared=True)).keys():
-            self._ledger = Ledger(self._options.first_scale)  # What was learned is about another model.
-        self._ledger.pin(pins)
-        self._ledger.promote(*resuming.recall(module))
+        if not self._guard_state.plan.keys() <= dict(named_modules(module, shared=True)).keys():
+            self._guard_state = GuardState(self._options.first_scale)  # What was learned is about another model.
+        self._guard_state.pin(pins)
+        self._guard_state.promote(*resuming.recall(module))
         # This is the last moment before DDP and the optimizers get hold of the weights.
         self._widened = self._options.widen(module) if module.trainer.state.fn == "fit" else []
         return module
@@ -136,7 +136,7 @@ class GuardedMixin(Results, PickledAsState, _Base):
         self._scaler = Scaler(device, self._options.first_scale)
         self.device, self.scaler = device.type, self.scaler and self._scaler.grad_scaler
         self._attach(module, device)
-        self._scaler.set(self._ledger.tracks[SHARED].scale.value)
+        self._scaler.set(self._guard_state.progress[SHARED].scale.value)
         return model, optimizers, lr_schedulers
 
     def _attach(self, model: LightningModule, device: torch.device) -> None:
@@ -147,7 +147,7 @@ class GuardedMixin(Results, PickledAsState, _Base):
             ModelState(model, AroundModule(model, self._options.state), watch_attributes=ranks.is_alone),
             device,
             self._options,
-            self._ledger,
+            self._guard_state,
             forbidden=self._forbidden,
             vocabulary=VOCABULARY,
             listener=(monitors := Monitors(model)),
@@ -180,7 +180,7 @@ class GuardedMixin(Results, PickledAsState, _Base):
         guard, trained = self._guard, self._training is not None
         self._release()
         if guard is not None:
-            resuming.remember(guard.run.model, self._ledger)
+            resuming.remember(guard.run.model, self._guard_state)
             if trained:
                 guard.run.summarize()
 
@@ -226,30 +226,30 @@ class GuardedMixin(Results, PickledAsState, _Base):
             clip(optimizer, clip_val)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._ledger.state_dict()
+        return self._guard_state.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        ledger = self._ledger
+        guard_state = self._guard_state
         if "version" not in state_dict and "scale" in state_dict:
             with explaining_damage():
                 scale = resuming.resume_from_stock(state_dict, self._options.first_scale)
-            ledger.tracks[SHARED].scale = scale
+            guard_state.progress[SHARED].scale = scale
         else:
-            ledger.load_state_dict(state_dict)
-        self._scaler.set(ledger.tracks[SHARED].scale.value)
+            guard_state.load_state_dict(state_dict)
+        self._scaler.set(guard_state.progress[SHARED].scale.value)
 
     def _options_and_state(self) -> _migrations.Upgraded:
-        return dict(vars(self._options)), self._ledger.state_dict()
+        return dict(vars(self._options)), self._guard_state.state_dict()
 
     def _rebuild(self, options: dict[str, Any], state: dict[str, Any]) -> None:
         GuardedMixin.__init__(self, **options)
         GuardedMixin.load_state_dict(self, state)
-        self._ledger.limit(limits_in(state))
+        self._guard_state.limit(limits_in(state))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Lightning files our state under the name of the class, which a subclass changes.
         checkpoint[CHECKPOINT_KEY] = checkpoint.pop(type(self).__qualname__)
-        if not (scale := self._ledger.tracks[SHARED].scale).is_fixed:
+        if not (scale := self._guard_state.progress[SHARED].scale).is_fixed:
             checkpoint[resuming.STOCK_KEY] = scale.to_record()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -23,7 +23,7 @@ from lightning_amp_guard._plan.regions import is_ours
 from lightning_amp_guard._plan.weights import set_dtype
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._rollback.health import non_finite_weights
-from lightning_amp_guard._run.ledger import Ledger
+from lightning_amp_guard._run.guard_state import GuardState
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.tensors import is_measurable, local
@@ -69,9 +69,9 @@ def warn_of_damage(model: nn.Module) -> None:
         )
 
 
-def remember(model: nn.Module, ledger: Ledger) -> None:
+def remember(model: nn.Module, guard_state: GuardState) -> None:
     """Keep the repairs of a run that has ended, for as long as `model` lives."""
-    _promotions[model] = list(ledger.promotions)
+    _promotions[model] = list(guard_state.promotions)
 
 
 def recall(model: nn.Module) -> list[Promotion]:

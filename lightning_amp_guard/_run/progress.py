@@ -36,7 +36,7 @@ class UpdateCount(NamedTuple):
 
 
 @dataclass
-class Track:
+class OptimizerProgress:
     scale: LossScale
     schedule: Schedule = field(default_factory=Schedule)
     trend: LossTrend = field(default_factory=LossTrend)
@@ -53,7 +53,7 @@ class Track:
         }
 
     @classmethod
-    def from_record(cls, record: Mapping[str, Any], scale: LossScale) -> Track:
+    def from_record(cls, record: Mapping[str, Any], scale: LossScale) -> OptimizerProgress:
         """`scale` has the settings of the run that goes on."""
         if not 0 < record["scaler"]["scale"] < math.inf:
             raise ValueError(f"its loss scale is {record['scaler']['scale']}")

@@ -14,16 +14,16 @@ from lightning_amp_guard._incident import Incident, from_record, to_record
 from lightning_amp_guard._plan import STATE_VERSION, Plan, encode, merge, parse_dtype, uses_fp16
 from lightning_amp_guard._plan.promotions import Limits, Promotion, build_plan, needs_scale
 from lightning_amp_guard._run.loss_scale import NO_SCALE, LossScale
-from lightning_amp_guard._run.track import Track
+from lightning_amp_guard._run.progress import OptimizerProgress
 from lightning_amp_guard._utils.checks import check_version
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 
 MOST_INCIDENTS = 200
 SHARED = ""
-"""The key of the track that optimizers share if they have none of their own."""
+"""The key of the progress that optimizers share if they have none of their own."""
 
 
-class Ledger:
+class GuardState:
     def __init__(self, first_scale: LossScale) -> None:
         self.pins = Plan()
         self.promotions: list[Promotion] = []
@@ -35,7 +35,7 @@ class Ledger:
         """Modules whose half weights are now stored in fp32."""
         self.dismissed = 0
         """How many suspicions have cost a replay and come to nothing."""
-        self.tracks = self._tracks({SHARED: Track(first_scale)})
+        self.progress = self._with_defaults({SHARED: OptimizerProgress(first_scale)})
         self._first_scale = first_scale
         self._limits = Limits()
         self._rebuild()
@@ -46,9 +46,9 @@ class Ledger:
         """The training plan, and on top of it what only evaluation needs."""
         self.trains_in_fp16 = uses_fp16(self.training_plan, self._limits.dtype)
         scale = self._starting_scale()
-        for track in self.tracks.values():
-            if track.scale.is_fixed != scale.is_fixed:
-                track.scale = scale
+        for progress in self.progress.values():
+            if progress.scale.is_fixed != scale.is_fixed:
+                progress.scale = scale
 
     def _starting_scale(self) -> LossScale:
         return self._first_scale if needs_scale(self.training_plan, self._limits.dtype) else NO_SCALE
@@ -79,8 +79,8 @@ class Ledger:
         self._rebuild()
         return True
 
-    def _tracks(self, known: Mapping[str, Track]) -> dict[str, Track]:
-        return defaultdict(lambda: Track(self._starting_scale()), known)
+    def _with_defaults(self, known: Mapping[str, OptimizerProgress]) -> dict[str, OptimizerProgress]:
+        return defaultdict(lambda: OptimizerProgress(self._starting_scale()), known)
 
     def record(self, incident: Incident) -> tuple[Incident, bool]:
         """Add an incident, or count it with an earlier one of its kind. Returns the entry, and whether it is new."""
@@ -112,8 +112,8 @@ class Ledger:
             "incidents": list(map(to_record, self.incidents)),
             "dismissed": self.dismissed,
             "widened": list(self.widened),
-            **self.tracks[SHARED].to_record(),
-            "optimizers": {key: track.to_record() for key, track in self.tracks.items() if key != SHARED},
+            **self.progress[SHARED].to_record(),
+            "optimizers": {key: progress.to_record() for key, progress in self.progress.items() if key != SHARED},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -123,11 +123,13 @@ class Ledger:
         check_version(state.get("version"), STATE_VERSION, "The guard's state in this checkpoint")
         with explaining_damage():
             records = {SHARED: state, **state.get("optimizers", {})}
-            tracks = {key: Track.from_record(record, self._first_scale) for key, record in records.items()}
+            progress = {
+                key: OptimizerProgress.from_record(record, self._first_scale) for key, record in records.items()
+            }
             pins, promotions = _pins_and_promotions(state)
             incidents, widened = list(map(from_record, state["incidents"])), list(state["widened"])
             share, dismissed = float(state["half_flop_share"]), int(state.get("dismissed", 0))
-        self.tracks, self.promotions = self._tracks(tracks), promotions
+        self.progress, self.promotions = self._with_defaults(progress), promotions
         self.incidents, self.widened = incidents, widened
         self.half_flop_share, self.dismissed = share, dismissed
         self.pin(pins)
@@ -136,21 +138,21 @@ class Ledger:
 class Results:
     """What users read from a front end, during a run and after it."""
 
-    _ledger: Ledger
+    _guard_state: GuardState
 
     @property
     def plan(self) -> Plan:
         """Every module that is pinned or has been moved, those that only evaluation needs included."""
-        return self._ledger.plan
+        return self._guard_state.plan
 
     @property
     def training_plan(self) -> Plan:
         """The part of `plan` that training steps follow."""
-        return self._ledger.training_plan
+        return self._guard_state.training_plan
 
     @property
     def incidents(self) -> list[Incident]:
-        return list(self._ledger.incidents)
+        return list(self._guard_state.incidents)
 
 
 @contextlib.contextmanager

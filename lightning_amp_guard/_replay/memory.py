@@ -19,7 +19,7 @@ from lightning_amp_guard._utils.tensors import ByStorage, is_dense, local
 from lightning_amp_guard._utils.torch_private import no_dispatch
 
 
-class Room:
+class ReplayMemory:
     """Holds the real step's gradients while replays run, and moves what it can to the host once memory `is_short`."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -38,7 +38,7 @@ class Room:
     def watch(self, outcome: Outcome) -> None:
         self._outcomes.append(weakref.ref(outcome))
 
-    def make(self) -> None:
+    def free(self) -> None:
         """Call when a replay has run out of memory."""
         self.is_short = True
         gc.collect()

@@ -44,7 +44,7 @@ _LEAST_GRADIENT = 1e-8
 """Below this a gradient is lost in any healthy fp16 run, and an optimizer with a smaller `eps` only follows noise."""
 
 
-class Examiner:
+class Diagnoser:
     """Replays the windows of one step.
 
     Args:
@@ -66,7 +66,7 @@ class Examiner:
 
     @property
     def plan(self) -> Plan:
-        return self._run.ledger.training_plan if self._training else self._run.ledger.plan
+        return self._run.guard_state.training_plan if self._training else self._run.guard_state.plan
 
     def screen(self) -> Screen:
         groups = [group for optimizer in self._step.optimizers() for group in optimizer.param_groups]
@@ -76,7 +76,7 @@ class Examiner:
 
     def settings(self) -> Settings:
         run, options = self._run, self._run.options
-        scaling = run.ledger.tracks[self._step.track].scale if self._training else NO_SCALE
+        scaling = run.guard_state.progress[self._step.optimizer_key].scale if self._training else NO_SCALE
         scale = scaling.value
         return Settings(
             plan=self.plan,
@@ -138,11 +138,11 @@ class Examiner:
                 ranks.wrapper.forget_replays()
         return replace(result, replays=count, lost=tuple(window.lost)) if isinstance(result, Fault) else result
 
-    def examine(self, window: Window | None, report: StepReport, *, repair: bool) -> tuple[StepReport, Finding]:
+    def diagnose(self, window: Window | None, report: StepReport, *, repair: bool) -> tuple[StepReport, Finding]:
         """Return the report as the ranks see it, and the finding on it. A collective of `peers`."""
         if report.symptom is None:
             return report, self._confirm(window, report, repair)
-        peers, scale = self._peers, self._run.ledger.tracks[self._step.track].scale
+        peers, scale = self._peers, self._run.guard_state.progress[self._step.optimizer_key].scale
         error, failed_window = peers.take_raised() or (report.error, window)
         own = "exception" if error else report.symptom, report.helps_down_to, report.surprising, report.suspicious
         in_forward = tuple(suspect for suspect in report.suspects if not suspect.event.site.scaled)
@@ -159,11 +159,11 @@ class Examiner:
             return report, ScaleTooHigh(scale.helps_down_to)
 
         def diagnose_here(symptom: Symptom, together: bool) -> Finding:
-            return self._diagnose(failed_window, symptom, repair, together=together, raised=error)
+            return self._diagnose_failure(failed_window, symptom, repair, together=together, raised=error)
 
         helps = _agreed(opinions, surprised) if only_gradients else None
         finding = ScaleTooHigh(helps) if helps else peers.diagnose(diagnose_here, symptoms, recorded=window is not None)
-        self._run.ledger.dismissed += all(surprised) and isinstance(finding, ScaleTooHigh)
+        self._run.guard_state.dismissed += all(surprised) and isinstance(finding, ScaleTooHigh)
         if isinstance(finding, ScaleTooHigh) and any(suspecting):
             # A fault that stays finite in the forward pass often inflates the gradients too.
             report, helps = report._replace(suspects=in_forward), finding.helps_down_to or 1.0
@@ -197,17 +197,17 @@ class Examiner:
                 # Rounding in the gradients alone is judged by its size, since any fit that converges ends in it.
                 expires = isinstance(finding, Harmless) and not suspect.only_gradients
                 self._dismissed[suspect.event.site] = suspect.size, 2 * self.number - 1 if expires else math.inf
-        run.ledger.dismissed += expected and isinstance(finding, Harmless)
+        run.guard_state.dismissed += expected and isinstance(finding, Harmless)
         return finding
 
-    def _diagnose(
+    def _diagnose_failure(
         self, window: Window | None, symptom: Symptom, repair: bool, *, together: bool, raised: Exception | None
     ) -> Finding:
-        run, key = self._run, (self._run.ledger.plan, symptom)
+        run, key = self._run, (self._run.guard_state.plan, symptom)
         earlier, times = self._unrepaired.get(key, (None, 0))
         # A fault that keeps coming back is diagnosed afresh ever more rarely, in case it is another by now.
         earlier = None if times > 4 and is_due(times) else earlier
-        runaway = run.ledger.tracks[self._step.track].trend.runaway() if self._training else None
+        runaway = run.guard_state.progress[self._step.optimizer_key].trend.runaway() if self._training else None
 
         def procedure(replayer: Replayer) -> Finding:
             return diagnose(replayer, self.settings(), symptom, runaway=runaway, earlier=earlier, repair=repair)
