@@ -15,10 +15,9 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import Hook, HookCall, Result, watching
 from lightning_amp_guard._ops.upcast import upcasting
 from lightning_amp_guard._report import hook_wording
-from lightning_amp_guard._rollback.changes import non_finite
 from lightning_amp_guard._rollback.discover import Node, Pattern, discover, follow
 from lightning_amp_guard._run.run import Run
-from lightning_amp_guard._utils.tensors import is_dense
+from lightning_amp_guard._utils.tensors import is_dense, non_finite
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
 _DEPTH = 3

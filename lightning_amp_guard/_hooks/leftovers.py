@@ -13,9 +13,10 @@ from torch import Tensor
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._report.hook_wording import overflow_reached
-from lightning_amp_guard._rollback.changes import Change, non_finite
+from lightning_amp_guard._rollback.changes import Change
 from lightning_amp_guard._rollback.targets import is_large
 from lightning_amp_guard._run.run import Run
+from lightning_amp_guard._utils.tensors import non_finite
 
 _MOST_KEPT = 256
 

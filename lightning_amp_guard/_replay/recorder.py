@@ -23,16 +23,8 @@ from lightning_amp_guard._rollback.targets import Slot
 from lightning_amp_guard._tracing.shadows import Shadows
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._tracing.tracer import Tracer
-from lightning_amp_guard._utils.formats import unmasked_max
 from lightning_amp_guard._utils.patches import patched
-from lightning_amp_guard._utils.tensors import (
-    are_finite,
-    gradients_of,
-    is_measurable,
-    is_plain,
-    local,
-    read_all,
-)
+from lightning_amp_guard._utils.tensors import gradients_of, is_measurable, is_plain, local, non_finite, read_all
 from lightning_amp_guard._utils.tree import numbers_in
 
 
@@ -101,13 +93,14 @@ class Recorder:
         """Record what an evaluation step returned or logged, and what it has stored since `start`."""
         with self._aside():
             produced = list(stored_tensors(start))
-            sound = are_finite([torch.empty(0) if old is None else old for _, old in produced])
-            self.kept += [*numbers_in(outputs), *(new for (new, _), was in zip(produced, sound, strict=True) if was)]
+            was_bad = non_finite([old for _, old in produced])
+            self.kept += numbers_in(outputs)
+            self.kept += [new for (new, _), bad in zip(produced, was_bad, strict=True) if not bad]
             self.keep_extras([tensor for tensor in numbers_in(outputs) if not tensor.is_floating_point()], "an output")
             tensors = list(filter(is_measurable, map(local, self.kept)))
-            finite = are_finite(list(map(unmasked_max, tensors)))
+            is_bad = non_finite(tensors, masks=[True] * len(tensors))
             for position, tensor in enumerate(tensors):
-                if not finite[position] and position not in self.excused:
+                if is_bad[position] and position not in self.excused:
                     self.outcome.bad_outputs |= {position}
                     self._blame(tensor)
                 if self.keep_values:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +12,7 @@ from torch import Tensor
 
 from lightning_amp_guard._rollback.discover import Node
 from lightning_amp_guard._rollback.kinds import ABSENT, ARRAY, SEQUENCE, TENSOR, Kind, same_items
-from lightning_amp_guard._utils.formats import unmasked_max
-from lightning_amp_guard._utils.tensors import as_real, is_dense, is_measurable, local, read_all, version
-from lightning_amp_guard._utils.tree import numbers_in
+from lightning_amp_guard._utils.tensors import is_dense, local, non_finite, version
 
 
 class Change(NamedTuple):
@@ -125,18 +122,6 @@ def _overwritten(change: Change) -> Any:
     if change.kind is ARRAY:
         return np.frombuffer(change.old, change.holder.dtype)
     return change.old if change.in_place else None
-
-
-def non_finite(values: Sequence[Any], masks: Sequence[bool] = ()) -> list[bool]:
-    """Return whether each number, array or container holds NaN or inf. Where `masks` says so, arrays may hold -inf."""
-    owners, tops = [], []
-    for index, value in enumerate(values):
-        for tensor in filter(is_measurable, (as_real(local(number.detach())) for number in numbers_in(value))):
-            owners.append(index)
-            is_mask = tensor.ndim > 0 and masks and masks[index]
-            tops.append((unmasked_max(tensor) if is_mask else torch.linalg.vector_norm(tensor, math.inf)).float())
-    bad = {index for index, (top,) in zip(owners, read_all(tops), strict=True) if not math.isfinite(top)}
-    return [index in bad for index in range(len(values))]
 
 
 def address(tensor: Tensor) -> int:

@@ -17,7 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_amp_guard._utils.formats import unmasked_max
 from lightning_amp_guard._utils.torch_private import foreach_norm, has_storage, no_autocast
+from lightning_amp_guard._utils.tree import numbers_in
 
 _DENSE = (Tensor, nn.Parameter)
 _FOREACH = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.int32, torch.bool}
@@ -72,14 +74,22 @@ def is_measurable(tensor: Tensor) -> bool:
 
 
 def all_finite(tensor: Tensor) -> bool:
-    return are_finite([tensor])[0]
+    return not non_finite([tensor])[0]
 
 
-def are_finite(tensors: Sequence[Tensor]) -> list[bool]:
-    """Return whether each tensor is free of NaN and inf, in one transfer from each device."""
-    parts = [as_real(local(tensor.detach())) for tensor in tensors]
-    peaks = iter(read_all([torch.linalg.vector_norm(part, math.inf) for part in parts if is_measurable(part)]))
-    return [not is_measurable(part) or math.isfinite(next(peaks)[0]) for part in parts]
+def non_finite(values: Sequence[Any], masks: Sequence[bool] = ()) -> list[bool]:
+    """Return whether each number, array or container holds NaN or inf. Where `masks` says so, arrays may hold -inf.
+
+    It takes one transfer from each device.
+    """
+    owners, tops = [], []
+    for index, value in enumerate(values):
+        for tensor in filter(is_measurable, (as_real(local(number.detach())) for number in numbers_in(value))):
+            owners.append(index)
+            is_mask = tensor.ndim > 0 and masks and masks[index]
+            tops.append(unmasked_max(tensor) if is_mask else torch.linalg.vector_norm(tensor, math.inf))
+    bad = {index for index, (top,) in zip(owners, read_all(tops), strict=True) if not math.isfinite(top)}
+    return [index in bad for index in range(len(values))]
 
 
 def clone_all(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
