@@ -113,15 +113,6 @@ class Locator:
         return self._codes[id(code)]
 
 
-def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """Yield the frames of the step that are the user's, from the innermost out."""
-    for outer in _outwards(frame):
-        if id(outer.f_code) in _boundaries:
-            return
-        if is_users_frame(outer):
-            yield outer
-
-
 def in_compiled_code(frame: FrameType | None) -> bool:
     """Return whether `frame` runs inside a compiled function.
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lightning_amp_guard._ops.mode import Observer, OpMode, handlers_of
 from lightning_amp_guard._ops.op import Op, tensors_of
-from lightning_amp_guard._ops.sites import Locator, users_frames
+from lightning_amp_guard._ops.sites import Locator
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._tracing.results import Result
 from lightning_amp_guard._tracing.samples import Samples
@@ -93,7 +93,8 @@ class Shadows(Observer):
         call = ShadowedOp(op, self._records)
         call.site = self._locator.locate(op, lambda: next(iter(call.feeders), None), scaled=call.scaled)
         if call.scaled and op.info.is_clamp_or_norm and current_node() is not None:
-            self.clips_gradients |= any(users_frames(op.frame))
+            _, users_line = self._locator.running(op.frame)
+            self.clips_gradients |= users_line is not None
         if not op.info.moves_no_values and call.gets_shadow:
             self._run_shadow(op, call)
         for tensor in written:
