@@ -115,5 +115,3 @@ def _absorb(outcome: Outcome, other: Outcome) -> None:
         ours = trace.sites.setdefault(site, theirs)
         ours.peak, ours.input_peak = max(ours.peak, theirs.peak), max(ours.input_peak, theirs.input_peak)
         ours.forced_peak = max(ours.forced_peak, theirs.forced_peak)
-    for module, peak in their_trace.module_peaks.items():
-        trace.module_peaks[module] = max(trace.module_peaks.get(module, 0.0), peak)

@@ -95,7 +95,6 @@ class Lineage:
                 stats.forced_peak = max(stats.forced_peak, result.unmasked_peak if masked else result.peak, *operands)
             elif input_peak < FP16.largest / 2 and inputs:
                 stats.forced_peak = max(stats.forced_peak, result.unmasked_peak)
-        trace.module_peaks[site.module] = max(trace.module_peaks.get(site.module, 0.0), stats.peak, input_peak)
         for values in written.sample():
             stats.sample = torch.tensor(values, dtype=torch.float32, device="cpu")
         if written.matmul:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
@@ -73,8 +74,6 @@ class SiteStats:
 class Trace:
     sites: dict[Site, SiteStats] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
-    module_peaks: dict[str, float] = field(default_factory=dict)
-    """The largest finite input or output of each module's own ops."""
     flops: Counter[str] = field(default_factory=Counter)
     half_flops: Counter[str] = field(default_factory=Counter)
     matmuls: set[Site] = field(default_factory=set)
@@ -85,6 +84,14 @@ class Trace:
     """The events whose bad values went into a choice, such as an argmax, and left only integers behind."""
     blamed: tuple[Event, ...] = ()
     """The events whose bad values reached the failure."""
+
+    @functools.cached_property
+    def module_peaks(self) -> dict[str, float]:
+        """The largest finite input or output of each module's own ops. Read it only once the trace is complete."""
+        peaks: dict[str, float] = {}
+        for site, stats in self.sites.items():
+            peaks[site.module] = max(peaks.get(site.module, 0.0), stats.peak, stats.input_peak)
+        return peaks
 
     @property
     def half_flop_share(self) -> float:
