@@ -293,7 +293,9 @@ def drop_bad_logs(trainer: Trainer, start: Snapshot, hook: str | None = None) ->
         chosen = hook is None or (entry.meta.fx == hook and entry.meta.on_epoch)
         if chosen and entry.is_tensor and not all_finite(entry.value):
             if id(vars(entry)) in start.objects:
-                start.restore(only=[change for change in start.diff() if change.holder is vars(entry)])
+                for change in reversed(start.diff()):
+                    if change.holder is vars(entry):
+                        change.undo()
                 entry._forward_cache = None
             else:
                 del results[key]

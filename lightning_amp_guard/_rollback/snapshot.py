@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -151,12 +151,8 @@ class Snapshot:
         data = self._data_of(tensor)
         return data is not tensor and address(tensor) != address(data) and tensor.dtype == data.dtype
 
-    def restore(self, only: Iterable[Change] | None = None, *, keep: Collection[int] = ()) -> None:
-        """Undo `only` these changes, or else put back everything but the objects whose `id` is in `keep`."""
-        if only is not None:
-            for change in reversed(list(only)):
-                change.undo()
-            return
+    def restore(self, *, keep: Collection[int] = ()) -> None:
+        """Put back everything but the objects whose `id` is in `keep`."""
         if self.is_deep:
             for tensor in self.targets.watched:
                 data, requires_grad = self._aliases[id(tensor)]
