@@ -15,7 +15,7 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import Hook, HookCall
 from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._plan.paths import named_modules
-from lightning_amp_guard._plan.weights import own_tensors, set_dtype, store_as
+from lightning_amp_guard._plan.weights import own_tensors, set_dtype, widen_own
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._run.run import Run
@@ -116,8 +116,7 @@ class Stalls:
         if run.resolve(found.finding) and not found.again:
             trained = self._trained()
             for module in owners.values():  # Norm kernels want all of a layer's tensors in one dtype.
-                halves = [t for t in own_tensors(module) if t.dtype in HALF and id(t) not in trained]
-                store_as(module, [(tensor, torch.float32) for tensor in halves])
+                widen_own(module, [tensor for tensor in own_tensors(module) if id(tensor) not in trained])
             for tensor in slow:
                 set_dtype(tensor, torch.float32)
             run.guard_state.widened += [path for path in owners if path not in run.guard_state.widened]

@@ -25,10 +25,15 @@ def set_dtype(tensor: Tensor, dtype: torch.dtype, values: Tensor | None = None) 
         tensor.grad = None if gradient is None else gradient.to(dtype)
 
 
-def store_as(module: nn.Module, changes: Iterable[tuple[Tensor, torch.dtype]]) -> None:
-    """Give some of a module's own tensors another dtype."""
-    for tensor, dtype in changes:
-        set_dtype(tensor, dtype)
+def widen_own(module: nn.Module, tensors: Iterable[Tensor]) -> None:
+    """Store in fp32 those of `tensors`, a module's own, that are in 16 bits."""
+    for tensor in tensors:
+        if tensor.dtype in HALF:
+            set_dtype(tensor, torch.float32)
+    _flatten_if_rnn(module)
+
+
+def _flatten_if_rnn(module: nn.Module) -> None:
     if isinstance(module, nn.RNNBase):
         module.flatten_parameters()  # cuDNN wants them in one block of memory.
 
@@ -48,9 +53,8 @@ class WidenedWeights:
         """Store the tensors in fp32. If that fails, all are left as they were."""
         try:
             for module, tensors in self._modules:
-                halves = [tensor for tensor in tensors if tensor.dtype in HALF]
-                self._originals.update({id(tensor): tensor.data for tensor in halves})
-                store_as(module, [(tensor, torch.float32) for tensor in halves])
+                self._originals.update({id(tensor): tensor.data for tensor in tensors if tensor.dtype in HALF})
+                widen_own(module, tensors)
         except BaseException:  # Widening a large half model can run out of memory part of the way.
             self.narrow(exactly=False)
             raise
@@ -71,7 +75,7 @@ class WidenedWeights:
                     alike = tensor.shape == original.shape and tensor.device == original.device
                     reusable = alike and 0 not in original.stride()
                     set_dtype(tensor, original.dtype, original.copy_(tensor.data) if reusable else None)
-            store_as(module, [])
+            _flatten_if_rnn(module)
 
 
 def modules_training_in(model: nn.Module, dtypes: Collection[torch.dtype]) -> dict[str, nn.Module]:
@@ -92,6 +96,5 @@ def widen_trainable(
     for module in found.values():
         # Norm kernels want weight, bias and statistics in one dtype; a frozen matrix beside them can stay half.
         frozen = {id(weight) for weight in module.parameters(False) if not weight.requires_grad and weight.ndim > 1}
-        halves = [tensor for tensor in own_tensors(module) if tensor.dtype in HALF and id(tensor) not in frozen]
-        store_as(module, [(tensor, torch.float32) for tensor in halves])
+        widen_own(module, [tensor for tensor in own_tensors(module) if id(tensor) not in frozen])
     return list(found)
