@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_amp_guard._rollback.kinds import DICT, ITERATOR, POSITION, SEQUENCE, TENSOR, Kind, kind_of
+from lightning_amp_guard._utils.tree import INERT
 
 Pattern = tuple[Any, ...]
 """The keys that lead to a place. `ANY` among them stands for every key of a container."""
 ANY = ...
 MOST_OBJECTS = 200_000
 _FEW_KEYS = 32
-_INERT = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _TABLES = ("_buffers", "_parameters", "_modules", "__dict__")
 """The dicts whose entries the user's code reads as attributes of their owner."""
 _UNSPOKEN = (*_TABLES, "__self__", "__func__", "__wrapped__", "func")
@@ -84,7 +84,7 @@ def discover(
             children = itertools.chain([("__dict__", vars(value))], children)  # type: ignore[assignment]
         named = node.kind is not DICT or node.parent is None or len(value) <= _FEW_KEYS
         for key, child in children:
-            if type(child) in _INERT or id(child) in seen:
+            if type(child) in INERT or id(child) in seen:
                 continue
             if len(seen) >= limit:
                 return nodes
@@ -111,4 +111,4 @@ def follow(root: Any, keys: Pattern) -> list[Any]:
             value = getattr(value, key, None)
         else:
             value = kind.read(value).get(key) if kind.keyed else None
-    return [] if type(value) in _INERT else [value]
+    return [] if type(value) in INERT else [value]

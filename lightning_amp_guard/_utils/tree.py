@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
+INERT = frozenset({int, float, bool, str, bytes, complex, type(None)})
+"""The types whose values cannot change and hold no other object."""
 _SEQUENCES = (list, tuple)
 _FEW = 16
 _DEEPEST = 8  # Also what ends a walk through a cycle.
@@ -25,11 +26,11 @@ def tensors_in(tree: Any, *, objects: bool = False, _depth: int = 0) -> Iterator
     """The tensors in sequences, mappings and dataclasses; with `objects`, in the attributes of other objects too."""
     if isinstance(tree, Tensor):
         yield tree
-    elif type(tree) not in _PLAIN and _depth < _DEEPEST:
+    elif type(tree) not in INERT and _depth < _DEEPEST:
         for child in tree if type(tree) in _SEQUENCES else (_children(tree, objects) or {}).values():
             if isinstance(child, Tensor):
                 yield child
-            elif type(child) not in _PLAIN:
+            elif type(child) not in INERT:
                 yield from tensors_in(child, objects=objects, _depth=_depth + 1)
 
 
@@ -39,7 +40,7 @@ def numbers_in(tree: Any, _depth: int = 0) -> Iterator[Tensor]:
         yield tree
     elif isinstance(tree, (float, np.floating)) or (isinstance(tree, np.ndarray) and tree.dtype.kind in "fi"):
         yield torch.tensor(np.array(tree))
-    elif type(tree) not in _PLAIN and _depth < _DEEPEST:
+    elif type(tree) not in INERT and _depth < _DEEPEST:
         children = tree if type(tree) in _SEQUENCES else list((_children(tree, False) or {}).values())
         if len(children) > _FEW and all(type(child) is float for child in children):
             yield torch.tensor(children, dtype=torch.float64)
@@ -67,7 +68,7 @@ def copy_tree(tree: Any, replacements: Mapping[int, Tensor]) -> Any:
 def _map(function: Callable[[Tensor], Tensor], tree: Any, objects: bool, always_copy: bool, depth: int) -> Any:
     if isinstance(tree, Tensor):
         return function(tree)
-    children = None if type(tree) in _PLAIN or depth >= _DEEPEST else _children(tree, objects)
+    children = None if type(tree) in INERT or depth >= _DEEPEST else _children(tree, objects)
     if children is None:
         return tree
     # An object that holds no tensor, such as a tokenizer or an enum member, is not ours to copy.
