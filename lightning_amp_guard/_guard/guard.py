@@ -59,7 +59,7 @@ class Guard:
         return training.call(calls, first=first)
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], Any] = Tensor.backward) -> Any:
-        """Have `run` make the backward pass of the scaled `loss`. In a replay, record it."""
+        """Scale `loss` and have `run` make its backward pass. In a replay, record it."""
         return (self.training.replay or self.training).backward(loss, run)
 
     def commit(self, *optimizers: Optimizer, update: Callable[[bool], Any] | None = None) -> bool:

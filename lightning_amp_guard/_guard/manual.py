@@ -94,7 +94,7 @@ class ManualTraining(Training):
     def _open(self, calls: Sequence[tuple[Any, ...]], **how: Any) -> None:
         weights = weights_of(*self.step.optimizers())
         super()._open(calls, moving=weights)
-        self._pending.save(weights, self.scaler.value, learning=bool(self.window and self.window.is_full))
+        self._pending.save(weights, self.scaler.value, learning=bool(self.window and self.window.full))
         if self.window is not None:
             self.window.also_tell = self._pending.before_write
 
@@ -249,7 +249,7 @@ class ManualTraining(Training):
         if not self._parts:
             return self.read_without_update(self._backwards)
         failed = {number: part for number, part in self._parts.items() if not part.update.applied}
-        if window is not None and (window.is_full or failed):
+        if window is not None and (window.full or failed):
             self._keep_applied(window)
         loss = sum(abs(part.health.loss or 0.0) for part in self._parts.values())
         if not failed and self.left_out is None:

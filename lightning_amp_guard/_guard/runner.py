@@ -92,7 +92,7 @@ class Runner(abc.ABC):
         return window
 
     def learn(self) -> None:
-        """Note what the window's calls have changed, so that later snapshots hold it."""
+        """Note which buffers and attributes the micro-batches have changed, so that later rollbacks restore them."""
         if self.window is not None:
             try:
                 self.window.learn()

@@ -131,7 +131,7 @@ class Replay:
             self.recorder.keep_gradients(self.recorder.model.parameters())
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], Any]) -> Tensor:
-        """Have `run` make the backward pass of the scaled `loss`. Return the loss, detached."""
+        """Scale `loss` and have `run` make its backward pass. Return the loss, unscaled and detached."""
         self._on_gradients(())
         self.recorder.backward(loss, run)
         self._unstepped = list(self._step.optimizers())

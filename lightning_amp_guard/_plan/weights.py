@@ -94,7 +94,14 @@ def widen_trainable(
     found = modules_training_in(model, dtypes)
     found = {path: found[path] for path in found if only is None or path in only}
     for module in found.values():
-        # Norm kernels want weight, bias and statistics in one dtype; a frozen matrix beside them can stay half.
-        frozen = {id(weight) for weight in module.parameters(False) if not weight.requires_grad and weight.ndim > 1}
-        widen_own(module, [tensor for tensor in own_tensors(module) if id(tensor) not in frozen])
+        widen_module(module)
     return list(found)
+
+
+def widen_module(module: nn.Module) -> None:
+    """Store a module's own tensors in fp32, apart from a frozen matrix beside weights that are trained."""
+    # Norm kernels want weight, bias and statistics in one dtype.
+    weights = list(module.parameters(recurse=False))
+    trains = any(weight.requires_grad for weight in weights)
+    frozen = {id(weight) for weight in weights if trains and not weight.requires_grad and weight.ndim > 1}
+    widen_own(module, [tensor for tensor in own_tensors(module) if id(tensor) not in frozen])

@@ -53,7 +53,7 @@ class Recorder:
         self._names = {id(parameter): clean_path(name) for name, parameter in self.model.named_parameters()}
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
-        """Have `run` do the backward pass of the scaled `loss`."""
+        """Record `loss`, then call `run` on it times the loss scale and this micro-batch's share."""
         self.until_backward.clear()
         with self._aside():
             self.outcome.losses.append(self.share * float(loss.detach().sum()))

@@ -61,7 +61,7 @@ class Window:
         self._trainable = [(weight, weight.requires_grad) for weight in self.moving]
         self._calls: list[_Call] = []
         self._paused: Snapshot | None = None
-        self._has_noted_writes = self.is_full = self.full
+        self._has_noted_writes = self.full
         self.start = self.state.snapshot(self.device, deep=self.full)
         self.recorded = Recorded()
         if self.state.iterator_holders:
@@ -78,7 +78,7 @@ class Window:
             hooks_before = [c._replace(new=c.new.detach().clone()) if c.kind is TENSOR else c for c in changes]
         generators = None
         if self._calls and not self.one_stream:  # The data loader may have drawn random numbers since the last call.
-            generators = Snapshot(self.state.add_generators(Targets(), self.device, others=self.is_full))
+            generators = Snapshot(self.state.add_generators(Targets(), self.device, others=self.full))
         if ITERATOR in map(kind_of, arguments):
             arguments = tuple(self.recorded.of(value) if is_plain_iterator(value) else value for value in arguments)
         self._calls.append(_Call(Batch(arguments, edited=self.state.edits_batches), generators, hooks_before))
@@ -94,7 +94,7 @@ class Window:
 
     def before_write(self, tensor: Tensor) -> None:
         """Save what is needed, as an op of the real step is about to write to `tensor`."""
-        if self.is_full:
+        if self.full:
             self.start.before_write(tensor)
         if self.also_tell is not None:
             self.also_tell(tensor)
@@ -105,7 +105,7 @@ class Window:
         """Have later windows copy what these calls changed. Call it before updating weights that are not in `keep`."""
         for call in self._calls:
             self.state.edits_batches |= call.batch.is_spoiled
-        if self.is_full:
+        if self.full:
             self.state.learn(self.start, self.keep, with_hooks=len(self) > 1 and not self.one_stream)
         self._note_writes()
 
@@ -117,7 +117,7 @@ class Window:
 
     def untouched(self) -> set[int]:
         """Return the `id` of each tensor that is known not to have been written to since the start."""
-        return set(map(id, self.start.targets.watched)) - set(map(id, self.start.bumped())) if self.is_full else set()
+        return set(map(id, self.start.targets.watched)) - set(map(id, self.start.bumped())) if self.full else set()
 
     def close(self) -> None:
         """Put the user's own iterators back in their places."""

@@ -38,7 +38,10 @@ def _cast_of_integers(value: Value) -> Site | None:
 
 
 def _magnified_rounding(value: Value) -> Site | None:
-    """Return the op whose rounding the pointwise op of `value` has magnified, as it cannot be that far off itself."""
+    """Return the 16-bit op whose rounding error has grown into that of `value`, through pointwise ops and casts.
+
+    It is None if there is no such op, or if that was exact or only passed on an error from another module.
+    """
     source = value
     while source is value or source.result.dtype not in HALF:
         if not (source.parents and (source.result.pointwise or source.result.site.op == "_to_copy")):

@@ -68,3 +68,16 @@ def test_a_teacher_that_stalls_in_the_step_is_widened(front_end, dtype, update):
     assert (run.incident.cause, run.incident.action, run.incident.module) == ("rounding", "widened", "teacher")
     assert {weight.dtype for weight in run.model.teacher.parameters()} == {torch.float32}
     assert not run.plan
+
+
+def test_a_widened_teacher_is_resumed_with_all_its_digits(front_end):
+    def build():
+        return Teacher(torch.bfloat16, "training_step", in_place)
+
+    def note_the_teacher(batch_idx, guard):
+        seen.append([weight.clone() for weight in resumed.teacher.parameters()])
+
+    run, seen = front_end.train(build(), batches(3), BF16), []
+    run.save("run.ckpt")
+    front_end.train(resumed := build(), batches(3), BF16, resume="run.ckpt", epochs=2, before_batch=note_the_teacher)
+    torch.testing.assert_close(seen[0], list(run.model.teacher.parameters()), rtol=0, atol=0)
