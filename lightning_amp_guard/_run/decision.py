@@ -131,20 +131,17 @@ class Policy(NamedTuple):
     def only_warns(self) -> bool:
         return self.on_fault == "warn"
 
-    def decide(self, report: StepReport | None, finding: Finding | None, redos_left: int = 0) -> Decision:
-        """Return what to do about a finding. One that needed no replay comes with no report."""
-        if isinstance(finding, Observation):
-            return _decide_observed(finding, self.on_fault)
-        assert report is not None
+    def decide(self, report: StepReport, finding: Finding | None, redos_left: int) -> Decision:
+        """Return what to do about a step, given the finding on it."""
         return Redo() if report.needs_redo or finding is None else decide(report, finding, self.on_fault, redos_left)
 
-
-def _decide_observed(finding: Observation, on_fault: OnFault) -> Apply | Raise:
-    if finding.remedy == "impossible":
-        return Apply("unchanged") if on_fault == "warn" else Raise()
-    if on_fault == "raise" and finding.remedy != "exception":
-        return Raise("stopped")
-    return Apply("unchanged") if on_fault == "warn" and finding.remedy == "optional" else Apply()
+    def decide_observed(self, finding: Observation) -> Apply | Raise:
+        """Return what to do about a finding that needed no replay."""
+        if finding.remedy == "impossible":
+            return Apply("unchanged") if self.only_warns else Raise()
+        if self.on_fault == "raise" and finding.remedy != "exception":
+            return Raise("stopped")
+        return Apply("unchanged") if self.only_warns and finding.remedy == "optional" else Apply()
 
 
 def decide(report: StepReport, finding: Finding, on_fault: OnFault, redos_left: int) -> Decision:

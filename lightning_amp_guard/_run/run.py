@@ -74,7 +74,7 @@ class Run:
 
         Pass `ranks` if the others may not have this finding. Its incident then waits for `share`.
         """
-        decision = self.policy.decide(None, finding)
+        decision = self.policy.decide_observed(finding)
         step = self.now if step is None else step
         incident = self.wording.observed(finding, decision.handling, step=step, stage=self.stage())
         if incident.repaired:
