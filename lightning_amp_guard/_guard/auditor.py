@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
-
-import torch
 
 from lightning_amp_guard._diagnosis.audit import promote_early
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, PrecisionFault
 from lightning_amp_guard._guard.audit import Audit
 from lightning_amp_guard._guard.runner import Runner
 from lightning_amp_guard._guard.updates import Updates
+from lightning_amp_guard._hooks.clipping import finite_peak
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._rollback.effects import state_tensors
@@ -23,7 +21,7 @@ from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._run.schedule import ExtraAudits
 from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.formats import FP16
-from lightning_amp_guard._utils.tensors import is_measurable, local, read, weights_of
+from lightning_amp_guard._utils.tensors import gradients_of, read, weights_of
 
 _FIRST_WINDOWS = 2
 _SURPRISE = 32
@@ -159,8 +157,7 @@ class Auditor:
         limit = FP16.largest / _SURPRISE
         if self._peak is None or self._peak * scale > limit or self._updates.progress.trend.is_spike(report.loss):
             return False
-        gradients = [local(weight.grad) for weight in weights_of(*self._step.optimizers()) if weight.grad is not None]
-        peaks = [torch.linalg.vector_norm(g.nan_to_num(0.0, 0.0, 0.0), math.inf) for g in gradients if is_measurable(g)]
+        peaks = list(map(finite_peak, gradients_of(weights_of(*self._step.optimizers()))))
         return max(read(peaks, self._run.device), default=0.0) * scale < limit
 
     def end_audit(self) -> None:

@@ -111,7 +111,7 @@ class Clipping:
         unscaled = _is_for_a_penalty() and not self.loss_uses_scale
         if unscaled or not (needs_unscaled or (self.checking and hook not in self._judged)):
             return call(gradients)
-        measure = _peak if needs_unscaled else _finite_peak
+        measure = _peak if needs_unscaled else finite_peak
         peaks = {index: measure(gradient) for index, gradient in enumerate(gradients) if _is_plain(gradient)}
         if needs_unscaled:  # In fp16 true gradients would underflow.
             true = [_wide(gradient) / scaler.value if _is_plain(gradient) else gradient for gradient in gradients]
@@ -266,8 +266,11 @@ def _peak(gradient: Tensor) -> Tensor:
     return gradient.detach().abs().amax()
 
 
-def _finite_peak(gradient: Tensor) -> Tensor:
-    """A clamp hides an overflow, so it has to show in the other values. Code that only replaces inf leaves those."""
+def finite_peak(gradient: Tensor) -> Tensor:
+    """Return the largest finite magnitude.
+
+    A clamp hides an overflow, so it has to show in the other values. Code that only replaces inf leaves those.
+    """
     return _peak(gradient.detach().nan_to_num(0.0, 0.0, 0.0))
 
 
@@ -284,4 +287,4 @@ def _peaks_by_weight(optimizers: Sequence[Optimizer]) -> _Peaks:
 def _finite_peaks_of_small(optimizers: Sequence[Optimizer]) -> _Peaks:
     """Only for a few small gradients, since each takes a copy and its own kernels."""
     small = [weight for weight in weights_of(*optimizers) if _is_plain(weight.grad) and weight.numel() <= _SMALL]
-    return {id(weight): _finite_peak(weight.grad) for weight in small[-_FEW:]}  # type: ignore[arg-type]
+    return {id(weight): finite_peak(weight.grad) for weight in small[-_FEW:]}  # type: ignore[arg-type]

@@ -22,7 +22,7 @@ from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import GRADIENTS
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import Failure
-from lightning_amp_guard._utils.tensors import as_real, found_inf_in, gradients_of, is_measurable, local, read, read_all
+from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, read, read_all
 
 _Run = Callable[[], Any]
 _SMALL_GRADIENT = 1e-4
@@ -264,4 +264,4 @@ def gradient_norms(weights: Iterable[Tensor], order: float = math.inf) -> list[T
 
 
 def has_gradient(weight: Tensor) -> bool:
-    return weight.grad is not None and is_measurable(as_real(local(weight.grad)))
+    return bool(gradients_of([weight]))

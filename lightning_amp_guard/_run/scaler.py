@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.patches import patched
-from lightning_amp_guard._utils.tensors import found_inf_in, local, weights_of
+from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, local, weights_of
 from lightning_amp_guard._utils.torch_private import check_and_unscale_
 
 _kind_of = operator.attrgetter("__class__", "dtype", "layout", "device", "requires_grad")
@@ -60,7 +60,7 @@ class Scaler:
             if set(map(_kind_of, gradients)) == {(Tensor, torch.float32, torch.strided, self._device, False)}:
                 return [self._unscale_usual(gradients)]
             if self._fixed and any(weight.dtype in HALF for weight in weights):
-                return found_inf_in(_gradients(weights))  # Without a scale there is no need for fp32 weights.
+                return found_inf_in(gradients_of(weights))  # Without a scale there is no need for fp32 weights.
             if any(map(Tensor.is_complex, weights)):  # GradScaler's kernel takes only real numbers.
                 optimizer = SimpleNamespace(param_groups=[{"params": list(map(_as_real, weights))}])  # type: ignore[assignment]
             scaler.unscale_(optimizer)
@@ -99,10 +99,6 @@ def _as_real(weight: Tensor) -> Tensor:
     return real
 
 
-def _gradients(weights: Iterable[Tensor]) -> list[Tensor]:
-    return [local(weight.grad.detach()) for weight in weights if weight.grad is not None]
-
-
 def _multiply(weights: Iterable[Tensor], factor: float | Tensor) -> None:
-    if gradients := _gradients(weights):
+    if gradients := [local(weight.grad.detach()) for weight in weights if weight.grad is not None]:
         torch._foreach_mul_(gradients, factor)
