@@ -311,7 +311,7 @@ class ManualTraining(Training):
             with run.warnings.tolerating("looking at what a step changed", "an overflow may have spoiled it"):
                 changes = changes_since(window.start, window.keep)
                 bad, redone = poisoned(changes), error or self._holding
-                if bad and (redone or not self.overflows.leftovers.admit(self.own_code, changes, bad, run.now)):
+                if bad and (redone or not self.overflows.leftovers.admit(self.own_code, changes, bad)):
                     names = [change.path for change in bad]
         # A loss that depends on the scale is not judged, and that of a step which moves weights along gradients does.
         unjudged = self.auditor.uses_scale and any(part.health.loss is None for part in self._parts.values())

@@ -41,7 +41,7 @@ class Leftovers:
         self._run, self._ranks = run, ranks
         self._harmful: set[Hook] = set()
 
-    def admit(self, hook: Hook, changes: list[Change], poisoned: list[Change], step: int) -> bool:
+    def admit(self, hook: Hook, changes: list[Change], poisoned: list[Change]) -> bool:
         """Note what a call has stored, and return whether it may stay for now.
 
         It may not if it is in a tensor or an optimizer, where the next update would meet it, or has done harm before.
@@ -52,14 +52,14 @@ class Leftovers:
         small = [
             c for c in changes if not (isinstance(c.holder, Tensor) and (c.holder.requires_grad or is_large(c.holder)))
         ]
-        self.calls = [*self.calls[-_MOST_KEPT:], _Call(hook, small, poisoned, step)]
+        self.calls = [*self.calls[-_MOST_KEPT:], _Call(hook, small, poisoned, self._run.now)]
         self.are_watched = True
         return True
 
-    def after_update(self, *, applied: bool, routine: bool, step: int) -> None:
+    def after_update(self, *, applied: bool, routine: bool) -> None:
         for call in self.calls:
             call.updates_since += applied
-            call.routine &= routine or call.step != step
+            call.routine &= routine or call.step != self._run.now
 
     def before_batch(self) -> None:
         """Stop watching every hook once a whole batch with an update has had no trouble with the leftovers.

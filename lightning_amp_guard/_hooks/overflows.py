@@ -146,7 +146,7 @@ class Overflows:
             if any(change.holder is not vars(hook.owner) or type(change.new) is not int for change in changes):
                 self._store_numbers.add(hook)
             bad = poisoned(changes)
-            if bad and self._overflowed() and not self.leftovers.admit(hook, changes, bad, self._run.now):
+            if bad and self._overflowed() and not self.leftovers.admit(hook, changes, bad):
                 undone = bad
                 before.restore()
             elif self.skipped:
@@ -237,7 +237,7 @@ class Overflows:
         """Call when an update has been made or skipped, after its hooks. `routine` is a skip for the loss scale."""
         harm, self._harm = self._harm, {}
         self.skipped, self._routine, self._told = skipped, routine, harm if skipped else ()
-        self.leftovers.after_update(applied=not skipped, routine=routine, step=self._run.now)
+        self.leftovers.after_update(applied=not skipped, routine=routine)
         if not skipped:
             self._cut_short = []
             return
