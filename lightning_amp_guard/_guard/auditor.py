@@ -34,10 +34,8 @@ class Auditor:
         """That of the window at hand."""
         self.near_limit: dict[str, float] = {}
         """The modules that a sample has shown near fp16's limit, with their peaks, until the next step acts on it."""
-        self.uses_scale = False
-        """Whether shadows have shown the loss itself to depend on the loss scale, as a gradient penalty may."""
         self.limits_gradients = False
-        """Whether they have shown the user's code to clamp or measure scaled gradients inside a backward pass."""
+        """Whether shadows have shown the user's code to clamp or measure scaled gradients inside a backward pass."""
         self._runner, self._updates, self._scaler = runner, updates, scaler
         self._run, self._step, self._ranks = runner.run, runner.step, runner.step.ranks
         self._extra = ExtraAudits()
@@ -135,7 +133,7 @@ class Auditor:
         progress, audit = self._updates.progress, self.audit
         self._unexplained = True
         # Where the loss depends on the scale, only a replay can tell why it is not finite.
-        if self._run.compiled or progress.scale.backing_off_helps or (self.uses_scale and not report.loss):
+        if self._run.compiled or progress.scale.backing_off_helps or (self._scaler.reaches_loss and not report.loss):
             return report
         if audit is not None and not audit.everywhere and report.suspects:
             return report._replace(suspicious=True)  # This rank has spoiled the gradients, to be heard.

@@ -314,7 +314,7 @@ class ManualTraining(Training):
                 if bad and (redone or not self.overflows.leftovers.admit(self.own_code, changes, bad)):
                     names = [change.path for change in bad]
         # A loss that depends on the scale is not judged, and that of a step which moves weights along gradients does.
-        unjudged = self.auditor.uses_scale and any(part.health.loss is None for part in self._parts.values())
+        unjudged = self.scaler.reaches_loss and any(part.health.loss is None for part in self._parts.values())
         moves_weights = unjudged and any(tensor.requires_grad for tensor in run.state.written.values())
         harmed = names or error or self._holding or moves_weights
         return overflow_reached(self.own_code, names, error, redone=True) if harmed else None

@@ -42,7 +42,7 @@ class Training(Runner):
         self.updates = Updates(run, step, scaler)
         self.auditor = Auditor(self, self.updates, scaler)
         self.clipping = Clipping(run, step.ranks, scaler, step.optimizers)
-        self.overflows = Overflows(run, step.ranks, step.drop_bad_logs)
+        self.overflows = Overflows(run, step.ranks, scaler, step.drop_bad_logs)
         self.graphs = EarlierGraphs(run.state)
         self.outputs: list[Any] = []
         """One for each call of the window. It is empty between two windows."""
@@ -169,7 +169,7 @@ class Training(Runner):
         audit, self.overflows.skipped = self.auditor.audit, False
         self.losses.append(as_scalar(loss))
         if audit is not None and audit.descends_from_scale(loss):
-            self.auditor.uses_scale = self.clipping.loss_uses_scale = True
+            self.scaler.reaches_loss = True
         if self.graphs.nodes and self.window is not None:
             self.window.retains_graph |= self.graphs.reach(loss)
         if self._signal is not None and (self.left_out is None or self.ranks.raised is not None):
@@ -202,7 +202,6 @@ class Training(Runner):
     def after_hooks(self, verdict: Apply | Skip, *, skipped: bool) -> None:
         """Call on all ranks, when an update has been made or `skipped` and the hooks before it have run."""
         if skipped or self.overflows.is_busy:
-            self.overflows.loss_is_spared = not self.auditor.uses_scale
             self.overflows.conclude(skipped=skipped, routine=verdict.handling is None)
         if skipped or self.clipping.last_check == self.diagnoser.number:
             self.run.share(self.ranks)
@@ -223,7 +222,7 @@ class Training(Runner):
         if health.scale != scaler.value:  # The user has set it.
             scaler.value = health.scale
             self.updates.set_scale(self.updates.scale._replace(value=health.scale))
-        if self.auditor.uses_scale and health.symptom == "loss" and not (health.gradients_finite or health.poisoned):
+        if scaler.reaches_loss and health.symptom == "loss" and not (health.gradients_finite or health.poisoned):
             health = health._replace(loss=None)  # A scale that is too high reaches the loss of such a step too.
         if self._signal is not None:
             own, health = health, self.ranks.align(health, weights_of(*optimizers), signalling=self.signalling)

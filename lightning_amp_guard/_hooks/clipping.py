@@ -63,8 +63,6 @@ class Clipping:
         """The numbers of the windows with which checks begin, or would if there were a loss scale."""
         self.given: set[Hook] = set()
         """The hooks that need unscaled gradients."""
-        self.loss_uses_scale = False
-        """Whether the loss itself depends on the loss scale, so that the gradients of a penalty carry it too."""
         self._tensor_hooks = TensorHooks(self._run_tensor_hook, self.add)
         self._run, self._ranks, self._scaler, self._optimizers = run, ranks, scaler, optimizers
         self._hooks: list[Hook] = []
@@ -108,7 +106,7 @@ class Clipping:
 
     def _run_tensor_hook(self, hook: Hook, gradients: Gradients, call: Call) -> Gradients:
         scaler, needs_unscaled = self._scaler, hook in self.given
-        unscaled = _is_for_a_penalty() and not self.loss_uses_scale
+        unscaled = _is_for_a_penalty() and not scaler.reaches_loss  # Else a penalty carries the scale too.
         if unscaled or not (needs_unscaled or (self.checking and hook not in self._judged)):
             return call(gradients)
         measure = _peak if needs_unscaled else finite_peak

@@ -21,6 +21,7 @@ from lightning_amp_guard._rollback.effects import changes_since
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import GRADIENTS
 from lightning_amp_guard._run.run import Run
+from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.errors import Failure
 from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, read, read_all
 
@@ -35,14 +36,13 @@ class Overflows:
     `drop_logs(start, method)` takes a non-finite value out of the epoch's means that a hook has logged since `start`.
     """
 
-    def __init__(self, run: Run, ranks: Ranks, drop_logs: Callable[[Snapshot, str], None]) -> None:
+    def __init__(self, run: Run, ranks: Ranks, scaler: Scaler, drop_logs: Callable[[Snapshot, str], None]) -> None:
         self.skipped = False
         """Whether an update has been skipped since the last backward pass began."""
-        self.loss_is_spared = True
-        """Whether a routine overflow leaves the loss finite, so that a NaN in a hook can only be from gradients."""
         self.leftovers = Leftovers(run, ranks)
         self._run = run
         self._ranks = ranks
+        self._scaler = scaler
         self._drop_logs = drop_logs
         self._routine = False
         self._harm: dict[Hook, tuple[list[str], Exception | None]] = {}
@@ -81,7 +81,8 @@ class Overflows:
             return self._on_sound(call, inner) if self.leftovers.are_watched else self._unwatched(call, inner)
         if not self._routine:  # The loss may be NaN as well, and such hooks are there to see it.
             return inner()
-        result = self._on_overflow(call, inner) if self.loss_is_spared else self._unwatched(call, inner)
+        # Only if a routine overflow leaves the loss finite is a NaN in a hook known to be from gradients.
+        result = self._unwatched(call, inner) if self._scaler.reaches_loss else self._on_overflow(call, inner)
         self.conclude(skipped=True, routine=True)
         return result
 

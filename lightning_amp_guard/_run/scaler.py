@@ -30,6 +30,8 @@ class Scaler:
     def __init__(self, device: torch.device, scale: LossScale) -> None:
         self.value = scale.value
         """The scale as it was last set or read."""
+        self.reaches_loss = False
+        """Whether shadows have shown the loss itself to depend on the loss scale, as a gradient penalty may."""
         self.grad_scaler = GradScaler(device.type)
         self.grad_scaler.load_state_dict(scale.to_record())
         self._device = device
