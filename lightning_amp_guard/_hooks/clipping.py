@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -13,10 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._hooks.hook import LONGEST_GAP, Hook, HookCall
+from lightning_amp_guard._hooks.hook import LONGEST_GAP, AroundCalls, Hook, HookCall
 from lightning_amp_guard._hooks.overflows import gradient_norms, has_gradient
 from lightning_amp_guard._hooks.tensor_hooks import Call, Gradients, TensorHooks
 from lightning_amp_guard._report.hook_wording import clipped_scaled
@@ -31,6 +29,7 @@ _SHRINKS = 16
 _AGREES = 0.01
 _FEW = 8
 _SMALL = 1 << 20
+_BACKWARD = (Tensor.backward, torch.autograd.backward)
 _Peaks = dict[int, Tensor]
 
 
@@ -131,7 +130,7 @@ class Clipping:
             return inner()
         try:
             if makes_backward:
-                with _AroundBackward(self.end, lambda: self.begin(call.hook, self._optimizers())):
+                with AroundCalls(_BACKWARD, before=self.end, after=lambda _: self.begin(call.hook, self._optimizers())):
                     return inner()
             self.begin(call.hook, self._optimizers())
             return inner()
@@ -236,20 +235,6 @@ class Clipping:
                 run.resolve(clipped_scaled(hook, shrink, trial.scale, redone=redone, inside=inside), self._ranks)
         run.share(self._ranks)
         return differs and redone and not repairs
-
-
-@dataclass(eq=False)
-class _AroundBackward(TorchFunctionMode):
-    before: Callable[[], None]
-    after: Callable[[], None]
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function not in (Tensor.backward, torch.autograd.backward):
-            return function(*args, **kwargs or {})
-        self.before()
-        result = function(*args, **kwargs or {})
-        self.after()
-        return result
 
 
 def _is_plain(gradient: Any) -> bool:

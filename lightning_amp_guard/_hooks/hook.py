@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+
+from torch.overrides import TorchFunctionMode
 
 from lightning_amp_guard._distributed.collectives import LocalCollectives
 from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
@@ -125,6 +127,23 @@ class HookCall:
 def watching(snapshot: Snapshot) -> OpMode:
     """Return a context in which a deep snapshot copies each tensor before a hook writes to it."""
     return OpMode(BeforeWrite(snapshot.before_write), below_others=True)
+
+
+@dataclass(eq=False)
+class AroundCalls(TorchFunctionMode):
+    """Calls `before` and `after` around each call of one of torch's `functions`. `after` gets its arguments."""
+
+    functions: Collection[Any]
+    after: Callable[[Any], None]
+    before: Callable[[], None] = lambda: None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in self.functions:
+            return function(*args, **kwargs or {})
+        self.before()
+        result = function(*args, **kwargs or {})
+        self.after(args)
+        return result
 
 
 class _AroundHook(OuterState):

@@ -6,13 +6,11 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from lightning_amp_guard._hooks.hook import Hook
+from lightning_amp_guard._hooks.hook import AroundCalls, Hook
 from lightning_amp_guard._utils.frameworks import is_framework
 
 Gradients = Sequence[Any]
@@ -55,7 +53,12 @@ class TensorHooks:
             for hooks, adapter in _tables(weights, modules):
                 self._wrap(stack, hooks, adapter)
             if self.on_activations:
-                stack.enter_context(_Registrations(lambda hooks: self._wrap(stack, hooks, _on_tensor)))
+                stack.enter_context(
+                    AroundCalls(
+                        [Tensor.register_hook],
+                        after=lambda args: self._wrap(stack, args[0]._backward_hooks, _on_tensor),
+                    )
+                )
             yield
 
     def _wrap(self, stack: contextlib.ExitStack, hooks: dict[int, Any], adapter: Callable[..., Any]) -> None:
@@ -76,17 +79,6 @@ class TensorHooks:
             self._hooks[code] = Hook.of_function(inner)
             self._on_new(self._hooks[code])
         return self._hooks[code]
-
-
-@dataclass(eq=False)
-class _Registrations(TorchFunctionMode):
-    tell: Callable[[dict[int, Any]], None]
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        if function is Tensor.register_hook:
-            self.tell(args[0]._backward_hooks)
-        return result
 
 
 def _tables(weights: Iterable[Tensor], modules: Iterable[nn.Module]) -> list[_Table]:
