@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.ranks import Ranks
@@ -62,7 +62,7 @@ class Clipping:
         """The numbers of the windows with which checks begin, or would if there were a loss scale."""
         self.given: set[Hook] = set()
         """The hooks that need unscaled gradients."""
-        self._tensor_hooks = TensorHooks(self._run_tensor_hook, self.add)
+        self._tensor_hooks = TensorHooks(run, optimizers, self._run_tensor_hook, self.add)
         self._run, self._ranks, self._scaler, self._optimizers = run, ranks, scaler, optimizers
         self._hooks: list[Hook] = []
         self._judged: set[Hook] = set()
@@ -89,7 +89,7 @@ class Clipping:
             return
         self.last_check, self.next_check = number, next_due(number - 1, LONGEST_GAP) + 1  # As audits are.
         if self._run.options.audit and self._scaler.value > 1:
-            self._tensor_hooks.find(*self._hook_holders())
+            self._tensor_hooks.find()
             self._tensor_hooks.on_activations = on_activations
             # Hooks may have been added before a checkpoint brought its incidents.
             self.given |= {hook for hook in self._hooks if self._run.has_repaired(hook.name, "underflow")}
@@ -98,10 +98,7 @@ class Clipping:
     def watching(self) -> contextlib.AbstractContextManager[None]:
         """The context for each call of the user's code with its backward pass, in replays too."""
         wraps = (self.checking or self.given) and self._tensor_hooks
-        return self._tensor_hooks.wrapped(*self._hook_holders()) if wraps else contextlib.nullcontext()
-
-    def _hook_holders(self) -> tuple[Iterable[Tensor], Iterable[nn.Module]]:
-        return weights_of(*self._optimizers()), () if self._run.compiled else self._run.model.modules()
+        return self._tensor_hooks.wrapped() if wraps else contextlib.nullcontext()
 
     def _run_tensor_hook(self, hook: Hook, gradients: Gradients, call: Call) -> Gradients:
         scaler, needs_unscaled = self._scaler, hook in self.given

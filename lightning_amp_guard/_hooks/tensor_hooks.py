@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_amp_guard._hooks.hook import AroundCalls, Hook
+from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.frameworks import is_framework
+from lightning_amp_guard._utils.tensors import weights_of
 
 Gradients = Sequence[Any]
 """Tensors, and None for each input that needs no gradient."""
@@ -28,9 +31,16 @@ class TensorHooks:
     `on_new` is told of each `Hook` when it is first met.
     """
 
-    def __init__(self, around: Callable[[Hook, Gradients, Call], Gradients], on_new: Callable[[Hook], None]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        optimizers: Callable[[], Sequence[Optimizer]],
+        around: Callable[[Hook, Gradients, Call], Gradients],
+        on_new: Callable[[Hook], None],
+    ) -> None:
         self.on_activations = False
         """Whether to catch the hooks that a step registers as it runs, which slows each of its calls to torch."""
+        self._run, self._optimizers = run, optimizers
         self._around = around
         self._on_new = on_new
         self._hooks: dict[Any, Hook] = {}
@@ -41,16 +51,16 @@ class TensorHooks:
     def __contains__(self, hook: Hook) -> bool:
         return hook in self._hooks.values()
 
-    def find(self, weights: Iterable[Tensor], modules: Iterable[nn.Module]) -> None:
-        for hooks, _ in _tables(weights, modules):
+    def find(self) -> None:
+        for hooks, _ in self._tables():
             for function in hooks.values():
                 self._hook_for(function)
 
     @contextlib.contextmanager
-    def wrapped(self, weights: Iterable[Tensor], modules: Iterable[nn.Module]) -> Iterator[None]:
+    def wrapped(self) -> Iterator[None]:
         """A context for a forward and its backward pass. No longer, as a module's hooks are pickled with it."""
         with contextlib.ExitStack() as stack:
-            for hooks, adapter in _tables(weights, modules):
+            for hooks, adapter in self._tables():
                 self._wrap(stack, hooks, adapter)
             if self.on_activations:
                 stack.enter_context(
@@ -60,6 +70,15 @@ class TensorHooks:
                     )
                 )
             yield
+
+    def _tables(self) -> list[_Table]:
+        tables: list[Any] = []
+        for weight in weights_of(*self._optimizers()):
+            tables += [(weight._backward_hooks, _on_tensor), (weight._post_accumulate_grad_hooks, _on_weight)]
+        if not self._run.compiled:
+            for module in self._run.model.modules():
+                tables += [(module._backward_pre_hooks, _on_module), (module._backward_hooks, _on_module)]
+        return [(hooks, adapter) for hooks, adapter in tables if hooks]
 
     def _wrap(self, stack: contextlib.ExitStack, hooks: dict[int, Any], adapter: Callable[..., Any]) -> None:
         for key, function in hooks.items():
@@ -79,15 +98,6 @@ class TensorHooks:
             self._hooks[code] = Hook.of_function(inner)
             self._on_new(self._hooks[code])
         return self._hooks[code]
-
-
-def _tables(weights: Iterable[Tensor], modules: Iterable[nn.Module]) -> list[_Table]:
-    tables: list[Any] = []
-    for weight in weights:
-        tables += [(weight._backward_hooks, _on_tensor), (weight._post_accumulate_grad_hooks, _on_weight)]
-    for module in modules:
-        tables += [(module._backward_pre_hooks, _on_module), (module._backward_hooks, _on_module)]
-    return [(hooks, adapter) for hooks, adapter in tables if hooks]
 
 
 def _put_back(hooks: dict[int, Any], key: int, function: Any) -> None:
