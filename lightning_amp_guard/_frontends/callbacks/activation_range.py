@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_amp_guard import _migrations
-from lightning_amp_guard._frontends.callbacks.base import Monitor, harmless
+from lightning_amp_guard._frontends.callbacks.base import ChartingMonitor, harmless
 from lightning_amp_guard._frontends.loggers import board_of
 from lightning_amp_guard._frontends.trainer.plugin import GuardedMixin
 from lightning_amp_guard._incident import Incident
@@ -18,11 +18,11 @@ from lightning_amp_guard._monitors.range_log import Advisor, RangeLog
 from lightning_amp_guard._monitors.recorder import ModuleRange, Range
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._utils import checks
-from lightning_amp_guard._utils.pickling import PickledAsState, public
+from lightning_amp_guard._utils.pickling import public
 
 
 @public
-class ActivationRangeMonitor(PickledAsState, Monitor):
+class ActivationRangeMonitor(ChartingMonitor):
     """On sampled steps, measures how near each module's outputs and their gradients come to fp16's limits.
 
     A module that is running out of headroom moves to fp32 under `guarded16`, and is named in a warning otherwise.
@@ -38,6 +38,7 @@ class ActivationRangeMonitor(PickledAsState, Monitor):
             round as eager code does, and take its time and memory.
     """
 
+    _log: RangeLog
     _migrate = _migrations.activation_range_monitor
 
     def __init__(
@@ -69,13 +70,6 @@ class ActivationRangeMonitor(PickledAsState, Monitor):
     def flagged(self) -> Mapping[str, int]:
         """The modules that were found short of headroom, each with the step at which it was."""
         return dict(self._log.flagged)
-
-    @harmless
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit":
-            if trainer.global_step == 0:  # A checkpoint is loaded after this.
-                self._start_afresh()
-            board_of(trainer).layout()
 
     @harmless
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -123,13 +117,6 @@ class ActivationRangeMonitor(PickledAsState, Monitor):
     @harmless
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._log.finish(board_of(trainer), trainer.global_step)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._log.state_dict()
-
-    @harmless
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._log.load_state_dict(state_dict)
 
     def _options_and_state(self) -> _migrations.Upgraded:
         names = ("every_n_steps", "min_headroom_bits", "top_k", "eager_samples")

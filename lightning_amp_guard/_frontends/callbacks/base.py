@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_amp_guard._frontends.loggers import board_of
 from lightning_amp_guard._incident import AmpGuardError, Incident
+from lightning_amp_guard._monitors.range_log import RangeLog
+from lightning_amp_guard._monitors.scale_log import ScaleLog
 from lightning_amp_guard._report.listener import Update
 from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.patches import patched
+from lightning_amp_guard._utils.pickling import PickledAsState
 from lightning_amp_guard._utils.repeats import Once
 
 if TYPE_CHECKING:
@@ -133,3 +137,25 @@ def harmless(hook: _Hook) -> _Hook:
             self._warnings.tolerate(error, action, consequence)
 
     return cast(_Hook, call)
+
+
+class ChartingMonitor(PickledAsState, Monitor):
+    """A monitor whose state is one log, which it charts and keeps in checkpoints."""
+
+    _log: RangeLog | ScaleLog
+    _start_afresh: Callable[[], None]
+    """Replaces the log by an empty one."""
+
+    @harmless
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            if trainer.global_step == 0:  # A checkpoint is loaded after this.
+                self._start_afresh()
+            board_of(trainer).layout()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._log.state_dict()
+
+    @harmless
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._log.load_state_dict(state_dict)

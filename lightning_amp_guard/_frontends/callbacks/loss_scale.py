@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_amp_guard import _migrations
-from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, Monitor, harmless
+from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, ChartingMonitor, harmless
 from lightning_amp_guard._frontends.loggers import board_of
 from lightning_amp_guard._frontends.trainer.plugin import GuardedMixin
 from lightning_amp_guard._incident import Incident
@@ -21,13 +21,13 @@ from lightning_amp_guard._monitors.scale_log import ScaleLog, ScaleView, collaps
 from lightning_amp_guard._report.listener import Update
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._utils import checks
-from lightning_amp_guard._utils.pickling import PickledAsState, public
+from lightning_amp_guard._utils.pickling import public
 
 UPDATES_PER_READ = 50
 
 
 @public
-class LossScaleMonitor(PickledAsState, Monitor):
+class LossScaleMonitor(ChartingMonitor):
     """Logs every change of the loss scale, counts applied and skipped updates, and warns when the scale collapses.
 
     Under a precision that has no loss scale it only counts updates.
@@ -37,6 +37,7 @@ class LossScaleMonitor(PickledAsState, Monitor):
             scale. Lower it if the loss is so large that it needs a scale below 1.
     """
 
+    _log: ScaleLog
     _migrate = _migrations.loss_scale_monitor
 
     def __init__(self, *, collapse_below: float = 1.0) -> None:
@@ -44,10 +45,13 @@ class LossScaleMonitor(PickledAsState, Monitor):
         self._seen: ScaleView | None = None
         """It is made anew for each epoch, and after an incident."""
         self.collapse_below = checks.non_negative("collapse_below", collapse_below)
-        self._log = ScaleLog(self.collapse_below)
+        self._start_afresh()
         self._stock: StockScaler | None = None
         self._from_guard: list[tuple[int, Update]] = []
         """The updates of the batch at hand, each with the step at which that began."""
+
+    def _start_afresh(self) -> None:
+        self._log = ScaleLog(self.collapse_below)
 
     @property
     def history(self) -> list[tuple[int, float]]:
@@ -68,13 +72,6 @@ class LossScaleMonitor(PickledAsState, Monitor):
     def collapsed(self) -> bool:
         """Whether the scale has collapsed and not recovered since."""
         return self._log.history.collapsed
-
-    @harmless
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit":
-            if trainer.global_step == 0:  # A checkpoint is loaded after this.
-                self._log = ScaleLog(self.collapse_below)
-            board_of(trainer).layout()
 
     @harmless
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -134,13 +131,6 @@ class LossScaleMonitor(PickledAsState, Monitor):
         if self._stock is not None:
             self._stock.withdraw(trainer.global_step)
         self._finish(trainer)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._log.state_dict()
-
-    @harmless
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._log.load_state_dict(state_dict)
 
     def _options_and_state(self) -> _migrations.Upgraded:
         return {"collapse_below": self.collapse_below}, self._log.state_dict()
