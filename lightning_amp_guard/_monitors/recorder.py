@@ -19,7 +19,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_amp_guard._utils.formats import FP16
-from lightning_amp_guard._utils.tensors import in_memory_order, sample
+from lightning_amp_guard._utils.tensors import as_real, in_memory_order, local, sample
 
 SMALLEST_NORMAL_EXPONENT = -14
 LOWEST_EXPONENT = -56  # Under a loss scale of 2^16, this is still 26 bits below fp16's normal numbers.
@@ -115,14 +115,10 @@ def headroom(peak: float) -> float:
 
 def _flat_reals(tensor: Tensor) -> Tensor | None:
     """Return this rank's stored floating-point numbers in one dimension, without a copy where the layout allows."""
-    if type(tensor) is not Tensor and hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()  # Reducing a DTensor would communicate.
-    if tensor.layout is torch.sparse_coo:
-        tensor = tensor._values()  # values() refuses an uncoalesced tensor.
-    elif tensor.is_nested or tensor.layout is not torch.strided:
+    tensor = local(tensor)  # Reducing a DTensor would communicate.
+    if tensor.is_nested or tensor.layout is not torch.strided:
         tensor = tensor.values()
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
+    tensor = as_real(tensor)
     if tensor.dtype not in _DTYPES or tensor.is_meta or tensor.numel() == 0:
         return None
     if not tensor.is_contiguous():
