@@ -149,7 +149,7 @@ def is_accumulating(trainer: Trainer) -> bool:
 
 def is_tuning(trainer: Trainer) -> bool:
     """Return whether `lr_find` is at work, which drives a run to divergence on purpose."""
-    return any(type(callback).__name__ == "_LRCallback" for callback in trainer.callbacks)  # type: ignore[attr-defined]
+    return any(is_a(callback, "_LRCallback") for callback in trainer.callbacks)  # type: ignore[attr-defined]
 
 
 def loop_state(trainer: Trainer) -> list[dict[Any, Any]]:

@@ -142,9 +142,7 @@ class TrainerTraining:
 
     def outside_autocast(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context for the backward pass and the update of a manual step."""
-        return around_backward(
-            self._run.device, promoted=self.step.manual and bool(self._run.guard_state.training_plan)
-        )
+        return around_backward(self._run.device, promoted=bool(self._run.guard_state.training_plan))
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], options: dict[str, Any]) -> Any:
         """Run the closure, and step the optimizer if the guard agrees. Return what that gives. A collective."""
