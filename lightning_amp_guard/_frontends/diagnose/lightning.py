@@ -50,7 +50,7 @@ def trainer_package(model: nn.Module) -> str | None:
     return next((package for package, cls in classes.items() if cls and isinstance(model, cls)), None)
 
 
-class ModuleStep(FunctionStep):
+class ModuleStep(FunctionStep, AroundModule):
     """A step method, or any function of the module. If it has no Trainer, it is lent one that never runs."""
 
     model: Any
@@ -86,17 +86,10 @@ class ModuleStep(FunctionStep):
         self.notes.append(f"the step needs {listing(hooks)}, which ran first; what that did to the module is undone")
         return True
 
-    def logs(self) -> Any:
-        return self._around.logs()
-
     def roots(self) -> Any:
-        return {**self._around.roots(), **super().roots()}
+        return {**AroundModule.roots(self), **super().roots()}
 
-    def distant_roots(self) -> Any:
-        return self._around.distant_roots()
-
-    def managed(self) -> Any:
-        return self._around.managed()
+    replay_roots = FunctionStep.replay_roots  # The data and the callbacks are left out.
 
     def prepare(self, stack: contextlib.ExitStack) -> None:
         model, lends = self.model, not _has_trainer(self.model)
@@ -120,7 +113,7 @@ class ModuleStep(FunctionStep):
                 self._start()
             if self._step_name is not None:
                 self.arguments = self._arguments_for(*self._given)
-        self._around = AroundModule(model, with_logs=False)
+        AroundModule.__init__(self, model, self.stateful, with_logs=False)
 
     def _lend_trainer(self) -> None:
         """Connect the module to a Trainer that never runs, for steps that log or ask about the run."""
