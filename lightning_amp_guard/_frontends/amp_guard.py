@@ -24,8 +24,7 @@ from lightning_amp_guard._frontends.loop.steps import Backward, call_under_plan
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._incident import Incident
-from lightning_amp_guard._plan.paths import named_modules
-from lightning_amp_guard._plan.weights import widen_module
+from lightning_amp_guard._plan.weights import widen_modules
 from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._rollback.state import ModelState, OuterState
 from lightning_amp_guard._run.guard_state import GuardState, Results
@@ -170,9 +169,7 @@ class AmpGuard(Results):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Call it before loading the model and the optimizer: it stores in fp32 what the saved run had stored so."""
         self._guard_state.load_state_dict(state)
-        for path, module in named_modules(self._run.model):
-            if path in self._guard_state.widened:
-                widen_module(module)
+        widen_modules(self._run.model, set(self._guard_state.widened))
         self._updates = state.get("step", 0)
         if "monitors" in state:  # The state of a Trainer's plugin has none.
             self._monitors.load_state_dict(state["monitors"])

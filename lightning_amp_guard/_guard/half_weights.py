@@ -14,8 +14,9 @@ from lightning_amp_guard._distributed.wrappers import Wrapper
 from lightning_amp_guard._guard.step import Step
 from lightning_amp_guard._hooks.stalls import Stalls
 from lightning_amp_guard._plan.paths import named_modules
-from lightning_amp_guard._plan.weights import widen_trainable
+from lightning_amp_guard._plan.weights import modules_training_in, widen_modules
 from lightning_amp_guard._run.run import Run
+from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.memory import bytes_of, free_memory
 from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.tensors import is_dense, read, sample, weights_of
@@ -114,7 +115,7 @@ class HalfWeights:
         wide = wide.union(*wide_on_ranks)
         if max(losses) > _STALLED and self._report_stall(max(losses), fits=all(fitting)):
             wide = {path for path, _ in self._narrow}
-        widen_trainable(run.model, only=wide)
+        widen_modules(run.model, wide.intersection(modules_training_in(run.model, HALF)))
         run.guard_state.widened += sorted(wide.difference(run.guard_state.widened))
         self._unconverted |= {id(weight): weight for path, weight in self._narrow if path in wide}
         self._narrow = [(path, weight) for path, weight in self._narrow if path not in wide]

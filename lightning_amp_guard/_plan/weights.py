@@ -87,21 +87,11 @@ def modules_training_in(model: nn.Module, dtypes: Collection[torch.dtype]) -> di
     }
 
 
-def widen_trainable(
-    model: nn.Module, dtypes: Collection[torch.dtype] = HALF, *, only: Collection[str] | None = None
-) -> list[str]:
-    """Store in fp32 every module that has trainable weights in `dtypes`, or `only` some. Returns their paths."""
-    found = modules_training_in(model, dtypes)
-    found = {path: found[path] for path in found if only is None or path in only}
-    for module in found.values():
-        widen_module(module)
-    return list(found)
-
-
-def widen_module(module: nn.Module) -> None:
-    """Store a module's own tensors in fp32, apart from a frozen matrix beside weights that are trained."""
-    # Norm kernels want weight, bias and statistics in one dtype.
-    weights = list(module.parameters(recurse=False))
-    trains = any(weight.requires_grad for weight in weights)
-    frozen = {id(weight) for weight in weights if trains and not weight.requires_grad and weight.ndim > 1}
-    widen_own(module, [tensor for tensor in own_tensors(module) if id(tensor) not in frozen])
+def widen_modules(model: nn.Module, paths: Collection[str]) -> None:
+    """Store in fp32 the own tensors of the modules at `paths`, apart from a frozen matrix beside trained weights."""
+    for module in (module for path, module in named_modules(model) if path in paths):
+        # Norm kernels want weight, bias and statistics in one dtype.
+        weights = list(module.parameters(recurse=False))
+        trains = any(weight.requires_grad for weight in weights)
+        frozen = {id(weight) for weight in weights if trains and not weight.requires_grad and weight.ndim > 1}
+        widen_own(module, [tensor for tensor in own_tensors(module) if id(tensor) not in frozen])

@@ -14,7 +14,7 @@ from torch import nn
 from lightning_amp_guard._plan import Plan, dtype_named
 from lightning_amp_guard._plan.paths import dtype_at
 from lightning_amp_guard._plan.promotions import Selector, check_pins, check_selectors, resolve_pins, select
-from lightning_amp_guard._plan.weights import widen_trainable
+from lightning_amp_guard._plan.weights import modules_training_in, widen_modules
 from lightning_amp_guard._run.loss_scale import NO_SCALE, LossScale
 from lightning_amp_guard._utils import checks
 from lightning_amp_guard._utils.checks import NUMBER, check
@@ -101,7 +101,9 @@ class Options:
 
     def widen(self, model: nn.Module) -> list[str]:
         """Store such weights in fp32, and return their modules' paths."""
-        return widen_trainable(model, self.untrainable)
+        found = modules_training_in(model, self.untrainable)
+        widen_modules(model, found)
+        return list(found)
 
     def resolve(self, model: nn.Module) -> tuple[Plan, tuple[str, ...]]:
         """The pins, and the paths that may never be promoted, in `model`."""
