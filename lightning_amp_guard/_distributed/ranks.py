@@ -75,7 +75,6 @@ class Ranks(Group):
         self.sharded = self.wrapper.sharded
         self._sightings: lockstep.Sightings = {}
         self._local = LocalCollectives()
-        self._held: list[Incident] = []
 
     @staticmethod
     def of(world_size: int, device: torch.device, wrapper: Wrapper | None = None, process_group: Any = None) -> Ranks:
@@ -92,26 +91,19 @@ class Ranks(Group):
 
     def hold(self, incident: Incident) -> bool:
         """Keep an incident for `share`, if other ranks have yet to hear of it. Return whether it was kept."""
-        if not self.is_alone:
-            self._held.append(incident)
-        return not self.is_alone
+        return False
 
     def share(self) -> list[Incident]:
         """Return the incidents that any rank has held since the last call, each with its ranks. A collective."""
-        held, self._held = self._held, []
-        return located(
-            (rank, (incident.op, incident.cause, incident.repaired or incident.step), incident)
-            for rank, own in enumerate(self.gather(held))
-            for incident in own
-        )
+        return []
 
     def collectives_made(self) -> int:
         """Return how many collectives this process has started. It sends nothing."""
-        return 0 if self.is_alone else collectives_made()
+        return 0
 
     def failure_signal(self, check: HealthCheck) -> FailureSignal | None:
         """Return what tells the other ranks of a bad loss or buffer, if there are any to tell."""
-        return None if self.is_alone else FailureSignal(check)
+        return None
 
     def align(self, health: Health, weights: Sequence[Tensor], *, signalling: bool) -> Health:
         """Return `health` such that either every rank's has a symptom, or none has. Call it on all ranks.
@@ -138,7 +130,7 @@ class Ranks(Group):
 
     def evaluation_runs(self, attachment: Attachment) -> BatchRuns:
         """Return what runs one evaluation batch, for the first time and again."""
-        return BatchRuns() if self.is_alone else DistributedRuns(self, self.wrapper, attachment)
+        return BatchRuns()
 
     def replay(
         self,
@@ -181,6 +173,7 @@ class SeveralRanks(Ranks):
     def __init__(self, wrapper: Wrapper | None, device: torch.device, process_group: Any) -> None:
         super().__init__(wrapper, device, process_group)
         self._progress = Progress(self.wrapper)
+        self._held: list[Incident] = []
 
     @property
     def repeating(self) -> bool:  # type: ignore[override]
@@ -247,6 +240,27 @@ class SeveralRanks(Ranks):
 
     def after_optimizer_step(self) -> None:
         self._progress.next_stretch()
+
+    def hold(self, incident: Incident) -> bool:
+        self._held.append(incident)
+        return True
+
+    def share(self) -> list[Incident]:
+        held, self._held = self._held, []
+        return located(
+            (rank, (incident.op, incident.cause, incident.repaired or incident.step), incident)
+            for rank, own in enumerate(self.gather(held))
+            for incident in own
+        )
+
+    def collectives_made(self) -> int:
+        return collectives_made()
+
+    def failure_signal(self, check: HealthCheck) -> FailureSignal:
+        return FailureSignal(check)
+
+    def evaluation_runs(self, attachment: Attachment) -> BatchRuns:
+        return DistributedRuns(self, self.wrapper, attachment)
 
 
 def combine(findings: Mapping[int, Finding]) -> Finding:
