@@ -153,9 +153,20 @@ class Replayer:
         """Whether something `holds` in each process that takes part in these replays."""
         return holds
 
-    def run(self, plan: Plan, scale: float, **options: Any) -> Outcome:
-        """Replay under `plan` at the loss scale `scale`. The `options` are the other fields of `_Request`."""
-        request = _Request(plan, scale, **options)
+    def run(
+        self,
+        plan: Plan,
+        scale: float,
+        *,
+        trace: bool = False,
+        compare: bool = True,
+        alter: Alteration | None = None,
+        screen: Screen | None = None,
+        reference: bool = False,
+        as_real: bool = False,
+    ) -> Outcome:
+        """Replay under `plan` at the loss scale `scale`. `_Request` says what the options mean."""
+        request = _Request(plan, scale, trace, compare, alter, screen, reference, as_real)
         if self.before_run is not None:
             self.before_run(plan, request.reference)
         self.count += 1
