@@ -24,6 +24,7 @@ from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.errors import Failure
 from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, read, read_all
+from lightning_amp_guard._utils.torch_private import foreach_norm
 
 _Run = Callable[[], Any]
 _SMALL_GRADIENT = 1e-4
@@ -261,7 +262,7 @@ def gradients_overflowed(run: Run, weights: Iterable[Tensor] | None = None) -> b
 def gradient_norms(weights: Iterable[Tensor], order: float = math.inf) -> list[Tensor]:
     """Return the norm of the gradient of each of the weights that `has_gradient`."""
     gradients = gradients_of(weights)
-    return list(torch._foreach_norm(gradients, order)) if gradients else []
+    return list(foreach_norm(gradients, order)) if gradients else []
 
 
 def has_gradient(weight: Tensor) -> bool:
