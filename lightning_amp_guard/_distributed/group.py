@@ -1,4 +1,4 @@
-"""The four collectives that the guard makes. Code outside this folder reaches them through `Ranks`."""
+"""The collectives that the guard makes. Code outside this folder reaches them through `Ranks`."""
 
 from __future__ import annotations
 
@@ -38,6 +38,13 @@ class Group:
             count = torch.tensor(int(flag), device=self._device)
             dist.all_reduce(count, group=self.process_group)
         return bool(count)
+
+    def all_reduce(self, tensor: torch.Tensor, operation: Any) -> torch.Tensor:
+        """Return the `ReduceOp` of all ranks' tensors, as a new one on the device. The host does not wait."""
+        if self.size > 1:
+            tensor = tensor.clone()
+            dist.all_reduce(tensor, operation, group=self.process_group)
+        return tensor
 
     def broadcast(self, value: T) -> T:
         """Return the value of rank 0."""
