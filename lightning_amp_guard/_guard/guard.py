@@ -13,7 +13,7 @@ from lightning_amp_guard._guard.half_weights import HalfWeights
 from lightning_amp_guard._guard.manual import ManualTraining
 from lightning_amp_guard._guard.step import Step
 from lightning_amp_guard._guard.training import Training
-from lightning_amp_guard._monitors.range_log import Advisor
+from lightning_amp_guard._monitors.view import Advisor
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._report import wording
 from lightning_amp_guard._report.listener import log

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from lightning_amp_guard._monitors.board import Board
 from lightning_amp_guard._monitors.charts import ErrorCharts, RangeCharts
 from lightning_amp_guard._monitors.hooks import RangeHooks
 from lightning_amp_guard._monitors.recorder import ModuleRange, Range, RangeMetric, Sample, blank, read_sample
+from lightning_amp_guard._monitors.view import Advisor
 from lightning_amp_guard._plan.paths import parent_of
 from lightning_amp_guard._utils.checks import check_version
 from lightning_amp_guard._utils.errors import raise_if_interrupt
@@ -22,14 +23,6 @@ from lightning_amp_guard._utils.repeats import Once
 
 STATE_VERSION = 1
 LONGEST_DEFAULT_INTERVAL = 200
-
-
-class Advisor(NamedTuple):
-    """What samples can ask of a guard. Every rank must make the same calls."""
-
-    audit_soon: Callable[[], None]
-    request_promotion: Callable[[Mapping[str, float]], None]
-    """Takes the modules that are short of headroom, each with the peak of its output."""
 
 
 @dataclass(eq=False)

@@ -14,8 +14,9 @@ from lightning_amp_guard._frontends.callbacks.base import ChartingMonitor, harml
 from lightning_amp_guard._frontends.loggers import board_of
 from lightning_amp_guard._frontends.trainer.plugin import GuardedMixin
 from lightning_amp_guard._incident import Incident
-from lightning_amp_guard._monitors.range_log import Advisor, RangeLog
+from lightning_amp_guard._monitors.range_log import RangeLog
 from lightning_amp_guard._monitors.recorder import ModuleRange, Range
+from lightning_amp_guard._monitors.view import Advisor
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._utils import checks
 from lightning_amp_guard._utils.pickling import public

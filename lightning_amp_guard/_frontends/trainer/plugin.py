@@ -28,7 +28,7 @@ from lightning_amp_guard._frontends.trainer.training import TrainerTraining
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.manual import ManualTraining
 from lightning_amp_guard._hooks.wrapper import Hooks
-from lightning_amp_guard._monitors.range_log import Advisor
+from lightning_amp_guard._monitors.view import Advisor
 from lightning_amp_guard._plan import CHECKPOINT_KEY
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._rollback.state import ModelState
