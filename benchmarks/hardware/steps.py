@@ -8,13 +8,15 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
+from lightning.pytorch import Callback
 from torch import Tensor, nn
 
 from benchmarks.workloads import Batch, Classifier, Residual, convolution
 from lightning_amp_guard import GuardedPrecision
-from lightning_amp_guard._frontends.callbacks.base import Monitor
+from lightning_amp_guard._frontends.callbacks.base import Monitors
 from tests.device.gpus import Gpu
 
 WARM_UP = 3
@@ -45,7 +47,7 @@ class Amplifier(nn.Module):
         return x * self.gain / self.gain
 
 
-class Stopwatch(Monitor):
+class Stopwatch(Callback):
     """Files the seconds and peak bytes of each step under its kind. It plants a fault in step `faulty`."""
 
     def __init__(self, gpu: Gpu, faulty: int | None = None) -> None:
@@ -57,8 +59,15 @@ class Stopwatch(Monitor):
         if batch_idx == self._faulty:
             pl_module.net[-1].gain = 2.0**24
 
-    def on_guard_replay(self, trainer: Any) -> None:
-        self._kind = "audited"
+    def watching(self) -> Any:
+        """Return a context in which it hears of each audit."""
+        on_replay = Monitors.on_replay
+
+        def note_audit(monitors: Monitors) -> None:
+            self._kind = "audited"
+            on_replay(monitors)
+
+        return mock.patch.object(Monitors, "on_replay", note_audit)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._gpu.synchronize()
@@ -79,7 +88,8 @@ def time_all(gpu: Gpu, quick: bool, emit: Callable[..., None]) -> None:
         gc.collect()
         torch.manual_seed(0)
         layers, batch = build(gpu.is_real and not quick)
-        gpu.fit(Classifier(nn.Sequential(*layers, Amplifier())), [batch] * steps, plugin, callbacks=[stopwatch])
+        with stopwatch.watching():
+            gpu.fit(Classifier(nn.Sequential(*layers, Amplifier())), [batch] * steps, plugin, callbacks=[stopwatch])
         return stopwatch
 
     for build in (resnet,) if quick else (transformer, resnet):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,10 +40,13 @@ _FEW_MODULES = 40
 _TURNS = 11  # A prime, so that the turns do not fall in with the pattern of a model's blocks.
 _LITTLE_HEADROOM = 4
 
+AllReduce = Callable[[Tensor, Any], Tensor]
+"""Takes a tensor and a `ReduceOp`, and returns the result over all ranks. A collective."""
+
 
 @dataclass
 class _Block:
-    """Room for the sketches of some tensors of one dtype. A row is a minimum, a maximum, and a sample.
+    """Memory for the sketches of some tensors of one dtype. A row is a minimum, a maximum, and a sample.
 
     Small tensors kept among a step's large ones would fragment the heap, which can cost more than the measuring.
     """
@@ -224,16 +227,19 @@ class Sample:
 
 
 class RangeMetric(Metric):
-    """Accumulates what `RangeRecorder.summarize` returns. `compute()` gives one table, the same on all ranks."""
+    """Accumulates what `RangeRecorder.summarize` returns. `compute()`, a collective, gives one table."""
 
     full_state_update = False
     highs: Tensor
     counts: Tensor
 
-    def __init__(self, channels: int, device: torch.device, *, distributed: bool, group: Any = None) -> None:
-        super().__init__(
-            dist_sync_fn=_reduce, sync_on_compute=distributed, compute_with_cache=False, process_group=group
-        )
+    def __init__(self, channels: int, device: torch.device, all_reduce: AllReduce) -> None:
+        def sync(state: Tensor, **_: Any) -> list[Tensor]:
+            # The default would gather every rank's state, and first read their shapes back to the host.
+            operations = torch.distributed.ReduceOp
+            return [all_reduce(state, operations.MAX if state.is_floating_point() else operations.SUM)]
+
+        super().__init__(dist_sync_fn=sync, compute_with_cache=False)
         highs, counts = blank(channels, device)
         self.add_state("highs", highs, dist_reduce_fx="max")
         self.add_state("counts", counts, dist_reduce_fx="sum")
@@ -244,14 +250,6 @@ class RangeMetric(Metric):
 
     def compute(self) -> Tensor:
         return torch.cat([self.highs, self.counts.float()], 1)
-
-
-def _reduce(state: Tensor, group: Any = None) -> list[Tensor]:
-    """All-reduce one state. The default would gather every rank's, and first read their shapes back to the host."""
-    operation = torch.distributed.ReduceOp.MAX if state.is_floating_point() else torch.distributed.ReduceOp.SUM
-    reduced = state.clone()
-    torch.distributed.all_reduce(reduced, operation, group=group)
-    return [reduced]
 
 
 def detailed_after(earlier: Sample | None, paths: Sequence[str]) -> list[bool]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from lightning_amp_guard._incident import Incident, counted
+from lightning_amp_guard._incident import counted
 from lightning_amp_guard._monitors import board
-from lightning_amp_guard._monitors.board import Board
+from lightning_amp_guard._monitors.view import RunView
 from lightning_amp_guard._utils.checks import check_version
 
 STATE_VERSION = 1
@@ -43,19 +43,18 @@ class ScaleHistory:
     collapsed: bool = False
     streak: int = 0
 
-    def note_scale(self, step: int, scale: float) -> bool:
-        """Record the scale that is in force from `step` on. Return whether it has changed."""
-        if self.changes and self.changes[-1][1] == scale:
-            return False
+    def note_scale(self, step: int, scale: float) -> None:
+        """Record the scale that is in force from `step` on. Call it only if that has changed."""
         self.changes.append((step, scale))
         del self.changes[:-KEPT_CHANGES]
-        return True
 
     def note_update(self, step: int, update: Update, floor: float) -> bool:
         """Count an update. Return whether a collapse of the scale begins with it."""
         index, scale = update.optimizer, update.scale_after
-        self.applied[index] = self.applied.get(index, 0) + update.applied
-        self.skipped[index] = self.skipped.get(index, 0) + (not update.applied)
+        if index not in self.applied:
+            self.applied[index] = self.skipped[index] = 0
+        counts = self.applied if update.applied else self.skipped
+        counts[index] += 1
         self.streak = self.streak + 1 if update.applied else 0
         if self.streak >= SETTLED_AFTER:
             self.settled = (step, scale)
@@ -70,44 +69,38 @@ class ScaleHistory:
         self.settled, self.collapsed, self.streak = None, False, 0
 
 
-class ScaleView(NamedTuple):
-    """What a `ScaleLog` needs to know of the run."""
-
-    out: Board
-    every_n_steps: int
-    optimizers: int
-    """How many share the scale."""
-    half_flop_share: float | None
-    advice: str
-    """What to do about a collapse."""
-
-
 class ScaleLog:
     """Logs every change of one loss scale, under tags that end in `suffix`, and warns when it collapses."""
 
     def __init__(self, collapse_below: float = 1.0, suffix: str = "") -> None:
         self.history = ScaleHistory()
         self.has_scale = True
+        self.every_n_steps = 50
         self.step = 0
         """The step after the last update."""
         self._collapse_below = collapse_below
         self._suffix = suffix
         self._written = 0
 
-    def note(self, view: ScaleView, step: int, update: Update) -> None:
-        """Record an update, write the scalars if the scale has changed or they are due, and warn of a collapse."""
-        history, every = self.history, view.every_n_steps
-        if self.has_scale and history.note_scale(step, update.scale_before):
-            self._write(view, step)
-        collapses = history.note_update(step, update, self._collapse_below)
-        due = every and (step + 1) // every > min(self.step, step) // every
-        self.step = step + 1
-        if (self.has_scale and history.note_scale(self.step, update.scale_after)) or due:
-            self._write(view, self.step)
-        if collapses and view.out.speaks:
-            warnings.warn(f"{self._describe_collapse(step, update.scale_after)} {view.advice}", stacklevel=2)
+    def note(self, view: Callable[[], RunView], step: int, update: Update) -> None:
+        """Record an update, write the scalars if the scale has changed or they are due, and warn of a collapse.
 
-    def finish(self, view: ScaleView) -> None:
+        Most updates are only counted, and then `view` is not called.
+        """
+        history, every = self.history, self.every_n_steps
+        if self.has_scale and not (history.changes and history.changes[-1][1] == update.scale_before):
+            history.note_scale(step, update.scale_before)
+            self._write(view(), step)
+        collapses = history.note_update(step, update, self._collapse_below)
+        since, self.step = self.step if self.step < step else step, step + 1
+        if changed := self.has_scale and update.scale_after != update.scale_before:
+            history.note_scale(self.step, update.scale_after)
+        if changed or (every and self.step // every > since // every):
+            self._write(view(), self.step)
+        if collapses and view().board.speaks:
+            warnings.warn(f"{self._describe_collapse(step, update.scale_after)} {_advice(view())}", stacklevel=2)
+
+    def finish(self, view: RunView) -> None:
         """Write the scalars for the last step, unless that has been done."""
         if self._written < self.step:
             self._write(view, self.step)
@@ -120,7 +113,7 @@ class ScaleLog:
         self.history = ScaleHistory(**copy.deepcopy(state["history"]))
         self.step, self._written = state["step"], state["written"]
 
-    def _write(self, view: ScaleView, step: int) -> None:
+    def _write(self, view: RunView, step: int) -> None:
         """Log how things stand as `step` begins."""
         self._written, history = step, self.history
         values = {board.SKIPPED + self._suffix: float(sum(history.skipped.values()))}
@@ -131,7 +124,7 @@ class ScaleLog:
             values[board.LOSS_SCALE + self._suffix] = log2(history.changes[-1][1])
         if view.half_flop_share is not None and not self._suffix:
             values[board.HALF_FLOP_SHARE] = view.half_flop_share
-        view.out.scalars(values, step)
+        view.board.scalars(values, step)
 
     def _describe_collapse(self, step: int, scale: float) -> str:
         history = self.history
@@ -144,15 +137,15 @@ class ScaleLog:
         )
 
 
-def collapse_advice(handle: str | None, incidents: Sequence[Incident] = ()) -> str:
-    """Return what to do about a collapsed scale. `handle` is the expression that gives the guard, if there is one."""
-    if handle is None:
+def _advice(view: RunView) -> str:
+    """Return what to do about a collapsed scale."""
+    if view.handle is None:
         return (
             "The usual causes are NaN in the data, or an op whose result or derivative does not fit fp16 at any scale. "
             'Add NonFiniteDetector() to find where, or train with precision="guarded16" to have it repaired.'
         )
-    if any(not incident.repaired for incident in incidents):
-        return f"{handle}.incidents has what the guard found."
+    if any(not incident.repaired for incident in view.incidents):
+        return f"{view.handle}.incidents has what the guard found."
     return "The guard found no fault: the gradients are that large. Normalise the targets, or scale the loss down."
 
 

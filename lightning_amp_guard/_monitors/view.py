@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._monitors.board import Board
+from lightning_amp_guard._monitors.recorder import AllReduce
 
 
 class Advisor(NamedTuple):
@@ -12,3 +19,22 @@ class Advisor(NamedTuple):
     audit_soon: Callable[[], None]
     request_promotion: Callable[[Mapping[str, float]], None]
     """Takes the modules that are short of headroom, each with the peak of its output."""
+
+
+class RunView(NamedTuple):
+    """A run as it stands. A front end makes one only when there is something to sample or to write."""
+
+    board: Board
+    model: nn.Module
+    device: torch.device
+    step: int
+    all_reduce: AllReduce
+    optimizers: int = 1
+    """How many share a loss scale."""
+    exposed: tuple[torch.dtype, ...] = (torch.float16,)
+    """The dtypes of the tensors that are in fp16, or would be if the run were under fp16 autocast."""
+    handle: str | None = None
+    """The expression that gives the user the guard. This and the rest keep their defaults if there is no guard."""
+    advisor: Advisor | None = None
+    half_flop_share: float | None = None
+    incidents: Sequence[Incident] = ()

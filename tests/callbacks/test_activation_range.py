@@ -11,6 +11,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from lightning_amp_guard._frontends.callbacks.activation_range import ActivationRangeMonitor
+from lightning_amp_guard._frontends.callbacks.base import Monitors
 from lightning_amp_guard._monitors import board, charts
 from lightning_amp_guard._monitors.charts import HeatMap
 from tests.callbacks.support import (
@@ -126,7 +127,7 @@ def test_a_replayed_step_is_sampled_on_the_next(tmp_path):
         def training_step(self, batch, batch_idx):
             loss = self.loss(batch, batch_idx)
             if batch_idx in (0, 1, 4):
-                monitor.on_guard_replay(self.trainer)
+                Monitors(self).on_replay()
                 assert not any(module._forward_hooks for module in self.modules())
             return loss
 

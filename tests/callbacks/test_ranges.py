@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from lightning_amp_guard._distributed.group import Group
 from lightning_amp_guard._monitors.hooks import RangeHooks
 from lightning_amp_guard._monitors.recorder import LOWEST_EXPONENT, RangeMetric, RangeRecorder, read_sample
 
@@ -18,7 +19,7 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def read(recorder, paths, scaled=True):
-    metric = RangeMetric(2 * len(paths), CPU, distributed=False)
+    metric = RangeMetric(2 * len(paths), CPU, Group().all_reduce)
     metric.update(*recorder.summarize(CPU))
     return read_sample(metric.compute(), paths, scaled=scaled)
 
@@ -216,6 +217,6 @@ def test_stays_on_the_device(monkeypatch):
         recorder.record(0, torch.ones(9, 99, device=cuda, dtype=torch.float16))
         recorder.record(1, torch.ones(9, 99, device=cuda))
         recorder.record(1, torch.ones(9, 99))
-        metric = RangeMetric(2, cuda, distributed=False)
+        metric = RangeMetric(2, cuda, Group().all_reduce)
         metric.update(*recorder.summarize(cuda))
         assert metric.compute().device == cuda

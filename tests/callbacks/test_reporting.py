@@ -8,7 +8,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from lightning_amp_guard._frontends.callbacks.base import Monitor
+from lightning_amp_guard._frontends.callbacks.base import Monitors
 from lightning_amp_guard._incident import Incident, from_record
 from lightning_amp_guard._monitors import board
 from lightning_amp_guard._plan import Plan
@@ -25,9 +25,8 @@ class Announces(L.Callback):
 
     def on_train_batch_start(self, trainer, model, batch, batch_idx):
         for incident in self.incidents:
-            for callback in trainer.callbacks:
-                if isinstance(callback, Monitor) and incident.step == batch_idx:
-                    callback.on_guard_incident(trainer, model, incident, batch)
+            if incident.step == batch_idx:
+                Monitors(model).on_incident(incident, batch)
 
 
 def report(*incidents, save_batch=False, **options):

@@ -6,20 +6,20 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_amp_guard import _migrations
-from lightning_amp_guard._frontends.callbacks.base import ChartingMonitor, harmless
-from lightning_amp_guard._frontends.loggers import board_of
-from lightning_amp_guard._frontends.trainer.plugin import GuardedMixin
-from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._frontends.callbacks.base import ChartingMonitor, view_of
+from lightning_amp_guard._monitors.monitoring import harmless
 from lightning_amp_guard._monitors.range_log import RangeLog
 from lightning_amp_guard._monitors.recorder import ModuleRange, Range
-from lightning_amp_guard._monitors.view import Advisor
-from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._utils import checks
 from lightning_amp_guard._utils.pickling import public
+
+_IF_BLIND = (
+    "amp-guard: ActivationRangeMonitor saw no module's output. If the model is compiled, "
+    "ActivationRangeMonitor(eager_samples=True) looks inside it."
+)
 
 
 @public
@@ -59,7 +59,7 @@ class ActivationRangeMonitor(ChartingMonitor):
 
     def _start_afresh(self) -> None:
         self._log = RangeLog(
-            "LightningModule", self.every_n_steps, self.min_headroom_bits, self.top_k, self.eager_samples
+            "LightningModule", self.every_n_steps, self.min_headroom_bits, self.top_k, self.eager_samples, _IF_BLIND
         )
 
     @property
@@ -74,50 +74,19 @@ class ActivationRangeMonitor(ChartingMonitor):
 
     @harmless
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._log.is_due(trainer.global_step):
-            self._log.begin(pl_module, trainer.global_step, _exposed_dtypes(trainer), _advisor(trainer))
-
-    def on_guard_batch_start(self, trainer: Trainer, step: int) -> None:
-        if self._log.is_due(step):
-            ActivationRangeMonitor.on_train_batch_start(self, trainer, trainer.lightning_module, None, 0)
-
-    @harmless
-    def on_guard_replay(self, trainer: Trainer) -> None:
-        self._log.unhook()
-
-    @harmless
-    def on_guard_audit(self, trainer: Trainer, errors: Mapping[str, float], step: int) -> None:
-        self._log.errors.add(board_of(trainer), errors, step)
-
-    @harmless
-    def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
-        if incident.repaired and incident.stage == "train":
-            self._log.mark_repair(incident)
+        if trainer.global_step >= self._log.due:
+            self._log.begin(view_of(trainer))
 
     @harmless
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not self._log.is_sampling:
-            return
-        self._log.end(board_of(trainer), trainer.strategy.root_device, _advisor(trainer), trainer.world_size)
-        if not self.ranges and trainer.is_global_zero and self._log.told.is_new("blind"):
-            log.info(
-                "amp-guard: ActivationRangeMonitor saw no module's output. If the model is compiled, "
-                "ActivationRangeMonitor(eager_samples=True) looks inside it."
-            )
+        if self._log.hooks is not None:
+            self._log.end(view_of(trainer))
 
     @harmless
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._log.unhook()  # A module that returns -1 from on_train_batch_start gets no on_train_batch_end.
-
-    @harmless
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._log.finish(board_of(trainer), trainer.global_step)
-
-    @harmless
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._log.finish(board_of(trainer), trainer.global_step)
 
     def _options_and_state(self) -> _migrations.Upgraded:
         names = ("every_n_steps", "min_headroom_bits", "top_k", "eager_samples")
@@ -131,18 +100,3 @@ class ActivationRangeMonitor(ChartingMonitor):
             path: ModuleRange(Range(**entry["activation"]), entry["gradient"] and Range(**entry["gradient"]))
             for path, entry in state["ranges"].items()
         }
-
-
-def _advisor(trainer: Trainer) -> Advisor | None:
-    plugin = trainer.precision_plugin
-    return plugin.advisor if isinstance(plugin, GuardedMixin) else None
-
-
-def _exposed_dtypes(trainer: Trainer) -> tuple[torch.dtype, ...]:
-    """Return the dtypes of the tensors that are in fp16, or would be if this run were under fp16 autocast."""
-    precision = str(trainer.precision)
-    if isinstance(trainer.precision_plugin, GuardedMixin) or precision.startswith("16"):
-        return (torch.float16,)
-    if precision.startswith("bf16"):
-        return (torch.float16, torch.bfloat16)
-    return (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_amp_guard._distributed.group import Group
 from lightning_amp_guard._frontends.loggers import board_of
-from lightning_amp_guard._incident import AmpGuardError, Incident
+from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._monitors.monitoring import Monitoring, harmless
 from lightning_amp_guard._monitors.range_log import RangeLog
 from lightning_amp_guard._monitors.scale_log import ScaleLog
-from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._monitors.view import RunView
 from lightning_amp_guard._report.wording import Vocabulary
+from lightning_amp_guard._run.guard_state import Results
+from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.pickling import PickledAsState
@@ -47,100 +51,20 @@ VOCABULARY = Vocabulary("the LightningModule", True, "GuardedPrecision(", "train
 
 
 class Monitor(_Callback):
-    """A callback that, under `guarded16`, also hears from the plugin. All ranks get these calls."""
+    """A callback that, under `guarded16`, also hears from the plugin."""
 
     def __init__(self) -> None:
         self._warnings = Once()
 
-    def on_guard_batch_start(self, trainer: Trainer, step: int) -> None:
-        """Takes the place of `on_train_batch_start`, unless a subclass has its own. `step` is the `global_step`."""
-
-    def on_guard_update(self, update: Update, step: int) -> None:
-        """An optimizer step was applied or skipped, in the batch that began at this `global_step`."""
-
-    def on_guard_replay(self, trainer: Trainer) -> None:
-        """The current step is about to be audited or run again. Remove hooks and forget what they saw of it."""
-
-    def on_guard_audit(self, trainer: Trainer, errors: Mapping[str, float], step: int) -> None:
-        """An audit has measured how far each module's results lie from fp32's."""
-
     def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
-        """A new incident, with the batch that provoked it if there is one. Recurrences are not announced."""
-
-
-def monitors_of(trainer: Trainer) -> list[Monitor]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, Monitor)]  # type: ignore[attr-defined]
-
-
-class Monitors:
-    """The listener that passes on what the guard does to a Trainer's monitors."""
-
-    def __init__(self, model: LightningModule) -> None:
-        self._model, self._trainer, self._step = model, model.trainer, 0
-        self._all: list[Monitor] = []
-        self._starting: list[Monitor] = []
-        self._ending: list[Callable[..., None]] = []
-
-    def drive(self, stack: contextlib.ExitStack) -> None:
-        """Until `stack` closes, the guard calls the monitors for each batch, at a tenth of Lightning's cost."""
-        self._all = monitors_of(self._trainer)
-        for monitor in self._all:
-            idle = [name for name in _STEP_HOOKS if is_framework(getattr(type(monitor), name).__module__)]
-            if "on_train_batch_start" in idle:
-                self._starting.append(monitor)
-            if "on_train_batch_end" in idle:
-                self._ending.append(monitor.on_train_batch_end)
-            # Lightning passes over a hook that is None, and enters its profiler for any other, even an empty one.
-            stack.enter_context(patched(monitor, **dict.fromkeys(idle)))
-
-    def before_batch(self, step: int) -> None:
-        self._step = step
-        for monitor in self._starting:
-            monitor.on_guard_batch_start(self._trainer, step)
-
-    def after_batch(self) -> None:
-        for hook in self._ending:
-            hook(self._trainer, self._model, None, None, None)
-
-    def on_update(self, update: Update) -> None:
-        for monitor in self._all:
-            monitor.on_guard_update(update, self._step)
-
-    def on_replay(self) -> None:
-        for monitor in monitors_of(self._trainer):
-            monitor.on_guard_replay(self._trainer)
-
-    def on_audit(self, errors: Mapping[str, float], step: int) -> None:
-        for monitor in monitors_of(self._trainer):
-            monitor.on_guard_audit(self._trainer, errors, step)
-
-    def on_incident(self, incident: Incident, batch: Any) -> None:
-        # A detector that is set to raise goes last, so that the others have heard.
-        for monitor in sorted(monitors_of(self._trainer), key=lambda monitor: hasattr(monitor, "on_fault")):
-            monitor.on_guard_incident(self._trainer, self._model, incident, batch)
-
-
-_Hook = TypeVar("_Hook", bound=Callable[..., None])
-
-
-def harmless(hook: _Hook) -> _Hook:
-    """Turn a fault in one of a monitor's hooks into a single warning, so that it never ends the run."""
-
-    @functools.wraps(hook)
-    def call(self: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            hook(self, *args, **kwargs)
-        except (AmpGuardError, Warning):  # A warning is raised only where the user has asked for that.
-            raise
-        except Exception as error:
-            action, consequence = f"{type(self).__name__}.{hook.__name__}", "what this monitor reports may have gaps"
-            self._warnings.tolerate(error, action, consequence)
-
-    return cast(_Hook, call)
+        """All ranks get each new incident, with the batch that provoked it if there is one."""
 
 
 class ChartingMonitor(PickledAsState, Monitor):
-    """A monitor whose state is one log, which it charts and keeps in checkpoints."""
+    """A monitor whose state is one log, which it charts and keeps in checkpoints.
+
+    In a stock run its own hooks feed the log. In a guarded one `Monitors` does.
+    """
 
     _log: RangeLog | ScaleLog
     _start_afresh: Callable[[], None]
@@ -153,9 +77,74 @@ class ChartingMonitor(PickledAsState, Monitor):
                 self._start_afresh()
             board_of(trainer).layout()
 
+    @harmless
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish(trainer)
+
+    @harmless
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._finish(trainer)
+
     def state_dict(self) -> dict[str, Any]:
         return self._log.state_dict()
 
     @harmless
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._log.load_state_dict(state_dict)
+
+    def _finish(self, trainer: Trainer) -> None:
+        self._log.finish(view_of(trainer))
+
+
+def monitors_of(trainer: Trainer) -> list[Monitor]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, Monitor)]  # type: ignore[attr-defined]
+
+
+class Monitors(Monitoring):
+    """The listener that passes on what the guard does to a Trainer's monitors."""
+
+    def __init__(self, model: LightningModule) -> None:
+        self._model, self._trainer = model, model.trainer
+        logs = [monitor._log for monitor in monitors_of(self._trainer) if isinstance(monitor, ChartingMonitor)]
+        super().__init__(
+            [log for log in logs if isinstance(log, RangeLog)], [log for log in logs if isinstance(log, ScaleLog)]
+        )
+
+    def view(self) -> RunView:
+        return view_of(self._trainer)
+
+    def drive(self, stack: contextlib.ExitStack) -> None:
+        """Until `stack` closes, switch off the hooks that the monitors need in each batch of a stock run only."""
+        for monitor in monitors_of(self._trainer):
+            idle = [name for name in _STEP_HOOKS if is_framework(getattr(type(monitor), name).__module__)]
+            # Lightning passes over a hook that is None, and enters its profiler for any other, even an empty one.
+            stack.enter_context(patched(monitor, **dict.fromkeys(idle)))
+
+    def on_incident(self, incident: Incident, batch: Any) -> None:
+        super().on_incident(incident, batch)
+        for monitor in monitors_of(self._trainer):
+            monitor.on_guard_incident(self._trainer, self._model, incident, batch)
+
+
+def view_of(trainer: Trainer) -> RunView:
+    """Return a Trainer's run, guarded or stock, as it stands."""
+    plugin: Any = trainer.precision_plugin
+    device = trainer.strategy.root_device
+
+    def all_reduce(tensor: torch.Tensor, operation: Any) -> torch.Tensor:
+        return Group(device if trainer.world_size > 1 else None).all_reduce(tensor, operation)
+
+    view = RunView(
+        board_of(trainer), trainer.lightning_module, device, trainer.global_step, all_reduce, len(trainer.optimizers)
+    )
+    if isinstance(trainer.precision_plugin, Results):
+        return view._replace(
+            handle=VOCABULARY.handle,
+            advisor=plugin.advisor,
+            half_flop_share=plugin.half_flop_share,
+            incidents=plugin.incidents,
+        )
+    if str(trainer.precision).startswith("16"):
+        return view
+    in_bf16 = str(trainer.precision).startswith("bf16")
+    return view._replace(exposed=HALF if in_bf16 else (*HALF, torch.float32, torch.float64))

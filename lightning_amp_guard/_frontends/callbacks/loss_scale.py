@@ -13,11 +13,10 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_amp_guard import _migrations
-from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, ChartingMonitor, harmless
-from lightning_amp_guard._frontends.loggers import board_of
+from lightning_amp_guard._frontends.callbacks.base import ChartingMonitor, view_of
 from lightning_amp_guard._frontends.trainer.plugin import GuardedMixin
-from lightning_amp_guard._incident import Incident
-from lightning_amp_guard._monitors.scale_log import ScaleLog, ScaleView, collapse_advice
+from lightning_amp_guard._monitors.monitoring import harmless
+from lightning_amp_guard._monitors.scale_log import ScaleLog
 from lightning_amp_guard._report.listener import Update
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._utils import checks
@@ -42,13 +41,10 @@ class LossScaleMonitor(ChartingMonitor):
 
     def __init__(self, *, collapse_below: float = 1.0) -> None:
         super().__init__()
-        self._seen: ScaleView | None = None
-        """It is made anew for each epoch, and after an incident."""
         self.collapse_below = checks.non_negative("collapse_below", collapse_below)
         self._start_afresh()
         self._stock: StockScaler | None = None
-        self._from_guard: list[tuple[int, Update]] = []
-        """The updates of the batch at hand, each with the step at which that began."""
+        """None in a guarded run, where the guard tells of each update."""
 
     def _start_afresh(self) -> None:
         self._log = ScaleLog(self.collapse_below)
@@ -77,12 +73,12 @@ class LossScaleMonitor(ChartingMonitor):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._log.has_scale = isinstance(scaler, GradScaler) and scaler.is_enabled()
+        self._log.every_n_steps = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if not isinstance(trainer.precision_plugin, GuardedMixin):
             self._stock = StockScaler(scaler if self._log.has_scale else None)
 
     @harmless
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._seen = None
         if self._stock is not None:
             self._stock.read_scaler()
 
@@ -92,15 +88,6 @@ class LossScaleMonitor(ChartingMonitor):
             optimizers = trainer.optimizers
             index = optimizers.index(optimizer) if optimizer in optimizers else 0
             self._stock.attempt(trainer.global_step, index, optimizer)
-
-    def on_guard_update(self, update: Update, step: int) -> None:
-        self._from_guard.append((step, update))
-
-    @harmless
-    def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
-        self._seen = None
-        if incident.repaired and incident.stage == "train":
-            self._log.history.search_again()
 
     @harmless
     def on_train_batch_end(
@@ -122,16 +109,6 @@ class LossScaleMonitor(ChartingMonitor):
             self._catch_up(trainer, wait=True)
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
-    @harmless
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._finish(trainer)
-
-    @harmless
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._stock is not None:
-            self._stock.withdraw(trainer.global_step)
-        self._finish(trainer)
-
     def _options_and_state(self) -> _migrations.Upgraded:
         return {"collapse_below": self.collapse_below}, self._log.state_dict()
 
@@ -140,30 +117,18 @@ class LossScaleMonitor(ChartingMonitor):
         self._log.load_state_dict(state)
 
     def _finish(self, trainer: Trainer) -> None:
-        try:
+        if self._stock is not None:
+            self._stock.remove()
+            self._stock.withdraw(trainer.global_step)  # An exception may have ended the run inside an update.
             self._catch_up(trainer, wait=True)
-        finally:
-            if self._stock is not None:
-                self._stock.remove()
-                self._stock = None
-        self._seen = None
-        self._log.finish(_view(trainer))
+            self._stock = None
+        super()._finish(trainer)
 
     def _catch_up(self, trainer: Trainer, *, wait: bool) -> None:
-        """Log the updates so far. Unless told to `wait`, leave those whose outcome is still on the device."""
-        updates, self._from_guard = self._stock.updates(wait=wait) if self._stock else self._from_guard, []
-        for step, update in updates:
-            self._seen = self._seen or _view(trainer)
-            # Under manual optimization a batch can have several updates, and each is a step.
-            self._log.note(self._seen, step if self._stock else max(step, self._log.step), update)
-
-
-def _view(trainer: Trainer) -> ScaleView:
-    plugin, every = trainer.precision_plugin, trainer.log_every_n_steps  # type: ignore[attr-defined]
-    share, advice = None, collapse_advice(None)
-    if isinstance(plugin, GuardedMixin):
-        share, advice = plugin.half_flop_share, collapse_advice(VOCABULARY.handle, plugin.incidents)
-    return ScaleView(board_of(trainer), every, len(trainer.optimizers), share, advice)
+        """Log a stock run's updates so far. Unless told to `wait`, leave those whose outcome is still on the device."""
+        if self._stock is not None:
+            for step, update in self._stock.updates(wait=wait):
+                self._log.note(lambda: view_of(trainer), step, update)
 
 
 @dataclass

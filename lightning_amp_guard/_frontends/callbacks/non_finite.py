@@ -14,11 +14,12 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard import _migrations
 from lightning_amp_guard._diagnosis.finding import PrecisionFault, Undiagnosed
-from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, Monitor, Monitors, harmless
+from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, Monitor, Monitors
 from lightning_amp_guard._frontends.callbacks.stock_watch import StockWatch
 from lightning_amp_guard._frontends.loggers import board_of, folder_of
 from lightning_amp_guard._frontends.trainer.plugin import GuardedMixin
 from lightning_amp_guard._incident import AmpGuardError, Incident, listing
+from lightning_amp_guard._monitors.monitoring import harmless
 from lightning_amp_guard._report.incident_log import IncidentLog, save_batch
 from lightning_amp_guard._report.wording import Wording
 from lightning_amp_guard._utils import checks
