@@ -141,7 +141,7 @@ class AmpGuard(Results):
             self._monitors.before_step(self._guard, backward.step)
             ok, outputs = backward(function, batches, optimizers, weights)
             self._updates += 1
-            self._monitors.after_step(self._guard, backward.step)
+            self._monitors.after_batch()
         finally:
             self._end()
         if ok:

@@ -65,9 +65,6 @@ class Monitors(Monitoring):
         self._latest, self._counting = (guard, step), [self._scale_log(step.optimizer_key)]
         self.before_batch(self._run.now)
 
-    def after_step(self, guard: Guard, step: Step) -> None:
-        self.after_batch()
-
     @harmless
     def on_incident(self, incident: Incident, batch: Any) -> None:
         super().on_incident(incident, batch)
