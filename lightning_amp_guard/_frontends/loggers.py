@@ -11,15 +11,15 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_amp_guard._frontends.private import is_a
-from lightning_amp_guard._monitors.board import Board
+from lightning_amp_guard._monitors.board import Board, Writer
 from lightning_amp_guard._utils.repeats import Once
 
 # The monitors share a Trainer's loggers, and between them should complain about each once.
 _warnings: weakref.WeakKeyDictionary[Trainer, Once] = weakref.WeakKeyDictionary()
 
 
-class LoggerWriter:
-    """A `Writer` for one logger of a Trainer or a Fabric."""
+class LoggerWriter(Writer):
+    """Writes to one logger of a Trainer or a Fabric."""
 
     def __init__(self, logger: Any) -> None:
         self.name = type(logger).__name__

@@ -6,7 +6,7 @@ import contextlib
 import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -49,33 +49,28 @@ _PAGES = {
 _laid_out: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class Writer(Protocol):
-    """One destination."""
+class Writer:
+    """One destination. Unless a subclass has other means, everything goes through `tensorboard`."""
 
     name: str
-
-    def scalars(self, values: Mapping[str, float], step: int) -> None: ...
-
-    def texts(self, tag: str, texts: Mapping[int, str]) -> None:
-        """Write plain text in some other way than through `tensorboard`. `texts` are by step, and the last is new."""
-
-    def tensorboard(self) -> Any:
-        """Return its `SummaryWriter`, or None."""
-
-
-class FolderWriter:
-    """Writes event files to a folder, which it makes on first use."""
-
-    def __init__(self, folder: str) -> None:
-        self.name = folder
-        self._writer: Any = None
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         for tag, value in values.items():
             self.tensorboard().add_scalar(tag, value, step)
 
     def texts(self, tag: str, texts: Mapping[int, str]) -> None:
-        pass
+        """Write plain text, if there is no `tensorboard`. `texts` are by step, and the last is new."""
+
+    def tensorboard(self) -> Any:
+        """Return its `SummaryWriter`, or None."""
+
+
+class FolderWriter(Writer):
+    """Writes event files to a folder, which it makes on first use."""
+
+    def __init__(self, folder: str) -> None:
+        self.name = folder
+        self._writer: Any = None
 
     def tensorboard(self) -> Any:
         from torch.utils.tensorboard import SummaryWriter
@@ -161,16 +156,6 @@ class Board:
             with self.tolerating(writer.name):
                 if (summaries := writer.tensorboard()) is not None:
                     write(summaries)
-
-
-def tag_for(path: str, taken: Sequence[str], root: str) -> str:
-    """Return a module's path in the few characters that every logger accepts, and unlike those in `taken`."""
-    plain = re.sub(r"[^A-Za-z0-9_.-]", "_", path)[-150:] or root
-    tag, copies = plain, 1
-    while tag in taken:
-        copies += 1
-        tag = f"{plain}-{copies}"
-    return tag
 
 
 def _literal(text: str) -> str:

@@ -9,6 +9,7 @@ import bisect
 import dataclasses
 import functools
 import math
+import re
 import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -51,13 +52,37 @@ _INK, _REPAIR_COLOR = (30, 30, 30), (0, 70, 200)
 _FONT_SIZE, _ROW, _MARGIN, _PLOT_WIDTH, _LONGEST_LABEL = 15, 22, 12, 600, 44
 
 
+@dataclass
+class _Curves:
+    """The few modules that have charts of their own. Each keeps its chart, so that its curve is whole."""
+
+    top_k: int
+    root: str
+    """What to call the module at the path `""`."""
+    tags: dict[str, str] = field(default_factory=dict)
+    """For each module, its path in the few characters that every logger accepts."""
+
+    def admit(self, path: str, *, urgent: bool) -> None:
+        """Give a module a chart if one is free. Half of them are held back for the `urgent` modules."""
+        if path in self.tags or len(self.tags) >= self.top_k * (4 if urgent else 2):
+            return
+        plain = re.sub(r"[^A-Za-z0-9_.-]", "_", path)[-150:] or self.root
+        tag, copies = plain, 1
+        while tag in self.tags.values():
+            copies += 1
+            tag = f"{plain}-{copies}"
+        self.tags[path] = tag
+
+    def tagged(self, prefix: str, values: Mapping[str, float]) -> dict[str, float]:
+        """Return the values of the modules that have a chart, by its tag."""
+        return {prefix + tag: values[path] for path, tag in self.tags.items() if path in values}
+
+
 class RangeCharts:
-    """Chooses the few modules that get charts of their own, and keeps the heat map. `root` labels the path `""`."""
+    """Charts the modules most at risk, and keeps the heat map. `root` labels the path `""`."""
 
     def __init__(self, top_k: int, root: str) -> None:
-        self._root = root
-        self._top_k = top_k
-        self._tags: dict[str, str] = {}
+        self._curves = _Curves(top_k, root)
         self._map = HeatMap()
         self._histograms: dict[str, list[int]] = {}
         self._picture_due = time.monotonic() + SECONDS_PER_PICTURE
@@ -65,32 +90,30 @@ class RangeCharts:
 
     def add(self, out: Board, sample: Sample, step: int) -> None:
         """Write the scalars of one sample and add it to the heat map. Histograms and the picture come more rarely."""
+        curves = self._curves
         activations = {path: entry.activation for path, entry in sample.modules.items()}
+        bits = {path: activation.headroom for path, activation in activations.items()}
         exposed = _exposed(activations)
         gradients = _exposed({path: entry.gradient for path, entry in sample.modules.items() if entry.gradient})
-        at_risk = sorted(exposed, key=lambda path: activations[path].headroom)[: self._top_k]
+        at_risk = sorted(exposed, key=bits.__getitem__)[: curves.top_k]
         # Gradients are at risk from the other end, since the loss scale keeps their peak near the limit on purpose.
         fading = [path for path in gradients if gradients[path].underflow_share >= 0.5]
-        fading = sorted(fading, key=lambda path: -gradients[path].underflow_share)[: min(self._top_k, 1)]
+        fading = sorted(fading, key=lambda path: -gradients[path].underflow_share)[: min(curves.top_k, 1)]
         for path in [*at_risk, *fading]:
-            # A module keeps its chart, so that its curve is whole. Some room is held back for real trouble.
-            alarming = path in fading or activations[path].headroom < _ALARMING_BITS
-            if path not in self._tags and len(self._tags) < self._top_k * (4 if alarming else 2):
-                self._tags[path] = board.tag_for(path, list(self._tags.values()), self._root)
+            curves.admit(path, urgent=path in fading or bits[path] < _ALARMING_BITS)
         self._map.add(step, {path: _cell(activation) for path, activation in activations.items()})
         self._undrawn |= bool(exposed)  # In bf16 none is.
 
         values = _worst(exposed.values(), board.WORST_HEADROOM, board.WORST_UNDERFLOW)
         values |= _worst(gradients.values(), board.WORST_GRADIENT_HEADROOM, board.WORST_GRADIENT_UNDERFLOW)
-        charted = {path: tag for path, tag in self._tags.items() if path in activations}
-        out.scalars(values | {board.HEADROOM + tag: activations[path].headroom for path, tag in charted.items()}, step)
+        out.scalars(values | curves.tagged(board.HEADROOM, bits), step)
         self._histograms = {
             prefix + tag: sample.exponents(path, gradient=gradient)
-            for path, tag in charted.items()
+            for path, tag in curves.tags.items()
             if path in at_risk or path in fading
             for prefix, gradient in ((board.EXPONENTS, False), (board.GRADIENT_EXPONENTS, True))
         }
-        if fading or (at_risk and activations[at_risk[0]].headroom < _INTERESTING_BITS):
+        if fading or (at_risk and bits[at_risk[0]] < _INTERESTING_BITS):
             self._write_histograms(out)
         if time.monotonic() >= self._picture_due:
             self.draw(out, step)
@@ -107,7 +130,7 @@ class RangeCharts:
         self._write_histograms(out)
         if self._undrawn and (self._map.rows or self._map.marks):
             self._undrawn = False
-            out.image(board.HEAT_MAP, lambda: self._map.draw(self._root), step)
+            out.image(board.HEAT_MAP, lambda: self._map.draw(self._curves.root), step)
 
     def _write_histograms(self, out: Board) -> None:
         for tag, counts in self._histograms.items():
@@ -115,19 +138,17 @@ class RangeCharts:
         self._histograms = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"tags": dict(self._tags), "map": dataclasses.asdict(self._map)}
+        return {"tags": dict(self._curves.tags), "map": dataclasses.asdict(self._map)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._tags, self._map = state["tags"], HeatMap(**state["map"])
+        self._curves.tags, self._map = state["tags"], HeatMap(**state["map"])
 
 
 class ErrorCharts:
     """Charts the modules with the most error, and lists all of them at the end. `root` labels the path `""`."""
 
     def __init__(self, top_k: int, root: str) -> None:
-        self._top_k = top_k
-        self._root = root
-        self._tags: dict[str, str] = {}
+        self._curves = _Curves(top_k, root)
         self._unlisted: dict[str, float] = {}
         """The errors of the last audit, worst first, until a table has shown them."""
 
@@ -136,18 +157,16 @@ class ErrorCharts:
         if not errors:
             return
         self._unlisted = dict(sorted(errors.items(), key=lambda item: -item[1]))
-        for place, path in enumerate(list(self._unlisted)[: self._top_k]):
-            # A module keeps its chart, so that its curve is whole. The worst of all always finds room.
-            if path not in self._tags and len(self._tags) < self._top_k * (4 if place == 0 else 2):
-                self._tags[path] = board.tag_for(path, list(self._tags.values()), self._root)
-        values = {board.ROUNDING_ERROR + tag: errors[path] for path, tag in self._tags.items() if path in errors}
+        for place, path in enumerate(list(self._unlisted)[: self._curves.top_k]):
+            self._curves.admit(path, urgent=place == 0)
+        values = self._curves.tagged(board.ROUNDING_ERROR, errors)
         out.scalars({board.WORST_ROUNDING_ERROR: max(errors.values()), **values}, step)
 
     def finish(self, out: Board, step: int) -> None:
         """Write the table of all modules' errors, unless no audit has run since the last one."""
         errors, self._unlisted = self._unlisted, {}
         if errors:
-            rows = [f"{error:8.3%}  {path or self._root}" for path, error in errors.items()][:_LONGEST_TABLE]
+            rows = [f"{error:8.3%}  {path or self._curves.root}" for path, error in errors.items()][:_LONGEST_TABLE]
             out.table(board.ROUNDING_ERRORS, "\n".join(["Distance from fp32 at the last audit", *rows]), step)
 
 

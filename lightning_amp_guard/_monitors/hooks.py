@@ -16,6 +16,7 @@ from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._plan.paths import clean_path, compiles_children, is_call_compiled
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.patches import uncompiled
+from lightning_amp_guard._utils.tensors import version
 from lightning_amp_guard._utils.torch_private import current_mode, in_func_transform, no_modes
 from lightning_amp_guard._utils.tree import tensors_in
 
@@ -49,7 +50,7 @@ class RangeHooks:
         self.recorder = RangeRecorder(2 * len(found), exposed)
         self.error: Exception | None = None
         """What first went wrong in a hook, where raising would have ended the user's step."""
-        self._seen: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
+        self._seen: dict[int, tuple[weakref.ref[Tensor], int | None, int]] = {}
         self._undo = contextlib.ExitStack()
         for index, (_, module, hookable) in enumerate(found):
             if hookable and id(module) not in closed:
@@ -95,11 +96,10 @@ class RangeHooks:
         if in_func_transform():
             return False
         base = tensor if tensor._base is None else tensor._base
-        version = 0 if tensor.is_inference() else tensor._version
         known = self._seen.get(id(base))
-        if known is not None and known[0]() is base and known[1] == version and known[2] >= base.numel():
+        if known is not None and known[0]() is base and known[1] == version(tensor) and known[2] >= base.numel():
             return False
-        self._seen[id(base)] = (weakref.ref(base), version, tensor.numel())
+        self._seen[id(base)] = (weakref.ref(base), version(tensor), tensor.numel())
         return True
 
 
