@@ -83,7 +83,7 @@ def is_call_compiled(module: nn.Module) -> bool:
 
 
 def compiles_children(module: nn.Module) -> bool:
-    """Return whether `module` is the wrapper of `torch.compile`, or one of its ways in is compiled."""
+    """Return whether `module` is the wrapper of `torch.compile`, or one of its entry points is compiled."""
     methods = (getattr(module, name, None) for name in ("forward", *ENTRY_POINTS))
     return "_orig_mod" in module._modules or any(map(_is_compiled, methods))
 

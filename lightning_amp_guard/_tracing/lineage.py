@@ -11,7 +11,7 @@ from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._tracing.backlog import Answer
 from lightning_amp_guard._tracing.trace import Event, Kind, SiteStats, Trace
 from lightning_amp_guard._tracing.values import ValueStats, feeders_of, merge_events, worst_of
-from lightning_amp_guard._utils.formats import FP16, HALF
+from lightning_amp_guard._utils.formats import FP16, HALF, LIKELY
 
 _SELECTING = ("argmax", "argmin", "amax", "amin", "max", "min", "topk", "sort", "median", "kthvalue")
 _COMPARING = ("gt", "ge", "lt", "le")
@@ -91,7 +91,7 @@ class Lineage:
             stats.peak = max(stats.peak, result.peak)
             if written.matmul:
                 operands = [facts.unmasked_peak for facts in inputs]
-                masked = any(facts.peak > max(facts.unmasked_peak, FP16.largest / 2) for facts in inputs)
+                masked = any(facts.peak > max(facts.unmasked_peak, -LIKELY) for facts in inputs)
                 stats.forced_peak = max(stats.forced_peak, result.unmasked_peak if masked else result.peak, *operands)
             elif input_peak < FP16.largest / 2 and inputs:
                 stats.forced_peak = max(stats.forced_peak, result.unmasked_peak)

@@ -85,7 +85,8 @@ class Samples:
         scores, got, wanted = (values[:: sample_stride(len(values), _PICKED_ROWS)] for values in rows)
         got, wanted = (scores.gather(1, picks) for picks in (got, wanted))
         got, wanted = (got, wanted) if ordered else (got.sort().values, wanted.sort().values)
-        unmasked = scores.where(scores.abs() < -CERTAIN, math.nan)  # The search for a minimum has positive masks.
+        # The search for a minimum has positive masks.
+        unmasked = scores.masked_fill(is_mask(-scores.abs(), CERTAIN), math.nan)
         deviation = (unmasked - unmasked.nanmean(1, keepdim=True)).abs().nanmean()
         regret = (got - wanted).abs().nan_to_num(0.0, 0.0).mean() / deviation
         self._regrets.append(regret.nan_to_num(0.0, 0.0).reshape(1).to(self._device))

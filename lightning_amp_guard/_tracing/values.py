@@ -82,7 +82,7 @@ def extremes_in_fp32(op: Op, *, wait: bool) -> list[Tensor]:
     except RuntimeError as error:
         raise_if_interrupt(error)
         if is_out_of_memory(error) and not wait:
-            raise  # A trace that waits may have the room.
+            raise  # A trace that waits needs less memory.
         return []
 
 

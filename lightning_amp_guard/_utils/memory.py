@@ -76,7 +76,7 @@ def host_budget() -> float:
 
 
 def to_host(tensor: Tensor, dtype: torch.dtype | None = None, *, background: bool = False) -> Tensor | None:
-    """A copy in host memory, which counts against the budget while it lives. None if that has no room for it.
+    """A copy in host memory, which counts against the budget while it lives. None if it exceeds what is left.
 
     In the `background` it goes to pinned memory and nothing waits, so that only the device may read it.
     """

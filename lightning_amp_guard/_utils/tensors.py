@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_amp_guard._utils.formats import unmasked_max
-from lightning_amp_guard._utils.torch_private import foreach_norm, has_storage, no_autocast
+from lightning_amp_guard._utils.torch_private import foreach_mul, foreach_norm, has_storage, no_autocast
 from lightning_amp_guard._utils.tree import numbers_in
 
 _DENSE = (Tensor, nn.Parameter)
@@ -60,6 +60,7 @@ def version(tensor: Tensor | None) -> int | None:
 
 
 def fills(tensor: Tensor) -> bool:
+    """Return whether `tensor` has as many values as its storage."""
     return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
 
 
@@ -86,8 +87,8 @@ def non_finite(values: Sequence[Any], masks: Sequence[bool] = ()) -> list[bool]:
     for index, value in enumerate(values):
         for tensor in filter(is_measurable, (as_real(local(number.detach())) for number in numbers_in(value))):
             owners.append(index)
-            is_mask = tensor.ndim > 0 and masks and masks[index]
-            tops.append(unmasked_max(tensor) if is_mask else torch.linalg.vector_norm(tensor, math.inf))
+            may_hold_mask = tensor.ndim > 0 and masks and masks[index]
+            tops.append(unmasked_max(tensor) if may_hold_mask else torch.linalg.vector_norm(tensor, math.inf))
     bad = {index for index, (top,) in zip(owners, read_all(tops), strict=True) if not math.isfinite(top)}
     return [index in bad for index in range(len(values))]
 
@@ -105,7 +106,7 @@ def clone_all(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
             copies[id(tensor)] = tensor.detach().clone()
     for group in groups.values():
         # Multiplying by True is exact and keeps every dtype, and unlike _foreach_clone it exists in every torch.
-        copies.update(zip(map(id, group), torch._foreach_mul(group, True), strict=True))
+        copies.update(zip(map(id, group), foreach_mul(group, True), strict=True))
     return copies
 
 
@@ -120,11 +121,13 @@ def gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
 
 
 def found_inf_in(gradients: Iterable[Tensor]) -> list[Tensor]:
-    """Return a flag for each device, as `GradScaler` does: 1 if any gradient there is not finite. It does not wait."""
+    """Return a flag for each device, as `GradScaler` does: 1 if any gradient there is not finite.
+
+    It takes what `gradients_of` gives, and does not wait.
+    """
     by_device = defaultdict(list)
     for gradient in gradients:
-        if gradient.numel():
-            by_device[gradient.device].append(gradient)
+        by_device[gradient.device].append(gradient)
     peaks = (torch.stack(foreach_norm(alike, math.inf)) for alike in by_device.values())
     return [(~values.isfinite().all()).float() for values in peaks]
 

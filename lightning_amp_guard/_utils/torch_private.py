@@ -16,6 +16,7 @@ import torch
 
 try:
     from torch import _amp_foreach_non_finite_check_and_unscale_ as check_and_unscale_
+    from torch import _foreach_mul as foreach_mul
     from torch import _foreach_norm as foreach_norm
 
     # Returns the autograd node that is running, or None outside a backward pass.
