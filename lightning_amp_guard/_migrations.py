@@ -26,69 +26,87 @@ def _tuple(fields: str) -> type:
 
 
 _LOSS_SCALE = _tuple("value growth_factor backoff_factor growth_interval minimum clean_steps helps_down_to")
-_RANGES = {"ModuleRange": _Attributes, "Range": _Attributes, "Sample": _Attributes}
-_NAMES: dict[str, dict[str, Any]] = {
-    # Both commits. A string is a name in today's package.
-    "incident": {"Incident": "Incident", "AmpGuardError": "AmpGuardError"},
-    "plan": {"Plan": "Plan"},
+
+_PUBLIC = [
+    # Both commits
+    "incident.Incident",
+    "incident.AmpGuardError",
+    "plan.Plan",
     # 1baa1c2
-    "callbacks.activation_range": {"ActivationRangeMonitor": "ActivationRangeMonitor"},
-    "callbacks.heat_map": {"HeatMap": _Attributes},
-    "callbacks.loss_scale": {"LossScaleMonitor": "LossScaleMonitor"},
-    "callbacks.non_finite": {"NonFiniteDetector": "NonFiniteDetector"},
-    "callbacks.range_charts": {"RangeCharts": _Attributes},
-    "callbacks.range_metric": _RANGES,
-    "callbacks.scale_history": {"ScaleHistory": _Attributes},
-    "engine.audit": {"Schedule": _tuple("step next_step second_looks scale retried")},
-    "engine.regions": {"_call_in": "Plan.call_in"},
-    "engine.scale": {"LossScale": _LOSS_SCALE},
-    "engine.taps": {"_Tap": lambda: contextlib.nullcontext().__exit__},
-    "engine.trend": {"LossTrend": _Attributes},
-    "trainer.ledger": {"Ledger": _Attributes, "UpdateCount": _Attributes},
-    "trainer.options": {"Options": _Attributes},
-    "trainer.plugin": {"GuardedPrecision": "GuardedPrecision"},
-    "trainer.registration": {"LegacyGuardedPrecision": "GuardedPrecision.Legacy"},
-    "trainer.scaling": {"Scaling": _Attributes},
+    "callbacks.activation_range.ActivationRangeMonitor",
+    "callbacks.loss_scale.LossScaleMonitor",
+    "callbacks.non_finite.NonFiniteDetector",
+    "trainer.plugin.GuardedPrecision",
     # e314795
-    "base.repeats": {"Once": type("Once", (set,), {})},
-    "guard.ledger": {"Ledger": _Attributes},
-    "guard.loss_scale": {"LossScale": _LOSS_SCALE},
-    "guard.options": {"Options": _Attributes},
-    "guard.scaler": {"Scaler": _Attributes},
-    "guard.schedule": {"Schedule": _tuple("step next_step scale retried")},
-    "guard.track": {
-        "Track": _tuple("scale schedule trend counts"),
-        "UpdateCount": _tuple("applied skipped searching stalled"),
-    },
-    "guard.trend": {"LossTrend": _tuple("first latest")},
-    "integrations.callbacks.activation_range": {"ActivationRangeMonitor": "ActivationRangeMonitor"},
-    "integrations.callbacks.loss_scale": {"LossScaleMonitor": "LossScaleMonitor"},
-    "integrations.callbacks.non_finite": {"NonFiniteDetector": "NonFiniteDetector"},
-    "integrations.trainer.plugin": {"GuardedPrecision": "GuardedPrecision"},
-    "integrations.trainer.registration": {"LegacyGuardedPrecision": "GuardedPrecision.Legacy"},
-    "plan.calls": {name: f"Plan.{name}" for name in ("call_in", "call_strictly", "call_spared", "call_half_model")},
-    "plan.promotions": {
-        "Limits": _tuple("forbidden allow_bf16 dtype"),
-        "Promotion": _tuple("entries to_bf16 for_training step"),
-    },
-    "ranges.hooks": {"_Hook": lambda: contextlib.nullcontext().__exit__},
-    "ranges.metric": _RANGES,
-    "report.error_charts": {"ErrorCharts": _Attributes},
-    "report.heat_map": {"HeatMap": _Attributes},
-    "report.incident_log": {"IncidentLog": _Attributes},
-    "report.listener": {"Update": _tuple("optimizer applied scale_before scale_after")},
-    "report.range_charts": {"RangeCharts": _Attributes},
-    "report.range_log": {"RangeLog": _Attributes},
-    "report.scale_log": {"ScaleHistory": _Attributes, "ScaleLog": _Attributes},
+    "integrations.callbacks.activation_range.ActivationRangeMonitor",
+    "integrations.callbacks.loss_scale.LossScaleMonitor",
+    "integrations.callbacks.non_finite.NonFiniteDetector",
+    "integrations.trainer.plugin.GuardedPrecision",
+]
+"""The classes that the package now exports under the same name."""
+_ONLY_ATTRIBUTES = [
+    # 1baa1c2
+    "callbacks.heat_map.HeatMap",
+    "callbacks.range_charts.RangeCharts",
+    "callbacks.range_metric.ModuleRange",
+    "callbacks.range_metric.Range",
+    "callbacks.range_metric.Sample",
+    "callbacks.scale_history.ScaleHistory",
+    "engine.trend.LossTrend",
+    "trainer.ledger.Ledger",
+    "trainer.ledger.UpdateCount",
+    "trainer.options.Options",
+    "trainer.scaling.Scaling",
+    # e314795
+    "guard.ledger.Ledger",
+    "guard.options.Options",
+    "guard.scaler.Scaler",
+    "ranges.metric.ModuleRange",
+    "ranges.metric.Range",
+    "ranges.metric.Sample",
+    "report.error_charts.ErrorCharts",
+    "report.heat_map.HeatMap",
+    "report.incident_log.IncidentLog",
+    "report.range_charts.RangeCharts",
+    "report.range_log.RangeLog",
+    "report.scale_log.ScaleHistory",
+    "report.scale_log.ScaleLog",
+]
+"""The private classes for which `_Attributes` stands in."""
+_OTHERS: dict[str, Any] = {
+    # 1baa1c2
+    "engine.audit.Schedule": _tuple("step next_step second_looks scale retried"),
+    "engine.regions._call_in": "Plan.call_in",
+    "engine.scale.LossScale": _LOSS_SCALE,
+    "engine.taps._Tap": lambda: contextlib.nullcontext().__exit__,
+    "trainer.registration.LegacyGuardedPrecision": "GuardedPrecision.Legacy",
+    # e314795
+    "base.repeats.Once": type("Once", (set,), {}),
+    "guard.loss_scale.LossScale": _LOSS_SCALE,
+    "guard.schedule.Schedule": _tuple("step next_step scale retried"),
+    "guard.track.Track": _tuple("scale schedule trend counts"),
+    "guard.track.UpdateCount": _tuple("applied skipped searching stalled"),
+    "guard.trend.LossTrend": _tuple("first latest"),
+    "integrations.trainer.registration.LegacyGuardedPrecision": "GuardedPrecision.Legacy",
+    "plan.calls.call_in": "Plan.call_in",
+    "plan.calls.call_strictly": "Plan.call_strictly",
+    "plan.calls.call_spared": "Plan.call_spared",
+    "plan.calls.call_half_model": "Plan.call_half_model",
+    "plan.promotions.Limits": _tuple("forbidden allow_bf16 dtype"),
+    "plan.promotions.Promotion": _tuple("entries to_bf16 for_training step"),
+    "ranges.hooks._Hook": lambda: contextlib.nullcontext().__exit__,
+    "report.listener.Update": _tuple("optimizer applied scale_before scale_after"),
 }
+"""What stands in for each of the other names. A string is a name in today's package."""
 
 
 def install() -> None:
-    """Put a module in `sys.modules` for each one that the files name, which is where pickle looks."""
-    for path, contents in _NAMES.items():
-        module = sys.modules[f"{__package__}.{path}"] = types.ModuleType(f"{__package__}.{path}")
-        for name, value in contents.items():
-            setattr(module, name, pkgutil.resolve_name(f"{__package__}:{value}") if isinstance(value, str) else value)
+    """Put a module in `sys.modules` for each one that the files name, which is where pickle finds it."""
+    public = {old: old.rpartition(".")[2] for old in _PUBLIC}
+    for old, value in (public | dict.fromkeys(_ONLY_ATTRIBUTES, _Attributes) | _OTHERS).items():
+        path, _, name = f"{__package__}.{old}".rpartition(".")
+        module = sys.modules.setdefault(path, types.ModuleType(path))
+        setattr(module, name, pkgutil.resolve_name(f"{__package__}:{value}") if isinstance(value, str) else value)
 
 
 def plan(old: dict[str, Any]) -> dict[str, Any]:
