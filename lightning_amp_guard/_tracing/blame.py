@@ -14,10 +14,10 @@ from lightning_amp_guard._utils.formats import HALF
 
 def event_at(origin: Value) -> Event:
     """Return the event for the value at which an error began."""
-    result, cause = origin.result, origin.cause
+    cause = origin.cause
     assert cause is not None
-    event = Event(cause, result.site, result.order, feeders=result.feeders)
-    event.dtype = result.dtype if result.dtype in HALF else None
+    event = Event(cause, origin.site, origin.order, feeders=origin.feeders)
+    event.dtype = origin.dtype if origin.dtype in HALF else None
     if cause == "tie":
         event.lost_at = _cast_of_integers(origin)
     elif cause == "drift":
@@ -32,9 +32,9 @@ def event_at(origin: Value) -> Event:
 
 def _cast_of_integers(value: Value) -> Site | None:
     """Return the cast of integers to 16 bits, such as timesteps, to which all the error of `value` goes back."""
-    while len(inexact := [parent for parent in value.parents if parent.error]) == 1 and not value.result.matmul:
+    while len(inexact := [parent for parent in value.parents if parent.error]) == 1 and not value.matmul:
         value = inexact[0]
-    return value.result.site if value.result.indexed and value.result.site.op == "_to_copy" else None
+    return value.site if value.indexed and value.site.op == "_to_copy" else None
 
 
 def _magnified_rounding(value: Value) -> Site | None:
@@ -43,14 +43,14 @@ def _magnified_rounding(value: Value) -> Site | None:
     It is None if there is no such op, or if that was exact or only passed on an error from another module.
     """
     source = value
-    while source is value or source.result.dtype not in HALF:
-        if not (source.parents and (source.result.pointwise or source.result.site.op == "_to_copy")):
+    while source is value or source.dtype not in HALF:
+        if not (source.parents and (source.pointwise or source.site.op == "_to_copy")):
             return None
         source = _worst_parent(source)
-    while _hands_on(source) and not (source.result.pointwise or source.result.matmul):
+    while _hands_on(source) and not (source.pointwise or source.matmul):
         source = _worst_parent(source)  # It is only a copy or a selection.
-    elsewhere = source.result.site.module != value.result.site.module
-    return source.result.site if source.error and not (elsewhere and _hands_on(source)) else None
+    elsewhere = source.site.module != value.site.module
+    return source.site if source.error and not (elsewhere and _hands_on(source)) else None
 
 
 def _worst_parent(value: Value) -> Value:

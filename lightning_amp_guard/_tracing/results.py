@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -29,7 +30,7 @@ class Result:
     """Its place among the comparisons, or for the last three kinds among the regrets."""
     dtype: torch.dtype
     size: int
-    parents: list[Result]
+    parents: Sequence[Result]
     """The results whose shadows went into this one's."""
     feeders: tuple[str, ...]
     """The modules that last computed its inputs in 16 bits."""
@@ -57,11 +58,10 @@ class Result:
 
 
 @dataclass(eq=False)
-class Value:
-    """A result with what was measured of it, linked to the values that it came from and went into."""
+class Value(Result):
+    """A copy of a result with what was measured of it, linked to the values that it came from and went into."""
 
-    result: Result
-    parents: list[Value]
+    parents: Sequence[Value]
     measured: Comparison = NOT_COMPARED
     error: float = 0.0
     """Its relative distance from the shadow. For indices, integers and booleans it is 0 or 1."""
@@ -91,7 +91,7 @@ class Value:
     @property
     def sampled(self) -> int:
         """About how many of its elements were compared."""
-        return min(self.result.size, SAMPLE)
+        return min(self.size, SAMPLE)
 
     @property
     def typical(self) -> float:

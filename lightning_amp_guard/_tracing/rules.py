@@ -60,13 +60,13 @@ def _few_are_off_by_one(value: Value, measured: Comparison) -> bool:
 
 
 def _bytes_are_close(value: Value, measured: Comparison) -> bool:
-    return value.result.dtype.itemsize == 1 and measured.difference <= thresholds.WRONG_LEVELS * measured.wanted
+    return value.dtype.itemsize == 1 and measured.difference <= thresholds.WRONG_LEVELS * measured.wanted
 
 
 def _integers_collide(value: Value, measured: Comparison) -> bool:
     """Return whether some differ, and come from values too large to hold each integer, as from 256 on in bf16."""
-    halves = [parent for parent in value.parents if parent.result.dtype in HALF]
-    skips_integers = any(parent.peak > 2 / torch.finfo(parent.result.dtype).eps for parent in halves)
+    halves = [parent for parent in value.parents if parent.dtype in HALF]
+    skips_integers = any(parent.peak > 2 / torch.finfo(parent.dtype).eps for parent in halves)
     return skips_integers and measured.unequal > thresholds.COLLIDING_INTEGERS * value.sampled
 
 
@@ -88,20 +88,20 @@ def _is_first_overflow(value: Value) -> bool:
 
 def _noise_becomes_signal(value: Value) -> bool:
     """Return whether noise around a true zero has gone into a value that is not zero, as in the exp of a log-ratio."""
-    result, tainted = value.result, [parent for parent in value.parents if parent.tainted]
-    if not tainted or result.kind != "values" or result.site.phase != "forward" or not result.pointwise:
+    tainted = [parent for parent in value.parents if parent.tainted]
+    if not tainted or value.kind != "values" or value.site.phase != "forward" or not value.pointwise:
         return False
     least = value.absolute_error / thresholds.BLOWN_UP
     return not value.is_noise and all(parent.is_noise and parent.absolute_error > least for parent in tainted)
 
 
 def _is_flushed(value: Value) -> bool:
-    is_tiny = value.result.dtype == torch.float16 and value.typical < thresholds.SUBNORMAL
+    is_tiny = value.dtype == torch.float16 and value.typical < thresholds.SUBNORMAL
     return is_tiny and value.measured.got <= thresholds.FLUSHED * value.measured.wanted
 
 
 def _only_outliers_differ(value: Value) -> bool:
-    return value.result.pointwise and value.measured.common_difference < thresholds.TAINTED * value.measured.wanted
+    return value.pointwise and value.measured.common_difference < thresholds.TAINTED * value.measured.wanted
 
 
 cause_at: Table[[Value], Kind | Literal["inherited"] | None] = Table(
@@ -113,16 +113,16 @@ cause_at: Table[[Value], Kind | Literal["inherited"] | None] = Table(
         Rule("noise becomes a signal", "drift", _noise_becomes_signal),
         Rule("an input was innocently off", None, lambda value: any(parent.tainted for parent in value.parents)),
         # From here on every input was right, so the error begins at this op.
-        Rule("wrong indices, integers or answers", "tie", lambda value: value.result.kind != "values"),
+        Rule("wrong indices, integers or answers", "tie", lambda value: value.kind != "values"),
         Rule("flushed to zero", "underflow", _is_flushed),
         # The gradient of a bias before a norm is one such value.
         Rule("zero by construction", None, lambda value: value.is_noise),
         # The excuses below do not hold for a count that saturates in one place, nor for an error that has built up.
-        Rule("indexed", "drift", lambda value: value.result.indexed),
+        Rule("indexed", "drift", lambda value: value.indexed),
         Rule("built up", "drift", lambda value: any(p.error > thresholds.NEARLY_TAINTED for p in value.parents)),
         # Terms may cancel, and a sum is as good as its terms.
-        Rule("a single number", None, lambda value: value.result.size == 1),
-        Rule("a sum", None, lambda value: value.result.reduces and not value.result.matmul),
+        Rule("a single number", None, lambda value: value.size == 1),
+        Rule("a sum", None, lambda value: value.reduces and not value.matmul),
         # A few elements fall on the other side of a kink, as in the derivative of ReLU, or lie near a pole.
         Rule("only outliers differ", None, _only_outliers_differ),
     ],
@@ -137,7 +137,7 @@ def _is_non_finite(value: Value) -> bool:
 
 
 def _non_finite_goes_on(value: Value) -> bool:
-    return _is_non_finite(value) and (value.result.escapes or value.result.kept or value.result.feeds_matmul)
+    return _is_non_finite(value) and (value.escapes or value.kept or value.feeds_matmul)
 
 
 def _overflow_leaves_zeros(value: Value) -> bool:
@@ -147,8 +147,8 @@ def _overflow_leaves_zeros(value: Value) -> bool:
 
 def _readers_will_tell(value: Value) -> bool:
     """Return whether it is non-finite, and the samples of the ops that read it cover the same elements."""
-    sizes = [child.result.size for child in value.children]
-    return value.broken and bool(sizes) and all(size == value.result.size or size <= SAMPLE for size in sizes)
+    sizes = [child.size for child in value.children]
+    return value.broken and bool(sizes) and all(size == value.size or size <= SAMPLE for size in sizes)
 
 
 def _began_as_exact_zero(value: Value) -> bool:
@@ -156,23 +156,23 @@ def _began_as_exact_zero(value: Value) -> bool:
 
     Two runs of one network differ by exactly 0, and their shadows by the rounding of one of them.
     """
-    return value.origin is not None and value.origin.result.kind == "values" and not value.origin.measured.got
+    return value.origin is not None and value.origin.kind == "values" and not value.origin.measured.got
 
 
 def _lost_beside_constant(value: Value) -> bool:
     """Return whether the error began at an op with one tensor, such as `x - 8192`, whose true result is sizeable."""
-    return value.origin is not None and value.origin.result.unary and value.origin.typical > thresholds.SIZEABLE
+    return value.origin is not None and value.origin.unary and value.origin.typical > thresholds.SIZEABLE
 
 
 def _lasts_into_backward(value: Value) -> bool:
     """Return whether backward reads it, and no forward op other than a sum has made it right again."""
-    lasts = all(child.tainted or child.result.reduces or child.result.scaled for child in value.children)
-    return value.result.feeds_backward and lasts
+    lasts = all(child.tainted or child.reduces or child.scaled for child in value.children)
+    return value.feeds_backward and lasts
 
 
 does_harm: Table[[Value], bool] = Table(
     [
-        Rule("wrong indices, integers or answers", True, lambda value: value.result.kind != "values"),
+        Rule("wrong indices, integers or answers", True, lambda value: value.kind != "values"),
         # An op may make the right thing of inf, as a sigmoid does. A division by inf does not.
         Rule("non-finite and goes on", True, _non_finite_goes_on),
         Rule("an overflow leaves zeros", True, _overflow_leaves_zeros),
@@ -181,12 +181,12 @@ does_harm: Table[[Value], bool] = Table(
         Rule("a small error", False, lambda value: value.error < thresholds.WRONG),
         # A tiny term that flushes to zero is harmless, until it is scaled up or stored.
         Rule("underflow, scaled up", True, lambda v: v.cause == "underflow" and v.typical > thresholds.NORMAL),
-        Rule("underflow, kept", True, lambda v: v.cause == "underflow" and v.result.kept and v.result.size > 1),
+        Rule("underflow, kept", True, lambda v: v.cause == "underflow" and v.kept and v.size > 1),
         Rule("underflow", False, lambda value: value.cause == "underflow"),
-        Rule("feeds a matmul", True, lambda value: value.result.feeds_matmul),
+        Rule("feeds a matmul", True, lambda value: value.feeds_matmul),
         Rule("two equal runs", False, lambda value: _began_as_exact_zero(value) and not _lost_beside_constant(value)),
-        Rule("kept", True, lambda value: value.result.kept),
-        Rule("goes into what is kept", True, lambda value: any(child.result.kept for child in value.children)),
+        Rule("kept", True, lambda value: value.kept),
+        Rule("goes into what is kept", True, lambda value: any(child.kept for child in value.children)),
         Rule("lasts into backward", True, _lasts_into_backward),
     ],
     otherwise=False,
@@ -211,7 +211,7 @@ def _is_off_by_much(value: Value, sizes: GradientSizes) -> bool:
 gradient_does_harm: Table[[Value, GradientSizes], bool] = Table(
     [
         # The gradients of weights come out of matmuls.
-        Rule("no matmul", False, lambda value, _: not value.result.matmul),
+        Rule("no matmul", False, lambda value, _: not value.matmul),
         Rule("a small error", False, lambda value, _: value.error < thresholds.WRONG),
         # The loss scale deals with this. See `backing_off_helps`.
         Rule("overflow", False, lambda value, _: value.cause == "overflow"),
@@ -226,28 +226,28 @@ gradient_does_harm: Table[[Value, GradientSizes], bool] = Table(
 
 
 def _is_sound_gradient(value: Value) -> bool:
-    return value.result.kind != "values" or (value.peak < math.inf and not value.broken and not value.overflowed)
+    return value.kind != "values" or (value.peak < math.inf and not value.broken and not value.overflowed)
 
 
 def _overflows_unscaled(value: Value) -> bool:
-    return value.overflowed and not value.result.scaled and value.result.site.phase == "backward"
+    return value.overflowed and not value.scaled and value.site.phase == "backward"
 
 
 def _reads_an_underflow(value: Value) -> bool:
-    return any(parent.cause == "underflow" and not parent.result.scaled for parent in value.parents)
+    return any(parent.cause == "underflow" and not parent.scaled for parent in value.parents)
 
 
 backing_off_helps: Table[[Value], bool | None] = Table(
     [
         # As in a second derivative, it is as large at any scale.
         Rule("overflows without the scale", False, _overflows_unscaled),
-        Rule("not scaled", None, lambda value: not value.result.scaled),
+        Rule("not scaled", None, lambda value: not value.scaled),
         Rule("sound", None, _is_sound_gradient),
         # It may have divided by that zero, which fails at any scale.
         Rule("reads an underflow", False, _reads_an_underflow),
         Rule("too large", True, lambda value: value.overflowed),
         # Its shadow began from an inf that an unchecked op made. Otherwise it is a pole, such as the root of 0.
-        Rule("overflowed unseen", True, lambda value: value.result.after_unchecked and not value.peak < math.inf),
+        Rule("overflowed unseen", True, lambda value: value.after_unchecked and not value.peak < math.inf),
     ],
     otherwise=False,
 )

@@ -38,7 +38,8 @@ class Reading:
     def __init__(self, results: list[Result], comparisons: list[Comparison], regrets: list[float]) -> None:
         self._values: list[Value] = []
         for result in results:
-            value = Value(result, [self._values[parent.order] for parent in result.parents])
+            value = Value(**vars(result))
+            value.parents = [self._values[parent.order] for parent in result.parents]
             self._values.append(value)
             for parent in value.parents:
                 parent.children.append(value)
@@ -51,14 +52,14 @@ class Reading:
 
         `negligible` is the size, with the loss scale, below which no gradient counts.
         """
-        gradients = (value.typical for value in self._values if value.result.scaled and value.result.matmul)
+        gradients = (value.typical for value in self._values if value.scaled and value.matmul)
         sizes = rules.GradientSizes(max(gradients, default=0.0), negligible)
         found: dict[Site, Suspect] = {}
         for value in self._values:
             if (origin := value.origin) is None:
                 continue
-            if rules.gradient_does_harm(value, sizes) if value.result.scaled else rules.does_harm(value):
-                site = origin.result.site
+            if rules.gradient_does_harm(value, sizes) if value.scaled else rules.does_harm(value):
+                site = origin.site
                 if site not in found:
                     size = origin.peak if origin.overflowed else max(value.error, thresholds.WRONG)
                     found[site] = Suspect(event_at(origin), size, only_gradients=True)
@@ -70,15 +71,15 @@ class Reading:
         """Return the largest relative error among each module's forward results, leaving out the innocent ones."""
         worst: dict[str, float] = {}
         for value in self._values:
-            site = value.result.site
-            if site.phase == "forward" and value.result.kind == "values" and (value.origin or not value.tainted):
+            site = value.site
+            if site.phase == "forward" and value.kind == "values" and (value.origin or not value.tainted):
                 worst[site.module] = max(worst.get(site.module, 0.0), value.error)
         return worst
 
     @property
     def gradient_peak(self) -> float:
         """The largest finite value that fp16 had to hold of the scaled gradients."""
-        scaled = [value for value in self._values if value.result.scaled and value.result.dtype == torch.float16]
+        scaled = [value for value in self._values if value.scaled and value.dtype == torch.float16]
         return max((value.peak for value in scaled if value.peak < math.inf), default=0.0)
 
     def backing_off_helps(self) -> bool | None:
@@ -102,20 +103,19 @@ class Screen(NamedTuple):
 
 def _measure(value: Value, comparisons: list[Comparison], regrets: list[float]) -> None:
     """Fill in how far `value` is from its shadow."""
-    result = value.result
-    if result.kind == "integer":
-        value.error = float(rules.are_wrong_integers(value, comparisons[result.index]))
-    elif result.kind != "values":
-        value.error = float(rules.is_wrong_choice(result.kind, regrets[result.index]))
+    if value.kind == "integer":
+        value.error = float(rules.are_wrong_integers(value, comparisons[value.index]))
+    elif value.kind != "values":
+        value.error = float(rules.is_wrong_choice(value.kind, regrets[value.index]))
     else:
-        value.measured = measured = comparisons[result.index]
+        value.measured = measured = comparisons[value.index]
         value.error = measured.difference / max(measured.wanted, measured.got) if measured.difference else 0.0
-        if result.indexed and thresholds.NORMAL < value.peak < thresholds.HIGHEST_PEAK:
+        if value.indexed and thresholds.NORMAL < value.peak < thresholds.HIGHEST_PEAK:
             # An op that adds into chosen places can saturate in one of them, which the sample would miss.
             value.error = max(value.error, abs(1 - measured.peak / value.peak))
         # Large values that are all negative are a mask, unless they are gradients.
-        largest = value.peak if result.scaled else measured.high
-        value.overflowed = result.dtype == torch.float16 and FP16.largest < largest < math.inf
+        largest = value.peak if value.scaled else measured.high
+        value.overflowed = value.dtype == torch.float16 and FP16.largest < largest < math.inf
 
 
 def _find_origin(value: Value) -> None:
@@ -123,7 +123,7 @@ def _find_origin(value: Value) -> None:
     cause = rules.cause_at(value)
     if cause == "inherited":
         origins = [parent.origin for parent in value.parents if parent.origin is not None]
-        value.origin = min(origins, key=lambda origin: (origin.cause != "overflow", origin.result.order))
+        value.origin = min(origins, key=lambda origin: (origin.cause != "overflow", origin.order))
         value.cause = value.origin.cause
     elif cause is not None:
         value.origin, value.cause = value, cause
@@ -131,7 +131,6 @@ def _find_origin(value: Value) -> None:
 
 def _is_rounding_in_gradients(value: Value, origin: Value) -> bool:
     """Return whether the harm at `value` is rounding that only gradients see, the step's own too, as for a penalty."""
-    result = value.result
-    only_backward_reads = result.feeds_backward and not (result.feeds_matmul or result.kept)
-    in_gradients = result.scaled or only_backward_reads or origin.result.site.phase == "backward"
-    return value.cause == "drift" and result.kind == "values" and in_gradients
+    only_backward_reads = value.feeds_backward and not (value.feeds_matmul or value.kept)
+    in_gradients = value.scaled or only_backward_reads or origin.site.phase == "backward"
+    return value.cause == "drift" and value.kind == "values" and in_gradients
