@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -33,8 +34,9 @@ class Backlog:
         self._questions.append((compute(), answer))
         return answer.copy
 
-    def add(self, work: Callable[[], None]) -> None:
-        self._work.append(work)
+    def add(self, work: Callable[..., None], *args: Any) -> None:
+        """Have `work` called with `args` once the questions so far have their answers."""
+        self._work.append(functools.partial(work, *args))
         if not self.deferred or len(self._questions) >= _LONGEST:
             self.clear()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -43,6 +42,7 @@ class Tracer(Observer):
         self.scaled = False
         self._locator = Locator(named_modules(model))
         self._backlog = Backlog(deferred=deferred)
+        self._waits = not deferred
         self._lineage = Lineage(self.trace)
         self._storages = ByStorage[Stored]()
         self._sampled: set[Site] = set()
@@ -95,13 +95,13 @@ class Tracer(Observer):
             return TracedOp(site, self._order)
         self._order += 1
         call, operands = TracedOp(site, self._order), list(map(self._operand, _measurable_in(op.tensors)))
-        self._backlog.add(functools.partial(self._lineage.read, call, operands))
+        self._backlog.add(self._lineage.read, call, operands)
         return call
 
     def raised(self, error: Exception, call: TracedOp | None) -> None:
         if call is not None:
             self._raised = error, call
-            self._backlog.add(functools.partial(self._lineage.raised, call))
+            self._backlog.add(self._lineage.raised, call)
 
     def after(self, op: Op, output: Any, call: TracedOp) -> None:
         if op.info.allocates:
@@ -117,21 +117,21 @@ class Tracer(Observer):
         if not outputs:
             return
         for tensor in outputs:
-            self.stored(tensor).measured, self.stored(tensor).writer = True, site.module
-        ask, wait = self._backlog.ask, not self._backlog.deferred
+            self.stored(tensor).writer = site.module
+        ask = self._backlog.ask
         half = any(tensor.dtype in HALF for tensor in outputs)
         singular = any(part in op.func.__name__ for part in _SINGULAR)
         sampled = site.phase == "forward" and site not in self._sampled
         self._sampled.add(site)
         result = Written(
-            [Operand(self.stored(t), t.dtype, fills(t), ask(lambda t=t: [extremes(t, wait=wait)])) for t in outputs],  # type: ignore[misc]
+            [self._operand(tensor, written=True) for tensor in outputs],
             matmul=bool(flops),
             asks_for_inf=any(isinstance(v, float) and not math.isfinite(v) for v in (*op.args, *op.kwargs.values())),
-            wide=ask(lambda: extremes_in_fp32(op, wait=wait)) if half else list,
+            wide=ask(lambda: extremes_in_fp32(op, wait=self._waits)) if half else list,
             nonzero=ask(lambda: [tensor.all().reshape(1) for tensor in inputs]) if singular else list,
             sample=ask(lambda: [_sample_of(outputs[0])]) if sampled else list,
         )
-        self._backlog.add(functools.partial(self._lineage.wrote, call, result))
+        self._backlog.add(self._lineage.wrote, call, result)
 
     def _count_flops(self, op: Op, output: Any, module: str, inputs: list[Tensor]) -> int:
         """Add the op's FLOPs to the trace, by the precision that they ran in, and return them."""
@@ -155,12 +155,13 @@ class Tracer(Observer):
         for tensor in filter(is_measurable, tensors):
             self._storages[tensor] = Stored(ValueStats(), self.stored(tensor).role, measured=True)
 
-    def _operand(self, tensor: Tensor) -> Operand:
-        stored, whole, backlog = self.stored(tensor), fills(tensor), self._backlog
-        if stored.measured and whole:
-            return Operand(stored, tensor.dtype, whole, list)
-        stored.measured |= whole
-        return Operand(stored, tensor.dtype, whole, backlog.ask(lambda: [extremes(tensor, wait=not backlog.deferred)]))
+    def _operand(self, tensor: Tensor, *, written: bool = False) -> Operand:
+        """Return an op's input or output, and ask for its extremes unless they are known."""
+        stored, whole = self.stored(tensor), fills(tensor)
+        known = stored.measured and whole and not written
+        stored.measured |= whole or written
+        answer = list if known else self._backlog.ask(lambda: [extremes(tensor, wait=self._waits)])
+        return Operand(stored, tensor.dtype, whole, answer)
 
 
 def _measurable_in(values: Any) -> list[Tensor]:
