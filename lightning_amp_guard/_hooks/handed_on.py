@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import Hook, HookCall, Result, watching
@@ -98,11 +97,10 @@ class HandedOn:
         return self._run.warnings.tolerating("looking at a hook", "its metrics go unchecked")
 
 
-class _Halves(TorchFunctionMode):
-    """The fp16 tensors and NumPy arrays that a hook can reach, weights aside. As a context it notes what is `read`."""
+class _Halves:
+    """The fp16 tensors and NumPy arrays that a hook can reach, weights aside."""
 
     def __init__(self, hook: Hook, run: Run, sentinels: Sequence[Tensor]) -> None:
-        super().__init__()
         reached = hook.state(run.state).reachable()
         self._tensors = {id(node.value): node for node in reached if _is_handed_on(node)}
         lists = [node for node in reached if type(node.value) is list and node.value and _is_half_array(node.value[-1])]

@@ -131,18 +131,22 @@ def watching(snapshot: Snapshot) -> OpMode:
 
 @dataclass(eq=False)
 class AroundCalls(TorchFunctionMode):
-    """Calls `before` and `after` around each call of one of torch's `functions`. `after` gets its arguments."""
+    """Calls `before` and `after` around each call of one of torch's `functions`, or with None, of any of them.
 
-    functions: Collection[Any]
+    `after` gets the arguments, with the values of the keywords last.
+    """
+
+    functions: Collection[Any] | None
     after: Callable[[Any], None]
     before: Callable[[], None] = lambda: None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function not in self.functions:
-            return function(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if self.functions is not None and function not in self.functions:
+            return function(*args, **kwargs)
         self.before()
-        result = function(*args, **kwargs or {})
-        self.after(args)
+        result = function(*args, **kwargs)
+        self.after((*args, *kwargs.values()))
         return result
 
 
