@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._hooks.hook import Hook, HookCall, Result, watching
+from lightning_amp_guard._hooks.hook import AroundCalls, Hook, HookCall, Result, watching
 from lightning_amp_guard._ops.upcast import upcasting
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.discover import Node, Pattern, discover, follow
@@ -78,7 +78,7 @@ class HandedOn:
         if not halves or before is None:
             return inner()
         bad_metrics = _watch_metrics(hook.owner, logged)
-        with watching(before), halves:
+        with watching(before), AroundCalls(None, after=halves.note_read):
             result = inner()
         if halves.read:
             self._read_halves.add(hook)
@@ -116,11 +116,11 @@ class _Halves:
     def __bool__(self) -> bool:
         return bool(self._tensors or self._lists)
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in tensors_in((args, kwargs)):
+    def note_read(self, arguments: Any) -> None:
+        """Enter in `read` those among the arguments of a torch function."""
+        for tensor in tensors_in(arguments):
             if id(tensor) in self._tensors:
                 self.read[_attribute_at(self._tensors[id(tensor)])] = None
-        return function(*args, **kwargs or {})
 
     @contextlib.contextmanager
     def in_fp32(self, *, clamp: bool = False) -> Iterator[None]:
