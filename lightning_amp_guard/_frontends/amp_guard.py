@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -31,7 +30,7 @@ from lightning_amp_guard._run.guard_state import GuardState, Results
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.checks import MisuseError
-from lightning_amp_guard._utils.tensors import weights_of
+from lightning_amp_guard._utils.tensors import stack_on, weights_of
 
 T = TypeVar("T")
 VOCABULARY = Vocabulary("the step", False, "AmpGuard(..., ", "guard", "GradScaler")
@@ -135,7 +134,7 @@ class AmpGuard(Results):
             optimizers: Any = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]
             if self._backend.fabric is not None:
                 optimizers = list(map(private.unwrap_fabric_optimizer, optimizers))
-            backward = self._backward_for(optimizers)
+            backward, self._around.stepping = self._backward_for(optimizers), optimizers
             for wrapper in self._wrappers:
                 wrapper.before_step(training=True)
             self._monitors.before_step(self._guard, backward.step)
@@ -146,8 +145,9 @@ class AmpGuard(Results):
             self._end()
         if ok:
             self._optimizers.expect_step(optimizers)
-        losses = [(out if isinstance(out, Tensor) else out["loss"]).reshape(()) for out in outputs if out is not None]
-        return Result(ok, losses[0] if len(losses) == 1 else torch.stack(losses).mean(), outputs, self._run.latest)
+        losses = [out if isinstance(out, Tensor) else out["loss"] for out in outputs if out is not None]
+        loss = losses[0] if len(losses) == 1 and not losses[0].ndim else stack_on(losses, losses[0].device).mean()
+        return Result(ok, loss, outputs, self._run.latest)
 
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Return `function(*args, **kwargs)`, guarded. Use it for validation and sampling; its repairs apply only here.
@@ -203,9 +203,10 @@ class AmpGuard(Results):
 
     def _end(self) -> None:
         """Take the plan and the hooks of a sample off the model, which has them only for the length of a call."""
-        self._around.function = None
+        self._around.function, self._around.stepping = None, ()
         self._monitors.on_replay()
-        self._run.attachment.attach(None)
+        if self._run.attachment.plan:
+            self._run.attachment.attach(None)
 
     def _backward_for(self, optimizers: Sequence[Optimizer]) -> Backward:
         """Return the step for these optimizers, once they have been checked."""
@@ -239,14 +240,23 @@ def _check_fabric(fabric: Any, backend: Backend) -> None:
 
 
 class _AroundLoop(OuterState):
-    def __init__(self, stateful: Sequence[Any], optimizers: Iterable[Optimizer]) -> None:
-        self.stateful, self._optimizers = stateful, optimizers
+    """What a loop's steps reach besides the model: the function that is being called, and the optimizers."""
+
+    def __init__(self, stateful: Sequence[Any], known: Iterable[Optimizer]) -> None:
+        self.stateful, self._known = stateful, known
         self.function: Any = None
+        self.stepping: Sequence[Optimizer] = ()
+
+    def optimizers(self) -> Iterable[Optimizer]:
+        return self.stepping
 
     def roots(self) -> Mapping[str, Any]:
         inner = getattr(self.function, "func", self.function)
-        groups = {f"optimizers[{index}].param_groups": one.param_groups for index, one in enumerate(self._optimizers)}
-        return {f"{getattr(inner, '__qualname__', type(inner).__name__)}()": self.function, **groups}
+        return {f"{getattr(inner, '__qualname__', type(inner).__name__)}()": self.function}
 
     def distant_roots(self) -> Mapping[str, Any]:
-        return {f"optimizers[{index}].state": one.state for index, one in enumerate(self._optimizers)}
+        return {
+            f"optimizers[{index}].{name}": getattr(optimizer, name)
+            for index, optimizer in enumerate(self._known)
+            for name in ("param_groups", "state")
+        }

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import LightningModule
+from torch.optim import Optimizer
 
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._rollback.state import OuterState
@@ -25,9 +26,11 @@ class AroundModule(OuterState):
     def logs(self) -> Iterable[dict[Any, Any]]:
         return (private.logged_values(self._trainer) if self._with_logs else []) + private.loop_state(self._trainer)
 
+    def optimizers(self) -> Iterable[Optimizer]:
+        return self._trainer.strategy.optimizers
+
     def roots(self) -> Mapping[str, Any]:
-        groups = {f"optimizers[{i}].param_groups": one.param_groups for i, one in enumerate(self._trainer.optimizers)}
-        return {**self._steps, **groups}
+        return self._steps
 
     def distant_roots(self) -> Mapping[str, Any]:
         roots: dict[str, Any] = {}
@@ -52,5 +55,4 @@ class AroundModule(OuterState):
             if not is_framework(type(callback).__module__)
         }
 
-    def managed(self) -> Iterable[Any]:
-        return self._trainer.optimizers
+    managed = optimizers

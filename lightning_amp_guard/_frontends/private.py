@@ -26,6 +26,19 @@ NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 FABRIC_NAMESPACES = ("lightning.fabric", "lightning_fabric")
 STEP_NAMES = ("training_step", "validation_step", "test_step", "predict_step")
 _OWN_PRECISION = ("FSDPStrategy", "DeepSpeedStrategy", "XLAStrategy", "XLAFSDPStrategy", "SingleDeviceXLAStrategy")
+_BOOKKEEPING = (
+    "_compiler_ctx",
+    "_current_fx_name",
+    "_device_mesh",
+    "_example_input_array",
+    "_fabric",
+    "_fabric_optimizers",
+    "_hparams_initial",
+    "_metric_attributes",
+    "_param_requires_grad_state",
+    "_strict_loading",
+    "_trainer",
+)
 
 # The methods that `wrap_method` is used on.
 TAKE_ARGUMENTS = "trainer.connectors.accelerator_connector:_AcceleratorConnector.__init__"
@@ -82,10 +95,7 @@ def register_framework() -> None:
     frameworks.PACKAGES.update({"lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"})
     frameworks.WRAPPED.update({"_forward_module", "_original_module"})
     frameworks.ENTRY_POINTS.update(STEP_NAMES)
-    frameworks.BOOKKEEPING.update({"_trainer", "_hparams_initial", "_example_input_array", "_current_fx_name"})
-    frameworks.BOOKKEEPING.update(
-        {"_fabric", "_fabric_optimizers", "_metric_attributes", "_compiler_ctx", "_device_mesh"}
-    )
+    frameworks.BOOKKEEPING.update(_BOOKKEEPING)
     in_both = ("loggers:Logger", "strategies:Strategy")
     in_trainer = ("trainer:Trainer", "plugins:Precision", "core.optimizer:LightningOptimizer", *in_both)
     found = [find(namespace, name) for namespace in NAMESPACES for name in in_trainer]

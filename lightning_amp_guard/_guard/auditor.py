@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +17,6 @@ from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._rollback.effects import state_tensors
 from lightning_amp_guard._run.decision import StepReport
 from lightning_amp_guard._run.scaler import Scaler
-from lightning_amp_guard._run.schedule import ExtraAudits
 from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.formats import FP16
 from lightning_amp_guard._utils.tensors import gradients_of, read, weights_of
@@ -32,13 +30,14 @@ class Auditor:
     def __init__(self, runner: Runner, updates: Updates, scaler: Scaler) -> None:
         self.audit: Audit | None = None
         """That of the window at hand."""
+        self.due = self.learns = False
+        """Whether that window is due by the schedule, and whether it takes a deep snapshot. Both hold on all ranks."""
         self.near_limit: dict[str, float] = {}
         """The modules that a sample has shown near fp16's limit, with their peaks, until the next step acts on it."""
         self.limits_gradients = False
         """Whether shadows have shown the user's code to clamp or measure scaled gradients inside a backward pass."""
         self._runner, self._updates, self._scaler = runner, updates, scaler
         self._run, self._step, self._ranks = runner.run, runner.step, runner.step.ranks
-        self._extra = ExtraAudits()
         # An audit on one rank calls the others through the gradients, which a manual step may apply first.
         self._may_audit_alone = self._run.options.audit and (self._ranks.is_alone or not self._step.manual)
         self._scheduled = self._failed = self._anomalous = self._audited = False
@@ -48,37 +47,31 @@ class Auditor:
         """The largest unscaled gradient in fp16 that is known not to be a fault."""
 
     def audit_soon(self) -> None:
-        progress = self._updates.progress
-        progress.schedule = progress.schedule.brought_forward()
+        """Make the next window due. Call it on all ranks."""
+        self._updates.progress.schedule.next_step = 0
 
-    def before_window(self, arguments: tuple[Any, ...], how: dict[str, Any]) -> bool:
-        """Decide whether all ranks audit the window that begins with this call. Call it on all ranks.
-
-        Returns whether the window should take a deep snapshot, to learn what steps change.
-        """
+    def before_window(self, arguments: tuple[Any, ...], how: dict[str, Any]) -> None:
+        """Decide whether all ranks audit the window that begins with this call. Call it on all ranks."""
         if self.near_limit:
             self._promote_early(arguments, how)
         run, progress = self._run, self._run.guard_state.progress[self._step.optimizer_key]
         self.audit, self._failed, self._anomalous, self._audited = None, False, False, False
         # While the scale is known to be too high, an audit could judge nothing.
         searching = progress.scale.helps_down_to is not None and progress.scale.backing_off_helps
-        self._scheduled = run.options.audit and not searching and progress.schedule.is_due(progress.scale.value)
-        learns = self._scheduled or self._runner.diagnoser.number <= _FIRST_WINDOWS
-        if self._scheduled:
+        self._scheduled = not searching and progress.schedule.is_due(progress.scale.value)
+        is_first, audits = self._runner.diagnoser.number <= _FIRST_WINDOWS, self._scheduled and run.options.audit
+        self.due, self.learns = self._scheduled or is_first, audits or is_first
+        if audits:
             run.listener.on_replay()  # One step should not pay for a sample too.
-        if learns or (self._unexplained and not searching):
+        if self.learns or (self._unexplained and not searching):
             self._start(everywhere=True)
-        return learns
 
-    def before_batches(self, batches: Iterable[Batch]) -> None:
+    def before_batch(self, batch: Batch) -> None:
         """Audit an unusual batch on this rank, from here to the end of the window."""
-        if not self._may_audit_alone:
-            return
-        compiled, alone = self._run.compiled, self._ranks.is_alone
-        for batch in batches:
-            unusual = self._extra.is_record(batch.tensors) or (self._extra.remaining and not compiled)
-            if unusual and self.audit is None and (alone or not compiled):
-                self._start(everywhere=alone)
+        schedule, compiled = self._run.guard_state.progress[self._step.optimizer_key].schedule, self._run.compiled
+        unusual = schedule.is_record(batch.tensors) or (schedule.extra and not compiled)
+        if unusual and self.audit is None and self._may_audit_alone and (self._ranks.is_alone or not compiled):
+            self._start(everywhere=self._ranks.is_alone)
 
     def _start(self, *, everywhere: bool) -> None:
         self.audit = Audit(self._run, self._runner.diagnoser, everywhere=everywhere, scale=self._scaler.tensor)
@@ -126,7 +119,8 @@ class Auditor:
         suspicious = bool(report.suspects) or (audit.needs_replay and (self._scheduled or alone))
         if audit.everywhere:
             return report._replace(suspicious=self._ranks.any(suspicious) or report.suspicious)
-        self._extra.after_step(anomalous=suspicious, audited=False)  # It came too late to tell the others.
+        if suspicious:  # It came too late to tell the others.
+            self._anomalous, self._audited = True, False
         return report._replace(suspects=())
 
     def _judge_overflow(self, report: StepReport, scale: float) -> StepReport:
@@ -165,12 +159,12 @@ class Auditor:
             audit.tell_errors()
 
     def after_window(self) -> None:
+        """Move the schedule on."""
         progress = self._run.guard_state.progress[self._step.optimizer_key]
         if self._scheduled and not (self._failed and progress.scale.helps_down_to is not None):
-            progress.schedule = progress.schedule.after_audit(progress.scale.value, conclusive=not self._failed)
-        progress.schedule, self._scheduled = progress.schedule.after_step(), False
-        if self._run.options.audit:
-            self._extra.after_step(anomalous=self._anomalous, audited=self._audited, jumped=progress.trend.is_odd())
+            progress.schedule.after_due_step(progress.scale.value, conclusive=not self._failed)
+        progress.schedule.after_step(jumped=progress.trend.is_odd(), anomalous=self._anomalous, audited=self._audited)
+        self._scheduled = False
         if self.audit is not None:
             self.end_audit()
 

@@ -22,7 +22,7 @@ from lightning_amp_guard._rollback.targets import Slot
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import CLEAN, Redo, StepReport
 from lightning_amp_guard._run.run import Run
-from lightning_amp_guard._run.schedule import OFF_BEAT, ExtraAudits
+from lightning_amp_guard._run.schedule import Schedule
 from lightning_amp_guard._tracing.suspects import Suspect
 from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.tensors import hold, version
@@ -46,15 +46,17 @@ class Evaluation(Runner):
         self._bad: dict[int, Tensor] = {}
         self._meant: set[tuple[int, ...]] = set()
         """The `_kinds` of the arrays that were not finite in fp32 either."""
-        self._extra_audits = ExtraAudits()
+        self._schedule = Schedule(step=1, longest_gap=_LONGEST_GAP)
 
     def call(self, arguments: tuple[Any, ...]) -> Any:
         """As `Guard.evaluate`."""
         ranks, audits = self.step.ranks, self.run.options.audit
         self.runs, self.failed_here = ranks.evaluation_runs(self.run.attachment), True
         self.diagnoser.number = number = self.diagnoser.number + 1
-        scheduled = is_due(number, _LONGEST_GAP) or number in OFF_BEAT
-        unusual = audits and not ranks.sharded and self._extra_audits.is_record(tensors_in(arguments, objects=True))
+        if scheduled := self._schedule.is_due():
+            self._schedule.after_due_step()
+        self._schedule.after_step()
+        unusual = audits and not ranks.sharded and self._schedule.is_record(tensors_in(arguments, objects=True))
         audited = number == 1 or (audits and scheduled) or unusual
         self.window = self.record(None, arguments, full=audited and is_due(number))
         try:

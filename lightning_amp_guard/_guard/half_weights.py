@@ -18,7 +18,6 @@ from lightning_amp_guard._plan.weights import modules_training_in, widen_modules
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.memory import bytes_of, free_memory
-from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.tensors import is_dense, read, sample, weights_of
 
 _SAMPLE = 256
@@ -58,10 +57,11 @@ class HalfWeights:
             if weight.requires_grad and weight.dtype == torch.bfloat16 and is_dense(weight)
         ]
         self._replays = run.replays
-        self._unconverted: dict[int, Tensor] = {}
+        self._unconverted: set[int] = set()
+        """The `id` of each widened weight whose optimizer may still hold its state in 16 bits."""
         self._told: list[Wrapper] | None = None
         """The wrappers that know of the last change of a dtype, if there has been one."""
-        self._updates = 0
+        self._audited = False
         self._measured = not run.options.audit
         self._samples: list[_Sample] = []
         self._rates: list[tuple[dict[str, float], float]] = []
@@ -81,11 +81,17 @@ class HalfWeights:
             self._frozen = self._untrainable()
             run.state.scan()
         if paths:
-            run.guard_state.widened += paths
+            self._note_widened(paths)
             run.resolve(run.wording.half_weights(paths))
+
+    def _note_widened(self, paths: list[str]) -> None:
+        known, modules = self._run.guard_state.widened, dict(named_modules(self._run.model))
+        known += [path for path in paths if path not in known]
+        self._unconverted |= {id(weight) for path in paths for weight in modules[path].parameters(recurse=False)}
 
     def before_window(self, step: Step, *, audited: bool) -> None:
         """Call on all ranks, with the plan attached. It may be a collective."""
+        self._audited = audited
         self._widen_trained(step.ranks)
         # Ranks have nothing in common but their audits by which to agree on when to widen.
         self.stalls.before_window(step.optimizers(), step.ranks, together=audited or step.ranks.is_alone)
@@ -116,20 +122,20 @@ class HalfWeights:
         if max(losses) > _STALLED and self._report_stall(max(losses), fits=all(fitting)):
             wide = {path for path, _ in self._narrow}
         widen_modules(run.model, wide.intersection(modules_training_in(run.model, HALF)))
-        run.guard_state.widened += sorted(wide.difference(run.guard_state.widened))
-        self._unconverted |= {id(weight): weight for path, weight in self._narrow if path in wide}
+        self._note_widened(sorted(wide))
         self._narrow = [(path, weight) for path, weight in self._narrow if path not in wide]
         self._told = []
 
     def before_update(self, optimizers: Sequence[Optimizer]) -> None:
         """Call when the gradients for these optimizers are there, and before they are unscaled."""
         self.check()
-        for optimizer in optimizers if self._unconverted else ():
+        for optimizer in optimizers:
             for weight in weights_of(optimizer):
-                state = optimizer.state.get(weight, {}) if self._unconverted.pop(id(weight), None) is not None else {}
-                state.update({k: v.float() for k, v in state.items() if getattr(v, "dtype", None) == torch.bfloat16})
-        self._updates += 1
-        if self._narrow and not (self._measured or self._samples) and is_due(self._updates):
+                if id(weight) in self._unconverted:
+                    self._unconverted.remove(id(weight))
+                    state = optimizer.state.get(weight, {})
+                    state.update({k: v.float() for k, v in state.items() if getattr(v, "dtype", None) in HALF})
+        if self._narrow and not (self._measured or self._samples) and self._audited:
             self._rates = [(group, float(group.get("lr") or 0.0)) for o in optimizers for group in o.param_groups]
             self._samples = [
                 _Sample(

@@ -29,7 +29,6 @@ from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import CLEAN, Apply, Redo, Skip, StepReport
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
-from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.tensors import as_scalar, weights_of
 
 
@@ -72,38 +71,39 @@ class Training(Runner):
         window, outputs, start = self.window, self.outputs, len(self.outputs)
         outputs += [None] * len(calls)
         if window is not None and not self.step.unreplayable:
-            batches = window.batches[start:]
-            calls = [batch.arguments for batch in batches]
-            self.graphs.find(batches, in_modules=not start)
-            self.auditor.before_batches(batches)
+            calls = []
+            for batch in window.batches[start:]:
+                calls.append(batch.arguments)
+                self.graphs.find(batch, in_modules=not start)
+                self.auditor.before_batch(batch)
         self._repaired, self._back_offs = False, 0
         self._after_calls(self.attempt(self._run_calls, calls, start))
         return outputs
 
     def _open(self, calls: Sequence[tuple[Any, ...]], **how: Any) -> None:
         """Start a window with these calls, which is made `how`. Call it on all ranks."""
-        diagnoser, half_weights = self.diagnoser, self.half_weights
-        diagnoser.number = number = diagnoser.number + 1
+        auditor, half_weights = self.auditor, self.half_weights
+        self.diagnoser.number += 1
         if self.window is not None:
             self.release_window()
         self.outputs, self.losses, self.readings, self.left_out = [], [], [], None
-        if self.clipping.checking or self.clipping.next_check <= number:
-            self.clipping.before_window(number, on_activations=self.auditor.limits_gradients)
         if half_weights.pending:
             half_weights.check()
-        learns = self.auditor.before_window(calls[0], how)
-        if half_weights.pending or learns:
-            half_weights.before_window(self.step, audited=learns)
-        if learns or is_due(number):
+        auditor.before_window(calls[0], how)
+        if self.clipping.checking or auditor.due:
+            self.clipping.before_window(due=auditor.due, on_activations=auditor.limits_gradients)
+        if half_weights.pending or auditor.learns:
+            half_weights.before_window(self.step, audited=auditor.learns)
+        if auditor.due:
             self.run.state.scan()
             self.graphs.rescan()
         if self._signal is not None:
             self._signal.start()
-        self.window = self.record(None, calls[0], full=learns, **how)
+        self.window = self.record(None, calls[0], full=auditor.learns, **how)
         for arguments in calls[1:]:
             self.window = self.window and self.record(self.window, arguments)
-        if learns and self.auditor.audit and self.window:
-            self.auditor.audit.follow(half_weights.stalls.follower_for(self.window.start))
+        if auditor.learns and auditor.audit and self.window:
+            auditor.audit.follow(half_weights.stalls.follower_for(self.window.start))
 
     def pause(self) -> None:
         """Note that a call has ended, and that another will join its window after other code has run."""
@@ -178,7 +178,7 @@ class Training(Runner):
                 alarmed = audit is not None and not audit.everywhere and self.auditor.is_suspicious()
                 loss = self._signal.spread(loss, raised=alarmed or self.ranks.raised is not None)
         if self.run.options.dtype is torch.float16:
-            loss = self.scaler.grad_scaler.scale(loss)
+            loss = self.scaler.scale(loss)
         elif audit is not None:  # The scale is 1, but shadows know gradients by their descent from it.
             loss = loss * self.scaler.tensor.to(loss.dtype)
         return self.ranks.backward(run, loss)
@@ -203,7 +203,7 @@ class Training(Runner):
         """Call on all ranks, when an update has been made or `skipped` and the hooks before it have run."""
         if skipped or self.overflows.is_busy:
             self.overflows.conclude(skipped=skipped, routine=verdict.handling is None)
-        if skipped or self.clipping.last_check == self.diagnoser.number:
+        if skipped or self.auditor.due:
             self.run.share(self.ranks)
 
     def read(self, *optimizers: Optimizer) -> Health:

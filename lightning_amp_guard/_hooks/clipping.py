@@ -14,13 +14,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._hooks.hook import LONGEST_GAP, AroundCalls, Hook, HookCall
+from lightning_amp_guard._hooks.hook import AroundCalls, Hook, HookCall
 from lightning_amp_guard._hooks.overflows import gradient_norms, has_gradient
 from lightning_amp_guard._hooks.tensor_hooks import Call, Gradients, TensorHooks
 from lightning_amp_guard._report.hook_wording import clipped_scaled
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
-from lightning_amp_guard._utils.repeats import next_due
 from lightning_amp_guard._utils.tensors import is_dense, is_measurable, read, weights_of
 from lightning_amp_guard._utils.torch_private import in_autograd_grad
 
@@ -58,8 +57,6 @@ class Clipping:
     def __init__(self, run: Run, ranks: Ranks, scaler: Scaler, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
         self.checking = False
         """Whether this window is checked for clipping. It is the same on all ranks."""
-        self.next_check = self.last_check = 0
-        """The numbers of the windows with which checks begin, or would if there were a loss scale."""
         self.given: set[Hook] = set()
         """The hooks that need unscaled gradients."""
         self._tensor_hooks = TensorHooks(run, optimizers, self._run_tensor_hook, self.add)
@@ -77,18 +74,16 @@ class Clipping:
         if self._run.has_repaired(hook.name, "underflow"):
             self.given.add(hook)
 
-    def before_window(self, number: int, *, on_activations: bool) -> None:
+    def before_window(self, *, due: bool, on_activations: bool) -> None:
         """Keep checking for clipping until one optimizer step has been applied. A collective.
 
-        Call it while `checking`, and from `next_check` on. `on_activations` says to catch hooks that a step registers.
+        Call it while `checking`, and to begin a check that is `due`.
+        `on_activations` says to catch hooks that a step registers.
         """
         if self._trial is not None:  # With true gradients the update overflowed, which the clipping had hidden.
             self._conclude(differs=True)
         self._seen.clear()
-        if number < self.next_check:
-            return
-        self.last_check, self.next_check = number, next_due(number - 1, LONGEST_GAP) + 1  # As audits are.
-        if self._run.options.audit and self._scaler.value > 1:
+        if due and self._run.options.audit and self._scaler.value > 1:
             self._tensor_hooks.find()
             self._tensor_hooks.on_activations = on_activations
             # Hooks may have been added before a checkpoint brought its incidents.

@@ -41,7 +41,8 @@ class Batch:
     @property
     def is_spoiled(self) -> bool:
         """Whether a tensor has been written to that there is no copy of."""
-        return self._was_spoiled or any(id(tensor) not in self.snapshot.copies for tensor in self.snapshot.bumped())
+        bumped = self.snapshot.bumped()
+        return self._was_spoiled or (bool(bumped) and not self.snapshot.copies.keys() >= set(map(id, bumped)))
 
     def originals(self) -> list[Tensor]:
         """Return the values that the tensors had before the call."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -52,8 +52,11 @@ class EarlierGraphs:
             if isinstance(value := slot.holder.get(slot.key), Tensor) and value.grad_fn is not None:
                 yield value.grad_fn, slot.name
 
-    def find(self, batches: Iterable[Batch], *, in_modules: bool) -> None:
-        self.nodes |= {node: "" for batch in batches for tensor in batch.tensors if (node := tensor.grad_fn)}
+    def find(self, batch: Batch, *, in_modules: bool) -> None:
+        """Add the graphs that `batch` holds to `nodes`, and those `in_modules`."""
+        for tensor in batch.tensors:
+            if tensor.grad_fn is not None:
+                self.nodes[tensor.grad_fn] = ""
         if in_modules and self._state.attributes:
             self.nodes |= {node: name for node, name in self.in_modules() if name not in self._unused}
 

@@ -15,6 +15,7 @@ from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.targets import Slot, concatenate
 from lightning_amp_guard._utils.formats import unmasked_max
 from lightning_amp_guard._utils.tensors import all_finite, as_real, hold, is_measurable, local, read, read_all
+from lightning_amp_guard._utils.torch_private import foreach_norm
 from lightning_amp_guard._utils.tree import numbers_in
 
 Symptom = Literal["exception", "loss", "buffer", "gradient", "output"]
@@ -73,7 +74,7 @@ class HealthCheck:
     def _group_norms(self) -> list[Tensor]:
         """Return numbers on the device that are all finite only if all buffers are, with one for a whole group."""
         flat = [concatenate(group) for group in self._state.groups() if group[0].dtype.is_floating_point]
-        norms = list(torch._foreach_norm(flat, math.inf)) if flat else []
+        norms = list(foreach_norm(flat, math.inf)) if flat else []
         return [*norms, *self.buffer_norms(self._state.ungrouped)[1]] if self._state.ungrouped else norms
 
     def buffer_norms(self, among: Sequence[Slot] | None = None) -> tuple[list[Slot], Sequence[Tensor]]:
@@ -88,7 +89,7 @@ class HealthCheck:
         if not tensors:
             return [], []
         with torch.no_grad():
-            return slots, torch._foreach_norm(tensors, math.inf)
+            return slots, foreach_norm(tensors, math.inf)
 
 
 def bad_outputs(output: Any, stored: Iterable[tuple[Tensor, Tensor | None]]) -> dict[int, Tensor]:

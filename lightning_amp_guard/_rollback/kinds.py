@@ -60,7 +60,7 @@ class Kind:
 
     read: Callable[[Any], Any] = _nothing
     equal: Callable[[Any, Any], bool] = operator.eq
-    write: Callable[[Any, Any], None] = _nothing
+    write: Callable[[Any, Any], object] = _nothing
     assign: Callable[[Any, Any, Any], None] = _nothing
     keyed: bool = False
     named: bool = False
@@ -189,19 +189,6 @@ def _write_generator(source: Any, state: Any) -> None:
         (source.setstate if hasattr(source, "setstate") else source.set_state)(state)
 
 
-def _read_device(device: torch.device) -> Tensor:
-    if device.type == "cpu":
-        return torch.default_generator.get_state()
-    return torch.get_device_module(device).get_rng_state(device)
-
-
-def _write_device(device: torch.device, state: Tensor) -> None:
-    if device.type == "cpu":
-        torch.default_generator.set_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
-
-
 def _write_gradients(weights: list[Tensor], gradients: list[Tensor | None]) -> None:
     for weight, gradient in zip(weights, gradients, strict=True):
         weight.grad = gradient
@@ -234,8 +221,12 @@ GENERATOR = Kind(_read_generator, _same_generator_state, _write_generator)
 POSITION = Kind(operator.attrgetter("_position"), write=Rewindable._seek)
 GRADIENTS = Kind(lambda weights: [weight.grad for weight in weights], same_items, _write_gradients)
 """Which tensor each of a list of weights has as its gradient."""
-DEVICE_RNG = Kind(_read_device, write=_write_device)
-"""Torch's default generator for a device."""
+CPU_RNG = Kind(torch.Generator.get_state, write=torch.Generator.set_state)
+DEVICE_RNG = Kind(
+    read=lambda device: torch.get_device_module(device).get_rng_state(device),
+    write=lambda device, state: torch.get_device_module(device).set_rng_state(state, device),
+)
+"""Torch's default generator for a device other than the CPU."""
 STATE_DICT = Kind(
     read=lambda owner: copy.deepcopy(owner.state_dict()),
     write=lambda owner, saved: owner.load_state_dict(copy.deepcopy(saved)),

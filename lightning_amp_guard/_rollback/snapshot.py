@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,16 +31,21 @@ class Snapshot:
     Most snapshots are never read. So making one only fills flat lists, and the indexes are built on first use.
     """
 
+    is_deep = False
+    _alone: Sequence[_Copy] = ()
+    _aliases: Mapping[int, tuple[Tensor, bool]] = {}
+
     def __init__(self, targets: Targets) -> None:
         self.targets = targets
-        self.is_deep = bool(targets.nodes)
         self._dicts = list(map(dict.copy, (*targets.dicts, *targets.logs)))
         self._states = [kind.read(value) for value, kind in (*targets.objects.values(), *targets.opaque)]
         self._groups = list(map(_copy_group, targets.groups))
-        self._clones = clone_all(list(targets.tensors.values())) if targets.tensors else {}
-        self._addresses = list(map(address, targets.tensors.values())) if targets.tensors else []
         self._versions = list(map(version, targets.watched))
-        self._aliases = {id(t): (t.data, t.requires_grad) for t in targets.watched} if self.is_deep else {}
+        if targets.tensors:
+            clones = clone_all(list(targets.tensors.values()))
+            self._alone = [_Copy(tensor, clones[key], address(tensor)) for key, tensor in targets.tensors.items()]
+        if targets.nodes:
+            self.is_deep, self._aliases = True, {id(t): (t.data, t.requires_grad) for t in targets.watched}
         self._announced: set[int] = set()
         """The `id` of each watched tensor for which `before_write` was called."""
 
@@ -56,8 +61,7 @@ class Snapshot:
     @functools.cached_property
     def copies(self) -> dict[int, _Copy]:
         """Each tensor that has been copied, by `id`."""
-        alone = zip(self.targets.tensors.values(), self._addresses, strict=True)
-        copies = [_Copy(tensor, self._clones[id(tensor)], was_at) for tensor, was_at in alone]
+        copies = list(self._alone)
         for group, (flat, shapes, addresses) in zip(self.targets.groups, self._groups, strict=True):
             with no_dispatch():
                 parts = map(Tensor.view, flat.detach().split(list(map(math.prod, shapes))), shapes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import random
 import weakref
@@ -12,12 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._rollback import kinds
 from lightning_amp_guard._rollback.discover import MOST_OBJECTS, Node, Pattern, discover, follow
 from lightning_amp_guard._rollback.iterators import is_iterator
-from lightning_amp_guard._rollback.kinds import ARRAY, DICT, GENERATOR, OBJECT, SEQUENCE, TENSOR, kind_of
+from lightning_amp_guard._rollback.kinds import ARRAY, DICT, GENERATOR, OBJECT, SEQUENCE, TENSOR, Kind, kind_of
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot, Targets, group_of, is_large
 from lightning_amp_guard._utils.frameworks import BOOKKEEPING
@@ -27,7 +29,6 @@ _MOST_REPLAY_OBJECTS = 20_000
 _OBJECTS_PER_MODULE = len(vars(nn.Module()))
 GRADIENTS = "the gradients"
 """The path of every change to the gradients that a deep snapshot holds."""
-_CPU = torch.device("cpu")
 _GLOBAL_GENERATORS = [
     Node(random, GENERATOR, "Python's global generator"),
     Node(np.random, GENERATOR, "NumPy's global generator"),
@@ -42,6 +43,10 @@ class OuterState:
 
     def logs(self) -> Iterable[dict[Any, Any]]:
         """Return the framework's own dicts, whose entries a step rebinds and never edits in place."""
+        return ()
+
+    def optimizers(self) -> Iterable[Optimizer]:
+        """Return the optimizers to which any step may add a group of weights."""
         return ()
 
     def roots(self) -> Mapping[str, Any]:
@@ -97,7 +102,8 @@ class ModelState:
         self.attributes: list[Slot] = []
         self.holders: dict[int, dict[str, Any]] = {}
         """The dicts that hold slots or attributes of the user's modules, by `id`."""
-        self._devices = {_CPU}
+        self._generators: dict[torch.device, list[tuple[Any, Kind]]] = {}
+        self._devices: set[torch.device] = set()
         self._constants: list[tuple[Slot, int | None]] = []
         self._frozen: list[Tensor] = []
         self._roots: dict[str, Any] = {}
@@ -177,6 +183,8 @@ class ModelState:
 
         A slot whose tensor was replaced or given other memory is likely to be so again, and becomes `ungrouped`.
         """
+        if not self._tensors:
+            return []
         same = all(map(operator.is_, map(dict.get, *self._lookup), self._tensors))
         if not same or _layout(self._tensors) != self._layout:
             steady: list[Slot] = []
@@ -188,7 +196,7 @@ class ModelState:
 
     def targets(self) -> Targets:
         """Return what steps are known to change, apart from generators that no object holds."""
-        if changed := [slot.name for slot, old in self._constants if version(slot.holder.get(slot.key)) != old]:
+        if self._constants and (changed := [s.name for s, old in self._constants if version(s.tensor) != old]):
             self._written_slots.update(changed)
             self.scan()
         outer = self.around.roots()
@@ -199,6 +207,8 @@ class ModelState:
         targets = Targets(
             [*self.holders.values()], [*self.around.logs()], groups=self.groups(), rediscover=self.reachable
         )
+        for optimizer in self.around.optimizers():
+            targets.objects[id(optimizer.param_groups)] = optimizer.param_groups, SEQUENCE
         for pattern, whole in self._places.items():
             label = pattern[0]
             if label not in self._roots and label not in outer:  # The rarer roots cost more to list.
@@ -214,7 +224,12 @@ class ModelState:
 
     def add_generators(self, targets: Targets, device: torch.device, *, others: bool) -> Targets:
         """Add torch's generators to `targets`, and Python's and NumPy's with `others` or if steps use them."""
-        targets.opaque += [(one, kinds.DEVICE_RNG) for one in {device, *self._devices} if one.type != "meta"]
+        if device not in self._generators:
+            on_devices = [
+                (one, kinds.DEVICE_RNG) for one in {device, *self._devices} if one.type not in ("cpu", "meta")
+            ]
+            self._generators[device] = [(torch.default_generator, kinds.CPU_RNG), *on_devices]
+        targets.opaque += self._generators[device]
         if others or self.uses_other_rngs:
             for node in _GLOBAL_GENERATORS:
                 targets.add(node.value, GENERATOR)
@@ -232,7 +247,7 @@ class ModelState:
             gradients: Have a deep snapshot hold the model's gradients too.
         """
         targets = self.targets()
-        targets.opaque += [(owner, kinds.STATE_DICT) for owner in self.around.stateful]
+        targets.opaque += zip(self.around.stateful, itertools.repeat(kinds.STATE_DICT))
         if deep:
             nodes = _gradients_of(self.model) if gradients else []
             targets.deepen([*self.reachable(for_replay=for_replay), *nodes, *_GLOBAL_GENERATORS])
@@ -317,9 +332,7 @@ def _near_attributes(path: str, attributes: dict[str, Any]) -> list[Pattern]:
 
 
 def _near_function(label: str, root: Any) -> list[Pattern]:
-    """Return the places of the containers and generators that a function names, or that of a list itself."""
-    if kind_of(root) is SEQUENCE:
-        return [(label,)]
+    """Return the places of the containers and generators that a function names."""
 
     def enter(node: Node) -> bool:
         return node.kind in (kinds.FUNCTION, kinds.WRAPPER) and (not node.parent or node.parent.kind is kinds.WRAPPER)

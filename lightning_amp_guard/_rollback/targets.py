@@ -89,7 +89,8 @@ class Targets:
         for holder in self.dicts:  # Changes are listed in this order, the modules' own before those further off.
             self.add(holder, DICT)
         self.dicts, self.nodes = [], {id(node.value): node for node in nodes}
-        budget = min(host_budget() / 2, _MOST_ARRAY_BYTES)
+        has_arrays = any(node.kind is ARRAY for node in self.nodes.values())
+        budget = min(host_budget() / 2, _MOST_ARRAY_BYTES) if has_arrays else 0
         for node in self.nodes.values():
             if node.kind is DICT and not node.value:  # Most are, as each module has a dozen tables of hooks.
                 self.dicts.append(node.value)

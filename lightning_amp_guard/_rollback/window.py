@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -21,12 +22,15 @@ from lightning_amp_guard._rollback.targets import Targets
 from lightning_amp_guard._utils.formats import CERTAIN, is_mask
 from lightning_amp_guard._utils.tensors import as_real, is_measurable, read
 
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
-class _Call(NamedTuple):
-    batch: Batch
+
+class _Gap(NamedTuple):
+    """What lies between two calls."""
+
     generators: Snapshot | None
-    hooks_before: Sequence[Change]
-    """What other code changed between the call before and this one."""
+    changes: Sequence[Change]
+    """What other code has changed."""
 
 
 @dataclass(eq=False)
@@ -58,8 +62,10 @@ class Window:
         """Is told of each write too."""
         self.after_rewind: Callable[[], None] | None = None
         """Corrects the state that the window began with."""
-        self._trainable = [(weight, weight.requires_grad) for weight in self.moving]
-        self._calls: list[_Call] = []
+        self._trainable = list(map(_REQUIRES_GRAD, self.moving))
+        self.batches: list[Batch] = []
+        """One for each call."""
+        self._gaps: list[_Gap] = []
         self._paused: Snapshot | None = None
         self._has_noted_writes = self.full
         self.start = self.state.snapshot(self.device, deep=self.full)
@@ -68,25 +74,25 @@ class Window:
             self._record_iterators(late=False)
 
     def __len__(self) -> int:
-        return len(self._calls)
+        return len(self.batches)
 
     def add(self, arguments: tuple[Any, ...]) -> None:
         """Record a call that is about to be made. Make it with `arguments(-1)`."""
-        hooks_before: list[Change] = []
-        if self._paused is not None:
-            changes, self._paused = self._paused.diff(), None
-            hooks_before = [c._replace(new=c.new.detach().clone()) if c.kind is TENSOR else c for c in changes]
-        generators = None
-        if self._calls and not self.one_stream:  # The data loader may have drawn random numbers since the last call.
-            generators = Snapshot(self.state.add_generators(Targets(), self.device, others=self.full))
+        if self.batches:
+            changes, self._paused = self._paused.diff() if self._paused else [], None
+            changes = [c._replace(new=c.new.detach().clone()) if c.kind is TENSOR else c for c in changes]
+            generators = None
+            if not self.one_stream:  # The data loader may have drawn random numbers since the last call.
+                generators = Snapshot(self.state.add_generators(Targets(), self.device, others=self.full))
+            self._gaps.append(_Gap(generators, changes))
         if ITERATOR in map(kind_of, arguments):
             arguments = tuple(self.recorded.of(value) if is_plain_iterator(value) else value for value in arguments)
-        self._calls.append(_Call(Batch(arguments, edited=self.state.edits_batches), generators, hooks_before))
+        self.batches.append(Batch(arguments, edited=self.state.edits_batches))
 
     def pause(self) -> None:
         """Note that a call has ended and another will follow. What hooks change until then, `rewind` repeats."""
         self._note_writes()  # Before any hook runs.
-        self._calls[-1].batch.offload()
+        self.batches[-1].offload()
         known = self.state.targets()
         tensors = known.tensors | {id(tensor): tensor for group in known.groups for tensor in group}
         self._paused = Snapshot(Targets(known.dicts, known.logs, known.objects, watched=list(tensors.values())))
@@ -98,13 +104,13 @@ class Window:
             self.start.before_write(tensor)
         if self.also_tell is not None:
             self.also_tell(tensor)
-        for call in self._calls if self.one_stream else self._calls[-1:]:
-            self.state.edits_batches |= call.batch.snapshot.before_write(tensor)
+        for batch in self.batches if self.one_stream else self.batches[-1:]:
+            self.state.edits_batches |= batch.snapshot.before_write(tensor)
 
     def learn(self) -> None:
         """Have later windows copy what these calls changed. Call it before updating weights that are not in `keep`."""
-        for call in self._calls:
-            self.state.edits_batches |= call.batch.is_spoiled
+        for batch in self.batches:
+            self.state.edits_batches |= batch.is_spoiled
         if self.full:
             self.state.learn(self.start, self.keep, with_hooks=len(self) > 1 and not self.one_stream)
         self._note_writes()
@@ -121,7 +127,8 @@ class Window:
 
     def close(self) -> None:
         """Put the user's own iterators back in their places."""
-        self.recorded.swap_out()
+        if self.recorded.iterators:
+            self.recorded.swap_out()
 
     def record_all_iterators(self) -> None:
         """Record every iterator that cannot go back. Call it before replays, so that they use up no item of any."""
@@ -146,11 +153,7 @@ class Window:
 
     def arguments(self, index: int) -> tuple[Any, ...]:
         """Return the arguments of one of the calls."""
-        return self._calls[index].batch.arguments
-
-    @property
-    def batches(self) -> list[Batch]:
-        return [call.batch for call in self._calls]
+        return self.batches[index].arguments
 
     def bad_values(self) -> int:
         """Return how many values in the batches are not finite."""
@@ -188,14 +191,13 @@ class Window:
         self.recorded.rewind()
         if self.after_rewind is not None:
             self.after_rewind()
-        for weight, trainable in self._trainable:
+        for weight, trainable in zip(self.moving, self._trainable, strict=True):
             weight.requires_grad = trainable
         return self._each_call()
 
     def _each_call(self) -> Iterator[tuple[Any, ...]]:
-        hooks_after = [*(call.hooks_before for call in self._calls[1:]), ()]
-        for call, changes in zip(self._calls, hooks_after, strict=True):
-            if call.generators is not None:
-                call.generators.restore()
+        for batch, (generators, changes) in zip(self.batches, [*self._gaps, _Gap(None, ())], strict=True):
             with repeating(changes):
-                yield call.batch.fresh()
+                yield batch.fresh()
+            if generators is not None:
+                generators.restore()

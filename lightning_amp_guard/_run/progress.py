@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lightning_amp_guard._run.loss_scale import LossScale
-from lightning_amp_guard._run.schedule import Schedule
+from lightning_amp_guard._run.schedule import STORED, Schedule
 from lightning_amp_guard._run.trend import LossTrend
 
 _LONGEST_PATIENCE = 1000
@@ -49,7 +49,7 @@ class OptimizerProgress:
             "updates": [count._asdict() for count in self.counts],
             "first_loss": self.trend.first,
             "latest_losses": list(self.trend.latest),
-            "audit": self.schedule._asdict(),
+            "audit": {name: getattr(self.schedule, name) for name in STORED},
         }
 
     @classmethod
@@ -59,7 +59,7 @@ class OptimizerProgress:
             raise ValueError(f"its loss scale is {record['scaler']['scale']}")
         return cls(
             scale.resumed(record["scaler"]),
-            Schedule(*(record["audit"][name] for name in Schedule._fields)),
+            Schedule(*(record["audit"][name] for name in STORED)),
             LossTrend(record["first_loss"], tuple(map(float, record["latest_losses"]))),
             [UpdateCount(**count) for count in record["updates"]],
         )

@@ -35,6 +35,7 @@ class Scaler:
         self.grad_scaler = GradScaler(device.type)
         self.grad_scaler.load_state_dict(scale.to_record())
         self._device = device
+        self._usual = {(Tensor, torch.float32, torch.strided, device, False)}
         self._fixed = scale.is_fixed
 
     @property
@@ -45,6 +46,10 @@ class Scaler:
         assert self.grad_scaler._scale is not None
         return self.grad_scaler._scale
 
+    def scale(self, loss: Tensor) -> Tensor:
+        """Return `loss` times the scale, as `GradScaler.scale` does."""
+        return loss * self.tensor.to(loss.device, non_blocking=True)
+
     def set(self, value: float, pending: Iterable[Tensor] = ()) -> None:
         """The gradients of the `pending` weights carry the old scale, and are brought along."""
         if value != self.value:
@@ -54,13 +59,13 @@ class Scaler:
 
     def unscale(self, optimizer: Optimizer) -> list[Tensor]:
         """Unscale the gradients, unless the user has. Returns a flag for each device: 1 if any is not finite."""
-        scaler, _ = self.grad_scaler, self.tensor
-        if not self.has_unscaled(optimizer):
+        scaler, scale = self.grad_scaler, self.tensor
+        if not (scaler._per_optimizer_states and self.has_unscaled(optimizer)):
             scaler._per_optimizer_states.pop(id(optimizer), None)
             weights = weights_of(optimizer)
             gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
-            if set(map(_kind_of, gradients)) == {(Tensor, torch.float32, torch.strided, self._device, False)}:
-                return [self._unscale_usual(gradients)]
+            if set(map(_kind_of, gradients)) == self._usual:
+                return [self._unscale_usual(gradients, scale)]
             if self._fixed and any(weight.dtype in HALF for weight in weights):
                 return found_inf_in(gradients_of(weights))  # Without a scale there is no need for fp32 weights.
             if any(map(Tensor.is_complex, weights)):  # GradScaler's kernel takes only real numbers.
@@ -76,9 +81,8 @@ class Scaler:
         """Whether the user has called `unscale_` for this optimizer since its last update."""
         return bool(self.grad_scaler._per_optimizer_states.get(id(optimizer), {}).get("found_inf_per_device"))
 
-    def _unscale_usual(self, gradients: list[Tensor]) -> Tensor:
+    def _unscale_usual(self, gradients: list[Tensor], scale: Tensor) -> Tensor:
         """GradScaler's kernel, without the six others that it launches first."""
-        scale = self.tensor
         if self._inverse is None or self._inverse[0] != (id(scale), scale._version, self.value):
             self._inverse = (id(scale), scale._version, self.value), scale.double().reciprocal().float()
         found_inf = torch.zeros_like(scale)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightning_amp_guard._run.schedule import ExtraAudits
+from lightning_amp_guard._run.schedule import Schedule
 
 
 @pytest.mark.parametrize(
@@ -11,8 +11,8 @@ from lightning_amp_guard._run.schedule import ExtraAudits
     ids=["early", "lone", "far apart", "recurring"],
 )
 def test_extra_audits_follow_early_and_recurring_jumps(jumps, audited):
-    extra, seen = ExtraAudits(), []
+    schedule, seen = Schedule(), []
     for step in range(500):
-        seen += [step] * bool(extra.remaining)
-        extra.after_step(anomalous=False, audited=bool(extra.remaining), jumped=step in jumps)
+        seen += [step] * bool(schedule.extra)
+        schedule.after_step(audited=bool(schedule.extra), jumped=step in jumps)
     assert seen == list(audited)

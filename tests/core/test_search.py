@@ -75,8 +75,8 @@ def test_audits_thin_out_but_never_stop():
     for step in range(20_000):
         if schedule.is_due(1024.0):
             audited.append(step)
-            schedule = schedule.after_audit(1024.0)
-        schedule = schedule.after_step()
+            schedule.after_due_step(1024.0)
+        schedule.after_step()
     assert audited == sorted([0, *(2**power for power in range(14)), 12288, 16384, 19, 37, 70, 135])
     assert schedule.is_due(16.0)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.wrappers import Wrapper, is_sharded
 from lightning_amp_guard._plan.paths import unwrapped
+from lightning_amp_guard._rollback.kinds import same_items
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tree import map_tensors
@@ -45,10 +46,10 @@ class Backend:
 
     def weights(self) -> list[Tensor]:
         """Return the root's parameters. It is walked again only if a parameter or a module has come or gone."""
-        entries = [entry for table in self._tables for entry in table.values()]
-        if not entries or len(entries) != len(self._entries) or any(map(operator.is_not, entries, self._entries)):
-            self._tables = [table for part in self.root.modules() for table in (part._parameters, part._modules)]
-            self._entries = [entry for table in self._tables for entry in table.values()]
+        if not self._tables or not same_items(list(chain.from_iterable(self._tables)), self._entries):
+            parts = self.root.modules()
+            self._tables = [table.values() for part in parts for table in (part._parameters, part._modules)]
+            self._entries = list(chain.from_iterable(self._tables))
             self._weights = list(self.root.parameters())
         return self._weights
 

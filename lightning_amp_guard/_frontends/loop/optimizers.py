@@ -87,7 +87,7 @@ class Optimizers:
         return known
 
     def _admit(self, optimizer: Optimizer, weights: list[torch.Tensor]) -> None:
-        """Check an optimizer that is new or has new weights, and widen the moments of weights that were widened."""
+        """Check an optimizer that is new or has new weights."""
         if isinstance(optimizer, LBFGS):
             raise MisuseError("LBFGS calls the loss itself, with no loss scale, so it cannot train in fp16. Use fp32.")
         known = set(map(id, self._model.parameters()))
@@ -97,8 +97,3 @@ class Optimizers:
                 f"{tuple(outside[0].shape)}. Give AmpGuard all that is trained, as in AmpGuard({{'model': model, "
                 "'head': head}), with loose parameters in an nn.ParameterList."
             )
-        for weight in weights:
-            state = optimizer.state.get(weight, {}) if weight.dtype == torch.float32 else {}
-            for key, value in state.items():
-                if isinstance(value, torch.Tensor) and value.dtype == torch.float16:
-                    state[key] = value.float()

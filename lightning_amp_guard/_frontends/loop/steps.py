@@ -62,8 +62,7 @@ class Backward:
         self._guard, self._backend, self._training = guard, backend, guard.add(self.step)
         self._optimizers: Sequence[Optimizer] = ()
         self._function: Any = None
-        self._captured: dict[Any, str] = {}
-        self._count = 1
+        self._count, self._device_type = 1, guard.run.device.type
 
     def __call__(
         self, function: Any, batches: Sequence[Any], optimizers: Sequence[Optimizer], weights: Sequence[Tensor]
@@ -72,19 +71,19 @@ class Backward:
 
         Returns whether there are gradients, and the detached output of each call. Under DDP this is a collective.
         """
-        for tensor in tensors_in(batches, objects=True):
-            if tensor.grad_fn is not None:
-                raise MisuseError(f"An argument of shape {tuple(tensor.shape)} {_OUTSIDE}")
         self._function, self._optimizers, self._count = function, optimizers, len(batches) or 1
-        self._captured = {v.grad_fn: name for name, v in captured(function) if isinstance(v, Tensor) and v.grad_fn}
         training, own, ok = self._training, weights_of(*optimizers), False
         training.scaler.set(training.updates.scale.value)  # A state may have been loaded.
-        ids = set(map(id, own))
-        kept = [(weight, weight.grad) for weight in weights if id(weight) not in ids and weight.requires_grad]
+        kept: list[tuple[Tensor, Tensor | None]] = []
+        if len(own) < len(weights):
+            ids = set(map(id, own))
+            kept = [(weight, weight.grad) for weight in weights if id(weight) not in ids and weight.requires_grad]
         try:
-            for weight in own + [weight for weight, _ in kept]:
+            for weight in own:
                 weight.grad = None
-            outputs = self._guard.train(self.step, *[(batch,) for batch in batches] or [()], first=True)
+            for weight, _ in kept:
+                weight.grad = None
+            outputs = self._guard.train(self.step, *zip(batches) if batches else [()], first=True)
             ok = self._guard.commit(*optimizers)
             return ok, outputs
         except MisuseError:
@@ -98,22 +97,26 @@ class Backward:
                 weight.grad = gradient
             if training.outputs:
                 training.close()
-            self._function, self._optimizers, self._captured = None, (), {}
+            self._function, self._optimizers = None, ()
 
     def _call(self, call: Call) -> Any:
-        run = self._guard.run
+        run, training = self._guard.run, self._training
+        outside: dict[Any, str] = {}
+        if training.graphs.nodes or training.auditor.audit is not None:
+            outside = _graphs_from_outside(self._function, call.arguments)
         output = call_under_plan(self._guard.plan, run.device, run.options.dtype, self._function, *call.arguments)
         loss = loss_in(output)
-        if self._captured and (node := reached(loss, self._captured)) is not None:
-            raise MisuseError(f"The function reads {self._captured[node]!r}, which {_OUTSIDE}")
+        if outside and (node := reached(loss, outside)) is not None:
+            raise MisuseError(f"The function reads {outside[node]!r}, which {_OUTSIDE}")
         self._guard.backward(loss / self._count if self._count > 1 else loss, self._run_backward)
         return loss.detach() if output is loss else map_tensors(Tensor.detach, output, objects=True)
 
     def _run_backward(self, loss: Tensor) -> None:
+        if not torch.is_autocast_enabled(self._device_type):
+            return self._backward(loss)
         # Autocast around the whole loop would reach into the backward pass, and undo promotions there.
-        device = self._guard.run.device.type
-        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext():
-            self._backward(loss)
+        with torch.autocast(self._device_type, enabled=False):
+            return self._backward(loss)
 
     @contextlib.contextmanager
     def _syncing(self, call: Call) -> Iterator[None]:
@@ -125,6 +128,14 @@ class Backward:
                 if replica not in self.reducing:
                     stack.enter_context(replica.register_forward_hook(_go_on_broadcasting))
             yield
+
+
+def _graphs_from_outside(function: Any, arguments: tuple[Any, ...]) -> dict[Any, str]:
+    """Return the autograd nodes of the tensors that `function` names, by name. Raise if an argument has one."""
+    for tensor in tensors_in(arguments, objects=True):
+        if tensor.grad_fn is not None:
+            raise MisuseError(f"An argument of shape {tuple(tensor.shape)} {_OUTSIDE}")
+    return {value.grad_fn: name for name, value in captured(function) if isinstance(value, Tensor) and value.grad_fn}
 
 
 def _go_on_broadcasting(replica: Any, *_: Any) -> None:
