@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_amp_guard._distributed.wrappers import Combined, Replicated, Sharded
+from lightning_amp_guard._distributed.parallel import Parallel
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.loggers import LoggerWriter, folder_of
 from lightning_amp_guard._frontends.loop.backend import Backend
@@ -71,7 +71,7 @@ class AmpGuard(Results):
         **options: Any,
     ) -> None:
         self._options = Options.of("AmpGuard", options)
-        self._backend = backend = Backend("AmpGuard", model, fabric)
+        self._backend = backend = Backend("AmpGuard", model)
         _check_fabric(fabric, backend)
         if self._options.hold_scheduler_on_skip:
             warnings.warn(
@@ -81,14 +81,11 @@ class AmpGuard(Results):
         pins, forbidden = self._options.resolve(root)
         self._guard_state = GuardState(self._options.first_scale)
         self._guard_state.pin(pins)
-        self._sharded = Sharded(root) if backend.sharded else None
-        ranks = backend.ranks(self._sharded)
-        self._replicas = {replica: Replicated(replica, ranks.size) for replica in backend.replicas}
-        self._wrappers = list(filter(None, [self._sharded, *self._replicas.values()]))
+        self._parallel = parallel = Parallel(backend.modules, backend.device, fabric and fabric.world_size)
+        self._fabric, ranks = fabric, parallel.ranks
         if widened := self._options.widen(root):
-            for wrapper in self._replicas.values():
+            for wrapper in parallel.wrappers:
                 wrapper.new_reducer()  # Its buckets have the dtypes that the weights had.
-
         self._updates = 0
         self._monitors, self._optimizers = Monitors(backend.modules), Optimizers(root)
         self._around = _AroundLoop(self._options.state, self._optimizers.known)
@@ -103,7 +100,7 @@ class AmpGuard(Results):
             prints=ranks.rank == 0,
         )
         self._guard = guard = Guard(run, widened)
-        self._backwards: dict[str, Backward] = {}
+        self._backwards: dict[tuple[Any, ...], Backward] = {}
         around = self._around  # The step must not hold `self`, which closes when the user lets go of it.
 
         def evaluate(call: Call) -> Any:
@@ -132,10 +129,10 @@ class AmpGuard(Results):
         weights = self._begin(function)
         try:
             optimizers: Any = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]
-            if self._backend.fabric is not None:
+            if self._fabric is not None:
                 optimizers = list(map(private.unwrap_fabric_optimizer, optimizers))
             backward, self._around.stepping = self._backward_for(optimizers), optimizers
-            for wrapper in self._wrappers:
+            for wrapper in self._parallel.wrappers:
                 wrapper.before_step(training=True)
             self._monitors.before_step(self._guard, backward.step)
             ok, outputs = backward(function, batches, optimizers, weights)
@@ -157,7 +154,7 @@ class AmpGuard(Results):
         self._begin(function)
         try:
             self._evaluation.ranks.wrapper.before_step(training=False)
-            with self._backend.unreplicated():
+            with self._parallel.bypassed():
                 return self._guard.evaluate(self._evaluation, (*args, kwargs))
         finally:
             self._end()
@@ -210,15 +207,12 @@ class AmpGuard(Results):
 
     def _backward_for(self, optimizers: Sequence[Optimizer]) -> Backward:
         """Return the step for these optimizers, once they have been checked."""
-        key, reducing = self._optimizers.key_of(optimizers), []
-        if self._replicas:
-            weights = weights_of(*optimizers)
-            reducing = [replica for replica, part in self._replicas.items() if any(map(part.holds, weights))]
-        if key not in self._backwards or self._backwards[key].reducing != reducing:
-            parts = [self._replicas[replica] for replica in reducing]
-            ranks = self._backend.ranks(Combined(parts) if len(parts) > 1 else parts[0] if parts else self._sharded)
-            self._backwards[key] = Backward(self._guard, self._backend, ranks, key, reducing)
-        return self._backwards[key]
+        key = self._optimizers.key_of(optimizers)
+        reducing = self._parallel.reducing(weights_of(*optimizers)) if self._parallel.wrappers else ()
+        if (key, reducing) not in self._backwards:
+            run = Tensor.backward if self._fabric is None else self._fabric.backward
+            self._backwards[key, reducing] = Backward(self._guard, self._parallel, key, reducing, run)
+        return self._backwards[key, reducing]
 
 
 def _check_fabric(fabric: Any, backend: Backend) -> None:

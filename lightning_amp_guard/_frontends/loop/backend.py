@@ -1,34 +1,23 @@
-"""The modules that were handed to `AmpGuard` or `diagnose`, and the DDP, FSDP2 or Fabric that they run under."""
+"""The modules that were handed to `AmpGuard` or `diagnose`."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._distributed.wrappers import Wrapper, is_sharded
 from lightning_amp_guard._plan.paths import unwrapped
 from lightning_amp_guard._rollback.kinds import same_items
 from lightning_amp_guard._utils.checks import MisuseError
-from lightning_amp_guard._utils.patches import patched
-from lightning_amp_guard._utils.tree import map_tensors
 
 
 class Backend:
-    """Checks the `model` argument of `caller`, which is a module or a dict of them.
+    """Checks the `model` argument of `caller`, which is a module or a dict of them."""
 
-    `fabric` is the Fabric that has set them up, if one has.
-    """
-
-    def __init__(self, caller: str, model: nn.Module | Mapping[str, nn.Module], fabric: Any = None) -> None:
-        self.fabric = fabric
+    def __init__(self, caller: str, model: nn.Module | Mapping[str, nn.Module]) -> None:
         self.modules = list(model.values()) if isinstance(model, Mapping) else [model]
         """As the user passed them, with their wrappers."""
         if not self.modules or not all(isinstance(module, nn.Module) for module in self.modules):
@@ -37,9 +26,6 @@ class Backend:
         """The module at which paths start."""
         if (kind := self.device.type) in ("mps", "xla", "meta"):
             raise MisuseError(f"{caller} runs on CUDA and on the CPU, and this model is on {kind}. Move it first.")
-        parts = dict.fromkeys(part for module in self.modules for part in module.modules())
-        self.replicas = [part for part in parts if isinstance(part, DistributedDataParallel)]
-        self.sharded = any(map(is_sharded, self.modules))
         self._tables: list[Any] = []
         self._entries: list[Any] = []
         self._weights: list[Tensor] = []
@@ -59,28 +45,6 @@ class Backend:
         tensors = (tensor for module in self.modules for tensor in (*module.parameters(), *module.buffers()))
         devices = [tensor.device for tensor in tensors]
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-
-    def ranks(self, wrapper: Wrapper | None = None) -> Ranks:
-        """Return the processes that train these modules."""
-        if self.fabric is not None:
-            return Ranks.of(self.fabric.world_size, self.fabric.device, wrapper)
-        group = self.replicas[0].process_group if self.replicas else None
-        size = torch.distributed.get_world_size(group) if self.replicas or self.sharded else 1
-        return Ranks.of(size, self.device, wrapper, group)
-
-    @contextlib.contextmanager
-    def unreplicated(self) -> Iterator[None]:
-        """A context in which calling a DDP wrapper only calls its module, so that a replay leaves its state alone."""
-        with contextlib.ExitStack() as stack:
-            for replica in self.replicas:
-                stack.enter_context(patched(replica, forward=functools.partial(_call_inside, replica)))
-            yield
-
-
-def _call_inside(replica: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
-    if replica.device_ids:
-        args, kwargs = map_tensors(lambda tensor: tensor.to(replica.device), (args, kwargs))
-    return replica.module(*args, **kwargs)
 
 
 def _joined(modules: Mapping[str, nn.Module]) -> nn.Module:

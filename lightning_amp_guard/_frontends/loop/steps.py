@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._frontends.loop.backend import Backend
+from lightning_amp_guard._distributed.parallel import Parallel
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._ops.sites import boundary
@@ -44,22 +43,25 @@ def call_under_plan(
 class Backward:
     """The calls of `AmpGuard.backward` for one optimizer, or for several that step together.
 
-    `reducing` are the DDP wrappers that hold its weights.
+    `reducing` are the DDP wrappers that hold its weights, and `backward` makes a backward pass.
     """
 
-    def __init__(self, guard: Guard, backend: Backend, ranks: Ranks, key: str, reducing: list[Any]) -> None:
-        self.reducing = reducing
-        self._backward = Tensor.backward if backend.fabric is None else backend.fabric.backward
+    def __init__(
+        self, guard: Guard, parallel: Parallel, key: str, reducing: Sequence[Any], backward: Callable[[Tensor], None]
+    ) -> None:
+        def syncing(call: Call) -> contextlib.AbstractContextManager[None]:
+            return parallel.syncing(reducing, is_last=call.is_last)
+
         self.step = Step(
             self._call,
-            lambda _: backend.unreplicated(),
-            ranks=ranks,
+            lambda _: parallel.bypassed(),
+            ranks=parallel.ranks_of(reducing),
             optimizers=lambda: self._optimizers,
             optimizer_key=key,
-            around=self._syncing if backend.replicas else contextlib.nullcontext,
+            around=syncing if parallel.wrappers else contextlib.nullcontext,
             stand_in=lambda _: torch.full((), math.nan, device=guard.run.device),
         )
-        self._guard, self._backend, self._training = guard, backend, guard.add(self.step)
+        self._guard, self._backward, self._training = guard, backward, guard.add(self.step)
         self._optimizers: Sequence[Optimizer] = ()
         self._function: Any = None
         self._count, self._device_type = 1, guard.run.device.type
@@ -118,17 +120,6 @@ class Backward:
         with torch.autocast(self._device_type, enabled=False):
             return self._backward(loss)
 
-    @contextlib.contextmanager
-    def _syncing(self, call: Call) -> Iterator[None]:
-        """A context in which only the wrappers of these optimizers reduce, and only after the last micro-batch."""
-        with contextlib.ExitStack() as stack:
-            for replica in self._backend.replicas:
-                if not call.is_last or replica not in self.reducing:
-                    stack.enter_context(replica.no_sync())
-                if replica not in self.reducing:
-                    stack.enter_context(replica.register_forward_hook(_go_on_broadcasting))
-            yield
-
 
 def _graphs_from_outside(function: Any, arguments: tuple[Any, ...]) -> dict[Any, str]:
     """Return the autograd nodes of the tensors that `function` names, by name. Raise if an argument has one."""
@@ -136,11 +127,6 @@ def _graphs_from_outside(function: Any, arguments: tuple[Any, ...]) -> dict[Any,
         if tensor.grad_fn is not None:
             raise MisuseError(f"An argument of shape {tuple(tensor.shape)} {_OUTSIDE}")
     return {value.grad_fn: name for name, value in captured(function) if isinstance(value, Tensor) and value.grad_fn}
-
-
-def _go_on_broadcasting(replica: Any, *_: Any) -> None:
-    """Under `no_sync` DDP would also stop broadcasting its buffers, which it does not in a stock loop."""
-    replica.require_forward_param_sync = torch.is_grad_enabled()
 
 
 def loss_in(output: Any) -> Tensor:
