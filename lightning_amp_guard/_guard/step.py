@@ -92,6 +92,10 @@ class Replay:
         try:
             if step.stage != "train":
                 outputs = [self._call(arguments) for arguments in calls]
+                if self._step.stage == "diagnose" and recorder.outcome.losses:  # It has turned out to train.
+                    recorder.check_gradients(recorder.model.parameters(), 0)
+                    recorder.keep_gradients(recorder.model.parameters())
+                    return
                 recorder.keep_outputs([outputs, self.logged], self._start)
             elif step.manual:
                 self._run_manual(calls)
