@@ -66,11 +66,11 @@ class Vocabulary(NamedTuple):
     root: str
     """The owner of the code at the path `""`."""
     root_is_module: bool
-    constructor: str
+    constructor: str = ""
     """The call that takes the options, up to where they go."""
-    handle: str
+    handle: str = ""
     """The expression that gives the object with `plan` and `incidents`."""
-    stock: str
+    stock: str = ""
     """The unguarded way to train in fp16."""
 
     def in_bf16(self) -> Vocabulary:

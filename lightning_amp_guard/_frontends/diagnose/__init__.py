@@ -1,6 +1,7 @@
 """`diagnose()`, which judges one step by replays alone.
 
-It takes the checks of the model from `loop/`, and a LightningModule's step from `steps.py`. It needs no `Guard`.
+`function.py` and `lightning.py` describe the user's code as a `Step`, which `search.py` runs through `Replay` as the
+guard does. It needs no `Guard`, since no call is a real one.
 """
 
 from __future__ import annotations
@@ -13,16 +14,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard._emulation import cuda_numerics
-from lightning_amp_guard._frontends.diagnose.function import FunctionStep, StepError
-from lightning_amp_guard._frontends.diagnose.lightning import ModuleStep, trainer_package
+from lightning_amp_guard._frontends.diagnose.function import StepError, UserFunction, refuse_update
+from lightning_amp_guard._frontends.diagnose.lightning import connect, default_step, start_hooks, trainer_package
 from lightning_amp_guard._frontends.diagnose.search import FaultSearch
 from lightning_amp_guard._frontends.loop.backend import Backend
 from lightning_amp_guard._report.diagnosis import Diagnosis
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.checks import MisuseError
+from lightning_amp_guard._utils.patches import patched
 
 _NOTHING: Any = object()
 _OPTIONS = ("plan", "never_promote", "allow_bf16", "max_fp32_share", "init_scale", "emulate_cuda", "state")
@@ -42,8 +45,8 @@ def diagnose(
 
     Args:
         model: A module, or a dict of all the modules that the step uses.
-        function: Computes the step from the batch. If it returns a loss, the backward pass is looked at too. A
-            LightningModule needs none: `diagnose(module, batch)` looks at its `training_step`.
+        function: Computes the step from the batch. If it returns a loss, the backward pass is checked too. A
+            LightningModule needs none: `diagnose(module, batch)` takes its `training_step`.
         batch: The argument of `function`, which without it is called with none.
         dtype: `torch.float16` or `torch.bfloat16`.
         options: `plan`, `never_promote`, `allow_bf16`, `max_fp32_share`, `init_scale`, `emulate_cuda` and `state`, as
@@ -60,7 +63,8 @@ def diagnose(
         raise MisuseError("This model has lazy modules with no weights yet. Run one batch through it first.")
     settings.check_device(backend.device)
 
-    if trainer_package(root) and function is not None and not _is_function(function):
+    is_lightning = trainer_package(root) is not None
+    if is_lightning and function is not None and not _is_function(function):
         if isinstance(batch, torch.dtype):
             raise TypeError(f"With no function, give the dtype by name: diagnose(module, batch, dtype={batch}).")
         if batch is _NOTHING:
@@ -73,19 +77,29 @@ def diagnose(
     if isinstance(model, nn.parallel.DistributedDataParallel):
         handle = "model.module"
 
-    def search(step: FunctionStep) -> Diagnosis:
-        with cuda_numerics() if emulated else contextlib.nullcontext(), contextlib.ExitStack() as stack:
-            step.prepare(stack)
-            return FaultSearch(step, settings, backend.ranks()).run(handle=handle, emulated=emulated)
+    def search(given: UserFunction, hooks: list[str]) -> Diagnosis:
+        with contextlib.ExitStack() as stack:
+            if emulated:
+                stack.enter_context(cuda_numerics())
+            stack.enter_context(backend.unreplicated())
+            stack.enter_context(register_optimizer_step_pre_hook(refuse_update))
+            if is_lightning:
+                connect(stack, given, hooks)
+            # The function is one more root. A Trainer's data and callbacks are left out.
+            roots = {**given.around.roots(), f"{given.name}()": function}
+            stack.enter_context(patched(given.around, roots=roots.copy, replay_roots=dict))
+            return FaultSearch(given, backend.ranks()).run(handle=handle, emulated=emulated)
 
-    step = (ModuleStep if trainer_package(root) else FunctionStep)(function, arguments, backend, settings)
+    if is_lightning and function is None:
+        function = default_step(root)
+    given = UserFunction(function, arguments, backend, settings)
     try:
-        return search(step)
+        return search(given, [])
     except StepError:
         # Hooks may load a whole data set, so they run only for a step that cannot do without them.
-        if not (isinstance(step, ModuleStep) and step.add_hooks()):
+        if not (is_lightning and (hooks := start_hooks(given))):
             raise
-    return search(step)
+    return search(UserFunction(function, arguments, backend, settings), hooks)
 
 
 def _is_function(value: Any) -> bool:

@@ -6,40 +6,36 @@ import contextlib
 import functools
 import inspect
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from lightning_amp_guard._frontends import private
-from lightning_amp_guard._frontends.diagnose.function import FunctionStep, StepError, keeping_modes
-from lightning_amp_guard._frontends.loop.backend import Backend
+from lightning_amp_guard._frontends.diagnose.function import StepError, UserFunction, keeping_modes
 from lightning_amp_guard._frontends.outer_state import AroundModule
 from lightning_amp_guard._frontends.steps import logs_muted, training_step_of, why_unreplayable
 from lightning_amp_guard._guard.step import Replay
 from lightning_amp_guard._incident import listing
 from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
-from lightning_amp_guard._replay.recorder import Recorder
-from lightning_amp_guard._replay.replayer import Calls
+from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._rollback.batches import Batch
-from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
-from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.patches import patched, silenced
 
-_FLAGS = dict(zip(private.STEP_NAMES, ("training", "validating", "testing", "predicting"), strict=True))
-_HOOKS = {
-    "training_step": ("fit", "on_fit_start", "on_train_start", "on_train_epoch_start"),
-    "validation_step": ("validate", "on_validation_start", "on_validation_epoch_start"),
-    "test_step": ("test", "on_test_start", "on_test_epoch_start"),
-    "predict_step": ("predict", "on_predict_start", "on_predict_epoch_start"),
+_STEPS = {
+    "training_step": ("training", "fit", "on_fit_start", "on_train_start", "on_train_epoch_start"),
+    "validation_step": ("validating", "validate", "on_validation_start", "on_validation_epoch_start"),
+    "test_step": ("testing", "test", "on_test_start", "on_test_epoch_start"),
+    "predict_step": ("predicting", "predict", "on_predict_start", "on_predict_epoch_start"),
 }
-"""The stage that `setup` is told of, and the hooks that follow it before the first batch."""
-_STEPS = 1000
+"""The Trainer's flag, the stage that `setup` is told of, and the hooks that follow it before the first batch."""
+_RUN_LENGTH = 1000
 """The length of the run that a scheduler or a step is told of."""
 _REMEDY = "Pass a function that returns the loss, as diagnose(module, function, batch), or call it after a short fit."
 
@@ -50,136 +46,128 @@ def trainer_package(model: nn.Module) -> str | None:
     return next((package for package, cls in classes.items() if cls and isinstance(model, cls)), None)
 
 
-class ModuleStep(FunctionStep, AroundModule):
-    """A step method, or any function of the module. If it has no Trainer, it is lent one that never runs."""
+def default_step(model: Any) -> Any:
+    """Return the first step method that the module overrides, or else `predict_step`."""
+    return getattr(model, next(iter(_overridden(model, _STEPS)), "predict_step"))
 
-    model: Any
 
-    def __init__(self, function: Any, arguments: tuple[Any, ...], backend: Backend, options: Options) -> None:
-        model: Any = backend.root
-        if function is None:
-            own = _overridden(model, _FLAGS)
-            function = getattr(model, own[0] if own else "predict_step")
-        super().__init__(function, arguments, backend, options)
-        self._step_name = next((name for name in _FLAGS if function == getattr(model, name)), None)
-        if self._step_name is not None:
-            self.method = self._step_name
-            self.vocabulary = self.vocabulary._replace(root="the LightningModule", root_is_module=True)
-            if not arguments:
-                raise TypeError(f"diagnose needs a batch for {self._step_name}, such as next(iter(loader)).")
-            if why_unreplayable(function):
-                raise MisuseError(
-                    f"{self._step_name} takes dataloader_iter. Pass a function of one batch in its place."
-                )
-        self._manual = self._step_name == "training_step" and not model.automatic_optimization
-        self.backward_methods = ["manual_backward"] if self._manual else []
-        self._given = arguments
-        self._hooks: list[str] = []
+def start_hooks(given: UserFunction) -> list[str]:
+    """Return the module's own hooks that precede a first batch. If it has a Trainer, that has run them."""
+    _, _, *starts = _STEPS[_step_name(given) or "training_step"]
+    return [] if _has_trainer(given.model) else _overridden(given.model, ["setup", "configure_model", *starts])
 
-    def add_hooks(self) -> bool:
-        """Have the next diagnosis begin with the hooks that precede a first batch. Returns whether there are any."""
-        _, *starts = _HOOKS[self._step_name or "training_step"]
-        hooks = _overridden(self.model, ["setup", "configure_model", *starts])
-        if not hooks or _has_trainer(self.model):
-            return False
-        self._hooks, self.caveats = hooks, []
-        self.notes.append(f"the step needs {listing(hooks)}, which ran first; what that did to the module is undone")
-        return True
 
-    def roots(self) -> Any:
-        return {**AroundModule.roots(self), **super().roots()}
+def connect(stack: contextlib.ExitStack, given: UserFunction, hooks: list[str]) -> None:
+    """Until `stack` closes, have a step method or any other function of the module find it as in a run.
 
-    replay_roots = FunctionStep.replay_roots  # The data and the callbacks are left out.
+    If it has no Trainer it gets one that never runs, and `hooks` are called. `given` gets the `step` for all that.
+    """
+    model, device, dtype, name = given.model, given.device, given.options.dtype, _step_name(given)
+    if name is not None:
+        given.method, given.vocabulary = name, Vocabulary("the LightningModule", True)
+        if not given.arguments:
+            raise TypeError(f"diagnose needs a batch for {name}, such as next(iter(loader)).")
+        if why_unreplayable(given.function):
+            raise MisuseError(f"{name} takes dataloader_iter. Pass a function of one batch in its place.")
+    if hooks:
+        given.caveats.clear()
+        given.notes.append(f"the step needs {listing(hooks)}, which ran first; what that did to the module is undone")
+    flag, stage, *_ = _STEPS[name or "training_step"]
+    manual, has_trainer = name == "training_step" and not model.automatic_optimization, _has_trainer(model)
 
-    def prepare(self, stack: contextlib.ExitStack) -> None:
-        model, lends = self.model, not _has_trainer(self.model)
-        super().prepare(stack)
-        # The module's hooks run outside the replays, and may draw, or change the module or the batch.
-        before = ModelState(model).snapshot(self.device, deep=True)
-        stack.callback(before.restore)
-        stack.callback(Batch(self._given, edited=True).fresh)
-        stack.enter_context(keeping_modes(model))
-        if lends:
-            stack.callback(setattr, model, "trainer", None)
-            self._lend_trainer()
-        trainer = model.trainer
-        autocast = functools.partial(torch.autocast, self.device.type, self.dtype)
-        precision = "16-mixed" if self.dtype == torch.float16 else "bf16-mixed"
-        stack.enter_context(patched(trainer.precision_plugin, forward_context=autocast, precision=precision))
-        stack.enter_context(patched(trainer.state, stage=trainer.state.stage))
-        setattr(trainer, _FLAGS[self._step_name or "training_step"], True)
-        with silenced(), logs_muted(model, []), OpMode(BeforeWrite(before.before_write)):
-            if lends:
-                self._start()
-            if self._step_name is not None:
-                self.arguments = self._arguments_for(*self._given)
-        AroundModule.__init__(self, model, self.stateful, with_logs=False)
+    # The module's hooks run outside the replays, and may draw, or change the module or the batch.
+    before = ModelState(model).snapshot(device, deep=True)
+    stack.callback(before.restore)
+    stack.callback(Batch(given.arguments, edited=True).fresh)
+    stack.enter_context(keeping_modes(model))
+    if not has_trainer:
+        stack.callback(setattr, model, "trainer", None)
+        _give_trainer(model)
+    trainer = model.trainer
+    autocast = functools.partial(torch.autocast, device.type, dtype)
+    precision = "16-mixed" if dtype == torch.float16 else "bf16-mixed"
+    stack.enter_context(patched(trainer.precision_plugin, forward_context=autocast, precision=precision))
+    stack.enter_context(patched(trainer.state, stage=trainer.state.stage))
+    setattr(trainer, flag, True)
+    with silenced(), logs_muted(model, []), OpMode(BeforeWrite(before.before_write)):
+        if not has_trainer:
+            _start(given, stage, hooks, manual=manual)
+        if name is not None:
+            given.arguments = _arguments_for(given, *given.arguments)
 
-    def _lend_trainer(self) -> None:
-        """Connect the module to a Trainer that never runs, for steps that log or ask about the run."""
-        package = trainer_package(self.model) or ""
-        with silenced(), contextlib.ExitStack() as stack:
-            # A new Trainer would announce the hardware that it has found.
-            stack.callback(logging.disable, logging.root.manager.disable)
-            logging.disable(max(logging.root.manager.disable, logging.WARNING))
-            trainer = private.find(package, "trainer:Trainer")(
-                accelerator="cpu",
-                devices=1,
-                max_epochs=-1,
-                max_steps=_STEPS,
-                logger=private.find(package, "loggers.logger:DummyLogger")(),
-                enable_checkpointing=False,
-                enable_progress_bar=False,
-                enable_model_summary=False,
-            )
-        trainer.strategy.connect(self.model)
-        self.model.trainer = trainer
+    @contextlib.contextmanager
+    def muted(replay: Replay) -> Iterator[None]:
+        if name not in (None, "training_step"):
+            model.eval()
+        gradients = torch.is_grad_enabled() if name is None else name == "training_step"
+        with given.reporting_to(replay), logs_muted(model, replay.logged), torch.set_grad_enabled(gradients):
+            yield
 
-    def _start(self) -> None:
-        """Do what comes before a run's first batch."""
-        model, (stage, *starts) = self.model, _HOOKS[self._step_name or "training_step"]
-        if "setup" in self._hooks:
-            self._run_hook("setup", stage)
-        if "configure_model" in self._hooks:
-            self._run_hook("configure_model")
-        try:
-            if stage == "fit":
-                model.trainer.strategy.setup_optimizers(model.trainer)
-        except Exception as error:  # Most steps never ask for them.
-            raise_if_interrupt(error)
-            if self._manual:
-                raise StepError(f"Outside fit, configure_optimizers raised {error!r}. {_REMEDY}") from error
-            self.caveats.append(f"It has no optimizers, as configure_optimizers raised {error!r:.200}.")
-        for name in self._hooks:
-            if name in starts:
-                self._run_hook(name)
+    given.step = training_step_of(model) if manual else replace(given.step, muted=muted)
+    given.around = AroundModule(model, given.options.state, with_logs=False)
 
-    def _run_hook(self, name: str, *arguments: Any) -> Any:
-        try:
-            return getattr(self.model, name)(*arguments)
-        except Exception as error:
-            raise_if_interrupt(error)
-            raise StepError(f"Outside a run, {name} raised {error!r}. {_REMEDY}") from error
 
-    def run(self, calls: Calls, recorder: Recorder, start: Snapshot, logged: Sequence[Any] = ()) -> None:
-        if self._manual:
-            Replay(training_step_of(self.model), start)(calls, recorder)
-            return
-        if self._step_name not in (None, "training_step"):
-            self.model.eval()
-        values: list[Any] = []
-        gradients = torch.is_grad_enabled() if self._step_name is None else self._step_name == "training_step"
-        with logs_muted(self.model, values), torch.set_grad_enabled(gradients):
-            super().run(calls, recorder, start, values)
+def _step_name(given: UserFunction) -> str | None:
+    """Return which of the module's step methods the function is, if any."""
+    return next((name for name in _STEPS if given.function == getattr(given.model, name)), None)
 
-    def _arguments_for(self, batch: Any) -> tuple[Any, ...]:
-        """Return the batch as the module's own hooks hand it on, and 0 for each index that the step asks for."""
-        batch = self._run_hook("on_before_batch_transfer", batch, 0)
-        batch = self._run_hook("transfer_batch_to_device", batch, self.device, 0)
-        batch = self._run_hook("on_after_batch_transfer", batch, 0)
-        _, *others = inspect.signature(self.function).parameters.values()
-        asked = [p for p in others if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD, p.VAR_POSITIONAL)]
-        return batch, *(0 for index, p in enumerate(asked) if not index or p.default is p.empty)
+
+def _give_trainer(model: Any) -> None:
+    """Connect the module to a Trainer that never runs, for steps that log or ask about the run."""
+    package = trainer_package(model) or ""
+    with silenced(), contextlib.ExitStack() as stack:
+        # A new Trainer would announce the hardware that it has found.
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(max(logging.root.manager.disable, logging.WARNING))
+        model.trainer = private.find(package, "trainer:Trainer")(
+            accelerator="cpu",
+            devices=1,
+            max_epochs=-1,
+            max_steps=_RUN_LENGTH,
+            logger=private.find(package, "loggers.logger:DummyLogger")(),
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+    model.trainer.strategy.connect(model)
+
+
+def _start(given: UserFunction, stage: str, hooks: list[str], *, manual: bool) -> None:
+    """Do what comes before a run's first batch: call those of the module's `hooks`, and set up its optimizers."""
+    model = given.model
+    if "setup" in hooks:
+        _run_hook(model, "setup", stage)
+    if "configure_model" in hooks:
+        _run_hook(model, "configure_model")
+    try:
+        if stage == "fit":
+            model.trainer.strategy.setup_optimizers(model.trainer)
+    except Exception as error:  # Most steps never ask for them.
+        raise_if_interrupt(error)
+        if manual:
+            raise StepError(f"Outside fit, configure_optimizers raised {error!r}. {_REMEDY}") from error
+        given.caveats.append(f"It has no optimizers, as configure_optimizers raised {error!r:.200}.")
+    for name in hooks:
+        if name.startswith("on_"):
+            _run_hook(model, name)
+
+
+def _run_hook(model: Any, name: str, *arguments: Any) -> Any:
+    try:
+        return getattr(model, name)(*arguments)
+    except Exception as error:
+        raise_if_interrupt(error)
+        raise StepError(f"Outside a run, {name} raised {error!r}. {_REMEDY}") from error
+
+
+def _arguments_for(given: UserFunction, batch: Any) -> tuple[Any, ...]:
+    """Return the batch as the module's own hooks hand it on, and 0 for each index that the step asks for."""
+    batch = _run_hook(given.model, "on_before_batch_transfer", batch, 0)
+    batch = _run_hook(given.model, "transfer_batch_to_device", batch, given.device, 0)
+    batch = _run_hook(given.model, "on_after_batch_transfer", batch, 0)
+    _, *others = inspect.signature(given.function).parameters.values()
+    asked = [p for p in others if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD, p.VAR_POSITIONAL)]
+    return batch, *(0 for index, p in enumerate(asked) if not index or p.default is p.empty)
 
 
 def _overridden(model: nn.Module, names: Iterable[str]) -> list[str]:

@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from types import TracebackType
 from typing import NoReturn, TypeVar
 
 import torch
@@ -26,8 +27,15 @@ from lightning_amp_guard._diagnosis.origin import cause_of
 from lightning_amp_guard._diagnosis.reference import Reference
 from lightning_amp_guard._diagnosis.repair import Repairer
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._frontends.diagnose.function import FunctionStep, StepError
+from lightning_amp_guard._frontends.diagnose.function import (
+    STAGE,
+    StepError,
+    UserFunction,
+    harmless_backward,
+    keeping_modes,
+)
 from lightning_amp_guard._frontends.diagnose.switches import Switches
+from lightning_amp_guard._guard.step import Replay
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
 from lightning_amp_guard._plan.promotions import needs_scale
@@ -41,7 +49,6 @@ from lightning_amp_guard._report.wording import Wording
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import MOST_REDOS
-from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._tracing.suspects import Screen
 from lightning_amp_guard._tracing.trace import Trace
 from lightning_amp_guard._utils.checks import MisuseError
@@ -51,14 +58,13 @@ from lightning_amp_guard._utils.frameworks import is_framework
 T = TypeVar("T")
 _ADAMS_EPS = 1e-8
 """The optimizer is not known, and under the usual one gradients from this size on move weights at full speed."""
-_STAGE = "diagnose"
 
 
 class FaultSearch:
     """Searches the step for a fault, and again under each repair that it finds, since one fault can hide another."""
 
-    def __init__(self, step: FunctionStep, options: Options, ranks: Ranks) -> None:
-        self._step, self._model, self._ranks = step, step.model, ranks
+    def __init__(self, given: UserFunction, ranks: Ranks) -> None:
+        self._given, self._model, self._ranks, options = given, given.model, ranks, given.options
         pins, forbidden = options.resolve(self._model)
         scaling = options.first_scale
         self._settings = Settings(
@@ -69,17 +75,21 @@ class FaultSearch:
             top_scale=scaling.value,
             min_scale=scaling.minimum,
             forbidden=forbidden,
-            allow_bf16=options.bf16_allowed(step.device),
+            allow_bf16=options.bf16_allowed(given.device),
             max_fp32_share=options.max_fp32_share,
             screen=Screen(_ADAMS_EPS),
         )
-        self._wording = Wording(self._model, step.vocabulary, options.dtype, limited=bool(forbidden))
+        self._wording = Wording(self._model, given.vocabulary, options.dtype, limited=bool(forbidden))
         self._progress = ProgressLog() if ranks.rank == 0 else None
         self._switches = Switches(self._model, pins, options.dtype)
         self._watching: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-        self._state = ModelState(self._model, step)
+        self._state = ModelState(self._model, given.around)
         self._state.edits_batches = True  # No real step has shown whether it does.
         self._replays = 0
+        self._trains = False
+        """Whether any replay has had a loss."""
+        self._raised: tuple[Exception, TracebackType | None]
+        """The latest exception of a replay, with the traceback that its outcome drops."""
         self._sound: Outcome | None = None
         """The replay, under the latest plan, in which nothing was wrong. It holds no tensors of results."""
         self._error: float | None = None
@@ -87,50 +97,52 @@ class FaultSearch:
 
     def run(self, *, handle: str, emulated: bool) -> Diagnosis:
         """Return the diagnosis. `handle` is how the fix refers to the model."""
-        step, incidents, repairs = self._step, list[Incident](), list[Repair]()
+        given, incidents, repairs = self._given, list[Incident](), list[Repair]()
         with self._trainable_in_fp32() as widened:
             if widened:
                 finding = self._wording.half_weights(widened)
                 finding = replace(finding, action="reported", done=finding.advice)
-                incidents.append(self._wording.observed(finding, None, step=0, stage=_STAGE))
+                incidents.append(self._wording.observed(finding, None, step=0, stage=STAGE))
             for _ in range(MOST_REDOS + 1):
                 self._replays, before = 0, self._settings.plan
                 if (fault := self._find_fault()) is None:
                     break
                 fault = replace(fault, replays=self._replays)
-                incidents.append(self._wording.proposed(fault, before, training=step.trains, stage=_STAGE))
+                incidents.append(self._wording.proposed(fault, before, training=self._trains, stage=STAGE))
                 if (repair := repair_of(fault)) is None:
                     break
                 repairs.append(repair)
                 self._error = repair.error
                 self._settings = replace(self._settings, plan=repair.plan, scale=repair.scale)
-                if not needs_scale(repair.plan, step.dtype):
+                if not needs_scale(repair.plan, self._settings.dtype):
                     self._settings = replace(self._settings, has_scale=False, scale=1.0, top_scale=1.0, min_scale=1.0)
         settings, sound = self._settings, self._sound
-        scale = settings.scale if step.trains and settings.has_scale else None
-        recipe = Recipe(self._model, settings.plan, step.device, handle)
+        scale = settings.scale if self._trains and settings.has_scale else None
+        recipe = Recipe(self._model, settings.plan, given.device, handle)
         if sound is not None and incidents:
             recipe.store_in_fp32(trainable=bool(widened))
-            methods = self._switches.methods | {("", name): torch.float32 for name in step.backward_methods}
-            recipe.wrap(methods, step.name, is_method=bool(step.method), nested=self._switches.nested)
-            recipe.undo_casts(frozenset().union(*(repair.without_tf32 for repair in repairs)), step.name)
+            methods = self._switches.methods
+            if given.step.manual:  # It makes its backward pass under autocast.
+                methods["", "manual_backward"] = torch.float32
+            recipe.wrap(methods, given.name, is_method=bool(given.method), nested=self._switches.nested)
+            recipe.undo_casts(frozenset().union(*(repair.without_tf32 for repair in repairs)), given.name)
             recipe.set_scale(scale if any(repair.needs_scale for repair in repairs) else None)
         return Diagnosis(
             incidents=incidents,
             plan=settings.plan,
             fix=recipe.code,
             sound=sound is not None,
-            dtype=step.dtype,
+            dtype=settings.dtype,
             loss_scale=scale if sound else None,
             error=self._error if sound else None,
             half_flop_share=sound.trace.half_flop_share if sound else None,
             headroom=_headroom(sound.trace) if sound else {},
             errors=dict(sorted(sound.errors.items(), key=lambda item: -item[1])) if sound else {},
-            title=f"{step.name} of {type(self._model).__name__}" if step.method else type(self._model).__name__,
-            root=step.vocabulary.root,
-            trains=step.trains,
+            title=f"{given.name} of {type(self._model).__name__}" if given.method else type(self._model).__name__,
+            root=given.vocabulary.root,
+            trains=self._trains,
             emulated=emulated,
-            notes=(*self._notes(), *step.notes),
+            notes=(*self._notes(), *given.notes),
         )
 
     def _notes(self) -> Iterator[str]:
@@ -148,7 +160,7 @@ class FaultSearch:
         if found and self._settings.has_scale:
             # Only running the step shows whether it has a loss.
             self._replay(lambda replayer: Reference(replayer, self._settings, raised=True))
-        weights, found = WidenedWeights(), found if self._step.trains else {}
+        weights, found = WidenedWeights(), found if self._trains else {}
         gradients = [(weight, weight.grad) for module in found.values() for weight in module.parameters(recurse=False)]
         for module in found.values():
             weights.add(module, own_tensors(module))
@@ -183,14 +195,13 @@ class FaultSearch:
 
     def _raise(self) -> NoReturn:
         """Raise for a step whose last replay has shown that it has a bug, or is not what `diagnose` takes."""
-        assert self._step.raised is not None
-        error, frames = self._step.raised
+        error, frames = self._raised
         if isinstance(error, MisuseError):
             raise error
         while frames and frames.tb_next and is_framework(frames.tb_frame.f_globals.get("__name__")):
             frames = frames.tb_next
         verdict = f"The step raises in fp32 too, so precision is not the cause: {type(error).__name__}: {error}"
-        raise StepError("\n".join([verdict, *self._step.caveats])) from error.with_traceback(frames)
+        raise StepError("\n".join([verdict, *self._given.caveats])) from error.with_traceback(frames)
 
     def _settle_scale(self, replayer: Replayer) -> Outcome:
         """Lower the loss scale to what GradScaler would find. Return the outcome that shows whether it fails."""
@@ -222,19 +233,26 @@ class FaultSearch:
             if reference.outcome.symptom is None and not reference.agrees(half):
                 return _far_from_fp32(replayer, reference, half, settings)
             self._error = result_error(half, reference.outcome) if largest(reference.outcome) else None
-            self._integers = None if self._step.trains else _unequal_integers(half, reference.outcome)
+            self._integers = None if self._trains else _unequal_integers(half, reference.outcome)
         self._sound = replace(half, results=[], buffers=[], effects={})
         return None
 
     def _replay(self, procedure: Callable[[Replayer], T], raised: Exception | None = None) -> T:
         """Run `procedure` on replays of the step, and leave the batch and the model as they were."""
-        step = self._step
-        window = Window(self._state, step.device, full=True)
+        given, model = self._given, self._model
+        window = Window(self._state, given.device, full=True)
 
         def replay(calls: Calls, recorder: Recorder) -> None:
             # No real step has told the window what it writes to.
-            with OpMode(BeforeWrite(window.start.before_write)), self._watching():
-                step.replay(calls, recorder, window.start)
+            mode = OpMode(BeforeWrite(window.start.before_write))
+            try:
+                with mode, self._watching(), keeping_modes(model), harmless_backward(model):
+                    Replay(given.step, window.start)(calls, recorder)
+            except Exception as error:
+                self._raised = error, error.__traceback__
+                raise
+            finally:
+                self._trains |= bool(recorder.outcome.losses)
 
         def with_progress(replayer: Replayer) -> T:
             replayer.before_run = self._progress
@@ -244,7 +262,7 @@ class FaultSearch:
                 self._replays += replayer.count
 
         try:
-            window.add(step.arguments)
+            window.add(given.arguments)
             return self._ranks.replay(window, replay, with_progress, together=False, raised=raised)[0]
         finally:
             list(window.rewind())
