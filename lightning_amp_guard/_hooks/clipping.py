@@ -15,13 +15,13 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import LONGEST_GAP, AroundCalls, Hook, HookCall
-from lightning_amp_guard._hooks.overflows import gradient_norms, has_gradient
+from lightning_amp_guard._hooks.leftovers import gradient_norms
 from lightning_amp_guard._hooks.tensor_hooks import Call, Gradients, TensorHooks
 from lightning_amp_guard._report.hook_wording import clipped_scaled
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.repeats import next_due
-from lightning_amp_guard._utils.tensors import is_dense, is_measurable, read, weights_of
+from lightning_amp_guard._utils.tensors import gradients_of, is_dense, is_measurable, read, weights_of
 from lightning_amp_guard._utils.torch_private import in_autograd_grad
 
 _SHRINKS = 16
@@ -260,7 +260,7 @@ def _is_for_a_penalty() -> bool:
 
 
 def _peaks_by_weight(optimizers: Sequence[Optimizer]) -> _Peaks:
-    weights = list(filter(has_gradient, weights_of(*optimizers)))
+    weights = [weight for weight in weights_of(*optimizers) if gradients_of([weight])]
     return dict(zip(map(id, weights), gradient_norms(weights), strict=True))
 
 

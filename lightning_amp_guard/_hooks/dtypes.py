@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_amp_guard._distributed.collectives import LocalCollectives
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._hooks.hook import HookCall, Result, watching
+from lightning_amp_guard._hooks.hook import HookCall, Result
 from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._ops.sites import Locator
 from lightning_amp_guard._plan.casting import Casting
@@ -38,6 +38,7 @@ class MixedDtypes:
         self._modules: list[dict[str, Any]] = []
 
     def run(self, call: HookCall) -> Any:
+        """Return what the hook gives, with casts if it needs them."""
         hook, run = call.hook, self._run
         if hook.is_watched:
             # Scripted and compiled modules keep their mode elsewhere.
@@ -46,18 +47,16 @@ class MixedDtypes:
         # Hooks switch to eval mode and back, and a second run has to start as the first did.
         modes = list(map(_IS_TRAINING, self._modules))
         collectives = self._ranks.collectives_made()
-        value, error = Result.of(call)
-        if error is None:
-            return value
-        if type(error) not in _RAISED_BY_TORCH or is_out_of_memory(error):
-            raise error
+        first = Result.of(call)
+        if (error := first.error) is None or type(error) not in _RAISED_BY_TORCH or is_out_of_memory(error):
+            return first.unwrap()
         obstacle: str | None = None
         if collectives != self._ranks.collectives_made():
             obstacle = hook_wording.TALKED_TO_RANKS
         elif not run.policy.repairs:
             obstacle = hook_wording.NOT_ASKED
         second = None
-        with run.warnings.tolerating("looking at a hook", "its error is not repaired"):
+        with call.tolerating("its error is not repaired"):
             second = None if hook.needs_casts else _SecondRun(call, self._modules, obstacle)
         result = second.run(modes) if second else Result()
         if second is None or second.casting.refused is None:
@@ -66,10 +65,9 @@ class MixedDtypes:
             raise error
         _, source = Locator(named_modules(run.model)).raising(error)
         finding = hook_wording.mixed_dtypes(hook, source, error, FORMATS[second.casting.refused].name, second.obstacle)
-        if second.obstacle is not None:
-            add_note(error, hook_wording.note(finding))
         run.resolve(finding, self._ranks)
         if second.obstacle is not None:
+            add_note(error, hook_wording.note(finding))
             raise error
         hook.needs_casts = True
         return result.unwrap()
@@ -91,13 +89,14 @@ class _SecondRun:
         self._has_caught_up = False
 
     def run(self, modes: list[bool]) -> Result:
+        """Call the hook again with casts, from these `modes` of training or evaluation."""
         self._call.start_over()
         _set_modes(self._modules, modes)
         alone = OpMode(LocalCollectives()) if self.obstacle else contextlib.nullcontext()
         try:
-            with watching(self._start), alone, self.casting, self._repeating:
+            with alone, self.casting, self._repeating:
                 self._repeating.enter_context(silenced())
-                return Result.of(self._call)
+                return Result.of(self._call, self._start)
         finally:
             if not self._has_caught_up:
                 self._start.restore()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._hooks.hook import Hook, HookCall, Result, watching
+from lightning_amp_guard._hooks.hook import Hook, HookCall, Result
 from lightning_amp_guard._ops.upcast import upcasting
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.discover import Node, Pattern, discover, follow
@@ -22,6 +22,7 @@ from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
 _DEPTH = 3
 """Enough for `self.meters["loss"].sum`."""
+_UNCHECKED = "its metrics go unchecked"
 
 
 class HandedOn:
@@ -41,7 +42,7 @@ class HandedOn:
         """Say that this hook runs at the end of an epoch."""
         self._hooks.append(hook)
         if self._run.options.dtype == torch.float16:
-            with self._tolerating():
+            with self._run.warnings.tolerating("looking at a hook", _UNCHECKED):
                 self._sentinels += _Halves(hook, self._run, ()).infinite
 
     def outputs_for(self, hook: Hook, arguments: tuple[Any, ...], index: int) -> tuple[Any, ...]:
@@ -67,35 +68,33 @@ class HandedOn:
         # bf16 has fp32's range. And the search takes a walk through the model, which short epochs would feel.
         if run.options.dtype != torch.float16 or not (repaired or hook in self._read_halves or hook.is_watched):
             return inner()
-        halves, before = None, None
-        with self._tolerating():
+        halves = start = None
+        with call.tolerating(_UNCHECKED):
             halves = _Halves(hook, run, self._sentinels)
-            if halves and not repaired:
-                before = call.snapshot()
+            start = call.snapshot() if halves and not repaired else None
         if halves and repaired:
             self._totals |= halves.overflowed
             with halves.in_fp32():
                 return inner()
-        if not halves or before is None:
+        if not (halves and start):
             return inner()
         bad_metrics = _watch_metrics(hook.owner, logged)
-        with watching(before), halves:
-            result = inner()
+        with halves:
+            first = Result.of(inner, start)
+        value, cured = first.unwrap(), list[str]()
+
+        def is_cured(second: Result) -> list[str]:
+            cured.extend(name for name in bad if second.succeeded() and name not in bad_metrics())
+            return cured
+
         if halves.read:
             self._read_halves.add(hook)
-        cured: list[str] = []
-        with self._tolerating():
-            if halves.read and (bad := bad_metrics()):
-                with call.trial(before.restore):
-                    with halves.in_fp32(clamp=True):
-                        error = Result.of(call).error
-                    cured = [] if error else [name for name in bad if name not in bad_metrics()]
+            with call.tolerating(_UNCHECKED):
+                if bad := bad_metrics():
+                    call.trial(first, under=halves.in_fp32(clamp=True), passes=is_cured)
         if cured and run.resolve(hook_wording.metric_overflowed(hook, cured, list(halves.read)), self._ranks):
             self._totals |= halves.overflowed
-        return result
-
-    def _tolerating(self) -> contextlib.AbstractContextManager[None]:
-        return self._run.warnings.tolerating("looking at a hook", "its metrics go unchecked")
+        return value
 
 
 class _Halves(TorchFunctionMode):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch.overrides import TorchFunctionMode
 
 from lightning_amp_guard._distributed.collectives import LocalCollectives
+from lightning_amp_guard._incident import AmpGuardError
 from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
 from lightning_amp_guard._ops.sites import short_path
 from lightning_amp_guard._plan.casting import Casting
@@ -19,12 +20,13 @@ from lightning_amp_guard._replay.flag import replaying
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState, OuterState
 from lightning_amp_guard._run.run import Run
-from lightning_amp_guard._utils.errors import raise_if_interrupt
+from lightning_amp_guard._utils.errors import Failure, raise_if_interrupt
 from lightning_amp_guard._utils.patches import silenced
 from lightning_amp_guard._utils.repeats import is_due
 
 LONGEST_GAP = 1024
 """The most calls between two at which a hook is watched closely."""
+_AS_IT_IS = contextlib.nullcontext()
 
 
 @dataclass(eq=False, repr=False)
@@ -70,19 +72,34 @@ class Hook:
 
 
 class Result(NamedTuple):
+    """What one call of a hook has returned or raised."""
+
     value: Any = None
     error: Exception | None = None
+    start: Snapshot | None = None
+    """The state before the call, if it was watched."""
 
     @classmethod
-    def of(cls, function: Callable[[], Any]) -> Result:
-        """Call `function`, and return what it returned or raised. An interrupt goes up."""
+    def of(cls, function: Callable[[], Any], start: Snapshot | None = None) -> Result:
+        """Call `function`, and have `start` copy what it writes to. An interrupt goes up."""
         try:
-            return cls(function())
+            if start is None:
+                return cls(function())
+            with watching(start):
+                return cls(function(), start=start)
         except Exception as error:
             raise_if_interrupt(error)
-            return cls(error=error)
+            return cls(error=error, start=start)
+
+    @property
+    def failure(self) -> Failure | None:
+        return None if self.error is None else Failure.of(self.error)
+
+    def succeeded(self) -> bool:
+        return self.error is None
 
     def unwrap(self) -> Any:
+        """Return the value, or raise the error."""
         if self.error is not None:
             raise self.error
         return self.value
@@ -109,19 +126,55 @@ class HookCall:
         """Return a deep snapshot of all that the hook can reach, and of `more`."""
         return self.hook.state(self._run.state, more).snapshot(self._run.device, deep=True, **options)
 
-    @contextlib.contextmanager
-    def trial(self, *preparations: Callable[[], None]) -> Iterator[Callable[[], Any]]:
-        """A context in which a hook prints nothing and reaches no logger or other rank. `preparations` run in it first.
+    def try_snapshot(self, *, gradients: bool = False) -> Snapshot | None:
+        """As `snapshot`, but warn and return None if that fails."""
+        with self.tolerating():
+            return self.snapshot(gradients=gradients)
+        return None
 
-        Afterwards all is as before, unless the function that this yields has been called.
+    def tolerating(
+        self, consequence: str = "an overflow may spoil what it keeps"
+    ) -> contextlib.AbstractContextManager[None]:
+        """Return a context that turns a fault in our own checks of the hook into a warning."""
+        return self._run.warnings.tolerating("looking at a hook", consequence, (AmpGuardError, Warning))
+
+    def trial(
+        self,
+        first: Result,
+        *preparations: Callable[[], None],
+        under: contextlib.AbstractContextManager[Any] = _AS_IT_IS,
+        passes: Callable[[Result], Any] = Result.succeeded,
+        keep: bool = False,
+    ) -> Result | None:
+        """Call the hook again from the state before its `first` call. Return the result if it `passes`, or else None.
+
+        The hook prints nothing and reaches no logger or other rank. It is watched if the first call was.
+
+        Args:
+            preparations: Change that state before the call.
+            under: The context for the call.
+            passes: Judges the result, while the state is as the call has left it.
+            keep: Have a call that passes take the place of the first. Otherwise all is put back as it is now.
         """
-        before = self.snapshot(for_replay=True, gradients=True)
+        now = self.snapshot(for_replay=True, gradients=True)
         with contextlib.ExitStack() as undo:
-            undo.callback(before.restore)
-            with silenced(), self.hook.muted(), replaying(), watching(before), OpMode(LocalCollectives()):
-                for prepare in preparations:
+            undo.callback(now.restore)
+            with silenced(), self.hook.muted(), replaying(), watching(now), OpMode(LocalCollectives()):
+                for prepare in (first.start.restore if first.start else self.start_over, *preparations):
                     prepare()
-                yield undo.pop_all
+                start = first.start and self.snapshot()
+                with under:
+                    second = Result.of(self, start)
+                if not passes(second):
+                    return None
+                if keep:
+                    undo.pop_all()
+                return second
+
+    def raises_again(self, first: Result) -> bool:
+        """Return whether the exception of the `first` call recurs in a trial that changes nothing."""
+        failure = first.failure
+        return bool(failure and self.trial(first, passes=lambda again: failure.recurs_as(again.failure)))
 
 
 def watching(snapshot: Snapshot) -> OpMode:

@@ -6,17 +6,24 @@ meets such a value. So they stay, as in stock, and are taken back once an experi
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._hooks.hook import Hook
+from lightning_amp_guard._distributed.rescue import is_final
+from lightning_amp_guard._hooks.hook import Hook, HookCall, Result
 from lightning_amp_guard._report.hook_wording import overflow_reached
-from lightning_amp_guard._rollback.changes import Change
+from lightning_amp_guard._rollback.changes import Change, poisoned
+from lightning_amp_guard._rollback.effects import changes_since
+from lightning_amp_guard._rollback.state import GRADIENTS
 from lightning_amp_guard._rollback.targets import is_large
 from lightning_amp_guard._run.run import Run
-from lightning_amp_guard._utils.tensors import non_finite
+from lightning_amp_guard._utils.tensors import gradients_of, non_finite, read_all
+from lightning_amp_guard._utils.torch_private import foreach_norm
 
 _MOST_KEPT = 256
 
@@ -34,6 +41,8 @@ class _Call:
 
 
 class Leftovers:
+    """The `calls` that have stored such values, and the hooks that run while those stand."""
+
     def __init__(self, run: Run, ranks: Ranks) -> None:
         self.calls: list[_Call] = []
         self.are_watched = False
@@ -56,7 +65,56 @@ class Leftovers:
         self.are_watched = True
         return True
 
+    def run(self, call: HookCall, inner: Callable[[], Any], *, has_gradients: bool = True) -> Any:
+        """Run a hook on sound gradients, and return its value. If leftovers make it go wrong, redo it without them."""
+        if not self.calls:
+            return inner()
+        first = Result.of(inner, call.try_snapshot(gradients=has_gradients) if self.are_watched else None)
+        if first.start is None:
+            return self.retry(call, first)
+
+        def norms_after(result: Result) -> list[list[float]] | None:
+            """Return the norms of the gradients, or None if the call has gone wrong."""
+            norms = read_all(gradient_norms(self._run.model.parameters(), 2)) if has_gradients else []
+            is_sound = result.error is None and all(math.isfinite(norm) for (norm,) in norms)
+            return norms if is_sound and result.start and not poisoned(changes_since(result.start)) else None
+
+        def is_cured(second: Result) -> bool:
+            without = norms_after(second)
+            return without is not None and (without != norms or any(c.current is not c.old for c in standing))
+
+        with call.tolerating():
+            # An inf among the norms from which a hook takes its limit only switches the clipping off.
+            in_a_history = any(not change.is_assignment for change in self._poisoned())
+            may_be_silent = in_a_history and any(change.path == GRADIENTS for change in first.start.diff())
+            # What the hook has assigned, and has not overwritten now, may be a running maximum.
+            standing = [c for c in self._poisoned(call.hook) if c.is_assignment and c.current is c.new]
+            if (norms := norms_after(first)) is None or may_be_silent or standing:
+                first = self._redo(call, first, is_cured)
+        return first.unwrap()
+
+    def retry(self, call: HookCall, first: Result) -> Any:
+        """Return the value of a hook's `first` call or, if that raises only beside leftovers, of one without them."""
+        if first.error is not None and not is_final(first.error):
+            with call.tolerating():
+                if call.raises_again(first):
+                    first = self._redo(call, first, Result.succeeded)
+        return first.unwrap()
+
+    def _redo(self, call: HookCall, first: Result, is_cured: Callable[[Result], bool]) -> Result:
+        """Return the result of a call without the leftovers if that `is_cured`, and then they stay undone."""
+        if first.error and is_final(first.error):
+            return first
+        if second := call.trial(first, self.undo, passes=is_cured, keep=True):
+            self.convict()
+        return second or first
+
+    def _poisoned(self, hook: Hook | None = None) -> list[Change]:
+        """Return the changes that have stored NaN or inf, by one hook or by all."""
+        return [change for call in self.calls if hook in (None, call.hook) for change in call.poisoned]
+
     def after_update(self, *, applied: bool, routine: bool) -> None:
+        """Note that an update was `applied` or skipped. `routine` is a skip for the loss scale."""
         for call in self.calls:
             call.updates_since += applied
             call.routine &= routine or call.step != self._run.now
@@ -71,21 +129,13 @@ class Leftovers:
                 self.undo()
                 self.convict()
             self.are_watched = False
-            if not any(_remains(change) for call in self.calls for change in call.poisoned):
+            if not any(map(_remains, self._poisoned())):
                 self.calls = []
 
     def are_carried_on(self) -> bool:
         """Return whether one has been overwritten since by another value that is not finite, as a running mean is."""
-        latest = {change.path: change for call in self.calls for change in call.poisoned if change.is_assignment}
+        latest = {change.path: change for change in self._poisoned() if change.is_assignment}
         return any(non_finite([change.current for change in latest.values() if change.current is not change.new]))
-
-    def are_in_a_history(self) -> bool:
-        return any(not change.is_assignment for call in self.calls for change in call.poisoned)
-
-    def left_standing_by(self, hook: Hook) -> list[Change]:
-        """Return what `hook` has assigned and, on sound gradients, not overwritten, as with a running maximum."""
-        own = (change for call in self.calls if call.hook is hook for change in call.poisoned)
-        return [change for change in own if change.is_assignment and change.current is change.new]
 
     def undo(self) -> None:
         """Take back all that those calls wrote, so that a sum and its count do not part."""
@@ -104,6 +154,13 @@ class Leftovers:
 
 
 def _remains(change: Change) -> bool:
+    """Return whether the value that a change has stored may still be there."""
     return (
         change.current is change.new if change.is_assignment else len(change.holder) >= change.offset + len(change.new)
     )
+
+
+def gradient_norms(weights: Iterable[Tensor], order: float = math.inf) -> list[Tensor]:
+    """Return the norm of the gradient of each of the weights that has one."""
+    gradients = gradients_of(weights)
+    return list(foreach_norm(gradients, order)) if gradients else []

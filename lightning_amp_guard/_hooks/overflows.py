@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -14,17 +13,13 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._hooks.hook import Hook, HookCall, Result, watching
 from lightning_amp_guard._hooks.leftovers import Leftovers
-from lightning_amp_guard._incident import AmpGuardError
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.changes import Change, poisoned
 from lightning_amp_guard._rollback.effects import changes_since
 from lightning_amp_guard._rollback.snapshot import Snapshot
-from lightning_amp_guard._rollback.state import GRADIENTS
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
-from lightning_amp_guard._utils.errors import Failure
-from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, read, read_all
-from lightning_amp_guard._utils.torch_private import foreach_norm
+from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, read
 
 _Run = Callable[[], Any]
 _SMALL_GRADIENT = 1e-4
@@ -66,30 +61,25 @@ class Overflows:
         To check them costs a wait for the device, so that is done only for a hook that is seen to store numbers.
         """
         hook = call.hook
-        if self.leftovers.are_watched or hook in self._store_numbers:
-            return self._on_overflow(call, inner) if gradients_overflowed(self._run) else self._on_sound(call, inner)
-        if hook.is_watched and self._run.options.dtype == torch.float16:
-            return self._on_overflow(call, inner)
-        return self._unwatched(call, inner)
+        if not (self.leftovers.are_watched or hook in self._store_numbers):
+            return self._run_hook(call, inner, watched=hook.is_watched and self._run.options.dtype == torch.float16)
+        return self._run_hook(call, inner) if gradients_overflowed(self._run) else self.leftovers.run(call, inner)
 
     def before_update(self, call: HookCall, inner: _Run) -> Any:
         """Run a hook that works on the gradients of an update."""
-        return self._on_overflow(call, inner) if self.skipped else self._on_sound(call, inner)
+        return self._run_hook(call, inner) if self.skipped else self.leftovers.run(call, inner)
 
     def after_update(self, call: HookCall, inner: _Run) -> Any:
         """Run a hook that may read the gradients which an update has left."""
         if not self.skipped:
-            return self._on_sound(call, inner) if self.leftovers.are_watched else self._unwatched(call, inner)
+            leftovers = self.leftovers
+            return leftovers.run(call, inner) if leftovers.are_watched else self._run_hook(call, inner, watched=False)
         if not self._routine:  # The loss may be NaN as well, and such hooks are there to see it.
             return inner()
         # Only if a routine overflow leaves the loss finite is a NaN in a hook known to be from gradients.
-        result = self._unwatched(call, inner) if self._scaler.reaches_loss else self._on_overflow(call, inner)
+        result = self._run_hook(call, inner, watched=not self._scaler.reaches_loss)
         self.conclude(skipped=True, routine=True)
         return result
-
-    def elsewhere(self, call: HookCall, inner: _Run) -> Any:
-        """Run a hook that has no use for gradients, and may read what others have stored."""
-        return self._on_sound(call, inner, has_gradients=False)
 
     def around_update(self, call: HookCall, inner: _Run) -> Any:
         """Run a hook that makes the update itself, and so may work on gradients between two backward passes."""
@@ -105,7 +95,7 @@ class Overflows:
         if self._holder is None or self._since_overflow is not None or not gradients_overflowed(self._run):
             return
         call, stack = self._holder
-        if (before := self._snapshot(call)) is not None:
+        if (before := call.try_snapshot()) is not None:
             self._since_overflow = before
             stack.callback(self._after_holder)
             stack.enter_context(watching(before))
@@ -122,115 +112,56 @@ class Overflows:
         self._harm = {hook: harm for hook, harm in self._harm.items() if hook not in self._told}
         self.conclude(skipped=True, routine=True)
 
-    def _unwatched(self, call: HookCall, inner: _Run) -> Any:
-        result = Result.of(inner)
-        if result.error is not None and self.leftovers.calls and not self._overflowed():
-            return self._without_leftovers(call, result)
-        if result.error is None or not self._is_due_to_overflow(call, result.error, call.start_over):
-            return result.unwrap()
-        self._harm[call.hook] = [], result.error
-        self._cut_short.append(call)
-        return None
+    def _run_hook(self, call: HookCall, inner: _Run, *, watched: bool = True) -> Any:
+        """Run a hook on gradients that may have overflowed, and drop an exception that is due to that.
 
-    def _on_overflow(self, call: HookCall, inner: _Run) -> Any:
-        """Run a hook on gradients that may have overflowed."""
+        If it is `watched`, NaN or inf that it stores is dealt with too.
+        """
+        value, error, start = first = Result.of(inner, call.try_snapshot() if watched else None)
+        if error is not None:
+            if start is None and self.leftovers.calls and not self._overflowed():
+                return self.leftovers.retry(call, first)
+            if is_final(error) or not self._is_due_to_overflow(call, first):
+                raise error
+        undone = self._undo_harm(call, start) if start else []
+        if undone or error:
+            self._harm[call.hook] = _paths(undone), error
+        if error or (start and self._overflowed() and (undone or self.leftovers.are_watched)):
+            self._cut_short.append(call)
+        return value
+
+    def _undo_harm(self, call: HookCall, start: Snapshot) -> list[Change]:
+        """Undo a call that has stored NaN or inf from an overflow, unless that may stay. Return those changes if so."""
         hook = call.hook
-        if (before := self._snapshot(call)) is None:
-            return self._unwatched(call, inner)
-        with watching(before):
-            value, error = Result.of(inner)
-        if error is not None and not self._is_due_to_overflow(call, error, before.restore):
-            raise error
-        undone: list[Change] = []
-        with self._tolerating():
-            changes = changes_since(before)
+        with call.tolerating():
+            changes = changes_since(start)
             # `start_over` takes back no more than an attribute of the owner.
             if any(change.holder is not vars(hook.owner) or type(change.new) is not int for change in changes):
                 self._store_numbers.add(hook)
             bad = poisoned(changes)
             if bad and self._overflowed() and not self.leftovers.admit(hook, changes, bad):
-                undone = bad
-                before.restore()
-            elif self.skipped:
-                self._drop_logs(before, hook.method)
-        if undone or error:
-            self._harm[hook] = _paths(undone), error
-        if error or (self._overflowed() and (undone or self.leftovers.are_watched)):
-            self._cut_short.append(call)
-        return value
+                start.restore()
+                return bad
+            if self.skipped:
+                self._drop_logs(start, hook.method)
+        return []
 
-    def _is_due_to_overflow(self, call: HookCall, error: Exception, go_back: Callable[[], None]) -> bool:
-        """Return whether the call raises `error` again on these gradients, and nothing on finite ones."""
-        if is_final(error) or not self._overflowed():
-            return False
-        with self._tolerating():
-            if gradients_overflowed(self._run):  # A shard may be sound though another rank's is not.
-                with call.trial(go_back):
-                    again = Result.of(call).error
-                if again is None or not Failure.of(error).recurs_as(Failure.of(again)):
-                    return False
-            with call.trial(go_back, self.leftovers.undo):
-                for gradient in gradients_of(self._run.model.parameters()):
-                    gradient.nan_to_num_(_SMALL_GRADIENT, _SMALL_GRADIENT, -_SMALL_GRADIENT)
-                earlier = {other.hook: other for other in self._cut_short if other.hook is not call.hook}
-                return all(Result.of(one).error is None for one in (*earlier.values(), call))
+    def _is_due_to_overflow(self, call: HookCall, first: Result) -> bool:
+        """Return whether the call raises again on gradients that have overflowed, and not on finite ones."""
+        earlier = {other.hook: other for other in self._cut_short if other.hook is not call.hook}
+        results: list[Result] = []
+
+        def make_finite() -> None:
+            for gradient in gradients_of(self._run.model.parameters()):
+                gradient.nan_to_num_(_SMALL_GRADIENT, _SMALL_GRADIENT, -_SMALL_GRADIENT)
+            results.extend(map(Result.of, earlier.values()))
+
+        with call.tolerating():
+            # A shard may be sound though another rank's is not.
+            recurs = call.raises_again(first) if gradients_overflowed(self._run) else self.skipped
+            if recurs and call.trial(first, self.leftovers.undo, make_finite):
+                return all(map(Result.succeeded, results))
         return False
-
-    def _on_sound(self, call: HookCall, inner: _Run, *, has_gradients: bool = True) -> Any:
-        """Run a hook on sound gradients. If it goes wrong beside leftovers, run it again without them."""
-        run, leftovers = self._run, self.leftovers
-        if not leftovers.are_watched or (before := self._snapshot(call, gradients=has_gradients)) is None:
-            return self._without_leftovers(call, Result.of(inner)) if leftovers.calls else inner()
-
-        def outcome(result: Result, start: Snapshot) -> list[list[float]] | None:
-            """Return the norms of the gradients, or None if the call that began at `start` has gone wrong."""
-            norms = read_all(gradient_norms(run.model.parameters(), 2)) if has_gradients else []
-            is_sound = result.error is None and all(math.isfinite(norm) for (norm,) in norms)
-            return norms if is_sound and not poisoned(changes_since(start)) else None
-
-        with watching(before):
-            first = Result.of(inner)
-        with self._tolerating():
-            # An inf among the norms from which a hook takes its limit only switches the clipping off.
-            may_be_silent = leftovers.are_in_a_history() and any(change.path == GRADIENTS for change in before.diff())
-            with_them, standing = outcome(first, before), leftovers.left_standing_by(call.hook)
-            if (with_them is None or may_be_silent or standing) and not (first.error and is_final(first.error)):
-                with call.trial(before.restore, leftovers.undo) as keep:
-                    start = call.snapshot()
-                    with watching(start):
-                        second = Result.of(call)
-                    without = outcome(second, start)
-                    overwrites = any(change.current is not change.old for change in standing)
-                    if is_cured := without is not None and (without != with_them or overwrites):
-                        keep()
-                if is_cured:
-                    first = second
-                    leftovers.convict()
-        return first.unwrap()
-
-    def _without_leftovers(self, call: HookCall, first: Result) -> Any:
-        """If a hook has raised, and does so only beside leftovers, return what it gives without them."""
-        if first.error is not None and not is_final(first.error):
-            with self._tolerating():
-                with call.trial(call.start_over):
-                    again = Result.of(call).error
-                with call.trial(call.start_over, self.leftovers.undo) as keep:
-                    if is_cured := again is not None and (second := Result.of(call)).error is None:
-                        keep()
-                if is_cured:
-                    self.leftovers.convict()
-                    return second.value
-        return first.unwrap()
-
-    def _snapshot(self, call: HookCall, *, gradients: bool = False) -> Snapshot | None:
-        with self._tolerating():
-            return call.snapshot(gradients=gradients)
-        return None
-
-    def _tolerating(self) -> contextlib.AbstractContextManager[None]:
-        return self._run.warnings.tolerating(
-            "looking at a hook", "an overflow may spoil what it keeps", (AmpGuardError, Warning)
-        )
 
     def _overflowed(self) -> bool:
         return self.skipped or gradients_overflowed(self._run)
@@ -257,13 +188,3 @@ def _paths(changes: Iterable[Change]) -> list[str]:
 def gradients_overflowed(run: Run, weights: Iterable[Tensor] | None = None) -> bool:
     """Whether any gradient on this rank, of `weights` or else of the model, is not finite. Waits for the device."""
     return any(read(found_inf_in(gradients_of(run.model.parameters() if weights is None else weights)), run.device))
-
-
-def gradient_norms(weights: Iterable[Tensor], order: float = math.inf) -> list[Tensor]:
-    """Return the norm of the gradient of each of the weights that `has_gradient`."""
-    gradients = gradients_of(weights)
-    return list(foreach_norm(gradients, order)) if gradients else []
-
-
-def has_gradient(weight: Tensor) -> bool:
-    return bool(gradients_of([weight]))

@@ -41,7 +41,7 @@ class Hooks:
         """Call before `wrap`, in a run that trains."""
         self._clipping, self._stalls = clipping, stalls
         self._by_role = {
-            "other": [overflows.elsewhere],
+            "other": [functools.partial(overflows.leftovers.run, has_gradients=False)],
             "backward": [functools.partial(clipping.run, makes_backward=True)],
             "scaled": [overflows.before_verdict, clipping.run],
             "unscaled": [overflows.before_update],
