@@ -9,8 +9,10 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
 
+from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.loggers import loggers_muted
+from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._hooks.hook import Hook, HookCall
 from lightning_amp_guard._hooks.wrapper import Hooks, Layer, Role
 from lightning_amp_guard._ops.mode import suspended
@@ -40,8 +42,11 @@ _NEVER = {"on_gpu", "on_exception", "on_save_checkpoint", "on_load_checkpoint"}
 _GUARDED = {*_ROLES, *(name for name in dir(LightningModule) + dir(Callback) if name.startswith("on_"))} - _NEVER
 
 
-def attach_hooks(stack: contextlib.ExitStack, model: LightningModule, hooks: Hooks) -> None:
+def attach_hooks(stack: contextlib.ExitStack, model: LightningModule, guard: Guard, ranks: Ranks) -> None:
     """Wrap the hooks until `stack` closes. Only those that are overridden are, so that all others cost nothing."""
+    hooks = Hooks(guard.run, ranks)
+    if model.trainer.state.fn == "fit":
+        hooks.watch_training(guard.training.overflows, guard.training.clipping, guard.training.half_weights.stalls)
     trainer, strategy, handed_on = model.trainer, model.trainer.strategy, hooks.handed_on
     overridden, to_device = list(_overridden(model)), strategy.batch_to_device
 

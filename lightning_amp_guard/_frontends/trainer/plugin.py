@@ -27,7 +27,6 @@ from lightning_amp_guard._frontends.trainer.hooks import attach_hooks
 from lightning_amp_guard._frontends.trainer.training import TrainerTraining
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.manual import ManualTraining
-from lightning_amp_guard._hooks.wrapper import Hooks
 from lightning_amp_guard._monitors.range_log import Advisor
 from lightning_amp_guard._plan import CHECKPOINT_KEY
 from lightning_amp_guard._plan.paths import named_modules
@@ -154,13 +153,12 @@ class GuardedMixin(Results, PickledAsState, _Base):
             prints=trainer.is_global_zero,
             stage=lambda: trainer.state.stage.value if trainer.state.stage else "train",
         )
-        run.now, guard, hooks = trainer.global_step, Guard(run, self._widened), Hooks(run, ranks)
+        run.now, guard = trainer.global_step, Guard(run, self._widened)
         stack.enter_context(run.emulating())
         stack.callback(run.attachment.attach, None)
         share_evaluation = attach_evaluation(stack, model, guard, ranks)
         if trainer.state.fn == "fit":
             training = TrainerTraining(stack, model, guard, ranks, self._scaler, monitors)
-            hooks.watch_training(guard.training.overflows, guard.training.clipping, guard.training.half_weights.stalls)
 
         def end_loop(run_hooks: Callable[[], Any], is_fit: bool) -> Any:
             """Have the ranks share what they found, in the steps and then in the last hooks. A collective."""
@@ -173,7 +171,7 @@ class GuardedMixin(Results, PickledAsState, _Base):
             return result
 
         private.wrap_loop_ends(stack, trainer, end_loop)
-        attach_hooks(stack, model, hooks)
+        attach_hooks(stack, model, guard, ranks)
         self._guard, self._training = guard, training
 
     def teardown(self) -> None:
