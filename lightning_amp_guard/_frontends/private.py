@@ -156,6 +156,8 @@ def loop_state(trainer: Trainer) -> list[dict[Any, Any]]:
     """Return the dicts that a step may change outside the model: the step count and the learning rates."""
     strategy, progress = trainer.strategy, trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
     holders = [progress.total.__dict__, progress.current.__dict__]
+    if not trainer.lightning_module.automatic_optimization:  # Such a step asks `is_last_batch` whether to update.
+        holders.append(vars(trainer.fit_loop.epoch_loop.batch_progress))
     for optimizer in strategy.optimizers:
         holders += optimizer.param_groups
     for config in strategy.lr_scheduler_configs:
