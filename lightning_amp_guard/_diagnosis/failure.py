@@ -23,6 +23,7 @@ from lightning_amp_guard._ops.weights import Alteration
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._rollback.health import Symptom
+from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._utils.patches import patched
 
 _SYMPTOMS: dict[Symptom, str] = {
@@ -128,11 +129,8 @@ def _fails_in_half(
 ) -> Finding:
     """Return the finding for a step that only fails in 16 bits, and search for a repair if `repair` is set."""
     replayer, settings = reference.replayer, reference.settings
-    # Code that works on gradients carries their overflow into a later loss, or into the weights.
-    may_be_carried = settings.reads_gradients and failing.symptom in ("loss", "buffer")
     origin = precision_origin(failing.trace, reference.outcome.trace)
-    may_be_carried |= failing.symptom == "buffer" and origin is not None and origin.site.scaled  # By a tensor's hook.
-    may_be_carried &= failing.scale > SEARCH_FLOOR
+    may_be_carried = failing.scale > SEARCH_FLOOR and _may_stem_from_scale(failing, origin, settings)
     if may_be_carried and replayer.run(settings.plan, SEARCH_FLOOR, compare=False).symptom is None:
         return ScaleTooHigh(SEARCH_FLOOR)
     if runaway and _weights_are_to_blame(reference):
@@ -149,6 +147,14 @@ def _fails_in_half(
     if earlier and known and origin and origin.site in (known.site, known.victim):
         return earlier
     return repairer.fault(repairer.find() if repair else None, *notes)
+
+
+def _may_stem_from_scale(failing: Outcome, origin: Event | None, settings: Settings) -> bool:
+    """Return whether code that works on scaled gradients may have carried them into a later loss or a buffer."""
+    if not settings.reads_gradients:  # Then only a tensor's hook sees them.
+        return failing.symptom == "buffer" and origin is not None and origin.site.scaled
+    backward = [stats.order for site, stats in failing.trace.sites.items() if site.scaled]
+    return failing.symptom in ("loss", "buffer") and (origin is None or origin.order >= min(backward, default=0))
 
 
 def _weights_are_to_blame(reference: Reference) -> bool:

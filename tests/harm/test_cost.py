@@ -5,7 +5,6 @@ import io
 import logging
 import queue
 
-import pytest
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -130,12 +129,10 @@ def test_state_and_messages_stay_bounded_when_every_tenth_batch_is_bad(front_end
     assert sum(name == "lightning_amp_guard" for name, _, _ in caplog.record_tuples) == 3
 
 
-@pytest.mark.fails_on("manual", reason="a manual step takes a fourth replay, to rule out the loss scale")
 def test_an_overflow_costs_three_replays(front_end):
     assert front_end.train(Regressor(), batches(4, hot=[3])).incident.replays == 3
 
 
-@pytest.mark.fails_on("manual", reason="a manual step takes a fourth replay, to rule out the loss scale")
 @in_turn("size", [50, 500])
 def test_replays_do_not_grow_with_the_model(front_end, size):
     model = Regressor(nn.Sequential(*(nn.Identity() if index % 2 else nn.LayerNorm(16) for index in range(size))))
