@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -19,10 +20,12 @@ from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.overflows import gradients_overflowed
 from lightning_amp_guard._report.hook_wording import overflow_reached
 from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._report.wording import Tally
 from lightning_amp_guard._rollback.changes import poisoned
 from lightning_amp_guard._rollback.effects import changes_since
 from lightning_amp_guard._rollback.gradients import PendingGradients
 from lightning_amp_guard._rollback.health import Health, Symptom
+from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import APPLY, Apply, Skip, StepReport
 from lightning_amp_guard._run.loss_scale import LossScale
@@ -72,10 +75,17 @@ class ManualTraining(Training):
         self._harm: Observation | None = None
         """The first harm that a routine overflow has done in this batch."""
         self._tried_scale = math.inf
+        self._before_bad_batch: Snapshot | None = None
+        """In a redo that leaves out the batch which makes the update, the state before that batch."""
 
     @property
     def applied(self) -> int:
         return sum(part.update.applied for part in self._parts.values())
+
+    def _tally(self) -> Tally:
+        batches, skipped = len(self.outputs), len(self._parts) - self.applied
+        left_out = {min(part, batches - 1) for part in self.left_out or ()}
+        return Tally(skipped or batches, self.applied, len(left_out))
 
     def has_skipped(self, optimizer: Optimizer) -> bool:
         """Return whether the latest update of `optimizer` in the call that is running was not applied."""
@@ -129,11 +139,15 @@ class ManualTraining(Training):
         for update, _, _ in self._parts.values():
             if verdict.stalled and not update.applied:  # Its back-off has been taken back.
                 update = update._replace(scale_before=self.scaler.value, scale_after=self.scaler.value)
-            self.updates.count(update, False if update.applied else verdict.stalled, self.fault)
+            spared = update.applied and type(verdict) is Skip  # The fault was that of another update.
+            self.updates.count(update, False if spared else verdict.stalled, self.fault)
 
     def _run_call(self, call: Call) -> Any:
         self._commits, self._backwards, self._unstepped = 0, 0, []
         self._inside, self._holding, self._tries_clipping, self._aborted = True, False, False, None
+        left_out, self._before_bad_batch = self.left_out or frozenset(), None
+        if call.position in left_out and not left_out.issuperset(range(call.position)):
+            self._before_bad_batch = self.run.state.snapshot(self.run.device)
         try:
             return self.step.call(call)
         except Exception as error:
@@ -161,9 +175,25 @@ class ManualTraining(Training):
             if self.auditor.audit is None:
                 self.auditor.audit_soon()
         self.clipping.end()
-        result = super().backward(loss, run)
+        with contextlib.ExitStack() as stack:
+            if self._before_bad_batch is not None and not self._commits:
+                self._leave_out(stack, self._before_bad_batch)
+            result = super().backward(loss, run)
         self._hand_over(list(self.step.optimizers()))
         return result
+
+    def _leave_out(self, stack: contextlib.ExitStack, before: Snapshot) -> None:
+        """Until `stack` closes, add nothing to the accumulated gradients. Then put the buffers back as `before`.
+
+        The backward pass still has to run, since DDP may reduce the gradients of the whole window in it.
+        """
+        for weight in weights_of(*self.step.optimizers()):
+            if weight.requires_grad and weight.grad is not None:
+                stack.enter_context(weight.register_hook(torch.zeros_like))
+        for slot in self.run.state.slots:
+            if not slot.attribute:
+                stack.callback(before.restore_slot, slot)
+        stack.callback(self.step.drop_bad_logs, before)
 
     def _on_gradients(self, optimizers: Sequence[Optimizer]) -> None:
         if self.own_code in self.clipping.given:
@@ -248,7 +278,8 @@ class ManualTraining(Training):
             return StepReport(needs_redo=True)
         if not self._parts:
             return self.read_without_update(self._backwards)
-        failed = {number: part for number, part in self._parts.items() if not part.update.applied}
+        earlier = len(self.outputs) - 1
+        failed = {earlier + number: part for number, part in self._parts.items() if not part.update.applied}
         if window is not None and (window.full or failed):
             self._keep_applied(window)
         loss = sum(abs(part.health.loss or 0.0) for part in self._parts.values())
@@ -264,9 +295,9 @@ class ManualTraining(Training):
             suspicious=only_suspected,
             loss=loss,
             poisoned=len({slot.name for health in healths for slot in health.poisoned}),
-            parts=frozenset(failed),
+            parts=frozenset(failed).union(range(earlier)),
             applied=self.applied,
-            gradients_finite=self.signalling or any(health.gradients_finite for health in healths),
+            gradients_finite=self.signalling or not failed or any(health.gradients_finite for health in healths),
             gradients_lost=True,
             redoable=not self.ranks.any(not self.can_redo),
             left_out=self.left_out,

@@ -19,7 +19,7 @@ from lightning_amp_guard._report import wording
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._report.wording import Handling
 from lightning_amp_guard._rollback.window import Window
-from lightning_amp_guard._run.decision import APPLY, CLEAN, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport
+from lightning_amp_guard._run.decision import APPLY, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.memory import is_out_of_memory
@@ -39,6 +39,8 @@ class Runner(abc.ABC):
         """The replay that is running, if one is."""
         self.fault: Incident | None = None
         """The last incident that was not repaired."""
+        self.left_out: frozenset[int] | None = None
+        """In the redo that saves what it can of a window with no repair, the parts that it does without."""
 
     @abc.abstractmethod
     def _redo(self, window: Window, decision: Redo) -> StepReport:
@@ -54,7 +56,7 @@ class Runner(abc.ABC):
             batch = self._batch_for(finding)
             if verdict.handling != "unchanged":
                 self.undo(only_damage=isinstance(verdict, Apply) or verdict.only_damage)
-            self.fault = self._report(finding, verdict.handling, batch, report)
+            self.fault = self._report(finding, verdict.handling, batch)
         return False
 
     def undo(self, *, only_damage: bool) -> None:  # noqa: B027 (the results of an evaluation step stand)
@@ -184,14 +186,16 @@ class Runner(abc.ABC):
             raise AmpGuardError(incident) from error
         raise error or AmpGuardError(incident, f"The step raised {wording.first_error(errors)}.")
 
-    def _report(self, fault: Finding | None, handling: Handling, batch: Any, report: StepReport = CLEAN) -> Incident:
+    def _report(self, fault: Finding | None, handling: Handling, batch: Any) -> Incident:
         """Announce a fault that is not being repaired, and return its incident."""
         assert isinstance(fault, Fault)
-        run, tally = self.run, wording.Tally(len(report.parts), report.applied, len(report.left_out or ()))
-        incident = run.wording.unrepaired(
-            fault, self.diagnoser.plan, handling, tally, step=run.now, stage=self.step.stage
-        )
+        run, plan = self.run, self.diagnoser.plan
+        incident = run.wording.unrepaired(fault, plan, handling, self._tally(), step=run.now, stage=self.step.stage)
         return self._announce(incident, batch)
+
+    def _tally(self) -> wording.Tally:
+        """Return how the parts of the window have fared."""
+        return wording.Tally(len(self.window or ()), self.applied, len(self.left_out or ()))
 
     def _announce(self, incident: Incident, batch: Any) -> Incident:
         if self.step.defer is None:
@@ -201,5 +205,7 @@ class Runner(abc.ABC):
 
     def _batch_for(self, finding: Finding | None) -> Any:
         """Return the batch to show for a fault: the first micro-batch that is known to be bad, or else the last."""
-        bad = None if self.step.manual else getattr(finding, "bad_parts", None)
-        return next(iter(self.window.arguments(min(bad) if bad else -1)), None) if self.window else None
+        if not self.window:
+            return None
+        position = min([*(getattr(finding, "bad_parts", None) or ()), len(self.window) - 1])
+        return next(iter(self.window.arguments(position)), None)

@@ -84,19 +84,18 @@ class Replay:
         """Fills with the values that the step logs."""
         self.recorder: Recorder
         self._step, self._start, self._on_gradients = step, start, on_gradients
-        self._updates = 0
+        self._part = 0
+        self._updated = False
         self._unstepped: list[Optimizer] = []
 
     def __call__(self, calls: Calls, recorder: Recorder) -> None:
-        step, self.recorder, self._updates = self._step, recorder, 0
+        self.recorder, self._part, self._updated = recorder, 0, False
         try:
-            if step.stage != "train":
+            if self._step.stage != "train":
                 outputs = [self._call(arguments) for arguments in calls]
                 recorder.keep_outputs([outputs, self.logged], self._start)
-            elif step.manual:
-                self._run_manual(calls)
             else:
-                self._accumulate(calls)
+                self._train(calls)
         finally:
             self._on_gradients(())
             del self.recorder, self.logged[:]
@@ -105,30 +104,28 @@ class Replay:
         with self._step.muted(self):
             return self._step.call(Call(arguments))
 
-    def _accumulate(self, calls: Calls) -> None:
-        """Record a window whose parts are its micro-batches."""
-        recorder, weights = self.recorder, weights_of(*self._step.optimizers())
-        for part, arguments in enumerate(calls):
+    def _train(self, calls: Calls) -> None:
+        """Record a window. Each call that only accumulates gradients is one part of it, and so is each update."""
+        step, recorder = self._step, self.recorder
+        weights = list(recorder.model.parameters()) if step.manual else weights_of(*step.optimizers())
+        for arguments in calls:
             with torch.enable_grad():
                 output = self._call(arguments)
+            self._on_gradients(())
             if isinstance(output, Mapping):
                 recorder.keep_extras([value for key, value in output.items() if key != "loss"], "an output")
             recorder.keep_extras(self.logged, "a logged value")
             self.logged.clear()
-            if not recorder.check_gradients(weights, part):
-                for weight in weights:  # So that the later micro-batches are judged on their own.
+            if not self._updated and not self._end_part(weights):
+                for weight in weights:  # So that the later parts are judged on their own.
                     weight.grad = None
-        recorder.keep_gradients(weights)
+        if not self._updated:
+            recorder.keep_gradients(weights)
 
-    def _run_manual(self, calls: Calls) -> None:
-        """Record a window whose parts are the updates inside it."""
-        for arguments in calls:
-            self._call(arguments)
-            self._on_gradients(())
-        self.recorder.keep_extras(self.logged, "a logged value")
-        if not self._updates:  # The step only accumulates gradients for a later one.
-            self.recorder.check_gradients(self.recorder.model.parameters(), 0)
-            self.recorder.keep_gradients(self.recorder.model.parameters())
+    def _end_part(self, weights: Sequence[Tensor]) -> bool:
+        """Return whether the gradients of `weights` are finite. If not, the part that ends here is marked as bad."""
+        self._part += 1
+        return self.recorder.check_gradients(weights, self._part - 1)
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], Any]) -> Tensor:
         """Scale `loss` and have `run` make its backward pass. Return the loss, unscaled and detached."""
@@ -141,8 +138,8 @@ class Replay:
     def commit(self, optimizer: Optimizer) -> None:
         """Record the gradients that `optimizer` would apply now."""
         self._on_gradients(())
-        self.recorder.check_gradients(weights_of(optimizer), self._updates)
+        self._end_part(weights_of(optimizer))
         self.recorder.keep_gradients(weights_of(optimizer))
-        self._updates += 1
+        self._updated = True
         self._unstepped = [other for other in self._unstepped if other is not optimizer]
         self._on_gradients(self._unstepped)

@@ -48,8 +48,6 @@ class Training(Runner):
         """One for each call of the window. It is empty between two windows."""
         self.losses: list[Tensor] = []
         self.readings: list[Health] = []
-        self.left_out: frozenset[int] | None = None
-        """In the redo that saves what it can of a window with no repair, the parts that it does without."""
         self._health = HealthCheck(run.state, run.device)
         self._signal = step.ranks.failure_signal(self._health)
         self._committing: Sequence[Optimizer] = ()
@@ -126,7 +124,9 @@ class Training(Runner):
 
     def _run_calls(self, calls: Iterable[tuple[Any, ...]], start: int, is_redo: bool = False) -> StepReport:
         """Make the window's calls from position `start` on, for real. Return what is known of the window by then."""
-        without = self.left_out if self.left_out and not self.step.manual else ()
+        without = set(self.left_out or ())
+        if self.step.manual:  # Its last call makes the updates.
+            without.discard(len(self.outputs) - 1)
         last = len(self.outputs) - 1
         while last in without:
             last -= 1

@@ -43,7 +43,7 @@ class Outcome:
     errors: dict[str, float] = field(default_factory=dict)
     """With shadows, the largest relative error among each module's forward results."""
     bad_parts: set[int] = field(default_factory=set)
-    """The micro-batches, or under manual optimization the optimizer steps, whose gradients are not finite."""
+    """The parts whose gradients are not finite: the micro-batches, and then each optimizer step inside the last."""
     bad_outputs: frozenset[int] = frozenset()
     """The positions of the outputs of an evaluation step that are not finite."""
     hides_overflow: bool = False

@@ -139,7 +139,6 @@ class Wording:
         done = done if fault.lost else done + undone
         steps = counted(tally.parts + tally.applied, "optimizer step")
         lines.append(done.format(**tally._asdict(), steps=steps, stock=self._words.stock))
-        action = "kept" if handling == "some steps" and not tally.parts else action
         return self.incident(fault, action, lines, plan=plan, step=step, stage=stage)
 
     def _why_no_repair(self, fault: PrecisionFault) -> list[str]:

@@ -26,7 +26,8 @@ StepKind = Literal["update", "steps", "gradients", "state", "results"]
 """What the step has produced, which waits for the verdict.
 
 - `update`: one optimizer step, which waits for the verdict. Its parts are the micro-batches.
-- `steps`: optimizer steps inside the user's code, of which the sound ones have been made. They are its parts.
+- `steps`: optimizer steps inside the user's code, of which the sound ones have been made. Its parts are the
+  batches before the last, which only accumulate, and then those steps.
 - `gradients`: gradients that a later update will take.
 - `state`: only what the step wrote, as it made no backward pass.
 - `results`: what an evaluation step returned, logged and stored.
@@ -196,8 +197,6 @@ def _salvage(report: StepReport, finding: Finding) -> Decision:
             return Skip("some steps" if report.kind == "steps" else "skipped")
         if bad or report.gradients_lost:
             return Redo(without=bad)
-    if report.kind == "steps":
-        return Skip("some steps")
     if not report.gradients_finite:
-        return Skip("overflowed too", only_damage=True, back_off=True)
+        return Skip("some steps") if report.kind == "steps" else Skip("overflowed too", only_damage=True, back_off=True)
     return Apply("left out" if bad else "kept", stalled=other is not None and not other.any_gradient)

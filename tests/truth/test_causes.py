@@ -32,7 +32,6 @@ def test_a_bad_batch_is_skipped_its_damage_undone_and_its_recurrence_counted(fro
     assert model.error.compute().isfinite()
 
 
-@pytest.mark.fails_on("manual", reason="a bad batch among those accumulated by hand is not left out cleanly")
 @pytest.mark.parametrize("bad", [0, 1, 2])
 def test_a_bad_micro_batch_does_not_cost_the_rest_of_its_window(front_end, bad):
     def build():
@@ -45,6 +44,13 @@ def test_a_bad_micro_batch_does_not_cost_the_rest_of_its_window(front_end, bad):
     # A Trainer divides a short window by the full count, as all must here.
     wanted = Automatic().train(build(), DataLoader(good, BATCH), accumulate=3)
     torch.testing.assert_close(run.weights, wanted.weights, rtol=0, atol=0)
+    assert "left out 1 of 3 accumulated batches and kept the update" in str(run.incident)
+
+
+def test_a_redo_of_an_epochs_last_window_updates_where_the_first_run_did(front_end):
+    run = front_end.train(Regressor(), batches(3, hot=[2]), accumulate=3)
+    given = front_end.train(Regressor(), batches(3, hot=[2]), {"plan": run.plan}, accumulate=3)
+    torch.testing.assert_close(run.weights, given.weights, rtol=0, atol=0)
 
 
 class Ignoring(Regressor):
@@ -86,7 +92,6 @@ def test_a_run_that_has_stopped_learning_ends_with_the_diagnosis(front_end, mode
     assert_stops(front_end, model(), loader(), cause, module)
 
 
-@pytest.mark.fails_on("manual", reason="a manual run goes on for ever while its gradients are finite")
 def test_so_does_one_whose_every_loss_is_nan(front_end):
     assert_stops(front_end, Ignoring(range(40)), batches(40), "model", "")
 
