@@ -87,7 +87,8 @@ class ModelState:
         self._written_slots: set[str] = set()
         self._learned: dict[Pattern, bool] = {}
         """The places that steps have been seen to change, each with whether to copy it even if it is large."""
-        self._watch_attributes = watch_attributes
+        self.watch_attributes = watch_attributes
+        """Whether this process may choose what to watch. Otherwise all ranks watch the same: the buffers."""
         self.scan()
 
     def scan(self) -> None:
@@ -108,7 +109,7 @@ class ModelState:
         for path, module in named_modules(self.model):
             if not isinstance(module, unscanned):
                 self._scan_module(path, module)
-        if self._watch_attributes:
+        if self.watch_attributes:
             self.slots += self.attributes
         self.ungrouped = [slot for slot in self.slots if slot.attribute]
         """The slots whose tensors are in none of the `groups`."""
