@@ -67,7 +67,7 @@ def diagnose(
         if fault.cause != "data" and replayer.window.lost:
             # The replay has started from what the failed step left, so it says nothing of fp32.
             raise ReplayError(f"the rollback could not restore {listing(replayer.window.lost)}")
-        if fault.cause == "model" and settings.may_dismiss and _is_bookkeeping(reference):
+        if fault.cause == "model" and _is_bookkeeping(reference):
             return Harmless()
         return fault
     failing = replayer.run(
@@ -114,7 +114,7 @@ def _is_bookkeeping(reference: Reference) -> bool:
     """
     state, fp32 = reference.replayer.window.state, reference.outcome
     slots = [slot for slot in state.slots if slot.name in fp32.poisoned]
-    if fp32.symptom != "buffer" or fp32.bad_parts or any(slot.builtin for slot in slots):
+    if not state.watch_attributes or fp32.symptom != "buffer" or fp32.bad_parts or any(slot.builtin for slot in slots):
         return False
     with patched(reference.replayer, carried=slots):
         carried_on = reference.run(compare=False)

@@ -35,8 +35,6 @@ class Settings:
     max_fp32_share: float = 1.0
     reads_gradients: bool = False
     """Whether the step's own code goes on after a backward pass."""
-    may_dismiss: bool = True
-    """Whether this process alone may decide to stop watching a buffer."""
     screen: Screen = Screen()  # noqa: RUF009
 
     @property

@@ -13,7 +13,6 @@ from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.replayer import Replay, Replayer
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._tracing.trace import Kind
-from lightning_amp_guard._utils.errors import raise_if_interrupt
 
 T = TypeVar("T")
 Sightings = dict[tuple[Kind, Site], set[int]]
@@ -59,11 +58,8 @@ class _Together(Replayer):
         """On rank 0, run `procedure` and send the others its result or its error. A collective."""
         try:
             return self._group.broadcast(procedure(self))
-        except ReplayError as error:
-            return self._group.broadcast(error)
         except Exception as error:
-            raise_if_interrupt(error)
-            return self._group.broadcast(ReplayError(f"replaying it failed with {error!r}"))
+            return self._group.broadcast(ReplayError.of(error))
 
     def follow(self) -> Any:
         """On the other ranks, run the replays that rank 0 asks for, and return its result. A collective."""
@@ -88,9 +84,7 @@ class _Together(Replayer):
             outcome = super().run(*request.args, **request.kwargs)
             error: Exception | None = outcome.error and RuntimeError(repr(outcome.error))  # It may not pickle.
         except Exception as failure:
-            raise_if_interrupt(failure)
-            reason = str(failure) if isinstance(failure, ReplayError) else f"replaying it failed with {failure!r}"
-            outcome, error = Outcome(1.0), ReplayError(reason)
+            outcome, error = Outcome(1.0), ReplayError.of(failure)
         return outcome, self._group.gather(
             replace(outcome, results=[], buffers=[], effects={}, error=error, failure=None)
         )

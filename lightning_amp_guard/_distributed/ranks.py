@@ -50,11 +50,11 @@ from lightning_amp_guard._rollback.window import Window
 
 T = TypeVar("T")
 C = TypeVar("C")
-Diagnose = Callable[[Symptom, bool], Finding]
-"""Diagnoses a symptom on this rank alone or, given True, together with the others."""
-_WORST_FIRST: tuple[Symptom, ...] = ("exception", "loss", "buffer", "gradient", "output")
-
 F = TypeVar("F", bound=Fault)
+Diagnose = Callable[[Symptom, "Ranks | None"], Finding]
+"""Diagnoses a symptom by replays in which the given ranks take part, or else as few as can run the model."""
+_WORST_FIRST: tuple[Symptom, ...] = ("exception", "loss", "buffer", "gradient", "output")
+NEEDS_ALL_SHARDS = "the model is sharded, and one rank alone cannot run it"
 
 
 class Ranks(Group):
@@ -73,6 +73,8 @@ class Ranks(Group):
         super().__init__(device, process_group)
         self.wrapper = wrapper or Wrapper()
         self.sharded = self.wrapper.sharded
+        self.shards: Ranks = self
+        """The ranks that can only run the model together: all of them if it is sharded, and else this one alone."""
         self._sightings: lockstep.Sightings = {}
         self._local = LocalCollectives()
 
@@ -81,13 +83,27 @@ class Ranks(Group):
         """Return the ranks of `process_group`, which has `world_size` of them, around a model in `wrapper`."""
         return SeveralRanks(wrapper, device, process_group) if world_size > 1 else Ranks(wrapper)
 
+    def knows_all(self, flag: bool) -> bool:
+        """Return whether `flag` is known to be true on all ranks with no collective. One of several never knows.
+
+        This is the test before whatever all ranks must do together, and is not worth a collective in each step.
+        """
+        return flag
+
+    def is_final(self, error: Exception) -> bool:
+        """Return whether an exception that has come out of a step must go up with no diagnosis.
+
+        Among several ranks each must, since `run_training` lets out only those that the others could not be told of.
+        """
+        return is_final(error)
+
     def agree(self, found: Fault | None) -> Finding | None:
         """Return one finding from what an audit has found on each rank. A collective."""
         return found
 
     def diagnose(self, diagnose: Diagnose, symptoms: Sequence[Symptom], *, recorded: bool) -> Finding:
         """Return one finding on a window that has failed with one of `symptoms` on each rank. A collective."""
-        return diagnose(symptoms[0], False)
+        return diagnose(symptoms[0], None)
 
     def hold(self, incident: Incident) -> bool:
         """Keep an incident for `share`, if other ranks have yet to hear of it. Return whether it was kept."""
@@ -137,26 +153,27 @@ class Ranks(Group):
         window: Window,
         step: Replay,
         procedure: Callable[[Replayer], T],
-        *,
-        together: bool = False,
+        peers: Ranks,
         raised: Exception | None = None,
     ) -> tuple[T, int]:
-        """Return the result of `procedure` on replays of `window`, and how many it took.
+        """Return the result of `procedure` on replays of `window`, and how many it took. A collective of `peers`.
 
-        With `together` this is a collective, and the step's own are real. Otherwise this rank answers them itself.
+        Unless they are all ranks, this one answers the step's collectives itself.
         """
+        if peers.size < self.shards.size:
+            raise ReplayError(NEEDS_ALL_SHARDS)
 
         def replay(calls: Calls, recorder: Recorder) -> None:
             # Entered here, inside the tracer, which then follows bad values through the answers.
             try:
-                with contextlib.nullcontext() if together or self.is_alone else OpMode(self._local):
+                with OpMode(self._local) if peers.size < self.size else contextlib.nullcontext():
                     step(calls, recorder)
             finally:
                 self.wrapper.after_replay()
 
-        if together:
-            self.wrapper.after_replay()
-            result, count, self._sightings = lockstep.replay_together(self, window, replay, procedure)
+        self.wrapper.after_replay()
+        if peers.size > 1:
+            result, count, self._sightings = lockstep.replay_together(peers, window, replay, procedure)
             return result, count
         with Replayer(window, replay, raised) as replayer:
             return replayer.carry_out(procedure), replayer.count
@@ -172,12 +189,19 @@ class SeveralRanks(Ranks):
 
     def __init__(self, wrapper: Wrapper | None, device: torch.device, process_group: Any) -> None:
         super().__init__(wrapper, device, process_group)
+        self.shards = self if self.sharded else SOLO
         self._progress = Progress(self.wrapper)
         self._held: list[Incident] = []
 
     @property
     def repeating(self) -> bool:  # type: ignore[override]
         return self._progress.repeating
+
+    def knows_all(self, flag: bool) -> bool:
+        return False
+
+    def is_final(self, error: Exception) -> bool:
+        return True
 
     def agree(self, found: Fault | None) -> Finding | None:
         by_rank = {rank: finding for rank, finding in enumerate(self.gather(found)) if finding is not None}
@@ -194,7 +218,7 @@ class SeveralRanks(Ranks):
             return undiagnosed(worst, ReplayError(f"it could not be recorded {on_ranks(unrecorded)}"))
         if not self.sharded:
             answered = self._local.answered
-            own = diagnose(symptoms[self.rank], False)
+            own = diagnose(symptoms[self.rank], None)
             found, guessed = zip(*self.gather((own, self._local.answered > answered)), strict=True)
             finding = combine(dict(enumerate(found)))
             # Made-up answers to the step's collectives can hide a fault, or cause one. A repair has proved itself.
@@ -205,7 +229,7 @@ class SeveralRanks(Ranks):
             reason = "the model is sharded, and a replay that raises on some ranks would hang"
             return undiagnosed(worst, ReplayError(reason))
         failed = [rank for rank, symptom in enumerate(symptoms) if symptom != "gradient"]
-        return self._locate(diagnose(worst, True), failed)
+        return self._locate(diagnose(worst, self), failed)
 
     def _locate(self, finding: Finding, failed: Collection[int] = ()) -> Finding:
         """Add to what replays on all ranks have found where it arose: by their traces, or else the `failed` ranks."""

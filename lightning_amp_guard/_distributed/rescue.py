@@ -242,6 +242,10 @@ class BatchRuns:
         """Run the batch, for the first time or again. For a sharded model this is a collective."""
         return step()
 
+    def may_postpone(self, error: Exception) -> bool:
+        """Return whether `error`, which the batch has ended in, should wait until the other ranks can be told."""
+        return False
+
 
 class DistributedRuns(BatchRuns):
     """The runs of one evaluation batch on one of several ranks. No collective reaches the others twice."""
@@ -253,6 +257,11 @@ class DistributedRuns(BatchRuns):
         output = self._run_together(step) if self._wrapper.sharded else self._run_alone(step)
         self.finished = True
         return output
+
+    def may_postpone(self, error: Exception) -> bool:
+        if self._wrapper.sharded and not self.finished:  # The others know of it, or are stuck in this very batch.
+            return False
+        return isinstance(error, AmpGuardError) or not is_final(error)
 
     def _run_alone(self, step: Callable[[], T]) -> T:
         """Return `step()`, answering locally the collectives that an earlier run has made."""

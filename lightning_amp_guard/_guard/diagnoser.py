@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -21,7 +22,7 @@ from lightning_amp_guard._diagnosis.finding import (
     repair_of,
 )
 from lightning_amp_guard._diagnosis.origin import cause_of
-from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._distributed.ranks import SOLO, Ranks
 from lightning_amp_guard._guard.step import Replay, Step
 from lightning_amp_guard._hooks.leftovers import Leftovers
 from lightning_amp_guard._ops.sites import Site
@@ -36,7 +37,7 @@ from lightning_amp_guard._run.decision import StepReport
 from lightning_amp_guard._run.loss_scale import COLLAPSED, NO_SCALE
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.suspects import Screen
-from lightning_amp_guard._utils.errors import Failure, ignoring, raise_if_interrupt
+from lightning_amp_guard._utils.errors import Failure, ignoring
 from lightning_amp_guard._utils.repeats import is_due
 
 T = TypeVar("T")
@@ -89,7 +90,6 @@ class Diagnoser:
             allow_bf16=options.bf16_allowed(run.device),
             max_fp32_share=options.max_fp32_share,
             reads_gradients=self._step.manual,
-            may_dismiss=self._step.ranks.is_alone,
             screen=self.screen(),
         )
 
@@ -98,20 +98,20 @@ class Diagnoser:
         window: Window | None,
         procedure: Callable[[Replayer], T],
         *,
-        together: bool = False,
+        peers: Ranks | None = None,
         raised: Exception | None = None,
     ) -> T:
         """Return what `procedure` makes of replays of `window`, or raise ReplayError.
 
-        It is a collective with `together`, and for a sharded model.
+        It is a collective of `peers`, which are by default the ranks that can only run the model together.
         """
         run, step, ranks = self._run, self._step, self._step.ranks
         run.listener.on_replay()
         run.replays += 1
-        together = together or ranks.sharded
         if step.unreplayable:
             raise ReplayError(step.unreplayable)
-        if (together and ranks.any(window is None)) or window is None:
+        peers = peers or ranks.shards
+        if peers.any(window is None) or window is None:
             raise ReplayError("it could not be recorded")
 
         def replay(calls: Calls, recorder: Recorder) -> None:
@@ -121,18 +121,15 @@ class Diagnoser:
         def prepared(replayer: Replayer) -> T:
             replayer.before_run = ProgressLog() if run.prints else None
             # Where ranks replay together, ballast that ran one of them out of memory would hang the others.
-            replayer.optimizers = () if together else step.optimizers()
+            replayer.optimizers = () if replayer.is_collective else step.optimizers()
             return procedure(replayer)
 
         try:
             with run.attachment.detached():
-                result, count = ranks.replay(window, replay, prepared, together=together, raised=raised)
-        except ReplayError:
-            raise
+                result, count = ranks.replay(window, replay, prepared, peers, raised)
         except Exception as error:
-            raise_if_interrupt(error)
             log.debug("A replay failed", exc_info=True)
-            raise ReplayError(f"replaying it failed with {error!r}") from error
+            raise ReplayError.of(error) from None
         finally:
             if self._training:
                 ranks.wrapper.forget_replays()
@@ -158,9 +155,7 @@ class Diagnoser:
         if only_gradients and scale.backing_off_helps:
             return report, ScaleTooHigh(scale.helps_down_to)
 
-        def diagnose_here(symptom: Symptom, together: bool) -> Finding:
-            return self._diagnose_failure(failed_window, symptom, repair, together=together, raised=error)
-
+        diagnose_here = functools.partial(self._diagnose_failure, failed_window, repair, error)
         helps = _agreed(opinions, surprised) if only_gradients else None
         finding = ScaleTooHigh(helps) if helps else peers.diagnose(diagnose_here, symptoms, recorded=window is not None)
         self._run.guard_state.dismissed += all(surprised) and isinstance(finding, ScaleTooHigh)
@@ -177,10 +172,11 @@ class Diagnoser:
 
     def _confirm(self, window: Window | None, report: StepReport, repair: bool, scale: float | None = None) -> Finding:
         """Replay on the ranks that have suspects. If none has, the step is compiled, and all of them replay."""
-        run, ranks, own = self._run, self._step.ranks, None
-        expected = (ranks if ranks.sharded else self._peers).any(bool(report.suspects))
+        run, own = self._run, None
+        suspected = self._step.ranks.shards.any(bool(report.suspects))
+        expected = self._peers.any(suspected)
         settings = self.settings() if scale is None else replace(self.settings(), scale=scale)
-        if report.suspects or ranks.sharded or not expected:
+        if suspected or not expected:
             try:
                 own = self.replay(
                     window, lambda replayer: confirm(replayer, settings, expected=expected, repair=repair)
@@ -201,8 +197,9 @@ class Diagnoser:
         return finding
 
     def _diagnose_failure(
-        self, window: Window | None, symptom: Symptom, repair: bool, *, together: bool, raised: Exception | None
+        self, window: Window | None, repair: bool, raised: Exception | None, symptom: Symptom, peers: Ranks | None
     ) -> Finding:
+        """Return what replays find in a window that has failed. A collective of `peers`."""
         run, key = self._run, (self._run.guard_state.plan, symptom)
         earlier, times = self._unrepaired.get(key, (None, 0))
         # A fault that keeps coming back is diagnosed afresh ever more rarely, in case it is another by now.
@@ -213,7 +210,7 @@ class Diagnoser:
             return diagnose(replayer, self.settings(), symptom, runaway=runaway, earlier=earlier, repair=repair)
 
         try:
-            finding = self.replay(window, procedure, together=together, raised=None if together else raised)
+            finding = self.replay(window, procedure, peers=peers, raised=raised)
         except ReplayError as error:
             return replace(undiagnosed(symptom, error), lost=tuple(window.lost if window else ()))
         if isinstance(finding, Fault) and symptom != "exception" and not (repair_of(finding) and run.policy.repairs):
@@ -223,15 +220,17 @@ class Diagnoser:
     def raises_again(self, window: Window | None, error: Exception, scale: float) -> bool:
         """Return whether a replay at this loss scale raises `error` too. It is True if this rank cannot tell."""
         with ignoring(ReplayError):
-            if not self._step.ranks.sharded:
-                again = self.replay(
-                    window, lambda replayer: replayer.run(self.plan, scale, compare=False), raised=error
-                )
-                return Failure.of(error).recurs_as(again.failure)
+            again = self.replay(
+                window, lambda replayer: replayer.run(self.plan, scale, compare=False), peers=SOLO, raised=error
+            )
+            return Failure.of(error).recurs_as(again.failure)
         return True
 
-    def is_sound_without(self, window: Window | None, leftovers: Leftovers) -> bool:
-        """Return whether a replay is sound without what has been stored from gradients that overflowed."""
+    def is_sound_without(self, window: Window | None, leftovers: Leftovers, peers: Ranks | None = None) -> bool:
+        """Return whether a replay is sound without what has been stored from gradients that overflowed.
+
+        It is a collective of `peers`, as for `replay`.
+        """
         carried_on = []
 
         def procedure(replayer: Replayer) -> bool:
@@ -243,7 +242,7 @@ class Diagnoser:
                 replayer.window.after_rewind = None
 
         with ignoring(ReplayError):
-            return self.replay(window, procedure)
+            return self.replay(window, procedure, peers=peers)
         return False
 
 

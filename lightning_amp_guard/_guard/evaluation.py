@@ -14,7 +14,7 @@ from lightning_amp_guard._distributed.rescue import Unshared
 from lightning_amp_guard._guard.audit import Audit
 from lightning_amp_guard._guard.runner import Runner
 from lightning_amp_guard._guard.step import Call, Step
-from lightning_amp_guard._incident import AmpGuardError
+from lightning_amp_guard._incident import AmpGuardError, Incident
 from lightning_amp_guard._report import wording
 from lightning_amp_guard._rollback.effects import stored_tensors
 from lightning_amp_guard._rollback.health import bad_outputs
@@ -39,10 +39,10 @@ class Evaluation(Runner):
     def __init__(self, run: Run, step: Step) -> None:
         super().__init__(run, step)
         self.runs = step.ranks.evaluation_runs(run.attachment)
-        self.failed_here = True
-        """For a sharded model, whether the batch failed on this rank, and not only on others."""
         self.output: Any = None
         """What the batch gave, if `call` has raised since."""
+        self._failed_here = True
+        """Whether the batch failed on this rank, and not only on others that hold shards of the model."""
         self._bad: dict[int, Tensor] = {}
         self._meant: set[tuple[int, ...]] = set()
         """The `_kinds` of the arrays that were not finite in fp32 either."""
@@ -51,14 +51,14 @@ class Evaluation(Runner):
     def call(self, arguments: tuple[Any, ...]) -> Any:
         """As `Guard.evaluate`."""
         ranks, audits = self.step.ranks, self.run.options.audit
-        self.runs, self.failed_here = ranks.evaluation_runs(self.run.attachment), True
+        self.runs, self._failed_here = ranks.evaluation_runs(self.run.attachment), True
         self.diagnoser.number = number = self.diagnoser.number + 1
         scheduled = is_due(number, _LONGEST_GAP) or number in OFF_BEAT
         unusual = audits and not ranks.sharded and self._extra_audits.is_record(tensors_in(arguments, objects=True))
         audited = number == 1 or (audits and scheduled) or unusual
         self.window = self.record(None, arguments, full=audited and is_due(number))
         try:
-            if ranks.sharded and ranks.any(self.window is None):
+            if ranks.shards.any(self.window is None):
                 self.release_window()
             if self.window is None:
                 return self.runs.run(lambda: self.step.call(Call(arguments)))
@@ -87,9 +87,17 @@ class Evaluation(Runner):
     def adopt(self, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
         super().adopt(replace(fault, notes=(*fault.notes, wording.INEXACT)) if self.runs.made else fault, batch, done)
 
+    def _announce(self, incident: Incident, batch: Any) -> Incident:
+        if self.step.defer is None or self.step.ranks.knows_all(self._failed_here):
+            return super()._announce(incident, batch)
+        if self._failed_here:
+            self.step.defer(incident, batch)
+        return incident
+
     def _run_and_check(self, window: Window, call: Call, audited: bool) -> StepReport:
-        ranks = self.step.ranks
-        audit = Audit(self.run, self.diagnoser, everywhere=ranks.sharded) if audited else None
+        """Run the batch for real, and return how that went. A collective of the ranks that hold shards."""
+        shards = self.step.ranks.shards
+        audit = Audit(self.run, self.diagnoser, everywhere=False) if audited else None
         own = [(slot, version(slot.tensor)) for slot in self.run.state.slots if not slot.builtin]
         with audit.watching(window) if audit else contextlib.nullcontext():
             self.output = self.runs.run(lambda: self.step.call(call))
@@ -105,15 +113,13 @@ class Evaluation(Runner):
             may_replay = self.step.stage == "validate" and is_due(self.diagnoser.number)
             suspicious = bool(suspects) or (audit.needs_replay and may_replay)
         failed = not self._is_sound(window, results, written)
-        if ranks.sharded:
-            self.failed_here, failed = failed or bool(suspects), ranks.any(failed)
-            suspicious = audit is not None and ranks.any(suspicious)
+        self._failed_here = failed or suspicious
         return StepReport(
-            "output" if failed else None,
+            "output" if shards.any(failed) else None,
             "results",
-            suspicious=suspicious,
+            suspicious=audited and shards.any(suspicious),
             suspects=suspects,
-            may_be_meant=self.step.stage in _WITH_TARGETS and self._only_arrays_are_bad() and not ranks.sharded,
+            may_be_meant=self.step.stage in _WITH_TARGETS and shards.knows_all(self._only_arrays_are_bad()),
             made_collectives=self.runs.made > 0 and self.can_redo,
         )
 

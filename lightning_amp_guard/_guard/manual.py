@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard._diagnosis.finding import Observation
+from lightning_amp_guard._distributed.ranks import SOLO
 from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._guard.half_weights import HalfWeights
 from lightning_amp_guard._guard.step import Call, Step
@@ -97,7 +98,7 @@ class ManualTraining(Training):
 
     def call(self, calls: Sequence[tuple[Any, ...]], *, first: bool) -> list[Any]:
         # Ranks must open their windows together, even if one of them has failed to record its own.
-        first |= len(self.outputs) >= LONGEST_WINDOW or (self.window is None and self.ranks.is_alone)
+        first |= len(self.outputs) >= LONGEST_WINDOW or self.ranks.knows_all(self.window is None)
         self._parts, self.readings, self._harm, self._tried_scale = {}, [], None, math.inf
         return super().call(calls, first=first)
 
@@ -121,7 +122,7 @@ class ManualTraining(Training):
         if self._parts:
             self._after_updates(verdict)
         # A graph that is carried to a later batch's backward pass is part of the window.
-        if self._parts or (self.ranks.is_alone and not self.losses and not any(self.graphs.in_modules())):
+        if self._parts or self.ranks.knows_all(not self.losses and not any(self.graphs.in_modules())):
             self.close()
         else:
             self.pause()
@@ -132,8 +133,8 @@ class ManualTraining(Training):
         self.after_hooks(verdict, skipped=skipped)
         if not skipped:
             self.clipping.after_update()
-            suspect = not self.ranks.sharded and leftovers.are_watched and leftovers.are_carried_on()
-            if suspect and self.diagnoser.is_sound_without(self.window, leftovers):
+            suspect = leftovers.are_watched and leftovers.are_carried_on()
+            if suspect and self.diagnoser.is_sound_without(self.window, leftovers, SOLO):
                 leftovers.undo()
                 leftovers.convict()
         for update, _, _ in self._parts.values():

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 from lightning_amp_guard._diagnosis.finding import Fault, Finding, PrecisionFault, repair_of
 from lightning_amp_guard._distributed.ranks import SOLO
-from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._guard.diagnoser import Diagnoser
 from lightning_amp_guard._guard.step import Replay, Step
 from lightning_amp_guard._incident import AmpGuardError, Incident
@@ -115,10 +114,10 @@ class Runner(abc.ABC):
         try:
             return function(*arguments)
         except Exception as error:
-            if is_out_of_memory(error) and self._withdraw_precautions():
+            if self.step.ranks.knows_all(is_out_of_memory(error)) and self._withdraw_precautions():
                 traceback.clear_frames(error.__traceback__)  # They hold activations.
                 return StepReport(needs_redo=True)
-            if is_final(error) or not self.peers.is_alone:  # Then it could not be told to the others.
+            if self.peers.is_final(error):
                 raise
             return StepReport("exception", error=error, applied=self.applied)
 
@@ -154,7 +153,7 @@ class Runner(abc.ABC):
         elif decision.handling is not None:
             self._report(finding, decision.handling, self._batch_for(finding))
         if report.error is not None:
-            traceback.clear_frames(report.error.__traceback__)  # They hold activations, and the redo needs room.
+            traceback.clear_frames(report.error.__traceback__)  # They hold activations, and the redo needs the memory.
 
     def adopt(self, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
         """Follow the repair that `fault` holds from now on, and announce it. `done` says what happens to the step."""
@@ -167,7 +166,7 @@ class Runner(abc.ABC):
     def _withdraw_precautions(self) -> bool:
         """Take back the promotions that no failure has called for. Return whether there were any."""
         run = self.run
-        if not (self.step.ranks.is_alone and self.can_redo and run.guard_state.withdraw_precautions()):
+        if not (self.can_redo and run.guard_state.withdraw_precautions()):
             return False
         run.attachment.attach(self.diagnoser.plan)
         log.warning("%s", wording.precautions_withdrawn(run.now, run.guard_state.plan))
@@ -198,10 +197,7 @@ class Runner(abc.ABC):
         return wording.Tally(len(self.window or ()), self.applied, len(self.left_out or ()))
 
     def _announce(self, incident: Incident, batch: Any) -> Incident:
-        if self.step.defer is None:
-            return self.run.announce(incident, batch, only_here=self.peers.is_alone)
-        self.step.defer(incident, batch)
-        return incident
+        return self.run.announce(incident, batch, prints=self.peers.rank == 0)
 
     def _batch_for(self, finding: Finding | None) -> Any:
         """Return the batch to show for a fault: the first micro-batch that is known to be bad, or else the last."""

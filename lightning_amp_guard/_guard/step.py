@@ -64,7 +64,7 @@ class Step:
     undoing: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
     """Returns a context for undoing a skipped window, in which the framework keeps its count of steps."""
     defer: Callable[[Incident, Any], None] | None = None
-    """Takes each incident with its batch, if the front end has to announce them later."""
+    """Takes each incident with its batch, if the other ranks have yet to hear of it."""
     may_diverge: Callable[[], Any] = _nothing
     """Returns whether the run is meant to diverge now, as in a search for the learning rate."""
 

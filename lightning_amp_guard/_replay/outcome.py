@@ -12,7 +12,7 @@ from lightning_amp_guard._replay.norms import relative, typical
 from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._tracing.suspects import Suspect
 from lightning_amp_guard._tracing.trace import Trace
-from lightning_amp_guard._utils.errors import Failure
+from lightning_amp_guard._utils.errors import Failure, raise_if_interrupt
 
 _BUFFER_WEIGHT = 0.4
 _NOISE = 1e-5
@@ -21,6 +21,12 @@ _PLAIN = 0.25
 
 class ReplayError(Exception):
     """A replay could not be run. The message completes the sentence "it cannot be replayed, because ..."."""
+
+    @staticmethod
+    def of(error: Exception) -> ReplayError:
+        """Return `error` as a ReplayError. An interrupt is raised instead."""
+        raise_if_interrupt(error)
+        return error if isinstance(error, ReplayError) else ReplayError(f"replaying it failed with {error!r}")
 
 
 @dataclass

@@ -98,15 +98,15 @@ class Run:
         earlier = ((known.op, known.cause) for known in self.guard_state.incidents if known.repaired)
         return (hook_name, cause) in self._repaired or (hook_name, cause) in earlier
 
-    def announce(self, incident: Incident, batch: Any = None, *, only_here: bool = False) -> Incident:
+    def announce(self, incident: Incident, batch: Any = None, *, prints: bool = False) -> Incident:
         """Record an incident and, unless it has been met before, print it and tell the listener. Return its entry.
 
-        `only_here` says that no other rank knows of it, so that this one has to print it.
+        With `prints` this rank prints it in any case, as the first of those that know of it.
         """
         known = self.guard_state.met_in_another_stage(incident)
         self.latest, new = self.guard_state.record(incident)
         if new:
-            if incident.action != "raised" and (self.prints or only_here):
+            if incident.action != "raised" and (self.prints or prints):
                 self._print(incident, known=known)
             self.listener.on_incident(incident, batch)
         return self.latest

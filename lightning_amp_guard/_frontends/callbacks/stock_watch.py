@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard._diagnosis.failure import diagnose, undiagnosed
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, Fault, Finding, ScaleTooHigh, Settings
-from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._distributed.ranks import NEEDS_ALL_SHARDS, Ranks
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.callbacks.base import Monitors
 from lightning_amp_guard._frontends.outer_state import AroundModule
@@ -88,7 +88,7 @@ class StockWatch:
         if health.symptom is None or (health.symptom == "gradient" and self._searching and health.scale > SEARCH_FLOOR):
             return None
         self._failures += 1
-        # A run that fails on every step is looked at ever more rarely.
+        # A run that fails on every step is diagnosed ever more rarely.
         if self._failures > 8 and not is_due(self._failures):
             return None
         finding = self._diagnose(self._window, health)
@@ -109,14 +109,14 @@ class StockWatch:
             if step.unreplayable:
                 raise ReplayError(step.unreplayable)
             if several and not isinstance(trainer.model, DistributedDataParallel):
-                raise ReplayError("the model is sharded, and one rank alone cannot run it")
+                raise ReplayError(NEEDS_ALL_SHARDS)
             Monitors(model).on_replay()
             settings = Settings(plan=Plan(), scale=health.scale, min_scale=2.0**-24)
             procedure = functools.partial(
                 diagnose, settings=settings, symptom=symptom, runaway=self._trend.runaway(), repair=False
             )
             ranks = Ranks.of(trainer.world_size, self._device)
-            finding, replays = ranks.replay(window, Replay(step, window.start), procedure)
+            finding, replays = ranks.replay(window, Replay(step, window.start), procedure, ranks.shards)
             return replace(finding, replays=replays) if isinstance(finding, Fault) else finding
         except ReplayError as error:
             return ScaleTooHigh() if is_routine else undiagnosed(symptom, error)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 from lightning.pytorch import LightningModule
 
 from lightning_amp_guard._distributed.ranks import Ranks, located
-from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.steps import muted, why_unreplayable
 from lightning_amp_guard._guard.guard import Guard
@@ -36,12 +34,7 @@ def attach_evaluation(
 
     Returns what to call after the last batch of each loop, ahead of the epoch's hooks. That is a collective.
     """
-    trainer, stages = model.trainer, dict[str, Any]()
-    for stage in _METHODS:
-        step = _step_of(model, stage, ranks)
-        stages[stage] = (
-            functools.partial(_evaluate, model, guard, step) if ranks.is_alone else _Shared(model, guard, step)
-        )
+    trainer, stages = model.trainer, {stage: _Stage(model, guard, ranks, stage) for stage in _METHODS}
 
     def validation_step(*arguments: Any) -> Any:
         return stages["sanity_check" if trainer.sanity_checking else "validate"](*arguments)
@@ -50,70 +43,61 @@ def attach_evaluation(
     stack.enter_context(patched(trainer.strategy, **methods))
 
     def share() -> None:
-        if not ranks.is_alone and trainer.state.stage is not None:
+        if trainer.state.stage is not None:
             stages[trainer.state.stage.value].share()
 
     return share
 
 
-def _step_of(model: LightningModule, stage: str, ranks: Ranks) -> Step:
-    """Return the step that the Trainer runs in this stage."""
-    name = _METHODS[stage]
-    method = getattr(model.trainer.strategy, name)
+class _Stage:
+    """Takes the place of the strategy's method for one stage.
 
-    @boundary
-    def call(call: Call) -> Any:
-        if call.is_redo:
-            private.begin_batch(model, call.arguments[0], name)
-        return method(*call.arguments)
-
-    return Step(
-        call,
-        functools.partial(muted, model),
-        stage,
-        ranks,
-        unreplayable=why_unreplayable(getattr(model, name)),
-        logged=functools.partial(private.first_logged, model.trainer),
-    )
-
-
-def _evaluate(model: LightningModule, guard: Guard, step: Step, *arguments: Any) -> Any:
-    step.ranks.wrapper.before_step(training=False)
-    guard.run.now = model.trainer.global_step
-    return guard.evaluate(step, arguments)
-
-
-class _Shared:
-    """One stage on several ranks, which need not have the same number of batches.
-
-    Each rank repairs its own and holds its incidents back. They are shared when the loop ends. A sharded model runs
-    every batch on all ranks at once, so there they diagnose and redo it together.
+    Ranks need not have the same number of batches. So each repairs its own, and what the others have yet to hear of
+    is shared when the loop ends. A sharded model runs every batch on all ranks, which diagnose and redo it together.
     """
 
-    def __init__(self, model: LightningModule, guard: Guard, step: Step) -> None:
-        self._model, self._guard, self._ranks = model, guard, step.ranks
-        self._step = dataclasses.replace(step, defer=self._hold)
+    def __init__(self, model: LightningModule, guard: Guard, ranks: Ranks, stage: str) -> None:
+        self._trainer, self._guard, self._ranks, name = model.trainer, guard, ranks, _METHODS[stage]
+        method = getattr(self._trainer.strategy, name)
+
+        @boundary
+        def call(call: Call) -> Any:
+            if call.is_redo:
+                private.begin_batch(model, call.arguments[0], name)
+            return method(*call.arguments)
+
+        self._step = Step(
+            call,
+            functools.partial(muted, model),
+            stage,
+            ranks,
+            unreplayable=why_unreplayable(getattr(model, name)),
+            logged=functools.partial(private.first_logged, self._trainer),
+            defer=self._hold,
+        )
         self._evaluation = guard.evaluation(self._step)
         self._number = 0
         self._held: _Held = []
         self._batches: dict[str, Any] = {}
         self._error: Exception | None = None
+        """What the user's step has raised."""
         self._is_quiet = False
         """Whether this loop's last step went through without a collective."""
 
     def __call__(self, *arguments: Any) -> Any:
         self._number += 1
+        self._ranks.wrapper.before_step(training=False)
+        self._guard.run.now = self._trainer.global_step
         try:
-            output = _evaluate(self._model, self._guard, self._step, *arguments)
+            output = self._guard.evaluate(self._step, arguments)
         except Exception as error:
-            runs, is_ours = self._evaluation.runs, isinstance(error, AmpGuardError)
-            if (self._ranks.sharded and not runs.finished) or (is_final(error) and not is_ours):
+            runs = self._evaluation.runs
+            if not runs.may_postpone(error):
                 raise
-            if is_ours and runs.finished:
-                # The others may yet need this rank.
-                self._error, output = self._error or error, self._evaluation.output
-            elif self._is_quiet and not runs.made and private.has_one_loader(self._model.trainer):
-                self._error = error
+            if isinstance(error, AmpGuardError) and runs.finished:
+                output = self._evaluation.output  # The others may yet need this rank. The incident stops all later.
+            elif self._is_quiet and not runs.made and private.has_one_loader(self._trainer):
+                self._error = None if isinstance(error, AmpGuardError) else error
                 raise StopIteration from None  # Lightning then ends the loop, where the others are told.
             else:
                 self._announce([(self._ranks.rank, self._held)])
@@ -122,26 +106,23 @@ class _Shared:
         return output
 
     def _hold(self, incident: Incident, batch: Any) -> None:
-        if self._evaluation.failed_here:
-            self._held.append((self._number, incident))
-            self._batches.setdefault(incident.headline, batch)
+        self._held.append((self._number, incident))
+        self._batches.setdefault(incident.headline, batch)
 
     def share(self) -> None:
         """Leave all ranks with one plan and the same incidents, or stop them all. A collective, at the loop's end."""
         run, guard_state = self._guard.run, self._guard.run.guard_state
         error, self._error, self._is_quiet, self._number = self._error, None, False, 0
-        text = None if error is None or isinstance(error, AmpGuardError) else repr(error)[:300]
-        promotions, held, texts = zip(*self._ranks.gather((guard_state.promotions, self._held, text)), strict=True)
+        promotions, held = zip(*self._ranks.gather((guard_state.promotions, self._held)), strict=True)
         if any(own != promotions[0] for own in promotions):
             guard_state.promotions = []
             guard_state.promote(*(promotion for own in promotions for promotion in own))
-            run.attachment.attach(
-                guard_state.plan
-            )  # DDP can broadcast only buffers that have the same dtype everywhere.
-        incidents = self._announce(enumerate(held))
-        if error is not None and text:
+            # DDP can broadcast only buffers that have the same dtype everywhere.
+            run.attachment.attach(guard_state.plan)
+        errors, incidents = self._ranks.errors(error), self._announce(enumerate(held))
+        if error is not None:
             raise error
-        if errors := {rank: text for rank, text in enumerate(texts) if text}:
+        if errors:
             raise self._evaluation.stopped_by(errors)
         for incident in incidents:
             if incident.action == "raised":
