@@ -245,7 +245,7 @@ class FaultSearch:
 
         try:
             window.add(step.arguments)
-            return self._ranks.replay(window, replay, with_progress, together=False, raised=raised)[0]
+            return self._ranks.replay(window, replay, with_progress, self._ranks.shards, raised)[0]
         finally:
             list(window.rewind())
             window.close()
