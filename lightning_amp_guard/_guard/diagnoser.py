@@ -150,7 +150,7 @@ class Diagnoser:
             report = report._replace(symptom="exception", error=error)
         only_gradients = all(symptom == "gradient" for symptom in symptoms)
         if only_gradients and any(suspicious):
-            report = report._replace(symptom=None, suspicious=True, gradients_lost=True)
+            report = report._replace(symptom=None, suspicious=True, spoiled=True)
             return report, self._confirm(window, report, repair)
         if only_gradients and scale.backing_off_helps:
             return report, ScaleTooHigh(scale.helps_down_to)

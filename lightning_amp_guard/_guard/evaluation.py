@@ -113,14 +113,14 @@ class Evaluation(Runner):
             may_replay = self.step.stage == "validate" and is_due(self.diagnoser.number)
             suspicious = bool(suspects) or (audit.needs_replay and may_replay)
         failed = not self._is_sound(window, results, written)
-        self._failed_here = failed or suspicious
+        self._failed_here, failed = failed or suspicious, shards.any(failed)
         return StepReport(
-            "output" if shards.any(failed) else None,
+            "output" if failed else None,
             "results",
             suspicious=audited and shards.any(suspicious),
             suspects=suspects,
             may_be_meant=self.step.stage in _WITH_TARGETS and shards.knows_all(self._only_arrays_are_bad()),
-            made_collectives=self.runs.made > 0 and self.can_redo,
+            spoiled=failed and self.runs.made > 0 and self.can_redo,
         )
 
     def _is_sound(self, window: Window, results: Any, written: list[Slot]) -> bool:

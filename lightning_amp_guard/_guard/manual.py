@@ -285,9 +285,10 @@ class ManualTraining(Training):
             self._keep_applied(window)
         loss = sum(abs(part.health.loss or 0.0) for part in self._parts.values())
         if not failed and self.left_out is None:
-            return self.judged(StepReport(loss=loss, kind="steps", applied=self.applied))
-        healths = [part.health for part in failed.values()]
-        symptoms = [health.symptom for health in healths if health.symptom]
+            return self.judged(StepReport(loss=loss, kind="steps"))
+        symptoms = [part.health.symptom for part in failed.values() if part.health.symptom]
+        any_finite = self.signalling or any(part.health.gradients_finite for part in failed.values())
+        can_redo = not self.ranks.any(not self.can_redo)
         symptom: Symptom = next((one for one in symptoms if one != "gradient"), "gradient")
         only_suspected = self.left_out is None and not symptoms
         report = StepReport(
@@ -295,12 +296,9 @@ class ManualTraining(Training):
             "steps",
             suspicious=only_suspected,
             loss=loss,
-            poisoned=len({slot.name for health in healths for slot in health.poisoned}),
             parts=frozenset(failed).union(range(earlier)),
-            applied=self.applied,
-            gradients_finite=self.signalling or not failed or any(health.gradients_finite for health in healths),
-            gradients_lost=True,
-            redoable=not self.ranks.any(not self.can_redo),
+            gradients_finite=not failed or (any_finite and can_redo),
+            spoiled=True,
             left_out=self.left_out,
             scale=next((part.scale for part in failed.values()), None),
         )

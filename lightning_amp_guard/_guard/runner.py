@@ -17,6 +17,7 @@ from lightning_amp_guard._plan.promotions import Promotion
 from lightning_amp_guard._report import wording
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._report.wording import Handling
+from lightning_amp_guard._rollback.health import Health
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import APPLY, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport
 from lightning_amp_guard._run.run import Run
@@ -38,6 +39,8 @@ class Runner(abc.ABC):
         """The replay that is running, if one is."""
         self.fault: Incident | None = None
         """The last incident that was not repaired."""
+        self.readings: list[Health] = []
+        """What the checks of the gradients have shown, in the latest real run of the batch."""
         self.left_out: frozenset[int] | None = None
         """In the redo that saves what it can of a window with no repair, the parts that it does without."""
 
@@ -65,6 +68,11 @@ class Runner(abc.ABC):
     def applied(self) -> int:
         """How many optimizer steps inside the user's code have gone through in the batch at hand."""
         return 0
+
+    @property
+    def poisoned(self) -> list[str]:
+        """The names of the buffers that `readings` have shown to turn non-finite."""
+        return [slot.name for health in self.readings for slot in health.poisoned]
 
     @contextlib.contextmanager
     def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
@@ -119,7 +127,7 @@ class Runner(abc.ABC):
                 return StepReport(needs_redo=True)
             if self.peers.is_final(error):
                 raise
-            return StepReport("exception", error=error, applied=self.applied)
+            return StepReport("exception", error=error)
 
     def settle(self, report: StepReport) -> Apply | Skip:
         """Return whether to keep the window, after as many diagnoses and redos as it takes.
@@ -147,9 +155,9 @@ class Runner(abc.ABC):
     def _prepare_redo(self, report: StepReport, finding: Finding | None, decision: Redo) -> None:
         if decision.repair is not None:
             assert isinstance(finding, PrecisionFault)
-            poisoned = 0 if finding.lost else max(self.peers.gather(report.poisoned))
+            poisoned = 0 if finding.lost else max(self.peers.gather(len(set(self.poisoned))))
             done = wording.redone(poisoned, training=self.step.stage == "train", audited=report.symptom is None)
-            self.adopt(finding, self._batch_for(finding), done, report.applied)
+            self.adopt(finding, self._batch_for(finding), done, self.applied)
         elif decision.handling is not None:
             self._report(finding, decision.handling, self._batch_for(finding))
         if report.error is not None:

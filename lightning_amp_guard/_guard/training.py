@@ -47,7 +47,6 @@ class Training(Runner):
         self.outputs: list[Any] = []
         """One for each call of the window. It is empty between two windows."""
         self.losses: list[Tensor] = []
-        self.readings: list[Health] = []
         self._health = HealthCheck(run.state, run.device)
         self._signal = step.ranks.failure_signal(self._health)
         self._committing: Sequence[Optimizer] = ()
@@ -239,11 +238,9 @@ class Training(Runner):
         report = StepReport(
             health.symptom,
             loss=health.loss,
-            poisoned=len(health.poisoned),
             parts=frozenset(range(len(self.window) if self.window else 1)),
             gradients_finite=health.gradients_finite,
-            gradients_lost=self.signalling,
-            redoable=self.can_redo,
+            spoiled=self.signalling,
             left_out=self.left_out,
         )
         return self.judged(report)
@@ -256,9 +253,7 @@ class Training(Runner):
             self.window.start, self.losses[len(self.losses) - backwards :], [], self.scaler.tensor
         )
         self.readings = [health]
-        return self.judged(
-            StepReport(health.symptom, "gradients" if backwards else "state", poisoned=len(health.poisoned))
-        )
+        return self.judged(StepReport(health.symptom, "gradients" if backwards else "state"))
 
     def judged(self, report: StepReport) -> StepReport:
         """Add what audits know to a report that has just been read. Call it on all ranks."""
@@ -322,8 +317,7 @@ class Training(Runner):
 
     def _undo_overflow(self) -> None:
         """Put back what hooks on tensors have made of a routine overflow. A collective."""
-        own = [slot.name for health in self.readings for slot in health.poisoned]
-        if names := list(dict.fromkeys(name for of_rank in self.peers.gather(own) for name in of_rank)):
+        if names := list(dict.fromkeys(name for of_rank in self.peers.gather(self.poisoned) for name in of_rank)):
             self.undo(only_damage=True)
             self.run.resolve(hook_wording.overflow_reached(None, names, None))
 

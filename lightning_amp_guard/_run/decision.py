@@ -42,7 +42,7 @@ class StepReport(NamedTuple):
     error: Exception | None = None
     """With the symptom `exception`, what this rank raised."""
     suspicious: bool = False
-    """It has no symptom of its own, and still needs a look."""
+    """It has no symptom of its own, and still needs a diagnosis."""
     suspects: tuple[Suspect, ...] = ()
     """What this rank's shadows have shown."""
     helps_down_to: float | None = None
@@ -50,16 +50,12 @@ class StepReport(NamedTuple):
     surprising: bool = False
     """Whether they overflowed out of the blue."""
     loss: float | None = None
-    poisoned: int = 0
-    """How many buffers turned non-finite."""
     parts: frozenset[int] = frozenset()
     """The parts that wait for the verdict."""
-    applied: int = 0
-    """The optimizer steps that have gone through."""
     gradients_finite: bool = True
-    gradients_lost: bool = False
-    """Whether it takes a redo to apply sound gradients, as they were dropped, or spoiled to tell other ranks."""
-    redoable: bool = True
+    """Whether finite gradients are at hand, or a redo may give them."""
+    spoiled: bool = False
+    """Whether it takes a redo to get sound gradients or results: they were dropped, or reached by a rank's failure."""
     left_out: frozenset[int] | None = None
     """For the redo that saves what it can of a step with no repair, the parts that it did without."""
     may_be_meant: bool = False
@@ -68,8 +64,6 @@ class StepReport(NamedTuple):
     """It is the redo after a repair, which has promised an update, and the loss scale can still be lowered."""
     scale: LossScale | None = None
     """The loss scale that the failure met, if the step has backed off by itself since."""
-    made_collectives: bool = False
-    """Whether an evaluation step has made any, through which bad values may have come from another rank."""
     needs_redo: bool = False
     """Whether the cause has been taken away already, so that only the redo is left to do."""
 
@@ -157,7 +151,7 @@ def decide(report: StepReport, finding: Finding, on_fault: OnFault, redos_left: 
         handling: Handling | None = "unchanged" if isinstance(finding, PrecisionFault) else None
         if handling and on_fault == "raise":
             return Raise("stopped")
-        return Redo(handling=handling) if report.gradients_lost else Apply(handling)
+        return Redo(handling=handling) if report.spoiled else Apply(handling)
     if isinstance(finding, (ScaleTooHigh, Harmless)):
         if report.kind not in ("update", "steps"):
             return Apply()
@@ -169,7 +163,7 @@ def decide(report: StepReport, finding: Finding, on_fault: OnFault, redos_left: 
     if on_fault == "raise":
         return Raise("stopped")
     if report.kind == "results":
-        if report.made_collectives and isinstance(finding, Undiagnosed) and on_fault == "repair":
+        if report.spoiled and isinstance(finding, Undiagnosed) and on_fault == "repair":
             return Redo(handling="redone alone")  # A replay is sound, so the bad values came from another rank.
         return Apply("results stand")
     if report.kind == "state":
@@ -193,9 +187,9 @@ def _salvage(report: StepReport, finding: Finding) -> Decision:
         bad = other.bad_parts if other and not (diverged and report.kind == "steps") else None
         if bad is None:
             bad = frozenset() if report.gradients_finite and not diverged else report.parts
-        if bad >= report.parts or (report.gradients_lost and not report.redoable):
+        if bad >= report.parts:
             return Skip("some steps" if report.kind == "steps" else "skipped")
-        if bad or report.gradients_lost:
+        if bad or report.spoiled:
             return Redo(without=bad)
     if not report.gradients_finite:
         return Skip("some steps") if report.kind == "steps" else Skip("overflowed too", only_damage=True, back_off=True)

@@ -23,7 +23,7 @@ NAN = StepReport("loss", parts=ALL, gradients_finite=False)
 ONLY_LOSS = StepReport("loss", parts=ALL)
 RAISED = StepReport("exception", error=RuntimeError())
 OUTPUT = StepReport("output", "results")
-MANUAL = StepReport("loss", "steps", parts=ALL, gradients_lost=True)
+MANUAL = StepReport("loss", "steps", parts=ALL, spoiled=True)
 
 
 def data(bad_parts, **fields):
@@ -47,10 +47,15 @@ CASES = {
     "unless they overflow": (NAN._replace(left_out=ONE), data(ONE), Skip("overflowed too", True, True)),
     "only the loss is bad": (ONLY_LOSS, data(NONE), Apply("kept")),
     "and there is no gradient": (ONLY_LOSS, data(NONE, any_gradient=False), Apply("kept", stalled=True)),
-    "and the ranks spoiled the gradients": (NAN._replace(gradients_lost=True), data(NONE), Redo(without=NONE)),
+    "and the ranks spoiled the gradients": (NAN._replace(spoiled=True), data(NONE), Redo(without=NONE)),
     "divergence": (ONLY_LOSS, OtherFault(cause="divergence"), Skip("skipped")),
     "one optimizer's fault starves no other": (MANUAL, data(ONE), Redo(without=ONE)),
-    "unless there is no redo": (MANUAL._replace(redoable=False), Undiagnosed(), Skip("some steps")),
+    "unless there is no redo": (MANUAL._replace(gradients_finite=False), Undiagnosed(), Skip("some steps")),
+    "a manual step with no gradient stalls too": (
+        MANUAL._replace(left_out=NONE),
+        data(NONE, any_gradient=False),
+        Apply("kept", stalled=True),
+    ),
     "a step with no update": (StepReport("buffer", "state"), data(NONE), Skip("no update", only_damage=True)),
     "a step that only accumulates": (StepReport("loss", "gradients"), data(ALL), Apply()),
     "bad results stand": (OUTPUT, data(NONE, fp32_symptom="output"), Apply("results stand")),
