@@ -60,8 +60,6 @@ NEEDS_ALL_SHARDS = "the model is sharded, and one rank alone cannot run it"
 class Ranks(Group):
     """The processes that train one model. This class is a single one, for which agreeing is the identity."""
 
-    is_alone = True
-    """Whether this process may decide by itself on what the others could not be told of."""
     raised: Raised | None = None
     """The exception that waits for the verdict of all ranks."""
     repeating = False
@@ -184,8 +182,6 @@ SOLO = Ranks()
 
 class SeveralRanks(Ranks):
     """Two processes or more. `Ranks` says what each method does."""
-
-    is_alone = False
 
     def __init__(self, wrapper: Wrapper | None, device: torch.device, process_group: Any) -> None:
         super().__init__(wrapper, device, process_group)

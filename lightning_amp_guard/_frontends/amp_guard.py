@@ -25,7 +25,7 @@ from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._plan.weights import widen_modules
 from lightning_amp_guard._report.wording import Vocabulary
-from lightning_amp_guard._rollback.state import ModelState, OuterState
+from lightning_amp_guard._rollback.state import OuterState
 from lightning_amp_guard._run.guard_state import GuardState, Results
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._run.run import Run
@@ -70,48 +70,35 @@ class AmpGuard(Results):
         log_dir: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        self._options = Options.of("AmpGuard", options)
-        self._backend = backend = Backend("AmpGuard", model)
+        settings, backend = Options.of("AmpGuard", options), Backend("AmpGuard", model)
         _check_fabric(fabric, backend)
-        if self._options.hold_scheduler_on_skip:
+        if settings.hold_scheduler_on_skip:
             warnings.warn(
                 "amp-guard: your loop steps the scheduler, so hold it back with `if result.ok:`.", stacklevel=2
             )
-        root, loggers = backend.root, [] if fabric is None else fabric.loggers
-        pins, forbidden = self._options.resolve(root)
-        self._guard_state = GuardState(self._options.first_scale)
-        self._guard_state.pin(pins)
-        self._parallel = parallel = Parallel(backend.modules, backend.device, fabric and fabric.world_size)
-        self._fabric, ranks = fabric, parallel.ranks
-        if widened := self._options.widen(root):
+        root, device = backend.root, backend.device
+        self._backend, self._fabric, self._updates = backend, fabric, 0
+        self._parallel = parallel = Parallel(backend.modules, device, fabric and fabric.world_size)
+        self._monitors, self._optimizers = Monitors(backend.modules), Optimizers(root)
+        self._around = around = _AroundLoop(settings.state, self._optimizers.known)
+        self._guard_state = GuardState(settings.first_scale)
+        self._run = run = Run(
+            root, around, parallel.ranks, device, settings, self._guard_state, VOCABULARY, self._monitors
+        )
+        if widened := settings.widen(root):
             for wrapper in parallel.wrappers:
                 wrapper.new_reducer()  # Its buckets have the dtypes that the weights had.
-        self._updates = 0
-        self._monitors, self._optimizers = Monitors(backend.modules), Optimizers(root)
-        self._around = _AroundLoop(self._options.state, self._optimizers.known)
-        self._run = run = Run(
-            ModelState(root, self._around, watch_attributes=ranks.is_alone),
-            backend.device,
-            self._options,
-            self._guard_state,
-            forbidden=forbidden,
-            vocabulary=VOCABULARY,
-            listener=self._monitors,
-            prints=ranks.rank == 0,
-        )
         self._guard = guard = Guard(run, widened)
         self._backwards: dict[tuple[Any, ...], Backward] = {}
-        around = self._around  # The step must not hold `self`, which closes when the user lets go of it.
 
-        def evaluate(call: Call) -> Any:
+        def evaluate(call: Call) -> Any:  # It must not hold `self`, which closes when the user lets go of it.
             *args, kwargs = call.arguments
-            return call_under_plan(guard.plan, run.device, run.options.dtype, around.function, *args, **kwargs)
+            return call_under_plan(guard.plan, device, settings.dtype, around.function, *args, **kwargs)
 
-        self._evaluation = Step(evaluate, contextlib.nullcontext, "run", ranks)
+        self._evaluation = Step(evaluate, contextlib.nullcontext, "run", parallel.ranks)
+        loggers = [] if fabric is None else fabric.loggers
         folder = next(filter(None, map(folder_of, loggers)), None)
-        self._monitors.open(
-            run, list(map(LoggerWriter, loggers)), None if log_dir is None else os.fspath(log_dir), folder
-        )
+        self._monitors.open(run, list(map(LoggerWriter, loggers)), log_dir and os.fspath(log_dir), folder)
         stack = contextlib.ExitStack()
         stack.enter_context(run.emulating())
         for callback in (run.summarize, self._monitors.close, self._optimizers.close):

@@ -80,7 +80,7 @@ def muted(model: LightningModule, replay: Replay) -> Iterator[None]:
         logs_muted(model, replay.logged),
         private.bare_steps(model.trainer),
         patched(model.trainer.strategy, backward=backward, optimizer_step=optimizer_step),
-        patched(model, clip_gradients=_ignore),
+        patched(model, clip_gradients=ignore),
     ):
         yield
 
@@ -92,9 +92,9 @@ def logs_muted(model: LightningModule, logged: list[Any]) -> Iterator[None]:
     def log(name: str, value: Any, *_: Any, **__: Any) -> None:
         logged.append(value)
 
-    with loggers_muted(model.trainer), patched(model, log=log, print=_ignore):
+    with loggers_muted(model.trainer), patched(model, log=log, print=ignore):
         yield
 
 
-def _ignore(*_: Any, **__: Any) -> None:
-    pass
+def ignore(*_: Any, **__: Any) -> None:
+    """Take the place of a method that must do nothing."""

@@ -38,8 +38,6 @@ class Auditor:
         """Whether shadows have shown the user's code to clamp or measure scaled gradients inside a backward pass."""
         self._runner, self._updates, self._scaler = runner, updates, scaler
         self._run, self._step, self._ranks = runner.run, runner.step, runner.step.ranks
-        # An audit on one rank calls the others through the gradients, which a manual step may apply first.
-        self._may_audit_alone = self._run.options.audit and (self._ranks.is_alone or not self._step.manual)
         self._scheduled = self._failed = self._anomalous = self._audited = False
         self._unexplained = True
         """Whether shadows have yet to show how large the gradients are: at the start, and after an overflow."""
@@ -68,10 +66,14 @@ class Auditor:
 
     def before_batch(self, batch: Batch) -> None:
         """Audit an unusual batch on this rank, from here to the end of the window."""
-        schedule, compiled = self._run.guard_state.progress[self._step.optimizer_key].schedule, self._run.compiled
-        unusual = schedule.is_record(batch.tensors) or (schedule.extra and not compiled)
-        if unusual and self.audit is None and self._may_audit_alone and (self._ranks.is_alone or not compiled):
-            self._start(everywhere=self._ranks.is_alone)
+        run = self._run
+        schedule = run.guard_state.progress[self._step.optimizer_key].schedule
+        unusual = schedule.is_record(batch.tensors) or (schedule.extra > 0 and not run.compiled)
+        if unusual and self.audit is None and run.options.audit:
+            everywhere = self._ranks.knows_all(unusual)
+            # One rank calls the others through the gradients. A manual step may apply those first.
+            if everywhere or not (run.compiled or self._step.manual):
+                self._start(everywhere=everywhere)
 
     def _start(self, *, everywhere: bool) -> None:
         self.audit = Audit(self._run, self._runner.diagnoser, everywhere=everywhere, scale=self._scaler.tensor)
@@ -96,7 +98,7 @@ class Auditor:
 
     def judge(self, report: StepReport) -> StepReport:
         """Return the report with what audits know of its window. Call it on all ranks."""
-        audit, alone = self.audit, self._ranks.is_alone
+        audit, ranks = self.audit, self._ranks
         if report.kind == "state":  # The user's own check for NaN skips the update too, and would hide a fault.
             self._anomalous = True
         if audit is None and report.symptom is None:
@@ -107,7 +109,7 @@ class Auditor:
             report = report._replace(suspects=audit.suspects(scale))
         self._failed |= report.symptom is not None
         # What one rank sees as a bad loss or buffer, the others see as an overflow, and all must audit the same steps.
-        self._unexplained |= self._failed and not alone
+        self._unexplained |= self._failed and not ranks.knows_all(self._failed)
         if report.symptom == "gradient":
             return self._judge_overflow(report, scale)
         if audit is None or report.symptom is not None:
@@ -116,9 +118,10 @@ class Auditor:
         if report.kind in ("update", "steps"):
             self._unexplained = False
             self._peak = None if audit.reading is None else audit.reading.gradient_peak / scale
-        suspicious = bool(report.suspects) or (audit.needs_replay and (self._scheduled or alone))
+        needs_replay = audit.needs_replay if self._scheduled else ranks.knows_all(audit.needs_replay)
+        suspicious = bool(report.suspects) or needs_replay
         if audit.everywhere:
-            return report._replace(suspicious=self._ranks.any(suspicious) or report.suspicious)
+            return report._replace(suspicious=ranks.any(suspicious) or report.suspicious)
         if suspicious:  # It came too late to tell the others.
             self._anomalous, self._audited = True, False
         return report._replace(suspects=())

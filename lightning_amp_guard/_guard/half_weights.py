@@ -93,8 +93,7 @@ class HalfWeights:
         """Call on all ranks, with the plan attached. It may be a collective."""
         self._audited = audited
         self._widen_trained(step.ranks)
-        # Ranks have nothing in common but their audits by which to agree on when to widen.
-        self.stalls.before_window(step.optimizers(), step.ranks, together=audited or step.ranks.is_alone)
+        self.stalls.before_window(step.optimizers(), step.ranks, audited=audited)
         self.pending = bool(self._frozen or self._narrow or self._unconverted or self._told is not None)
 
     def before_redo(self, ranks: Ranks) -> None:

@@ -247,11 +247,10 @@ class Training(Runner):
 
     def read_without_update(self, backwards: int = 0) -> StepReport:
         """Check a batch that makes no update, after that many backward passes. Several ranks could not agree on it."""
-        if not self.ranks.is_alone or self.window is None:
+        start = self.window.start if self.window else None
+        if not self.ranks.knows_all(start is not None):
             return CLEAN
-        health = self._health.read(
-            self.window.start, self.losses[len(self.losses) - backwards :], [], self.scaler.tensor
-        )
+        health = self._health.read(start, self.losses[len(self.losses) - backwards :], [], self.scaler.tensor)
         self.readings = [health]
         return self.judged(StepReport(health.symptom, "gradients" if backwards else "state"))
 
@@ -300,8 +299,7 @@ class Training(Runner):
         if verdict.handling is not None:
             super()._conclude(report, finding, verdict)
         elif report.loss is not None:
-            progress = self.run.guard_state.progress[self.step.optimizer_key]
-            progress.trend = progress.trend.after(report.loss)
+            self.run.guard_state.progress[self.step.optimizer_key].trend.note(report.loss)
         if backs_off and verdict.handling is None:
             self._undo_overflow()
         return self._wants_redo(verdict)

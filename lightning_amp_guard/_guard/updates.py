@@ -58,7 +58,8 @@ class Updates:
         counts = run.guard_state.progress[step.optimizer_key].counts
         while len(counts) <= update.optimizer:
             counts.append(UpdateCount())
-        count = counts[update.optimizer] = counts[update.optimizer].after(applied=update.applied, stalled=stalled)
+        count = counts[update.optimizer]
+        count.note(applied=update.applied, stalled=stalled)
         run.listener.on_update(update)
         if not stalled or fault is None:
             return

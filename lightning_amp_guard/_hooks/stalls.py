@@ -51,10 +51,10 @@ class Stalls:
         self._told: set[str] = set()
         self._in_step: StallObserver | None = None
 
-    def before_window(self, optimizers: Sequence[Optimizer], ranks: Ranks, *, together: bool) -> None:
-        """Widen what has been found, if all ranks come here `together`. It is then a collective."""
+    def before_window(self, optimizers: Sequence[Optimizer], ranks: Ranks, *, audited: bool) -> None:
+        """Widen what has been found. Before a window that all ranks are to audit, this is a collective."""
         self._optimizers, self._in_step = optimizers, None
-        if together:
+        if audited or ranks.knows_all(bool(self._found)):
             own, self._found = self._found, []
             for found in itertools.chain.from_iterable(ranks.gather(own)):
                 self._widen(found)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._run.schedule import STORED, Schedule
@@ -14,7 +14,8 @@ from lightning_amp_guard._run.trend import LossTrend
 _LONGEST_PATIENCE = 1000
 
 
-class UpdateCount(NamedTuple):
+@dataclass
+class UpdateCount:
     """The updates of one optimizer."""
 
     applied: int = 0
@@ -24,11 +25,14 @@ class UpdateCount(NamedTuple):
     stalled: int = 0
     """How many in a row have been lost to a fault."""
 
-    def after(self, *, applied: bool, stalled: bool | None) -> UpdateCount:
-        """`stalled` says whether a fault kept the update from learning. It is None in the search for a loss scale."""
-        in_a_row = self.stalled if stalled is None else (self.stalled + 1) * stalled
-        searching = self.searching + (stalled is None and not applied)
-        return UpdateCount(self.applied + applied, self.skipped + (not applied), searching, in_a_row)
+    def note(self, *, applied: bool, stalled: bool | None) -> None:
+        """Count an update. `stalled` says whether a fault kept it from learning. It is None in a scale search."""
+        self.applied += applied
+        self.skipped += not applied
+        if stalled is None:
+            self.searching += not applied
+        else:
+            self.stalled = self.stalled + 1 if stalled else 0
 
     def has_stopped(self, patience: int) -> bool:
         """The longer a run has learned, the longer a stretch of bad batches it is given to get through."""
@@ -46,7 +50,7 @@ class OptimizerProgress:
     def to_record(self) -> dict[str, Any]:
         return {
             "scaler": self.scale.to_record(),
-            "updates": [count._asdict() for count in self.counts],
+            "updates": list(map(asdict, self.counts)),
             "first_loss": self.trend.first,
             "latest_losses": list(self.trend.latest),
             "audit": {name: getattr(self.schedule, name) for name in STORED},
@@ -60,6 +64,6 @@ class OptimizerProgress:
         return cls(
             scale.resumed(record["scaler"]),
             Schedule(*(record["audit"][name] for name in STORED)),
-            LossTrend(record["first_loss"], tuple(map(float, record["latest_losses"]))),
+            LossTrend(record["first_loss"], map(float, record["latest_losses"])),
             [UpdateCount(**count) for count in record["updates"]],
         )

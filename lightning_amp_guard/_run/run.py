@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from lightning_amp_guard._diagnosis.finding import Observation
 from lightning_amp_guard._distributed.ranks import SOLO, Ranks
@@ -19,7 +20,7 @@ from lightning_amp_guard._plan.promotions import Limits
 from lightning_amp_guard._report import wording
 from lightning_amp_guard._report.listener import Listener, log
 from lightning_amp_guard._report.wording import Vocabulary, Wording
-from lightning_amp_guard._rollback.state import ModelState
+from lightning_amp_guard._rollback.state import ModelState, OuterState
 from lightning_amp_guard._run.decision import Apply, Policy
 from lightning_amp_guard._run.guard_state import GuardState
 from lightning_amp_guard._run.options import Options
@@ -30,7 +31,9 @@ from lightning_amp_guard._utils.repeats import Once
 class Run:
     """One model, from when a front end attaches to it until that closes."""
 
-    state: ModelState
+    model: nn.Module
+    around: OuterState
+    ranks: Ranks
     device: torch.device
     options: Options
     guard_state: GuardState
@@ -44,8 +47,14 @@ class Run:
     """Returns the stage that is running, for a fault outside the step."""
 
     def __post_init__(self) -> None:
-        options, self.model = self.options, self.state.model
+        options = self.options
         options.check_device(self.device)
+        pins, self.forbidden = options.resolve(self.model)
+        self.guard_state.pin(pins)
+        # An attribute may differ from rank to rank in any way, so several could not agree on its health.
+        self.state = ModelState(self.model, self.around, watch_attributes=self.ranks.size == 1)
+        self.prints = self.ranks.rank == 0
+        """Whether this process is the one that talks to the user."""
         self.guard_state.limit(Limits(self.forbidden, options.bf16_allowed(self.device), options.dtype))
         self.policy = Policy(options.on_fault)
         self.attachment = Attachment(self.model)

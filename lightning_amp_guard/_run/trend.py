@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from typing import NamedTuple
+from collections.abc import Iterable
 
 _MEMORY = 100
 _RECENT = 3
@@ -18,16 +18,18 @@ _SPIKE = 3
 _USUAL = 16
 
 
-class LossTrend(NamedTuple):
+class LossTrend:
     """The first loss of a run and its latest ones."""
 
-    first: float | None = None
-    latest: tuple[float, ...] = ()
+    def __init__(self, first: float | None = None, latest: Iterable[float] = ()) -> None:
+        self.first, self.latest = first, list(latest)
 
-    def after(self, loss: float) -> LossTrend:
-        if not math.isfinite(loss):
-            return self
-        return LossTrend(loss if self.first is None else self.first, (*self.latest[1 - _MEMORY :], loss))
+    def note(self, loss: float) -> None:
+        """Add the loss of a step, if it is finite."""
+        if math.isfinite(loss):
+            self.first = loss if self.first is None else self.first
+            self.latest.append(loss)
+            del self.latest[:-_MEMORY]
 
     def runaway(self) -> tuple[float, float] | None:
         """The level that the loss had and the one that it has now, if it has risen far above both that and its start.

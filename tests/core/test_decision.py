@@ -99,9 +99,10 @@ def test_the_options_and_the_budget(report, finding, on_fault, redos_left, wante
 def test_the_search_for_a_scale_neither_adds_to_a_stall_nor_ends_it():
     count = UpdateCount()
     for applied, stalled in [(True, False), (False, True), (False, None), (False, True)]:
-        count = count.after(applied=applied, stalled=stalled)
+        count.note(applied=applied, stalled=stalled)
     assert count == UpdateCount(applied=1, skipped=3, searching=1, stalled=2)
-    assert count.after(applied=True, stalled=False).stalled == 0
+    count.note(applied=True, stalled=False)
+    assert count.stalled == 0
 
 
 @pytest.mark.parametrize(

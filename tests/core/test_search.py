@@ -96,5 +96,5 @@ def test_audits_thin_out_but_never_stop():
 def test_a_runaway_loss_is_told_from_spikes_and_swings(losses, runs_away):
     trend = LossTrend()
     for loss in losses:
-        trend = trend.after(loss)
+        trend.note(loss)
     assert bool(trend.runaway()) == runs_away

@@ -83,7 +83,7 @@ class StockWatch:
         # This is the one transfer to the host.
         health = self._watch.read(self._window.start, losses, found_inf, scaler.scale(scale) if scaler else scale)
         if health.symptom in (None, "gradient") and health.loss is not None:
-            self._trend = self._trend.after(health.loss / health.scale)
+            self._trend.note(health.loss / health.scale)
         self._searching &= health.symptom is not None
         if health.symptom is None or (health.symptom == "gradient" and self._searching and health.scale > SEARCH_FLOOR):
             return None

@@ -30,7 +30,6 @@ from lightning_amp_guard._guard.manual import ManualTraining
 from lightning_amp_guard._monitors.view import Advisor
 from lightning_amp_guard._plan import CHECKPOINT_KEY
 from lightning_amp_guard._plan.paths import named_modules
-from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._run.guard_state import SHARED, GuardState, Results, explaining_damage, limits_in
 from lightning_amp_guard._run.options import OnFault, Options
 from lightning_amp_guard._run.run import Run
@@ -100,7 +99,6 @@ class GuardedMixin(Results, PickledAsState, _Base):
             super().__init__("bf16-mixed", "cpu")
         else:
             super().__init__("16-mixed", "cpu", self._scaler.grad_scaler)
-        self._forbidden: tuple[str, ...] = ()
         self._widened: list[str] = []
         self._attached = contextlib.ExitStack()
         self._guard: Guard | None = None
@@ -119,10 +117,8 @@ class GuardedMixin(Results, PickledAsState, _Base):
         return self._guard.advisor(self._training.step) if self._guard and self._training else None
 
     def convert_module(self, module: Any) -> nn.Module:
-        pins, self._forbidden = self._options.resolve(module)
         if not self._guard_state.plan.keys() <= dict(named_modules(module, shared=True)).keys():
             self._guard_state = GuardState(self._options.first_scale)  # What was learned is about another model.
-        self._guard_state.pin(pins)
         self._guard_state.promote(*resuming.recall(module))
         # This is the last moment before DDP and the optimizers get hold of the weights.
         self._widened = self._options.widen(module) if module.trainer.state.fn == "fit" else []
@@ -141,18 +137,9 @@ class GuardedMixin(Results, PickledAsState, _Base):
     def _attach(self, model: LightningModule, device: torch.device) -> None:
         """Put a guard between the Trainer and the model, for one call of fit, validate, test or predict."""
         stack, trainer, ranks, training = self._attached, model.trainer, _ranks_of(model), None
-        run = Run(
-            # An attribute may differ from rank to rank in any way, so the ranks could not agree on its health.
-            ModelState(model, AroundModule(model, self._options.state), watch_attributes=ranks.is_alone),
-            device,
-            self._options,
-            self._guard_state,
-            forbidden=self._forbidden,
-            vocabulary=VOCABULARY,
-            listener=(monitors := Monitors(model)),
-            prints=trainer.is_global_zero,
-            stage=lambda: trainer.state.stage.value if trainer.state.stage else "train",
-        )
+        around, monitors = AroundModule(model, self._options.state), Monitors(model)
+        run = Run(model, around, ranks, device, self._options, self._guard_state, VOCABULARY, monitors)
+        run.stage = lambda: trainer.state.stage.value if trainer.state.stage else "train"
         run.now, guard = trainer.global_step, Guard(run, self._widened)
         stack.enter_context(run.emulating())
         stack.callback(run.attachment.attach, None)

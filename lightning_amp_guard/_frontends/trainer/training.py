@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.callbacks.base import Monitors
-from lightning_amp_guard._frontends.steps import around_backward, training_step_of
+from lightning_amp_guard._frontends.steps import around_backward, ignore, training_step_of
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.manual import ManualTraining
 from lightning_amp_guard._guard.step import Call
@@ -63,19 +63,12 @@ class TrainerTraining:
         stack.callback(self.training.release_window)
         stack.enter_context(patched(strategy, backward=self._send_backward))
         monitors.drive(stack)
-        if not ranks.is_alone:
-            # Under manual optimization the strategy arms DDP's reducer, which must sit out a pass that is repeated.
-            stack.enter_context(patched(strategy, pre_backward=self._unless_repeating(strategy.pre_backward)))
-            stack.enter_context(patched(strategy, post_backward=self._unless_repeating(strategy.post_backward)))
         if manual:
             stack.enter_context(patched(strategy, training_step=self._run_manual))
         else:
             stack.enter_context(private.intercept_closures(trainer, self))
             if self._run.options.hold_scheduler_on_skip:
                 stack.enter_context(private.hold_schedulers(trainer, lambda: self._skipped))
-
-    def _unless_repeating(self, method: Callable[..., None]) -> Callable[..., None]:
-        return lambda *args: None if self.step.ranks.repeating else method(*args)
 
     def _train(self, arguments: tuple[Any, ...], *, first: bool) -> list[Any]:
         """Send one batch to the guard, and return the outputs of its window. Call it on all ranks."""
@@ -138,7 +131,14 @@ class TrainerTraining:
         return getattr(self._trainer.strategy, "block_backward_sync", contextlib.nullcontext)()
 
     def _send_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return self._guard.backward(loss, lambda scaled: self._backward(scaled, *args, **kwargs))
+        def run(scaled: Tensor) -> Tensor:
+            if not self.step.ranks.repeating:
+                return self._backward(scaled, *args, **kwargs)
+            # Under manual optimization the strategy arms DDP's reducer, which must sit out a pass that is repeated.
+            with patched(self._trainer.strategy, pre_backward=ignore, post_backward=ignore):
+                return self._backward(scaled, *args, **kwargs)
+
+        return self._guard.backward(loss, run)
 
     def outside_autocast(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context for the backward pass and the update of a manual step."""
