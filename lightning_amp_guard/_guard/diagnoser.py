@@ -19,7 +19,6 @@ from lightning_amp_guard._diagnosis.finding import (
     ScaleTooHigh,
     Settings,
     Undiagnosed,
-    repair_of,
 )
 from lightning_amp_guard._diagnosis.origin import cause_of
 from lightning_amp_guard._distributed.ranks import SOLO, Ranks
@@ -36,7 +35,7 @@ from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import StepReport
 from lightning_amp_guard._run.loss_scale import COLLAPSED, NO_SCALE
 from lightning_amp_guard._run.run import Run
-from lightning_amp_guard._tracing.suspects import Screen
+from lightning_amp_guard._tracing.suspects import Screen, Suspect
 from lightning_amp_guard._utils.errors import Failure, ignoring
 from lightning_amp_guard._utils.repeats import is_due
 
@@ -61,9 +60,9 @@ class Diagnoser:
         self._run, self._step, self._peers, self._replaying = run, step, peers, replaying
         self._training = step.stage == "train"
         self._unrepaired: dict[tuple[Plan, Symptom], tuple[Fault, int]] = {}
-        """The last fault that had no repair, and how often it has been met. Another plan may have cured it."""
+        """The last fault that was not repaired, and how often it has been met. Another plan may have cured it."""
         self._dismissed: dict[Site, tuple[float, float]] = {}
-        """The sites that replays have looked into: how bad each was, and the window from which it counts again."""
+        """The sites that replays have been run for: how bad each was, and the window from which it counts again."""
 
     @property
     def plan(self) -> Plan:
@@ -170,6 +169,12 @@ class Diagnoser:
             return report, peers.agree(_unverified(report, self._step.unreplayable, finding.notes[:1])) or finding
         return report, finding
 
+    def forget(self, suspects: Sequence[Suspect]) -> None:
+        """Call when the last finding is repaired, so that it and its `suspects` are diagnosed afresh if they recur."""
+        self._unrepaired.clear()
+        for suspect in suspects:
+            self._dismissed.pop(suspect.event.site, None)
+
     def _confirm(self, window: Window | None, report: StepReport, repair: bool, scale: float | None = None) -> Finding:
         """Replay on the ranks that have suspects. If none has, the step is compiled, and all of them replay."""
         run, own = self._run, None
@@ -187,12 +192,11 @@ class Diagnoser:
                     message = f"a step could not be compared with fp32, because {error}. Training goes on."
                     run.warnings.warn("audit", message)
         finding = self._peers.agree(own) or Harmless()
-        if not (repair_of(finding) and run.policy.repairs):
-            for suspect in report.suspects:
-                # A wrong value that does no harm now may do so later, as under a loss weight that is ramped up.
-                # Rounding in the gradients alone is judged by its size, since any fit that converges ends in it.
-                expires = isinstance(finding, Harmless) and not suspect.only_gradients
-                self._dismissed[suspect.event.site] = suspect.size, 2 * self.number - 1 if expires else math.inf
+        for suspect in report.suspects:
+            # A wrong value that does no harm now may do so later, as under a loss weight that is ramped up.
+            # Rounding in the gradients alone is judged by its size, since any fit that converges ends in it.
+            expires = isinstance(finding, Harmless) and not suspect.only_gradients
+            self._dismissed[suspect.event.site] = suspect.size, 2 * self.number - 1 if expires else math.inf
         run.guard_state.dismissed += expected and isinstance(finding, Harmless)
         return finding
 
@@ -213,7 +217,7 @@ class Diagnoser:
             finding = self.replay(window, procedure, peers=peers, raised=raised)
         except ReplayError as error:
             return replace(undiagnosed(symptom, error), lost=tuple(window.lost if window else ()))
-        if isinstance(finding, Fault) and symptom != "exception" and not (repair_of(finding) and run.policy.repairs):
+        if isinstance(finding, Fault) and symptom != "exception":
             self._unrepaired[key] = finding, times + 1
         return finding
 

@@ -146,7 +146,8 @@ class Runner(abc.ABC):
                 self._raise(report, finding, decision.handling)
             if type(decision) is Redo:
                 self._prepare_redo(report, finding, decision)
-                redos_left = max(redos_left - (not decision.back_off), 0)  # The lowest scale sets an end to those.
+                if redos_left and not decision.back_off:  # The lowest scale sets an end to those.
+                    redos_left -= 1
             elif not self._conclude(report, finding, decision):  # type: ignore[arg-type]
                 return decision  # type: ignore[return-value]
             assert self.window is not None
@@ -156,6 +157,7 @@ class Runner(abc.ABC):
         if decision.repair is not None:
             assert isinstance(finding, PrecisionFault)
             poisoned = 0 if finding.lost else max(self.peers.gather(len(set(self.poisoned))))
+            self.diagnoser.forget(report.suspects)
             done = wording.redone(poisoned, training=self.step.stage == "train", audited=report.symptom is None)
             self.adopt(finding, self._batch_for(finding), done, self.applied)
         elif decision.handling is not None:
