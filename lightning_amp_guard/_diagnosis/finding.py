@@ -14,6 +14,7 @@ from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._tracing.suspects import Screen
 from lightning_amp_guard._tracing.trace import Event
 
+Remedy = Literal["optional", "necessary", "exception", "impossible"]
 SEARCH_FLOOR = 1.0
 """Gradients that overflow above this scale are routine. To go below it, a replay must agree with fp32 down there."""
 
@@ -124,7 +125,7 @@ class Observation(Fault):
 
     action: Action
     """What is done about it, unless `on_fault` says otherwise."""
-    remedy: Literal["optional", "necessary", "exception", "impossible"]
+    remedy: Remedy
     """Whether a run that only warns does without that action. With `exception` the user's own ends the run anyway, and
     with `impossible` the run cannot go on."""
     done: tuple[str, ...] = ()

@@ -17,6 +17,7 @@ from lightning_amp_guard._monitors.range_log import Advisor
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._report import wording
 from lightning_amp_guard._report.listener import log
+from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 
@@ -92,7 +93,7 @@ class Guard:
         auditor = self._trainings[step].auditor
 
         def request_promotion(peaks: Mapping[str, float]) -> None:
-            auditor.near_limit = dict(peaks) if self.run.policy.repairs else {}
+            auditor.near_limit = dict(peaks) if self.run.decide("optional") == APPLY else {}
 
         return Advisor(auditor.audit_soon, request_promotion)
 

@@ -19,7 +19,7 @@ from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._report.wording import Handling
 from lightning_amp_guard._rollback.health import Health
 from lightning_amp_guard._rollback.window import Window
-from lightning_amp_guard._run.decision import APPLY, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport
+from lightning_amp_guard._run.decision import APPLY, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport, decide
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.memory import is_out_of_memory
@@ -141,7 +141,7 @@ class Runner(abc.ABC):
             else:
                 if report.left_out is None and not report.needs_redo:
                     report, finding = self._diagnose(report, repair=redos_left > 0)
-                decision = self.run.policy.decide(report, finding, redos_left)
+                decision = decide(report, finding, self.run.options.on_fault, redos_left)
             if type(decision) is Raise:
                 self._raise(report, finding, decision.handling)
             if type(decision) is Redo:

@@ -11,6 +11,7 @@ from lightning_amp_guard._guard.step import Step
 from lightning_amp_guard._incident import AmpGuardError, Incident, figure
 from lightning_amp_guard._plan.promotions import needs_scale
 from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._run.decision import Apply
 from lightning_amp_guard._run.loss_scale import COLLAPSED, LossScale
 from lightning_amp_guard._run.progress import OptimizerProgress, UpdateCount
 from lightning_amp_guard._run.run import Run
@@ -66,7 +67,7 @@ class Updates:
         if count.has_stopped(run.options.patience * (2 if fault.cause == "data" and count.applied else 1)):
             who = self._name_of(update.optimizer)
             reason = f"{who} has stopped learning: its last {count.stalled} updates were all lost to this fault"
-            if run.policy.only_warns:
+            if isinstance(run.decide("impossible"), Apply):
                 run.warnings.warn(("stalled", who), f"{reason}\n{fault}")
             elif not step.may_diverge():
                 raise AmpGuardError(fault, f"{reason[0].upper()}{reason[1:]}.")

@@ -18,6 +18,7 @@ from lightning_amp_guard._hooks.hook import LONGEST_GAP, AroundCalls, Hook, Hook
 from lightning_amp_guard._hooks.overflows import gradient_norms, has_gradient
 from lightning_amp_guard._hooks.tensor_hooks import Call, Gradients, TensorHooks
 from lightning_amp_guard._report.hook_wording import clipped_scaled
+from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.repeats import next_due
@@ -222,7 +223,7 @@ class Clipping:
         """Returns whether the step has to be redone once more, as it was."""
         assert self._trial is not None
         trial, self._trial, run = self._trial, None, self._run
-        repairs = differs and redone and run.policy.repairs
+        repairs = differs and redone and run.decide("optional") == APPLY
         if not repairs:
             self.given -= trial.suspects.keys()
         run.guard_state.dismissed += not differs

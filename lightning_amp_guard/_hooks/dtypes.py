@@ -17,6 +17,7 @@ from lightning_amp_guard._ops.sites import Locator
 from lightning_amp_guard._plan.casting import Casting
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._report import hook_wording
+from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import add_note
 from lightning_amp_guard._utils.formats import FORMATS, HALF
@@ -54,7 +55,7 @@ class MixedDtypes:
         obstacle: str | None = None
         if collectives != self._ranks.collectives_made():
             obstacle = hook_wording.TALKED_TO_RANKS
-        elif not run.policy.repairs:
+        elif run.decide("optional") != APPLY:
             obstacle = hook_wording.NOT_ASKED
         second = None
         with run.warnings.tolerating("looking at a hook", "its error is not repaired"):

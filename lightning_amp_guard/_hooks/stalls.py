@@ -18,6 +18,7 @@ from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._plan.weights import own_tensors, set_dtype, widen_own
 from lightning_amp_guard._report import hook_wording
 from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.stalls import StallObserver
 from lightning_amp_guard._utils.formats import FORMATS, HALF
@@ -107,7 +108,7 @@ class Stalls:
 
     def _widen(self, found: _Found) -> None:
         run, hook = self._run, self._hooks.get(found.finding.hook or "")
-        if self._told.issuperset(found.stalled) and not (found.again and run.policy.repairs):
+        if self._told.issuperset(found.stalled) and not (found.again and run.decide("optional") == APPLY):
             return
         self._told.update(found.slow)
         slow = [tensor for name, tensor in self._state(hook).items() if name in found.slow]

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 from lightning_amp_guard._diagnosis.finding import (
     Finding,
     Harmless,
-    Observation,
     OtherFault,
     PrecisionFault,
+    Remedy,
     Repair,
     ScaleTooHigh,
     Undiagnosed,
@@ -113,33 +113,19 @@ CLEAN, APPLY = StepReport(), Apply()
 MOST_REDOS = 4
 
 
-class Policy(NamedTuple):
-    """The option `on_fault`, which no other module reads."""
-
-    on_fault: OnFault
-
-    @property
-    def repairs(self) -> bool:
-        return self.on_fault == "repair"
-
-    @property
-    def only_warns(self) -> bool:
-        return self.on_fault == "warn"
-
-    def decide(self, report: StepReport, finding: Finding | None, redos_left: int) -> Decision:
-        """Return what to do about a step, given the finding on it."""
-        return Redo() if report.needs_redo or finding is None else decide(report, finding, self.on_fault, redos_left)
-
-    def decide_observed(self, finding: Observation) -> Apply | Raise:
-        """Return what to do about a finding that needed no replay."""
-        if finding.remedy == "impossible":
-            return Apply("unchanged") if self.only_warns else Raise()
-        if self.on_fault == "raise" and finding.remedy != "exception":
-            return Raise("stopped")
-        return Apply("unchanged") if self.only_warns and finding.remedy == "optional" else Apply()
+def decide_observed(remedy: Remedy, on_fault: OnFault) -> Apply | Raise:
+    """Return what to do about an `Observation` with this kind of remedy. A plain `Apply` stands for applying it."""
+    if on_fault == "warn":
+        return Apply("unchanged") if remedy in ("optional", "impossible") else APPLY
+    if remedy == "impossible":
+        return Raise()
+    return Raise("stopped") if on_fault == "raise" and remedy != "exception" else APPLY
 
 
-def decide(report: StepReport, finding: Finding, on_fault: OnFault, redos_left: int) -> Decision:
+def decide(report: StepReport, finding: Finding | None, on_fault: OnFault, redos_left: int) -> Decision:
+    """Return what to do about a step that is not clean, given the finding on it."""
+    if report.needs_redo or finding is None:
+        return Redo()
     repair = repair_of(finding)
     if repair is not None and on_fault == "repair" and redos_left:
         return Redo(repair)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lightning_amp_guard._diagnosis.finding import Observation
+from lightning_amp_guard._diagnosis.finding import Observation, Remedy
 from lightning_amp_guard._distributed.ranks import SOLO, Ranks
 from lightning_amp_guard._emulation import cuda_numerics
 from lightning_amp_guard._incident import AmpGuardError, Cause, Incident
@@ -20,7 +20,7 @@ from lightning_amp_guard._report import wording
 from lightning_amp_guard._report.listener import Listener, log
 from lightning_amp_guard._report.wording import Vocabulary, Wording
 from lightning_amp_guard._rollback.state import ModelState
-from lightning_amp_guard._run.decision import Apply, Policy
+from lightning_amp_guard._run.decision import APPLY, Apply, Raise, decide_observed
 from lightning_amp_guard._run.guard_state import GuardState
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.repeats import Once
@@ -47,7 +47,6 @@ class Run:
         options, self.model = self.options, self.state.model
         options.check_device(self.device)
         self.guard_state.limit(Limits(self.forbidden, options.bf16_allowed(self.device), options.dtype))
-        self.policy = Policy(options.on_fault)
         self.attachment = Attachment(self.model)
         self.wording = Wording(self.model, self.vocabulary, options.dtype, limited=bool(self.forbidden))
         self.warnings = Once()
@@ -69,19 +68,23 @@ class Run:
             log.warning(wording.EMULATING)
         return cuda_numerics()
 
+    def decide(self, remedy: Remedy) -> Apply | Raise:
+        """Return what `resolve` would do about a fault with this kind of remedy."""
+        return decide_observed(remedy, self.options.on_fault)
+
     def resolve(self, finding: Observation, ranks: Ranks = SOLO, step: int | None = None) -> bool:
         """Decide on a fault that needed no replay, and announce it. Return whether its remedy is to be applied.
 
         Pass `ranks` if the others may not have this finding. Its incident then waits for `share`.
         """
-        decision = self.policy.decide_observed(finding)
+        decision = self.decide(finding.remedy)
         step = self.now if step is None else step
         incident = self.wording.observed(finding, decision.handling, step=step, stage=self.stage())
         if incident.repaired:
             self._repaired.add((incident.op, incident.cause))
         if not (finding.once and any(known.details == incident.details for known in self.guard_state.incidents)):
             self._announce_or_stop([] if ranks.hold(incident) else [incident])
-        return decision == Apply()
+        return decision == APPLY
 
     def share(self, ranks: Ranks) -> None:
         """Announce what `resolve` has held back on any of `ranks`. A collective."""
@@ -115,7 +118,7 @@ class Run:
         if known:
             if incident.repaired:
                 log.warning("%s", wording.repaired_again(incident))
-        elif self.policy.only_warns:
+        elif isinstance(self.decide("impossible"), Apply):  # Nothing stops this run, so warnings are all it gets.
             warnings.warn(str(incident), stacklevel=3)
         else:
             log.warning("%s", incident)
