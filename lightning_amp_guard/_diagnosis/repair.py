@@ -197,10 +197,10 @@ class Repairer:
             origin = None if repair else suspected_origin(outcome, self._fp32)
         if not (origin and origin.kind == "overflow"):
             repair, outcome = self._without_tf32(wide, plan, repair, outcome)
-            origin = None if repair else suspected_origin(outcome, self._fp32)
         if repair:
             self._repairs[wide] = repair
             return Trial(agrees=True)
+        origin = suspected_origin(outcome, self._fp32)
         if origin and self.origin and origin.site == self.origin.site and origin.site.module in wide:
             self._persisted = True
         return self._failure(origin, outcome.trace)

@@ -25,6 +25,8 @@ from lightning_amp_guard._utils.torch_private import (
 
 _SUM = 0
 _ALL_REDUCE = ("allreduce_", "allreduce_coalesced_", "reduce_")
+_GATHER = ("allgather_", "allgather_coalesced_", "_allgather_base_", "allgather_into_tensor_coalesced_", "gather_")
+_ALL_TO_ALL = ("alltoall_", "alltoall_base_")
 _NOTHING_TO_WRITE = ("barrier", "monitored_barrier_", "broadcast_", "send")
 
 
@@ -89,13 +91,10 @@ def _answer(name: str, args: Any, named: dict[str, Any]) -> None:
     outputs = _flat(args[0])
     if name in _NOTHING_TO_WRITE:
         return
-    if name in ("allgather_", "allgather_coalesced_", "gather_", "alltoall_"):
+    if name in _GATHER + _ALL_TO_ALL:
         inputs = _flat(args[1])
         for index, output in enumerate(outputs):
             _fill(output, inputs[index % len(inputs)])
-    elif name in ("_allgather_base_", "allgather_into_tensor_coalesced_", "alltoall_base_"):
-        for output, tensor in zip(outputs, _flat(args[1]), strict=True):
-            _fill(output, tensor)
     elif name in ("_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"):
         for output, tensor in zip(outputs, _flat(args[1]), strict=True):
             _fill(output, tensor.reshape(size, -1)[rank])

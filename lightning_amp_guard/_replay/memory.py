@@ -1,4 +1,4 @@
-"""Finding room for replays on a device that the real step nearly fills."""
+"""Finding memory for replays on a device that the real step nearly fills."""
 
 from __future__ import annotations
 
@@ -50,10 +50,11 @@ class ReplayMemory:
             # A gradient that is a view belongs to one of DDP's buckets, and moving it would free nothing.
             if type(gradient) is Tensor and not gradient._is_view():
                 self._gradients[weight] = moved = _off_device(gradient)
-                self._moved += [weight] * (moved is not gradient)
+                if moved is not gradient:
+                    self._moved.append(weight)
 
-    def stand_ins_for_gradients(self) -> list[Tensor]:
-        """Takes the memory back that moving the gradients has freed."""
+    def reserve_gradient_memory(self) -> list[Tensor]:
+        """Return dummy tensors as large as the offloaded gradients."""
         return [torch.empty_like(weight) for weight in self._moved]
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -72,8 +73,8 @@ class ReplayMemory:
         return torch.autograd.graph.saved_tensors_hooks(offloader.pack, offloader.unpack)
 
 
-def optimizer_state_to_come(optimizers: Sequence[Optimizer]) -> list[Tensor]:
-    """Takes about the memory that optimizers will, once they have made their first update."""
+def reserve_optimizer_memory(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    """Return dummy tensors about as large as the state that the optimizers will make in their first update."""
     sizes = {}
     for optimizer in optimizers:
         for group in optimizer.param_groups:

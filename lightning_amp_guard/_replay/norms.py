@@ -44,7 +44,7 @@ def _squares(pairs: Sequence[Pair]) -> list[list[float]]:
     sums = _summed(pairs, _norms)
     # Squares leave fp32's range long before the values do, and a second tensor that is so large may hold a mask.
     odd = [index for index, (gap, size) in enumerate(sums) if not (1e-12 < size < CERTAIN**2 and gap < 1e36)]
-    for index, exact in zip(odd, _summed([pairs[index] for index in odd], _careful_norms), strict=True):
+    for index, exact in zip(odd, _summed([pairs[index] for index in odd], _norms_in_fp64), strict=True):
         sums[index] = exact
     return sums
 
@@ -74,7 +74,7 @@ def _norms(got: Tensor, wanted: Tensor) -> Tensor:
     return torch.stack([torch.linalg.vector_norm(got - wanted), torch.linalg.vector_norm(wanted)])
 
 
-def _careful_norms(got: Tensor, wanted: Tensor) -> Tensor:
+def _norms_in_fp64(got: Tensor, wanted: Tensor) -> Tensor:
     if wanted.is_complex():
         return _norms(got.to(torch.complex128), wanted.to(torch.complex128))
     kept = wanted.isfinite() & (got.isfinite() | ~is_mask(wanted, CERTAIN))

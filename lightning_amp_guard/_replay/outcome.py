@@ -105,18 +105,19 @@ def distance(got: Outcome, wanted: Outcome, *, loss: bool = True) -> float:
 
 
 def worst_part(got: Outcome, wanted: Outcome) -> tuple[str, float]:
-    """The plainest way in which two replays differ, and the relative distance there."""
+    """Return the plainest part in which two replays differ, and the relative distance there."""
     results = "its gradients" if wanted.losses else "its outputs"
     if got.symptom is not None:
         return results, math.inf
     errors = {results: result_error(got, wanted), "its loss": 0.0 if is_noise(wanted) else loss_error(got, wanted)}
     if max(errors.values()) <= _PLAIN:
         parts = {name: (got.effects, {name: value}) for name, value in wanted.effects.items()}
-        least = _NOISE * largest(wanted)
-        for ours, theirs in zip(got.results, wanted.results, strict=False) if wanted.losses else ():
-            # The gradient of a bias before a norm is zero by construction.
-            names = [name for name, size in zip(theirs, typical([*theirs.values()]), strict=True) if size > least]
-            parts |= {f"the gradient of {name}": (ours, {name: theirs[name]}) for name in names}
+        if wanted.losses:
+            least = _NOISE * largest(wanted)
+            for ours, theirs in zip(got.results, wanted.results, strict=False):
+                # The gradient of a bias before a norm is zero by construction.
+                names = [name for name, size in zip(theirs, typical([*theirs.values()]), strict=True) if size > least]
+                parts |= {f"the gradient of {name}": (ours, {name: theirs[name]}) for name in names}
         errors |= zip(parts, relative([*parts.values()]), strict=True)
     phrase, error = max(errors.items(), key=lambda item: item[1])
     return phrase.strip(), error

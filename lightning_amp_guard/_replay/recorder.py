@@ -113,9 +113,10 @@ class Recorder:
 
     def keep_extras(self, values: Any, phrase: str) -> None:
         """Record values that are no part of the result, and can still show that a suspect does harm."""
-        with self._aside():
-            for tensor in filter(is_plain, map(local, numbers_in(values))) if self.keep_values else ():
-                self._add_effect(phrase, self.copy(tensor))
+        if self.keep_values:
+            with self._aside():
+                for tensor in filter(is_plain, map(local, numbers_in(values))):
+                    self._add_effect(phrase, self.copy(tensor))
 
     def _add_effect(self, phrase: str, values: Tensor) -> None:
         while phrase in self.outcome.effects:
@@ -123,6 +124,7 @@ class Recorder:
         self.outcome.effects[phrase] = values
 
     def keep_buffers(self, start: Snapshot, slots: list[Slot]) -> None:
+        """Record what the step has written to `slots` since `start`, and which of them turned non-finite."""
         if self.tracer:
             self.tracer.catch_up()
         with self._aside():
@@ -141,8 +143,10 @@ class Recorder:
                     self._blame(slot.holder[slot.key])
                 self._blame_owner(poisoned[0])
             self.outcome.poisoned = [slot.name for slot in poisoned]
+            if not self.keep_values:
+                return
             by_module: dict[str, dict[str, Tensor]] = defaultdict(dict)
-            for slot in slots if self.keep_values else ():
+            for slot in slots:
                 if not slot.attribute and slot.tensor is not None and is_measurable(local(slot.tensor)):
                     by_module[parent_of(slot.name)][slot.key] = self.copy(local(slot.tensor))
             self.outcome.buffers = list(by_module.values())

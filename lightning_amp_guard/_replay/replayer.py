@@ -21,7 +21,7 @@ from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._plan.regions import Regions
 from lightning_amp_guard._replay.flag import replaying
-from lightning_amp_guard._replay.memory import ReplayMemory, optimizer_state_to_come
+from lightning_amp_guard._replay.memory import ReplayMemory, reserve_optimizer_memory
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.pieces import CheckedIndices, cut, rows_in
 from lightning_amp_guard._replay.recorder import Recorder
@@ -98,7 +98,7 @@ class Replayer:
         """The exceptions that are known to be the step's own, as two runs have raised them."""
         self._checked = 0
         self.optimizers: Sequence[Optimizer] = ()
-        """A plan must leave room for the state that these have yet to make."""
+        """A plan must leave memory for the state that these have yet to make."""
         self.pieces = 1
         """Into how many pieces comparisons cut each batch."""
 
@@ -253,8 +253,8 @@ class Replayer:
         calls = _cut(calls, self.pieces, recorder) if in_pieces else calls
         # A candidate that runs beside this ballast will fit as a real step too.
         proves_fit = request.as_real or (request.compare and not (request.reference or offloading))
-        ballast = optimizer_state_to_come(self.optimizers) if proves_fit else []
-        recorder.until_backward = memory.stand_ins_for_gradients() if proves_fit else []
+        ballast = reserve_optimizer_memory(self.optimizers) if proves_fit else []
+        recorder.until_backward = memory.reserve_gradient_memory() if proves_fit else []
         with Regions(model, plan, plan.strict, by_op=request.reference, lean=request.lean) as regions:
             # Observers see the weights and dtypes that an op runs on, but a draw as the step asked for it.
             mode = OpMode(
@@ -288,7 +288,7 @@ class Replayer:
     def _check_undo(self, rewound: Snapshot) -> None:
         """What this replay changed, the real step changed too. If the window holds no copy, that change stands."""
         window = self.window
-        spoiled = ["the batch"] * any(batch.is_spoiled for batch in window.batches)
+        spoiled = ["the batch" for batch in window.batches if batch.is_spoiled]
         beyond = out_of_reach(rewound, window.start, window.keep | self._untouched)
         drawn = [f"what it drew from {name}" for name in window.recorded.drawn_late()]
         window.lost = list(dict.fromkeys([*window.lost, *beyond, *spoiled, *drawn]))
