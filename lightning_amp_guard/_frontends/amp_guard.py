@@ -98,7 +98,7 @@ class AmpGuard(Results):
         self._evaluation = Step(evaluate, contextlib.nullcontext, "run", parallel.ranks)
         loggers = [] if fabric is None else fabric.loggers
         folder = next(filter(None, map(folder_of, loggers)), None)
-        self._monitors.open(run, list(map(LoggerWriter, loggers)), log_dir and os.fspath(log_dir), folder)
+        self._monitors.open(run, list(map(LoggerWriter, loggers)), os.fspath(log_dir) if log_dir else None, folder)
         stack = contextlib.ExitStack()
         stack.enter_context(run.emulating())
         for callback in (run.summarize, self._monitors.close, self._optimizers.close):

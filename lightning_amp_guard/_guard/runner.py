@@ -19,7 +19,7 @@ from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._report.wording import Handling
 from lightning_amp_guard._rollback.health import Health
 from lightning_amp_guard._rollback.window import Window
-from lightning_amp_guard._run.decision import APPLY, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport
+from lightning_amp_guard._run.decision import APPLY, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport, decide
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.memory import is_out_of_memory
@@ -141,12 +141,13 @@ class Runner(abc.ABC):
             else:
                 if report.left_out is None and not report.needs_redo:
                     report, finding = self._diagnose(report, repair=redos_left > 0)
-                decision = self.run.policy.decide(report, finding, redos_left)
+                decision = decide(report, finding, self.run.options.on_fault, redos_left)
             if type(decision) is Raise:
                 self._raise(report, finding, decision.handling)
             if type(decision) is Redo:
                 self._prepare_redo(report, finding, decision)
-                redos_left = max(redos_left - (not decision.back_off), 0)  # The lowest scale sets an end to those.
+                if redos_left and not decision.back_off:  # The lowest scale sets an end to those.
+                    redos_left -= 1
             elif not self._conclude(report, finding, decision):  # type: ignore[arg-type]
                 return decision  # type: ignore[return-value]
             assert self.window is not None
@@ -156,6 +157,7 @@ class Runner(abc.ABC):
         if decision.repair is not None:
             assert isinstance(finding, PrecisionFault)
             poisoned = 0 if finding.lost else max(self.peers.gather(len(set(self.poisoned))))
+            self.diagnoser.forget(report.suspects)
             done = wording.redone(poisoned, training=self.step.stage == "train", audited=report.symptom is None)
             self.adopt(finding, self._batch_for(finding), done, self.applied)
         elif decision.handling is not None:
