@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import filterfalse
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -33,15 +34,6 @@ _BACKWARD = (Tensor.backward, torch.autograd.backward)
 _Peaks = dict[int, Tensor]
 
 
-class _Unscaled(NamedTuple):
-    """Gradients that are unscaled for a while."""
-
-    scale: float
-    optimizers: Sequence[Optimizer]
-    parts: list[tuple[list[Tensor], list[Tensor]]]
-    """The weights of each optimizer, and whether their gradients had overflowed."""
-
-
 class _Trial(NamedTuple):
     suspects: dict[Hook, float]
     peaks: list[float]
@@ -66,7 +58,8 @@ class Clipping:
         self._run, self._ranks, self._scaler, self._optimizers = run, ranks, scaler, optimizers
         self._hooks: list[Hook] = []
         self._judged: set[Hook] = set()
-        self._unscaled: _Unscaled | None = None
+        self._rescale: Callable[[], None] | None = None
+        """While gradients are unscaled for a hook, what scales them again."""
         self._before: tuple[Hook, Sequence[Optimizer], _Peaks] | None = None
         self._seen: list[tuple[Hook, Tensor, Tensor]] = []
         self._trial: _Trial | None = None
@@ -136,41 +129,29 @@ class Clipping:
 
     def begin(self, hook: Hook, optimizers: Sequence[Optimizer]) -> None:
         """The code of `hook` is about to have the gradients of these optimizers."""
-        scaler = self._scaler
-        optimizers = [optimizer for optimizer in optimizers if not scaler.has_unscaled(optimizer)]
-        if not optimizers:
+        if not (optimizers := self._still_scaled(optimizers)):
             return
-        if hook in self.given and scaler.value != 1:
-            parts, seen = [], set[int]()
-            for optimizer in optimizers:
-                weights = [weight for weight in weights_of(optimizer) if id(weight) not in seen]
-                seen.update(map(id, weights))
-                alone: Any = SimpleNamespace(param_groups=[{"params": weights}])
-                parts.append((weights, scaler.unscale(alone)))
-            self._unscaled = _Unscaled(scaler.value, optimizers, parts)
-            scaler.set(1.0)  # For code that asks.
+        if hook in self.given and self._scaler.value != 1:
+            self._rescale = _unscale_for_now(self._scaler, optimizers)
         elif self.checking and hook not in self._judged:
             self._before = hook, optimizers, _peaks_by_weight(optimizers) | _finite_peaks_of_small(optimizers)
 
     def end(self) -> None:
         """Leave the gradients scaled again."""
-        scaler = self._scaler
-        if self._unscaled is not None:
-            unscaled, self._unscaled = self._unscaled, None
-            for optimizer in filter(scaler.has_unscaled, unscaled.optimizers):
-                scaler.unscale(optimizer)  # It only forgets the user's call, which divided by 1.
-            scaler.set(unscaled.scale)
-            for weights, found_inf in unscaled.parts:
-                if found_inf:
-                    scaler.rescale(weights, found_inf)
+        if self._rescale is not None:
+            rescale, self._rescale = self._rescale, None
+            rescale()
         elif self._before is not None:
             (hook, optimizers, before), self._before = self._before, None
-            after = _peaks_by_weight([optimizer for optimizer in optimizers if not scaler.has_unscaled(optimizer)])
+            after = _peaks_by_weight(self._still_scaled(optimizers))
             self._seen += [(hook, before[key], peak) for key, peak in after.items() if key in before]
+
+    def _still_scaled(self, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+        return list(filterfalse(self._scaler.has_unscaled, optimizers))
 
     @contextlib.contextmanager
     def unwatched(self) -> Iterator[None]:
-        """A context for clipping that is known to be sound, inside code that is being looked at."""
+        """A context for clipping that is known to be sound, inside code that is being checked."""
         before = self._before
         if before is not None:
             self.end()
@@ -232,6 +213,27 @@ class Clipping:
                 run.resolve(clipped_scaled(hook, shrink, trial.scale, redone=redone, inside=inside), self._ranks)
         run.share(self._ranks)
         return differs and redone and not repairs
+
+
+def _unscale_for_now(scaler: Scaler, optimizers: Sequence[Optimizer]) -> Callable[[], None]:
+    """Unscale the optimizers' gradients, and return the function that scales them again."""
+    scale, parts, seen = scaler.value, [], set[int]()
+    for optimizer in optimizers:
+        weights = [weight for weight in weights_of(optimizer) if id(weight) not in seen]
+        seen.update(map(id, weights))
+        alone: Any = SimpleNamespace(param_groups=[{"params": weights}])
+        parts.append((weights, scaler.unscale(alone)))
+    scaler.set(1.0)  # For code that asks.
+
+    def rescale() -> None:
+        for optimizer in filter(scaler.has_unscaled, optimizers):
+            scaler.unscale(optimizer)  # It only forgets the user's call, which divided by 1.
+        scaler.set(scale)
+        for weights, found_inf in parts:
+            if found_inf:
+                scaler.rescale(weights, found_inf)
+
+    return rescale
 
 
 def _is_plain(gradient: Any) -> bool:
