@@ -1,9 +1,11 @@
-"""One piece of the user's code, the state that it can reach, and running it again as an experiment."""
+"""One piece of the user's code, the wrapper around it, the state that it can reach, and calling it again in a trial."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -114,8 +116,11 @@ class HookCall:
         self._attributes = vars(hook.owner).copy()
 
     def __call__(self) -> Any:
-        with Casting() if self.hook.needs_casts else contextlib.nullcontext():
-            return self.hook.function(*self.args, **self.kwargs)
+        with Casting() if self.hook.needs_casts else _AS_IT_IS:
+            return self.without_casts()
+
+    def without_casts(self) -> Any:
+        return self.hook.function(*self.args, **self.kwargs)
 
     def start_over(self) -> None:
         """Give the hook's owner the attributes that it had before this call, as hooks often count their calls."""
@@ -177,6 +182,33 @@ class HookCall:
         return bool(failure and self.trial(first, passes=lambda again: failure.recurs_as(again.failure)))
 
 
+Layer = Callable[[HookCall, Callable[[], Any]], Any]
+"""Does its work around a call, which it makes through its second argument, and returns the hook's value."""
+
+
+class Wrapper:
+    """Takes the place of a hook among its owner's attributes. A copy or a pickle of the owner gets the plain hook.
+
+    `innermost` runs the user's code, and each of the `layers` goes around those before it.
+    """
+
+    def __init__(self, run: Run, hook: Hook, innermost: Callable[[HookCall], Any], layers: list[Layer]) -> None:
+        self.__wrapped__ = hook.function
+        self.__signature__ = inspect.signature(hook.function)
+        self._run, self._hook, self._innermost, self._layers = run, hook, innermost, layers
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._hook.calls += 1
+        call = HookCall(self._run, self._hook, args, kwargs)
+        inner: Callable[[], Any] = functools.partial(self._innermost, call)
+        for layer in self._layers:
+            inner = functools.partial(layer, call, inner)
+        return inner()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.__wrapped__], 0)
+
+
 def watching(snapshot: Snapshot) -> OpMode:
     """Return a context in which a deep snapshot copies each tensor before a hook writes to it."""
     return OpMode(BeforeWrite(snapshot.before_write), below_others=True)
@@ -199,21 +231,25 @@ class AroundCalls(TorchFunctionMode):
         return result
 
 
+@dataclass(eq=False)
 class _AroundHook(OuterState):
-    def __init__(self, around: OuterState, roots: Mapping[str, Any], owner: Any) -> None:
-        self.stateful = around.stateful
-        self._around = around
-        self._roots = roots
-        self._owner = owner
+    """The state `around` a step, with a hook's `own_roots`. Its `owner` is only entered through those."""
+
+    around: OuterState
+    own_roots: Mapping[str, Any]
+    owner: Any
+
+    def __post_init__(self) -> None:
+        self.stateful = self.around.stateful
 
     def logs(self) -> Iterable[dict[Any, Any]]:
-        return self._around.logs()
+        return self.around.logs()
 
     def distant_roots(self) -> Mapping[str, Any]:
-        return {**self._roots, **self._around.distant_roots()}
+        return {**self.own_roots, **self.around.distant_roots()}
 
     def replay_roots(self) -> Mapping[str, Any]:
-        return self._around.replay_roots()
+        return self.around.replay_roots()
 
     def managed(self) -> Iterable[Any]:
-        return [*self._around.managed(), self._owner]
+        return [*self.around.managed(), self.owner]
