@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import nn
 
@@ -27,10 +27,12 @@ class Code(Protocol):
     def source(self) -> str | None: ...
 
 
-def _in(code: Code | None, cause: Cause, action: Action, found: str, done: str, advice: str) -> Observation:
-    """Return the finding for a fault in `code`."""
-    hook, source = (code.name, code.source) if code else (None, None)
-    return observation(cause, action, found, advice, done=(done, advice), hook=hook, source=source)
+def _in(
+    code: Code | None, cause: Cause, action: Action, found: str, done: str, advice: str, **more: Any
+) -> Observation:
+    """Return the finding for a fault in `code`. `more` has further fields."""
+    where = {"hook": code.name, "source": code.source} if code else {}
+    return observation(cause, action, found, advice, done=(done, advice), **where | more)
 
 
 def note(finding: Observation) -> str:
@@ -48,7 +50,7 @@ def overflow_reached(
     done = "undid the step and redid it at a lower loss scale" if redone else done
     found = f"after a routine overflow of the gradients, this code {listing(harm) or 'made the loss NaN or inf'}"
     advice = "nothing needs fp32; have the code pass over gradients that are not finite"
-    return replace(_in(code, "overflow", "skipped", found, done, advice), remedy="necessary")
+    return _in(code, "overflow", "skipped", found, done, advice, remedy="necessary")
 
 
 def clipped_scaled(code: Code, shrink: float, scale: float, *, redone: bool, inside: bool) -> Observation:
@@ -104,8 +106,8 @@ def stalled(
     done = "widening has not helped, as the code casts it back to 16 bits" if again else stored
     advice = "to do without this, keep averages and totals in fp32"
     module = max((path for path, _ in named_modules(model) if all(is_within(name, path) for name in slow)), key=len)
-    finding = _in(None, "rounding", "reported" if again else "widened", found, done, advice)
-    return replace(finding, module=module, dtype=dtype, hook=hook, once=True)
+    action: Action = "reported" if again else "widened"
+    return _in(None, "rounding", action, found, done, advice, module=module, dtype=dtype, hook=hook, once=True)
 
 
 def _brief(error: Exception) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,15 +14,12 @@ from lightning_amp_guard._diagnosis.finding import (
     Fault,
     Observation,
     PrecisionFault,
-    Repair,
-    fp32_symptom_of,
     repair_of,
 )
-from lightning_amp_guard._incident import Action, Cause, Incident, counted, figure, listing, module_name, on_ranks
+from lightning_amp_guard._incident import Action, Cause, Incident, counted, listing, module_name, on_ranks
 from lightning_amp_guard._plan import Plan, encode, uses_fp16
-from lightning_amp_guard._plan.paths import dtype_at, is_within, named_modules, parent_of
-from lightning_amp_guard._tracing.trace import Event
-from lightning_amp_guard._utils.formats import FP16
+from lightning_amp_guard._plan.paths import named_modules, parent_of
+from lightning_amp_guard._report.explanations import action_of, agreement, change_made, what_happened
 
 Handling = Literal[
     "skipped", "overflowed too", "left out", "kept", "some steps", "no update", "results stand", "unchanged",
@@ -30,7 +28,6 @@ Handling = Literal[
 """What becomes of a step whose fault is not repaired."""
 
 _LITTLE = 0.2
-UNVERIFIABLE = 0.75
 EMULATING = "amp-guard: no GPU in use, so autocast computes as it would on CUDA (emulate_cuda=True)"
 INEXACT = "this batch's results are not exact: the step's collectives were over, so the redo answered them locally"
 
@@ -102,22 +99,22 @@ class Wording:
         """Return the incident of a repair. `done` says what happens to the step, which has `applied` some updates."""
         repair, training = fault.repair, stage == "train"
         assert repair is not None
-        change = self._change_made(repair, before)
+        change = change_made(repair, before, self._dtype, self._words.root)
         lines = [change if training else f"for evaluation only, {change}"]
         if applied:
             steps = counted(applied, "optimizer step")
             lines.append(f"not exact: {steps} of this batch had gone through and moved the weights")
         if repair.half_flop_share < _LITTLE:
             lines.append("so little stays in 16 bits that plain fp32 is likely the better choice")
-        lines.append(f"{done}; {agreement(repair.error, 'gradients' if training else 'outputs')}")
-        return self.incident(fault, _action_of(repair, before), lines, plan=before, step=step, stage=stage)
+        lines.append(f"{done}; {agreement(repair.error, training=training)}")
+        return self.incident(fault, action_of(repair, before), lines, plan=before, step=step, stage=stage)
 
     def proposed(self, fault: Fault, before: Plan, *, training: bool, stage: str) -> Incident:
         """Return the incident of a fault that `diagnose` has found, with the repair that a replay has proved."""
         lines = []
         if repair := repair_of(fault):
-            compared = "gradients" if training else "outputs"
-            lines = [f"in a replay, {self._change_made(repair, before)}", agreement(repair.error, compared)]
+            change = change_made(repair, before, self._dtype, self._words.root)
+            lines = [f"in a replay, {change}", agreement(repair.error, training=training)]
         elif isinstance(fault, PrecisionFault):
             lines = self._why_no_repair(fault)
         return self.incident(fault, "reported", lines, plan=before, step=0, stage=stage)
@@ -155,17 +152,18 @@ class Wording:
         self, fault: Fault, action: Action, outcome: Sequence[str], *, plan: Plan | None = None, step: int, stage: str
     ) -> Incident:
         """Return the incident of a diagnosed fault. `outcome` holds the lines that say what was done."""
-        origin, repair = fault.origin, repair_of(fault)
+        origin, repair, root = fault.origin, repair_of(fault), self._words.root
         in_fp16 = origin.dtype == torch.float16 if origin and origin.dtype else uses_fp16(plan or Plan(), self._dtype)
         half = "fp16" if in_fp16 else "bf16"
-        lines = [*([self._what_happened(origin, fault, half)] if origin else []), *fault.notes]
+        lines = [what_happened(origin, fault, half, root)] if origin else []
+        lines += fault.notes
         lines += [f"it arose {on_ranks(fault.arose_on)}"] if fault.arose_on else []
         for path, ranks in fault.elsewhere:
-            lines.append(f"{'the step' if path is None else self._name(path)} failed too, {on_ranks(ranks)}")
+            lines.append(f"{'the step' if path is None else module_name(path, root)} failed too, {on_ranks(ranks)}")
         if repair:
             for other in repair.also:
-                what = self._what_happened(other, fault, half)
-                lines.append(f"behind that, in {self._name(other.site.module)}: {what}")
+                what = what_happened(other, fault, half, root)
+                lines.append(f"behind that, in {module_name(other.site.module, root)}: {what}")
         if fault.lost:
             lines.append(
                 f"not exact: the rollback could not put back {listing(fault.lost)}; see state= and is_replaying()"
@@ -173,24 +171,29 @@ class Wording:
         lines += outcome
         if fault.replays and lines:
             lines[-1] += f" ({counted(fault.replays, 'replay')})"
-        return Incident(
+        incident = Incident(
             step=step,
             stage=stage,
             cause=fault.cause,
             action=action,
-            module=origin.site.module if origin else None,
-            module_type=self._type_of(origin.site.module) if origin else None,
-            phase=origin.site.phase if origin else None,
-            op=(origin.consumer or origin.site.op) if origin else None,
-            source=origin.site.source if origin else None,
-            magnitude=origin.magnitude if origin else None,
-            input_magnitude=origin.input_magnitude if origin else None,
-            plan=repair.plan if repair else Plan(),
-            error=repair.error if repair else None,
-            half_flop_share=repair.half_flop_share if repair else None,
             replays=fault.replays,
             dtype=half,
             details=tuple(lines),
+        )
+        if repair:
+            incident = replace(incident, plan=repair.plan, error=repair.error, half_flop_share=repair.half_flop_share)
+        if origin is None:
+            return incident
+        site = origin.site
+        return replace(
+            incident,
+            module=site.module,
+            module_type=self._type_of(site.module),
+            phase=site.phase,
+            op=origin.consumer or site.op,
+            source=site.source,
+            magnitude=origin.magnitude,
+            input_magnitude=origin.input_magnitude,
         )
 
     def observed(self, finding: Observation, handling: Handling | None, *, step: int, stage: str) -> Incident:
@@ -268,69 +271,9 @@ class Wording:
             lines.append(f"to start with this plan next time: {words.constructor}plan={encode(plan)})")
         return "\n  ".join(lines)
 
-    def _name(self, path: str) -> str:
-        return module_name(path, self._words.root)
-
     def _type_of(self, path: str) -> str | None:
         module = dict(named_modules(self._model)).get(path)
         return None if module is None or not (path or self._words.root_is_module) else type(module).__name__
-
-    def _what_happened(self, origin: Event, fault: Fault, half: str) -> str:
-        """Return the sentence that says what went wrong at `origin`, in the format named `half`."""
-        in_fp32_too = fp32_symptom_of(fault) is not None
-        if origin.kind == "raised" and origin.site.op is None and not in_fp32_too:
-            return f"{origin.site.source or 'the step'} raises under autocast, and runs in fp32"
-        op = "a cast" if origin.site.op == "_to_copy" else origin.site.op or "the code"
-        op = f"an input of {origin.consumer}" if origin.consumer else op
-        where = op + (f" at {origin.site.source}" if origin.site.source else "")
-        size = figure(origin.magnitude) if origin.magnitude else None
-        if origin.kind == "overflow" and size and half == "fp16":
-            verb = "has reached" if origin.magnitude and origin.magnitude < FP16.largest else "reaches"
-            return f"{where} {verb} {'-' if origin.masklike else ''}{size} in fp32; fp16 ends at 65504"
-        if origin.victim is not None:
-            victim = origin.victim
-            place = f"at {victim.source}" if origin.lost_at else f"in {self._name(victim.module)}"
-            needy = "the cast" if victim.op == "_to_copy" else victim.op
-            return f"{where} rounds away digits that {needy} {place} needs"
-        if origin.kind == "singular" and not in_fp32_too:
-            how = "to zero" if origin.met_zero else "out of its domain"
-            return f"{where} meets a value that {half} rounded {how}"
-        scaled = " with the loss scale" if origin.site.scaled else ""
-        zero = ", and one of them is zero" if origin.met_zero else ""
-        return {
-            "overflow": f"{where} overflows fp32 too" if in_fp32_too else f"{where} overflows",
-            "singular": f"{where} turns finite values into NaN or inf{zero}",
-            "underflow": f"{where} gives at most {size}{scaled}; fp16 ends at 6e-8",
-            "data": f"{where} is the first to read them",
-            "weight": f"{where} reads weights that are already NaN or inf; resume from an earlier checkpoint",
-            "spread": f"{where} turns inf into NaN",
-            "constant": f"{where} brings in inf or NaN",
-            "raised": f"{where} raises" if in_fp32_too else f"{where} raises under autocast, and runs in fp32",
-            "tie": f"{where} decides otherwise than in fp32, on values that 16 bits cannot tell apart",
-            "drift": f"{where} is the first op whose result is far from fp32's",
-        }[origin.kind]
-
-    def _change_made(self, repair: Repair, before: Plan) -> str:
-        """Return what a repair changed, such as "moved a and b to fp32; 98% of FLOPs stay in fp16"."""
-        after = repair.plan
-        changes = [f"raised the loss scale to {figure(repair.scale)}"] if repair.needs_scale else []
-        moved = [path for path in after if after[path] == torch.float32 != dtype_at(before, path)]
-        moved += [
-            path for path in before if path not in after and before[path] != torch.float32 == dtype_at(after, path)
-        ]
-        moved += [path for path in sorted(after.strict - before.strict) if path not in moved]
-        if _action_of(repair, before) == "bf16":
-            changes.append("switched from fp16 to bf16, which needs no loss scale")
-        elif moved:
-            spared = [path for path in after if after[path] != torch.float32]
-            spared = [path for path in spared if any(is_within(path, outer) for outer in moved)]
-            names = listing(path or (self._words.root if spared else "the whole model") for path in moved)
-            changes.append(f"moved {names} to fp32" + (f", except for {listing(spared)}" if spared else ""))
-        changes += ["that cast is undone"] if after.strict - before.strict - repair.without_tf32 else []
-        if repair.without_tf32:
-            changes.append(f"TF32 is off in {listing(map(self._name, sorted(repair.without_tf32)))}")
-        half = "fp16" if uses_fp16(after, self._dtype) else "bf16" if self._dtype == torch.bfloat16 else "16 bits"
-        return "; ".join([*changes, f"{percent(repair.half_flop_share)} of FLOPs stay in {half}"])
 
 
 def observation(cause: Cause, action: Action, found: str, advice: str, **more: Any) -> Observation:
@@ -367,24 +310,3 @@ def overruled(stored: Plan, allowed: Plan) -> str:
 
 def first_error(errors: Mapping[int, str]) -> str:
     return f"{next(iter(errors.values()))} {on_ranks(errors)}"
-
-
-def _action_of(repair: Repair, before: Plan) -> Action:
-    if repair.plan == before:
-        return "rescaled"
-    return "bf16" if uses_fp16(before) and repair.plan.get("") == torch.bfloat16 else "promoted"
-
-
-def agreement(error: float | None, compared: str) -> str:
-    """Return the sentence that says how far the `compared` of a repaired step lies from fp32."""
-    if error is None:
-        return "nothing overflows now, but the step gives no floating point values to verify against fp32"
-    if error > UNVERIFIABLE:
-        return f"could not verify it: {compared} lie {percent(error)} from fp32's, which are as unstable"
-    if error > 0.1:
-        return f"{compared} lie {percent(error)} from fp32's, which is within this model's rounding noise"
-    return f"{compared} are within {percent(max(error, 1e-4))} of fp32"
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.2g}%" if share < 0.1 else f"{100 * share:.0f}%"

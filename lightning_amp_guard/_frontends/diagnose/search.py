@@ -43,8 +43,9 @@ from lightning_amp_guard._plan.weights import WidenedWeights, modules_training_i
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError, largest, result_error, worst_part
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls, Replayer
-from lightning_amp_guard._report.diagnosis import Diagnosis, Recipe
+from lightning_amp_guard._report.diagnosis import Diagnosis
 from lightning_amp_guard._report.listener import ProgressLog
+from lightning_amp_guard._report.recipe import Recipe
 from lightning_amp_guard._report.wording import Wording
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window
