@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 from lightning_amp_guard._diagnosis.finding import Fault, Finding, PrecisionFault, repair_of
 from lightning_amp_guard._distributed.ranks import SOLO
-from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._guard.diagnoser import Diagnoser
 from lightning_amp_guard._guard.step import Replay, Step
 from lightning_amp_guard._incident import AmpGuardError, Incident
@@ -18,8 +17,9 @@ from lightning_amp_guard._plan.promotions import Promotion
 from lightning_amp_guard._report import wording
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._report.wording import Handling
+from lightning_amp_guard._rollback.health import Health
 from lightning_amp_guard._rollback.window import Window
-from lightning_amp_guard._run.decision import APPLY, CLEAN, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport
+from lightning_amp_guard._run.decision import APPLY, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.memory import is_out_of_memory
@@ -39,6 +39,10 @@ class Runner(abc.ABC):
         """The replay that is running, if one is."""
         self.fault: Incident | None = None
         """The last incident that was not repaired."""
+        self.readings: list[Health] = []
+        """What the checks of the gradients have shown, in the latest real run of the batch."""
+        self.left_out: frozenset[int] | None = None
+        """In the redo that saves what it can of a window with no repair, the parts that it does without."""
 
     @abc.abstractmethod
     def _redo(self, window: Window, decision: Redo) -> StepReport:
@@ -54,7 +58,7 @@ class Runner(abc.ABC):
             batch = self._batch_for(finding)
             if verdict.handling != "unchanged":
                 self.undo(only_damage=isinstance(verdict, Apply) or verdict.only_damage)
-            self.fault = self._report(finding, verdict.handling, batch, report)
+            self.fault = self._report(finding, verdict.handling, batch)
         return False
 
     def undo(self, *, only_damage: bool) -> None:  # noqa: B027 (the results of an evaluation step stand)
@@ -64,6 +68,11 @@ class Runner(abc.ABC):
     def applied(self) -> int:
         """How many optimizer steps inside the user's code have gone through in the batch at hand."""
         return 0
+
+    @property
+    def poisoned(self) -> list[str]:
+        """The names of the buffers that `readings` have shown to turn non-finite."""
+        return [slot.name for health in self.readings for slot in health.poisoned]
 
     @contextlib.contextmanager
     def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
@@ -113,12 +122,12 @@ class Runner(abc.ABC):
         try:
             return function(*arguments)
         except Exception as error:
-            if is_out_of_memory(error) and self._withdraw_precautions():
+            if self.step.ranks.knows_all(is_out_of_memory(error)) and self._withdraw_precautions():
                 traceback.clear_frames(error.__traceback__)  # They hold activations.
                 return StepReport(needs_redo=True)
-            if is_final(error) or not self.peers.is_alone:  # Then it could not be told to the others.
+            if self.peers.is_final(error):
                 raise
-            return StepReport("exception", error=error, applied=self.applied)
+            return StepReport("exception", error=error)
 
     def settle(self, report: StepReport) -> Apply | Skip:
         """Return whether to keep the window, after as many diagnoses and redos as it takes.
@@ -146,13 +155,13 @@ class Runner(abc.ABC):
     def _prepare_redo(self, report: StepReport, finding: Finding | None, decision: Redo) -> None:
         if decision.repair is not None:
             assert isinstance(finding, PrecisionFault)
-            poisoned = 0 if finding.lost else max(self.peers.gather(report.poisoned))
+            poisoned = 0 if finding.lost else max(self.peers.gather(len(set(self.poisoned))))
             done = wording.redone(poisoned, training=self.step.stage == "train", audited=report.symptom is None)
-            self.adopt(finding, self._batch_for(finding), done, report.applied)
+            self.adopt(finding, self._batch_for(finding), done, self.applied)
         elif decision.handling is not None:
             self._report(finding, decision.handling, self._batch_for(finding))
         if report.error is not None:
-            traceback.clear_frames(report.error.__traceback__)  # They hold activations, and the redo needs room.
+            traceback.clear_frames(report.error.__traceback__)  # They hold activations, and the redo needs the memory.
 
     def adopt(self, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
         """Follow the repair that `fault` holds from now on, and announce it. `done` says what happens to the step."""
@@ -165,7 +174,7 @@ class Runner(abc.ABC):
     def _withdraw_precautions(self) -> bool:
         """Take back the promotions that no failure has called for. Return whether there were any."""
         run = self.run
-        if not (self.step.ranks.is_alone and self.can_redo and run.guard_state.withdraw_precautions()):
+        if not (self.can_redo and run.guard_state.withdraw_precautions()):
             return False
         run.attachment.attach(self.diagnoser.plan)
         log.warning("%s", wording.precautions_withdrawn(run.now, run.guard_state.plan))
@@ -184,22 +193,23 @@ class Runner(abc.ABC):
             raise AmpGuardError(incident) from error
         raise error or AmpGuardError(incident, f"The step raised {wording.first_error(errors)}.")
 
-    def _report(self, fault: Finding | None, handling: Handling, batch: Any, report: StepReport = CLEAN) -> Incident:
+    def _report(self, fault: Finding | None, handling: Handling, batch: Any) -> Incident:
         """Announce a fault that is not being repaired, and return its incident."""
         assert isinstance(fault, Fault)
-        run, tally = self.run, wording.Tally(len(report.parts), report.applied, len(report.left_out or ()))
-        incident = run.wording.unrepaired(
-            fault, self.diagnoser.plan, handling, tally, step=run.now, stage=self.step.stage
-        )
+        run, plan = self.run, self.diagnoser.plan
+        incident = run.wording.unrepaired(fault, plan, handling, self._tally(), step=run.now, stage=self.step.stage)
         return self._announce(incident, batch)
 
+    def _tally(self) -> wording.Tally:
+        """Return how the parts of the window have fared."""
+        return wording.Tally(len(self.window or ()), self.applied, len(self.left_out or ()))
+
     def _announce(self, incident: Incident, batch: Any) -> Incident:
-        if self.step.defer is None:
-            return self.run.announce(incident, batch, only_here=self.peers.is_alone)
-        self.step.defer(incident, batch)
-        return incident
+        return self.run.announce(incident, batch, prints=self.peers.rank == 0)
 
     def _batch_for(self, finding: Finding | None) -> Any:
         """Return the batch to show for a fault: the first micro-batch that is known to be bad, or else the last."""
-        bad = None if self.step.manual else getattr(finding, "bad_parts", None)
-        return next(iter(self.window.arguments(min(bad) if bad else -1)), None) if self.window else None
+        if not self.window:
+            return None
+        position = min([*(getattr(finding, "bad_parts", None) or ()), len(self.window) - 1])
+        return next(iter(self.window.arguments(position)), None)

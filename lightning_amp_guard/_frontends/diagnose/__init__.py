@@ -17,6 +17,8 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
+from lightning_amp_guard._distributed.parallel import Parallel
+from lightning_amp_guard._distributed.wrappers import is_sharded
 from lightning_amp_guard._emulation import cuda_numerics
 from lightning_amp_guard._frontends.diagnose.function import StepError, UserFunction, refuse_update
 from lightning_amp_guard._frontends.diagnose.lightning import connect, default_step, start_hooks, trainer_package
@@ -57,11 +59,12 @@ def diagnose(
     settings = Options(dtype=dtype, **options)
     backend = Backend("diagnose", model)
     root = backend.root
-    if backend.sharded:
+    if any(map(is_sharded, backend.modules)):
         raise MisuseError("diagnose takes a whole model, and this one is sharded. Call it before fully_shard.")
     if any(map(nn.parameter.is_lazy, (*root.parameters(), *root.buffers()))):
         raise MisuseError("This model has lazy modules with no weights yet. Run one batch through it first.")
     settings.check_device(backend.device)
+    parallel = Parallel(backend.modules, backend.device)
 
     is_lightning = trainer_package(root) is not None
     if is_lightning and function is not None and not _is_function(function):
@@ -81,14 +84,14 @@ def diagnose(
         with contextlib.ExitStack() as stack:
             if emulated:
                 stack.enter_context(cuda_numerics())
-            stack.enter_context(backend.unreplicated())
+            stack.enter_context(parallel.bypassed())
             stack.enter_context(register_optimizer_step_pre_hook(refuse_update))
             if is_lightning:
                 connect(stack, given, hooks)
             # The function is one more root. A Trainer's data and callbacks are left out.
             roots = {**given.around.roots(), f"{given.name}()": function}
             stack.enter_context(patched(given.around, roots=roots.copy, replay_roots=dict))
-            return FaultSearch(given, backend.ranks()).run(handle=handle, emulated=emulated)
+            return FaultSearch(given, parallel.ranks).run(handle=handle, emulated=emulated)
 
     if is_lightning and function is None:
         function = default_step(root)

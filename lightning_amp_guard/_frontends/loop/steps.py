@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._frontends.loop.backend import Backend
+from lightning_amp_guard._distributed.parallel import Parallel
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._ops.sites import boundary
@@ -44,26 +43,28 @@ def call_under_plan(
 class Backward:
     """The calls of `AmpGuard.backward` for one optimizer, or for several that step together.
 
-    `reducing` are the DDP wrappers that hold its weights.
+    `reducing` are the DDP wrappers that hold its weights, and `backward` makes a backward pass.
     """
 
-    def __init__(self, guard: Guard, backend: Backend, ranks: Ranks, key: str, reducing: list[Any]) -> None:
-        self.reducing = reducing
-        self._backward = Tensor.backward if backend.fabric is None else backend.fabric.backward
+    def __init__(
+        self, guard: Guard, parallel: Parallel, key: str, reducing: Sequence[Any], backward: Callable[[Tensor], None]
+    ) -> None:
+        def syncing(call: Call) -> contextlib.AbstractContextManager[None]:
+            return parallel.syncing(reducing, is_last=call.is_last)
+
         self.step = Step(
             self._call,
-            lambda _: backend.unreplicated(),
-            ranks=ranks,
+            lambda _: parallel.bypassed(),
+            ranks=parallel.ranks_of(reducing),
             optimizers=lambda: self._optimizers,
             optimizer_key=key,
-            around=self._syncing if backend.replicas else contextlib.nullcontext,
+            around=syncing if parallel.wrappers else contextlib.nullcontext,
             stand_in=lambda _: torch.full((), math.nan, device=guard.run.device),
         )
-        self._guard, self._backend, self._training = guard, backend, guard.add(self.step)
+        self._guard, self._backward, self._training = guard, backward, guard.add(self.step)
         self._optimizers: Sequence[Optimizer] = ()
         self._function: Any = None
-        self._captured: dict[Any, str] = {}
-        self._count = 1
+        self._count, self._device_type = 1, guard.run.device.type
 
     def __call__(
         self, function: Any, batches: Sequence[Any], optimizers: Sequence[Optimizer], weights: Sequence[Tensor]
@@ -72,19 +73,19 @@ class Backward:
 
         Returns whether there are gradients, and the detached output of each call. Under DDP this is a collective.
         """
-        for tensor in tensors_in(batches, objects=True):
-            if tensor.grad_fn is not None:
-                raise MisuseError(f"An argument of shape {tuple(tensor.shape)} {_OUTSIDE}")
         self._function, self._optimizers, self._count = function, optimizers, len(batches) or 1
-        self._captured = {v.grad_fn: name for name, v in captured(function) if isinstance(v, Tensor) and v.grad_fn}
         training, own, ok = self._training, weights_of(*optimizers), False
         training.scaler.set(training.updates.scale.value)  # A state may have been loaded.
-        ids = set(map(id, own))
-        kept = [(weight, weight.grad) for weight in weights if id(weight) not in ids and weight.requires_grad]
+        kept: list[tuple[Tensor, Tensor | None]] = []
+        if len(own) < len(weights):
+            ids = set(map(id, own))
+            kept = [(weight, weight.grad) for weight in weights if id(weight) not in ids and weight.requires_grad]
         try:
-            for weight in own + [weight for weight, _ in kept]:
+            for weight in own:
                 weight.grad = None
-            outputs = self._guard.train(self.step, *[(batch,) for batch in batches] or [()], first=True)
+            for weight, _ in kept:
+                weight.grad = None
+            outputs = self._guard.train(self.step, *zip(batches) if batches else [()], first=True)
             ok = self._guard.commit(*optimizers)
             return ok, outputs
         except MisuseError:
@@ -98,38 +99,34 @@ class Backward:
                 weight.grad = gradient
             if training.outputs:
                 training.close()
-            self._function, self._optimizers, self._captured = None, (), {}
+            self._function, self._optimizers = None, ()
 
     def _call(self, call: Call) -> Any:
-        run = self._guard.run
+        run, training = self._guard.run, self._training
+        outside: dict[Any, str] = {}
+        if training.graphs.nodes or training.auditor.audit is not None:
+            outside = _graphs_from_outside(self._function, call.arguments)
         output = call_under_plan(self._guard.plan, run.device, run.options.dtype, self._function, *call.arguments)
         loss = loss_in(output)
-        if self._captured and (node := reached(loss, self._captured)) is not None:
-            raise MisuseError(f"The function reads {self._captured[node]!r}, which {_OUTSIDE}")
+        if outside and (node := reached(loss, outside)) is not None:
+            raise MisuseError(f"The function reads {outside[node]!r}, which {_OUTSIDE}")
         self._guard.backward(loss / self._count if self._count > 1 else loss, self._run_backward)
         return loss.detach() if output is loss else map_tensors(Tensor.detach, output, objects=True)
 
     def _run_backward(self, loss: Tensor) -> None:
+        if not torch.is_autocast_enabled(self._device_type):
+            return self._backward(loss)
         # Autocast around the whole loop would reach into the backward pass, and undo promotions there.
-        device = self._guard.run.device.type
-        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext():
-            self._backward(loss)
-
-    @contextlib.contextmanager
-    def _syncing(self, call: Call) -> Iterator[None]:
-        """A context in which only the wrappers of these optimizers reduce, and only after the last micro-batch."""
-        with contextlib.ExitStack() as stack:
-            for replica in self._backend.replicas:
-                if not call.is_last or replica not in self.reducing:
-                    stack.enter_context(replica.no_sync())
-                if replica not in self.reducing:
-                    stack.enter_context(replica.register_forward_hook(_go_on_broadcasting))
-            yield
+        with torch.autocast(self._device_type, enabled=False):
+            return self._backward(loss)
 
 
-def _go_on_broadcasting(replica: Any, *_: Any) -> None:
-    """Under `no_sync` DDP would also stop broadcasting its buffers, which it does not in a stock loop."""
-    replica.require_forward_param_sync = torch.is_grad_enabled()
+def _graphs_from_outside(function: Any, arguments: tuple[Any, ...]) -> dict[Any, str]:
+    """Return the autograd nodes of the tensors that `function` names, by name. Raise if an argument has one."""
+    for tensor in tensors_in(arguments, objects=True):
+        if tensor.grad_fn is not None:
+            raise MisuseError(f"An argument of shape {tuple(tensor.shape)} {_OUTSIDE}")
+    return {value.grad_fn: name for name, value in captured(function) if isinstance(value, Tensor) and value.grad_fn}
 
 
 def loss_in(output: Any) -> Tensor:
