@@ -15,6 +15,7 @@ from lightning_amp_guard._guard.step import Step
 from lightning_amp_guard._hooks.stalls import Stalls
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._plan.weights import modules_training_in, widen_modules
+from lightning_amp_guard._report import observations
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.memory import bytes_of, free_memory
@@ -82,7 +83,7 @@ class HalfWeights:
             run.state.scan()
         if paths:
             self._note_widened(paths)
-            run.resolve(run.wording.half_weights(paths))
+            run.resolve(observations.half_weights(paths, run.options.dtype, run.vocabulary))
 
     def _note_widened(self, paths: list[str]) -> None:
         known, modules = self._run.guard_state.widened, dict(named_modules(self._run.model))
@@ -166,4 +167,4 @@ class HalfWeights:
     def _report_stall(self, lost: float, *, fits: bool) -> bool:
         """Returns whether the weights are to be widened."""
         paths = list(dict.fromkeys(path for path, _ in self._narrow))
-        return self._run.resolve(self._run.wording.stalled_weights(paths, lost, fits=fits)) and fits
+        return self._run.resolve(observations.stalled_weights(paths, lost, self._run.vocabulary, fits=fits)) and fits

@@ -19,8 +19,8 @@ from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.overflows import gradients_overflowed
-from lightning_amp_guard._report.hook_wording import overflow_reached
 from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._report.observations import overflow_reached
 from lightning_amp_guard._report.wording import Tally
 from lightning_amp_guard._rollback.changes import poisoned
 from lightning_amp_guard._rollback.effects import changes_since

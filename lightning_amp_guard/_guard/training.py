@@ -21,7 +21,7 @@ from lightning_amp_guard._guard.step import Call, Replay, Step
 from lightning_amp_guard._guard.updates import Updates
 from lightning_amp_guard._hooks.clipping import Clipping
 from lightning_amp_guard._hooks.overflows import Overflows
-from lightning_amp_guard._report import hook_wording
+from lightning_amp_guard._report import observations
 from lightning_amp_guard._report.listener import Update
 from lightning_amp_guard._rollback.graphs import EarlierGraphs
 from lightning_amp_guard._rollback.health import Health, HealthCheck
@@ -319,7 +319,7 @@ class Training(Runner):
         """Put back what hooks on tensors have made of a routine overflow. A collective."""
         if names := list(dict.fromkeys(name for of_rank in self.peers.gather(self.poisoned) for name in of_rank)):
             self.undo(only_damage=True)
-            self.run.resolve(hook_wording.overflow_reached(None, names, None))
+            self.run.resolve(observations.overflow_reached(None, names, None))
 
     def _redo(self, window: Window, decision: Redo) -> StepReport:
         self._repaired |= decision.repair is not None

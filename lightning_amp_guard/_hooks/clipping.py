@@ -18,7 +18,7 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import AroundCalls, Hook, HookCall
 from lightning_amp_guard._hooks.leftovers import gradient_norms
 from lightning_amp_guard._hooks.tensor_hooks import Call, Gradients, TensorHooks
-from lightning_amp_guard._report.hook_wording import clipped_scaled
+from lightning_amp_guard._report.observations import clipped_scaled
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.tensors import gradients_of, is_dense, is_measurable, read, weights_of

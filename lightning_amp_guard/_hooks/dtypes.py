@@ -16,7 +16,7 @@ from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._ops.sites import Locator
 from lightning_amp_guard._plan.casting import Casting
 from lightning_amp_guard._plan.paths import named_modules
-from lightning_amp_guard._report import hook_wording
+from lightning_amp_guard._report import observations
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import add_note
 from lightning_amp_guard._utils.formats import FORMATS, HALF
@@ -52,22 +52,22 @@ class MixedDtypes:
             return first.unwrap()
         obstacle: str | None = None
         if collectives != self._ranks.collectives_made():
-            obstacle = hook_wording.TALKED_TO_RANKS
+            obstacle = observations.TALKED_TO_RANKS
         elif not run.policy.repairs:
-            obstacle = hook_wording.NOT_ASKED
+            obstacle = observations.NOT_ASKED
         second = None
         with call.tolerating("its error is not repaired"):
             second = None if hook.needs_casts else _SecondRun(call, self._modules, obstacle)
         result = second.run(modes) if second else Result()
         if second is None or second.casting.refused is None:
             if _torch_was_given_half(error):
-                add_note(error, hook_wording.no_cast_helps(hook.name))
+                add_note(error, observations.no_cast_helps(hook.name))
             raise error
         _, source = Locator(named_modules(run.model)).raising(error)
-        finding = hook_wording.mixed_dtypes(hook, source, error, FORMATS[second.casting.refused].name, second.obstacle)
+        finding = observations.mixed_dtypes(hook, source, error, FORMATS[second.casting.refused].name, second.obstacle)
         run.resolve(finding, self._ranks)
         if second.obstacle is not None:
-            add_note(error, hook_wording.note(finding))
+            add_note(error, observations.note(finding))
             raise error
         hook.needs_casts = True
         return result.unwrap()
@@ -110,7 +110,7 @@ class _SecondRun:
             return self._has_caught_up
         moved = [c.path for c in self._start.diff() if isinstance(c.holder, Tensor) and c.holder.requires_grad]
         if moved or self.casting.moved_weights:
-            self.obstacle = hook_wording.has_changed(moved)
+            self.obstacle = observations.has_changed(moved)
             return False
         modes = list(map(_IS_TRAINING, self._modules))
         self._start.restore(keep={id(vars(self._call.hook.owner))})

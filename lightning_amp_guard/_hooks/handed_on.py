@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import Hook, HookCall, Result
 from lightning_amp_guard._ops.upcast import upcasting
-from lightning_amp_guard._report import hook_wording
+from lightning_amp_guard._report import observations
 from lightning_amp_guard._rollback.discover import Node, Pattern, discover, follow
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.tensors import is_dense, non_finite
@@ -92,7 +92,7 @@ class HandedOn:
             with call.tolerating(_UNCHECKED):
                 if bad := bad_metrics():
                     call.trial(first, under=halves.in_fp32(clamp=True), passes=is_cured)
-        if cured and run.resolve(hook_wording.metric_overflowed(hook, cured, list(halves.read)), self._ranks):
+        if cured and run.resolve(observations.metric_overflowed(hook, cured, list(halves.read)), self._ranks):
             self._totals |= halves.overflowed
         return value
 

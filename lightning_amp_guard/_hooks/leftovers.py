@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._hooks.hook import Hook, HookCall, Result
-from lightning_amp_guard._report.hook_wording import overflow_reached
+from lightning_amp_guard._report.observations import overflow_reached
 from lightning_amp_guard._rollback.changes import Change, poisoned
 from lightning_amp_guard._rollback.effects import changes_since
 from lightning_amp_guard._rollback.state import GRADIENTS

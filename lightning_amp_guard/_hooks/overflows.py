@@ -13,7 +13,7 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._hooks.hook import Hook, HookCall, Result, watching
 from lightning_amp_guard._hooks.leftovers import Leftovers
-from lightning_amp_guard._report import hook_wording
+from lightning_amp_guard._report import observations
 from lightning_amp_guard._rollback.changes import Change, poisoned
 from lightning_amp_guard._rollback.effects import changes_since
 from lightning_amp_guard._rollback.snapshot import Snapshot
@@ -176,7 +176,7 @@ class Overflows:
             return
         for hook, (names, error) in harm.items():
             if routine:  # A fault has an incident of its own.
-                self._run.resolve(hook_wording.overflow_reached(hook, names, error), self._ranks)
+                self._run.resolve(observations.overflow_reached(hook, names, error), self._ranks)
             elif error is not None:
                 raise error  # The user's check has met a real fault, as it would in fp32.
 

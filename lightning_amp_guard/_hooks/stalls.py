@@ -16,7 +16,7 @@ from lightning_amp_guard._hooks.hook import Hook, HookCall
 from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._plan.weights import own_tensors, set_dtype, widen_own
-from lightning_amp_guard._report import hook_wording
+from lightning_amp_guard._report import observations
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.stalls import StallObserver
@@ -101,7 +101,7 @@ class Stalls:
             if stalled := {name: lost for name, lost in slow.items() if lost > _LOST}:
                 dtype = FORMATS[state[next(iter(stalled))].dtype].name
                 again = self._told.issuperset(stalled)
-                finding = hook_wording.stalled(self._run.model, stalled, slow, hook, dtype, again=again)
+                finding = observations.stalled(self._run.model, stalled, slow, hook, dtype, again=again)
                 self._found.append(_Found(finding, set(stalled), set(slow), again))
                 self._on_found()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -16,9 +16,9 @@ from lightning_amp_guard._diagnosis.finding import (
     PrecisionFault,
     repair_of,
 )
-from lightning_amp_guard._incident import Action, Cause, Incident, counted, listing, module_name, on_ranks
+from lightning_amp_guard._incident import Action, Incident, counted, listing, module_name, on_ranks
 from lightning_amp_guard._plan import Plan, encode, uses_fp16
-from lightning_amp_guard._plan.paths import named_modules, parent_of
+from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._report.explanations import action_of, agreement, change_made, what_happened
 
 Handling = Literal[
@@ -214,34 +214,6 @@ class Wording:
             details=(*finding.notes, *outcome),
         )
 
-    def half_weights(self, paths: Sequence[str]) -> Observation:
-        """Return the finding for modules whose trainable weights are stored in 16 bits."""
-        scaled = self._dtype == torch.float16
-        stored = "16 bits, where their gradients cannot be unscaled" if scaled else "fp16, where updates underflow"
-        found = f"the trainable weights of {self._owners(paths)} are stored in {stored}"
-        done = ("they are now stored in fp32; frozen weights stay as they are",)
-        advice = "call .float() on them"
-        return observation("dtype", "widened", found, advice, done=done, remedy="necessary", module=paths[0])
-
-    def stalled_weights(self, paths: Sequence[str], lost: float, *, fits: bool) -> Observation:
-        """Return the finding for bf16 weights that have `lost` this share of their updates to rounding."""
-        owners = self._owners(paths)
-        found = f"the weights of {owners} are trained in bf16, where {lost:.0%} of their updates round away"
-        advice = "keep them in fp32, or use an optimizer with stochastic rounding or Kahan summation"
-        done = ("they are now stored in fp32, as is their optimizer's state" if fits else advice,)
-        action: Action = "widened" if fits else "reported"
-        return observation("rounding", action, found, advice, done=done, module=paths[0], dtype="bf16")
-
-    def spoiled_weights(self, names: Sequence[str]) -> Observation:
-        """Return the finding for weights that are not finite when the run ends."""
-        found = f"the run ended with NaN or inf in {listing(names)}, which no step was seen to cause"
-        advice = "look at the optimizer and at hooks that write to weights, and resume from an earlier checkpoint"
-        module = parent_of(names[0])
-        return observation("unknown", "raised", found, advice, done=(advice,), remedy="impossible", module=module)
-
-    def _owners(self, paths: Sequence[str]) -> str:
-        return listing(path or (self._words.root if self._words.root_is_module else "the model") for path in paths)
-
     def summary(
         self, incidents: Sequence[Incident], updates: Sequence[tuple[int, ...]], plan: Plan, dismissed: int
     ) -> str:
@@ -273,12 +245,6 @@ class Wording:
     def _type_of(self, path: str) -> str | None:
         module = dict(named_modules(self._model)).get(path)
         return None if module is None or not (path or self._words.root_is_module) else type(module).__name__
-
-
-def observation(cause: Cause, action: Action, found: str, advice: str, **more: Any) -> Observation:
-    """Return a finding that needed no replay. `more` has further fields. Its remedy is optional unless they say so."""
-    more.setdefault("remedy", "optional")
-    return Observation(cause=cause, action=action, notes=(found,), advice=(advice,), **more)
 
 
 def redone(poisoned: int, *, training: bool, audited: bool) -> str:

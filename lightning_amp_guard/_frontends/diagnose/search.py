@@ -45,6 +45,7 @@ from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls, Replayer
 from lightning_amp_guard._report.diagnosis import Diagnosis
 from lightning_amp_guard._report.listener import ProgressLog
+from lightning_amp_guard._report.observations import half_weights
 from lightning_amp_guard._report.recipe import Recipe
 from lightning_amp_guard._report.wording import Wording
 from lightning_amp_guard._rollback.state import ModelState
@@ -101,7 +102,7 @@ class FaultSearch:
         given, incidents, repairs = self._given, list[Incident](), list[Repair]()
         with self._trainable_in_fp32() as widened:
             if widened:
-                finding = self._wording.half_weights(widened)
+                finding = half_weights(widened, self._settings.dtype, given.vocabulary)
                 finding = replace(finding, action="reported", done=finding.advice)
                 incidents.append(self._wording.observed(finding, None, step=0, stage=STAGE))
             for _ in range(MOST_REDOS + 1):

@@ -19,6 +19,7 @@ from lightning_amp_guard._frontends.steps import around_backward, training_step_
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.manual import ManualTraining
 from lightning_amp_guard._guard.step import Call
+from lightning_amp_guard._report.observations import spoiled_weights
 from lightning_amp_guard._rollback.health import non_finite_weights
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.patches import patched
@@ -214,4 +215,4 @@ class TrainerTraining:
             self.step.ranks.gather([name for name in now if now[name] != self._bad_at_start.get(name)]), key=len
         )
         if names and not self.step.may_diverge():
-            self._run.resolve(self._run.wording.spoiled_weights(names), step=self._trainer.global_step)
+            self._run.resolve(spoiled_weights(names), step=self._trainer.global_step)

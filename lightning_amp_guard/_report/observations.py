@@ -1,4 +1,4 @@
-"""The sentences for faults in the code around the step."""
+"""The findings that need no replay, with their sentences: faults in hooks, and in how weights and state are stored."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
 from lightning_amp_guard._diagnosis.finding import Observation
 from lightning_amp_guard._incident import Action, Cause, counted, figure, first_line, listing
-from lightning_amp_guard._plan.paths import is_within, named_modules
-from lightning_amp_guard._report.wording import observation
+from lightning_amp_guard._plan.paths import is_within, named_modules, parent_of
+from lightning_amp_guard._report.wording import Vocabulary
 
 NOT_ASKED = "on_fault is not 'repair'"
 TALKED_TO_RANKS = "it had made a collective before the error, so it cannot be run again"
@@ -27,12 +28,18 @@ class Code(Protocol):
     def source(self) -> str | None: ...
 
 
+def _observation(cause: Cause, action: Action, found: str, advice: str, **more: Any) -> Observation:
+    """Return a finding that needed no replay. `more` has further fields. Its remedy is optional unless they say so."""
+    more.setdefault("remedy", "optional")
+    return Observation(cause=cause, action=action, notes=(found,), advice=(advice,), **more)
+
+
 def _in(
     code: Code | None, cause: Cause, action: Action, found: str, done: str, advice: str, **more: Any
 ) -> Observation:
     """Return the finding for a fault in `code`. `more` has further fields."""
     where = {"hook": code.name, "source": code.source} if code else {}
-    return observation(cause, action, found, advice, done=(done, advice), **where | more)
+    return _observation(cause, action, found, advice, done=(done, advice), **where | more)
 
 
 def note(finding: Observation) -> str:
@@ -77,6 +84,7 @@ def mixed_dtypes(code: Code, source: str | None, error: Exception, dtype: str, o
 
 
 def no_cast_helps(hook: str) -> str:
+    """Return the note for an exception of a hook that casts have not cured."""
     return (
         f"amp-guard: {hook} runs outside autocast, and torch was given a tensor in 16 bits here. Casting the arguments "
         "of an op does not cure it; if that dtype is the cause, call .float() on the tensor."
@@ -84,6 +92,7 @@ def no_cast_helps(hook: str) -> str:
 
 
 def has_changed(names: Sequence[str]) -> str:
+    """Return why a hook that has written to these weights is not run again."""
     what = listing(names) if names else "weights or gradients"
     return f"it had changed {what} before the error, so it cannot be run again"
 
@@ -108,6 +117,38 @@ def stalled(
     module = max((path for path, _ in named_modules(model) if all(is_within(name, path) for name in slow)), key=len)
     action: Action = "reported" if again else "widened"
     return _in(None, "rounding", action, found, done, advice, module=module, dtype=dtype, hook=hook, once=True)
+
+
+def half_weights(paths: Sequence[str], dtype: torch.dtype, words: Vocabulary) -> Observation:
+    """Return the finding for modules whose trainable weights are stored in 16 bits."""
+    scaled = dtype == torch.float16
+    stored = "16 bits, where their gradients cannot be unscaled" if scaled else "fp16, where updates underflow"
+    found = f"the trainable weights of {_owners(paths, words)} are stored in {stored}"
+    done = ("they are now stored in fp32; frozen weights stay as they are",)
+    advice = "call .float() on them"
+    return _observation("dtype", "widened", found, advice, done=done, remedy="necessary", module=paths[0])
+
+
+def stalled_weights(paths: Sequence[str], lost: float, words: Vocabulary, *, fits: bool) -> Observation:
+    """Return the finding for bf16 weights that have `lost` this share of their updates to rounding."""
+    owners = _owners(paths, words)
+    found = f"the weights of {owners} are trained in bf16, where {lost:.0%} of their updates round away"
+    advice = "keep them in fp32, or use an optimizer with stochastic rounding or Kahan summation"
+    done = ("they are now stored in fp32, as is their optimizer's state" if fits else advice,)
+    action: Action = "widened" if fits else "reported"
+    return _observation("rounding", action, found, advice, done=done, module=paths[0], dtype="bf16")
+
+
+def spoiled_weights(names: Sequence[str]) -> Observation:
+    """Return the finding for weights that are not finite when the run ends."""
+    found = f"the run ended with NaN or inf in {listing(names)}, which no step was seen to cause"
+    advice = "look at the optimizer and at hooks that write to weights, and resume from an earlier checkpoint"
+    module = parent_of(names[0])
+    return _observation("unknown", "raised", found, advice, done=(advice,), remedy="impossible", module=module)
+
+
+def _owners(paths: Sequence[str], words: Vocabulary) -> str:
+    return listing(path or (words.root if words.root_is_module else "the model") for path in paths)
 
 
 def _brief(error: Exception) -> str:
