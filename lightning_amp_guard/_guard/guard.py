@@ -15,7 +15,7 @@ from lightning_amp_guard._guard.step import Step
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._monitors.view import Advisor
 from lightning_amp_guard._plan import Plan
-from lightning_amp_guard._report import wording
+from lightning_amp_guard._report import messages
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
@@ -110,4 +110,4 @@ class Guard:
         run = self.run
         self._checked_plan, stored = run.guard_state.plan, run.guard_state.unlimited_plan
         if stored != self._checked_plan and run.prints and run.warnings.is_new("limits"):
-            log.warning("%s", wording.overruled(stored, self._checked_plan))
+            log.warning("%s", messages.overruled(stored, self._checked_plan))

@@ -14,7 +14,7 @@ from lightning_amp_guard._guard.diagnoser import Diagnoser
 from lightning_amp_guard._guard.step import Replay, Step
 from lightning_amp_guard._incident import AmpGuardError, Incident
 from lightning_amp_guard._plan.promotions import Promotion
-from lightning_amp_guard._report import wording
+from lightning_amp_guard._report import messages, wording
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._report.wording import Handling
 from lightning_amp_guard._rollback.health import Health
@@ -177,7 +177,7 @@ class Runner(abc.ABC):
         if not (self.can_redo and run.guard_state.withdraw_precautions()):
             return False
         run.attachment.attach(self.diagnoser.plan)
-        log.warning("%s", wording.precautions_withdrawn(run.now, run.guard_state.plan))
+        log.warning("%s", messages.precautions_withdrawn(run.now, run.guard_state.plan))
         return True
 
     def _raise(self, report: StepReport, finding: Finding | None, handling: Handling | None) -> NoReturn:

@@ -1,4 +1,8 @@
-"""What users read about faults: the wording of incidents, the incident log, and the report and the fix of `diagnose`.
+"""What users read about faults.
+
+`wording.py` makes incidents of findings, with the sentences of `explanations.py` and `observations.py`. `messages.py`
+has the other lines that a run prints, and `incident_log.py` keeps the record. `diagnosis.py` and `recipe.py` are the
+report and the fix of `diagnose`.
 
 It decides nothing. It may import `_diagnosis`, `_tracing`, `_monitors`, `_incident`, `_plan` and `_utils`.
 """

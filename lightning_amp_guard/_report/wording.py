@@ -1,4 +1,4 @@
-"""Putting findings, and what was done about them, into words."""
+"""Making an `Incident` of a finding and of what was done about it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,6 @@ Handling = Literal[
 """What becomes of a step whose fault is not repaired."""
 
 _LITTLE = 0.2
-EMULATING = "amp-guard: no GPU in use, so autocast computes as it would on CUDA (emulate_cuda=True)"
 INEXACT = "this batch's results are not exact: the step's collectives were over, so the redo answered them locally"
 
 
@@ -90,7 +89,7 @@ class Wording:
     ) -> None:
         self._dtype = dtype
         self._model = model
-        self._words = vocabulary if dtype == torch.float16 else vocabulary.in_bf16()
+        self.words = vocabulary if dtype == torch.float16 else vocabulary.in_bf16()
         self._limited = limited
 
     def repaired(
@@ -99,7 +98,7 @@ class Wording:
         """Return the incident of a repair. `done` says what happens to the step, which has `applied` some updates."""
         repair, training = fault.repair, stage == "train"
         assert repair is not None
-        change = change_made(repair, before, self._dtype, self._words.root)
+        change = change_made(repair, before, self._dtype, self.words.root)
         lines = [change if training else f"for evaluation only, {change}"]
         if applied:
             steps = counted(applied, "optimizer step")
@@ -113,7 +112,7 @@ class Wording:
         """Return the incident of a fault that `diagnose` has found, with the repair that a replay has proved."""
         lines = []
         if repair := repair_of(fault):
-            change = change_made(repair, before, self._dtype, self._words.root)
+            change = change_made(repair, before, self._dtype, self.words.root)
             lines = [f"in a replay, {change}", agreement(repair.error, training=training)]
         elif isinstance(fault, PrecisionFault):
             lines = self._why_no_repair(fault)
@@ -126,16 +125,16 @@ class Wording:
         lines = []
         if repair := repair_of(fault):
             scale = f", init_scale=2.0**{round(math.log2(repair.scale))}" if repair.needs_scale else ""
-            lines.append(f"a replay agrees with fp32 under {self._words.constructor}plan={encode(repair.plan)}{scale})")
+            lines.append(f"a replay agrees with fp32 under {self.words.constructor}plan={encode(repair.plan)}{scale})")
         elif isinstance(fault, PrecisionFault) and fault.unverified and fault.origin:
             lines.append(f"this could not be verified or repaired, as {fault.unverified}")
-            lines.append(f"try {self._words.constructor}plan={[fault.origin.site.module]})")
+            lines.append(f"try {self.words.constructor}plan={[fault.origin.site.module]})")
         elif isinstance(fault, PrecisionFault):
             lines += self._why_no_repair(fault)
         action, done, undone = _SENTENCES[handling]
         done = done if fault.lost else done + undone
         steps = counted(tally.parts + tally.applied, "optimizer step")
-        lines.append(done.format(**tally._asdict(), steps=steps, stock=self._words.stock))
+        lines.append(done.format(**tally._asdict(), steps=steps, stock=self.words.stock))
         return self.incident(fault, action, lines, plan=plan, step=step, stage=stage)
 
     def _why_no_repair(self, fault: PrecisionFault) -> list[str]:
@@ -151,7 +150,7 @@ class Wording:
         self, fault: Fault, action: Action, outcome: Sequence[str], *, plan: Plan | None = None, step: int, stage: str
     ) -> Incident:
         """Return the incident of a diagnosed fault. `outcome` holds the lines that say what was done."""
-        origin, repair, root = fault.origin, repair_of(fault), self._words.root
+        origin, repair, root = fault.origin, repair_of(fault), self.words.root
         in_fp16 = origin.dtype == torch.float16 if origin and origin.dtype else uses_fp16(plan or Plan(), self._dtype)
         half = "fp16" if in_fp16 else "bf16"
         lines = [what_happened(origin, fault, half, root)] if origin else []
@@ -214,64 +213,18 @@ class Wording:
             details=(*finding.notes, *outcome),
         )
 
-    def summary(
-        self, incidents: Sequence[Incident], updates: Sequence[tuple[int, ...]], plan: Plan, dismissed: int
-    ) -> str:
-        """Return the text that ends a run.
-
-        `updates` has for each optimizer how many were applied, skipped, and skipped in the search for a scale.
-        """
-        words = self._words
-        lines = [f"amp-guard: {counted(len(incidents), 'incident')} in this run"]
-        for incident in incidents[:10]:
-            times = f", {incident.count} times" if incident.count > 1 else ""
-            lines.append(f"{incident.headline}: {incident.action}{times}")
-        if len(incidents) > 10:
-            lines.append(f"the rest are in {words.handle}.incidents")
-        for index, (applied, skipped, searching) in enumerate(updates):
-            who = f"optimizer {index}: " if len(updates) > 1 else ""
-            routine = f" ({searching} in the usual search for a loss scale)" if searching else ""
-            lines.append(f"{who}{counted(applied, 'update')} applied, {skipped} skipped{routine}")
-        if updates and not any(applied for applied, _, _ in updates):
-            lines.append("no update was made, so the model has learned nothing")
-        if dismissed:
-            lines.append(f"{counted(dismissed, 'suspicion')} dismissed, each after a replay of its step")
-        if len(plan) > 6:
-            lines.append(f'to keep the plan: {words.handle}.plan.save("plan.json")')
-        elif plan:
-            lines.append(f"to start with this plan next time: {words.constructor}plan={encode(plan)})")
-        return "\n  ".join(lines)
-
     def _type_of(self, path: str) -> str | None:
         module = dict(named_modules(self._model)).get(path)
-        return None if module is None or not (path or self._words.root_is_module) else type(module).__name__
+        return None if module is None or not (path or self.words.root_is_module) else type(module).__name__
 
 
 def redone(poisoned: int, *, training: bool, audited: bool) -> str:
+    """Return the words for a step that is redone, after this many `poisoned` buffers were restored."""
     found = "found by an audit; " if audited else ""
     restored = f"restored {counted(poisoned, 'poisoned buffer')} and " if poisoned else ""
     return f"{found}{restored}redid the {'step' if training else 'batch'}"
 
 
-def precautions_withdrawn(step: int, plan: Plan) -> str:
-    return (
-        f"amp-guard, step {step}: out of memory, so what was moved to fp32 as a precaution goes back; the plan is now "
-        f"{encode(plan)}"
-    )
-
-
-def repaired_again(incident: Incident) -> str:
-    """Return the line for a fault that has been printed in full when another stage met it."""
-    stage = "training" if incident.stage == "train" else incident.stage.replace("_", " ")
-    return f"amp-guard, step {incident.step}: {stage} meets that fault too, and now follows {encode(incident.plan)}"
-
-
-def overruled(stored: Plan, allowed: Plan) -> str:
-    return (
-        f"amp-guard: the stored plan is {encode(stored)}, but never_promote and allow_bf16 of this run win, so it "
-        f"follows {encode(allowed)}"
-    )
-
-
 def first_error(errors: Mapping[int, str]) -> str:
+    """Return the first of the ranks' errors, and which ranks had one."""
     return f"{next(iter(errors.values()))} {on_ranks(errors)}"

@@ -16,7 +16,7 @@ from lightning_amp_guard._emulation import cuda_numerics
 from lightning_amp_guard._incident import AmpGuardError, Cause, Incident
 from lightning_amp_guard._plan.attachment import Attachment
 from lightning_amp_guard._plan.promotions import Limits
-from lightning_amp_guard._report import wording
+from lightning_amp_guard._report import messages
 from lightning_amp_guard._report.listener import Listener, log
 from lightning_amp_guard._report.wording import Vocabulary, Wording
 from lightning_amp_guard._rollback.state import ModelState
@@ -66,7 +66,7 @@ class Run:
         if self.device.type != "cpu" or not self.options.emulate_cuda:
             return contextlib.nullcontext()
         if self.prints:
-            log.warning(wording.EMULATING)
+            log.warning(messages.EMULATING)
         return cuda_numerics()
 
     def resolve(self, finding: Observation, ranks: Ranks = SOLO, step: int | None = None) -> bool:
@@ -114,7 +114,7 @@ class Run:
     def _print(self, incident: Incident, *, known: bool) -> None:
         if known:
             if incident.repaired:
-                log.warning("%s", wording.repaired_again(incident))
+                log.warning("%s", messages.repaired_again(incident))
         elif self.policy.only_warns:
             warnings.warn(str(incident), stacklevel=3)
         else:
@@ -127,7 +127,5 @@ class Run:
         never_updated = any(count.skipped and not count.applied for count in counts)
         if self.prints and (guard_state.incidents or guard_state.dismissed or never_updated):
             updates = [(count.applied, count.skipped, count.searching) for count in counts]
-            log.warning(
-                "%s",
-                self.wording.summary(guard_state.incidents, updates, guard_state.training_plan, guard_state.dismissed),
-            )
+            words, plan = self.wording.words, guard_state.training_plan
+            log.warning("%s", messages.summary(words, guard_state.incidents, updates, plan, guard_state.dismissed))
