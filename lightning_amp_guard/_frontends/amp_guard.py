@@ -81,10 +81,8 @@ class AmpGuard(Results):
         self._parallel = parallel = Parallel(backend.modules, device, fabric and fabric.world_size)
         self._monitors, self._optimizers = Monitors(backend.modules), Optimizers(root)
         self._around = around = _AroundLoop(settings.state, self._optimizers.known)
-        self._guard_state = GuardState(settings.first_scale)
-        self._run = run = Run(
-            root, around, parallel.ranks, device, settings, self._guard_state, VOCABULARY, self._monitors
-        )
+        self._guard_state = state = GuardState(settings.first_scale)
+        self._run = run = Run(root, around, parallel.ranks, device, settings, state, VOCABULARY, self._monitors)
         if widened := settings.widen(root):
             for wrapper in parallel.wrappers:
                 wrapper.new_reducer()  # Its buckets have the dtypes that the weights had.
