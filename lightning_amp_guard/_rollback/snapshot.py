@@ -1,6 +1,8 @@
 """Saving a state, telling what has changed since, and going back to it."""
 
 from __future__ import annotations
+import itertools
+import operator
 
 import functools
 import math
@@ -100,8 +102,8 @@ class Snapshot:
 
     def bumped(self) -> list[Tensor]:
         """Return the watched tensors whose version counter has moved. This is the part of `diff` that costs least."""
-        pairs = zip(self.targets.watched, self._versions, strict=True)
-        return [tensor for tensor, before in pairs if version(tensor) != before]
+        watched = self.targets.watched
+        return list(itertools.compress(watched, map(operator.ne, map(version, watched), self._versions)))
 
     def diff(self, keep: Collection[int] = (), *, by_value: bool = False) -> list[Change]:
         """Return what has changed since: first the objects, then the tensors.

@@ -35,7 +35,7 @@ def call_under_plan(
 ) -> Any:
     """Return what `function` gives under autocast. Its own code follows the plan's entry for `""`."""
     with torch.autocast(device.type, dtype):
-        if plan is not None and "" in plan:
+        if plan and "" in plan:
             return caller(plan, plan.strict, "", by_op=bool(plan.strict))(function, *args, **kwargs)
         return function(*args, **kwargs)
 
