@@ -339,3 +339,27 @@ def check_collectives_are_answered_by_one_rank_alone():
             assert swapped.tolist() == [1, 2]
             assert all_reduce(x, "max", dist.group.WORLD).tolist() == [1, 2]
         assert collectives_made() == before
+
+
+class ByHand(Net):
+    """Accumulates three batches, and reduces the gradients only in the last."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        with optimizer.toggle_model(sync_grad=batch_idx == 2):
+            self.manual_backward(self.loss(batch))
+        if batch_idx == 2:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def check_a_bad_batch_among_those_accumulated_by_hand_is_left_out_on_all_ranks():
+    for bad in (0, 2):
+        trainer = fit(ByHand(), batches(3, nan=[(1, bad)]))
+        (incident,) = agreed(trainer)
+        assert "left out 1 of 3" in str(incident), incident
+        assert updates(trainer) == [(1, 0)]
