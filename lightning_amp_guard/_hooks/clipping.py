@@ -109,16 +109,16 @@ class Clipping:
                     self._seen.append((hook, peaks[index], _peak(result)))
         return results
 
-    def run(self, call: HookCall, inner: Callable[[], Any], *, makes_backward: bool = False) -> Any:
+    def run(self, call: HookCall, *, makes_backward: bool = False) -> Any:
         """Run a hook that comes straight after a backward pass, or makes it itself and has the gradients after it."""
         if not (self.checking or self.given):
-            return inner()
+            return call.proceed()
         try:
             if makes_backward:
                 with AroundCalls(_BACKWARD, before=self.end, after=lambda _: self.begin(call.hook, self._optimizers())):
-                    return inner()
+                    return call.proceed()
             self.begin(call.hook, self._optimizers())
-            return inner()
+            return call.proceed()
         finally:
             self.end()
 

@@ -45,13 +45,13 @@ class HandedOn:
             with self._run.warnings.tolerating("looking at a hook", _UNCHECKED):
                 self._sentinels += _Halves(hook, self._run, ()).infinite
 
-    def outputs_for(self, hook: Hook, arguments: tuple[Any, ...], index: int) -> tuple[Any, ...]:
-        """The arguments for a hook that gets a step's outputs at `index`, and may be adding them up."""
-        own = (other for other in self._hooks if other.owner is hook.owner)
-        if index >= len(arguments) or not any(self._run.has_repaired(other.name, "overflow") for other in own):
-            return arguments
-        outputs = map_tensors(lambda t: t.float() if t.dtype == torch.float16 else t, arguments[index])
-        return (*arguments[:index], outputs, *arguments[index + 1 :])
+    def upcast_outputs(self, call: HookCall, index: int) -> Any:
+        """Run a hook that gets a step's outputs at `index`. They are in fp32 if its owner's metrics have overflowed."""
+        own, args = (hook for hook in self._hooks if hook.owner is call.hook.owner), call.args
+        if index < len(args) and any(self._run.has_repaired(hook.name, "overflow") for hook in own):
+            outputs = map_tensors(lambda t: t.float() if t.dtype == torch.float16 else t, args[index])
+            call.args = (*args[:index], outputs, *args[index + 1 :])
+        return call.proceed()
 
     def before_step(self) -> None:
         """A total that is reset to 0 takes the dtype of its first term, so it has to be widened while it grows."""
@@ -61,13 +61,13 @@ class HandedOn:
                     with torch.inference_mode(total.is_inference()):
                         total.data = total.data.float()
 
-    def run(self, call: HookCall, inner: Callable[[], Any], logged: Callable[[], Mapping[str, Tensor]]) -> Any:
+    def run(self, call: HookCall, logged: Callable[[], Mapping[str, Tensor]]) -> Any:
         """Run a hook at the end of an epoch. `logged` gives what it has logged."""
         run, hook = self._run, call.hook
         repaired = self._run.has_repaired(hook.name, "overflow")
         # bf16 has fp32's range. And the search takes a walk through the model, which short epochs would feel.
         if run.options.dtype != torch.float16 or not (repaired or hook in self._read_halves or hook.is_watched):
-            return inner()
+            return call.proceed()
         halves = start = None
         with call.tolerating(_UNCHECKED):
             halves = _Halves(hook, run, self._sentinels)
@@ -75,12 +75,12 @@ class HandedOn:
         if halves and repaired:
             self._totals |= halves.overflowed
             with halves.in_fp32():
-                return inner()
+                return call.proceed()
         if not (halves and start):
-            return inner()
+            return call.proceed()
         bad_metrics = _watch_metrics(hook.owner, logged)
         with halves:
-            first = Result.of(inner, start)
+            first = Result.of(call.proceed, start)
         value, cured = first.unwrap(), list[str]()
 
         def is_cured(second: Result) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -107,19 +106,31 @@ class Result(NamedTuple):
         return self.value
 
 
+@dataclass(eq=False, repr=False)
 class HookCall:
     """One call of a hook. Calling it runs the user's code."""
 
-    def __init__(self, run: Run, hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.hook, self.args, self.kwargs = hook, args, kwargs
-        self._run = run
-        self._attributes = vars(hook.owner).copy()
+    run: Run
+    hook: Hook
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    layers: list[Layer]
+    """Those that have yet to be entered, innermost first."""
+
+    def __post_init__(self) -> None:
+        self._attributes = vars(self.hook.owner).copy()
+
+    def proceed(self) -> Any:
+        """Go on with the next layer, and return the hook's value."""
+        return self.layers.pop()(self)
 
     def __call__(self) -> Any:
+        """Return what the user's code gives, with casts if it is known to need them."""
         with Casting() if self.hook.needs_casts else _AS_IT_IS:
             return self.without_casts()
 
     def without_casts(self) -> Any:
+        """Return what the user's code gives as it is."""
         return self.hook.function(*self.args, **self.kwargs)
 
     def start_over(self) -> None:
@@ -129,7 +140,7 @@ class HookCall:
 
     def snapshot(self, more: Mapping[str, Any] | None = None, **options: bool) -> Snapshot:
         """Return a deep snapshot of all that the hook can reach, and of `more`."""
-        return self.hook.state(self._run.state, more).snapshot(self._run.device, deep=True, **options)
+        return self.hook.state(self.run.state, more).snapshot(self.run.device, deep=True, **options)
 
     def try_snapshot(self, *, gradients: bool = False) -> Snapshot | None:
         """As `snapshot`, but warn and return None if that fails."""
@@ -141,7 +152,7 @@ class HookCall:
         self, consequence: str = "an overflow may spoil what it keeps"
     ) -> contextlib.AbstractContextManager[None]:
         """Return a context that turns a fault in our own checks of the hook into a warning."""
-        return self._run.warnings.tolerating("looking at a hook", consequence, (AmpGuardError, Warning))
+        return self.run.warnings.tolerating("looking at a hook", consequence, (AmpGuardError, Warning))
 
     def trial(
         self,
@@ -182,28 +193,24 @@ class HookCall:
         return bool(failure and self.trial(first, passes=lambda again: failure.recurs_as(again.failure)))
 
 
-Layer = Callable[[HookCall, Callable[[], Any]], Any]
-"""Does its work around a call, which it makes through its second argument, and returns the hook's value."""
+Layer = Callable[[HookCall], Any]
+"""Does its work around one `HookCall.proceed`, and returns the hook's value. The innermost calls the hook itself."""
 
 
 class Wrapper:
     """Takes the place of a hook among its owner's attributes. A copy or a pickle of the owner gets the plain hook.
 
-    `innermost` runs the user's code, and each of the `layers` goes around those before it.
+    Each of the `layers` goes around those before it.
     """
 
-    def __init__(self, run: Run, hook: Hook, innermost: Callable[[HookCall], Any], layers: list[Layer]) -> None:
+    def __init__(self, run: Run, hook: Hook, layers: list[Layer]) -> None:
         self.__wrapped__ = hook.function
         self.__signature__ = inspect.signature(hook.function)
-        self._run, self._hook, self._innermost, self._layers = run, hook, innermost, layers
+        self._run, self._hook, self._layers = run, hook, layers
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._hook.calls += 1
-        call = HookCall(self._run, self._hook, args, kwargs)
-        inner: Callable[[], Any] = functools.partial(self._innermost, call)
-        for layer in self._layers:
-            inner = functools.partial(layer, call, inner)
-        return inner()
+        return HookCall(self._run, self._hook, args, kwargs, self._layers.copy()).proceed()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ([self.__wrapped__], 0)

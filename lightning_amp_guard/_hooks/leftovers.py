@@ -65,11 +65,11 @@ class Leftovers:
         self.are_watched = True
         return True
 
-    def run(self, call: HookCall, inner: Callable[[], Any], *, has_gradients: bool = True) -> Any:
+    def run(self, call: HookCall, *, has_gradients: bool = True) -> Any:
         """Run a hook on sound gradients, and return its value. If leftovers make it go wrong, redo it without them."""
         if not self.calls:
-            return inner()
-        first = Result.of(inner, call.try_snapshot(gradients=has_gradients) if self.are_watched else None)
+            return call.proceed()
+        first = Result.of(call.proceed, call.try_snapshot(gradients=has_gradients) if self.are_watched else None)
         if first.start is None:
             return self.retry(call, first)
 

@@ -21,7 +21,6 @@ from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, read
 
-_Run = Callable[[], Any]
 _SMALL_GRADIENT = 1e-4
 """Takes the place of NaN and inf in a trial. It is not 0, by which a hook might divide."""
 
@@ -55,38 +54,38 @@ class Overflows:
         """Whether `conclude` has anything to do after an update that was applied."""
         return bool(self._harm or self._cut_short or self._told or self.leftovers.calls)
 
-    def before_verdict(self, call: HookCall, inner: _Run) -> Any:
+    def before_verdict(self, call: HookCall) -> Any:
         """Run a hook that reads gradients which have not been checked yet.
 
         To check them costs a wait for the device, so that is done only for a hook that is seen to store numbers.
         """
         hook = call.hook
         if not (self.leftovers.are_watched or hook in self._store_numbers):
-            return self._run_hook(call, inner, watched=hook.is_watched and self._run.options.dtype == torch.float16)
-        return self._run_hook(call, inner) if gradients_overflowed(self._run) else self.leftovers.run(call, inner)
+            return self._run_hook(call, watched=hook.is_watched and self._run.options.dtype == torch.float16)
+        return self._run_hook(call) if gradients_overflowed(self._run) else self.leftovers.run(call)
 
-    def before_update(self, call: HookCall, inner: _Run) -> Any:
+    def before_update(self, call: HookCall) -> Any:
         """Run a hook that works on the gradients of an update."""
-        return self._run_hook(call, inner) if self.skipped else self.leftovers.run(call, inner)
+        return self._run_hook(call) if self.skipped else self.leftovers.run(call)
 
-    def after_update(self, call: HookCall, inner: _Run) -> Any:
+    def after_update(self, call: HookCall) -> Any:
         """Run a hook that may read the gradients which an update has left."""
         if not self.skipped:
             leftovers = self.leftovers
-            return leftovers.run(call, inner) if leftovers.are_watched else self._run_hook(call, inner, watched=False)
+            return leftovers.run(call) if leftovers.are_watched else self._run_hook(call, watched=False)
         if not self._routine:  # The loss may be NaN as well, and such hooks are there to see it.
-            return inner()
+            return call.proceed()
         # Only if a routine overflow leaves the loss finite is a NaN in a hook known to be from gradients.
-        result = self._run_hook(call, inner, watched=not self._scaler.reaches_loss)
+        result = self._run_hook(call, watched=not self._scaler.reaches_loss)
         self.conclude(skipped=True, routine=True)
         return result
 
-    def around_update(self, call: HookCall, inner: _Run) -> Any:
+    def around_update(self, call: HookCall) -> Any:
         """Run a hook that makes the update itself, and so may work on gradients between two backward passes."""
         try:
             with contextlib.ExitStack() as stack:
                 self._holder = call, stack
-                return inner()
+                return call.proceed()
         finally:
             self._holder = self._since_overflow = None
 
@@ -112,12 +111,12 @@ class Overflows:
         self._harm = {hook: harm for hook, harm in self._harm.items() if hook not in self._told}
         self.conclude(skipped=True, routine=True)
 
-    def _run_hook(self, call: HookCall, inner: _Run, *, watched: bool = True) -> Any:
+    def _run_hook(self, call: HookCall, *, watched: bool = True) -> Any:
         """Run a hook on gradients that may have overflowed, and drop an exception that is due to that.
 
         If it is `watched`, NaN or inf that it stores is dealt with too.
         """
-        value, error, start = first = Result.of(inner, call.try_snapshot() if watched else None)
+        value, error, start = first = Result.of(call.proceed, call.try_snapshot() if watched else None)
         if error is not None:
             if start is None and self.leftovers.calls and not self._overflowed():
                 return self.leftovers.retry(call, first)

@@ -70,16 +70,16 @@ class Stalls:
         if follower is not None and sound:
             self._judge(follower)
 
-    def run(self, call: HookCall, inner: Callable[[], Any]) -> Any:
+    def run(self, call: HookCall) -> Any:
         """Run a hook that may keep an average."""
         hook = call.hook
         if hook.is_watched and (new := self._follower(hook)):
             self._observers[hook], self._hooks[hook.name] = (new, _BURST), hook
         if hook not in self._observers:
-            return inner()
+            return call.proceed()
         follower, calls_left = self._observers.pop(hook)
         with OpMode(follower, below_others=True):
-            result = inner()
+            result = call.proceed()
         if follower.has_followed:
             self._judge(follower, hook)
         elif calls_left > 1:

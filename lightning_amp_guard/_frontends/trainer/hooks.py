@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
@@ -53,33 +53,26 @@ def attach_hooks(stack: contextlib.ExitStack, model: LightningModule, guard: Gua
         handed_on.before_step()
         return to_device(*args, **kwargs)
 
-    def at_epochs_end(call: HookCall, inner: Callable[[], Any]) -> Any:
-        return handed_on.run(call, inner, functools.partial(private.logged_in, trainer, call.hook.method))
-
-    def with_outputs(call: HookCall, inner: Callable[[], Any]) -> Any:
-        call.args = handed_on.outputs_for(call.hook, call.args, 0 if call.hook.owner is model else 2)
-        return inner()
-
-    def around_update(_: HookCall, inner: Callable[[], Any]) -> Any:
+    def around_update(call: HookCall) -> Any:
         """Leave the step inside the hook alone. Under any dispatch mode a few ops get another backward formula."""
         with patched(strategy, optimizer_step=suspended(StallObserver)(strategy.optimizer_step)):
-            return inner()
+            return call.proceed()
 
     if any(hook.method in _EPOCH_ENDS for hook in overridden):
         stack.enter_context(patched(strategy, batch_to_device=batch_to_device))
     for hook in overridden:
-        method, layers = hook.method, list[Layer]()
+        method = hook.method
+        layers: list[Layer] = [HookCall.without_casts if method in _AROUND_STEP else dtypes.run]
         if method in _EPOCH_ENDS:
             handed_on.add(hook)
-            layers.append(at_epochs_end)
+            layers.append(partial(handed_on.run, logged=partial(private.logged_in, trainer, method)))
         elif method in _BATCH_ENDS:
-            layers.append(with_outputs)
+            layers.append(partial(handed_on.upcast_outputs, index=0 if hook.owner is model else 2))
         elif method == "optimizer_step":
             layers.append(around_update)
         if trainer.state.fn == "fit":
             layers += _training_layers(hook, guard.training)
-        wrapper = Wrapper(run, hook, HookCall.without_casts if method in _AROUND_STEP else dtypes.run, layers)
-        stack.enter_context(patched(hook.owner, **{method: wrapper}))
+        stack.enter_context(patched(hook.owner, **{method: Wrapper(run, hook, layers)}))
 
 
 def _training_layers(hook: Hook, training: Training) -> list[Layer]:
@@ -89,7 +82,7 @@ def _training_layers(hook: Hook, training: Training) -> list[Layer]:
     match hook.method:
         case "backward":
             clipping.add(hook)
-            return [functools.partial(clipping.run, makes_backward=True)]
+            return [partial(clipping.run, makes_backward=True)]
         case "on_after_backward":
             clipping.add(hook)
             return [*layers, overflows.before_verdict, clipping.run]
@@ -99,7 +92,7 @@ def _training_layers(hook: Hook, training: Training) -> list[Layer]:
             return [*layers, overflows.around_update]
         case "on_before_zero_grad" | "on_train_batch_end":
             return [*layers, overflows.after_update]
-    return [*layers, functools.partial(overflows.leftovers.run, has_gradients=False)]
+    return [*layers, partial(overflows.leftovers.run, has_gradients=False)]
 
 
 def _overridden(model: LightningModule) -> Iterator[Hook]:
@@ -110,4 +103,4 @@ def _overridden(model: LightningModule) -> Iterator[Hook]:
             function = getattr(owner, method, None)
             users = not is_framework(getattr(getattr(function, "func", function), "__module__", None))
             if callable(function) and (users or (averages and method in _AVERAGING)):
-                yield Hook(owner, method, functools.partial(loggers_muted, model.trainer))
+                yield Hook(owner, method, partial(loggers_muted, model.trainer))
