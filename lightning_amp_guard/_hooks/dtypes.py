@@ -7,6 +7,7 @@ import traceback
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_amp_guard._distributed.collectives import LocalCollectives
@@ -17,6 +18,7 @@ from lightning_amp_guard._ops.sites import Locator
 from lightning_amp_guard._plan.casting import Casting
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._report import observations
+from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import add_note
 from lightning_amp_guard._utils.formats import FORMATS, HALF
@@ -43,7 +45,7 @@ class MixedDtypes:
         if hook.is_watched:
             # Scripted and compiled modules keep their mode elsewhere.
             self._modules = [own for own in map(vars, run.model.modules()) if "training" in own]
-            hook.needs_casts |= hook.calls == 1 and self._run.has_repaired(hook.name, "dtype")
+            hook.needs_casts |= hook.calls == 1 and run.has_repaired(hook.name, "dtype")
         # Hooks switch to eval mode and back, and a second run has to start as the first did.
         modes = list(map(_IS_TRAINING, self._modules))
         collectives = self._ranks.collectives_made()
@@ -55,69 +57,64 @@ class MixedDtypes:
             obstacle = observations.TALKED_TO_RANKS
         elif not run.policy.repairs:
             obstacle = observations.NOT_ASKED
-        second = None
-        with call.tolerating("its error is not repaired"):
-            second = None if hook.needs_casts else _SecondRun(call, self._modules, obstacle)
-        result = second.run(modes) if second else Result()
-        if second is None or second.casting.refused is None:
+        start = None
+        if not hook.needs_casts:
+            with call.tolerating("its error is not repaired"):
+                start = call.snapshot({"its arguments": (call.args, call.kwargs)})
+        if start is not None:
+            call.start_over()
+            _set_modes(self._modules, modes)
+            second, refused, obstacle = self._run_with_casts(call, start, obstacle)
+        if start is None or refused is None:
             if _torch_was_given_half(error):
                 add_note(error, observations.no_cast_helps(hook.name))
             raise error
         _, source = Locator(named_modules(run.model)).raising(error)
-        finding = observations.mixed_dtypes(hook, source, error, FORMATS[second.casting.refused].name, second.obstacle)
+        finding = observations.mixed_dtypes(hook, source, error, FORMATS[refused].name, obstacle)
         run.resolve(finding, self._ranks)
-        if second.obstacle is not None:
+        if obstacle is not None:
             add_note(error, observations.note(finding))
             raise error
         hook.needs_casts = True
-        return result.unwrap()
+        return second.unwrap()
 
+    def _run_with_casts(
+        self, call: HookCall, start: Snapshot, obstacle: str | None
+    ) -> tuple[Result, torch.dtype | None, str | None]:
+        """Call the hook again. Return its result, the dtype that an op refused and took with a cast, and any obstacle.
 
-class _SecondRun:
-    """Up to the op that raised, a second run repeats what the first did. That shows whether repeating it is safe.
-
-    If there is an `obstacle` it ends at that op, and is undone.
-    """
-
-    def __init__(self, call: HookCall, modules: list[dict[str, Any]], obstacle: str | None) -> None:
-        self.obstacle = obstacle
-        self.casting = Casting(self._catch_up)
-        self._call = call
-        self._modules = modules
-        self._start = call.snapshot({"its arguments": (call.args, call.kwargs)})
-        self._repeating = contextlib.ExitStack()
-        self._has_caught_up = False
-
-    def run(self, modes: list[bool]) -> Result:
-        """Call the hook again with casts, from these `modes` of training or evaluation."""
-        self._call.start_over()
-        _set_modes(self._modules, modes)
-        alone = OpMode(LocalCollectives()) if self.obstacle else contextlib.nullcontext()
-        try:
-            with alone, self.casting, self._repeating:
-                self._repeating.enter_context(silenced())
-                return Result.of(self._call, self._start)
-        finally:
-            if not self._has_caught_up:
-                self._start.restore()
-
-    def _catch_up(self) -> bool:
-        """At the first cast, take back what has now been done twice. Returns whether the hook may go on.
-
-        Weights that are trained forbid that: the first run may have swapped them out, and lost its copy with the error.
+        Up to that op the call repeats what the first did, which shows whether repeating it is safe. If there is an
+        obstacle it ends there, and is undone.
         """
-        if self._has_caught_up or self.obstacle is not None:
-            return self._has_caught_up
-        moved = [c.path for c in self._start.diff() if isinstance(c.holder, Tensor) and c.holder.requires_grad]
-        if moved or self.casting.moved_weights:
-            self.obstacle = observations.has_changed(moved)
-            return False
-        modes = list(map(_IS_TRAINING, self._modules))
-        self._start.restore(keep={id(vars(self._call.hook.owner))})
-        _set_modes(self._modules, modes)
-        self._repeating.close()
-        self._has_caught_up = True
-        return True
+        has_caught_up = False
+
+        def catch_up() -> bool:
+            """At the first cast, take back what has now been done twice. Return whether the hook may go on.
+
+            Trained weights forbid that: the first call may have swapped them out, and lost its copy with the error.
+            """
+            nonlocal has_caught_up, obstacle
+            if has_caught_up or obstacle is not None:
+                return has_caught_up
+            moved = [c.path for c in start.diff() if isinstance(c.holder, Tensor) and c.holder.requires_grad]
+            if moved or casting.moved_weights:
+                obstacle = observations.has_changed(moved)
+                return False
+            modes = list(map(_IS_TRAINING, self._modules))
+            start.restore(keep={id(vars(call.hook.owner))})
+            _set_modes(self._modules, modes)
+            repeating.close()
+            has_caught_up = True
+            return True
+
+        casting, repeating = Casting(catch_up), contextlib.ExitStack()
+        try:
+            with OpMode(LocalCollectives()) if obstacle else contextlib.nullcontext(), casting, repeating:
+                repeating.enter_context(silenced())
+                return Result.of(call, start), casting.refused, obstacle
+        finally:
+            if not has_caught_up:
+                start.restore()
 
 
 def _set_modes(modules: list[dict[str, Any]], modes: list[bool]) -> None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch.overrides import TorchFunctionMode
 
 from lightning_amp_guard._distributed.collectives import LocalCollectives
+from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._incident import AmpGuardError
 from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
 from lightning_amp_guard._ops.sites import short_path
@@ -164,7 +165,8 @@ class HookCall:
     ) -> Result | None:
         """Call the hook again from the state before its `first` call. Return the result if it `passes`, or else None.
 
-        The hook prints nothing and reaches no logger or other rank. It is watched if the first call was.
+        The hook prints nothing and reaches no logger or other rank. It is watched if the first call was. After an error
+        that a second call could only make worse, such as running out of memory, there is no trial.
 
         Args:
             preparations: Change that state before the call.
@@ -172,6 +174,8 @@ class HookCall:
             passes: Judges the result, while the state is as the call has left it.
             keep: Have a call that passes take the place of the first. Otherwise all is put back as it is now.
         """
+        if first.error is not None and is_final(first.error):
+            return None
         now = self.snapshot(for_replay=True, gradients=True)
         with contextlib.ExitStack() as undo:
             undo.callback(now.restore)

@@ -14,7 +14,6 @@ from typing import Any
 from torch import Tensor
 
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._hooks.hook import Hook, HookCall, Result
 from lightning_amp_guard._report.observations import overflow_reached
 from lightning_amp_guard._rollback.changes import Change, poisoned
@@ -95,16 +94,13 @@ class Leftovers:
 
     def retry(self, call: HookCall, first: Result) -> Any:
         """Return the value of a hook's `first` call or, if that raises only beside leftovers, of one without them."""
-        if first.error is not None and not is_final(first.error):
-            with call.tolerating():
-                if call.raises_again(first):
-                    first = self._redo(call, first, Result.succeeded)
+        with call.tolerating():
+            if call.raises_again(first):
+                first = self._redo(call, first, Result.succeeded)
         return first.unwrap()
 
     def _redo(self, call: HookCall, first: Result, is_cured: Callable[[Result], bool]) -> Result:
         """Return the result of a call without the leftovers if that `is_cured`, and then they stay undone."""
-        if first.error and is_final(first.error):
-            return first
         if second := call.trial(first, self.undo, passes=is_cured, keep=True):
             self.convict()
         return second or first

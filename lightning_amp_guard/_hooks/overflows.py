@@ -26,7 +26,7 @@ _SMALL_GRADIENT = 1e-4
 
 
 class Overflows:
-    """Hooks are called on a skipped update as they are in stock. What that call does harm with is put back.
+    """Hooks are called on a skipped update as they are in stock. A call that does harm is undone.
 
     `drop_logs(start, method)` takes a non-finite value out of the epoch's means that a hook has logged since `start`.
     """
@@ -40,14 +40,19 @@ class Overflows:
         self._scaler = scaler
         self._drop_logs = drop_logs
         self._routine = False
+        """Whether that skip was only for the loss scale."""
         self._harm: dict[Hook, tuple[list[str], Exception | None]] = {}
         """The paths that each hook has poisoned since the last update, and what it has raised."""
         self._cut_short: list[HookCall] = []
         """The calls since the last update that raised or stored NaN. A later hook may need what they store if sound."""
         self._store_numbers: set[Hook] = set()
+        """The hooks that have been seen to store more than a count."""
         self._holder: tuple[HookCall, contextlib.ExitStack] | None = None
+        """The call of `around_update` that is running, and what ends with it."""
         self._since_overflow: Snapshot | None = None
+        """The state in which that call first got gradients that had overflowed."""
         self._told: Collection[Hook] = ()
+        """The hooks whose harm has been announced for the latest skip."""
 
     @property
     def is_busy(self) -> bool:

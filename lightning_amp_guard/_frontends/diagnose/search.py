@@ -83,7 +83,8 @@ class FaultSearch:
         )
         self._wording = Wording(self._model, given.vocabulary, options.dtype, limited=bool(forbidden))
         self._progress = ProgressLog() if ranks.rank == 0 else None
-        self._switches = Switches(self._model, pins, options.dtype)
+        self._switches: Switches
+        """Where the dtype changed in the last audit."""
         self._watching: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         self._state = ModelState(self._model, given.around)
         self._state.edits_batches = True  # No real step has shown whether it does.
