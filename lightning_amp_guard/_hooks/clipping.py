@@ -19,6 +19,7 @@ from lightning_amp_guard._hooks.hook import AroundCalls, Hook, HookCall
 from lightning_amp_guard._hooks.leftovers import gradient_norms
 from lightning_amp_guard._hooks.tensor_hooks import Call, Gradients, TensorHooks
 from lightning_amp_guard._report.observations import clipped_scaled
+from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.tensors import gradients_of, is_dense, is_measurable, read, weights_of
@@ -198,7 +199,7 @@ class Clipping:
         """Returns whether the step has to be redone once more, as it was."""
         assert self._trial is not None
         trial, self._trial, run = self._trial, None, self._run
-        repairs = differs and redone and run.policy.repairs
+        repairs = differs and redone and run.decide("optional") == APPLY
         if not repairs:
             self.given -= trial.suspects.keys()
         run.guard_state.dismissed += not differs

@@ -19,6 +19,7 @@ from lightning_amp_guard._plan.casting import Casting
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._report import observations
 from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import add_note
 from lightning_amp_guard._utils.formats import FORMATS, HALF
@@ -55,7 +56,7 @@ class MixedDtypes:
         obstacle: str | None = None
         if collectives != self._ranks.collectives_made():
             obstacle = observations.TALKED_TO_RANKS
-        elif not run.policy.repairs:
+        elif run.decide("optional") != APPLY:
             obstacle = observations.NOT_ASKED
         start = None
         if not hook.needs_casts:

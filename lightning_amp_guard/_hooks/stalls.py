@@ -18,6 +18,7 @@ from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._plan.weights import own_tensors, set_dtype, widen_own
 from lightning_amp_guard._report import observations
 from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.stalls import StallObserver
 from lightning_amp_guard._utils.formats import FORMATS, HALF
@@ -51,10 +52,10 @@ class Stalls:
         self._told: set[str] = set()
         self._in_step: StallObserver | None = None
 
-    def before_window(self, optimizers: Sequence[Optimizer], ranks: Ranks, *, together: bool) -> None:
-        """Widen what has been found, if all ranks come here `together`. It is then a collective."""
+    def before_window(self, optimizers: Sequence[Optimizer], ranks: Ranks, *, audited: bool) -> None:
+        """Widen what has been found. Before a window that all ranks are to audit, this is a collective."""
         self._optimizers, self._in_step = optimizers, None
-        if together:
+        if audited or ranks.knows_all(bool(self._found)):
             own, self._found = self._found, []
             for found in itertools.chain.from_iterable(ranks.gather(own)):
                 self._widen(found)
@@ -107,7 +108,7 @@ class Stalls:
 
     def _widen(self, found: _Found) -> None:
         run, hook = self._run, self._hooks.get(found.finding.hook or "")
-        if self._told.issuperset(found.stalled) and not (found.again and run.policy.repairs):
+        if self._told.issuperset(found.stalled) and not (found.again and run.decide("optional") == APPLY):
             return
         self._told.update(found.slow)
         slow = [tensor for name, tensor in self._state(hook).items() if name in found.slow]
