@@ -188,3 +188,18 @@ def test_names_stay_text(gain):
 def test_bad_arguments(arguments, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         diagnose(*arguments, **options)
+
+
+def test_every_piece_counts_if_fp32_fits_only_in_pieces():
+    def step(data):
+        inputs, weights = data
+        outputs = model(inputs)
+        if outputs.dtype == torch.float32 and len(inputs) > 4:
+            raise torch.OutOfMemoryError("out of memory")
+        return (outputs.float() * weights).square().mean()
+
+    torch.manual_seed(0)
+    model, only_the_first_half = nn.Linear(8, 1), (torch.arange(8) < 4).float()[:, None]
+    report = diagnose(model, step, (torch.randn(8, 8), only_the_first_half), init_scale=256)
+    assert report.sound
+    assert 0 < report.error < 0.01
