@@ -14,6 +14,7 @@ from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._tracing.suspects import Screen
 from lightning_amp_guard._tracing.trace import Event
 
+Remedy = Literal["optional", "necessary", "exception", "impossible"]
 SEARCH_FLOOR = 1.0
 """Gradients that overflow above this scale are routine. To go below it, a replay must agree with fp32 down there."""
 
@@ -35,8 +36,6 @@ class Settings:
     max_fp32_share: float = 1.0
     reads_gradients: bool = False
     """Whether the step's own code goes on after a backward pass."""
-    may_dismiss: bool = True
-    """Whether this process alone may decide to stop watching a buffer."""
     screen: Screen = Screen()  # noqa: RUF009
 
     @property
@@ -126,7 +125,7 @@ class Observation(Fault):
 
     action: Action
     """What is done about it, unless `on_fault` says otherwise."""
-    remedy: Literal["optional", "necessary", "exception", "impossible"]
+    remedy: Remedy
     """Whether a run that only warns does without that action. With `exception` the user's own ends the run anyway, and
     with `impossible` the run cannot go on."""
     done: tuple[str, ...] = ()

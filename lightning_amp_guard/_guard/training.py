@@ -21,7 +21,7 @@ from lightning_amp_guard._guard.step import Call, Replay, Step
 from lightning_amp_guard._guard.updates import Updates
 from lightning_amp_guard._hooks.clipping import Clipping
 from lightning_amp_guard._hooks.overflows import Overflows
-from lightning_amp_guard._report import hook_wording
+from lightning_amp_guard._report import observations
 from lightning_amp_guard._report.listener import Update
 from lightning_amp_guard._rollback.graphs import EarlierGraphs
 from lightning_amp_guard._rollback.health import Health, HealthCheck
@@ -29,7 +29,6 @@ from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import CLEAN, Apply, Redo, Skip, StepReport
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
-from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.tensors import as_scalar, weights_of
 
 
@@ -47,9 +46,6 @@ class Training(Runner):
         self.outputs: list[Any] = []
         """One for each call of the window. It is empty between two windows."""
         self.losses: list[Tensor] = []
-        self.readings: list[Health] = []
-        self.left_out: frozenset[int] | None = None
-        """In the redo that saves what it can of a window with no repair, the parts that it does without."""
         self._health = HealthCheck(run.state, run.device)
         self._signal = step.ranks.failure_signal(self._health)
         self._committing: Sequence[Optimizer] = ()
@@ -72,38 +68,39 @@ class Training(Runner):
         window, outputs, start = self.window, self.outputs, len(self.outputs)
         outputs += [None] * len(calls)
         if window is not None and not self.step.unreplayable:
-            batches = window.batches[start:]
-            calls = [batch.arguments for batch in batches]
-            self.graphs.find(batches, in_modules=not start)
-            self.auditor.before_batches(batches)
+            calls = []
+            for batch in window.batches[start:]:
+                calls.append(batch.arguments)
+                self.graphs.find(batch, in_modules=not start)
+                self.auditor.before_batch(batch)
         self._repaired, self._back_offs = False, 0
         self._after_calls(self.attempt(self._run_calls, calls, start))
         return outputs
 
     def _open(self, calls: Sequence[tuple[Any, ...]], **how: Any) -> None:
         """Start a window with these calls, which is made `how`. Call it on all ranks."""
-        diagnoser, half_weights = self.diagnoser, self.half_weights
-        diagnoser.number = number = diagnoser.number + 1
+        auditor, half_weights = self.auditor, self.half_weights
+        self.diagnoser.number += 1
         if self.window is not None:
             self.release_window()
         self.outputs, self.losses, self.readings, self.left_out = [], [], [], None
-        if self.clipping.checking or self.clipping.next_check <= number:
-            self.clipping.before_window(number, on_activations=self.auditor.limits_gradients)
         if half_weights.pending:
             half_weights.check()
-        learns = self.auditor.before_window(calls[0], how)
-        if half_weights.pending or learns:
-            half_weights.before_window(self.step, audited=learns)
-        if learns or is_due(number):
+        auditor.before_window(calls[0], how)
+        if self.clipping.checking or auditor.due:
+            self.clipping.before_window(due=auditor.due, on_activations=auditor.limits_gradients)
+        if half_weights.pending or auditor.learns:
+            half_weights.before_window(self.step, audited=auditor.learns)
+        if auditor.due:
             self.run.state.scan()
             self.graphs.rescan()
         if self._signal is not None:
             self._signal.start()
-        self.window = self.record(None, calls[0], full=learns, **how)
+        self.window = self.record(None, calls[0], full=auditor.learns, **how)
         for arguments in calls[1:]:
             self.window = self.window and self.record(self.window, arguments)
-        if learns and self.auditor.audit and self.window:
-            self.auditor.audit.follow(half_weights.stalls.follower_for(self.window.start))
+        if auditor.learns and auditor.audit and self.window:
+            auditor.audit.follow(half_weights.stalls.follower_for(self.window.start))
 
     def pause(self) -> None:
         """Note that a call has ended, and that another will join its window after other code has run."""
@@ -126,7 +123,9 @@ class Training(Runner):
 
     def _run_calls(self, calls: Iterable[tuple[Any, ...]], start: int, is_redo: bool = False) -> StepReport:
         """Make the window's calls from position `start` on, for real. Return what is known of the window by then."""
-        without = self.left_out if self.left_out and not self.step.manual else ()
+        without = set(self.left_out or ())
+        if self.step.manual:  # Its last call makes the updates.
+            without.discard(len(self.outputs) - 1)
         last = len(self.outputs) - 1
         while last in without:
             last -= 1
@@ -178,7 +177,7 @@ class Training(Runner):
                 alarmed = audit is not None and not audit.everywhere and self.auditor.is_suspicious()
                 loss = self._signal.spread(loss, raised=alarmed or self.ranks.raised is not None)
         if self.run.options.dtype is torch.float16:
-            loss = self.scaler.grad_scaler.scale(loss)
+            loss = self.scaler.scale(loss)
         elif audit is not None:  # The scale is 1, but shadows know gradients by their descent from it.
             loss = loss * self.scaler.tensor.to(loss.dtype)
         return self.ranks.backward(run, loss)
@@ -203,7 +202,7 @@ class Training(Runner):
         """Call on all ranks, when an update has been made or `skipped` and the hooks before it have run."""
         if skipped or self.overflows.is_busy:
             self.overflows.conclude(skipped=skipped, routine=verdict.handling is None)
-        if skipped or self.clipping.last_check == self.diagnoser.number:
+        if skipped or self.auditor.due:
             self.run.share(self.ranks)
 
     def read(self, *optimizers: Optimizer) -> Health:
@@ -239,26 +238,21 @@ class Training(Runner):
         report = StepReport(
             health.symptom,
             loss=health.loss,
-            poisoned=len(health.poisoned),
             parts=frozenset(range(len(self.window) if self.window else 1)),
             gradients_finite=health.gradients_finite,
-            gradients_lost=self.signalling,
-            redoable=self.can_redo,
+            spoiled=self.signalling,
             left_out=self.left_out,
         )
         return self.judged(report)
 
     def read_without_update(self, backwards: int = 0) -> StepReport:
         """Check a batch that makes no update, after that many backward passes. Several ranks could not agree on it."""
-        if not self.ranks.is_alone or self.window is None:
+        start = self.window.start if self.window else None
+        if not self.ranks.knows_all(start is not None):
             return CLEAN
-        health = self._health.read(
-            self.window.start, self.losses[len(self.losses) - backwards :], [], self.scaler.tensor
-        )
+        health = self._health.read(start, self.losses[len(self.losses) - backwards :], [], self.scaler.tensor)
         self.readings = [health]
-        return self.judged(
-            StepReport(health.symptom, "gradients" if backwards else "state", poisoned=len(health.poisoned))
-        )
+        return self.judged(StepReport(health.symptom, "gradients" if backwards else "state"))
 
     def judged(self, report: StepReport) -> StepReport:
         """Add what audits know to a report that has just been read. Call it on all ranks."""
@@ -305,8 +299,7 @@ class Training(Runner):
         if verdict.handling is not None:
             super()._conclude(report, finding, verdict)
         elif report.loss is not None:
-            progress = self.run.guard_state.progress[self.step.optimizer_key]
-            progress.trend = progress.trend.after(report.loss)
+            self.run.guard_state.progress[self.step.optimizer_key].trend.note(report.loss)
         if backs_off and verdict.handling is None:
             self._undo_overflow()
         return self._wants_redo(verdict)
@@ -322,10 +315,9 @@ class Training(Runner):
 
     def _undo_overflow(self) -> None:
         """Put back what hooks on tensors have made of a routine overflow. A collective."""
-        own = [slot.name for health in self.readings for slot in health.poisoned]
-        if names := list(dict.fromkeys(name for of_rank in self.peers.gather(own) for name in of_rank)):
+        if names := list(dict.fromkeys(name for of_rank in self.peers.gather(self.poisoned) for name in of_rank)):
             self.undo(only_damage=True)
-            self.run.resolve(hook_wording.overflow_reached(None, names, None))
+            self.run.resolve(observations.overflow_reached(None, names, None))
 
     def _redo(self, window: Window, decision: Redo) -> StepReport:
         self._repaired |= decision.repair is not None

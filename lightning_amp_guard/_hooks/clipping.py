@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import filterfalse
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,14 +15,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._hooks.hook import LONGEST_GAP, AroundCalls, Hook, HookCall
-from lightning_amp_guard._hooks.overflows import gradient_norms, has_gradient
+from lightning_amp_guard._hooks.hook import AroundCalls, Hook, HookCall
+from lightning_amp_guard._hooks.leftovers import gradient_norms
 from lightning_amp_guard._hooks.tensor_hooks import Call, Gradients, TensorHooks
-from lightning_amp_guard._report.hook_wording import clipped_scaled
+from lightning_amp_guard._report.observations import clipped_scaled
+from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
-from lightning_amp_guard._utils.repeats import next_due
-from lightning_amp_guard._utils.tensors import is_dense, is_measurable, read, weights_of
+from lightning_amp_guard._utils.tensors import gradients_of, is_dense, is_measurable, read, weights_of
 from lightning_amp_guard._utils.torch_private import in_autograd_grad
 
 _SHRINKS = 16
@@ -31,15 +32,6 @@ _FEW = 8
 _SMALL = 1 << 20
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 _Peaks = dict[int, Tensor]
-
-
-class _Unscaled(NamedTuple):
-    """Gradients that are unscaled for a while."""
-
-    scale: float
-    optimizers: Sequence[Optimizer]
-    parts: list[tuple[list[Tensor], list[Tensor]]]
-    """The weights of each optimizer, and whether their gradients had overflowed."""
 
 
 class _Trial(NamedTuple):
@@ -58,15 +50,14 @@ class Clipping:
     def __init__(self, run: Run, ranks: Ranks, scaler: Scaler, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
         self.checking = False
         """Whether this window is checked for clipping. It is the same on all ranks."""
-        self.next_check = self.last_check = 0
-        """The numbers of the windows with which checks begin, or would if there were a loss scale."""
         self.given: set[Hook] = set()
         """The hooks that need unscaled gradients."""
         self._tensor_hooks = TensorHooks(run, optimizers, self._run_tensor_hook, self.add)
         self._run, self._ranks, self._scaler, self._optimizers = run, ranks, scaler, optimizers
         self._hooks: list[Hook] = []
         self._judged: set[Hook] = set()
-        self._unscaled: _Unscaled | None = None
+        self._rescale: Callable[[], None] | None = None
+        """While gradients are unscaled for a hook, what scales them again."""
         self._before: tuple[Hook, Sequence[Optimizer], _Peaks] | None = None
         self._seen: list[tuple[Hook, Tensor, Tensor]] = []
         self._trial: _Trial | None = None
@@ -77,18 +68,16 @@ class Clipping:
         if self._run.has_repaired(hook.name, "underflow"):
             self.given.add(hook)
 
-    def before_window(self, number: int, *, on_activations: bool) -> None:
+    def before_window(self, *, due: bool, on_activations: bool) -> None:
         """Keep checking for clipping until one optimizer step has been applied. A collective.
 
-        Call it while `checking`, and from `next_check` on. `on_activations` says to catch hooks that a step registers.
+        Call it while `checking`, and to begin a check that is `due`.
+        `on_activations` says to catch hooks that a step registers.
         """
         if self._trial is not None:  # With true gradients the update overflowed, which the clipping had hidden.
             self._conclude(differs=True)
         self._seen.clear()
-        if number < self.next_check:
-            return
-        self.last_check, self.next_check = number, next_due(number - 1, LONGEST_GAP) + 1  # As audits are.
-        if self._run.options.audit and self._scaler.value > 1:
+        if due and self._run.options.audit and self._scaler.value > 1:
             self._tensor_hooks.find()
             self._tensor_hooks.on_activations = on_activations
             # Hooks may have been added before a checkpoint brought its incidents.
@@ -121,56 +110,44 @@ class Clipping:
                     self._seen.append((hook, peaks[index], _peak(result)))
         return results
 
-    def run(self, call: HookCall, inner: Callable[[], Any], *, makes_backward: bool = False) -> Any:
+    def run(self, call: HookCall, *, makes_backward: bool = False) -> Any:
         """Run a hook that comes straight after a backward pass, or makes it itself and has the gradients after it."""
         if not (self.checking or self.given):
-            return inner()
+            return call.proceed()
         try:
             if makes_backward:
                 with AroundCalls(_BACKWARD, before=self.end, after=lambda _: self.begin(call.hook, self._optimizers())):
-                    return inner()
+                    return call.proceed()
             self.begin(call.hook, self._optimizers())
-            return inner()
+            return call.proceed()
         finally:
             self.end()
 
     def begin(self, hook: Hook, optimizers: Sequence[Optimizer]) -> None:
         """The code of `hook` is about to have the gradients of these optimizers."""
-        scaler = self._scaler
-        optimizers = [optimizer for optimizer in optimizers if not scaler.has_unscaled(optimizer)]
-        if not optimizers:
+        if not (optimizers := self._still_scaled(optimizers)):
             return
-        if hook in self.given and scaler.value != 1:
-            parts, seen = [], set[int]()
-            for optimizer in optimizers:
-                weights = [weight for weight in weights_of(optimizer) if id(weight) not in seen]
-                seen.update(map(id, weights))
-                alone: Any = SimpleNamespace(param_groups=[{"params": weights}])
-                parts.append((weights, scaler.unscale(alone)))
-            self._unscaled = _Unscaled(scaler.value, optimizers, parts)
-            scaler.set(1.0)  # For code that asks.
+        if hook in self.given and self._scaler.value != 1:
+            self._rescale = _unscale_for_now(self._scaler, optimizers)
         elif self.checking and hook not in self._judged:
             self._before = hook, optimizers, _peaks_by_weight(optimizers) | _finite_peaks_of_small(optimizers)
 
     def end(self) -> None:
         """Leave the gradients scaled again."""
-        scaler = self._scaler
-        if self._unscaled is not None:
-            unscaled, self._unscaled = self._unscaled, None
-            for optimizer in filter(scaler.has_unscaled, unscaled.optimizers):
-                scaler.unscale(optimizer)  # It only forgets the user's call, which divided by 1.
-            scaler.set(unscaled.scale)
-            for weights, found_inf in unscaled.parts:
-                if found_inf:
-                    scaler.rescale(weights, found_inf)
+        if self._rescale is not None:
+            rescale, self._rescale = self._rescale, None
+            rescale()
         elif self._before is not None:
             (hook, optimizers, before), self._before = self._before, None
-            after = _peaks_by_weight([optimizer for optimizer in optimizers if not scaler.has_unscaled(optimizer)])
+            after = _peaks_by_weight(self._still_scaled(optimizers))
             self._seen += [(hook, before[key], peak) for key, peak in after.items() if key in before]
+
+    def _still_scaled(self, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+        return list(filterfalse(self._scaler.has_unscaled, optimizers))
 
     @contextlib.contextmanager
     def unwatched(self) -> Iterator[None]:
-        """A context for clipping that is known to be sound, inside code that is being looked at."""
+        """A context for clipping that is known to be sound, inside code that is being checked."""
         before = self._before
         if before is not None:
             self.end()
@@ -222,7 +199,7 @@ class Clipping:
         """Returns whether the step has to be redone once more, as it was."""
         assert self._trial is not None
         trial, self._trial, run = self._trial, None, self._run
-        repairs = differs and redone and run.policy.repairs
+        repairs = differs and redone and run.decide("optional") == APPLY
         if not repairs:
             self.given -= trial.suspects.keys()
         run.guard_state.dismissed += not differs
@@ -232,6 +209,27 @@ class Clipping:
                 run.resolve(clipped_scaled(hook, shrink, trial.scale, redone=redone, inside=inside), self._ranks)
         run.share(self._ranks)
         return differs and redone and not repairs
+
+
+def _unscale_for_now(scaler: Scaler, optimizers: Sequence[Optimizer]) -> Callable[[], None]:
+    """Unscale the optimizers' gradients, and return the function that scales them again."""
+    scale, parts, seen = scaler.value, [], set[int]()
+    for optimizer in optimizers:
+        weights = [weight for weight in weights_of(optimizer) if id(weight) not in seen]
+        seen.update(map(id, weights))
+        alone: Any = SimpleNamespace(param_groups=[{"params": weights}])
+        parts.append((weights, scaler.unscale(alone)))
+    scaler.set(1.0)  # For code that asks.
+
+    def rescale() -> None:
+        for optimizer in filter(scaler.has_unscaled, optimizers):
+            scaler.unscale(optimizer)  # It only forgets the user's call, which divided by 1.
+        scaler.set(scale)
+        for weights, found_inf in parts:
+            if found_inf:
+                scaler.rescale(weights, found_inf)
+
+    return rescale
 
 
 def _is_plain(gradient: Any) -> bool:
@@ -260,7 +258,7 @@ def _is_for_a_penalty() -> bool:
 
 
 def _peaks_by_weight(optimizers: Sequence[Optimizer]) -> _Peaks:
-    weights = list(filter(has_gradient, weights_of(*optimizers)))
+    weights = [weight for weight in weights_of(*optimizers) if gradients_of([weight])]
     return dict(zip(map(id, weights), gradient_norms(weights), strict=True))
 
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._hooks.hook import AroundCalls, Hook, HookCall, Result, watching
+from lightning_amp_guard._hooks.hook import AroundCalls, Hook, HookCall, Result
 from lightning_amp_guard._ops.upcast import upcasting
-from lightning_amp_guard._report import hook_wording
+from lightning_amp_guard._report import observations
 from lightning_amp_guard._rollback.discover import Node, Pattern, discover, follow
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.tensors import is_dense, non_finite
@@ -21,6 +21,7 @@ from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
 _DEPTH = 3
 """Enough for `self.meters["loss"].sum`."""
+_UNCHECKED = "its metrics go unchecked"
 
 
 class HandedOn:
@@ -40,16 +41,16 @@ class HandedOn:
         """Say that this hook runs at the end of an epoch."""
         self._hooks.append(hook)
         if self._run.options.dtype == torch.float16:
-            with self._tolerating():
+            with self._run.warnings.tolerating("looking at a hook", _UNCHECKED):
                 self._sentinels += _Halves(hook, self._run, ()).infinite
 
-    def outputs_for(self, hook: Hook, arguments: tuple[Any, ...], index: int) -> tuple[Any, ...]:
-        """The arguments for a hook that gets a step's outputs at `index`, and may be adding them up."""
-        own = (other for other in self._hooks if other.owner is hook.owner)
-        if index >= len(arguments) or not any(self._run.has_repaired(other.name, "overflow") for other in own):
-            return arguments
-        outputs = map_tensors(lambda t: t.float() if t.dtype == torch.float16 else t, arguments[index])
-        return (*arguments[:index], outputs, *arguments[index + 1 :])
+    def upcast_outputs(self, call: HookCall, index: int) -> Any:
+        """Run a hook that gets a step's outputs at `index`. They are in fp32 if its owner's metrics have overflowed."""
+        own, args = (hook for hook in self._hooks if hook.owner is call.hook.owner), call.args
+        if index < len(args) and any(self._run.has_repaired(hook.name, "overflow") for hook in own):
+            outputs = map_tensors(lambda t: t.float() if t.dtype == torch.float16 else t, args[index])
+            call.args = (*args[:index], outputs, *args[index + 1 :])
+        return call.proceed()
 
     def before_step(self) -> None:
         """A total that is reset to 0 takes the dtype of its first term, so it has to be widened while it grows."""
@@ -59,42 +60,40 @@ class HandedOn:
                     with torch.inference_mode(total.is_inference()):
                         total.data = total.data.float()
 
-    def run(self, call: HookCall, inner: Callable[[], Any], logged: Callable[[], Mapping[str, Tensor]]) -> Any:
+    def run(self, call: HookCall, logged: Callable[[], Mapping[str, Tensor]]) -> Any:
         """Run a hook at the end of an epoch. `logged` gives what it has logged."""
         run, hook = self._run, call.hook
         repaired = self._run.has_repaired(hook.name, "overflow")
         # bf16 has fp32's range. And the search takes a walk through the model, which short epochs would feel.
         if run.options.dtype != torch.float16 or not (repaired or hook in self._read_halves or hook.is_watched):
-            return inner()
-        halves, before = None, None
-        with self._tolerating():
+            return call.proceed()
+        halves = start = None
+        with call.tolerating(_UNCHECKED):
             halves = _Halves(hook, run, self._sentinels)
-            if halves and not repaired:
-                before = call.snapshot()
+            start = call.snapshot() if halves and not repaired else None
         if halves and repaired:
             self._totals |= halves.overflowed
             with halves.in_fp32():
-                return inner()
-        if not halves or before is None:
-            return inner()
+                return call.proceed()
+        if not (halves and start):
+            return call.proceed()
         bad_metrics = _watch_metrics(hook.owner, logged)
-        with watching(before), AroundCalls(None, after=halves.note_read):
-            result = inner()
+        with AroundCalls(None, after=halves.note_read):
+            first = Result.of(call.proceed, start)
+        value, cured = first.unwrap(), list[str]()
+
+        def is_cured(second: Result) -> list[str]:
+            cured.extend(name for name in bad if second.succeeded() and name not in bad_metrics())
+            return cured
+
         if halves.read:
             self._read_halves.add(hook)
-        cured: list[str] = []
-        with self._tolerating():
-            if halves.read and (bad := bad_metrics()):
-                with call.trial(before.restore):
-                    with halves.in_fp32(clamp=True):
-                        error = Result.of(call).error
-                    cured = [] if error else [name for name in bad if name not in bad_metrics()]
-        if cured and run.resolve(hook_wording.metric_overflowed(hook, cured, list(halves.read)), self._ranks):
+            with call.tolerating(_UNCHECKED):
+                if bad := bad_metrics():
+                    call.trial(first, under=halves.in_fp32(clamp=True), passes=is_cured)
+        if cured and run.resolve(observations.metric_overflowed(hook, cured, list(halves.read)), self._ranks):
             self._totals |= halves.overflowed
-        return result
-
-    def _tolerating(self) -> contextlib.AbstractContextManager[None]:
-        return self._run.warnings.tolerating("looking at a hook", "its metrics go unchecked")
+        return value
 
 
 class _Halves:

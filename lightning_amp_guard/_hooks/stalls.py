@@ -16,8 +16,9 @@ from lightning_amp_guard._hooks.hook import Hook, HookCall
 from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._plan.weights import own_tensors, set_dtype, widen_own
-from lightning_amp_guard._report import hook_wording
+from lightning_amp_guard._report import observations
 from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.stalls import StallObserver
 from lightning_amp_guard._utils.formats import FORMATS, HALF
@@ -51,10 +52,10 @@ class Stalls:
         self._told: set[str] = set()
         self._in_step: StallObserver | None = None
 
-    def before_window(self, optimizers: Sequence[Optimizer], ranks: Ranks, *, together: bool) -> None:
-        """Widen what has been found, if all ranks come here `together`. It is then a collective."""
+    def before_window(self, optimizers: Sequence[Optimizer], ranks: Ranks, *, audited: bool) -> None:
+        """Widen what has been found. Before a window that all ranks are to audit, this is a collective."""
         self._optimizers, self._in_step = optimizers, None
-        if together:
+        if audited or ranks.knows_all(bool(self._found)):
             own, self._found = self._found, []
             for found in itertools.chain.from_iterable(ranks.gather(own)):
                 self._widen(found)
@@ -70,16 +71,16 @@ class Stalls:
         if follower is not None and sound:
             self._judge(follower)
 
-    def run(self, call: HookCall, inner: Callable[[], Any]) -> Any:
+    def run(self, call: HookCall) -> Any:
         """Run a hook that may keep an average."""
         hook = call.hook
         if hook.is_watched and (new := self._follower(hook)):
             self._observers[hook], self._hooks[hook.name] = (new, _BURST), hook
         if hook not in self._observers:
-            return inner()
+            return call.proceed()
         follower, calls_left = self._observers.pop(hook)
         with OpMode(follower, below_others=True):
-            result = inner()
+            result = call.proceed()
         if follower.has_followed:
             self._judge(follower, hook)
         elif calls_left > 1:
@@ -101,13 +102,13 @@ class Stalls:
             if stalled := {name: lost for name, lost in slow.items() if lost > _LOST}:
                 dtype = FORMATS[state[next(iter(stalled))].dtype].name
                 again = self._told.issuperset(stalled)
-                finding = hook_wording.stalled(self._run.model, stalled, slow, hook, dtype, again=again)
+                finding = observations.stalled(self._run.model, stalled, slow, hook, dtype, again=again)
                 self._found.append(_Found(finding, set(stalled), set(slow), again))
                 self._on_found()
 
     def _widen(self, found: _Found) -> None:
         run, hook = self._run, self._hooks.get(found.finding.hook or "")
-        if self._told.issuperset(found.stalled) and not (found.again and run.policy.repairs):
+        if self._told.issuperset(found.stalled) and not (found.again and run.decide("optional") == APPLY):
             return
         self._told.update(found.slow)
         slow = [tensor for name, tensor in self._state(hook).items() if name in found.slow]

@@ -12,7 +12,7 @@ from lightning_amp_guard._replay.norms import relative, typical
 from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._tracing.suspects import Suspect
 from lightning_amp_guard._tracing.trace import Trace
-from lightning_amp_guard._utils.errors import Failure
+from lightning_amp_guard._utils.errors import Failure, raise_if_interrupt
 
 _BUFFER_WEIGHT = 0.4
 _NOISE = 1e-5
@@ -21,6 +21,12 @@ _PLAIN = 0.25
 
 class ReplayError(Exception):
     """A replay could not be run. The message completes the sentence "it cannot be replayed, because ..."."""
+
+    @staticmethod
+    def of(error: Exception) -> ReplayError:
+        """Return `error` as a ReplayError. An interrupt is raised instead."""
+        raise_if_interrupt(error)
+        return error if isinstance(error, ReplayError) else ReplayError(f"replaying it failed with {error!r}")
 
 
 @dataclass
@@ -43,7 +49,7 @@ class Outcome:
     errors: dict[str, float] = field(default_factory=dict)
     """With shadows, the largest relative error among each module's forward results."""
     bad_parts: set[int] = field(default_factory=set)
-    """The micro-batches, or under manual optimization the optimizer steps, whose gradients are not finite."""
+    """The parts whose gradients are not finite: the micro-batches, and then each optimizer step inside the last."""
     bad_outputs: frozenset[int] = frozenset()
     """The positions of the outputs of an evaluation step that are not finite."""
     hides_overflow: bool = False
@@ -99,18 +105,19 @@ def distance(got: Outcome, wanted: Outcome, *, loss: bool = True) -> float:
 
 
 def worst_part(got: Outcome, wanted: Outcome) -> tuple[str, float]:
-    """The plainest way in which two replays differ, and the relative distance there."""
+    """Return the plainest part in which two replays differ, and the relative distance there."""
     results = "its gradients" if wanted.losses else "its outputs"
     if got.symptom is not None:
         return results, math.inf
     errors = {results: result_error(got, wanted), "its loss": 0.0 if is_noise(wanted) else loss_error(got, wanted)}
     if max(errors.values()) <= _PLAIN:
         parts = {name: (got.effects, {name: value}) for name, value in wanted.effects.items()}
-        least = _NOISE * largest(wanted)
-        for ours, theirs in zip(got.results, wanted.results, strict=False) if wanted.losses else ():
-            # The gradient of a bias before a norm is zero by construction.
-            names = [name for name, size in zip(theirs, typical([*theirs.values()]), strict=True) if size > least]
-            parts |= {f"the gradient of {name}": (ours, {name: theirs[name]}) for name in names}
+        if wanted.losses:
+            least = _NOISE * largest(wanted)
+            for ours, theirs in zip(got.results, wanted.results, strict=False):
+                # The gradient of a bias before a norm is zero by construction.
+                names = [name for name, size in zip(theirs, typical([*theirs.values()]), strict=True) if size > least]
+                parts |= {f"the gradient of {name}": (ours, {name: theirs[name]}) for name in names}
         errors |= zip(parts, relative([*parts.values()]), strict=True)
     phrase, error = max(errors.items(), key=lambda item: item[1])
     return phrase.strip(), error

@@ -9,18 +9,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
-from lightning_amp_guard._diagnosis.finding import Observation
+from lightning_amp_guard._diagnosis.finding import Observation, Remedy
 from lightning_amp_guard._distributed.ranks import SOLO, Ranks
 from lightning_amp_guard._emulation import cuda_numerics
 from lightning_amp_guard._incident import AmpGuardError, Cause, Incident
 from lightning_amp_guard._plan.attachment import Attachment
 from lightning_amp_guard._plan.promotions import Limits
-from lightning_amp_guard._report import wording
+from lightning_amp_guard._report import messages
 from lightning_amp_guard._report.listener import Listener, log
 from lightning_amp_guard._report.wording import Vocabulary, Wording
-from lightning_amp_guard._rollback.state import ModelState
-from lightning_amp_guard._run.decision import Apply, Policy
+from lightning_amp_guard._rollback.state import ModelState, OuterState
+from lightning_amp_guard._run.decision import APPLY, Apply, Raise, decide_observed
 from lightning_amp_guard._run.guard_state import GuardState
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.repeats import Once
@@ -30,24 +31,27 @@ from lightning_amp_guard._utils.repeats import Once
 class Run:
     """One model, from when a front end attaches to it until that closes."""
 
-    state: ModelState
+    model: nn.Module
+    around: OuterState
+    ranks: Ranks
     device: torch.device
     options: Options
     guard_state: GuardState
-    forbidden: tuple[str, ...]
-    """The paths that may never be promoted."""
     vocabulary: Vocabulary
     listener: Listener
-    prints: bool
-    """Whether this process is the one that talks to the user."""
     stage: Callable[[], str] = lambda: "train"
     """Returns the stage that is running, for a fault outside the step."""
 
     def __post_init__(self) -> None:
-        options, self.model = self.options, self.state.model
+        options = self.options
         options.check_device(self.device)
+        pins, self.forbidden = options.resolve(self.model)
+        self.guard_state.pin(pins)
+        # An attribute may differ from rank to rank in any way, so several could not agree on its health.
+        self.state = ModelState(self.model, self.around, watch_attributes=self.ranks.size == 1)
+        self.prints = self.ranks.rank == 0
+        """Whether this process is the one that talks to the user."""
         self.guard_state.limit(Limits(self.forbidden, options.bf16_allowed(self.device), options.dtype))
-        self.policy = Policy(options.on_fault)
         self.attachment = Attachment(self.model)
         self.wording = Wording(self.model, self.vocabulary, options.dtype, limited=bool(self.forbidden))
         self.warnings = Once()
@@ -66,22 +70,26 @@ class Run:
         if self.device.type != "cpu" or not self.options.emulate_cuda:
             return contextlib.nullcontext()
         if self.prints:
-            log.warning(wording.EMULATING)
+            log.warning(messages.EMULATING)
         return cuda_numerics()
+
+    def decide(self, remedy: Remedy) -> Apply | Raise:
+        """Return what `resolve` would do about a fault with this kind of remedy."""
+        return decide_observed(remedy, self.options.on_fault)
 
     def resolve(self, finding: Observation, ranks: Ranks = SOLO, step: int | None = None) -> bool:
         """Decide on a fault that needed no replay, and announce it. Return whether its remedy is to be applied.
 
         Pass `ranks` if the others may not have this finding. Its incident then waits for `share`.
         """
-        decision = self.policy.decide_observed(finding)
+        decision = self.decide(finding.remedy)
         step = self.now if step is None else step
         incident = self.wording.observed(finding, decision.handling, step=step, stage=self.stage())
         if incident.repaired:
             self._repaired.add((incident.op, incident.cause))
         if not (finding.once and any(known.details == incident.details for known in self.guard_state.incidents)):
             self._announce_or_stop([] if ranks.hold(incident) else [incident])
-        return decision == Apply()
+        return decision == APPLY
 
     def share(self, ranks: Ranks) -> None:
         """Announce what `resolve` has held back on any of `ranks`. A collective."""
@@ -98,15 +106,15 @@ class Run:
         earlier = ((known.op, known.cause) for known in self.guard_state.incidents if known.repaired)
         return (hook_name, cause) in self._repaired or (hook_name, cause) in earlier
 
-    def announce(self, incident: Incident, batch: Any = None, *, only_here: bool = False) -> Incident:
+    def announce(self, incident: Incident, batch: Any = None, *, prints: bool = False) -> Incident:
         """Record an incident and, unless it has been met before, print it and tell the listener. Return its entry.
 
-        `only_here` says that no other rank knows of it, so that this one has to print it.
+        With `prints` this rank prints it in any case, as the first of those that know of it.
         """
         known = self.guard_state.met_in_another_stage(incident)
         self.latest, new = self.guard_state.record(incident)
         if new:
-            if incident.action != "raised" and (self.prints or only_here):
+            if incident.action != "raised" and (self.prints or prints):
                 self._print(incident, known=known)
             self.listener.on_incident(incident, batch)
         return self.latest
@@ -114,8 +122,8 @@ class Run:
     def _print(self, incident: Incident, *, known: bool) -> None:
         if known:
             if incident.repaired:
-                log.warning("%s", wording.repaired_again(incident))
-        elif self.policy.only_warns:
+                log.warning("%s", messages.repaired_again(incident))
+        elif isinstance(self.decide("impossible"), Apply):  # Nothing stops this run, so warnings are all it gets.
             warnings.warn(str(incident), stacklevel=3)
         else:
             log.warning("%s", incident)
@@ -127,7 +135,5 @@ class Run:
         never_updated = any(count.skipped and not count.applied for count in counts)
         if self.prints and (guard_state.incidents or guard_state.dismissed or never_updated):
             updates = [(count.applied, count.skipped, count.searching) for count in counts]
-            log.warning(
-                "%s",
-                self.wording.summary(guard_state.incidents, updates, guard_state.training_plan, guard_state.dismissed),
-            )
+            words, plan = self.wording.words, guard_state.training_plan
+            log.warning("%s", messages.summary(words, guard_state.incidents, updates, plan, guard_state.dismissed))

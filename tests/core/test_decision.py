@@ -23,7 +23,7 @@ NAN = StepReport("loss", parts=ALL, gradients_finite=False)
 ONLY_LOSS = StepReport("loss", parts=ALL)
 RAISED = StepReport("exception", error=RuntimeError())
 OUTPUT = StepReport("output", "results")
-MANUAL = StepReport("loss", "steps", parts=ALL, gradients_lost=True)
+MANUAL = StepReport("loss", "steps", parts=ALL, spoiled=True)
 
 
 def data(bad_parts, **fields):
@@ -47,10 +47,15 @@ CASES = {
     "unless they overflow": (NAN._replace(left_out=ONE), data(ONE), Skip("overflowed too", True, True)),
     "only the loss is bad": (ONLY_LOSS, data(NONE), Apply("kept")),
     "and there is no gradient": (ONLY_LOSS, data(NONE, any_gradient=False), Apply("kept", stalled=True)),
-    "and the ranks spoiled the gradients": (NAN._replace(gradients_lost=True), data(NONE), Redo(without=NONE)),
+    "and the ranks spoiled the gradients": (NAN._replace(spoiled=True), data(NONE), Redo(without=NONE)),
     "divergence": (ONLY_LOSS, OtherFault(cause="divergence"), Skip("skipped")),
     "one optimizer's fault starves no other": (MANUAL, data(ONE), Redo(without=ONE)),
-    "unless there is no redo": (MANUAL._replace(redoable=False), Undiagnosed(), Skip("some steps")),
+    "unless there is no redo": (MANUAL._replace(gradients_finite=False), Undiagnosed(), Skip("some steps")),
+    "a manual step with no gradient stalls too": (
+        MANUAL._replace(left_out=NONE),
+        data(NONE, any_gradient=False),
+        Apply("kept", stalled=True),
+    ),
     "a step with no update": (StepReport("buffer", "state"), data(NONE), Skip("no update", only_damage=True)),
     "a step that only accumulates": (StepReport("loss", "gradients"), data(ALL), Apply()),
     "bad results stand": (OUTPUT, data(NONE, fp32_symptom="output"), Apply("results stand")),
@@ -94,9 +99,10 @@ def test_the_options_and_the_budget(report, finding, on_fault, redos_left, wante
 def test_the_search_for_a_scale_neither_adds_to_a_stall_nor_ends_it():
     count = UpdateCount()
     for applied, stalled in [(True, False), (False, True), (False, None), (False, True)]:
-        count = count.after(applied=applied, stalled=stalled)
+        count.note(applied=applied, stalled=stalled)
     assert count == UpdateCount(applied=1, skipped=3, searching=1, stalled=2)
-    assert count.after(applied=True, stalled=False).stalled == 0
+    count.note(applied=True, stalled=False)
+    assert count.stalled == 0
 
 
 @pytest.mark.parametrize(

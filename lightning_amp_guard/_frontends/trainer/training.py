@@ -15,10 +15,11 @@ from torch.optim import Optimizer
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.callbacks.base import Monitors
-from lightning_amp_guard._frontends.steps import around_backward, training_step_of
+from lightning_amp_guard._frontends.steps import around_backward, ignore, training_step_of
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.manual import ManualTraining
 from lightning_amp_guard._guard.step import Call
+from lightning_amp_guard._report.observations import spoiled_weights
 from lightning_amp_guard._rollback.health import non_finite_weights
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.patches import patched
@@ -63,19 +64,12 @@ class TrainerTraining:
         stack.callback(self.training.release_window)
         stack.enter_context(patched(strategy, backward=self._send_backward))
         monitors.drive(stack)
-        if not ranks.is_alone:
-            # Under manual optimization the strategy arms DDP's reducer, which must sit out a pass that is repeated.
-            stack.enter_context(patched(strategy, pre_backward=self._unless_repeating(strategy.pre_backward)))
-            stack.enter_context(patched(strategy, post_backward=self._unless_repeating(strategy.post_backward)))
         if manual:
             stack.enter_context(patched(strategy, training_step=self._run_manual))
         else:
             stack.enter_context(private.intercept_closures(trainer, self))
             if self._run.options.hold_scheduler_on_skip:
                 stack.enter_context(private.hold_schedulers(trainer, lambda: self._skipped))
-
-    def _unless_repeating(self, method: Callable[..., None]) -> Callable[..., None]:
-        return lambda *args: None if self.step.ranks.repeating else method(*args)
 
     def _train(self, arguments: tuple[Any, ...], *, first: bool) -> list[Any]:
         """Send one batch to the guard, and return the outputs of its window. Call it on all ranks."""
@@ -138,7 +132,14 @@ class TrainerTraining:
         return getattr(self._trainer.strategy, "block_backward_sync", contextlib.nullcontext)()
 
     def _send_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return self._guard.backward(loss, lambda scaled: self._backward(scaled, *args, **kwargs))
+        def run(scaled: Tensor) -> Tensor:
+            if not self.step.ranks.repeating:
+                return self._backward(scaled, *args, **kwargs)
+            # Under manual optimization the strategy arms DDP's reducer, which must sit out a pass that is repeated.
+            with patched(self._trainer.strategy, pre_backward=ignore, post_backward=ignore):
+                return self._backward(scaled, *args, **kwargs)
+
+        return self._guard.backward(loss, run)
 
     def outside_autocast(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context for the backward pass and the update of a manual step."""
@@ -214,4 +215,4 @@ class TrainerTraining:
             self.step.ranks.gather([name for name in now if now[name] != self._bad_at_start.get(name)]), key=len
         )
         if names and not self.step.may_diverge():
-            self._run.resolve(self._run.wording.spoiled_weights(names), step=self._trainer.global_step)
+            self._run.resolve(spoiled_weights(names), step=self._trainer.global_step)
