@@ -13,6 +13,7 @@ from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.replayer import Replay, Replayer
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._tracing.trace import Kind
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 
 T = TypeVar("T")
 Sightings = dict[tuple[Kind, Site], set[int]]
@@ -59,6 +60,7 @@ class _Together(Replayer):
         try:
             return self._group.broadcast(procedure(self))
         except Exception as error:
+            raise_if_interrupt(error)
             return self._group.broadcast(ReplayError.of(error))
 
     def follow(self) -> Any:
@@ -84,6 +86,7 @@ class _Together(Replayer):
             outcome = super().run(*request.args, **request.kwargs)
             error: Exception | None = outcome.error and RuntimeError(repr(outcome.error))  # It may not pickle.
         except Exception as failure:
+            raise_if_interrupt(failure)
             outcome, error = Outcome(1.0), ReplayError.of(failure)
         return outcome, self._group.gather(
             replace(outcome, results=[], buffers=[], effects={}, error=error, failure=None)

@@ -36,7 +36,7 @@ from lightning_amp_guard._run.decision import StepReport
 from lightning_amp_guard._run.loss_scale import COLLAPSED, NO_SCALE
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.suspects import Screen, Suspect
-from lightning_amp_guard._utils.errors import Failure, ignoring
+from lightning_amp_guard._utils.errors import Failure, ignoring, raise_if_interrupt
 from lightning_amp_guard._utils.repeats import is_due
 
 T = TypeVar("T")
@@ -127,6 +127,7 @@ class Diagnoser:
             with run.attachment.detached():
                 result, count = ranks.replay(window, replay, prepared, peers, raised)
         except Exception as error:
+            raise_if_interrupt(error)
             log.debug("A replay failed", exc_info=True)
             raise ReplayError.of(error) from None
         finally:

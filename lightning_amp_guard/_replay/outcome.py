@@ -12,7 +12,7 @@ from lightning_amp_guard._replay.norms import relative, typical
 from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._tracing.suspects import Suspect
 from lightning_amp_guard._tracing.trace import Trace
-from lightning_amp_guard._utils.errors import Failure, raise_if_interrupt
+from lightning_amp_guard._utils.errors import Failure
 
 _BUFFER_WEIGHT = 0.4
 _NOISE = 1e-5
@@ -24,8 +24,7 @@ class ReplayError(Exception):
 
     @staticmethod
     def of(error: Exception) -> ReplayError:
-        """Return `error` as a ReplayError. An interrupt is raised instead."""
-        raise_if_interrupt(error)
+        """Return `error` as a ReplayError."""
         return error if isinstance(error, ReplayError) else ReplayError(f"replaying it failed with {error!r}")
 
 
