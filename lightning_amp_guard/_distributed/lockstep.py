@@ -112,3 +112,4 @@ def _absorb(outcome: Outcome, other: Outcome) -> None:
         ours = trace.sites.setdefault(site, theirs)
         ours.peak, ours.input_peak = max(ours.peak, theirs.peak), max(ours.input_peak, theirs.input_peak)
         ours.forced_peak = max(ours.forced_peak, theirs.forced_peak)
+        ours.gradient_peak = max(ours.gradient_peak, theirs.gradient_peak)

@@ -59,6 +59,8 @@ class SiteStats:
     order: int
     peak: float = 0.0
     """The largest finite output."""
+    gradient_peak: float = 0.0
+    """The largest finite output that grows with the loss scale, as a derivative's own factors do not."""
     input_peak: float = 0.0
     forced_peak: float = 0.0
     """The largest value that autocast would put in 16 bits here, even if all the inputs came in fp32."""
