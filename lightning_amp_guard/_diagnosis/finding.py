@@ -33,6 +33,8 @@ class Settings:
     min_scale: float = 1.0
     forbidden: tuple[str, ...] = ()
     allow_bf16: bool = False
+    allow_casts: bool = False
+    """Whether a repair may have `casts`, which no plan can hold."""
     max_fp32_share: float = 1.0
     reads_gradients: bool = False
     """Whether the step's own code goes on after a backward pass."""
@@ -60,6 +62,8 @@ class Repair:
     """The modules that are strict only because TF32 has too few bits for them."""
     needs_scale: bool = False
     """The scale is part of the repair, and not merely one that did not overflow."""
+    casts: torch.dtype | None = None
+    """The dtype for ops that refuse their inputs in a backward pass, such as those of a hook."""
 
 
 @dataclass(frozen=True)

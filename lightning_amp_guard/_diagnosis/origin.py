@@ -116,7 +116,7 @@ def gradient_peaks(failing: Trace, reference: Trace, scale: float) -> dict[str, 
     for site, stats in reference.sites.items():
         half = failing.sites[site].in_fp16 if site in failing.sites else site.module in in_half
         if site.scaled and half:
-            peaks[site.module] = max(peaks.get(site.module, 0.0), stats.peak / scale)
+            peaks[site.module] = max(peaks.get(site.module, 0.0), stats.gradient_peak / scale)
     return peaks
 
 

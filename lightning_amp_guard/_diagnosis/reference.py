@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable, Iterator
 
 from lightning_amp_guard._diagnosis.finding import Settings
 from lightning_amp_guard._ops.weights import Alteration
@@ -30,6 +31,7 @@ _NUDGE = 8 * FP32.rounding
 _TIMES_THE_FLOOR = 3.0
 _TIMES_ANY_PART = 10.0
 _MOST_SPARINGS = 12
+"""How many groups of modules may go back to 16 bits without getting the step any further."""
 _SCALE_FOR_HALF_KERNELS = 128.0
 
 
@@ -54,11 +56,7 @@ class Reference:
         self._floor: float | None = None
         self._floor_of_parts = math.inf
         self._loss_counts = True
-        for _ in range(_MOST_SPARINGS):
-            raises_as_real_step = raised and replayer.reproduces_exception(self.outcome)
-            if self.outcome.error is None or raises_as_real_step or not self._spare_more():
-                break
-            self.outcome = self.run(trace=True)
+        self._spare_half_only_code(raised)
         if self.outcome.error is not None and not raised:
             raise ReplayError(f"its fp32 replay raises {first.error!r}")
 
@@ -69,20 +67,52 @@ class Reference:
         scale = min(self.settings.scale, _SCALE_FOR_HALF_KERNELS) if self.half_only else 1.0
         return self.replayer.run(plan, scale, trace=trace, compare=compare, alter=alter, reference=True)
 
-    def _spare_more(self) -> bool:
-        """Put the code that raised back in 16 bits, or if it is, what ran just before. Returns whether any was left."""
-        trace = self.outcome.trace
-        raised = next((event.site.module for event in trace.blamed if event.kind == "raised"), "")
-        if raised not in self.half_only:
-            kind = type(self._modules[raised])
-            self.half_only |= {path for path, module in self._modules.items() if type(module) is kind}
-            return True
-        earlier = [module for module in trace.flops if trace.flops[module] and module not in self.half_only]
-        chosen = [module for module in earlier if is_within(module, raised)] if raised else []
-        chosen = chosen or [module for feeder in earlier[-1:] for module in _route(feeder, raised)]
-        shapes = {re.sub(r"\d+", "0", module) for module in chosen}  # The same in every layer.
-        self.half_only |= {path for path in self._modules if re.sub(r"\d+", "0", path) in shapes}
-        return bool(shapes)
+    def _spare_half_only_code(self, raised: bool) -> None:
+        """Put modules back in 16 bits until no code refuses fp32. Those that turn out not to matter stay in fp32."""
+        doubtful: list[set[str]] = []
+        while self.outcome.error is not None and len(doubtful) < _MOST_SPARINGS:
+            if raised and self.replayer.reproduces_exception(self.outcome):
+                break
+            refuser = _refuser(self.outcome)
+            groups = (group - self.half_only for group in self._groups_to_spare(refuser))
+            if not (group := next(filter(None, groups), None)):
+                break
+            self.half_only |= group
+            self.outcome = self.run(trace=True)
+            if self.outcome.error is not None and _refuser(self.outcome) == refuser and refuser not in group:
+                doubtful.append(group)
+        for group in doubtful if self.outcome.error is None else []:
+            self.half_only -= group
+            if (outcome := self.run(trace=True)).error is None:
+                self.outcome = outcome
+            else:
+                self.half_only |= group
+
+    def _groups_to_spare(self, refuser: str) -> Iterator[set[str]]:
+        """Yield the code that has refused fp32, and then what may have fed it, from the nearest matmul backwards."""
+        kind, flops = type(self._modules[refuser]), self.outcome.trace.flops
+        yield {path for path, module in self._modules.items() if type(module) is kind}
+        if refuser:
+            yield self._in_every_layer((path for path in flops if flops[path] and is_within(path, refuser)), refuser)
+        between: set[str] = set()
+        for path in reversed(flops):
+            if flops[path]:
+                yield self._in_every_layer(_route(path, refuser), refuser)
+                yield self._in_every_layer(between, refuser)
+                between = set()
+            else:
+                between |= _route(path, refuser)
+        yield self._in_every_layer(between, refuser)
+
+    def _in_every_layer(self, paths: Iterable[str], refuser: str) -> set[str]:
+        """Return `paths`, and the modules that have their places in the other layers that hold such a `refuser`."""
+        patterns = []
+        for path in paths:
+            layer = path
+            while not is_within(refuser, layer):
+                layer = parent_of(layer)
+            patterns.append(re.sub(r"\d+", "[0-9]+", re.escape(layer)) + re.escape(path.removeprefix(layer)))
+        return set(filter(re.compile("|".join(patterns)).fullmatch, self._modules)) if patterns else set()
 
     def agrees(self, got: Outcome) -> bool:
         """Return whether a replay is finite and close enough to the reference. It may run one to measure the floor."""
@@ -124,6 +154,11 @@ class Reference:
             self._loss_counts = loss_error(nudged, self.outcome) < _CLOSE and not is_noise(self.outcome)
             self._floor = distance(nudged, self.outcome, loss=self._loss_counts)
             _, self._floor_of_parts = worst_part(nudged, self.outcome)
+
+
+def _refuser(outcome: Outcome) -> str:
+    """Return the module whose code has raised in a replay."""
+    return next((event.site.module for event in outcome.trace.blamed if event.kind == "raised"), "")
 
 
 def _route(start: str, end: str) -> set[str]:

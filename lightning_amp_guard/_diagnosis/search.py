@@ -16,7 +16,8 @@ from lightning_amp_guard._plan.paths import dtype_at, is_within, named_modules, 
 
 Modules = frozenset[str]
 
-_MOST_LEADS = 12
+_MOST_FALSE_LEADS = 12
+"""A lead does not count if it cures its culprit, whatever fails next."""
 _PROBES_TO_TRIM = 4
 _PROBES_TO_BISECT = 48
 _NEGLIGIBLE = 0.02
@@ -119,6 +120,7 @@ class Trial:
     """If it failed, the module where the fault arose."""
     leads: Sequence[Modules] = ()
     """Modules that might help, the likeliest group first."""
+    raised: bool = False
 
 
 def search(tree: ModuleTree, failure: Trial, required: Modules, probe: Callable[[Modules], Trial]) -> Modules | None:
@@ -134,7 +136,7 @@ def search(tree: ModuleTree, failure: Trial, required: Modules, probe: Callable[
         return trials[wide].agrees
 
     wide, needed = required, set(required)
-    for _ in range(_MOST_LEADS):
+    while len(trials) - len(needed - required) <= _MOST_FALSE_LEADS:
         options = (wide | tree.promotable(lead) for lead in [*failure.leads, frozenset()])
         attempt = next((option for option in options if option not in trials), None)
         if attempt is None:
@@ -152,7 +154,9 @@ def search(tree: ModuleTree, failure: Trial, required: Modules, probe: Callable[
     everything = tree.below("")
     if not everything or not agrees(everything):
         return None
-    return _shrink(tree, everything, everything - required, agrees, _PROBES_TO_BISECT, 0.0)
+    wide = _shrink(tree, everything, everything - needed, agrees, _PROBES_TO_BISECT, 0.0)
+    # The culprits go last, or each would cost a bisection to be found again.
+    return _shrink(tree, wide, wide.intersection(needed) - required, agrees, _PROBES_TO_BISECT, 0.0)
 
 
 def trim(tree: ModuleTree, wide: Modules, required: Modules, probe: Callable[[Modules], Trial]) -> Modules:

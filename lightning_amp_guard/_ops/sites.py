@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 
 from lightning_amp_guard._ops.op import Op
@@ -63,8 +64,8 @@ class Locator:
         module, source = self.running(op.frame)
         site = Site(module or "", source, op.info.name, "forward")
         node = current_node()
-        # A module's frame inside backward is a checkpoint's recomputation, which counts as forward.
-        if node is not None and module is None:
+        # A checkpoint's recomputation counts as forward. A hook does not, though it may be a module's method too.
+        if node is not None and (module is None or _is_hook(op)):
             fallback = Site(self.last.module if self.last else "", None, None, "forward")
             forward, fed_by = self._nodes.get(number_of(node), (fallback, None))
             # A gradient that is cast down belongs to the module whose output was in 16 bits.
@@ -111,6 +112,26 @@ class Locator:
         may_have_module = code.co_argcount and (users or code.co_varnames[0] == "self")
         self._codes[id(code)] = code, users, code.co_varnames[0] if may_have_module else None
         return self._codes[id(code)]
+
+
+def raised_in_backward(error: BaseException) -> bool:
+    """Return whether an exception comes from a backward pass, and not from a forward pass that is repeated there."""
+    return _runs_in_backward(reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)]))
+
+
+def _is_hook(op: Op) -> bool:
+    """Return whether a module's method makes this op for a backward pass. A recomputation turns grad mode on."""
+    return not torch.is_grad_enabled() and _runs_in_backward(_outwards(op.frame))
+
+
+def _runs_in_backward(frames: Iterable[FrameType]) -> bool:
+    """Return whether `frames`, from the innermost, reach a backward pass before any sign of a forward pass."""
+    for frame in frames:
+        if frame.f_code is RUN_BACKWARD:
+            return True
+        if frame.f_code.co_name == "forward" or frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            break
+    return False
 
 
 def in_compiled_code(frame: FrameType | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,8 +49,11 @@ class Upcast(WithoutTF32):
             return _run_in_half(op, proceed, error)
 
 
-class UpcastIfRefused(Rewrite):
-    """Runs an op in fp32 if it refuses its mix of 16-bit and fp32 inputs. Every other op runs as it is."""
+class CastIfRefused(Rewrite):
+    """Runs an op in `dtype` if it refuses its mix of 16-bit and fp32 inputs. Every other op runs as it is."""
+
+    def __init__(self, dtype: torch.dtype = torch.float32) -> None:
+        self._dtype = dtype
 
     def handle(self, op: Op, proceed: Proceed) -> Any:
         try:
@@ -58,7 +62,15 @@ class UpcastIfRefused(Rewrite):
             raise_if_interrupt(error)
             if op.func.namespace != "aten" or not _is_refusal(error):
                 raise
-        return proceed(op.in_fp32())
+        if self._dtype == torch.float32:
+            return proceed(op.in_fp32())
+        return proceed(_in_half(op, self._dtype))
+
+
+def with_casts(dtype: torch.dtype, backward: Callable[[Tensor], Any], loss: Tensor) -> Any:
+    """Return `backward(loss)`. Autocast does not reach into it, so an op there that refuses its inputs gets `dtype`."""
+    with OpMode(CastIfRefused(dtype)):
+        return backward(loss)
 
 
 def upcasting(*, active: bool = True) -> contextlib.AbstractContextManager[Any]:
@@ -78,18 +90,29 @@ def _is_refusal(error: RuntimeError) -> bool:
 def _run_in_half(op: Op, proceed: Proceed, refusal: RuntimeError | None = None) -> Any:
     """Run a kernel that takes only 16 bits, and return its output upcast. If it fails, raise its `refusal` of fp32."""
     half = next((tensor.dtype for tensor in op.tensors if tensor.dtype in HALF), torch.float16)
-    # Attention kernels keep `logsumexp` in fp32 for their backward pass, whatever the other dtypes.
-    kept = set(map(id, [*op.written, op.named.get("logsumexp")]))
-
-    def cast(tensor: Tensor, sources: tuple[torch.dtype, ...], target: torch.dtype) -> Tensor:
-        return tensor.to(target) if tensor.dtype in sources and id(tensor) not in kept and is_dense(tensor) else tensor
-
     try:
         with no_dispatch():
-            op = op.map_arguments(lambda tensor: cast(tensor, (torch.float32,), half))
+            op = _in_half(op, half)
         output = proceed(op)
     except RuntimeError as error:
         raise_if_interrupt(error)
         raise refusal or error from None
+    written = set(map(id, op.written))
+
+    def upcast(tensor: Tensor) -> Tensor:
+        return tensor.float() if tensor.dtype in HALF and id(tensor) not in written and is_dense(tensor) else tensor
+
     with no_dispatch():
-        return map_tensors(lambda tensor: cast(tensor, HALF, torch.float32), output)
+        return map_tensors(upcast, output)
+
+
+def _in_half(op: Op, half: torch.dtype) -> Op:
+    """Return the op with the fp32 tensors that it only reads cast to `half`."""
+    # Attention kernels keep `logsumexp` in fp32 for their backward pass, whatever the other dtypes.
+    kept = set(map(id, [*op.written, op.named.get("logsumexp")]))
+
+    def cast(tensor: Tensor) -> Tensor:
+        is_cast = tensor.dtype == torch.float32 and id(tensor) not in kept and is_dense(tensor)
+        return tensor.to(half) if is_cast else tensor
+
+    return op.map_arguments(cast)

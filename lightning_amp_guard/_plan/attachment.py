@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lightning_amp_guard._ops.mode import OpMode
-from lightning_amp_guard._ops.upcast import UpcastIfRefused
+from lightning_amp_guard._ops.upcast import CastIfRefused
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.gathering import Gathering, casts_down
 from lightning_amp_guard._plan.regions import Regions
@@ -58,7 +58,7 @@ class Attachment:
         # The other ranks go on gathering as before, so weights that come in 16 bits are widened where they are used.
         gathering = self._current.gathering if self._current else Gathering({}, {})
         gathers_half = any(map(casts_down, self._model.modules()))
-        mixing = OpMode(UpcastIfRefused()) if gathers_half else contextlib.nullcontext()
+        mixing = OpMode(CastIfRefused()) if gathers_half else contextlib.nullcontext()
         with self.detached(), Regions(self._model, ALL_FP32, gathering=gathering), mixing, uncompiled():
             self.plan = ALL_FP32
             try:

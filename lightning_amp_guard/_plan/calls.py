@@ -12,6 +12,8 @@ from torch import Tensor
 
 from lightning_amp_guard._ops.upcast import upcasting
 from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.tensors import is_dense
+from lightning_amp_guard._utils.torch_private import in_func_transform, no_dispatch
 from lightning_amp_guard._utils.tree import map_tensors, once
 
 _DEVICE_TYPES = ("cuda", "mps", "cpu")
@@ -67,6 +69,7 @@ def _autocast_device() -> str | None:
 def _call_in_fp32(device: str | None, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     widened = _Widened()
     args, kwargs = widened.of(args), widened.of(kwargs)
+    widened.note_values()
     try:
         if device is None or not torch.is_autocast_enabled(device):
             return method(*args, **kwargs)
@@ -81,6 +84,7 @@ class _Widened:
 
     def __init__(self) -> None:
         self._pairs: list[tuple[Tensor, Tensor]] = []
+        self._before: list[tuple[Tensor, Tensor, int, Tensor | None]] = []
         self._containers: list[Any] = []
 
     def of(self, value: Any, depth: int = 0) -> Any:
@@ -105,12 +109,18 @@ class _Widened:
     def _widen(self, tensor: Tensor) -> Tensor:
         return once(_upcast, tensor, self._pairs) if tensor.dtype in HALF else tensor
 
+    def note_values(self) -> None:
+        """Note how the tensors are before the call. A write through `.data` or a pointer shows only in values."""
+        if not torch.compiler.is_compiling():
+            self._before = [(narrow, wide, wide._version, _values_of(narrow)) for narrow, wide in self._pairs]
+
     def hand_back(self) -> None:
         """Give the caller its own tensors again, with what the call has written into them."""
-        if not torch.compiler.is_compiling():
-            for narrow, wide in self._pairs:
-                if wide._version:
-                    narrow.copy_(wide)
+        for narrow, wide, version, original in self._before:
+            if wide._version != version:
+                narrow.copy_(wide)
+            elif original is not None and wide.shape == narrow.shape:
+                _write_changes(narrow, original, wide)
         for container in self._containers:
             for key, entry in _entries(container) or ():
                 old = map_tensors(self._narrow, entry) if isinstance(entry, (Tensor, tuple)) else entry
@@ -129,6 +139,25 @@ def _upcast(tensor: Tensor) -> Tensor:
         with torch.inference_mode(False), torch.no_grad():  # So that it counts the writes to it.
             return tensor.float()
     return tensor.float()
+
+
+def _values_of(tensor: Tensor) -> Tensor | None:
+    """Return a copy of `tensor`, or None if it cannot be written to behind autograd's back."""
+    if torch.jit.is_tracing() or in_func_transform() or not is_dense(tensor):
+        return None
+    if any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        return None
+    with no_dispatch():
+        return tensor.detach().clone()
+
+
+def _write_changes(narrow: Tensor, original: Tensor, wide: Tensor) -> None:
+    """Write to `narrow` the elements of `wide` that differ from `original`, unseen by autograd and with no wait."""
+    with no_dispatch():
+        values = wide.detach().to(narrow.dtype)
+        changed = values.view(torch.int16) != original.view(torch.int16)  # By bits, for the sake of NaN.
+        if not narrow.is_cpu or changed.any():  # The host's memory may be mapped read-only.
+            torch.where(changed, values, narrow.data, out=narrow.data)
 
 
 def _entries(value: Any) -> list[tuple[Any, Any]] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._ops.upcast import upcasting
+from lightning_amp_guard._ops.upcast import upcasting, with_casts
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.paths import clean_path, parent_of
 from lightning_amp_guard._replay.outcome import Outcome
@@ -42,6 +43,8 @@ class Recorder:
     copy: Callable[[Tensor], Tensor]
     retains_graph: bool = False
     excused: frozenset[int] = frozenset()
+    casts: torch.dtype | None = None
+    """The dtype for ops that refuse their inputs in a backward pass."""
     share: float = 1.0
     """The part of its batch that the call at hand has, by which its loss is weighted."""
     until_backward: list[Tensor] = field(default_factory=list)
@@ -62,6 +65,10 @@ class Recorder:
             scale = torch.full((), self.share * self.outcome.scale, dtype=torch.float32, device=loss.device)
         if self.shadows:
             self.shadows.mark_scale(scale)
+        if self.tracer:
+            self.tracer.stored(scale).carries_scale = True
+        if self.casts is not None:
+            run = functools.partial(with_casts, self.casts, run)
         with patched(self.tracer, scaled=True) if self.tracer else contextlib.nullcontext():
             run(loss * scale)
 

@@ -28,6 +28,8 @@ class Stored:
     measured: bool = False
     writer: str | None = None
     """The module that last wrote to it."""
+    carries_scale: bool | None = None
+    """Whether its values descend from the loss scale. None until an op has read or written them."""
 
 
 class Operand(NamedTuple):
@@ -59,6 +61,7 @@ class TracedOp:
     order: int
     inputs: list[ValueStats] = field(default_factory=list)
     behind_error: tuple[Event, ...] = ()
+    carries_scale: bool = False
 
 
 class Lineage:
@@ -89,6 +92,8 @@ class Lineage:
             stats.in_fp16 |= output.dtype == torch.float16
             stats.events = stats.events or result.events
             stats.peak = max(stats.peak, result.peak)
+            if call.carries_scale:
+                stats.gradient_peak = max(stats.gradient_peak, result.peak)
             if written.matmul:
                 operands = [facts.unmasked_peak for facts in inputs]
                 masked = any(facts.peak > max(facts.unmasked_peak, -LIKELY) for facts in inputs)

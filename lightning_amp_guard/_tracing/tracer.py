@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_amp_guard._ops.info import count_flops
 from lightning_amp_guard._ops.mode import Observer
 from lightning_amp_guard._ops.op import Op
-from lightning_amp_guard._ops.sites import Locator, Site
+from lightning_amp_guard._ops.sites import Locator, Site, raised_in_backward
 from lightning_amp_guard._ops.tf32 import rounds_fp32
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._tracing.backlog import Backlog
@@ -80,10 +80,11 @@ class Tracer(Observer):
             self.trace.blamed = self._raised[1].behind_error
             return
         module, source = self._locator.raising(error)
-        site = Site(module or "", source, None, "forward")
-        if module is None and self._locator.last is not None:
-            site = self._locator.last._replace(op=None, source=source or self._locator.last.source)
-        self.trace.blamed = (Event("raised", site, self._order),)
+        site, last = Site(module or "", source, None, "forward"), self._locator.last
+        if last is not None and (raised_in_backward(error) or (module is None and source is None)):
+            site = last._replace(op=None, source=source or last.source)
+        feeders = (last.module,) if last is not None and module is None else ()
+        self.trace.blamed = (Event("raised", site, self._order, feeders=feeders),)
 
     def before(self, op: Op) -> TracedOp | None:
         if op.func.namespace != "aten":
@@ -94,7 +95,12 @@ class Tracer(Observer):
         if op.info.allocates:
             return TracedOp(site, self._order)
         self._order += 1
-        call, operands = TracedOp(site, self._order), list(map(self._operand, _measurable_in(op.tensors)))
+        operands = list(map(self._operand, _measurable_in(op.tensors)))
+        for operand in operands:
+            if operand.stored.carries_scale is None:  # What turns up in backward may be a kernel's gradient.
+                operand.stored.carries_scale = site.scaled
+        call = TracedOp(site, self._order)
+        call.carries_scale = site.scaled and any(operand.stored.carries_scale for operand in operands)
         self._backlog.add(self._lineage.read, call, operands)
         return call
 
@@ -117,7 +123,8 @@ class Tracer(Observer):
         if not outputs:
             return
         for tensor in outputs:
-            self.stored(tensor).writer = site.module
+            stored = self.stored(tensor)
+            stored.writer, stored.carries_scale = site.module, call.carries_scale if inputs else None
         ask = self._backlog.ask
         half = any(tensor.dtype in HALF for tensor in outputs)
         singular = any(part in op.func.__name__ for part in _SINGULAR)

@@ -41,6 +41,20 @@ def test_with_no_lead_probes_grow_as_the_logarithm(size):
     assert probes <= 2 * math.log2(size) + 3
 
 
+@pytest.mark.parametrize("unseen", [set(), {"layer1"}])
+def test_leads_are_followed_while_they_cure_culprits(unseen):
+    guilty = [f"layer{index}" for index in range(0, 200, 5)]
+    probes = []
+
+    def probe(wide):
+        probes.append(wide)
+        culprit = next((path for path in guilty if path not in wide), None)
+        return Trial(unseen <= wide) if culprit is None else Trial(False, culprit, [frozenset({culprit})])
+
+    assert search(flat(200), probe(NOTHING), NOTHING, probe) == {*guilty, *unseen}
+    assert unseen or len(probes) == len(guilty) + 1
+
+
 def test_a_false_lead_is_not_kept():
     failure = Trial(False, "layer1", [frozenset({"layer1"})])
     assert run(flat(20), {"layer5", "layer9"}, failure)[0] == {"layer5", "layer9"}
