@@ -87,6 +87,7 @@ class Diagnoser:
             min_scale=scaling.minimum,
             forbidden=run.forbidden,
             allow_bf16=options.bf16_allowed(run.device),
+            allow_casts=self._training,
             max_fp32_share=options.max_fp32_share,
             reads_gradients=self._step.manual,
             screen=self.screen(),

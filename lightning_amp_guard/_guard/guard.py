@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from lightning_amp_guard._guard.manual import ManualTraining
 from lightning_amp_guard._guard.step import Step
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._monitors.view import Advisor
+from lightning_amp_guard._ops.upcast import with_casts
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._report import messages
 from lightning_amp_guard._report.listener import log
@@ -61,6 +63,8 @@ class Guard:
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], Any] = Tensor.backward) -> Any:
         """Scale `loss` and have `run` make its backward pass. In a replay, record it."""
+        if self.run.guard_state.casts is not None:
+            run = functools.partial(with_casts, self.run.guard_state.casts, run)
         return (self.training.replay or self.training).backward(loss, run)
 
     def commit(self, *optimizers: Optimizer, update: Callable[[bool], Any] | None = None) -> bool:

@@ -289,6 +289,7 @@ class Training(Runner):
     def adopt(self, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
         assert fault.repair is not None
         self.run.guard_state.half_flop_share = fault.repair.half_flop_share
+        self.run.guard_state.casts = fault.repair.casts or self.run.guard_state.casts
         super().adopt(fault, batch, self.updates.scale_for(fault.repair) + done, applied)
         self.updates.set_scale(self.updates.scale)  # A switch to bf16 has dropped it.
 

@@ -63,6 +63,8 @@ class _Request(NamedTuple):
     """Undo all casts to 16 bits."""
     as_real: bool = False
     """Save no memory. The replay may end in a MemoryError."""
+    casts: torch.dtype | None = None
+    """The dtype for ops that refuse their inputs in a backward pass."""
     lean: bool = False
     """Upcast 16-bit weights only as ops read them."""
 
@@ -164,9 +166,10 @@ class Replayer:
         screen: Screen | None = None,
         reference: bool = False,
         as_real: bool = False,
+        casts: torch.dtype | None = None,
     ) -> Outcome:
         """Replay under `plan` at the loss scale `scale`. `_Request` says what the options mean."""
-        request = _Request(plan, scale, trace, compare, alter, screen, reference, as_real)
+        request = _Request(plan, scale, trace, compare, alter, screen, reference, as_real, casts)
         if self.before_run is not None:
             self.before_run(plan, request.reference)
         self.count += 1
@@ -189,16 +192,16 @@ class Replayer:
             raise as_interrupt(error)
         self._recurring.append(failure)
 
-    def rehearse(self, plan: Plan, scale: float, before: Plan) -> Outcome | None:
+    def rehearse(self, plan: Plan, scale: float, before: Plan, casts: torch.dtype | None = None) -> Outcome | None:
         """The whole step under `plan`, with the memory that it will have from now on. None if that is too little.
 
         `before` is the plan that the run has now.
         """
-        outcome = self.run(plan, scale, compare=False, as_real=True)
+        outcome = self.run(plan, scale, compare=False, as_real=True, casts=casts)
         estimated = is_out_of_memory(outcome.error) and self.optimizers
         if estimated and is_out_of_memory(self.run(before, scale, compare=False, as_real=True).error):
             self.optimizers = ()  # They must be leaner than they look, or the run would not fit as it is.
-            return self.rehearse(plan, scale, before)
+            return self.rehearse(plan, scale, before, casts)
         return None if is_out_of_memory(outcome.error) else outcome
 
     def _with_less_memory(self, request: _Request) -> Outcome:
@@ -244,6 +247,7 @@ class Replayer:
         outcome = Outcome(request.scale, trace=tracer.trace) if tracer else Outcome(request.scale)
         recorder = Recorder(model, plan, outcome, tracer, shadows, request.compare, self.on_all_ranks, memory.copy)
         recorder.retains_graph, recorder.excused = window.retains_graph, self.excused
+        recorder.casts = request.casts
         nn.Module.zero_grad(model)
         calls = window.rewind()
         for slot in self.carried:

@@ -12,7 +12,7 @@ from lightning_amp_guard._incident import Action, figure, listing, module_name
 from lightning_amp_guard._plan import Plan, uses_fp16
 from lightning_amp_guard._plan.paths import dtype_at, is_within
 from lightning_amp_guard._tracing.trace import Event
-from lightning_amp_guard._utils.formats import FP16
+from lightning_amp_guard._utils.formats import FORMATS, FP16
 
 UNVERIFIABLE = 0.75
 """The distance from fp32 beyond which a comparison says nothing."""
@@ -69,6 +69,8 @@ def change_made(repair: Repair, before: Plan, dtype: torch.dtype, root: str) -> 
         names = listing(path or (root if spared else "the whole model") for path in moved)
         changes.append(f"moved {names} to fp32" + (f", except for {listing(spared)}" if spared else ""))
     changes += ["that cast is undone"] if after.strict - before.strict - repair.without_tf32 else []
+    if repair.casts is not None:
+        changes.append(f"an op that refuses its dtypes in the backward pass now runs in {FORMATS[repair.casts].name}")
     if repair.without_tf32:
         changes.append(f"TF32 is off in {listing(module_name(path, root) for path in sorted(repair.without_tf32))}")
     half = "fp16" if uses_fp16(after, dtype) else "bf16" if dtype == torch.bfloat16 else "16 bits"
@@ -78,7 +80,7 @@ def change_made(repair: Repair, before: Plan, dtype: torch.dtype, root: str) -> 
 def action_of(repair: Repair, before: Plan) -> Action:
     """Return what an incident calls a repair of the plan `before`."""
     if repair.plan == before:
-        return "rescaled"
+        return "rescaled" if repair.casts is None else "widened"
     return "bf16" if uses_fp16(before) and repair.plan.get("") == torch.bfloat16 else "promoted"
 
 

@@ -123,7 +123,10 @@ class Wording:
     ) -> Incident:
         """Return the incident of a fault that stays, with the repair that was not adopted or why there is none."""
         lines = []
-        if repair := repair_of(fault):
+        if (repair := repair_of(fault)) and repair.casts:
+            lines.append(f"a replay agrees with fp32 if that op's inputs are cast to {repair.casts}")
+            lines += [f"that also takes {self.words.constructor}plan={encode(repair.plan)})"] if repair.plan else []
+        elif repair:
             scale = f", init_scale=2.0**{round(math.log2(repair.scale))}" if repair.needs_scale else ""
             lines.append(f"a replay agrees with fp32 under {self.words.constructor}plan={encode(repair.plan)}{scale})")
         elif isinstance(fault, PrecisionFault) and fault.unverified and fault.origin:

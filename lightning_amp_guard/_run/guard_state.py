@@ -29,6 +29,8 @@ class GuardState:
         self.promotions: list[Promotion] = []
         self.precautions: list[Promotion] | None = []
         """The promotions of this process that no step had failed for. None once they have had to be withdrawn."""
+        self.casts: torch.dtype | None = None
+        """The dtype for ops that refuse their inputs in a backward pass. It is not saved, but found again."""
         self.half_flop_share = 1.0
         self.incidents: list[Incident] = []
         self.widened: list[str] = []
