@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -52,6 +52,8 @@ class Repairer:
     settings: Settings
     origin: Event | None = None
     screened: bool = field(default=False, kw_only=True)
+    casts: torch.dtype | None = field(default=None, kw_only=True)
+    """The `Repair.casts` that all trials have."""
 
     def __post_init__(self) -> None:
         reference, settings = self.reference, self.settings
@@ -83,20 +85,38 @@ class Repairer:
     def find(self, required: Iterable[str] = ()) -> Repair | None:
         """Return the cheapest repair that fits in memory and promotes at least the `required` modules, or None."""
         settings, share = self.settings, self._tree.fp32_share
-        repair = self._if_it_fits(self._raise_scale())
-        if repair is None or share(repair.plan) > share(settings.plan) + _WORTH_A_REPLAY:
-            options = filter(None, [repair, self._promote(frozenset(required))])
-            repair = min(options, key=lambda option: share(option.plan), default=None)
+        repair = None
+        for option in filter(None, self._options(frozenset(required))):
+            repair = option if repair is None or share(option.plan) < share(repair.plan) else repair
+            if share(repair.plan) <= share(settings.plan) + _WORTH_A_REPLAY:
+                break
         too_costly = repair is None or share(repair.plan) > settings.max_fp32_share
         if too_costly and settings.allow_bf16 and settings.in_fp16:
             return self._if_it_fits(self._try(in_bf16(settings.plan), 1.0)[0]) or repair
         return repair
 
+    def _options(self, required: Modules) -> Iterator[Repair | None]:
+        """Yield the result of each remedy in turn. Casts come last, since they slow every op of the backward pass."""
+        yield self._if_it_fits(self._raise_scale())
+        yield self._promote(required)
+        refusal = next((event for event in self._lines.values() if event.kind == "raised" and event.site.scaled), None)
+        if self.settings.allow_casts and refusal is not None:
+            yield replace(self, casts=torch.float32)._cast(required)
+            # A gradient that a hook returns, and a tensor that it writes to, must keep their dtype.
+            yield replace(self, casts=refusal.dtype or self.settings.dtype)._cast(required)
+
+    def _cast(self, required: Modules) -> Repair | None:
+        """Return the repair by `casts`, with promotions for any other fault that lies behind the first."""
+        trial = self._probe(required)
+        if trial.agrees:
+            return self._if_it_fits(self._repairs[required])
+        return None if trial.raised else self._promote(required, trial)
+
     def _if_it_fits(self, repair: Repair | None) -> Repair | None:
         """Return `repair`, or None if replays had to save memory and the real step would not work under it."""
         if repair is None or not self.replayer.offloading:
             return repair
-        outcome = self.replayer.rehearse(repair.plan, repair.scale, self.settings.plan)
+        outcome = self.replayer.rehearse(repair.plan, repair.scale, self.settings.plan, repair.casts)
         if outcome is None:
             self._too_large = repair.plan
             return None
@@ -144,10 +164,10 @@ class Repairer:
         peaks = self._peaks
         return self._tree.promotable(path for path in peaks if fitting_scale({path: peaks[path]}, ()) < scale)
 
-    def _promote(self, required: Modules) -> Repair | None:
+    def _promote(self, required: Modules, failure: Trial | None = None) -> Repair | None:
         """Search for modules to promote, and return the repair if one is found that fits in memory."""
         start = self._tree.promotable(required | self._near_limit(self.failing)) | self._overflowing_at(self._lowest)
-        wide = search(self._tree, self._failure(self.origin, self.failing), start, self._probe)
+        wide = search(self._tree, failure or self._failure(self.origin, self.failing), start, self._probe)
         if wide is not None and self._if_it_fits(self._repairs[wide]) is None:
             # The search has taken along what is cheap in FLOPs or near the limit, and there is no memory for that.
             fewer = trim(self._tree, wide, required, self._probe)
@@ -220,14 +240,15 @@ class Repairer:
 
     def _try(self, plan: Plan, scale: float) -> tuple[Repair | None, Outcome]:
         """Replay once. Return a repair if the replay agrees with the reference, or else None, and the outcome."""
-        outcome = self.replayer.run(plan, scale, trace=True, screen=self.settings.screen if self.screened else None)
+        screen = self.settings.screen if self.screened else None
+        outcome = self.replayer.run(plan, scale, trace=True, screen=screen, casts=self.casts)
         if outcome.suspects or not self.reference.agrees(outcome):
             return None, outcome
         error = result_error(outcome, self.reference.outcome) if largest(outcome) else None
         trace = outcome.trace
         shares = {module: flops / trace.flops.total() for module, flops in trace.half_flops.items() if flops}
         repair = Repair(plan=plan, scale=scale, error=error, half_flop_share=trace.half_flop_share, half_flops=shares)
-        return repair, outcome
+        return replace(repair, casts=self.casts), outcome
 
     def _failure(self, origin: Event | None, trace: Trace) -> Trial:
         """Return the trial for a replay that went wrong at `origin`, with the modules to try next."""
@@ -250,4 +271,4 @@ class Repairer:
             # The step's own torch.autograd.grad runs under autocast, which undoes a promotion in backward.
             first.insert(1, frozenset({""}))
         around = [frozenset({parent_of(module)}), self._tree.below(module) if module else frozenset()]
-        return Trial(agrees=False, culprit=module, leads=[*first, *around])
+        return Trial(agrees=False, culprit=module, leads=[*first, *around], raised=origin.kind == "raised")
