@@ -125,7 +125,7 @@ class Adapted(nn.Module):
 def test_a_fault_is_repaired_with_a_frozen_half_backbone_on_most_of_the_card(gpu, monkeypatch, frozen, leads):
     """With no leads, the search starts from a model that is all in fp32, which the card cannot hold."""
     width = 4096 if gpu.is_real else 256
-    monkeypatch.setattr(search, "_MOST_LEADS", int(leads))
+    monkeypatch.setattr(search, "_MOST_FALSE_LEADS", int(leads))
 
     def build():
         torch.manual_seed(0)
