@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import lightning_amp_guard
 from lightning_amp_guard import is_replaying
+from lightning_amp_guard._utils.torch_private import set_mode_stack
 from tests.front_ends import in_turn
 from tests.hooks import TOO_HIGH, Manual, Plain, calling, insists, norm_of
 from tests.models import Regressor, batches, fit, only_incident
@@ -86,6 +87,19 @@ def signal_at(number):
         sys.setprofile(None)
 
 
+@contextlib.contextmanager
+def torch_put_back():
+    """An exception that lands inside the `__enter__` or `__exit__` of one of torch's contexts leaves that entered."""
+    try:
+        with torch.autocast("cpu", enabled=False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(True):
+            yield
+    finally:
+        set_mode_stack([])
+        torch.autocast_increment_nesting()
+        while torch.autocast_decrement_nesting() > 0:
+            torch.clear_autocast_cache()
+
+
 @pytest.mark.parametrize("size", [1, 3e5], ids=["healthy", "repaired"])
 @in_turn("kind", [Exception, RuntimeError, TimeoutError, ValueError])
 def test_a_signal_gets_through_wherever_it_arrives(front_end, size, kind):
@@ -94,7 +108,8 @@ def test_a_signal_gets_through_wherever_it_arrives(front_end, size, kind):
         train(front_end, size)
     total, error = next(calls), kind("preempted")
     for number in range(len(kind.__name__), total * 9 // 10, total // 12):
-        with handling(functools.partial(raises, error)), pytest.raises(kind, match="preempted"), signal_at(number):
+        handler = functools.partial(raises, error)
+        with torch_put_back(), handling(handler), pytest.raises(kind, match="preempted"), signal_at(number):
             train(front_end, size)
 
 
