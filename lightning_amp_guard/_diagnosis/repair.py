@@ -104,7 +104,7 @@ class Repairer:
         return repair if self.replayer.pieces == 1 or outcome.symptom in (None, "gradient") else None
 
     def fault(self, repair: Repair | None, *notes: str) -> PrecisionFault:
-        """Return the finding for the `repair` that `find` gave, if any. `notes` come before the repairer's own."""
+        """Return the fault, with `repair`, which is None if `find` found none. `notes` go before its own."""
         notes += self.notes(repair)
         return PrecisionFault(
             cause=self._cause, origin=where_lost(self.origin), repair=repair, notes=notes, too_large=self._too_large

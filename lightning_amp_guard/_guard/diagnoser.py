@@ -33,7 +33,7 @@ from lightning_amp_guard._report.listener import ProgressLog, log
 from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import StepReport
-from lightning_amp_guard._run.loss_scale import COLLAPSED, NO_SCALE
+from lightning_amp_guard._run.loss_scale import NO_SCALE
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.suspects import Screen, Suspect
 from lightning_amp_guard._utils.errors import Failure, ignoring, raise_if_interrupt
@@ -75,22 +75,11 @@ class Diagnoser:
         return Screen(max(eps, _LEAST_GRADIENT), sizes)
 
     def settings(self) -> Settings:
-        run, options = self._run, self._run.options
-        scaling = run.guard_state.progress[self._step.optimizer_key].scale if self._training else NO_SCALE
-        scale = scaling.value
-        return Settings(
-            plan=self.plan,
-            dtype=options.dtype,
-            scale=scale,
-            has_scale=not scaling.is_fixed,
-            top_scale=max(scale, options.init_scale) if scale <= COLLAPSED and not scaling.is_fixed else scale,
-            min_scale=scaling.minimum,
-            forbidden=run.forbidden,
-            allow_bf16=options.bf16_allowed(run.device),
-            max_fp32_share=options.max_fp32_share,
-            reads_gradients=self._step.manual,
-            screen=self.screen(),
-        )
+        """Return the run as it stands, for a diagnosis."""
+        run = self._run
+        scale = run.guard_state.progress[self._step.optimizer_key].scale if self._training else NO_SCALE
+        settings = run.options.settings(self.plan, scale, run.forbidden, run.device, self.screen())
+        return replace(settings, reads_gradients=self._step.manual)
 
     def replay(
         self,

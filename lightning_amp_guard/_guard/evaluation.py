@@ -56,7 +56,7 @@ class Evaluation(Runner):
         if scheduled := self._schedule.is_due():
             self._schedule.after_due_step()
         self._schedule.after_step()
-        unusual = audits and not ranks.sharded and self._schedule.is_record(tensors_in(arguments, objects=True))
+        unusual = audits and ranks.shards.knows_all(self._schedule.is_record(tensors_in(arguments, objects=True)))
         audited = number == 1 or (audits and scheduled) or unusual
         self.window = self.record(None, arguments, full=audited and is_due(number))
         try:

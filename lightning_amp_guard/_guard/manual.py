@@ -19,7 +19,7 @@ from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.overflows import gradients_overflowed
-from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._monitors.scale_log import Update
 from lightning_amp_guard._report.observations import overflow_reached
 from lightning_amp_guard._report.wording import Tally
 from lightning_amp_guard._rollback.changes import poisoned
@@ -77,7 +77,7 @@ class ManualTraining(Training):
         """The first harm that a routine overflow has done in this batch."""
         self._tried_scale = math.inf
         self._before_bad_batch: Snapshot | None = None
-        """In a redo that leaves out the batch which makes the update, the state before that batch."""
+        """In a redo that leaves out the batch at hand, the state before it."""
 
     @property
     def applied(self) -> int:
@@ -147,7 +147,7 @@ class ManualTraining(Training):
         self._commits, self._backwards, self._unstepped = 0, 0, []
         self._inside, self._holding, self._tries_clipping, self._aborted = True, False, False, None
         left_out, self._before_bad_batch = self.left_out or frozenset(), None
-        if call.position in left_out and not left_out.issuperset(range(call.position)):
+        if call.position in left_out and not left_out.issuperset(range(len(self.outputs))):
             self._before_bad_batch = self.run.state.snapshot(self.run.device)
         try:
             return self.step.call(call)
@@ -189,7 +189,7 @@ class ManualTraining(Training):
         The backward pass still has to run, since DDP may reduce the gradients of the whole window in it.
         """
         for weight in weights_of(*self.step.optimizers()):
-            if weight.requires_grad and weight.grad is not None:
+            if weight.requires_grad:
                 stack.enter_context(weight.register_hook(torch.zeros_like))
         for slot in self.run.state.slots:
             if not slot.attribute:
@@ -266,7 +266,7 @@ class ManualTraining(Training):
         if health.symptom is not None and self.left_out is None:
             self._holding |= self.ranks.any(health.symptom != "gradient" or self.ranks.raised is not None)
         elif not self._holding:
-            self._holding = self.auditor.is_suspicious()
+            self._holding = not self.step.unreplayable and self.auditor.is_suspicious()
 
     def _index(self, optimizer: Optimizer) -> int:
         optimizers = self.step.optimizers()

@@ -21,8 +21,8 @@ from lightning_amp_guard._guard.step import Call, Replay, Step
 from lightning_amp_guard._guard.updates import Updates
 from lightning_amp_guard._hooks.clipping import Clipping
 from lightning_amp_guard._hooks.overflows import Overflows
+from lightning_amp_guard._monitors.scale_log import Update
 from lightning_amp_guard._report import observations
-from lightning_amp_guard._report.listener import Update
 from lightning_amp_guard._rollback.graphs import EarlierGraphs
 from lightning_amp_guard._rollback.health import Health, HealthCheck
 from lightning_amp_guard._rollback.window import Window
@@ -123,9 +123,7 @@ class Training(Runner):
 
     def _run_calls(self, calls: Iterable[tuple[Any, ...]], start: int, is_redo: bool = False) -> StepReport:
         """Make the window's calls from position `start` on, for real. Return what is known of the window by then."""
-        without = set(self.left_out or ())
-        if self.step.manual:  # Its last call makes the updates.
-            without.discard(len(self.outputs) - 1)
+        without = () if self.step.manual else self.left_out or ()  # Any call of a manual step may step or zero.
         last = len(self.outputs) - 1
         while last in without:
             last -= 1

@@ -9,8 +9,8 @@ from torch import Tensor
 from lightning_amp_guard._diagnosis.finding import Repair
 from lightning_amp_guard._guard.step import Step
 from lightning_amp_guard._incident import AmpGuardError, Incident, figure
+from lightning_amp_guard._monitors.scale_log import Update
 from lightning_amp_guard._plan.promotions import needs_scale
-from lightning_amp_guard._report.listener import Update
 from lightning_amp_guard._run.decision import Apply
 from lightning_amp_guard._run.loss_scale import COLLAPSED, LossScale
 from lightning_amp_guard._run.progress import OptimizerProgress, UpdateCount

@@ -53,7 +53,10 @@ class HandedOn:
         return call.proceed()
 
     def before_step(self) -> None:
-        """A total that is reset to 0 takes the dtype of its first term, so it has to be widened while it grows."""
+        """Upcast in place the fp16 totals that have overflowed before.
+
+        Call it before each step, since a total that is reset to 0 takes the dtype of its first term.
+        """
         for hook, *keys in self._totals:
             for total in follow(vars(hook.owner), tuple(keys)):
                 if isinstance(total, Tensor) and total.dtype == torch.float16:

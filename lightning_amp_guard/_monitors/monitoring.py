@@ -22,23 +22,19 @@ def harmless(method: _Method) -> _Method:
     def call(self: Any, *args: Any, **kwargs: Any) -> None:
         try:
             method(self, *args, **kwargs)
+        except (AmpGuardError, Warning):  # A warning is raised only where the user has asked for that.
+            raise
         except Exception as error:
-            _tolerate(self, method, error)
+            action = f"{type(self).__name__}.{method.__name__}"
+            self._warnings.tolerate(error, action, "what this monitor reports may have gaps")
 
     return cast(_Method, call)
 
 
-def _tolerate(monitor: Any, method: Callable[..., None], error: Exception) -> None:
-    if isinstance(error, (AmpGuardError, Warning)):  # A warning is raised only where the user has asked for that.
-        raise error
-    action = f"{type(monitor).__name__}.{method.__name__}"
-    monitor._warnings.tolerate(error, action, "what this monitor reports may have gaps")
-
-
 class Monitoring:
-    """A guard's `Listener`. Each front end has a subclass, which says where the logs go and records the incidents.
+    """Hears what a guard does. Each front end has a subclass, which says where the logs go and records the incidents.
 
-    On a plain step it only compares integers and counts the update.
+    All ranks get the `on_` calls, but not always at the same time, so none of those may make a collective.
     """
 
     def __init__(self, ranges: Collection[RangeLog], scales: Collection[ScaleLog]) -> None:
@@ -66,25 +62,27 @@ class Monitoring:
             if ranges.hooks is not None:
                 self._sample(ranges.end)
 
+    @harmless
     def on_update(self, update: Update) -> None:
-        try:  # `harmless` would cost every step one more call.
-            for scales in self._counting:
-                scales.note(self.view, self._step, update)
-        except Exception as error:
-            _tolerate(self, self.on_update, error)
+        """An optimizer step was applied or skipped."""
+        for scales in self._counting:
+            scales.note(self.view, self._step, update)
         self._step += 1  # Under manual optimization a batch can have several updates, and each is a step.
 
     def on_replay(self) -> None:
+        """The step at hand is about to be audited or run again, so a sample of it is dropped."""
         for ranges in self._ranges:
             ranges.unhook()
 
     @harmless
     def on_audit(self, errors: Mapping[str, float], step: int) -> None:
+        """An audit has measured how far each module's results lie from fp32's."""
         for ranges in self._ranges:
             ranges.errors.add(self.view().board, errors, step)
 
     @harmless
     def on_incident(self, incident: Incident, batch: Any) -> None:
+        """There is a new incident, with the batch that provoked it if there is one."""
         if incident.repaired and incident.stage == "train":
             for ranges in self._ranges:
                 ranges.mark_repair(incident)

@@ -31,7 +31,7 @@ class ReplayMemory:
         self._outcomes: list[weakref.ref[Outcome]] = []
 
     def give_back(self) -> None:
-        """Leave the weights with their real gradients."""
+        """Set each weight's `.grad` to what it was before the replays, back on its device."""
         for weight, gradient in self._gradients.items():
             weight.grad = None if gradient is None else gradient.to(weight.device)
 

@@ -1,40 +1,19 @@
-"""How the guard tells others what it does: its logger, the calls that monitors get, and a long diagnosis's progress."""
+"""The guard's logger, and the progress of a long diagnosis."""
 
 from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping
-from typing import Any, Protocol
 
 import torch
 
-from lightning_amp_guard._incident import Incident, counted, listing
-from lightning_amp_guard._monitors.scale_log import Update
+from lightning_amp_guard._incident import counted, listing
 from lightning_amp_guard._plan import Plan
-
-__all__ = ["Listener", "ProgressLog", "Update", "log"]
 
 log = logging.getLogger("lightning_amp_guard")
 
 QUIET_SECONDS = 5.0
 _LONGEST_GAP = 60.0
-
-
-class Listener(Protocol):
-    """All ranks get these calls, but not always at the same time, so none may make a collective."""
-
-    def on_update(self, update: Update) -> None:
-        """An optimizer step was applied or skipped."""
-
-    def on_replay(self) -> None:
-        """The current step is about to be audited or run again. Remove hooks and forget what they saw of it."""
-
-    def on_audit(self, errors: Mapping[str, float], step: int) -> None:
-        """An audit of a training step has measured how far each module's results lie from fp32's."""
-
-    def on_incident(self, incident: Incident, batch: Any) -> None:
-        """A new incident, with the batch that provoked it if there is one. Recurrences are not announced."""
 
 
 class ProgressLog:

@@ -11,14 +11,16 @@ from typing import Any, Literal, get_args
 import torch
 from torch import nn
 
+from lightning_amp_guard._diagnosis.finding import Settings
 from lightning_amp_guard._plan import Plan, dtype_named
 from lightning_amp_guard._plan.paths import dtype_at
 from lightning_amp_guard._plan.promotions import Selector, check_pins, check_selectors, resolve_pins, select
 from lightning_amp_guard._plan.weights import modules_training_in, widen_modules
-from lightning_amp_guard._run.loss_scale import NO_SCALE, LossScale
+from lightning_amp_guard._run.loss_scale import COLLAPSED, NO_SCALE, LossScale
+from lightning_amp_guard._tracing.suspects import Screen
 from lightning_amp_guard._utils import checks
 from lightning_amp_guard._utils.checks import NUMBER, check
-from lightning_amp_guard._utils.formats import FORMATS, HALF
+from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.memory import has_native_bf16
 
 OnFault = Literal["repair", "warn", "raise"]
@@ -79,10 +81,28 @@ class Options:
 
     @property
     def first_scale(self) -> LossScale:
-        if not FORMATS[self.dtype].needs_scale:
+        if self.dtype != torch.float16:
             return NO_SCALE
         factors = float(self.growth_factor), float(self.backoff_factor)
         return LossScale(float(self.init_scale), *factors, self.growth_interval, float(self.min_scale))
+
+    def settings(
+        self, plan: Plan, scale: LossScale, forbidden: tuple[str, ...], device: torch.device, screen: Screen
+    ) -> Settings:
+        """Return what a diagnosis may do about a step under `plan` and at `scale`."""
+        has_collapsed = scale.value <= COLLAPSED and not scale.is_fixed
+        return Settings(
+            plan=plan,
+            dtype=self.dtype,
+            scale=scale.value,
+            has_scale=not scale.is_fixed,
+            top_scale=max(scale.value, self.init_scale) if has_collapsed else scale.value,
+            min_scale=scale.minimum,
+            forbidden=forbidden,
+            allow_bf16=self.bf16_allowed(device),
+            max_fp32_share=self.max_fp32_share,
+            screen=screen,
+        )
 
     def bf16_allowed(self, device: torch.device) -> bool:
         return has_native_bf16(device) if self.allow_bf16 is None else self.allow_bf16
@@ -97,7 +117,7 @@ class Options:
     @property
     def untrainable(self) -> tuple[torch.dtype, ...]:
         """The dtypes in which weights cannot be trained: they cannot be unscaled, and Adam's eps is 0 in fp16."""
-        return HALF if FORMATS[self.dtype].needs_scale else (torch.float16,)
+        return HALF if self.dtype == torch.float16 else (torch.float16,)
 
     def widen(self, model: nn.Module) -> list[str]:
         """Store such weights in fp32, and return their modules' paths."""

@@ -15,10 +15,11 @@ from lightning_amp_guard._diagnosis.finding import Observation, Remedy
 from lightning_amp_guard._distributed.ranks import SOLO, Ranks
 from lightning_amp_guard._emulation import cuda_numerics
 from lightning_amp_guard._incident import AmpGuardError, Cause, Incident
+from lightning_amp_guard._monitors.monitoring import Monitoring
 from lightning_amp_guard._plan.attachment import Attachment
 from lightning_amp_guard._plan.promotions import Limits
 from lightning_amp_guard._report import messages
-from lightning_amp_guard._report.listener import Listener, log
+from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._report.wording import Vocabulary, Wording
 from lightning_amp_guard._rollback.state import ModelState, OuterState
 from lightning_amp_guard._run.decision import APPLY, Apply, Raise, decide_observed
@@ -38,7 +39,7 @@ class Run:
     options: Options
     guard_state: GuardState
     vocabulary: Vocabulary
-    listener: Listener
+    listener: Monitoring
     stage: Callable[[], str] = lambda: "train"
     """Returns the stage that is running, for a fault outside the step."""
 
@@ -107,9 +108,9 @@ class Run:
         return (hook_name, cause) in self._repaired or (hook_name, cause) in earlier
 
     def announce(self, incident: Incident, batch: Any = None, *, prints: bool = False) -> Incident:
-        """Record an incident and, unless it has been met before, print it and tell the listener. Return its entry.
+        """Record an incident and return its entry.
 
-        With `prints` this rank prints it in any case, as the first of those that know of it.
+        A new one goes to the listener. Unless it is about to be raised, rank 0 prints it, or this rank if it `prints`.
         """
         known = self.guard_state.met_in_another_stage(incident)
         self.latest, new = self.guard_state.record(incident)

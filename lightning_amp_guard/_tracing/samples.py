@@ -142,7 +142,7 @@ class Samples:
 
 
 def _contiguous_alike(got: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """Both contiguous and in the same order, with no copy where the layout allows."""
+    """Return both tensors contiguous, with their elements in the same order, and without a copy where possible."""
     if not got.is_contiguous() and got.stride() == wanted.stride():
         got, wanted = in_memory_order(got), in_memory_order(wanted)
     return got.contiguous(), wanted.contiguous()

@@ -16,8 +16,7 @@ from lightning_amp_guard import _migrations
 from lightning_amp_guard._frontends.callbacks.base import ChartingMonitor, view_of
 from lightning_amp_guard._frontends.trainer.plugin import GuardedMixin
 from lightning_amp_guard._monitors.monitoring import harmless
-from lightning_amp_guard._monitors.scale_log import ScaleLog
-from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._monitors.scale_log import ScaleLog, Update
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._utils import checks
 from lightning_amp_guard._utils.pickling import public

@@ -23,7 +23,6 @@ from lightning_amp_guard._diagnosis.finding import (
     fp32_symptom_of,
     repair_of,
 )
-from lightning_amp_guard._diagnosis.origin import cause_of
 from lightning_amp_guard._diagnosis.reference import Reference
 from lightning_amp_guard._diagnosis.repair import Repairer
 from lightning_amp_guard._distributed.ranks import Ranks
@@ -68,19 +67,7 @@ class FaultSearch:
     def __init__(self, given: UserFunction, ranks: Ranks) -> None:
         self._given, self._model, self._ranks, options = given, given.model, ranks, given.options
         pins, forbidden = options.resolve(self._model)
-        scaling = options.first_scale
-        self._settings = Settings(
-            plan=pins,
-            dtype=options.dtype,
-            has_scale=not scaling.is_fixed,
-            scale=scaling.value,
-            top_scale=scaling.value,
-            min_scale=scaling.minimum,
-            forbidden=forbidden,
-            allow_bf16=options.bf16_allowed(given.device),
-            max_fp32_share=options.max_fp32_share,
-            screen=Screen(_ADAMS_EPS),
-        )
+        self._settings = options.settings(pins, options.first_scale, forbidden, given.device, Screen(_ADAMS_EPS))
         self._wording = Wording(self._model, given.vocabulary, options.dtype, limited=bool(forbidden))
         self._progress = ProgressLog() if ranks.rank == 0 else None
         self._switches: Switches
@@ -275,10 +262,7 @@ class FaultSearch:
 def _far_from_fp32(replayer: Replayer, reference: Reference, half: Outcome, settings: Settings) -> PrecisionFault:
     """Return the fault of a step whose result is wrong though no one op is. Training cannot afford this comparison."""
     repairer = Repairer(replayer, reference, half.trace, settings)
-    note = distance_note(*worst_part(half, reference.outcome))
-    repair = repairer.find()
-    origin = repairer.origin
-    return PrecisionFault(cause=cause_of(origin), origin=origin, repair=repair, notes=(note, *repairer.notes(repair)))
+    return repairer.fault(repairer.find(), distance_note(*worst_part(half, reference.outcome)))
 
 
 def _unequal_integers(got: Outcome, wanted: Outcome) -> tuple[int, int] | None:

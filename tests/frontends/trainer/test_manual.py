@@ -187,6 +187,45 @@ def test_gradients_accumulated_by_hand_survive_a_repair():
     assert_identical(repaired, outcome(fit(TwoHalves(every=3), batches(6, hot=[1]), SCALE | {"plan": ["stem"]})))
 
 
+@pytest.mark.parametrize("bad", [4, 5, 7])
+@pytest.mark.parametrize("style", ["counts its batches", "zeroes in the first batch"])
+def test_a_bad_batch_among_those_accumulated_by_hand_keeps_its_control_flow(style, bad):
+    class Summing(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization, self.count = False, 0
+            self.weight = nn.Parameter(torch.zeros(()))
+
+        def training_step(self, x, batch_idx):
+            if style == "zeroes in the first batch" and self.count % 4 == 0:
+                self.optimizers().zero_grad(set_to_none=False)
+            self.manual_backward(self.weight * x)
+            self.count += 1
+            if self.count % 4 == 0:
+                self.optimizers().step()
+                if style == "counts its batches":
+                    self.optimizers().zero_grad()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1.0)
+
+    values = torch.ones(12).index_fill(0, torch.tensor(bad), torch.nan)
+    trainer = fit(model := Summing(), torch.utils.data.DataLoader(values, batch_size=None), SCALE)
+    assert (model.weight.item(), trainer.global_step) == (-11, 3)
+
+
+def test_a_finite_fault_in_a_step_that_takes_the_iterator_is_reported():
+    class Fetching(Gan):
+        def training_step(self, dataloader_iter):
+            (x, real), _, _ = next(dataloader_iter)
+            self.descend(self.optimizers()[1], lambda: F.mse_loss(self.generator(x), real))
+
+    with pytest.warns(Warning, match="dataloader_iter"):
+        trainer = fit(Fetching(in_generator=Apply(lambda x: (x * 1e9).nan_to_num() / 1e9)), options=SCALE)
+    assert (only_incident(trainer).module, only_incident(trainer).action) == ("generator.1", "reported")
+    assert count_updates(trainer)[1] == (8, 0)
+
+
 def test_no_nan_loss_gets_out_of_a_batch_that_only_accumulates():
     class Returning(TwoHalves):
         def on_train_batch_end(self, *_):
