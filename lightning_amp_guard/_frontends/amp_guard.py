@@ -25,7 +25,7 @@ from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._plan.weights import widen_modules
 from lightning_amp_guard._report.wording import Vocabulary
-from lightning_amp_guard._rollback.state import OuterState
+from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._run.guard_state import GuardState, Results
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._run.run import Run

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from torch.optim import Optimizer
 
 from lightning_amp_guard._frontends import private
-from lightning_amp_guard._rollback.state import OuterState
+from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.tree import tensors_in
 
@@ -40,19 +40,26 @@ class AroundModule(OuterState):
                 # The updates are made inside the step, and what they add to the state stays.
                 state = tuple(tensors_in([*state.values()]))
             roots |= {f"optimizers[{index}].param_groups": optimizer.param_groups, f"optimizers[{index}].state": state}
-        return roots | {
-            f"schedulers[{i}]": config.scheduler for i, config in enumerate(self._trainer.lr_scheduler_configs)
-        }
+        for index, config in enumerate(self._trainer.lr_scheduler_configs):
+            roots[f"schedulers[{index}]"] = config.scheduler
+        return roots | {label: one for label, one in self._callbacks().items() if _runs_inside_steps(one)}
 
     def replay_roots(self) -> Mapping[str, Any]:
         trainer: Any = self._trainer
+        dataset = getattr(trainer.train_dataloader, "dataset", None)
         return {
             "trainer.datamodule": trainer.datamodule,
-            "trainer.train_dataloader.dataset": getattr(trainer.train_dataloader, "dataset", None),
-        } | {
-            f"trainer.callbacks[{index}]": callback
-            for index, callback in enumerate(trainer.callbacks)
-            if not is_framework(type(callback).__module__)
-        }
+            "trainer.train_dataloader.dataset": dataset,
+        } | self._callbacks()
+
+    def _callbacks(self) -> dict[str, Any]:
+        callbacks = enumerate(self._trainer.callbacks)  # type: ignore[attr-defined]
+        return {f"trainer.callbacks[{i}]": one for i, one in callbacks if not is_framework(type(one).__module__)}
 
     managed = optimizers
+
+
+def _runs_inside_steps(callback: Any) -> bool:
+    """Return whether a redo calls any of the callback's own hooks again."""
+    hooks = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
+    return not all(is_framework(getattr(type(callback), name).__module__) for name in hooks)

@@ -29,6 +29,7 @@ from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls, Replayer
+from lightning_amp_guard._report import messages
 from lightning_amp_guard._report.listener import ProgressLog, log
 from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._rollback.window import Window
@@ -122,7 +123,10 @@ class Diagnoser:
         finally:
             if self._training:
                 ranks.wrapper.forget_replays()
-        return replace(result, replays=count, lost=tuple(window.lost)) if isinstance(result, Fault) else result
+        if not isinstance(result, Fault):
+            return result
+        notes = (*result.notes, *messages.beyond_rollback(window.appended, run.state.too_large))
+        return replace(result, replays=count, lost=tuple(window.lost), notes=notes)
 
     def diagnose(self, window: Window | None, report: StepReport, *, repair: bool) -> tuple[StepReport, Finding]:
         """Return the report as the ranks see it, and the finding on it. A collective of `peers`."""

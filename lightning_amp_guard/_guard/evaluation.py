@@ -86,7 +86,7 @@ class Evaluation(Runner):
         report = self._run_and_check(window, Call(arguments, is_redo=True), audited=False)
         return report if decision.handling is None else CLEAN
 
-    def adopt(self, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
+    def adopt(self, fault: PrecisionFault, batch: Any, done: str, skipped: int = 0) -> None:
         super().adopt(replace(fault, notes=(*fault.notes, wording.INEXACT)) if self.runs.made else fault, batch, done)
 
     def _announce(self, incident: Incident, batch: Any) -> Incident:

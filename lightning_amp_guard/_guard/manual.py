@@ -15,11 +15,13 @@ from lightning_amp_guard._diagnosis.finding import Observation
 from lightning_amp_guard._distributed.ranks import SOLO
 from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._guard.half_weights import HalfWeights
-from lightning_amp_guard._guard.step import Call, Step
+from lightning_amp_guard._guard.stale import StaleValues
+from lightning_amp_guard._guard.step import Call, Replay, Step
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.overflows import gradients_overflowed
 from lightning_amp_guard._monitors.scale_log import Update
+from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._report.observations import overflow_reached
 from lightning_amp_guard._report.wording import Tally
 from lightning_amp_guard._rollback.changes import poisoned
@@ -42,6 +44,7 @@ LONGEST_WINDOW = 128
 class _Part(NamedTuple):
     """One call of an optimizer's `step`."""
 
+    optimizer: Optimizer
     update: Update
     health: Health
     scale: LossScale
@@ -66,6 +69,10 @@ class ManualTraining(Training):
         self._parts: dict[int, _Part] = {}
         self._commits = self._backwards = 0
         self._most_backwards = 1
+        self._stale: list[set[int]] = []
+        """For each replay of the batch, the numbers of the updates that a redo would get wrong."""
+        self._given_up: set[int] = set()
+        """Those that the redo after a repair leaves out."""
         self._unstepped: list[Optimizer] = []
         self._inside = False
         self._holding = False
@@ -100,17 +107,33 @@ class ManualTraining(Training):
         # Ranks must open their windows together, even if one of them has failed to record its own.
         first |= len(self.outputs) >= LONGEST_WINDOW or self.ranks.knows_all(self.window is None)
         self._parts, self.readings, self._harm, self._tried_scale = {}, [], None, math.inf
+        self._stale, self._given_up = [], set()
         return super().call(calls, first=first)
 
     def _open(self, calls: Sequence[tuple[Any, ...]], **how: Any) -> None:
         weights = weights_of(*self.step.optimizers())
-        super()._open(calls, moving=weights)
+        super()._open(calls)
         self._pending.save(weights, self.scaler.value, learning=bool(self.window and self.window.full))
         if self.window is not None:
             self.window.also_tell = self._pending.before_write
 
     def _reset_gradients(self) -> None:
         self._pending.restore(self.run.model, self.scaler.value)
+
+    @contextlib.contextmanager
+    def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
+        applied = {number: part.optimizer for number, part in self._parts.items() if part.update.applied}
+        values = StaleValues(applied)
+        with super()._replaying(window, scale) as replay, OpMode(values if applied else None):
+            replay.on_update = values.on_update
+            yield replay
+        self._stale.append(values.stale)
+
+    def _updates_given_up(self) -> int:
+        # Autocast may keep copies of the weights, which the reference is without.
+        own = set.intersection(*self._stale) if self._stale else set()
+        self._given_up = own.union(*self.peers.gather(own))
+        return len(self._given_up)
 
     def _after_calls(self, report: StepReport) -> None:
         verdict = self.settle(report)
@@ -137,7 +160,7 @@ class ManualTraining(Training):
             if suspect and self.diagnoser.is_sound_without(self.window, leftovers, SOLO):
                 leftovers.undo()
                 leftovers.convict()
-        for update, _, _ in self._parts.values():
+        for _, update, _, _ in self._parts.values():
             if verdict.stalled and not update.applied:  # Its back-off has been taken back.
                 update = update._replace(scale_before=self.scaler.value, scale_after=self.scaler.value)
             spared = update.applied and type(verdict) is Skip  # The fault was that of another update.
@@ -233,6 +256,11 @@ class ManualTraining(Training):
         number, self._commits = self._commits, self._commits + 1
         if self._inside and number in self._parts and (self._parts[number].update.applied or ranks.repeating):
             return False
+        if self._inside and number in self._given_up:
+            scale = updates.scale
+            skipped = Update(self._index(optimizer), False, scale.value, scale.value)
+            self._parts[number] = _Part(optimizer, skipped, health, scale)
+            return False
         self._hold_if_needed(optimizer, health)
         applies, scale = health.gradients_finite and not self._holding, updates.scale
         if applies and self.window is not None:
@@ -250,7 +278,7 @@ class ManualTraining(Training):
             updates.set_scale(scale.after_overflow(), others)
         outcome = Update(self._index(optimizer), applies, scale.value, updates.scale.value)
         if self._inside:
-            self._parts[number] = _Part(outcome, health, scale)
+            self._parts[number] = _Part(optimizer, outcome, health, scale)
         else:  # Stepped from a hook, where there is nothing to replay.
             self.readings = []
             self.after_hooks(APPLY, skipped=not applies)
@@ -280,7 +308,8 @@ class ManualTraining(Training):
         if not self._parts:
             return self.read_without_update(self._backwards)
         earlier = len(self.outputs) - 1
-        failed = {earlier + number: part for number, part in self._parts.items() if not part.update.applied}
+        waiting = {number for number, part in self._parts.items() if not part.update.applied} - self._given_up
+        failed = {earlier + number: self._parts[number] for number in sorted(waiting)}
         if window is not None and (window.full or failed):
             self._keep_applied(window)
         loss = sum(abs(part.health.loss or 0.0) for part in self._parts.values())
@@ -306,10 +335,9 @@ class ManualTraining(Training):
 
     def _keep_applied(self, window: Window) -> None:
         """Going back must leave the state of an optimizer that has stepped."""
-        stepped = {part.update.optimizer for part in self._parts.values() if part.update.applied}
-        for index, optimizer in enumerate(self.step.optimizers()):
-            if index in stepped:
-                window.keep.update(map(id, tensors_in(list(optimizer.state.values()))))
+        for part in self._parts.values():
+            if part.update.applied:
+                window.keep.update(map(id, tensors_in(list(part.optimizer.state.values()))))
 
     def _wants_redo(self, verdict: Apply | Skip) -> bool:
         """Return whether a routine overflow has done harm in the step's own code, which a lower scale will cure.

@@ -21,7 +21,7 @@ from lightning_amp_guard._rollback.health import Health
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import APPLY, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport, decide
 from lightning_amp_guard._run.run import Run
-from lightning_amp_guard._utils.errors import raise_if_interrupt
+from lightning_amp_guard._utils.errors import deferring_signals, raise_if_interrupt
 from lightning_amp_guard._utils.memory import is_out_of_memory
 
 
@@ -134,6 +134,16 @@ class Runner(abc.ABC):
 
         Call it on all `peers`. Unless the report is clean on all of them, it is a collective.
         """
+        if report.is_clean and not self._conclude(report, None, APPLY):
+            return APPLY
+        with deferring_signals():
+            try:
+                return self._settle(StepReport(needs_redo=True) if report.is_clean else report)
+            except BaseException:
+                self.undo(only_damage=True)  # A checkpoint may be saved on the way up.
+                raise
+
+    def _settle(self, report: StepReport) -> Apply | Skip:
         redos_left, finding = MOST_REDOS, None
         while True:
             if report.is_clean:
@@ -151,7 +161,8 @@ class Runner(abc.ABC):
             elif not self._conclude(report, finding, decision):  # type: ignore[arg-type]
                 return decision  # type: ignore[return-value]
             assert self.window is not None
-            report = self.attempt(self._redo, self.window, decision if type(decision) is Redo else Redo())
+            with self.window.redoing():
+                report = self.attempt(self._redo, self.window, decision if type(decision) is Redo else Redo())
 
     def _prepare_redo(self, report: StepReport, finding: Finding | None, decision: Redo) -> None:
         if decision.repair is not None:
@@ -159,19 +170,23 @@ class Runner(abc.ABC):
             poisoned = 0 if finding.lost else max(self.peers.gather(len(set(self.poisoned))))
             self.diagnoser.forget(report.suspects)
             done = wording.redone(poisoned, training=self.step.stage == "train", audited=report.symptom is None)
-            self.adopt(finding, self._batch_for(finding), done, self.applied)
+            self.adopt(finding, self._batch_for(finding), done, self._updates_given_up())
         elif decision.handling is not None:
             self._report(finding, decision.handling, self._batch_for(finding))
         if report.error is not None:
             traceback.clear_frames(report.error.__traceback__)  # They hold activations, and the redo needs the memory.
 
-    def adopt(self, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
+    def _updates_given_up(self) -> int:
+        """Choose the updates that the redo after a repair must skip, and return how many. A collective of `peers`."""
+        return 0
+
+    def adopt(self, fault: PrecisionFault, batch: Any, done: str, skipped: int = 0) -> None:
         """Follow the repair that `fault` holds from now on, and announce it. `done` says what happens to the step."""
         run, stage, repair, before = self.run, self.step.stage, repair_of(fault), self.diagnoser.plan
         assert repair is not None
         run.guard_state.promote(Promotion.between(before, repair.plan, for_training=stage == "train", step=run.now))
         run.attachment.attach(self.diagnoser.plan)
-        self._announce(run.wording.repaired(fault, before, done, applied, step=run.now, stage=stage), batch)
+        self._announce(run.wording.repaired(fault, before, done, skipped, step=run.now, stage=stage), batch)
 
     def _withdraw_precautions(self) -> bool:
         """Take back the promotions that no failure has called for. Return whether there were any."""

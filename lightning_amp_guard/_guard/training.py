@@ -57,6 +57,11 @@ class Training(Runner):
         """Whether a rank's failure is being passed to the others through the gradients."""
         return self._signal is not None and self.left_out is None
 
+    @property
+    def _stalled(self) -> bool:
+        """Whether the last update was lost to a fault."""
+        return any(count.stalled for count in self.updates.progress.counts)
+
     def call(self, calls: Sequence[tuple[Any, ...]], *, first: bool) -> list[Any]:
         """As `Guard.train`."""
         if self.overflows.leftovers.calls:
@@ -284,10 +289,10 @@ class Training(Runner):
         leftovers.convict()
         return True
 
-    def adopt(self, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
+    def adopt(self, fault: PrecisionFault, batch: Any, done: str, skipped: int = 0) -> None:
         assert fault.repair is not None
         self.run.guard_state.half_flop_share = fault.repair.half_flop_share
-        super().adopt(fault, batch, self.updates.scale_for(fault.repair) + done, applied)
+        super().adopt(fault, batch, self.updates.scale_for(fault.repair) + done, skipped)
         self.updates.set_scale(self.updates.scale)  # A switch to bf16 has dropped it.
 
     def _conclude(self, report: StepReport, finding: Finding | None, verdict: Apply | Skip) -> bool:
@@ -325,7 +330,7 @@ class Training(Runner):
         self.losses, self.readings, self.left_out = [], [], decision.without
         self.auditor.end_audit()
         self.half_weights.before_redo(self.ranks)
-        with contextlib.nullcontext() if decision.without is None else window.keeping_progress():
+        with contextlib.nullcontext() if decision.without is None else window.keeping_progress(recurs=self._stalled):
             self._reset_gradients()
             return self._run_calls(window.rewind(), 0, is_redo=True)
 
@@ -340,7 +345,7 @@ class Training(Runner):
             for health in self.readings:
                 self._restore(health)
         elif self.window is not None:
-            with self.step.undoing(), self.window.keeping_progress():
+            with self.step.undoing(), self.window.keeping_progress(recurs=self._stalled):
                 list(self.window.rewind())
 
     def _restore(self, health: Health) -> None:

@@ -19,8 +19,9 @@ from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
 from lightning_amp_guard._ops.sites import short_path
 from lightning_amp_guard._plan.casting import Casting
 from lightning_amp_guard._replay.flag import replaying
+from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._rollback.snapshot import Snapshot
-from lightning_amp_guard._rollback.state import ModelState, OuterState
+from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import Failure, raise_if_interrupt
 from lightning_amp_guard._utils.patches import silenced

@@ -12,7 +12,7 @@ _threads: set[int] = set()
 def is_replaying() -> bool:
     """Whether the guard is running your code for a diagnosis, whose results it will throw away.
 
-    Test it around side effects that the guard cannot undo, such as writing a file or stepping an environment.
+    Test it around side effects that the guard cannot undo, such as a call to a server.
     """
     return bool(_threads) and threading.get_ident() in _threads
 

@@ -25,7 +25,9 @@ from lightning_amp_guard._replay.memory import ReplayMemory, reserve_optimizer_m
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.pieces import CheckedIndices, cut, rows_in
 from lightning_amp_guard._replay.recorder import Recorder
-from lightning_amp_guard._rollback.effects import out_of_reach
+from lightning_amp_guard._rollback.effects import describe, of_whole_dict, out_of_reach
+from lightning_amp_guard._rollback.files import dropping_appends
+from lightning_amp_guard._rollback.kinds import FILE
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot
 from lightning_amp_guard._rollback.window import Window
@@ -34,7 +36,13 @@ from lightning_amp_guard._tracing.suspects import Screen
 from lightning_amp_guard._tracing.tracer import Tracer
 from lightning_amp_guard._utils.errors import Failure, as_interrupt, raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
-from lightning_amp_guard._utils.memory import bytes_of, host_budget, is_out_of_memory, release_cached_memory
+from lightning_amp_guard._utils.memory import (
+    bytes_of,
+    free_memory,
+    host_budget,
+    is_out_of_memory,
+    release_cached_memory,
+)
 from lightning_amp_guard._utils.patches import silenced, uncompiled
 from lightning_amp_guard._utils.tree import tensors_in
 
@@ -42,8 +50,6 @@ T = TypeVar("T")
 Calls = Iterator[tuple[Any, ...]]
 Replay = Callable[[Calls, Recorder], None]
 """Runs the user's step once for each tuple of arguments, under autocast, and reports to the recorder."""
-_CHECKED = 2
-"""The first replays check the undo: one in 16 bits and one in fp32, which may take different paths."""
 
 
 class _Request(NamedTuple):
@@ -96,7 +102,8 @@ class Replayer:
         self._real_failure = Failure.of(raised) if raised else None
         self._recurring = [self._real_failure] if self._real_failure else []
         """The exceptions that are known to be the step's own, as two runs have raised them."""
-        self._checked = 0
+        self._checked: set[bool] = set()
+        """The first reference and the first other replay check the undo, since they may take different paths."""
         self.optimizers: Sequence[Optimizer] = ()
         """A plan must leave memory for the state that these have yet to make."""
         self.pieces = 1
@@ -113,14 +120,16 @@ class Replayer:
             raise ReplayError("the host has too little free memory to compare gradients")
         window = self.window
         window.state.scan()
-        # A replay may write what the failed step did not, as behind a test for NaN. Undoing that loses nothing.
-        self._untouched = window.untouched()
         self._now = window.state.snapshot(window.device, deep=True, for_replay=True)
         window.record_all_iterators()
         self._progress = window.progress()
         for tensor, _, _ in window.start.copies.values():
             self._now.copy_now(tensor)
-        self._trainable = [(weight, weight.requires_grad) for weight in self.model.parameters()]
+        buffers = [tensor for tensor in self._now.targets.summed if not isinstance(tensor, nn.Parameter)]
+        if buffers and 4 * bytes_of(buffers) < free_memory(window.device):  # No op announces a kernel's writes.
+            for tensor in buffers:
+                self._now.copy_now(tensor)
+        window.files = [node.value for node in self._now.targets.nodes.values() if node.kind is FILE]
         self._memory = ReplayMemory(self.model)
         return self
 
@@ -229,8 +238,6 @@ class Replayer:
             self._now.restore()
             self.window.recorded.rewind()
             self._progress.restore()
-            for weight, required in self._trainable:
-                weight.requires_grad = required
         if outcome is None or is_out_of_memory(outcome.error):
             return Outcome(request.scale, error=MemoryError("out of memory"))
         self._memory.watch(outcome)
@@ -248,7 +255,9 @@ class Replayer:
         calls = window.rewind()
         for slot in self.carried:
             self._now.restore_slot(slot)
-        rewound = window.state.snapshot(window.device, deep=True, for_replay=True) if self._checked < _CHECKED else None
+        rewound = None
+        if request.reference not in self._checked:
+            rewound = window.state.snapshot(window.device, deep=True, for_replay=True)
         in_pieces = self.pieces > 1 and (request.compare or request.reference)
         calls = _cut(calls, self.pieces, recorder) if in_pieces else calls
         # A candidate that runs beside this ballast will fit as a real step too.
@@ -268,7 +277,10 @@ class Replayer:
                 CheckedIndices() if in_pieces else None,
             )
             resident = (tensor for batch in window.batches for tensor in batch.tensors)
-            with memory.offloading(resident, tracer) if offloading else contextlib.nullcontext():
+            with (
+                memory.offloading(resident, tracer) if offloading else contextlib.nullcontext(),
+                dropping_appends(window.files) as appended,
+            ):
                 self._run_step(_labelled(calls, tracer) if tracer else calls, recorder, mode)
             ballast.clear()
             self.after_run()
@@ -281,18 +293,22 @@ class Replayer:
                 outcome.suspects, outcome.errors = request.screen.suspects(reading, request.scale), reading.errors()
             nn.Module.zero_grad(model)
         if rewound is not None:
-            self._checked += 1
-            self._check_undo(rewound)
+            self._checked.add(request.reference)
+            # A sound reference may write what the failed step did not, as behind a test for NaN.
+            if not request.reference or outcome.symptom is not None:
+                self._check_undo(rewound, appended)
+            window.state.learn(rewound, window.keep)
         return outcome
 
-    def _check_undo(self, rewound: Snapshot) -> None:
+    def _check_undo(self, rewound: Snapshot, appended: set[str]) -> None:
         """What this replay changed, the real step changed too. If the window holds no copy, that change stands."""
         window = self.window
         spoiled = ["the batch" for batch in window.batches if batch.is_spoiled]
-        beyond = out_of_reach(rewound, window.start, window.keep | self._untouched)
+        escaped = out_of_reach(rewound, window.start, self._now, window.keep)
+        window.escaped = [of_whole_dict(change, rewound) for change in escaped]
+        window.appended |= appended
         drawn = [f"what it drew from {name}" for name in window.recorded.drawn_late()]
-        window.lost = list(dict.fromkeys([*window.lost, *beyond, *spoiled, *drawn]))
-        window.state.learn(rewound, window.keep)
+        window.lost = list(dict.fromkeys([*window.lost, *describe(escaped), *spoiled, *drawn]))
 
     def _run_step(self, calls: Calls, recorder: Recorder, mode: OpMode) -> None:
         # It is silenced because the step has had its say once.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from lightning_amp_guard._incident import Incident, counted
+from lightning_amp_guard._incident import Incident, counted, listing
+from lightning_amp_guard._ops.sites import short_path
 from lightning_amp_guard._plan import Plan, encode
 from lightning_amp_guard._report.wording import Vocabulary
 
@@ -59,3 +60,11 @@ def summary(
     elif plan:
         lines.append(f"to start with this plan next time: {words.constructor}plan={encode(plan)})")
     return "\n  ".join(lines)
+
+
+def beyond_rollback(files: Collection[str], too_large: Collection[str]) -> Iterator[str]:
+    """Yield the lines on the files that a step has appended to, and on the roots that were too large to walk."""
+    if files:
+        yield f"what the step had already appended to {listing(map(short_path, sorted(files)))} stays there"
+    if too_large:
+        yield f"{listing(sorted(too_large))} holds too many objects to check them all for what the step changes"

@@ -93,16 +93,16 @@ class Wording:
         self._limited = limited
 
     def repaired(
-        self, fault: PrecisionFault, before: Plan, done: str, applied: int, *, step: int, stage: str
+        self, fault: PrecisionFault, before: Plan, done: str, skipped: int, *, step: int, stage: str
     ) -> Incident:
-        """Return the incident of a repair. `done` says what happens to the step, which has `applied` some updates."""
+        """Return the incident of a repair. `done` says what happens to the step, but for `skipped` updates in it."""
         repair, training = fault.repair, stage == "train"
         assert repair is not None
         change = change_made(repair, before, self._dtype, self.words.root)
         lines = [change if training else f"for evaluation only, {change}"]
-        if applied:
-            steps = counted(applied, "optimizer step")
-            lines.append(f"not exact: {steps} of this batch had gone through and moved the weights")
+        if skipped:
+            steps = counted(skipped, "optimizer step")
+            lines.append(f"skipped {steps} of this batch, whose gradients need weights that an earlier one had moved")
         if repair.half_flop_share < _LITTLE:
             lines.append("so little stays in 16 bits that plain fp32 is likely the better choice")
         lines.append(f"{done}; {agreement(repair.error, training=training)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from lightning_amp_guard._utils.memory import to_host
 from lightning_amp_guard._utils.tree import copy_tree, tensors_in
 
 _DEEPEST = 6
-_LONGEST = 4096
 
 
 class Batch:
@@ -27,7 +27,7 @@ class Batch:
     def __init__(self, arguments: tuple[Any, ...], *, edited: bool) -> None:
         self.arguments = arguments
         targets = Targets()
-        for node in discover(dict(enumerate(arguments)), enter=_is_container, width=_LONGEST):
+        for node in discover(dict(enumerate(arguments)), enter=_is_container, limit=math.inf):
             if node.kind is TENSOR:
                 targets.watched.append(node.value)
             if edited if node.kind is TENSOR else _is_container(node):
@@ -78,8 +78,9 @@ class Batch:
 
 
 def _is_container(node: Node) -> bool:
-    is_object = node.kind is OBJECT and not isinstance(node.value, nn.Module)
-    return (is_object or node.kind in (DICT, SEQUENCE, TUPLE, ARRAY)) and node.depth < _DEEPEST
+    if node.kind is OBJECT:
+        return not isinstance(node.value, nn.Module) and node.depth < _DEEPEST
+    return node.kind in (DICT, SEQUENCE, TUPLE, ARRAY)
 
 
 def _on_host(tensor: Tensor) -> Tensor:

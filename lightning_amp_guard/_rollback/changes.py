@@ -67,6 +67,15 @@ class Change(NamedTuple):
         """What the entry of an assignment holds now."""
         return self.kind.read(self.holder).get(self.key, ABSENT)
 
+    def revert(self) -> None:
+        """Give the entry or the object its `old` state, whatever has happened to it since."""
+        if self.is_assignment and self.current is not self.old:
+            self.kind.assign(self.holder, self.key, self.old)
+        elif self.kind is TENSOR:
+            self.undo()
+        elif not self.is_assignment:
+            self.kind.restore(self.holder, self.old)
+
     def undo(self) -> None:
         """Take the change back, and keep what has happened to the same entry or list since, if that is finite."""
         if self.kind is TENSOR:
@@ -113,11 +122,11 @@ def poisoned(changes: Sequence[Change]) -> list[Change]:
     new = non_finite([change.added for change in changes], masks=[change.old is ABSENT for change in changes])
     bad = [change for change, flag in zip(changes, new, strict=True) if flag]
     # A tensor may hold inf on purpose beside the values that are written.
-    already = non_finite(list(map(_overwritten, bad)))
+    already = non_finite(list(map(overwritten, bad)))
     return [change for change, flag in zip(bad, already, strict=True) if not flag]
 
 
-def _overwritten(change: Change) -> Any:
+def overwritten(change: Change) -> Any:
     """Return the values that a tensor or array had before it was written to, and None for any other change."""
     if change.kind is ARRAY:
         return np.frombuffer(change.old, change.holder.dtype)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch.nn import Parameter
+
 from lightning_amp_guard._rollback.kinds import DICT, ITERATOR, POSITION, SEQUENCE, TENSOR, Kind, kind_of
 from lightning_amp_guard._utils.tree import INERT
 
@@ -57,8 +59,8 @@ def discover(
     *,
     skip: Iterable[int] = (),
     enter: Callable[[Node], bool] | None = None,
-    limit: int = MOST_OBJECTS,
-    width: int | None = None,
+    limit: float = MOST_OBJECTS,
+    on_limit: Callable[[Node], None] = lambda _: None,
 ) -> list[Node]:
     """Return the roots and the objects that they lead to, the nearest first, if they have a `Kind`.
 
@@ -69,7 +71,7 @@ def discover(
         skip: The `id` of each object to leave out, unless it is a root.
         enter: Says whether to look inside an object. The default is to look inside all.
         limit: The most objects to look at.
-        width: The most entries to look at in one container.
+        on_limit: Is told in which object the walk has met that limit, if it has.
     """
     seen = {*skip, *map(id, roots.values())}
     limit += len(seen)
@@ -77,16 +79,18 @@ def discover(
     for node in nodes:  # The list grows meanwhile.
         value = node.value
         # Most objects of a model are its empty tables of hooks.
-        if node.kind is TENSOR or (type(value) is OrderedDict and not value) or (enter and not enter(node)):
+        is_bare = node.kind is TENSOR and type(value) is not Parameter and not vars(value)
+        if is_bare or (type(value) is OrderedDict and not value) or (enter and not enter(node)):
             continue
-        children = itertools.islice(node.kind.children(value), width)
-        if node.kind in (DICT, SEQUENCE) and getattr(value, "__dict__", None):  # A subclass, with attributes.
-            children = itertools.chain([("__dict__", vars(value))], children)  # type: ignore[assignment]
+        children = node.kind.children(value)
+        if node.kind is TENSOR or (node.kind in (DICT, SEQUENCE) and getattr(value, "__dict__", None)):
+            children = itertools.chain([("__dict__", vars(value))], children)  # It has attributes too.
         named = node.kind is not DICT or node.parent is None or len(value) <= _FEW_KEYS
         for key, child in children:
             if type(child) in INERT or id(child) in seen:
                 continue
             if len(seen) >= limit:
+                on_limit(node)
                 return nodes
             kind = kind_of(child)
             if kind is not ITERATOR and kind is not POSITION:

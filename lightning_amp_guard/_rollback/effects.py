@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_amp_guard._rollback.changes import Change
-from lightning_amp_guard._rollback.kinds import LOCKED, LONG_LIST, POSITION, SEQUENCE, TENSOR
+from lightning_amp_guard._rollback.changes import Change, overwritten
+from lightning_amp_guard._rollback.kinds import ABSENT, DICT, GENERATOR, LOCKED, LONG_LIST, POSITION, SEQUENCE, TENSOR
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot
+from lightning_amp_guard._utils.frameworks import BOOKKEEPING
+from lightning_amp_guard._utils.tensors import non_finite
 from lightning_amp_guard._utils.tree import tensors_in
 
 
@@ -59,15 +61,44 @@ def state_tensors(start: Snapshot, slots: Iterable[Slot]) -> Iterator[tuple[str,
     yield from (("the model's state", new, old) for new, old in stored_tensors(start, logs=False))
 
 
-def out_of_reach(deep: Snapshot, start: Snapshot, keep: Collection[int]) -> list[str]:
-    """Return a path for each object that has changed since the `deep` snapshot, and that `start` cannot put back."""
-    paths: dict[int, str] = {}
-    for change in deep.diff(keep):
-        node = change.node
-        if node is not None and id(change.holder) not in keep and not _can_undo(start, change):
-            # The keys of a dict are data, and the next step will have others.
-            paths.setdefault(id(change.holder), change.path if node.kind.named or not node.parent else node.path)
-    return list(paths.values())
+def out_of_reach(rewound: Snapshot, start: Snapshot, failed: Snapshot, keep: Collection[int]) -> list[Change]:
+    """Return the changes since the deep snapshot `rewound` that `start` cannot put back.
+
+    `failed` is the state before going back to `start`.
+    """
+
+    def was_put_back(change: Change) -> bool:
+        """A global is reached through a function and through its module, and `start` needs to have only one."""
+        _, kind, saved = failed.objects.get(id(change.holder), (None, None, {}))
+        return change.is_assignment and kind is change.kind and saved.get(change.key, ABSENT) is not change.old
+
+    changes = [change for change in rewound.diff(keep) if change.node and id(change.holder) not in keep]
+    changes = [change for change in changes if not (_can_undo(start, change) or was_put_back(change))]
+    return [c._replace(old=failed.copy_of(c.holder)) if c.kind is TENSOR else c for c in changes]
+
+
+def of_whole_dict(change: Change, deep: Snapshot) -> Change:
+    """Return a change to a dict as one of all its entries, since another run of the step may use other keys."""
+    return change._replace(old=deep.objects[id(change.holder)][2], key=ABSENT) if change.kind is DICT else change
+
+
+def describe(changes: Sequence[Change]) -> list[str]:
+    """Return a phrase for each object that `changes` are about, which says if their `old` values are not finite."""
+    phrases: dict[int, str] = {}
+    spoiled = non_finite([overwritten(change) if change.in_place else change.old for change in changes])
+    for change, is_spoiled in zip(changes, spoiled, strict=True):
+        assert change.node is not None
+        # The keys of a dict are data, and the next step will have others.
+        path = change.path if change.kind.named or not change.node.parent else change.node.path
+        phrases.setdefault(id(change.holder), f"{path} (left with NaN or inf)" if is_spoiled else path)
+    return list(phrases.values())
+
+
+def only_counts(start: Snapshot, keep: Collection[int], slots: Iterable[Slot]) -> bool:
+    """Return whether whole numbers are all that has changed since `start`, apart from logs and torch's own buffers."""
+    ignored = {*keep, *map(id, start.targets.logs), *(id(slot.tensor) for slot in slots if slot.builtin)}
+    changes = (change for change in start.diff(keep, by_value=True) if id(change.holder) not in ignored)
+    return all(change.kind is GENERATOR or type(change.new) is int or change.key in BOOKKEEPING for change in changes)
 
 
 def _can_undo(start: Snapshot, change: Change) -> bool:

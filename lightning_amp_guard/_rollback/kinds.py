@@ -13,7 +13,9 @@ import pickle
 import queue
 import random
 import socket
+import sys
 import threading
+import traceback
 import types
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -35,9 +37,10 @@ ABSENT = object()
 """Stands for the value of a key that is not there."""
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _LIVE = (*_LOCKS, threading.Thread, socket.socket, io.IOBase)
-_OPAQUE = (*_LIVE, types.ModuleType, logging.Logger, DataLoader, DistributedDataParallel)
+_OPAQUE = (*_LIVE, logging.Logger, DataLoader, DistributedDataParallel)
 _OPAQUE_TORCH = ("torch.distributed.", "torch._", "torch.fx.", "torch.jit.")
 _OPAQUE_PACKAGES = ("lightning_amp_guard.", "multiprocessing.", *_OPAQUE_TORCH)
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _WRAPPED = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords")
 
 
@@ -137,15 +140,17 @@ def _assign_attribute(value: Any, key: str, entry: Any) -> None:
         slot.__set__(value, entry)
 
 
-def _read_class(cls: type) -> dict[str, Any]:
-    return {key: entry for key, entry in vars(cls).items() if not key.startswith(("__", "_abc_"))}
+def _read_namespace(owner: Any) -> dict[str, Any]:
+    """Return the entries of a class or a Python module, but for Python's own and for what was imported."""
+    entries = vars(owner).copy().items()
+    return {k: v for k, v in entries if not (k.startswith(("__", "_abc_")) or isinstance(v, types.ModuleType))}
 
 
-def _assign_class_attribute(cls: type, key: str, entry: Any) -> None:
+def _assign_in_namespace(owner: Any, key: str, entry: Any) -> None:
     if entry is ABSENT:
-        delattr(cls, key)
+        delattr(owner, key)
     else:
-        setattr(cls, key, entry)
+        setattr(owner, key, entry)
 
 
 def _assign_variable(function: Any, key: str, entry: Any) -> None:
@@ -173,7 +178,7 @@ def _read_locked(value: Any) -> tuple[list[Any], list[int]]:
 
 
 def _read_generator(source: Any) -> Any:
-    if source is random or isinstance(source, random.Random):
+    if isinstance(source, random.Random):
         return None if isinstance(source, random.SystemRandom) else source.getstate()
     return source.bit_generator.state if isinstance(source, np.random.Generator) else source.get_state()
 
@@ -194,6 +199,12 @@ def _write_gradients(weights: list[Tensor], gradients: list[Tensor | None]) -> N
         weight.grad = gradient
 
 
+def _write_trainable(weights: list[Tensor], flags: list[bool]) -> None:
+    for weight, flag in zip(weights, flags, strict=True):
+        if weight.requires_grad != flag:
+            weight.requires_grad = flag
+
+
 def _keyed(read: Callable[[Any], Any], assign: Callable[..., None] = _nothing, *, named: bool = True) -> Kind:
     return Kind(read, _same_entries, assign=assign, keyed=True, named=named)
 
@@ -204,29 +215,30 @@ TUPLE = Kind()
 """It cannot change, but what it holds can."""
 ITERATOR = Kind()
 """One that cannot go back, so that a window has to record its items."""
+FILE = Kind()
+"""A text file that is open for writing."""
+
 SEQUENCE = Kind(list, same_items, _write_sequence, _assign_item)
 LONG_LIST = Kind(len, write=_truncate)
 """A list that is taken only to grow, so that its length is all there is to save."""
 DICT = _keyed(_read_dict, _assign_item, named=False)
 OBJECT = _keyed(_read_object, _assign_attribute)
-CLASS = _keyed(_read_class, _assign_class_attribute)
+CLASS = _keyed(_read_namespace, _assign_in_namespace)
+MODULE = _keyed(_read_namespace, _assign_in_namespace)
 FUNCTION = _keyed(variables_of, _assign_variable)
 WRAPPER = _keyed(lambda value: {name: getattr(value, name, None) for name in _WRAPPED})
 """A bound method, a partial or a decorated function, which only leads to others."""
 ARRAY = Kind(operator.methodcaller("tobytes"), write=_write_array)
 BYTES = Kind(copy.copy, lambda now, saved: bytes(now) == bytes(saved), _write_bytes)
 LOCKED = Kind(_read_locked, lambda now, saved: same_items(now[0], saved[0]) and now[1] == saved[1])
-"""An object of the user's that has a lock. Other threads may be writing to it, so a change is only noticed."""
+"""An object or a Python module of the user's that other threads may be writing to. A change is only noticed."""
 GENERATOR = Kind(_read_generator, _same_generator_state, _write_generator)
 POSITION = Kind(operator.attrgetter("_position"), write=Rewindable._seek)
 GRADIENTS = Kind(lambda weights: [weight.grad for weight in weights], same_items, _write_gradients)
 """Which tensor each of a list of weights has as its gradient."""
-CPU_RNG = Kind(torch.Generator.get_state, write=torch.Generator.set_state)
-DEVICE_RNG = Kind(
-    read=lambda device: torch.get_device_module(device).get_rng_state(device),
-    write=lambda device, state: torch.get_device_module(device).set_rng_state(state, device),
-)
-"""Torch's default generator for a device other than the CPU."""
+TRAINABLE = Kind(lambda weights: list(map(_REQUIRES_GRAD, weights)), write=_write_trainable)
+"""Which of a list of weights require gradients."""
+
 STATE_DICT = Kind(
     read=lambda owner: copy.deepcopy(owner.state_dict()),
     write=lambda owner, saved: owner.load_state_dict(copy.deepcopy(saved)),
@@ -234,15 +246,19 @@ STATE_DICT = Kind(
 
 
 def kind_of(value: Any) -> Kind | None:
-    """Return the kind of `value`, or None if it cannot change or is out of reach, as one that owns a thread is."""
+    """Return the kind of `value`, or None if it cannot change or is out of reach, as a library's queue is."""
     kind = _kind_of_type(type(value))  # type: ignore[arg-type]
     if kind is OBJECT:
         if is_iterator(value) and _hides_its_position(value):
             return ITERATOR
-        live = [entry for entry in getattr(value, "__dict__", {}).values() if isinstance(entry, _LIVE)]
-        if live and all(isinstance(entry, _LOCKS) for entry in live) and not is_installed(type(value).__module__):
-            return LOCKED
-        return None if live else kind
+        if not any(isinstance(entry, _LIVE) for entry in getattr(value, "__dict__", {}).values()):
+            return kind
+        return None if is_installed(type(value).__module__) else _unless_shared(kind)
+    if kind is MODULE:
+        return _unless_shared(kind) if type(value) is types.ModuleType and not is_installed(value.__name__) else None
+    if kind is FILE:
+        is_output = type(value.buffer) is io.BufferedWriter and value not in (sys.__stdout__, sys.__stderr__)
+        return kind if is_output else ITERATOR
     if kind is ARRAY:
         return kind if value.flags.writeable and not value.dtype.hasobject else None
     if kind is CLASS:
@@ -250,6 +266,13 @@ def kind_of(value: Any) -> Kind | None:
     if kind is FUNCTION and is_installed(value.__globals__.get("__name__")):
         return WRAPPER if hasattr(value, "__wrapped__") else None
     return None if kind is WRAPPER and is_ours(value) else kind
+
+
+def _unless_shared(kind: Kind) -> Kind:
+    """Return `kind`, or `LOCKED` while another thread runs the user's code."""
+    frames = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
+    stacks = (outer for frame in frames for outer, _ in traceback.walk_stack(frame))
+    return kind if all(is_installed(frame.f_globals.get("__name__")) for frame in stacks) else LOCKED
 
 
 def _hides_its_position(iterator: Any) -> bool:
@@ -272,12 +295,14 @@ def _kind_of_type(cls: Any) -> Kind | None:
         (Rewindable, POSITION),
         ((torch.Generator, random.Random, np.random.Generator, np.random.RandomState), GENERATOR),
         ((bytearray, array.array), BYTES),
+        (io.TextIOWrapper, FILE),
         ((np.memmap, *_OPAQUE, *frameworks.OUT_OF_REACH), out_of_reach),
         (np.ndarray, ARRAY),
         (dict, DICT),
         ((list, deque, set), SEQUENCE),
         ((tuple, frozenset), TUPLE),
         (type, CLASS),
+        (types.ModuleType, MODULE),
         (types.FunctionType, FUNCTION),
         ((types.MethodType, functools.partial), WRAPPER),
     ]

@@ -16,8 +16,10 @@ from torch import Tensor
 from lightning_amp_guard._rollback.changes import Change, address, restore_tensor
 from lightning_amp_guard._rollback.kinds import ABSENT, DICT, LONG_LIST, SEQUENCE, TENSOR, Kind, changed_keys
 from lightning_amp_guard._rollback.targets import Slot, Targets, concatenate
-from lightning_amp_guard._utils.tensors import clone_all, is_dense, local, version
+from lightning_amp_guard._utils.tensors import clone_all, hold, is_dense, local, version
 from lightning_amp_guard._utils.torch_private import no_dispatch
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Copy(NamedTuple):
@@ -35,6 +37,7 @@ class Snapshot:
 
     is_deep = False
     _alone: Sequence[_Copy] = ()
+    _sums: Sequence[Tensor] = ()
     _aliases: Mapping[int, tuple[Tensor, bool]] = {}
 
     def __init__(self, targets: Targets) -> None:
@@ -48,6 +51,7 @@ class Snapshot:
             self._alone = [_Copy(tensor, clones[key], address(tensor)) for key, tensor in targets.tensors.items()]
         if targets.nodes:
             self.is_deep, self._aliases = True, {id(t): (t.data, t.requires_grad) for t in targets.watched}
+            self._sums = list(map(_checksum, targets.summed))
         self._announced: set[int] = set()
         """The `id` of each watched tensor for which `before_write` was called."""
 
@@ -71,7 +75,7 @@ class Snapshot:
         return {id(copy.tensor): copy for copy in copies}
 
     @functools.cached_property
-    def _by_storage(self) -> dict[Any, list[Tensor]]:
+    def by_storage(self) -> dict[Any, list[Tensor]]:
         """The watched tensors for which no write has been announced yet."""
         owners: dict[Any, list[Tensor]] = {}
         for tensor in self.targets.watched:
@@ -84,7 +88,7 @@ class Snapshot:
 
         Returns whether there were any that had not been written to before.
         """
-        owners = self._by_storage.pop(tensor.untyped_storage(), ())
+        owners = self.by_storage.pop(tensor.untyped_storage(), ())
         for owner in owners:
             self._announced.add(id(owner))
             self.copy_now(owner)
@@ -142,7 +146,8 @@ class Snapshot:
 
     def _written(self, keep: Collection[int]) -> list[Tensor]:
         """Return the watched tensors that were written to or given other memory. A new dtype is no such change."""
-        bumped = set(map(id, self.bumped()))
+        differ = hold([_checksum(tensor) != old for tensor, old in zip(self.targets.summed, self._sums, strict=True)])
+        bumped = set(map(id, [*self.bumped(), *itertools.compress(self.targets.summed, differ)]))
 
         def is_written(tensor: Tensor) -> bool:
             if id(tensor) in self._announced:
@@ -194,6 +199,13 @@ class Snapshot:
             slot.holder[slot.key] = tensor
         if id(tensor) in self.copies:
             restore_tensor(*self.copies[id(tensor)])
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """Return the sum of a tensor's bits, which wraps around. It takes no copy of the tensor, and does not wait."""
+    with no_dispatch():
+        bits = tensor.detach().view(_INTEGERS[tensor.element_size()])
+        return bits.sum(dtype=bits.dtype)
 
 
 def _copy_group(group: list[Tensor]) -> tuple[Tensor, list[torch.Size], list[int]]:

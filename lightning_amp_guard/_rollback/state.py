@@ -2,68 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
-import random
+import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._rollback import kinds
 from lightning_amp_guard._rollback.discover import MOST_OBJECTS, Node, Pattern, discover, follow
+from lightning_amp_guard._rollback.generators import global_generators
 from lightning_amp_guard._rollback.iterators import is_iterator
 from lightning_amp_guard._rollback.kinds import ARRAY, DICT, GENERATOR, OBJECT, SEQUENCE, TENSOR, Kind, kind_of
+from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot, Targets, group_of, is_large
 from lightning_amp_guard._utils.frameworks import BOOKKEEPING
-from lightning_amp_guard._utils.tensors import is_dense, is_plain, version
+from lightning_amp_guard._utils.functions import is_installed
+from lightning_amp_guard._utils.tensors import is_dense, is_plain, version, weights_of
 
 _MOST_REPLAY_OBJECTS = 20_000
+_MOST_MODULE_BYTES = 1 << 24
 _OBJECTS_PER_MODULE = len(vars(nn.Module()))
 GRADIENTS = "the gradients"
 """The path of every change to the gradients that a deep snapshot holds."""
-_GLOBAL_GENERATORS = [
-    Node(random, GENERATOR, "Python's global generator"),
-    Node(np.random, GENERATOR, "NumPy's global generator"),
-]
-
-
-class OuterState:
-    """What a front end knows of the state outside the model. Roots are given by a label that stays the same."""
-
-    stateful: Sequence[Any] = ()
-    """Objects that are rolled back through `state_dict` and `load_state_dict`."""
-
-    def logs(self) -> Iterable[dict[Any, Any]]:
-        """Return the framework's own dicts, whose entries a step rebinds and never edits in place."""
-        return ()
-
-    def optimizers(self) -> Iterable[Optimizer]:
-        """Return the optimizers to which any step may add a group of weights."""
-        return ()
-
-    def roots(self) -> Mapping[str, Any]:
-        """Return more objects that steps can reach, such as the step functions."""
-        return {}
-
-    def distant_roots(self) -> Mapping[str, Any]:
-        """Return more such objects, which few steps change."""
-        return {}
-
-    def replay_roots(self) -> Mapping[str, Any]:
-        """Return objects that may be large and that steps seldom write to, such as the data. Only replays walk them."""
-        return {}
-
-    def managed(self) -> Iterable[Any]:
-        """Return objects that are not to be walked into, wherever they turn up."""
-        return ()
 
 
 class ModelState:
@@ -75,8 +43,6 @@ class ModelState:
     def __init__(self, model: nn.Module, around: OuterState | None = None, *, watch_attributes: bool = True) -> None:
         self.model = model
         self.around = around or OuterState()
-        self.uses_other_rngs = False
-        """Whether a step has been seen to draw from Python's or NumPy's global generator, which are slow to read."""
         self.edits_batches = False
         """Whether a step has been seen to write to a tensor of its batch."""
         self.holds_iterators = True
@@ -89,6 +55,9 @@ class ModelState:
         """The tensors that steps have been seen to write to, by `id`."""
         self.iterator_holders: dict[Pattern, None] = {}
         """The places of the containers that have been seen to hold an iterator."""
+        self.too_large: set[str] = set()
+        """The labels of the roots that lead to more objects than a walk takes in."""
+        self._python_modules: dict[str, Any] = {}
         self._written_slots: set[str] = set()
         self._learned: dict[Pattern, bool] = {}
         """The places that steps have been seen to change, each with whether to copy it even if it is large."""
@@ -103,7 +72,7 @@ class ModelState:
         self.attributes: list[Slot] = []
         self.holders: dict[int, dict[str, Any]] = {}
         """The dicts that hold slots or attributes of the user's modules, by `id`."""
-        self._generators: dict[torch.device, list[tuple[Any, Kind]]] = {}
+        self._ambient: dict[torch.device, list[tuple[Any, Kind]]] = {}
         self._devices: set[torch.device] = set()
         self._constants: list[tuple[Slot, int | None]] = []
         self._frozen: list[Tensor] = []
@@ -150,6 +119,8 @@ class ModelState:
         tensor = slot.holder[slot.key]
         if tensor is not None:
             self._devices.add(tensor.device)
+            if vars(tensor):  # Such as the scales of a quantized weight.
+                self.holders[id(vars(tensor))] = vars(tensor)
         is_parameter = isinstance(tensor, nn.Parameter)
         may_change = not is_large(tensor) and (not is_parameter or (averages and not tensor.requires_grad))
         if may_change or slot.name in self._written_slots:
@@ -213,7 +184,8 @@ class ModelState:
         for pattern, whole in self._places.items():
             label = pattern[0]
             if label not in self._roots and label not in outer:  # The rarer roots cost more to list.
-                outer = {label: None, **self.around.replay_roots(), **self.around.distant_roots(), **outer}
+                rarer = {**self._python_modules, **self.around.replay_roots(), **self.around.distant_roots()}
+                outer = {label: None, **rarer, **outer}
             for value in follow(self._roots[label] if label in self._roots else outer[label], pattern[1:]):
                 (targets.add if whole else targets.add_if_cheap)(value, kind_of(value))
         for slot in self.ungrouped:
@@ -223,18 +195,12 @@ class ModelState:
             targets.tensors.update({key: tensor for key, tensor in self.written.items() if is_plain(tensor)})
         return targets
 
-    def add_generators(self, targets: Targets, device: torch.device, *, others: bool) -> Targets:
-        """Add torch's generators to `targets`, and Python's and NumPy's with `others` or if steps use them."""
-        if device not in self._generators:
-            on_devices = [
-                (one, kinds.DEVICE_RNG) for one in {device, *self._devices} if one.type not in ("cpu", "meta")
-            ]
-            self._generators[device] = [(torch.default_generator, kinds.CPU_RNG), *on_devices]
-        targets.opaque += self._generators[device]
-        if others or self.uses_other_rngs:
-            for node in _GLOBAL_GENERATORS:
-                targets.add(node.value, GENERATOR)
-        return targets
+    def ambient(self, device: torch.device) -> list[tuple[Any, Kind]]:
+        """Return what any code may change at any time: the global generators, and which weights are trained."""
+        if device not in self._ambient:
+            weights = list(dict.fromkeys([*self.model.parameters(), *weights_of(*self.around.optimizers())]))
+            self._ambient[device] = [*global_generators({device, *self._devices}), (weights, kinds.TRAINABLE)]
+        return self._ambient[device]
 
     def snapshot(
         self, device: torch.device, *, deep: bool = False, for_replay: bool = False, gradients: bool = False
@@ -248,30 +214,46 @@ class ModelState:
             gradients: Have a deep snapshot hold the model's gradients too.
         """
         targets = self.targets()
-        targets.opaque += zip(self.around.stateful, itertools.repeat(kinds.STATE_DICT))
-        if deep:
-            nodes = _gradients_of(self.model) if gradients else []
-            targets.deepen([*self.reachable(for_replay=for_replay), *nodes, *_GLOBAL_GENERATORS])
-        else:  # A step may begin to write to these at any time, as after warm-up.
-            targets.watched = list(self._frozen)
-            for slot in self.attributes:
-                if type(value := slot.holder.get(slot.key)) is Tensor and is_large(value) and is_dense(value):
-                    targets.watched.append(value)
-        return Snapshot(self.add_generators(targets, device, others=deep))
+        targets.opaque = [*self.ambient(device), *zip(self.around.stateful, itertools.repeat(kinds.STATE_DICT))]
+        # A step may begin to write to these at any time, as after warm-up.
+        large = list(self._frozen)
+        for slot in self.attributes:
+            if type(value := slot.holder.get(slot.key)) is Tensor and is_large(value) and is_dense(value):
+                large.append(value)
+        if not deep:
+            targets.watched = large
+            return Snapshot(targets)
+        nodes = _gradients_of(self.model) if gradients else []
+        targets.deepen([*self.reachable(for_replay=for_replay), *nodes])
+        # A slot may have been learned since the window began, and a replay has to show that its write has escaped.
+        slots = [slot for slot, _ in self._constants] + [s for s in self.slots if for_replay and is_large(s.tensor)]
+        large += [slot.tensor for slot in slots if slot.tensor is not None and is_dense(slot.tensor)]
+        targets.summed = [tensor for tensor in large if not tensor.is_complex()]
+        return Snapshot(targets)
 
     def reachable(self, *, for_replay: bool = False) -> list[Node]:
-        """Return all objects that a step can reach, and note those that hold iterators. Walks them all."""
+        """Return all objects that a step can reach, and note those that hold iterators. Walks them all.
+
+        With `for_replay`, add those that the `replay_roots` and the user's Python modules lead to.
+        """
         around = self.around
         skip = set(map(id, [*self.model.modules(), *around.managed(), *around.stateful]))
         roots = {**self._roots, **around.roots(), **around.distant_roots()}
-        nodes = discover(roots, skip=skip, limit=MOST_OBJECTS + _OBJECTS_PER_MODULE * len(roots))
+        limit = MOST_OBJECTS + _OBJECTS_PER_MODULE * len(roots)
+        walk = functools.partial(discover, skip=skip, on_limit=lambda node: self.too_large.add(node.pattern[0].strip()))
+        nodes = walk(roots, enter=lambda node: node.kind is not kinds.MODULE, limit=limit)
         for node in nodes:
             if node.parent is not None and node.kind in (kinds.ITERATOR, kinds.POSITION):
                 self.iterator_holders[node.parent.pattern] = None
         if for_replay:
             skip.update(id(node.value) for node in nodes)
             roots = {label: root for label, root in around.replay_roots().items() if id(root) not in skip}
-            nodes += discover(roots, skip=skip, limit=_MOST_REPLAY_OBJECTS)
+            nodes += walk(roots, limit=_MOST_REPLAY_OBJECTS)
+            skip.update(id(node.value) for node in nodes)
+            # The spaces keep their labels apart from those of classes, and from the paths of the model's modules.
+            modules = sys.modules.copy().items()
+            self._python_modules = {f"{name}  ": module for name, module in modules if not is_installed(name)}
+            nodes += filter(_is_data, walk(self._python_modules, enter=_is_data, limit=_MOST_REPLAY_OBJECTS))
         return nodes
 
     def holders_of_iterators(self) -> Iterator[Any]:
@@ -287,9 +269,7 @@ class ModelState:
         """
         changed: dict[Node, bool] = {}
         for change in deep.diff(keep):
-            if change.node in _GLOBAL_GENERATORS:
-                self.uses_other_rngs = True
-            elif with_hooks and change.kind is TENSOR and change.old is None and is_large(change.holder):
+            if with_hooks and change.kind is TENSOR and change.old is None and is_large(change.holder):
                 # To redo a window exactly, such a tensor would have to be copied after each of its calls.
                 self.written_by_hooks.add(change.path)
             elif change.node is not None:
@@ -311,6 +291,11 @@ class ModelState:
 
 def _layout(tensors: list[Tensor]) -> tuple[list[int], list[int]]:
     return list(map(Tensor.data_ptr, tensors)), list(map(Tensor.dim, tensors))
+
+
+def _is_data(node: Node) -> bool:
+    """Return whether an object in a Python module is worth a copy: no function, and no array of a data set's size."""
+    return node.kind is not kinds.FUNCTION and (node.kind is not ARRAY or node.value.nbytes < _MOST_MODULE_BYTES)
 
 
 def _gradients_of(model: nn.Module) -> list[Node]:

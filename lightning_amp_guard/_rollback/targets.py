@@ -10,7 +10,18 @@ import torch
 from torch import Tensor
 
 from lightning_amp_guard._rollback.discover import Node
-from lightning_amp_guard._rollback.kinds import ARRAY, DICT, ITERATOR, LONG_LIST, SEQUENCE, TENSOR, TUPLE, WRAPPER, Kind
+from lightning_amp_guard._rollback.kinds import (
+    ARRAY,
+    DICT,
+    FILE,
+    ITERATOR,
+    LONG_LIST,
+    SEQUENCE,
+    TENSOR,
+    TUPLE,
+    WRAPPER,
+    Kind,
+)
 from lightning_amp_guard._utils.memory import host_budget
 from lightning_amp_guard._utils.tensors import is_dense, is_plain, local
 
@@ -51,6 +62,7 @@ class Targets:
         groups: Lists of small tensors, of which each is copied by one `concatenate`.
         tensors: Other tensors that are copied at once, by `id`.
         watched: Tensors of which only the version is noted. They are copied if `before_write` is called for them.
+        summed: Watched tensors of which a checksum is taken too, since a kernel's writes move no version.
         nodes: For a deep snapshot, where each object was found, by `id`. Such a snapshot also undoes assignments to
             the `.data` and `.requires_grad` of the watched tensors.
         rediscover: Returns the objects that the roots lead to now.
@@ -63,6 +75,7 @@ class Targets:
     groups: Sequence[list[Tensor]] = ()
     tensors: dict[int, Tensor] = field(default_factory=dict)
     watched: list[Tensor] = field(default_factory=list)
+    summed: Sequence[Tensor] = ()
     nodes: dict[int, Node] = field(default_factory=dict)
     rediscover: Callable[[], Iterable[Node]] = tuple
 
@@ -71,7 +84,7 @@ class Targets:
         if kind is TENSOR:
             if value.is_leaf and is_plain(value):
                 self.tensors[id(value)] = value
-        elif kind is not None and kind not in (TUPLE, WRAPPER, ITERATOR):
+        elif kind is not None and kind not in (TUPLE, WRAPPER, ITERATOR, FILE):
             self.objects[id(value)] = value, kind
 
     def add_if_cheap(self, value: Any, kind: Kind | None) -> None:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._rollback.changes import Change, repeating
+from lightning_amp_guard._rollback.effects import only_counts
+from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.iterators import Recorded, Rewindable, is_plain_iterator
 from lightning_amp_guard._rollback.kinds import GENERATOR, ITERATOR, POSITION, TENSOR, WRAPPER, kind_of
 from lightning_amp_guard._rollback.snapshot import Snapshot
@@ -21,8 +22,6 @@ from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.targets import Targets
 from lightning_amp_guard._utils.formats import CERTAIN, is_mask
 from lightning_amp_guard._utils.tensors import as_real, is_measurable, read
-
-_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 class _Gap(NamedTuple):
@@ -39,8 +38,6 @@ class Window:
 
     Args:
         full: Take a deep snapshot, and not only one of what is known to change.
-        moving: The weights that an optimizer may update inside the window. Going back restores which of them are
-            trainable, since such steps toggle that.
         one_stream: Nothing draws random numbers between the calls, so the generators are restored once.
     """
 
@@ -48,7 +45,6 @@ class Window:
     device: torch.device
     _: KW_ONLY
     full: bool = False
-    moving: Sequence[Tensor] = ()
     one_stream: bool = False
 
     def __post_init__(self) -> None:
@@ -62,9 +58,16 @@ class Window:
         """Is told of each write too."""
         self.after_rewind: Callable[[], None] | None = None
         """Corrects the state that the window began with."""
-        self._trainable = list(map(_REQUIRES_GRAD, self.moving))
+        self.escaped: list[Change] = []
+        """Those changes, as a replay has made them again. Their `old` states are what the real run has left."""
+        self.files: list[IO[Any]] = []
+        """The open files that the step can reach."""
+        self.appended: set[str] = set()
+        """The paths of the files that it appends to."""
         self.batches: list[Batch] = []
         """One for each call."""
+        self._by_storage: dict[Any, list[Batch]] = {}
+        self._indexed = 0
         self._gaps: list[_Gap] = []
         self._paused: Snapshot | None = None
         self._has_noted_writes = self.full
@@ -79,11 +82,12 @@ class Window:
     def add(self, arguments: tuple[Any, ...]) -> None:
         """Record a call that is about to be made. Make it with `arguments(-1)`."""
         if self.batches:
+            self.escaped, self.appended = [], set()
             changes, self._paused = self._paused.diff() if self._paused else [], None
             changes = [c._replace(new=c.new.detach().clone()) if c.kind is TENSOR else c for c in changes]
             generators = None
             if not self.one_stream:  # The data loader may have drawn random numbers since the last call.
-                generators = Snapshot(self.state.add_generators(Targets(), self.device, others=self.full))
+                generators = Snapshot(Targets(opaque=self.state.ambient(self.device)))
             self._gaps.append(_Gap(generators, changes))
         if ITERATOR in map(kind_of, arguments):
             arguments = tuple(self.recorded.of(value) if is_plain_iterator(value) else value for value in arguments)
@@ -93,6 +97,7 @@ class Window:
         """Note that a call has ended and another will follow. What hooks change until then, `rewind` repeats."""
         self._note_writes()  # Before any hook runs.
         self.batches[-1].offload()
+        self._by_storage, self._indexed = {}, len(self.batches)
         known = self.state.targets()
         tensors = known.tensors | {id(tensor): tensor for group in known.groups for tensor in group}
         self._paused = Snapshot(Targets(known.dicts, known.logs, known.objects, watched=list(tensors.values())))
@@ -104,7 +109,11 @@ class Window:
             self.start.before_write(tensor)
         if self.also_tell is not None:
             self.also_tell(tensor)
-        for batch in self.batches if self.one_stream else self.batches[-1:]:
+        for batch in self.batches[self._indexed :]:
+            for storage in batch.snapshot.by_storage:
+                self._by_storage.setdefault(storage, []).append(batch)
+        self._indexed = len(self.batches)
+        for batch in self._by_storage.pop(tensor.untyped_storage(), ()):
             self.state.edits_batches |= batch.snapshot.before_write(tensor)
 
     def learn(self) -> None:
@@ -120,10 +129,6 @@ class Window:
         if self.start.targets.watched and not self._has_noted_writes:
             self.state.written.update({id(t): t for t in self.start.bumped() if not t.requires_grad})
         self._has_noted_writes = True
-
-    def untouched(self) -> set[int]:
-        """Return the `id` of each tensor that is known not to have been written to since the start."""
-        return set(map(id, self.start.targets.watched)) - set(map(id, self.start.bumped())) if self.full else set()
 
     def close(self) -> None:
         """Put the user's own iterators back in their places."""
@@ -170,20 +175,36 @@ class Window:
         """Return a snapshot of where all generators and the recorded iterators have got to."""
         held = {key: entry for key, entry in self.start.targets.objects.items() if entry[1] is GENERATOR}
         held |= {id(iterator): (iterator, POSITION) for iterator in self.recorded.iterators.values()}
-        return Snapshot(self.state.add_generators(Targets(objects=held), self.device, others=True))
+        return Snapshot(Targets(objects=held, opaque=self.state.ambient(self.device)))
 
     @contextlib.contextmanager
-    def keeping_progress(self) -> Iterator[None]:
-        """Keep generators, iterators and counters as they are now, or a fault that depends on them would recur."""
-        progress = self.progress()
-        counters = [
-            (holder, {key: value for key, value in holder.items() if type(value) is int and key != "_update_count"})
-            for holder in self.state.holders.values()
-        ]
+    def keeping_progress(self, *, recurs: bool) -> Iterator[None]:
+        """A context for undoing calls for good. Generators and iterators stay as far as they have got.
+
+        So do counters, on which the fault may depend, if they are all that has changed or if the fault `recurs`.
+        Otherwise they are undone with the rest, so that a sum and its count do not part.
+        """
+        progress, counted = self.progress(), []
+        if (recurs and not self.bad_values()) or only_counts(self.start, self.keep, self.state.slots):
+            # A metric's count of updates feeds nothing back, and belongs to its states.
+            counted = [
+                c for c in self.start.diff() if type(c.new) is int and c.is_assignment and c.key != "_update_count"
+            ]
         yield
         progress.restore()
-        for holder, values in counters:
-            holder.update({key: value for key, value in values.items() if key in holder})
+        for change in counted:
+            if id(change.holder) in self.state.holders:
+                change.kind.assign(change.holder, change.key, change.new)
+
+    @contextlib.contextmanager
+    def redoing(self) -> Iterator[None]:
+        """A context for a redo. What the real run has done for good stays, and the redo does not do it again."""
+        try:
+            with dropping_appends(self.files, self.appended) if self.appended else contextlib.nullcontext():
+                yield
+        finally:
+            for change in self.escaped:
+                change.revert()
 
     def rewind(self) -> Iterator[tuple[Any, ...]]:
         """Go back to the start, then yield the arguments of each call, with the state as that call found it."""
@@ -191,8 +212,6 @@ class Window:
         self.recorded.rewind()
         if self.after_rewind is not None:
             self.after_rewind()
-        for weight, trainable in zip(self.moving, self._trainable, strict=True):
-            weight.requires_grad = trainable
         return self._each_call()
 
     def _each_call(self) -> Iterator[tuple[Any, ...]]:

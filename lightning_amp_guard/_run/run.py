@@ -21,7 +21,8 @@ from lightning_amp_guard._plan.promotions import Limits
 from lightning_amp_guard._report import messages
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._report.wording import Vocabulary, Wording
-from lightning_amp_guard._rollback.state import ModelState, OuterState
+from lightning_amp_guard._rollback.outer import OuterState
+from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._run.decision import APPLY, Apply, Raise, decide_observed
 from lightning_amp_guard._run.guard_state import GuardState
 from lightning_amp_guard._run.options import Options

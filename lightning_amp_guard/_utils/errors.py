@@ -7,16 +7,20 @@ begins with `raise_if_interrupt`, and `ignoring` takes the place of `contextlib.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import signal
 import traceback
+from collections.abc import Callable, Iterator
+from threading import current_thread, main_thread
 from types import FrameType
 from typing import Any, NamedTuple
 
 from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.torch_private import enters_compiled_code
 
+_REQUESTS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _ONE_OFF = "amp-guard: this was raised while the step was being replayed, and not by a second replay."
 
 
@@ -45,6 +49,31 @@ def as_interrupt(error: Exception) -> Exception:
     """Mark an exception that did not recur when its code ran again, so that no `except` of ours ends it."""
     add_note(error, _ONE_OFF)
     return error
+
+
+@contextlib.contextmanager
+def deferring_signals() -> Iterator[None]:
+    """A context at whose end the handlers of requests to stop or to save are run.
+
+    Inside it they would find the state of a replay, and what they stored would be rolled back. Timers and Python's
+    own handler of Ctrl-C act at once, as does a signal that comes a second time.
+    """
+    waiting: set[int] = set()
+
+    def defer(handler: Callable[..., Any], number: int, frame: FrameType | None) -> None:
+        if number in waiting:
+            waiting.remove(number)
+            handler(number, frame)
+        else:
+            waiting.add(number)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: list(map(signal.raise_signal, waiting)))
+        for number in signal.Signals:
+            handler = signal.getsignal(number) if number.name in _REQUESTS else None
+            if callable(handler) and handler is not signal.default_int_handler and current_thread() is main_thread():
+                stack.callback(signal.signal, number, signal.signal(number, functools.partial(defer, handler)))
+        yield
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import os
 import sys
 import sysconfig
 import types
@@ -47,10 +48,12 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(own).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.cache
 def is_installed(module_name: str | None) -> bool:
     """Whether a module is a framework's, or lies in Python's own folders or among its installed packages."""
     file = getattr(sys.modules.get(module_name or ""), "__file__", None)
-    folders = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-    installed = module_name in sys.builtin_module_names if file is None else file.startswith(folders)
+    if file is None:
+        installed = module_name in sys.modules and module_name != "__main__"
+    else:
+        installed = file.startswith(sysconfig.get_path("stdlib")) or f"-packages{os.sep}" in file
     return installed or is_framework(module_name)

@@ -52,11 +52,11 @@ def forgets_its_arguments(kind, number, frame):
 
 @contextlib.contextmanager
 def handling(handler):
-    previous = signal.signal(signal.SIGTERM, handler)
+    previous = signal.signal(signal.SIGALRM, handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        signal.signal(signal.SIGALRM, previous)
 
 
 def train(front_end, size, act=lambda: None):
@@ -73,12 +73,12 @@ def train(front_end, size, act=lambda: None):
 
 @contextlib.contextmanager
 def signal_at(number):
-    """Send SIGTERM as the package makes its call of a C function with this number. Yields their count."""
+    """Send SIGALRM as the package makes its call of a C function with this number. Yields their count."""
     calls = itertools.count()
 
     def profile(frame, event, _):
         if event == "c_call" and frame.f_code.co_filename.startswith(str(PACKAGE)) and next(calls) == number:
-            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGALRM)
 
     sys.setprofile(profile)
     try:
@@ -117,14 +117,14 @@ def test_a_signal_gets_through_wherever_it_arrives(front_end, size, kind):
 def test_a_handler_is_known_however_it_is_written(front_end, handler, call):
     count = Outside()
     with handling(functools.partial(handler, RuntimeError("preempted"))), pytest.raises(RuntimeError, match="preempt"):
-        train(front_end, 3e5, lambda: count() == call and signal.raise_signal(signal.SIGTERM))
+        train(front_end, 3e5, lambda: count() == call and signal.raise_signal(signal.SIGALRM))
 
 
 def test_a_signal_that_a_logger_turns_into_another_exception_gets_through():
     class Interrupted(CSVLogger):
         def log_metrics(self, metrics, step=None):
             try:
-                any(name.startswith("amp_guard") for name in metrics) and signal.raise_signal(signal.SIGTERM)
+                any(name.startswith("amp_guard") for name in metrics) and signal.raise_signal(signal.SIGALRM)
             except Exception as error:
                 raise ValueError("not a number") from error
 

@@ -1,10 +1,7 @@
 """State that a rollback could not put back is named in the incident, and no other is."""
 
-import random
 import threading
 
-import numpy as np
-import pytest
 import torch
 
 from tests.front_ends import in_turn
@@ -26,6 +23,7 @@ def test_state_that_was_not_put_back_is_named(front_end):
     message = str(front_end.train(model, batches(STEPS, hot=[6]), OPTIONS).incident)
     assert "bank" in message
     assert "restored" not in message
+    assert model.bank.eq(1).all()
 
 
 def test_an_object_that_other_threads_may_use_is_named_and_left_alone(front_end):
@@ -39,20 +37,12 @@ def test_an_object_that_other_threads_may_use_is_named_and_left_alone(front_end)
             return super().training_step(batch, batch_idx)
 
     model = Pooling()
-    model.pool = Pool()
-    assert "could not put back pool" in str(front_end.train(model, batches(2, hot=[1]), OPTIONS).incident)
-
-
-@in_turn(("library", "source"), [("Python", random), ("NumPy", np.random)])
-@pytest.mark.parametrize(("first", "exact"), [(4, True), (5, False)], ids=["seen by an audit", "unseen"])
-def test_a_generator_that_steps_begin_to_use_late_is_put_back_or_named(front_end, library, source, first, exact):
-    class Drawing(Regressor):
-        def training_step(self, batch, batch_idx):
-            return super().training_step(batch, batch_idx) * (1 + source.random() if batch_idx >= first else 1)
-
-    incident = front_end.train(Drawing(), batches(STEPS, hot=[6]), OPTIONS).incident
-    assert incident.repaired
-    assert (f"could not put back {library}'s global generator" in str(incident)) != exact
+    model.pool, done = Pool(), threading.Event()
+    threading.Thread(target=lambda: done.wait()).start()
+    try:
+        assert "could not put back pool" in str(front_end.train(model, batches(2, hot=[1]), OPTIONS).incident)
+    finally:
+        done.set()
 
 
 def test_state_that_only_the_replays_wrote_is_not_called_lost(front_end):
@@ -70,7 +60,7 @@ def test_state_that_only_the_replays_wrote_is_not_called_lost(front_end):
 
 
 @in_turn(("step", "exact"), {"audited": (4, True), "plain": (6, False)})
-def test_a_hook_that_a_failing_step_registers_is_there_once_or_named(front_end, step, exact):
+def test_a_hook_that_a_failing_step_registers_is_there_once(front_end, step, exact):
     class Hooking(Regressor):
         def training_step(self, batch, batch_idx):
             if batch_idx == step:
@@ -79,5 +69,5 @@ def test_a_hook_that_a_failing_step_registers_is_there_once_or_named(front_end, 
 
     model = Hooking()
     incident = front_end.train(model, batches(STEPS, hot=[step]), OPTIONS).incident
-    assert len(model.head._forward_hooks) == (1 if exact else 2)
+    assert len(model.head._forward_hooks) == 1
     assert ("could not put back head._forward_hooks" in str(incident)) != exact

@@ -39,7 +39,6 @@ class StockWatch:
         self._trainer = trainer = model.trainer
         self._device = trainer.strategy.root_device
         self._state = ModelState(model, AroundModule(model, with_logs=False))
-        self._state.uses_other_rngs = True  # There are no audits here to find out.
         self._state.edits_batches = True
         self._state.holds_iterators = False
         self._watch = HealthCheck(self._state, self._device)
@@ -54,12 +53,10 @@ class StockWatch:
     def begin_batch(self, batch: Any, batch_idx: int) -> None:
         """Record a batch, in a new window if an optimizer has stepped since the last one."""
         if self._stepped or self._window is None or len(self._window) >= LONGEST_WINDOW:
-            manual = not self._model.automatic_optimization
-            weights = weights_of(*self._trainer.optimizers)
             self.close()
             if is_due(batch_idx):
                 self._state.scan()
-            self._window = Window(self._state, self._device, moving=weights if manual else ())
+            self._window = Window(self._state, self._device)
         self._stepped = False
         self._window.add((batch, batch_idx) if self._takes_index else (batch,))
 

@@ -16,7 +16,7 @@ from lightning_amp_guard._guard.step import Call, Replay, Step
 from lightning_amp_guard._replay.flag import is_replaying
 from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._rollback.graphs import leaves
-from lightning_amp_guard._rollback.state import OuterState
+from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.patches import in_this_thread, patched

@@ -88,7 +88,7 @@ def test_a_repaired_gan_equals_one_that_was_given_the_plan(fault):
     assert_identical(repaired, outcome(given))
 
 
-def test_a_fault_after_an_applied_step_repeats_no_update_and_says_it_is_not_exact():
+def test_a_fault_after_an_applied_step_repeats_no_update():
     class Model(Gan):
         def generator_loss(self, x, real):
             return self.extra(super().generator_loss(x, real).to(self.generator(x).dtype))
@@ -96,11 +96,29 @@ def test_a_fault_after_an_applied_step_repeats_no_update_and_says_it_is_not_exac
     model = Model()
     model.extra = Apply(lambda loss: loss * 1e7 / 1e7)
     trainer = fit(model, options=SCALE)
-    assert "not exact: 2 optimizer steps" in str(only_incident(trainer))
+    assert "skipped" not in str(only_incident(trainer))
     steps = [int(next(iter(optimizer.state.values()))["step"]) for optimizer in trainer.optimizers]
     assert steps == [16, 8]
     assert trainer.global_step == 24
     assert trainer.optimizers[1].param_groups[0]["lr"] == pytest.approx(1e-2 * 0.9**8)
+
+
+@pytest.mark.parametrize(("stale", "updates"), [(True, (7, 1)), (False, (8, 0))], ids=["before the move", "after it"])
+def test_an_update_that_needs_weights_from_before_an_earlier_one_is_skipped(stale, updates):
+    class Model(Gan):
+        def training_step(self, batch, batch_idx):
+            x, real = batch
+            early = self.critic(real).detach()
+            self.descend(self.optimizers()[0], lambda: self.critic_loss(x, real))
+            weight = early if stale else self.critic(real).detach()
+            self.descend(self.optimizers()[1], lambda: (weight * self.extra(self.generator(x))).mean())
+
+    model = Model()
+    model.critic.insert(1, nn.BatchNorm1d(16))
+    model.extra = Apply(lambda x: x * 1e7 / 1e7)
+    trainer = fit(model, options=SCALE)
+    assert ("skipped 1 optimizer step of this batch" in str(only_incident(trainer))) == stale
+    assert count_updates(trainer) == [(8, 0), updates]
 
 
 def test_a_second_derivative_that_overflows_at_any_scale_is_repaired():

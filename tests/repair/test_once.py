@@ -1,0 +1,242 @@
+"""Each batch has each effect once. A seed draws a program from parts, and a fault or none."""
+
+import ctypes
+import logging
+import random
+import signal
+import sys
+import threading
+import types
+import warnings
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from lightning_amp_guard import is_replaying
+from tests.front_ends import in_turn
+from tests.models import BATCH, Regressor, batches, fit, is_finite
+
+STEPS, FAULTY, OPTIONS = 9, 7, {"init_scale": 256}
+
+# A part sets itself up on a model. It returns what a step does to it, and what reads its state.
+
+
+def attribute(model, tmp_path, request):
+    model.total = 0.0
+    return lambda: setattr(model, "total", model.total + 1), lambda: model.total
+
+
+def large_tensor(model, tmp_path, request):
+    model.bank = torch.zeros(50_000)
+    return lambda: model.bank.add_(1), lambda: model.bank[-1].item()
+
+
+def attribute_of_a_weight(model, tmp_path, request):
+    weight = model.head.weight
+    weight.uses = 0.0
+    return lambda: setattr(weight, "uses", weight.uses + 1), lambda: weight.uses
+
+
+def buffer_behind_a_pointer(model, tmp_path, request):
+    model.register_buffer("table", torch.zeros(50_000))
+    first = ctypes.c_float.from_address(model.table.data_ptr())
+    return lambda: setattr(first, "value", first.value + 1), lambda: model.table[0].item()
+
+
+def object_with_a_lock(model, tmp_path, request):
+    class Pool:
+        def __init__(self):
+            self.lock, self.items = threading.Lock(), []
+
+    model.pool = Pool()
+    return lambda: model.pool.items.append(0.5), lambda: len(model.pool.items)
+
+
+def python_module(model, tmp_path, request):
+    module = sys.modules["tallies"] = types.ModuleType("tallies")
+    module.__file__ = str(tmp_path / "tallies.py")
+    exec("COUNT = 0.0\ndef add():\n    global COUNT\n    COUNT += 1", vars(module))
+    request.addfinalizer(lambda: sys.modules.pop("tallies", None))
+    return lambda: sys.modules["tallies"].add(), lambda: sys.modules["tallies"].COUNT
+
+
+def file_opened_by_the_step(model, tmp_path, request):
+    def write():
+        with (tmp_path / "rows").open("a") as file:
+            file.write("row\n")
+
+    return write, lambda: len((tmp_path / "rows").read_text().split())
+
+
+def file_kept_open(model, tmp_path, request):
+    model.file = (tmp_path / "kept").open("w")
+    request.addfinalizer(model.file.close)
+    return lambda: model.file.write("row\n"), lambda: model.file.flush() or len((tmp_path / "kept").read_text().split())
+
+
+def log_file(model, tmp_path, request):
+    logger, handler = logging.getLogger(str(tmp_path)), logging.FileHandler(tmp_path / "log")
+    logger.addHandler(handler)
+    request.addfinalizer(handler.close)
+    return lambda: logger.warning("row"), lambda: len((tmp_path / "log").read_text().split())
+
+
+COUNTS = [
+    attribute,
+    large_tensor,
+    attribute_of_a_weight,
+    buffer_behind_a_pointer,
+    object_with_a_lock,
+    python_module,
+    file_opened_by_the_step,
+    file_kept_open,
+    log_file,
+]
+
+
+class Program(Regressor):
+    """From the batch `onset` on, each step adds one to its counts, draws from every generator and flips a flag."""
+
+    def __init__(self, parts, onset, tmp_path, request):
+        super().__init__()
+        tmp_path.mkdir()
+        self.spare, self.onset, self.draws = nn.Linear(1, 1), onset, []
+        self.effects, self.readers = zip(*(part(self, tmp_path, request) for part in parts), strict=True)
+        random.seed(0)
+        np.random.seed(0)
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx >= self.onset:
+            for effect in self.effects:
+                effect()
+            self.draws.append((random.random(), np.random.randn(), torch.rand(()).item()))
+            self.spare.bias.requires_grad = not self.spare.bias.requires_grad
+        return super().training_step(batch, batch_idx)
+
+    def counts(self):
+        return [read() for read in self.readers]
+
+
+@in_turn("seed", range(36))
+def test_each_batch_has_each_effect_once(front_end, seed, tmp_path, request):
+    rng = random.Random(seed)
+    parts = dict.fromkeys([COUNTS[seed % len(COUNTS)], *rng.sample(COUNTS, 2)])
+    onset, window, fault = rng.choice([0, FAULTY]), rng.choice([1, 1, 3]), rng.choice(["hot", "hot", "nan", None])
+
+    def train(method, name):
+        model = Program(parts, onset, tmp_path / name, request)
+        run = method(model, batches(STEPS, **{fault: [FAULTY]} if fault else {}), OPTIONS, accumulate=window)
+        return run, model, model.counts()
+
+    _, stock, _ = train(front_end.train_stock, "stock")
+    run, model, counts = train(front_end.train, "guarded")
+    assert [incident.repaired for incident in run.incidents] == {"hot": [True], "nan": [False], None: []}[fault]
+    assert is_finite(model)
+    if fault == "nan":
+        assert set(counts) <= {STEPS - onset, STEPS - onset - 1}
+    else:
+        assert counts == [STEPS - onset] * len(parts)
+        assert model.draws == stock.draws
+        assert model.spare.bias.requires_grad == stock.spare.bias.requires_grad
+
+
+def test_a_file_that_the_step_opens_and_keeps_gets_the_later_rows(front_end, tmp_path):
+    class Lazy(Regressor):
+        file = None
+
+        def training_step(self, batch, batch_idx):
+            self.file = self.file or open(tmp_path / "rows", "a", buffering=1)  # noqa: SIM115
+            print(batch_idx, file=self.file)
+            return super().training_step(batch, batch_idx)
+
+    model = Lazy()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ResourceWarning)  # A rollback drops the files that the failed runs have opened.
+        incident = front_end.train(model, batches(3, hot=[0]), OPTIONS).incident
+        model.file.close()
+    assert (tmp_path / "rows").read_text().split() == ["0", "1", "2"]
+    assert "had already appended to" in str(incident)
+
+
+@in_turn("cause", ["data", "model"])
+def test_a_sum_and_its_count_are_undone_together(front_end, cause):
+    class Averaging(Regressor):
+        def training_step(self, batch, batch_idx):
+            self.total += 100 + 0 * batch[0].sum()
+            self.count += 1
+            return super().training_step(batch, batch_idx) * (torch.nan if (cause, batch_idx) == ("model", 5) else 1)
+
+    model = Averaging()
+    model.count = 0
+    model.register_buffer("total", torch.zeros(()))
+    assert front_end.train(model, batches(nan=[5] * (cause == "data")), OPTIONS).incident.cause == cause
+    assert (model.total.item(), model.count) == (700, 7)
+
+
+def test_a_fault_that_depends_on_a_counter_is_left_behind(front_end):
+    class Counting(Regressor):
+        def training_step(self, batch, batch_idx):
+            self.count += 1
+            return super().training_step(batch, batch_idx) / (self.count != 3)
+
+    model = Counting()
+    model.count = 0
+    assert front_end.train(model, options=OPTIONS).updates == (6, 2)
+
+
+@in_turn("length", [10, 5000])
+def test_the_last_tensor_of_a_long_batch_is_put_back(front_end, length):
+    class Halving(Regressor):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch[-2:], batch_idx)
+
+    rows = [[*torch.zeros(length, BATCH), x, y] for x, y in batches(1, hot=[0])]
+    expected = rows[0][-1] * 0.5
+    assert front_end.train(
+        Halving(), torch.utils.data.DataLoader(rows, None, collate_fn=list), OPTIONS
+    ).incident.repaired
+    assert torch.equal(rows[0][-1], expected)
+
+
+def test_a_callback_hears_of_each_backward_pass_once():
+    class Counter(L.Callback):
+        passes = 0
+
+        def on_before_backward(self, *_):
+            self.passes += 1
+
+    fit(Regressor(), batches(hot=[6]), OPTIONS, callbacks=[counter := Counter()])
+    assert counter.passes == 8
+
+
+@in_turn("error", [KeyboardInterrupt, SystemExit])
+def test_an_interrupt_in_a_replay_leaves_a_sound_model(front_end, error):
+    class Interrupted(Regressor):
+        def training_step(self, batch, batch_idx):
+            if is_replaying():
+                raise error
+            return super().training_step(batch, batch_idx)
+
+    model, handler = Interrupted(), signal.getsignal(signal.SIGINT)
+    with pytest.raises((KeyboardInterrupt, SystemExit)):
+        front_end.train(model, batches(hot=[3]), OPTIONS)
+    signal.signal(signal.SIGINT, handler)  # Lightning ignores it from then on.
+    assert is_finite(model)
+
+
+def test_a_request_to_save_waits_for_the_repair(front_end, request):
+    class Preempted(Regressor):
+        def training_step(self, batch, batch_idx):
+            if is_replaying() and not asked.locked():
+                asked.acquire()
+                signal.raise_signal(signal.SIGUSR1)
+            return super().training_step(batch, batch_idx)
+
+    model, asked, saves = Preempted(), threading.Lock(), []
+    before = signal.signal(signal.SIGUSR1, lambda *_: saves.append((is_replaying(), is_finite(model))))
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+    assert front_end.train(model, batches(hot=[3]), OPTIONS).incident.repaired
+    assert saves == [(False, True)]
