@@ -9,8 +9,7 @@ from torch.amp import GradScaler
 
 from lightning_amp_guard._frontends.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard._monitors import board
-from lightning_amp_guard._monitors.scale_log import ScaleHistory
-from lightning_amp_guard._report.listener import Update
+from lightning_amp_guard._monitors.scale_log import ScaleHistory, Update
 from tests.callbacks.support import Model, OpsPerStep, curve, events, fit, same_weights
 
 FUSED = partial(torch.optim.Adam, fused=True)
