@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -85,25 +85,28 @@ class Repairer:
     def find(self, required: Iterable[str] = ()) -> Repair | None:
         """Return the cheapest repair that fits in memory and promotes at least the `required` modules, or None."""
         settings, share = self.settings, self._tree.fp32_share
-        repair = None
-        for option in filter(None, self._options(frozenset(required))):
-            repair = option if repair is None or share(option.plan) < share(repair.plan) else repair
-            if share(repair.plan) <= share(settings.plan) + _WORTH_A_REPLAY:
-                break
+        repair = self._if_it_fits(self._raise_scale())
+        if repair is None or share(repair.plan) > share(settings.plan) + _WORTH_A_REPLAY:
+            options = filter(None, [repair, self._promote(frozenset(required))])
+            repair = min(options, key=lambda option: share(option.plan), default=None)
+        if repair is None or share(repair.plan) > share(settings.plan) + _WORTH_A_REPLAY:
+            # Casts slow every op of the backward pass, and no plan holds them, so they have to save FLOPs.
+            cast = self._find_casts(frozenset(required))
+            if cast and (repair is None or cast.half_flop_share > repair.half_flop_share + _WORTH_A_REPLAY):
+                repair = cast
         too_costly = repair is None or share(repair.plan) > settings.max_fp32_share
         if too_costly and settings.allow_bf16 and settings.in_fp16:
             return self._if_it_fits(self._try(in_bf16(settings.plan), 1.0)[0]) or repair
         return repair
 
-    def _options(self, required: Modules) -> Iterator[Repair | None]:
-        """Yield the result of each remedy in turn. Casts come last, since they slow every op of the backward pass."""
-        yield self._if_it_fits(self._raise_scale())
-        yield self._promote(required)
+    def _find_casts(self, required: Modules) -> Repair | None:
+        """Return a repair with casts, if the search has met an op that raises in the backward pass."""
         refusal = next((event for event in self._lines.values() if event.kind == "raised" and event.site.scaled), None)
-        if self.settings.allow_casts and refusal is not None:
-            yield replace(self, casts=torch.float32)._cast(required)
-            # A gradient that a hook returns, and a tensor that it writes to, must keep their dtype.
-            yield replace(self, casts=refusal.dtype or self.settings.dtype)._cast(required)
+        if refusal is None or not self.settings.allow_casts:
+            return None
+        # A gradient that a hook returns, and a tensor that it writes to, must keep their 16 bits.
+        half = refusal.dtype or self.settings.dtype
+        return replace(self, casts=torch.float32)._cast(required) or replace(self, casts=half)._cast(required)
 
     def _cast(self, required: Modules) -> Repair | None:
         """Return the repair by `casts`, with promotions for any other fault that lies behind the first."""

@@ -39,6 +39,9 @@ class Hooked(nn.Linear):
 @in_turn("how", ["module", "project", "add_up"])
 def test_a_dtype_error_in_a_backward_hook_gets_a_cast(front_end, how):
     run = front_end.train(Regressor(Hooked(how)), batches(3), {"init_scale": 128})
+    if front_end.name == "manual" and how != "add_up":
+        assert not run.incidents  # As in stock, `manual_backward` runs under autocast, which casts a matmul.
+        return
     assert (run.incident.action, run.incident.module, run.incident.phase) == ("widened", "middle", "backward")
     assert (run.plan, run.updates) == (Plan(), (3, 0))
 
