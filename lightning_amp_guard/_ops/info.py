@@ -16,7 +16,8 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_
 _CONSTANTS = {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "zero_"}
 # Kernels with opaque workspaces, and those whose failed check would poison a GPU.
 _ONCE_ONLY = ("rnn", "_assert", "binary_cross_entropy", "_fused", "_amp_")
-_CLAMPS = {"clamp", "clamp_min", "clamp_max", "minimum", "maximum", "hardtanh", "tanh", "abs", "pow", "gt", "lt"}
+_CLAMPS = {"clamp", "clamp_min", "clamp_max", "minimum", "maximum", "hardtanh", "tanh", "sign", "gt", "ge", "lt", "le"}
+_NORMS = {"norm", "renorm", "linalg_vector_norm", "_foreach_norm", "abs", "pow", "sqrt", "rsqrt", "std", "max", "amax"}
 # Derivatives that are pointwise, though torch does not tag them so.
 _ACTIVATIONS = ("leaky_relu", "_prelu_kernel", "elu", "hardtanh", "hardswish", "hardsigmoid", "softshrink")
 _UNTAGGED = {f"{name}_backward" for name in (*_ACTIVATIONS, "mse_loss", "smooth_l1_loss", "huber_loss")}
@@ -48,7 +49,7 @@ class OpInfo:
         self.foreach = name.startswith("_foreach")
         self.chooses = name in ("argmax", "argmin", "max", "min", "topk", "sort", "median", "kthvalue")
         """It picks among its input's values, and can return their indices."""
-        self.is_clamp_or_norm = name.rstrip("_") in _CLAMPS or name in ("norm", "renorm", "linalg_vector_norm")
+        self.is_clamp_or_norm = name.rstrip("_") in _CLAMPS | _NORMS
         """It is one of those with which code limits values, or measures them to that end."""
         self.backward_differs_under_mode = name in ("prod", "cumprod", "masked_fill")
         """Where any dispatch mode is on, torch differentiates it by another formula, which rounds differently."""

@@ -125,6 +125,12 @@ def in_compiled_code(frame: FrameType | None) -> bool:
     return False
 
 
+def users_code(frame: FrameType | None) -> set[CodeType]:
+    """Return the user's code that is running, looking no further out than the step or the backward pass."""
+    frames = itertools.takewhile(lambda outer: id(outer.f_code) not in _boundaries, _outwards(frame))
+    return {outer.f_code for outer in frames if is_users_frame(outer)}
+
+
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame

@@ -49,6 +49,9 @@ class _ByThread:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._current()(*args, **kwargs)
 
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else self._current().__get__(instance, owner)
+
 
 @contextlib.contextmanager
 def in_this_thread(owner: object, name: str, replacement: Any) -> Iterator[Any]:

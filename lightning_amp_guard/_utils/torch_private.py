@@ -85,6 +85,16 @@ def number_of(node: Any) -> int:
     return node._sequence_nr()
 
 
+def engine_entry() -> tuple[object, str]:
+    """Return the owner and the name of the function that each backward pass goes through, with its outputs first."""
+    return torch.autograd, "_engine_run_backward"
+
+
+def own_backward(node: Any) -> Any:
+    """Return the `backward` of the `autograd.Function` that has made `node`, or None for any other node."""
+    return node._forward_cls.backward if hasattr(node, "_forward_cls") else None
+
+
 def in_autograd_grad() -> bool:
     """Return whether the backward pass that is running is for chosen inputs, as that of `torch.autograd.grad` is."""
     return not torch.autograd._is_checkpoint_valid()
