@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.utils.checkpoint import checkpoint
 
 from tests.models import batches, fit_plain
 
@@ -94,6 +95,41 @@ def on_activations(limit):
     return lambda net: net[1].register_forward_hook(register)
 
 
+def on_outputs(change):
+    """`change` gets the hidden activations, and may return others."""
+    return lambda net: net[1].register_forward_hook(lambda _, inputs, out: change(out) if out.requires_grad else None)
+
+
+def limiting(limit):
+    class Limit(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, unused, hidden):
+            return hidden.clone()
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx, gradient):
+            return None, limit(gradient)
+
+    return lambda hidden: Limit.apply(0, hidden)
+
+
+def on_node(hidden):
+    hidden.grad_fn.register_hook(lambda inputs, outputs: tuple(map(clamp, inputs)))
+
+
+def before_node(hidden):
+    hidden.grad_fn.register_prehook(lambda outputs: tuple(map(limit_norm, outputs)))
+
+
+def in_checkpoint(where):
+    def change(net):
+        INSIDE[where](net)
+        net.forward = lambda x: checkpoint(net[1:], net[0](x), use_reentrant=True)
+
+    return change
+
+
 def after_accumulation(net):
     def clamp_in_place(weight):
         weight.grad.clamp_(-0.1, 0.1)
@@ -105,6 +141,13 @@ def after_accumulation(net):
 INSIDE = {
     "activation by value": on_activations(clamp),
     "activation by norm": on_activations(limit_norm),
+    "activation, by a bare partial": on_activations(functools.partial(torch.clamp, min=-0.02, max=0.02)),
+    "activation's node": on_outputs(on_node),
+    "activation's node, before": on_outputs(before_node),
+    "activation, in a function by value": on_outputs(limiting(clamp)),
+    "activation, in a function by norm": on_outputs(limiting(limit_norm)),
+    "activation in a checkpoint": in_checkpoint("activation by value"),
+    "activation in a checkpoint, in a function": in_checkpoint("activation, in a function by value"),
     "module": lambda net: net[2].register_full_backward_hook(lambda _, inputs, outputs: tuple(map(clamp, inputs))),
     "module, before": lambda net: net[1].register_full_backward_pre_hook(lambda _, outputs: tuple(map(clamp, outputs))),
     "accumulated": after_accumulation,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterable
+from types import CodeType
 
 import torch
 from torch import Tensor
@@ -78,8 +79,8 @@ class Audit:
         return self._shadows is not None and self._shadows.is_scaled(local(tensor))
 
     @property
-    def bends_gradients(self) -> bool:
-        return self._shadows is not None and self._shadows.clips_gradients
+    def clipping_code(self) -> set[CodeType | None]:
+        return set() if self._shadows is None else self._shadows.clipping_code
 
     def tell_errors(self) -> None:
         if self.reading is not None:

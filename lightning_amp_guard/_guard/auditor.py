@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import replace
+from types import CodeType
 from typing import Any
 
 from lightning_amp_guard._diagnosis.audit import promote_early
@@ -34,8 +35,8 @@ class Auditor:
         """Whether that window is due by the schedule, and whether it takes a deep snapshot. Both hold on all ranks."""
         self.near_limit: dict[str, float] = {}
         """The modules that a sample has shown near fp16's limit, with their peaks, until the next step acts on it."""
-        self.limits_gradients = False
-        """Whether shadows have shown the user's code to clamp or measure scaled gradients inside a backward pass."""
+        self.clipping_code: set[CodeType | None] = set()
+        """What shadows have shown to clamp or measure scaled gradients inside a backward pass."""
         self._runner, self._updates, self._scaler = runner, updates, scaler
         self._run, self._step, self._ranks = runner.run, runner.step, runner.step.ranks
         self._scheduled = self._failed = self._anomalous = self._audited = False
@@ -158,7 +159,7 @@ class Auditor:
     def end_audit(self) -> None:
         audit, self.audit = self.audit, None
         if audit is not None:
-            self.limits_gradients |= audit.bends_gradients
+            self.clipping_code |= audit.clipping_code
             audit.tell_errors()
 
     def after_window(self) -> None:

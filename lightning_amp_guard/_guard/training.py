@@ -88,7 +88,7 @@ class Training(Runner):
             half_weights.check()
         auditor.before_window(calls[0], how)
         if self.clipping.checking or auditor.due:
-            self.clipping.before_window(due=auditor.due, on_activations=auditor.limits_gradients)
+            self.clipping.before_window(due=auditor.due, clipping_code=auditor.clipping_code)
         if half_weights.pending or auditor.learns:
             half_weights.before_window(self.step, audited=auditor.learns)
         if auditor.due:

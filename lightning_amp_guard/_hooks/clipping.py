@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import filterfalse
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -68,18 +68,18 @@ class Clipping:
         if self._run.has_repaired(hook.name, "underflow"):
             self.given.add(hook)
 
-    def before_window(self, *, due: bool, on_activations: bool) -> None:
+    def before_window(self, *, due: bool, clipping_code: set[CodeType | None]) -> None:
         """Keep checking for clipping until one optimizer step has been applied. A collective.
 
         Call it while `checking`, and to begin a check that is `due`.
-        `on_activations` says to catch hooks that a step registers.
+        `clipping_code` is what audits have seen to clamp or measure gradients in backward.
         """
         if self._trial is not None:  # With true gradients the update overflowed, which the clipping had hidden.
             self._conclude(differs=True)
         self._seen.clear()
         if due and self._run.options.audit and self._scaler.value > 1:
             self._tensor_hooks.find()
-            self._tensor_hooks.on_activations = on_activations
+            self._tensor_hooks.clipping_code = clipping_code
             # Hooks may have been added before a checkpoint brought its incidents.
             self.given |= {hook for hook in self._hooks if self._run.has_repaired(hook.name, "underflow")}
             self.checking = self._ranks.any(bool(self._hooks or self._tensor_hooks))
@@ -103,11 +103,13 @@ class Clipping:
         else:
             results = list(call(gradients))
         for index, result in enumerate(results):
-            if index in peaks and _is_plain(result):
+            if peaks and _is_plain(result):
+                peak = peaks.get(index, next(iter(peaks.values())))  # There may be more results than gradients.
                 if needs_unscaled:  # The clipping must not hide an overflow.
-                    results[index] = (result * scaler.value + peaks[index] * 0).to(gradients[index].dtype)
+                    dtype = (gradients[index] if index in peaks else result).dtype
+                    results[index] = (_wide(result) * scaler.value + peak * 0).to(dtype)
                 else:
-                    self._seen.append((hook, peaks[index], _peak(result)))
+                    self._seen.append((hook, peak, _peak(result)))
         return results
 
     def run(self, call: HookCall, *, makes_backward: bool = False) -> Any:

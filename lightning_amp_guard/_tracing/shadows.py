@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from lightning_amp_guard._ops.mode import Observer, OpMode, handlers_of
 from lightning_amp_guard._ops.op import Op, tensors_of
-from lightning_amp_guard._ops.sites import Locator
+from lightning_amp_guard._ops.sites import Locator, users_code
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._tracing.results import Result
 from lightning_amp_guard._tracing.samples import Samples
@@ -49,8 +50,8 @@ class Shadows(Observer):
     optional = True
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.clips_gradients = False
-        """Whether the user's code has been seen to clamp a scaled gradient, or to take its norm, in backward."""
+        self.clipping_code: set[CodeType | None] = set()
+        """The user's code that has clamped a scaled gradient in backward, or taken its norm. None is torch's own."""
         self.dtype_error: int | None = None
         """The `id` of the last op's exception, if that op ran on the same values in fp32."""
         self.before_write: Callable[[Tensor], None] | None = None
@@ -93,8 +94,7 @@ class Shadows(Observer):
         call = ShadowedOp(op, self._records)
         call.site = self._locator.locate(op, lambda: next(iter(call.feeders), None), scaled=call.scaled)
         if call.scaled and op.info.is_clamp_or_norm and current_node() is not None:
-            _, users_line = self._locator.running(op.frame)
-            self.clips_gradients |= users_line is not None
+            self.clipping_code.update(users_code(op.frame) or [None])
         if not op.info.moves_no_values and call.gets_shadow:
             self._run_shadow(op, call)
         for tensor in written:

@@ -7,8 +7,8 @@ import math
 import torch
 
 from tests.front_ends import in_turn
-from tests.hooks import INSIDE, SOUND, TOO_HIGH, Plain, hooked
-from tests.models import batches
+from tests.hooks import INSIDE, SOUND, TOO_HIGH, Plain, hooked, limiting, on_outputs
+from tests.models import assert_identical, batches
 
 
 def assert_near_fp32(run, fp32):
@@ -25,7 +25,7 @@ def test_a_hook_that_clips_gets_true_gradients(front_end, where, accumulate):
     run = front_end.train(hooked(Model(), where), options=SOUND, accumulate=accumulate)
     incident = run.incident
     assert (incident.action, incident.step) == ("rescaled", int("activation" in where))
-    assert incident.op == "clamp()" if where == "partial" else "tests/hooks.py:" in incident.source
+    assert incident.op == "clamp()" if "partial" in where else "tests/hooks.py:" in incident.source
     assert_near_fp32(run, front_end.train_fp32(hooked(Model(), where), accumulate=accumulate))
 
 
@@ -38,6 +38,18 @@ def test_it_hides_no_overflow_and_is_put_back(front_end, where):
     run = front_end.train(model := hooked(Plain(), where), batches(12), TOO_HIGH, before_batch=check)
     assert run.incident.action == "rescaled"
     assert run.scale < 2**18
+
+
+@in_turn("change", [lambda g: -0.003 * g, lambda g: g / g.abs().max() * g.abs().max()])
+def test_a_function_whose_gradients_follow_the_scale_is_left_alone(front_end, change):
+    def model():
+        result = Plain()
+        on_outputs(limiting(change))(result.net)
+        return result
+
+    run = front_end.train(model(), options=SOUND)
+    assert not (run.incidents or run.dismissed)
+    assert_identical(run.weights, front_end.train_stock(model(), options=SOUND).weights)
 
 
 def test_a_penalty_keeps_its_own_gradients_which_carry_no_scale(front_end):
