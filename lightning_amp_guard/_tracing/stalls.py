@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from lightning_amp_guard._ops.mode import Observer
 from lightning_amp_guard._ops.op import Op, tensors_of
+from lightning_amp_guard._utils.errors import raise_if_interrupt
+from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.tensors import ByStorage, is_dense, read
 from lightning_amp_guard._utils.torch_private import no_dispatch
 
@@ -18,6 +21,18 @@ _NUDGE = 1 / 16
 _DEAD_ZONE = 0.04
 """An average that follows at the rate r stops `rounding / r` short of its target. Less than this does no harm."""
 _FP32_NOISE = 1e-6
+_MOST_PARTS = 32
+"""So many slices of one state, or writes to chosen places in it, are measured."""
+_GATHERS = ("index", "index_select", "gather", "embedding", "masked_select", "take")
+_SCATTERS: dict[str, Callable[..., Tensor]] = {
+    "index_put": lambda state, indices, *_: torch.ops.aten.index(state, indices),
+    "_index_put_impl": lambda state, indices, *_: torch.ops.aten.index(state, indices),
+    "index_copy": lambda state, dim, index, *_: state.index_select(dim, index),
+    "index_add": lambda state, dim, index, *_: state.index_select(dim, index),
+    "scatter": lambda state, dim, index, *_: state.gather(dim, index),
+    "scatter_add": lambda state, dim, index, *_: state.gather(dim, index),
+}
+"""For each op that writes to chosen places, how to read those places."""
 
 
 class _Corner(NamedTuple):
@@ -28,12 +43,30 @@ class _Corner(NamedTuple):
     """For each state that it descends from, what it would be had that state been a little larger."""
 
 
-_Expected = tuple[torch.Size | None, _Corner | None]
-"""For one output of an op, the shape that it must have and its corner. None if it cannot be followed."""
+class _Write(NamedTuple):
+    """The corner of a write to a state, or to a part of it, in fp32."""
+
+    old: Tensor
+    exact: Tensor
+    nudged: Tensor
+    stored: Tensor
+
+    def norms(self) -> list[Tensor]:
+        """Return the sizes of the update, of what rounding missed, of the state, and of what the nudge passed on."""
+        old = self.old.to(self.exact)
+        terms = self.exact - old, self.stored.to(self.exact) - self.exact, old, self.nudged - self.exact
+        return [torch.linalg.vector_norm(term) for term in terms]
+
+
+_Expected = tuple[torch.Size | None, _Corner | str | None]
+"""For one output of an op, the shape that it must have, if any, and its corner. None if it cannot be followed."""
 
 
 class StallObserver(Observer):
-    """Follows the values of `state` through elementwise ops. Show it the ops of one call, and then `read` it."""
+    """Follows `state`, its slices and what is gathered from it through elementwise ops, and back into the state.
+
+    Show it the ops of one call, and then `read` it.
+    """
 
     takes_subclasses = False
     needs_decomposition = True
@@ -41,30 +74,43 @@ class StallObserver(Observer):
 
     def __init__(self, state: Mapping[str, Tensor]) -> None:
         self._corners = ByStorage[dict[Any, _Corner | str]]()
-        """For each view of a storage, its corner, or the name of a state that no op has read yet."""
-        self._start: dict[str, Tensor] = {}
+        """For each view of a storage, its corner, or the name of the state whose values it has and no op has read."""
+        self._names = ByStorage[dict[Any, str]]()
+        self._views = {name: _view(tensor) for name, tensor in state.items()}
+        self._start: dict[str, dict[Any, Tensor]] = {}
+        """For each state, the corners of its views as they were first read."""
+        self._parts: dict[str, dict[Any, _Write]] = {}
+        self.has_followed = False
         for name, tensor in state.items():
-            self._set(tensor, name)
-
-    @property
-    def has_followed(self) -> bool:
-        return bool(self._start)
+            self._names.setdefault(tensor, {})[_view(tensor)] = name
 
     def before(self, op: Op) -> list[_Expected] | None:
         info = op.info
         if info.moves_no_values or all(self._get(tensor) is None for tensor in op.tensors):
             return None
-        elementwise = info.pointwise or info.foreach or info.name in ("_to_copy", "copy_", "clone")
-        if not (elementwise and op.can_run_twice):
-            return [(None, None) for _ in op.written]
-        parts = [_one_of_foreach(op, index) for index in range(len(op.args[0]))] if info.foreach else [op]
+        if info.name in _GATHERS and (name := self._name_of(op.args[0])):
+            return [(None, name)]
         with torch.no_grad():
+            if op.written and info.name.rstrip("_") in _SCATTERS:
+                self._note_scatter(op)
+                return [(None, None)]
+            elementwise = info.pointwise or info.foreach or info.name in ("_to_copy", "copy_", "clone")
+            if not (elementwise and op.can_run_twice):
+                for tensor in op.written:  # What is written afresh, as a workspace is, keeps no average.
+                    self._names.pop(tensor)
+                return [(None, None) for _ in op.written]
+            parts = [_one_of_foreach(op, index) for index in range(len(op.args[0]))] if info.foreach else [op]
             return list(map(self._run_on_corners, parts))
 
     def after(self, op: Op, output: Any, expected: list[_Expected]) -> None:
         for tensor, (shape, corner) in zip(op.written or tensors_of([output]), expected, strict=False):
-            if is_dense(tensor):
-                self._set(tensor, corner if tensor.shape == shape and tensor.is_floating_point() else None)
+            if not is_dense(tensor):
+                continue
+            self._set(tensor, corner if shape in (None, tensor.shape) and tensor.is_floating_point() else None)
+            if (name := self._name_of(tensor)) and (view := _view(tensor)) != self._views[name]:
+                self._note_part(name, view, self._write_to(tensor, name, view))
+                self._set(tensor, None)  # The corners of its other views are stale.
+                self._set(tensor, corner)
 
     def read(self, state: Mapping[str, Tensor], device: torch.device) -> dict[str, float]:
         """Return the share of the update that rounding has lost, for each tensor of `state` that moves slowly."""
@@ -73,11 +119,9 @@ class StallObserver(Observer):
         rows = {}
         with no_dispatch(), torch.no_grad():
             for name, tensor in state.items():
-                if isinstance(corner := self._get(tensor), _Corner) and name in corner.nudged:
-                    old, exact = self._start[name].to(corner.exact), corner.exact
-                    if exact is not self._start[name]:
-                        terms = exact - old, _cut_corner(tensor).to(exact) - exact, old, corner.nudged[name] - exact
-                        rows[name] = [torch.linalg.vector_norm(term) for term in terms]
+                whole = self._write_to(tensor, name, self._views.get(name))
+                if parts := [write.norms() for write in ([whole] if whole else self._parts.get(name, {}).values())]:
+                    rows[name] = [functools.reduce(torch.hypot, norms) for norms in zip(*parts, strict=True)]
             values = iter(read([norm for row in rows.values() for norm in row], device))
         losses = {}
         for name, wanted, missed, size, passed_on in zip(rows, values, values, values, values, strict=True):
@@ -88,6 +132,40 @@ class StallObserver(Observer):
                 moves = wanted > max(2 * rounding * rate, _FP32_NOISE) * size
                 losses[name] = missed / wanted if moves else 0.0
         return losses
+
+    def _write_to(self, tensor: Tensor, name: str, view: Any) -> _Write | None:
+        """Return how `tensor` has come from that view of the state, or None if it has not, or is unchanged."""
+        corner, old = self._get(tensor), self._start.get(name, {}).get(view)
+        if not isinstance(corner, _Corner) or name not in corner.nudged or old is None:
+            return None
+        if corner.exact is old or corner.exact.shape != old.shape:
+            return None
+        return _Write(old, corner.exact, corner.nudged[name], _cut_corner(tensor).float())
+
+    def _note_part(self, name: str, key: Any, write: _Write | None) -> None:
+        parts = self._parts.setdefault(name, {})
+        if write is not None and len(parts) < _MOST_PARTS:
+            parts[key] = write
+
+    def _note_scatter(self, op: Op) -> None:
+        """Measure a write to chosen places of a state, as if it had been made elementwise on what they hold."""
+        state, source, named = op.args[0], op.tensors[-1], op.named
+        if not (name := self._name_of(state)) or not (is_dense(source) and source.is_floating_point()):
+            return
+        try:
+            held = _SCATTERS[op.info.name.rstrip("_")](*op.args)
+            source = source if source.shape == held.shape else source.expand(held.shape)
+        except (RuntimeError, IndexError) as error:  # The real op may be about to raise.
+            raise_if_interrupt(error)
+            return
+        old, corner = _cut_corner(held).float(), self._corner_of(source)
+        exact = (corner.exact if corner else _cut_corner(source)).to(old)
+        nudged = corner.nudged.get(name, exact).to(old) if corner else exact
+        if "add" in op.info.name or named.get("accumulate"):
+            alpha = named.get("alpha", 1)
+            exact, nudged = old + alpha * exact, old * (1 + _NUDGE) + alpha * nudged
+        self.has_followed = True
+        self._note_part(name, object(), _Write(old, exact, nudged, exact.to(state.dtype)))
 
     def _run_on_corners(self, op: Op) -> _Expected:
         tensors = op.tensors
@@ -116,13 +194,23 @@ class StallObserver(Observer):
         """Return the corner of a tensor that descends from the state. That of a state is cut on its first use."""
         corner = self._get(tensor)
         if isinstance(corner, str):
-            start = self._start[corner] = _cut_corner(tensor).float()
-            self._set(tensor, corner := _Corner(start, {corner: start * (1 + _NUDGE)}))
+            name, start, self.has_followed = corner, _cut_corner(tensor).float(), True
+            if self._name_of(tensor):
+                starts, view = self._start.setdefault(name, {}), _view(tensor)
+                if len(starts) > _MOST_PARTS and view not in starts and view != self._views[name]:
+                    return None
+                starts[view] = start
+            self._set(tensor, corner := _Corner(start, {name: start * (1 + _NUDGE)}))
         return corner
+
+    def _name_of(self, tensor: Tensor) -> str | None:
+        """Return the name of the state that `tensor` is, or is a view of."""
+        names = self._names.get(tensor) if is_dense(tensor) and tensor.dtype in HALF else None
+        return names.get(_view(tensor), next(iter(names.values()))) if names else None
 
     def _get(self, tensor: Tensor) -> _Corner | str | None:
         views = self._corners.get(tensor) if is_dense(tensor) else None
-        return views.get(_view(tensor)) if views else None
+        return (views or {}).get(_view(tensor)) or self._name_of(tensor)
 
     def _set(self, tensor: Tensor, corner: _Corner | str | None) -> None:
         views = self._corners.setdefault(tensor, {})
