@@ -59,8 +59,8 @@ class Audit:
         """A context for the guard's own work, and the optimizer's, inside a call."""
         return self._mode.pause()
 
-    def read(self, kept: Iterable[Tensor]) -> None:
-        """Fetch what the shadows have shown so far. `kept` are the tensors that outlive the step."""
+    def read(self, kept: Iterable[Tensor], ranked: Iterable[Tensor] = ()) -> None:
+        """Fetch what the shadows have shown so far. The arguments are those of `Shadows.read`."""
         shadows, self.reading = self._shadows, None
         if shadows is None:
             return
@@ -68,7 +68,7 @@ class Audit:
         with self._tolerating():
             if shadows.error is not None:
                 raise shadows.error
-            self.reading = None if self._mode.met_compiled_code else shadows.read(kept)
+            self.reading = None if self._mode.met_compiled_code else shadows.read(kept, ranked)
 
     @property
     def needs_replay(self) -> bool:

@@ -23,6 +23,7 @@ from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import CLEAN, Redo, StepReport
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.schedule import Schedule
+from lightning_amp_guard._tracing.metrics import collected_tensors
 from lightning_amp_guard._tracing.suspects import Suspect
 from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.tensors import hold, version
@@ -109,7 +110,8 @@ class Evaluation(Runner):
         results, suspicious = [self.output, self.step.logged(window.start)], False
         suspects: tuple[Suspect, ...] = ()
         if audit is not None:
-            audit.read(itertools.chain(tensors_in(results), (new for new, _ in stored_tensors(window.start, written))))
+            stored = (new for new, _ in stored_tensors(window.start, written))
+            audit.read(itertools.chain(tensors_in(results), stored), collected_tensors(self.run.model, window.start))
             suspects = audit.suspects()
             # A sound batch of compiled code has to run again to be audited, and steps that predict often write files.
             may_replay = self.step.stage == "validate" and is_due(self.diagnoser.number)

@@ -15,6 +15,7 @@ from lightning_amp_guard._hooks.hook import AroundCalls, Hook, HookCall, Result
 from lightning_amp_guard._ops.upcast import upcasting
 from lightning_amp_guard._report import observations
 from lightning_amp_guard._rollback.discover import Node, Pattern, discover, follow
+from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.tensors import is_dense, non_finite
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
@@ -25,7 +26,7 @@ _UNCHECKED = "its metrics go unchecked"
 
 
 class HandedOn:
-    """A hook whose metric is not finite runs again in fp32. If that cures it, the hook runs in fp32 from then on."""
+    """A hook whose metric is not finite runs again in fp32. If that cures it, it counts, and the hook stays in fp32."""
 
     def __init__(self, run: Run, ranks: Ranks) -> None:
         self._run = run
@@ -78,9 +79,13 @@ class HandedOn:
         if not (halves and start):
             return call.proceed()
         bad_metrics = _watch_metrics(hook.owner, logged)
+        collectives = self._ranks.collectives_made()
         with AroundCalls(None, after=halves.note_read):
             first = Result.of(call.proceed, start)
         value, cured = first.unwrap(), list[str]()
+        # A total of inf is lost for good, and a second call reaches no other rank.
+        can_redo = not halves.infinite and collectives == self._ranks.collectives_made()
+        redone = can_redo and run.decide("optional") == APPLY
 
         def is_cured(second: Result) -> list[str]:
             cured.extend(name for name in bad if second.succeeded() and name not in bad_metrics())
@@ -90,8 +95,8 @@ class HandedOn:
             self._read_halves.add(hook)
             with call.tolerating(_UNCHECKED):
                 if bad := bad_metrics():
-                    call.trial(first, under=halves.in_fp32(clamp=True), passes=is_cured)
-        if cured and run.resolve(observations.metric_overflowed(hook, cured, list(halves.read)), self._ranks):
+                    call.trial(first, under=halves.in_fp32(clamp=True), passes=is_cured, keep=redone)
+        if cured and run.resolve(observations.metric_overflowed(hook, cured, [*halves.read], redone), self._ranks):
             self._totals |= halves.overflowed
         return value
 

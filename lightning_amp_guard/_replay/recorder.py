@@ -20,6 +20,7 @@ from lightning_amp_guard._rollback.effects import state_tensors, stored_tensors
 from lightning_amp_guard._rollback.health import poisoned_slots
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot
+from lightning_amp_guard._tracing.metrics import collected_tensors, computed_metrics
 from lightning_amp_guard._tracing.shadows import Shadows
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._tracing.tracer import Tracer
@@ -48,6 +49,8 @@ class Recorder:
     """Memory that a real step would hold through its forward pass."""
     kept: list[Tensor] = field(default_factory=list)
     """The tensors that outlive the step."""
+    ranked: list[Tensor] = field(default_factory=list)
+    """Those that metrics have collected in an evaluation step."""
 
     def __post_init__(self) -> None:
         self._names = {id(parameter): clean_path(name) for name, parameter in self.model.named_parameters()}
@@ -97,6 +100,10 @@ class Recorder:
             self.kept += numbers_in(outputs)
             self.kept += [new for (new, _), bad in zip(produced, was_bad, strict=True) if not bad]
             self.keep_extras([tensor for tensor in numbers_in(outputs) if not tensor.is_floating_point()], "an output")
+            self.ranked = collected_tensors(self.model, start)
+            if self.keep_values:
+                for name, value in computed_metrics(self.model, start):
+                    self.keep_extras(value, f"what {name} computes from this batch")
             tensors = list(filter(is_measurable, map(local, self.kept)))
             is_bad = non_finite(tensors, masks=[True] * len(tensors))
             for position, tensor in enumerate(tensors):

@@ -277,7 +277,7 @@ class Replayer:
             watched = [slot for slot in window.state.slots if slot.name not in window.state.unwatched]
             recorder.keep_buffers(window.start, watched)
             if shadows and request.screen and shadows.dtype_error != id(outcome.error):
-                reading = shadows.read(recorder.kept)
+                reading = shadows.read(recorder.kept, recorder.ranked)
                 outcome.suspects, outcome.errors = request.screen.suspects(reading, request.scale), reading.errors()
             nn.Module.zero_grad(model)
         if rewound is not None:

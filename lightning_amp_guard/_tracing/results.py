@@ -25,7 +25,7 @@ class Result:
 
     site: Site
     order: int
-    kind: Literal["values", "integer", "choice", "order", "test"]
+    kind: Literal["values", "integer", "number", "choice", "order", "test"]
     index: int
     """Its place among the comparisons, or for the last three kinds among the regrets."""
     dtype: torch.dtype
@@ -50,6 +50,10 @@ class Result:
     feeds_backward: bool = False
     kept: bool = False
     """It outlives the step, as a buffer, an output or a Python number."""
+    comes_back: bool = False
+    """It is a Python number, and a later op has got the integer next to it as an argument."""
+    ranked: bool = False
+    """A metric collects it, or what is made of it element by element, and may rank those scores in `compute`."""
 
     @property
     def feeder(self) -> str:
@@ -81,7 +85,7 @@ class Value(Result):
     @property
     def tainted(self) -> bool:
         """Whether it is far enough from its shadow for the rules to follow it."""
-        return self.error > thresholds.TAINTED or self.broken or self.overflowed
+        return self.error > thresholds.TAINTED or self.broken or self.overflowed or self.has_ties
 
     @property
     def peak(self) -> float:
@@ -102,6 +106,11 @@ class Value(Result):
     def absolute_error(self) -> float:
         """The root mean square of what the real value is off by."""
         return self.measured.difference / math.sqrt(self.sampled)
+
+    @property
+    def has_ties(self) -> bool:
+        """Whether a metric may rank it, and many of its elements are equal where the shadow's are not."""
+        return self.ranked and self.measured.tied > thresholds.TIED * self.sampled
 
     @property
     def is_noise(self) -> bool:

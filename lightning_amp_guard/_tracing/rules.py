@@ -79,7 +79,7 @@ are_wrong_integers: Table[[Value, Comparison], bool] = Table(
     ],
     otherwise=False,
 )
-"""Whether integers that were made from floats, as by a cast or by `bucketize`, are wrong."""
+"""Whether integers that were made from floats, as by a cast, `int` or `bucketize`, are wrong."""
 
 
 def _is_first_overflow(value: Value) -> bool:
@@ -114,6 +114,7 @@ cause_at: Table[[Value], Kind | Literal["inherited"] | None] = Table(
         Rule("an input was innocently off", None, lambda value: any(parent.tainted for parent in value.parents)),
         # From here on every input was right, so the error begins at this op.
         Rule("wrong indices, integers or answers", "tie", lambda value: value.kind != "values"),
+        Rule("scores tie", "tie", lambda value: value.has_ties),
         Rule("flushed to zero", "underflow", _is_flushed),
         # The gradient of a bias before a norm is one such value.
         Rule("zero by construction", None, lambda value: value.is_noise),
@@ -178,6 +179,7 @@ does_harm: Table[[Value], bool] = Table(
         Rule("an overflow leaves zeros", True, _overflow_leaves_zeros),
         Rule("non-finite, and its readers will tell", False, _readers_will_tell),
         Rule("non-finite", True, _is_non_finite),
+        Rule("scores tie", True, lambda value: value.has_ties and value.kept),
         Rule("a small error", False, lambda value: value.error < thresholds.WRONG),
         # A tiny term that flushes to zero is harmless, until it is scaled up or stored.
         Rule("underflow, scaled up", True, lambda v: v.cause == "underflow" and v.typical > thresholds.NORMAL),

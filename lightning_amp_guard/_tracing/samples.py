@@ -37,6 +37,8 @@ class Comparison(NamedTuple):
     low: float
     peak: float
     """The real tensor's largest magnitude, if that was asked for."""
+    tied: float = 0.0
+    """How many sampled values equal the one before them where the shadow's do not."""
 
 
 class Samples:
@@ -137,7 +139,8 @@ class Samples:
         squares = values.square().sum(2)
         common = (squares[:1] - (largest * few).square().sum(1)).clamp(min=0)
         norms = torch.cat([squares[:1], common, squares[1:]]).sqrt() * unit.view(1, -1)
-        self._summaries.append(torch.cat([norms.T, counts[:3].T.float(), extremes[:, :3]], 1))
+        tied = ((got[:, 1:] == got[:, :-1]) & (wanted[:, 1:] != wanted[:, :-1])).sum(1, keepdim=True)
+        self._summaries.append(torch.cat([norms.T, counts[:3].T.float(), extremes[:, :3], tied], 1))
         self._block, self._used = None, 0
 
 

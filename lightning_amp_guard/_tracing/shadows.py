@@ -6,6 +6,7 @@ The user's code runs once, and the real values are only read. The idea is that o
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterable
 from types import CodeType
@@ -38,7 +39,8 @@ from lightning_amp_guard._utils.torch_private import (
 _INTEGERS = (*INDICES, torch.int16, torch.int8, torch.uint8)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _MAKE_INTEGERS = ("_to_copy", "bucketize", "searchsorted")
-_EXITS = ("_local_scalar_dense", "multinomial")
+_ITEM = "_local_scalar_dense"
+_EXITS = (_ITEM, "multinomial")
 """What these read counts as a result, since it goes on as a number, by `item`, or as a draw."""
 
 
@@ -61,6 +63,8 @@ class Shadows(Observer):
         self._results: list[Result] = []
         self._records = ByStorage[StorageRecord]()
         self._cache = ShadowCache()
+        self._numbers: dict[int, Result] = {}
+        """The results that have left as Python numbers, by each integer that they may be rounded to."""
 
     def mark_scale(self, scale: Tensor) -> None:
         """Say that what descends from this tensor is multiplied by the loss scale."""
@@ -70,21 +74,34 @@ class Shadows(Observer):
         record = self._records.get(tensor) if is_dense(tensor) else None
         return record is not None and record.scaled
 
-    def read(self, kept: Iterable[Tensor] = ()) -> Reading:
-        """Return what the shadows have shown so far, in one transfer. `kept` are the tensors that outlive the step."""
-        for tensor in filter(is_dense, map(local, kept)):
-            record = self._records.get(tensor)
-            if record is not None and record.result is not None:
-                record.result.kept = True
+    def read(self, kept: Iterable[Tensor] = (), ranked: Iterable[Tensor] = ()) -> Reading:
+        """Return what the shadows have shown so far, in one transfer.
+
+        `kept` are the tensors that outlive the step, and `ranked` those among them that a metric has collected.
+        """
+        for result in self._results_of(kept):
+            result.kept = True
+        scores = self._results_of(ranked)
+        while scores:
+            result = scores.pop()
+            if not result.ranked:
+                result.ranked = True
+                scores += [parent for parent in result.parents if parent.size >= result.size and not result.matmul]
         self._cache.clear()
         with no_dispatch(), torch.no_grad():
             return Reading(self._results, *self._samples.read())
+
+    def _results_of(self, tensors: Iterable[Tensor]) -> list[Result]:
+        records = map(self._records.get, filter(is_dense, map(local, tensors)))
+        return [record.result for record in records if record is not None and record.result is not None]
 
     def on_enter(self, stack: contextlib.ExitStack) -> None:
         stack.callback(self._cache.clear)
 
     def before(self, op: Op) -> ShadowedOp | None:
         """Run the op on shadows, while the real inputs are as they came."""
+        if self._numbers:
+            self._note_integers((*op.args, *op.kwargs.values()))
         if op.func.is_view and not self._locator.has_new_node():
             return None
         written = op.written
@@ -97,9 +114,18 @@ class Shadows(Observer):
             self.clipping_code.update(users_code(op.frame) or [None])
         if not op.info.moves_no_values and call.gets_shadow:
             self._run_shadow(op, call)
+        elif op.info.name == _ITEM and call.shadowed:
+            call.wanted = call.shadow_of(call.tensors[0])
         for tensor in written:
             self._cache.forget(tensor.untyped_storage(), self._records.get(tensor))
         return None if op.info.moves_no_values else call
+
+    def _note_integers(self, arguments: Iterable[Any]) -> None:
+        for value in arguments:
+            if isinstance(value, (list, tuple)):
+                self._note_integers(value)
+            elif type(value) is int and value in self._numbers:
+                self._numbers[value].comes_back = True
 
     def _run_shadow(self, op: Op, call: ShadowedOp) -> None:
         shadow = op.in_fp32(on_copies=True, read=call.shadow_of)
@@ -137,6 +163,8 @@ class Shadows(Observer):
         compared = False
         for source in call.inputs:
             self._cache.note_use(source)
+        if info.name == _ITEM and call.wanted is not None:
+            self._follow_number(call, output)
         for index, (got, want) in enumerate(zip(outputs, wanted, strict=True)):
             if not isinstance(got, Tensor) or not is_dense(got):
                 continue
@@ -163,6 +191,12 @@ class Shadows(Observer):
         if info.backward_differs_under_mode and torch.is_grad_enabled() and isinstance(output, Tensor):
             op.mode.after_autograd(self._skip_backward, output)
 
+    def _follow_number(self, call: ShadowedOp, number: Any) -> None:
+        """Compare a value that has left as a Python number, in case it is used as an offset, a length or a count."""
+        if isinstance(number, float) and math.isfinite(number):
+            result = self._add(call, "number", self._samples.add(call.tensors[0], call.wanted), torch.int64, 1)
+            self._numbers |= {math.floor(number): result, math.ceil(number): result}
+
     def _compare(self, call: ShadowedOp, got: Tensor, want: Tensor, *, first: bool) -> Result | None:
         """Sample one output and its shadow. Return their result, or None for an output that means nothing."""
         info, indexed = call.op.info, False
@@ -180,21 +214,27 @@ class Shadows(Observer):
             kind, index = "values", original.index if original else self._samples.add(got, want, with_peak=indexed)
         else:
             return None
+        return self._add(call, kind, index, got.dtype, got.numel(), indexed=indexed)
+
+    def _add(
+        self, call: ShadowedOp, kind: Any, index: int, dtype: torch.dtype, size: int, *, indexed: bool = False
+    ) -> Result:
+        """Append a result of the op, and return it."""
         parents = [record.result for record in call.shadowed.values() if record.result is not None]
         result = Result(
             call.site,
             order=len(self._results),
-            kind=kind,  # type: ignore[arg-type]
+            kind=kind,
             index=index,
-            dtype=got.dtype,
-            size=got.numel(),
+            dtype=dtype,
+            size=size,
             parents=parents,
             feeders=tuple(dict.fromkeys(call.feeders)),
             scaled=call.scaled,
-            matmul=info.matmul,
-            pointwise=info.pointwise,
+            matmul=call.op.info.matmul,
+            pointwise=call.op.info.pointwise,
             indexed=indexed,
-            reduces=max(map(Tensor.numel, call.tensors), default=0) > got.numel(),
+            reduces=max(map(Tensor.numel, call.tensors), default=0) > size,
             unary=len(call.tensors) == 1,
             after_unchecked=call.after_unchecked,
         )

@@ -105,6 +105,10 @@ def _measure(value: Value, comparisons: list[Comparison], regrets: list[float]) 
     """Fill in how far `value` is from its shadow."""
     if value.kind == "integer":
         value.error = float(rules.are_wrong_integers(value, comparisons[value.index]))
+    elif value.kind == "number":
+        measured = comparisons[value.index]
+        is_count = measured.high.is_integer() and abs(measured.high) < thresholds.LARGEST_COUNT
+        value.error = float((value.comes_back or is_count) and rules.are_wrong_integers(value, measured))
     elif value.kind != "values":
         value.error = float(rules.is_wrong_choice(value.kind, regrets[value.index]))
     else:

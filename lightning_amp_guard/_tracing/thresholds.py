@@ -42,12 +42,16 @@ ORDER_REGRET = 0.1
 """The same for a sort, where near-ties are many and each swap counts."""
 WRONG_TESTS = 0.3
 """How many answers of a comparison such as `x > t` may be wrong, as a share of the rarer answer."""
+TIED = 0.1
+"""The share of pairs of scores that rounding may make equal. A metric that ranks them can be off by as much."""
 WRONG_INTEGERS = 0.3
 """The share of integers that may differ from the shadow's."""
 COLLIDING_INTEGERS = 0.05
 """The same, where they are made from values whose dtype cannot hold every integer."""
 FEW_INTEGERS = 8
 """Among fewer integers than this, a large share may fall on the other side of a whole number by chance."""
+LARGEST_COUNT = 2**14
+"""A Python number whose shadow is whole is taken for a count below this. Above it, fp32 values are whole by chance."""
 OFF_BY_ONE = 2
 """The mean squared difference of the unequal integers, up to which they are off by about one."""
 WRONG_LEVELS = 0.2

@@ -32,6 +32,10 @@ def integers(size, unequal, off_by):
     return op("long", kind="integer", dtype=torch.int64, size=size, unequal=unequal, difference=difference)
 
 
+def number(value, off_by, flags=""):
+    return op("item", flags, kind="number", dtype=torch.int64, size=1, unequal=1, difference=off_by, high=value)
+
+
 NOISE = op("sub", error=1, typical=1e-7, got=1e-3)
 OVERFLOW = op("exp", typical=1e5, broken=3)
 FLUSHED = op("square", error=1, typical=1e-8, got=0)
@@ -48,6 +52,14 @@ STEPS = {
     "two of four integers are off by five": (chain(integers(4, 2, off_by=5)), ["tie at :long"]),
     "half of many integers are off by one": (chain(integers(64, 32, off_by=1)), ["tie at :long"]),
     "a tenth of many integers are off by one": (chain(integers(64, 6, off_by=1)), []),
+    "a count leaves as a number": (chain(number(1403.0, off_by=3)), ["tie at :item"]),
+    "a loss leaves as a number": (chain(number(1403.2, off_by=3)), []),
+    "a huge loss leaves as a number": (chain(number(3e7, off_by=1e4)), []),
+    "a number comes back as an integer": (chain(number(1403.2, 3, "comes_back")), ["tie at :item"]),
+    "a number comes back off by one": (chain(number(1403.2, 1, "comes_back")), []),
+    "a metric collects scores that tie": (chain(op("sigmoid", "pointwise ranked kept", tied=99)), ["tie at :sigmoid"]),
+    "a metric collects scores with few ties": (chain(op("sigmoid", "pointwise ranked kept", tied=9)), []),
+    "scores that tie are only returned": (chain(op("sigmoid", "pointwise kept", tied=99)), []),
     # Where an error begins
     "an overflow after rounding": (chain(ROUNDED, op("exp", "escapes", typical=1e5, broken=3)), ["overflow at :exp"]),
     "more rounding after rounding": (chain(ROUNDED, op("exp", "kept", error=0.5)), ["drift at :sub"]),

@@ -110,7 +110,7 @@ def save(steps):
 
 def _row(result, step):
     site = result.site._replace(source=result.site.source and Path(result.site.source).name)
-    is_compared = result.kind in ("values", "integer")
+    is_compared = result.kind in ("values", "integer", "number")
     numbers = step.comparisons[result.index] if is_compared else [step.regrets[result.index]]
     return [
         site,
@@ -137,7 +137,7 @@ def _step(negligible, results):
 
 def add_result(step, site, kind, dtype, size, parents, flags, numbers):
     """Append a result. `parents` are places in the step, and `flags` names the fields that are true."""
-    if kind in ("values", "integer"):
+    if kind in ("values", "integer", "number"):
         index = len(step.comparisons)
         step.comparisons.append(Comparison(*numbers))
     else:

@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import lightning as L
 import pytest
 import torch
+from torchmetrics import MetricCollection
+from torchmetrics.classification import BinaryAUROC, BinaryAveragePrecision
 
 from tests.frontends.trainer.test_hooks_dtypes import Features
 from tests.hooks import SOUND, Plain
-from tests.models import batches, fit, only_incident
+from tests.models import BF16, batches, fit, guarded, only_incident
 
 
 class Collects(Plain):
@@ -27,15 +29,56 @@ class Collects(Plain):
         self.errors.clear()
 
 
-def test_a_sum_of_collected_outputs_is_right_from_the_next_epoch():
+def test_a_sum_of_collected_outputs_is_right_from_the_first_epoch():
     trainer = fit(Collects(), batches(2), SOUND, val=batches(), max_epochs=3, num_sanity_val_steps=0)
-    first, *later = trainer.model.totals
-    assert math.isinf(first)
-    assert all(7e4 < total < 2e5 for total in later)
+    assert [7e4 < total < 2e5 for total in trainer.model.totals] == [True] * 3
     incident = only_incident(trainer)
     assert (incident.action, incident.op) == ("widened", "Collects.on_validation_epoch_end()")
     assert "'total'" in str(incident)
     assert "errors" in str(incident)
+
+
+@pytest.mark.parametrize("on_fault", ["repair", "warn"])
+@pytest.mark.filterwarnings("ignore:(?s).*(total|amp-guard)")
+def test_the_only_epoch_of_a_validation_has_the_right_result(on_fault):
+    (result,) = guarded({"on_fault": on_fault}).validate(model := Collects(), batches(), verbose=False)
+    assert (7e4 < result["total"] < 2e5) == (on_fault == "repair")
+    assert (model.totals, model.errors) == ([result["total"]], [])
+
+
+class Ranks(L.LightningModule):
+    """Its scores are near 1 if `bias` is large. A `margin` keeps the two classes apart all the same."""
+
+    def __init__(self, bias, margin=0.0, how="update"):
+        super().__init__()
+        self.head, self.metrics = torch.nn.Linear(1, 1), MetricCollection([BinaryAUROC(), BinaryAveragePrecision()])
+        self.head.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.tensor([bias])})
+        self.margin, self.how = margin, how
+
+    def validation_step(self, batch, batch_idx):
+        x = batch[0].reshape(-1, 1)
+        logits = self.head(x + self.margin * x.sign())[:, 0]
+        scores = logits if self.how == "logits" else logits.sigmoid()
+        (self.metrics if self.how == "forward" else self.metrics.update)(scores, (x[:, 0] > 0).long())
+
+    def on_validation_epoch_end(self):
+        self.log_dict(self.metrics.compute())
+
+
+@pytest.mark.parametrize("how", ["update", "forward", "logits"])
+def test_scores_that_tie_in_a_metric_are_told_apart(how):
+    trainer = guarded(BF16)
+    (result,) = trainer.validate(Ranks(9.0, how=how), batches(3), verbose=False)
+    assert result["BinaryAUROC"] > 0.98
+    assert only_incident(trainer).action == "promoted"
+
+
+@pytest.mark.parametrize(("margin", "dismissed"), [(0.0, False), (9.0, True)])
+def test_ties_that_change_no_metric_are_left(margin, dismissed):
+    trainer = guarded(BF16)
+    trainer.validate(Ranks(0.0, margin), batches(3), verbose=False)
+    assert not trainer.precision_plugin.incidents
+    assert bool(trainer.precision_plugin.state_dict()["dismissed"]) == dismissed
 
 
 def test_a_metric_that_is_only_appended_to_a_list_is_checked():
@@ -43,7 +86,7 @@ def test_a_metric_that_is_only_appended_to_a_list_is_checked():
     model.log = lambda *_: None
     trainer = fit(model, batches(2), SOUND, val=batches(), max_epochs=2, num_sanity_val_steps=0)
     assert "'totals'" in str(only_incident(trainer))
-    assert list(map(math.isfinite, model.totals)) == [False, True]
+    assert list(map(math.isfinite, model.totals)) == [True, True]
 
 
 def test_a_total_that_a_callback_adds_up_is_right_from_the_next_epoch():
@@ -88,7 +131,7 @@ def test_losses_that_training_steps_collect_with_their_graphs_are_widened():
         on_train_epoch_end = Collects.on_validation_epoch_end
 
     totals = fit(Model(), batches(), SOUND, max_epochs=2).model.totals
-    assert list(map(math.isfinite, totals)) == [False, True]
+    assert list(map(math.isfinite, totals)) == [True, True]
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")
