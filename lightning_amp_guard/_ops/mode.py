@@ -20,6 +20,7 @@ from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.torch_private import (
     OpOverload,
     TorchDispatchMode,
+    as_for_caller,
     has_kernel,
     mode_count,
     mode_stack,
@@ -179,7 +180,8 @@ class OpMode(_Pausable, TorchDispatchMode):
             handlers = [handler for handler in handlers if handler.takes_subclasses]
         op = Op(func, args, kwargs, info_of(func), self, sys._getframe().f_back, has_subclass=bool(types))
         if _is_composite(op) and any(handler.needs_decomposition for handler in handlers):
-            return self.decompose(op, DispatchKey.CompositeImplicitAutograd)
+            with as_for_caller(func):
+                return self.decompose(op, DispatchKey.CompositeImplicitAutograd)
         if self._until_compiled and in_compiled_code(op.frame):
             self.met_compiled_code = True
             return op.run()

@@ -8,6 +8,11 @@ every step needs is bound on import. The rest are looked up when they are used, 
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
@@ -52,6 +57,9 @@ except ImportError as error:
 RUN_BACKWARD = _engine_run_backward.__code__
 """The code of the innermost Python frame around a backward pass."""
 COMPILE_WRAPPER = "compile_wrapper"
+_FIRST_KEY = "PythonTLSSnapshot"
+"""The dispatch key that sees an op first, and only while a dispatch mode is on."""
+_AHEAD_OF_MODES = threading.Lock()
 
 
 def set_mode_stack(modes: list[Any]) -> None:
@@ -78,6 +86,41 @@ def schema_of(func: Any) -> Any:
 def run_kernel(func: Any, key: torch.DispatchKey, args: Any, kwargs: Any) -> Any:
     """Call the kernel that an op has for one dispatch key, and return its output."""
     return func._op_dk(key, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def as_for_caller(func: Any) -> Iterator[None]:
+    """Inside a dispatch mode, have the ops that `func` is made of meet autocast and `ahead_of_modes` again.
+
+    It is right only for an op that the caller has made directly, and not as a part of one that autocast knows.
+    """
+    keys = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+    with torch.overrides.enable_reentrant_dispatch():
+        enabled = [key for device, key in keys.items() if torch.is_autocast_enabled(device)]
+    with contextlib.ExitStack() as stack:
+        for key in [_FIRST_KEY, *(key for key in enabled if not has_kernel(func.name(), key))]:
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(torch.DispatchKey, key), False))
+        yield
+
+
+@contextlib.contextmanager
+def ahead_of_modes(names: Iterable[str], kernel: Callable[..., Any]) -> Iterator[None]:
+    """Send these ATen ops to `kernel` while any dispatch mode is on, before autocast and autograd have seen them.
+
+    It gets the op, a function that goes on as torch would, and the op's arguments.
+    """
+
+    def enter(func: Any, original: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return kernel(func, functools.partial(original.call_boxed, keys), *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        if _AHEAD_OF_MODES.acquire(blocking=False):  # Kernels are the same for all threads.
+            stack.callback(_AHEAD_OF_MODES.release)
+            library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+            for func in (operator.attrgetter(name)(torch.ops.aten) for name in names):
+                own = functools.partial(enter, func, torch.library.get_kernel(func, _FIRST_KEY))
+                library.impl(func, own, _FIRST_KEY, with_keyset=True, allow_override=True)
+        yield
 
 
 def number_of(node: Any) -> int:
