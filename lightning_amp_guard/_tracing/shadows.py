@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._ops.mode import Observer, OpMode, handlers_of
+from lightning_amp_guard._ops.info import info_of
+from lightning_amp_guard._ops.mode import Observer, OpMode, Proceed, handlers_of
 from lightning_amp_guard._ops.op import Op, tensors_of
 from lightning_amp_guard._ops.sites import Locator, users_code
 from lightning_amp_guard._plan.paths import named_modules
@@ -29,6 +30,8 @@ from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.memory import is_out_of_memory
 from lightning_amp_guard._utils.tensors import ByStorage, is_dense, local
 from lightning_amp_guard._utils.torch_private import (
+    ahead_of_modes,
+    as_for_caller,
     current_node,
     mode_stack,
     no_dispatch,
@@ -42,6 +45,17 @@ _MAKE_INTEGERS = ("_to_copy", "bucketize", "searchsorted")
 _ITEM = "_local_scalar_dense"
 _EXITS = (_ITEM, "multinomial")
 """What these read counts as a result, since it goes on as a number, by `item`, or as a draw."""
+_DIFFER_UNDER_MODES = (
+    *("linalg_svdvals.default", "linalg_eigvalsh.default", "linalg_lstsq.default", "linalg_pinv.atol_rtol_tensor"),
+    *(
+        "linalg_matrix_exp.default",
+        "_trilinear.default",
+        "ldexp.Tensor",
+        "mvlgamma.default",
+        "embedding_renorm_.default",
+    ),
+)
+"""Under any dispatch mode these take another routine, or lose autocast for the ops inside their kernels."""
 
 
 class Shadows(Observer):
@@ -97,6 +111,16 @@ class Shadows(Observer):
 
     def on_enter(self, stack: contextlib.ExitStack) -> None:
         stack.callback(self._cache.clear)
+        if self.before_write is not None:  # It is a real step.
+            stack.enter_context(ahead_of_modes(_DIFFER_UNDER_MODES, _run_without_mode))
+
+    def handle(self, op: Op, proceed: Proceed) -> Any:
+        def with_autocast(op: Op) -> Any:
+            with as_for_caller(op.func):
+                return proceed(op)
+
+        # A library's op may be written in Python, with ops that autocast knows.
+        return super().handle(op, proceed if op.func.namespace == "aten" else with_autocast)
 
     def before(self, op: Op) -> ShadowedOp | None:
         """Run the op on shadows, while the real inputs are as they came."""
@@ -263,6 +287,22 @@ class Shadows(Observer):
         if output.grad_fn is not None:
             output.grad_fn.register_prehook(before_node)
             output.grad_fn.register_hook(after_node)
+
+
+def _run_without_mode(func: Any, go_on: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run an op as in a step that is not audited, if an audit's mode is the only one. It gets no shadow."""
+    modes = mode_stack()
+    shadows = next(iter(handlers_of(modes[0])), None) if len(modes) == 1 else None
+    if not isinstance(shadows, Shadows) or shadows.before_write is None:
+        return go_on(*args, **kwargs)
+    set_mode_stack([])
+    try:
+        if info_of(func).written and is_dense(args[0]):
+            shadows.before_write(args[0])
+            shadows._cache.clear()
+        return func(*args, **kwargs)
+    finally:
+        set_mode_stack(modes)
 
 
 def _dim_of(op: Op) -> int | None:
