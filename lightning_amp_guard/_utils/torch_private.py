@@ -98,9 +98,13 @@ def as_for_caller(func: Any) -> Iterator[None]:
     with torch.overrides.enable_reentrant_dispatch():
         enabled = [key for device, key in keys.items() if torch.is_autocast_enabled(device)]
     with contextlib.ExitStack() as stack:
-        for key in [_FIRST_KEY, *(key for key in enabled if not has_kernel(func.name(), key))]:
+        for key in [_FIRST_KEY, *(key for key in enabled if _passes(func.name(), getattr(torch.DispatchKey, key)))]:
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(torch.DispatchKey, key), False))
         yield
+
+
+def _passes(name: str, key: Any) -> bool:
+    return not has_kernel(name, key) or torch._C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, key)
 
 
 @contextlib.contextmanager

@@ -30,6 +30,7 @@ def results(x):
         "bilinear": F.bilinear(x, x, torch.stack([square, square.T])),
         "einsum": torch.einsum("ij,kj->ik", x, x),
         "cdist": torch.cdist(x, x, compute_mode="use_mm_for_euclid_dist"),
+        "cross_entropy": F.cross_entropy(x.half(), torch.arange(12) % 8),
         "custom": gram(x),
     }
 
