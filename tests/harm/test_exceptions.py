@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import lightning_amp_guard
 from lightning_amp_guard import is_replaying
+from lightning_amp_guard._utils.torch_private import set_mode_stack
 from tests.front_ends import in_turn
 from tests.hooks import TOO_HIGH, Manual, Plain, calling, insists, norm_of
 from tests.models import Regressor, batches, fit, only_incident
@@ -51,11 +52,11 @@ def forgets_its_arguments(kind, number, frame):
 
 @contextlib.contextmanager
 def handling(handler):
-    previous = signal.signal(signal.SIGTERM, handler)
+    previous = signal.signal(signal.SIGALRM, handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        signal.signal(signal.SIGALRM, previous)
 
 
 def train(front_end, size, act=lambda: None):
@@ -72,18 +73,31 @@ def train(front_end, size, act=lambda: None):
 
 @contextlib.contextmanager
 def signal_at(number):
-    """Send SIGTERM as the package makes its call of a C function with this number. Yields their count."""
+    """Send SIGALRM as the package makes its call of a C function with this number. Yields their count."""
     calls = itertools.count()
 
     def profile(frame, event, _):
         if event == "c_call" and frame.f_code.co_filename.startswith(str(PACKAGE)) and next(calls) == number:
-            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGALRM)
 
     sys.setprofile(profile)
     try:
         yield calls
     finally:
         sys.setprofile(None)
+
+
+@contextlib.contextmanager
+def torch_put_back():
+    """An exception that lands inside the `__enter__` or `__exit__` of one of torch's contexts leaves that entered."""
+    try:
+        with torch.autocast("cpu", enabled=False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(True):
+            yield
+    finally:
+        set_mode_stack([])
+        torch.autocast_increment_nesting()
+        while torch.autocast_decrement_nesting() > 0:
+            torch.clear_autocast_cache()
 
 
 @pytest.mark.parametrize("size", [1, 3e5], ids=["healthy", "repaired"])
@@ -94,7 +108,8 @@ def test_a_signal_gets_through_wherever_it_arrives(front_end, size, kind):
         train(front_end, size)
     total, error = next(calls), kind("preempted")
     for number in range(len(kind.__name__), total * 9 // 10, total // 12):
-        with handling(functools.partial(raises, error)), pytest.raises(kind, match="preempted"), signal_at(number):
+        handler = functools.partial(raises, error)
+        with torch_put_back(), handling(handler), pytest.raises(kind, match="preempted"), signal_at(number):
             train(front_end, size)
 
 
@@ -102,14 +117,14 @@ def test_a_signal_gets_through_wherever_it_arrives(front_end, size, kind):
 def test_a_handler_is_known_however_it_is_written(front_end, handler, call):
     count = Outside()
     with handling(functools.partial(handler, RuntimeError("preempted"))), pytest.raises(RuntimeError, match="preempt"):
-        train(front_end, 3e5, lambda: count() == call and signal.raise_signal(signal.SIGTERM))
+        train(front_end, 3e5, lambda: count() == call and signal.raise_signal(signal.SIGALRM))
 
 
 def test_a_signal_that_a_logger_turns_into_another_exception_gets_through():
     class Interrupted(CSVLogger):
         def log_metrics(self, metrics, step=None):
             try:
-                any(name.startswith("amp_guard") for name in metrics) and signal.raise_signal(signal.SIGTERM)
+                any(name.startswith("amp_guard") for name in metrics) and signal.raise_signal(signal.SIGALRM)
             except Exception as error:
                 raise ValueError("not a number") from error
 

@@ -88,7 +88,7 @@ def test_a_repaired_gan_equals_one_that_was_given_the_plan(fault):
     assert_identical(repaired, outcome(given))
 
 
-def test_a_fault_after_an_applied_step_repeats_no_update_and_says_it_is_not_exact():
+def test_a_fault_after_an_applied_step_repeats_no_update():
     class Model(Gan):
         def generator_loss(self, x, real):
             return self.extra(super().generator_loss(x, real).to(self.generator(x).dtype))
@@ -96,11 +96,29 @@ def test_a_fault_after_an_applied_step_repeats_no_update_and_says_it_is_not_exac
     model = Model()
     model.extra = Apply(lambda loss: loss * 1e7 / 1e7)
     trainer = fit(model, options=SCALE)
-    assert "not exact: 2 optimizer steps" in str(only_incident(trainer))
+    assert "skipped" not in str(only_incident(trainer))
     steps = [int(next(iter(optimizer.state.values()))["step"]) for optimizer in trainer.optimizers]
     assert steps == [16, 8]
     assert trainer.global_step == 24
     assert trainer.optimizers[1].param_groups[0]["lr"] == pytest.approx(1e-2 * 0.9**8)
+
+
+@pytest.mark.parametrize(("stale", "updates"), [(True, (7, 1)), (False, (8, 0))], ids=["before the move", "after it"])
+def test_an_update_that_needs_weights_from_before_an_earlier_one_is_skipped(stale, updates):
+    class Model(Gan):
+        def training_step(self, batch, batch_idx):
+            x, real = batch
+            early = self.critic(real).detach()
+            self.descend(self.optimizers()[0], lambda: self.critic_loss(x, real))
+            weight = early if stale else self.critic(real).detach()
+            self.descend(self.optimizers()[1], lambda: (weight * self.extra(self.generator(x))).mean())
+
+    model = Model()
+    model.critic.insert(1, nn.BatchNorm1d(16))
+    model.extra = Apply(lambda x: x * 1e7 / 1e7)
+    trainer = fit(model, options=SCALE)
+    assert ("skipped 1 optimizer step of this batch" in str(only_incident(trainer))) == stale
+    assert count_updates(trainer) == [(8, 0), updates]
 
 
 def test_a_second_derivative_that_overflows_at_any_scale_is_repaired():
@@ -185,6 +203,45 @@ def test_clipping_by_value_does_not_hide_an_overflow():
 def test_gradients_accumulated_by_hand_survive_a_repair():
     repaired = outcome(fit(TwoHalves(every=3), batches(6, hot=[1]), SCALE))
     assert_identical(repaired, outcome(fit(TwoHalves(every=3), batches(6, hot=[1]), SCALE | {"plan": ["stem"]})))
+
+
+@pytest.mark.parametrize("bad", [4, 5, 7])
+@pytest.mark.parametrize("style", ["counts its batches", "zeroes in the first batch"])
+def test_a_bad_batch_among_those_accumulated_by_hand_keeps_its_control_flow(style, bad):
+    class Summing(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization, self.count = False, 0
+            self.weight = nn.Parameter(torch.zeros(()))
+
+        def training_step(self, x, batch_idx):
+            if style == "zeroes in the first batch" and self.count % 4 == 0:
+                self.optimizers().zero_grad(set_to_none=False)
+            self.manual_backward(self.weight * x)
+            self.count += 1
+            if self.count % 4 == 0:
+                self.optimizers().step()
+                if style == "counts its batches":
+                    self.optimizers().zero_grad()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1.0)
+
+    values = torch.ones(12).index_fill(0, torch.tensor(bad), torch.nan)
+    trainer = fit(model := Summing(), torch.utils.data.DataLoader(values, batch_size=None), SCALE)
+    assert (model.weight.item(), trainer.global_step) == (-11, 3)
+
+
+def test_a_finite_fault_in_a_step_that_takes_the_iterator_is_reported():
+    class Fetching(Gan):
+        def training_step(self, dataloader_iter):
+            (x, real), _, _ = next(dataloader_iter)
+            self.descend(self.optimizers()[1], lambda: F.mse_loss(self.generator(x), real))
+
+    with pytest.warns(Warning, match="dataloader_iter"):
+        trainer = fit(Fetching(in_generator=Apply(lambda x: (x * 1e9).nan_to_num() / 1e9)), options=SCALE)
+    assert (only_incident(trainer).module, only_incident(trainer).action) == ("generator.1", "reported")
+    assert count_updates(trainer)[1] == (8, 0)
 
 
 def test_no_nan_loss_gets_out_of_a_batch_that_only_accumulates():
