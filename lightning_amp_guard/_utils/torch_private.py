@@ -90,17 +90,19 @@ def run_kernel(func: Any, key: torch.DispatchKey, args: Any, kwargs: Any) -> Any
 
 @contextlib.contextmanager
 def as_for_caller(func: Any) -> Iterator[None]:
-    """Inside a dispatch mode, have the ops that `func` is made of meet autocast and `ahead_of_modes` again.
+    """Inside a dispatch mode, have the ops that `func` is made of meet autocast and all else that torch turns off.
 
     It is right only for an op that the caller has made directly, and not as a part of one that autocast knows.
     """
-    keys = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
-    with torch.overrides.enable_reentrant_dispatch():
-        enabled = [key for device, key in keys.items() if torch.is_autocast_enabled(device)]
-    with contextlib.ExitStack() as stack:
-        for key in [_FIRST_KEY, *(key for key in enabled if _passes(func.name(), getattr(torch.DispatchKey, key)))]:
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(torch.DispatchKey, key), False))
-        yield
+    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    with torch.overrides.enable_reentrant_dispatch():  # It brings back the keys with which the caller's op began.
+        for device, key in ("cpu", torch.DispatchKey.AutocastCPU), ("cuda", torch.DispatchKey.AutocastCUDA):
+            if torch.is_autocast_enabled(device) and _passes(func.name(), key):
+                excluded = excluded.remove(key)
+        for name in _FIRST_KEY, "Conjugate", "Negative":
+            excluded = excluded.remove(getattr(torch.DispatchKey, name))
+        with torch._C._ForceDispatchKeyGuard(included, excluded):
+            yield
 
 
 def _passes(name: str, key: Any) -> bool:

@@ -31,6 +31,8 @@ def results(x):
         "einsum": torch.einsum("ij,kj->ik", x, x),
         "cdist": torch.cdist(x, x, compute_mode="use_mm_for_euclid_dist"),
         "cross_entropy": F.cross_entropy(x.half(), torch.arange(12) % 8),
+        "attention": F.scaled_dot_product_attention(x, x, x.sin()),
+        "hfft2": torch.fft.hfft2(x),
         "custom": gram(x),
     }
 
