@@ -19,6 +19,8 @@ from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
 from lightning_amp_guard._ops.sites import short_path
 from lightning_amp_guard._plan.casting import Casting
 from lightning_amp_guard._replay.flag import replaying
+from lightning_amp_guard._rollback.files import dropping_appends
+from lightning_amp_guard._rollback.kinds import FILE
 from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
@@ -166,8 +168,8 @@ class HookCall:
     ) -> Result | None:
         """Call the hook again from the state before its `first` call. Return the result if it `passes`, or else None.
 
-        The hook prints nothing and reaches no logger or other rank. It is watched if the first call was. After an error
-        that a second call could only make worse, such as running out of memory, there is no trial.
+        The hook prints and appends nothing, and reaches no logger or other rank. It is watched if the first call was.
+        After an error that a second call could only make worse, such as running out of memory, there is no trial.
 
         Args:
             preparations: Change that state before the call.
@@ -180,7 +182,14 @@ class HookCall:
         now = self.snapshot(for_replay=True, gradients=True)
         with contextlib.ExitStack() as undo:
             undo.callback(now.restore)
-            with silenced(), self.hook.muted(), replaying(), watching(now), OpMode(LocalCollectives()):
+            with (
+                silenced(),
+                self.hook.muted(),
+                dropping_appends(node.value for node in now.targets.nodes.values() if node.kind is FILE),
+                replaying(),
+                watching(now),
+                OpMode(LocalCollectives()),
+            ):
                 for prepare in (first.start.restore if first.start else self.start_over, *preparations):
                     prepare()
                 start = first.start and self.snapshot()

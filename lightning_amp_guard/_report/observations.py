@@ -100,7 +100,11 @@ def has_changed(names: Sequence[str]) -> str:
 def metric_overflowed(code: Code, metrics: Sequence[str], places: Sequence[str], redone: bool) -> Observation:
     """Return the finding for `metrics` that a hook computed from the fp16 values in `places`."""
     found = f"{listing(map(repr, metrics))} came out NaN or inf, and steps had left values in fp16 in {listing(places)}"
-    done = "ran the hook again, without its prints and direct logging" if redone else "this epoch's result stands"
+    done = (
+        "ran the hook again, but what it printed or wrote to files and loggers stands"
+        if redone
+        else "this epoch's result stands"
+    )
     done += "; from now on the hook computes in fp32"
     return _in(code, "overflow", "widened", found, done, "to do without this, call .float() on what a step hands on")
 

@@ -46,6 +46,17 @@ def test_the_only_epoch_of_a_validation_has_the_right_result(on_fault):
     assert (model.totals, model.errors) == ([result["total"]], [])
 
 
+def test_a_hook_that_runs_again_appends_to_a_file_once(tmp_path):
+    class Model(Collects):
+        def on_validation_epoch_end(self):
+            super().on_validation_epoch_end()
+            with open(tmp_path / "epochs.txt", "a") as file:
+                file.write("done")
+
+    assert guarded().validate(Model(), batches(), verbose=False)[0]["total"] < math.inf
+    assert (tmp_path / "epochs.txt").read_text() == "done"
+
+
 class Ranks(L.LightningModule):
     """Its scores are near 1 if `bias` is large. A `margin` keeps the two classes apart all the same."""
 
