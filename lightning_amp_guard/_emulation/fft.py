@@ -25,7 +25,9 @@ def install(overrides: Overrides) -> None:
 
 def _like_cufft(op: OpOverload, original: Kernel, keys: Any, signal: torch.Tensor, *args: Any) -> torch.Tensor:
     if signal.dtype not in _WIDER:
-        return original(keys, signal, *args)
+        # Inside a dispatch mode torch ignores lazy conjugation, on which `hfft` and its kin rely.
+        with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Conjugate, False):
+            return original(keys, signal, *args)
     result = op(signal.to(_WIDER[signal.dtype]), *args)
     sizes = [int(length) for length in _lengths(op, signal, args, result)]
     if any(size & (size - 1) for size in sizes):
