@@ -8,6 +8,11 @@ every step needs is bound on import. The rest are looked up when they are used, 
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
@@ -52,6 +57,9 @@ except ImportError as error:
 RUN_BACKWARD = _engine_run_backward.__code__
 """The code of the innermost Python frame around a backward pass."""
 COMPILE_WRAPPER = "compile_wrapper"
+_FIRST_KEY = "PythonTLSSnapshot"
+"""The dispatch key that sees an op first, and only while a dispatch mode is on."""
+_AHEAD_OF_MODES = threading.Lock()
 
 
 def set_mode_stack(modes: list[Any]) -> None:
@@ -80,9 +88,60 @@ def run_kernel(func: Any, key: torch.DispatchKey, args: Any, kwargs: Any) -> Any
     return func._op_dk(key, *args, **kwargs)
 
 
+@contextlib.contextmanager
+def as_for_caller(func: Any) -> Iterator[None]:
+    """Inside a dispatch mode, have the ops that `func` is made of meet autocast and all else that torch turns off.
+
+    It is right only for an op that the caller has made directly, and not as a part of one that autocast knows.
+    """
+    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    with torch.overrides.enable_reentrant_dispatch():  # It brings back the keys with which the caller's op began.
+        for device, key in ("cpu", torch.DispatchKey.AutocastCPU), ("cuda", torch.DispatchKey.AutocastCUDA):
+            if torch.is_autocast_enabled(device) and _passes(func.name(), key):
+                excluded = excluded.remove(key)
+        for name in _FIRST_KEY, "Conjugate", "Negative":
+            excluded = excluded.remove(getattr(torch.DispatchKey, name))
+        with torch._C._ForceDispatchKeyGuard(included, excluded):
+            yield
+
+
+def _passes(name: str, key: Any) -> bool:
+    return not has_kernel(name, key) or torch._C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, key)
+
+
+@contextlib.contextmanager
+def ahead_of_modes(names: Iterable[str], kernel: Callable[..., Any]) -> Iterator[None]:
+    """Send these ATen ops to `kernel` while any dispatch mode is on, before autocast and autograd have seen them.
+
+    It gets the op, a function that goes on as torch would, and the op's arguments.
+    """
+
+    def enter(func: Any, original: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return kernel(func, functools.partial(original.call_boxed, keys), *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        if _AHEAD_OF_MODES.acquire(blocking=False):  # Kernels are the same for all threads.
+            stack.callback(_AHEAD_OF_MODES.release)
+            library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+            for func in (operator.attrgetter(name)(torch.ops.aten) for name in names):
+                own = functools.partial(enter, func, torch.library.get_kernel(func, _FIRST_KEY))
+                library.impl(func, own, _FIRST_KEY, with_keyset=True, allow_override=True)
+        yield
+
+
 def number_of(node: Any) -> int:
     """Return what `next_node_number` gave just before autograd made `node`."""
     return node._sequence_nr()
+
+
+def engine_entry() -> tuple[object, str]:
+    """Return the owner and the name of the function that each backward pass goes through, with its outputs first."""
+    return torch.autograd, "_engine_run_backward"
+
+
+def own_backward(node: Any) -> Any:
+    """Return the `backward` of the `autograd.Function` that has made `node`, or None for any other node."""
+    return node._forward_cls.backward if hasattr(node, "_forward_cls") else None
 
 
 def in_autograd_grad() -> bool:
