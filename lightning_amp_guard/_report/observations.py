@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import nn
@@ -17,6 +17,15 @@ from lightning_amp_guard._report.wording import Vocabulary
 
 NOT_ASKED = "on_fault is not 'repair'"
 TALKED_TO_RANKS = "it had made a collective before the error, so it cannot be run again"
+UPCAST_ALL = "undid the update and made it again; from now on this optimizer computes in fp32"
+UPCAST_BUT_MATMULS = f"{UPCAST_ALL}, apart from its 16-bit matmuls"
+WeightRemedy = Literal["widened", "compensated", "stochastic", "none"]
+_WEIGHT_REMEDIES = {
+    "widened": "the trained weights are now stored in fp32, as is their optimizer's state",
+    "compensated": "they stay in bf16; their updates are now summed in fp32, and what is left over is carried on",
+    "stochastic": "they stay in bf16; their updates are now computed in fp32 and rounded stochastically",
+    "none": "not repaired: they cannot be stored in fp32 here, and the optimizer rounds where the guard cannot reach",
+}
 
 
 class Code(Protocol):
@@ -129,14 +138,46 @@ def half_weights(paths: Sequence[str], dtype: torch.dtype, words: Vocabulary) ->
     return _observation("dtype", "widened", found, advice, done=done, remedy="necessary", module=paths[0])
 
 
-def stalled_weights(paths: Sequence[str], lost: float, words: Vocabulary, *, fits: bool) -> Observation:
-    """Return the finding for bf16 weights that have `lost` this share of their updates to rounding."""
-    owners = _owners(paths, words)
-    found = f"the weights of {owners} are trained in bf16, where {lost:.0%} of their updates round away"
+def lost_updates(names: Sequence[str], lost: float, remedy: WeightRemedy, needed: int, *, decay: bool) -> Observation:
+    """Return the finding for bf16 weights that have `lost` this share of their updates, or their weight `decay`.
+
+    Storing the trained weights in fp32 takes `needed` more bytes.
+    """
+    what = [f"{lost:.0%} of the updates"] if lost >= 0.005 or not decay else []
+    what += ["the weight decay"] if decay else []
+    found = f"bf16 rounds away {listing(what)} of {listing(names)}"
+    cost = f"storing the trained weights in fp32 takes about {figure(needed)} more bytes"
     advice = "keep them in fp32, or use an optimizer with stochastic rounding or Kahan summation"
-    done = ("they are now stored in fp32, as is their optimizer's state" if fits else advice,)
-    action: Action = "widened" if fits else "reported"
-    return _observation("rounding", action, found, advice, done=done, module=paths[0], dtype="bf16")
+    done = (_WEIGHT_REMEDIES[remedy], *{"none": (cost, advice), "stochastic": (cost,)}.get(remedy, ()))
+    action: Action = "reported" if remedy == "none" else "widened"
+    return _observation("rounding", action, found, advice, done=done, module=parent_of(names[0]), dtype="bf16")
+
+
+def update_overflowed(
+    optimizer: str, names: Sequence[str], op: str | None, source: str | None, dtype: str, *, done: str
+) -> Observation:
+    """Return the finding for an optimizer whose first update spoils these weights, and does not in fp32."""
+    where = f", first in {op}" + (f" at {source}" if source else "") if op else ""
+    found = f"{optimizer} wrote NaN or inf into {listing(names)}{where}; in fp32 it does not"
+    advice = "have the optimizer compute in fp32"
+    place = {"module": parent_of(names[0]), "hook": optimizer, "source": source}
+    return _observation("rounding", "widened", found, advice, done=(done,), dtype=dtype, **place)
+
+
+def update_spoiled(optimizer: str, names: Sequence[str]) -> Observation:
+    """Return the finding for weights that an update has left non-finite for good."""
+    found = f"{optimizer}, or code that ran after it, has written NaN or inf into {listing(names)}"
+    advice = "look at the optimizer's arithmetic, its 16-bit casts and its eps, and resume from an earlier checkpoint"
+    place = {"module": parent_of(names[0]), "hook": optimizer}
+    return _observation("unknown", "raised", found, advice, done=(advice,), remedy="impossible", **place)
+
+
+def closure_failed(optimizer: str) -> Observation:
+    """Return the finding for a manual step's closure that failed at weights which the optimizer was trying out."""
+    found = f"the closure gave NaN or inf when {optimizer} called it again, which cannot be replayed"
+    done = "the optimizer got zero gradients and the first loss for that call"
+    advice = "lower the learning rate, or pin to fp32 what fails"
+    return _observation("unknown", "skipped", found, advice, done=(done, advice), remedy="necessary", hook=optimizer)
 
 
 def spoiled_weights(names: Sequence[str]) -> Observation:

@@ -107,6 +107,11 @@ def enters_compiled_code(frame: FrameType) -> bool:
     return frame.f_code.co_name == COMPILE_WRAPPER and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
 
 
+def step_post_hooks(optimizer: Any) -> Any:
+    """Return the ordered dict of an optimizer's hooks after `step`, or None for a wrapper that has none."""
+    return vars(optimizer).get("_optimizer_step_post_hooks")
+
+
 def process_groups() -> list[Any]:
     return list(torch.distributed.distributed_c10d._world.pg_map)
 

@@ -10,7 +10,11 @@ from tests.distributed.launch import run, scenarios_in
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the ranks are forked")
 
 
-MODULES = {1: ("one",), 2: ("training", "errors", "evaluation", "sharded", "gathered", "loops", "hooks"), 3: ("three",)}
+MODULES = {
+    1: ("one",),
+    2: ("training", "errors", "evaluation", "sharded", "gathered", "loops", "hooks", "updates"),
+    3: ("three",),
+}
 SCENARIOS = [
     pytest.param(size, name, id=name, marks=pytest.mark.xdist_group(f"{size} ranks"))
     for size, modules in MODULES.items()

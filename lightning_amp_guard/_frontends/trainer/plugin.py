@@ -190,9 +190,10 @@ class GuardedMixin(Results, PickledAsState, _Base):
         self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
         # In fp16 stock Lightning explains why LBFGS cannot work. In bf16 it works, as does a SAM with a closure.
-        drives = self.scaler is None and not model.automatic_optimization and _may_drive(optimizer, closure)
-        if self._training is None or drives or isinstance(optimizer, LBFGS):
+        if self._training is None or (self.scaler is not None and isinstance(optimizer, LBFGS)):
             return super().optimizer_step(optimizer, model=model, closure=closure, **kwargs)
+        if self.scaler is None and not model.automatic_optimization and _may_drive(optimizer, closure):
+            return self._training.closures.drive(optimizer, closure, kwargs)
         return self._training.optimizer_step(optimizer, closure, kwargs)
 
     def clip_gradients(
@@ -258,9 +259,9 @@ def _ranks_of(model: LightningModule) -> Ranks:
 
 
 def _may_drive(optimizer: Optimizer, closure: Callable[[], Any]) -> bool:
-    """Return whether the optimizer may call the user's closure at weights of its own, where no check can be made."""
+    """Return whether the optimizer may call the user's closure more than once, or at weights of its own."""
     is_users = not is_framework(getattr(closure, "__module__", None))
-    return is_users and not is_framework(type(optimizer).step.__module__)
+    return isinstance(optimizer, LBFGS) or (is_users and not is_framework(type(optimizer).step.__module__))
 
 
 @public

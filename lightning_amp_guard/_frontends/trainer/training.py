@@ -16,6 +16,7 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.callbacks.base import Monitors
 from lightning_amp_guard._frontends.steps import around_backward, ignore, training_step_of
+from lightning_amp_guard._guard.closures import Closures
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.manual import ManualTraining
 from lightning_amp_guard._guard.step import Call
@@ -60,6 +61,7 @@ class TrainerTraining:
             may_diverge=functools.partial(private.is_tuning, trainer),
         )
         self.training = guard.add(self.step, scaler)
+        self.closures = Closures(self.training, self._before_update)
         self._backward = strategy.backward
         stack.callback(self.training.release_window)
         stack.enter_context(patched(strategy, backward=self._send_backward))
@@ -155,6 +157,7 @@ class TrainerTraining:
             self._updating = False
         if loss is None and not manual and self._makes_no_update(optimizer):
             return None
+        outputs = self.training.outputs or [loss]  # A redo replaces the loss there.
 
         def update(applies: bool) -> None:
             self._before_update(optimizer)
@@ -162,7 +165,8 @@ class TrainerTraining:
                 with self.outside_autocast():
                     results[0] = optimizer.step(**options)
             elif applies and self._run.options.dtype is torch.bfloat16:
-                results[0] = optimizer.step(**options, closure=self._as_called_once(optimizer, closure, loss))
+                evaluate = self.closures.after_first_call(optimizer, closure, outputs[-1])
+                results[0] = optimizer.step(**options, closure=evaluate)
             elif applies:
                 results[0] = optimizer.step(**options)
 
@@ -182,20 +186,6 @@ class TrainerTraining:
         self.training.close()
         self._before_update(optimizer)
         return True
-
-    def _as_called_once(self, optimizer: Optimizer, closure: Any, loss: Tensor | None) -> Callable[[], Any]:
-        """Return the closure for an optimizer in bf16, which may want the loss, or another evaluation of it."""
-        unclaimed = [loss]
-
-        def evaluate() -> Tensor | None:
-            if unclaimed:
-                return unclaimed.pop()
-            again = closure()
-            self.training.close()
-            self._before_update(optimizer)
-            return again
-
-        return evaluate
 
     @contextlib.contextmanager
     def _undoing(self) -> Iterator[None]:

@@ -1,0 +1,231 @@
+"""Getting around the few calls of an optimizer's `step` that are checked, measured or repaired."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._guard.first_update import (
+    FirstNonFinite,
+    SavedOptimizer,
+    UpcastBetweenMatmuls,
+    ahead_of_post_hooks,
+)
+from lightning_amp_guard._guard.lost_updates import LostUpdates
+from lightning_amp_guard._ops.mode import OpMode, Rewrite
+from lightning_amp_guard._ops.upcast import Upcast
+from lightning_amp_guard._plan.paths import clean_path
+from lightning_amp_guard._report import observations
+from lightning_amp_guard._rollback.health import non_finite_weights
+from lightning_amp_guard._run.run import Run
+from lightning_amp_guard._utils.errors import raise_if_interrupt
+from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.frameworks import is_framework
+from lightning_amp_guard._utils.tensors import version, weights_of
+from lightning_amp_guard._utils.torch_private import no_modes
+
+_REMEDIES = {observations.UPCAST_BUT_MATMULS: UpcastBetweenMatmuls, observations.UPCAST_ALL: Upcast}
+"""The cheapest first. A resumed run knows its remedy by this line of the incident."""
+
+
+def name_of(optimizer: Optimizer) -> str:
+    return f"{type(optimizer).__name__}.step()"
+
+
+@dataclass
+class _Known:
+    """What is known of one optimizer."""
+
+    ranks: Ranks
+    remedy: str | None
+    """The key in `_REMEDIES` of what its updates run under, if they overflow without."""
+    bad_at_start: dict[str, str] | None = None
+    """The weights that were not finite before its first update. None until it has made that."""
+    measures: bool = False
+    """Whether its next update is to be measured."""
+
+
+class _Spoiled(BaseException):
+    """Leaves an optimizer's `step` before its hooks run."""
+
+
+class _Call:
+    """One call of `step`, which can be made again as long as its closure has computed nothing."""
+
+    def __init__(self, optimizer: Optimizer, step: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        self.optimizer, self.repeatable = optimizer, True
+        self._step, self._args, self._kwargs = step, args, kwargs
+        if args and callable(args[0]):
+            self._closure, self._args = args[0], (self._evaluate, *args[1:])
+        elif callable(kwargs.get("closure")):
+            self._closure, self._kwargs = kwargs["closure"], kwargs | {"closure": self._evaluate}
+        self._mode: OpMode | None = None
+        self._losses: list[Any] = []
+        self._unclaimed: list[Any] = []
+
+    def run(self, *handlers: Rewrite | None) -> Any:
+        """Return the result of `step`, whose own ops go through `handlers`."""
+        self._mode, self._unclaimed = OpMode(*handlers) if any(handlers) else None, self._losses[:1]
+        with self._mode or contextlib.nullcontext():
+            return self._step(*self._args, **self._kwargs)
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if self._unclaimed:
+            return self._unclaimed.pop()
+        before = self._gradients()
+        if self._mode is not None:
+            self._mode.__exit__()
+        try:
+            self._losses.append(self._closure(*args, **kwargs))
+        finally:
+            if self._mode is not None:
+                self._mode.__enter__()
+        self.repeatable &= len(self._losses) == 1 and self._gradients() == before
+        return self._losses[-1]
+
+    def _gradients(self) -> list[tuple[int, int | None]]:
+        return [(id(weight.grad), version(weight.grad)) for weight in weights_of(self.optimizer)]
+
+
+class OptimizerSteps:
+    """Shadows `step` on an optimizer, for one call at a time. The user's loop may be what makes that call."""
+
+    def __init__(self, run: Run, lost: LostUpdates, on_repair: Callable[[], None]) -> None:
+        self._run, self._lost, self._on_repair = run, lost, on_repair
+        self._known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+        self._blamed = False
+
+    def are_watched(self, optimizers: Sequence[Optimizer]) -> bool:
+        """Return whether `watch` has yet to hear of any of these, or has to before each update of some optimizer."""
+        return any(one not in self._known for one in optimizers) or any(one.remedy for one in self._known.values())
+
+    def watch(self, optimizer: Optimizer, ranks: Ranks, *, audited: bool) -> None:
+        """Get around the optimizer's next update, if there is a reason to. Call it on all ranks."""
+        if optimizer not in self._known:
+            earlier = [one for one in self._run.guard_state.incidents if one.op == name_of(optimizer)]
+            remedies = (line for incident in earlier for line in incident.details if line in _REMEDIES)
+            self._known[optimizer] = _Known(ranks, next(remedies, None))
+        known = self._known[optimizer]
+        known.measures = self._lost.is_due(optimizer, audited=audited)
+        needed = known.bad_at_start is None or known.remedy or known.measures or self._lost.rewrites
+        if needed and getattr(optimizer.step, "watcher", None) is not self:
+            self._shadow_step(optimizer, known)
+
+    def _shadow_step(self, optimizer: Optimizer, known: _Known) -> None:
+        step, attributes = optimizer.step, vars(optimizer)
+        before = attributes.get("step")  # A scheduler has put one there.
+
+        @functools.wraps(getattr(step, "__func__", step))
+        def watched(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return step(*args, **kwargs)
+            if not (args or kwargs or any(weight.grad is not None for weight in weights_of(optimizer))):
+                return step()  # The update has been skipped.
+            if attributes.get("step") is method:
+                del attributes["step"]
+                attributes.update({"step": before} if before else {})
+            return self._update(_Call(optimizer, step, args, kwargs), known)
+
+        watched.watcher = self  # type: ignore[attr-defined]
+        attributes["step"] = method = types.MethodType(watched, optimizer)
+
+    def _update(self, call: _Call, known: _Known) -> Any:
+        if known.bad_at_start is None:
+            known.bad_at_start = non_finite_weights(self._run.model)
+            return self._first_update(call, known)
+        return call.run(*self._handlers(call.optimizer, known))
+
+    def _handlers(self, optimizer: Optimizer, known: _Known) -> list[Rewrite | None]:
+        meter = None
+        if known.measures:
+            with self._run.warnings.tolerating("measuring an update", "one that rounds away may go unnoticed"):
+                meter = self._lost.meter_for(optimizer)
+        return [meter, self._lost.rewrite(), _REMEDIES[known.remedy]() if known.remedy else None]
+
+    def _first_update(self, call: _Call, known: _Known) -> Any:
+        """Make an update, and if it spoils the weights make it again in fp32. A collective."""
+        optimizer, run, saved = call.optimizer, self._run, None
+        # Torch's own optimizers compute in the dtype of the weights.
+        if not is_framework(type(optimizer).__module__) or any(one.dtype in HALF for one in weights_of(optimizer)):
+            with run.warnings.tolerating("saving an optimizer", "its first update cannot be undone"):
+                saved = SavedOptimizer(optimizer)
+        if known.ranks.any(saved is None or not saved.is_whole):
+            return call.run(*self._handlers(optimizer, known))
+        assert saved is not None
+        result, names = self._attempt(call, known, *self._handlers(optimizer, known))
+        if not names:
+            return result
+        saved.restore()
+        origin = FirstNonFinite()
+        self._attempt(call, known, origin, trial=True)
+        saved.restore()
+        if remedy := next((one for one in _REMEDIES if self._is_cured_by(one, call, known, saved)), None):
+            place = origin.op, origin.source, origin.dtype
+            if run.resolve(observations.update_overflowed(name_of(optimizer), names, *place, done=remedy)):
+                known.remedy = remedy
+                self._on_repair()
+        return call.run(*self._handlers(optimizer, known))
+
+    def _is_cured_by(self, remedy: str, call: _Call, known: _Known, saved: SavedOptimizer) -> bool:
+        try:
+            return not self._attempt(call, known, _REMEDIES[remedy](), trial=True)[1]
+        except Exception as error:
+            raise_if_interrupt(error)
+            return False
+        finally:
+            saved.restore()
+
+    def _attempt(
+        self, call: _Call, known: _Known, *handlers: Rewrite | None, trial: bool = False
+    ) -> tuple[Any, list[str]]:
+        """Return the result of the update, and the weights that it has spoiled if it can be made again. A collective.
+
+        Then, and in a `trial`, the user's hooks after the update do not run.
+        """
+        names: list[str] = []
+
+        def check() -> None:
+            with no_modes():
+                own = self._spoiled(call.optimizer, known) if call.repeatable else []
+                names.extend(name for of_rank in known.ranks.gather(own) for name in of_rank if name not in names)
+            if names or trial:
+                raise _Spoiled
+
+        try:
+            with ahead_of_post_hooks(call.optimizer, check):
+                result = call.run(*handlers)
+            check()
+        except _Spoiled as error:
+            raise_if_interrupt(error)
+            return None, names
+        return result, []
+
+    def _spoiled(self, optimizer: Optimizer, known: _Known) -> list[str]:
+        """Return the optimizer's weights that have turned non-finite since before its first update."""
+        if known.bad_at_start is None:
+            return []
+        model = self._run.model
+        bad = dict(non_finite_weights(model).items() - known.bad_at_start.items())
+        # What the step itself writes to a weight is rolled back.
+        own = set(map(id, weights_of(optimizer))) - set(map(id, self._run.state.written.values()))
+        return [
+            clean_path(name) for name, one in model.named_parameters() if clean_path(name) in bad and id(one) in own
+        ]
+
+    def check_weights(self, ranks: Ranks) -> None:
+        """Stop if an update has left weights non-finite. Call it when a step fails in fp32 too. A collective."""
+        if self._blamed:
+            return
+        found = [(name_of(one), names) for one, known in self._known.items() if (names := self._spoiled(one, known))]
+        if found := max(ranks.gather(found), key=len):
+            self._blamed = True
+            self._run.resolve(observations.update_spoiled(*found[0]))

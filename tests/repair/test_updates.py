@@ -1,0 +1,243 @@
+"""What an optimizer makes of the gradients: updates that round away, that overflow, and that call a closure."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule
+from torch import nn
+from torch.optim import LBFGS, SGD, AdamW, Optimizer
+from torch.utils.data import DataLoader
+
+from lightning_amp_guard import AmpGuardError
+from tests.front_ends import in_turn
+from tests.models import BF16, assert_identical, fit, is_finite, only_incident
+
+X = torch.randn(32, 16, generator=torch.Generator().manual_seed(0))
+QUIET_SCALE = {"init_scale": 1.0}
+
+
+def repeated(count, batch=X):
+    return DataLoader([batch] * count, batch_size=None)
+
+
+class Net(LightningModule):
+    def __init__(self, optimizer, norm=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.norm = nn.Linear(16, 64), nn.LayerNorm(64) if norm else nn.Identity()
+        self.last, self.make_optimizer = nn.Linear(64, 16), optimizer
+
+    def forward(self, x):
+        return self.last(self.norm(self.first(x)))
+
+    def training_step(self, batch, batch_idx):
+        return F.mse_loss(self(batch).float(), batch)
+
+    def configure_optimizers(self):
+        return self.make_optimizer([weight for weight in self.parameters() if weight.requires_grad])
+
+    def loss(self):
+        weights = {name: weight.float() for name, weight in self.named_parameters()}
+        return F.mse_loss(torch.func.functional_call(self, weights, X), X).item()
+
+
+class ByRule(Optimizer):
+    """Calls `rule(weight, change, state)` for each weight, with a change of `lr` against the gradient's sign."""
+
+    def __init__(self, weights, rule, lr=2e-5):
+        super().__init__(weights, {"lr": lr})
+        self.rule = rule
+
+    def step(self, closure=None):
+        loss = closure and closure()
+        with torch.no_grad():
+            for weight in self.param_groups[0]["params"]:
+                if weight.grad is not None:
+                    self.rule(weight, -self.param_groups[0]["lr"] * weight.grad.sign(), self.state[weight])
+        return loss
+
+
+def by_rule(rule, **options):
+    return functools.partial(ByRule, rule=rule, **options)
+
+
+def through_fp32(weight, change, state):
+    weight.copy_(weight.float() + change)
+
+
+def out_of_place(weight, change, state):
+    weight.data = weight + change
+
+
+def with_a_master(weight, change, state):
+    weight.copy_(state.setdefault("master", weight.float()).add_(change))
+
+
+def kahan(weight, change, state):
+    carry, before = state.setdefault("carry", torch.zeros_like(weight)).add_(change), weight.clone()
+    carry.add_(before - weight.add_(carry))
+
+
+def kahan_out_of_place(weight, change, state):
+    change = change + state.get("carry", 0)
+    total = weight + change
+    state["carry"] = change - (total - weight)
+    weight.copy_(total)
+
+
+def stochastic(weight, change, state):
+    bits = (weight.float() + change).view(torch.int32)
+    weight.copy_(((bits + torch.randint_like(bits, 1 << 16)) & -65536).view(torch.float32))
+
+
+def leave_free(monkeypatch, size):
+    monkeypatch.setattr("lightning_amp_guard._guard.lost_updates.free_memory", lambda _: size)
+
+
+ADAM = functools.partial(AdamW, lr=2e-5)
+ROOM = {"stored in fp32": 1e9, "summed in fp32": 25_000, "stochastically": 0}
+LOSSY = {
+    "foreach": functools.partial(ADAM, foreach=True),
+    "fused": functools.partial(ADAM, fused=True),
+    "SGD": functools.partial(SGD, lr=2e-4, momentum=0.9),
+    "through fp32": by_rule(through_fp32),
+}
+
+
+@in_turn(("optimizer", "remedy"), {f"{o}, {r}": (LOSSY[o], r) for o in LOSSY for r in ROOM})
+def test_updates_that_round_away_are_kept_in_the_memory_that_there_is(front_end, monkeypatch, optimizer, remedy):
+    leave_free(monkeypatch, ROOM[remedy])
+    start, wanted = Net(optimizer).bfloat16().loss(), Net(optimizer).bfloat16().float()
+    front_end.train_fp32(wanted, repeated(60))
+    run = front_end.train(model := Net(optimizer).bfloat16(), repeated(60), BF16)
+    assert remedy in str(run.incident)
+    assert (model.last.weight.dtype == torch.float32) == (remedy == "stored in fp32")
+    assert start - model.loss() > 0.85 * (start - wanted.loss())
+    assert "step" not in vars(run.optimizer)
+
+
+@in_turn("rule", [with_a_master, kahan, kahan_out_of_place, stochastic])
+def test_an_optimizer_that_makes_up_for_rounding_is_left_alone(front_end, rule):
+    stock = front_end.train_stock(Net(by_rule(rule)).bfloat16(), repeated(5), BF16)
+    run = front_end.train(Net(by_rule(rule)).bfloat16(), repeated(5), BF16)
+    assert not run.incidents
+    assert_identical(run.state, stock.state)
+
+
+def test_rounding_that_is_out_of_reach_is_reported_with_its_cost(front_end, monkeypatch):
+    leave_free(monkeypatch, 0)
+    run = front_end.train(Net(by_rule(out_of_place, lr=1e-6)).bfloat16(), repeated(3), BF16)
+    assert run.incident.action == "reported"
+    assert "% of the updates" in str(run.incident) and "1.7e4 more bytes" in str(run.incident)
+
+
+def test_gains_near_one_are_seen_and_the_model_keeps_one_dtype(front_end):
+    model = Net(by_rule(torch_add, lr=1.5e-3), norm=True).bfloat16()
+    run = front_end.train(model, repeated(8), BF16)
+    assert run.incident.module == "norm" and (model.norm.weight != 1).any()
+    assert model(X.bfloat16()).dtype == torch.bfloat16
+
+
+def torch_add(weight, change, state):
+    weight.add_(change)
+
+
+def test_frozen_weights_stay_as_they_are(front_end):
+    model = Net(ADAM).bfloat16()
+    frozen = model.first.requires_grad_(False).weight.clone()
+    assert front_end.train(model, repeated(3), BF16).incident.repaired
+    assert_identical(model.first.weight.detach(), frozen)
+
+
+def test_a_rate_that_decays_is_seen_between_audits(front_end):
+    def decay(batch_idx, guard):
+        if batch_idx == 10:
+            model.optimizers().param_groups[0]["lr"] = 1e-5
+
+    run = front_end.train(model := Net(by_rule(torch_add, lr=4e-3)).bfloat16(), repeated(12), BF16, before_batch=decay)
+    assert (run.incident.step, run.incident.action) == (11, "widened")
+
+
+@in_turn(("decay", "incidents"), [(1.8e-3, 1), (1e-5, 0)])
+def test_weight_decay_counts_where_it_adds_up(front_end, decay, incidents):
+    def rule(weight, change, state):
+        stochastic(weight.mul_(1 - decay), change, state)
+
+    run = front_end.train(Net(by_rule(rule)).bfloat16(), repeated(40), BF16)
+    assert ["weight decay" in str(incident) for incident in run.incidents] == [True] * incidents
+
+
+def normalized_in_half(weight, change, state):
+    state["steps"] = state.get("steps", 0) + 1
+    half = change.half()
+    weight.add_(half / (half * half).sqrt(), alpha=1e-2)  # The square underflows.
+
+
+@in_turn("options", [QUIET_SCALE, BF16])
+def test_a_first_update_that_overflows_is_made_again_in_fp32(front_end, options):
+    def watch(batch_idx, guard):
+        if not batch_idx and not hooked:
+            optimizer = model.optimizers()
+            hooked.append(getattr(optimizer, "optimizer", optimizer).register_step_post_hook(note))
+
+    def note(*_):
+        seen.append(is_finite(model))
+
+    model, hooked, seen = Net(by_rule(normalized_in_half)), [], []
+    run = front_end.train(model, repeated(6), options, before_batch=watch)
+    assert (run.incident.op, run.incident.module, run.incident.repaired) == ("ByRule.step()", "first", True)
+    assert "first in div" in str(run.incident) and "test_updates.py" in run.incident.source
+    assert seen == [True] * 6 and run.optimizer.state[model.last.bias]["steps"] == 6
+    run.save("run.ckpt")
+    run = front_end.train(model := Net(by_rule(normalized_in_half)), repeated(6), options, resume="run.ckpt", epochs=2)
+    assert len(run.incidents) == 1 and is_finite(model)
+
+
+@in_turn("bad_step", [1, 4])
+def test_an_update_that_cannot_be_repaired_stops_the_run_at_the_next_step(front_end, bad_step):
+    def rule(weight, change, state):
+        state["steps"] = state.get("steps", 0) + 1
+        weight.add_(change * (torch.nan if state["steps"] == bad_step else 1))
+
+    with pytest.raises(AmpGuardError) as caught:
+        front_end.train(Net(by_rule(rule)), repeated(6), QUIET_SCALE)
+    assert (caught.value.incident.op, caught.value.incident.step) == ("ByRule.step()", bad_step)
+
+
+class Saturated(LightningModule):
+    """One minus its sigmoid is 0 in bf16 once the bias is about 7. The loss draws the bias to `goal`."""
+
+    def __init__(self, bias, goal, manual):
+        super().__init__()
+        self.layer, self.goal, self.automatic_optimization = nn.Linear(16, 1), goal, not manual
+        nn.init.zeros_(self.layer.weight).requires_grad_(False)
+        nn.init.constant_(self.layer.bias, bias)
+
+    def loss(self, x):
+        return ((1 - self.layer(x).sigmoid()).log() + self.goal).square().mean()
+
+    def training_step(self, batch, batch_idx):
+        def closure():
+            self.optimizers().zero_grad()
+            self.manual_backward(loss := self.loss(batch))
+            return loss
+
+        return self.loss(batch) if self.automatic_optimization else self.optimizers().step(closure=closure)
+
+    def configure_optimizers(self):
+        return LBFGS([self.layer.bias], max_iter=5)
+
+
+@pytest.mark.parametrize(("bias", "goal", "manual"), [(9, 7, False), (9, 7, True), (1, 8, False), (1, 8, True)])
+def test_a_fault_in_any_call_of_a_closure_is_repaired(bias, goal, manual):
+    trainer = fit(model := Saturated(bias, goal, manual), repeated(4), BF16)
+    assert trainer.precision_plugin.incidents[-1].action == "promoted"
+    assert model.layer.bias.item() == pytest.approx(goal, abs=0.1)
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_bad_batch_makes_no_update_under_lbfgs(manual):
+    trainer = fit(model := Saturated(0, 1, manual), repeated(1, X * torch.nan), BF16)
+    assert (only_incident(trainer).cause, model.layer.bias.item()) == ("data", 0)
