@@ -198,6 +198,13 @@ class Training(Runner):
         self.updates.count(Update(0, applies, scale, self.scaler.value), verdict.stalled, self.fault)
         return applies
 
+    def check_again(self, optimizer: Optimizer) -> bool:
+        """As `commit`, for a closure that `optimizer` calls again within one update. A collective."""
+        self._committing = [optimizer]
+        verdict = self.settle(self._read_window())
+        self.close()
+        return type(verdict) is Apply
+
     def after_hooks(self, verdict: Apply | Skip, *, skipped: bool) -> None:
         """Call on all ranks, when an update has been made or `skipped` and the hooks before it have run."""
         if skipped or self.overflows.is_busy:
@@ -272,6 +279,8 @@ class Training(Runner):
             updates.set_scale(report.scale, weights_of(*self.step.optimizers()))
         if isinstance(finding, Fault) and finding.cause in ("model", "unknown") and self._is_due_to_leftovers():
             return report._replace(needs_redo=True), finding
+        if isinstance(finding, Fault) and finding.cause in ("model", "unknown") and not self.step.may_diverge():
+            self.half_weights.steps.check_weights(self.ranks)
         return report._replace(repaired=self._repaired and updates.scale.value > updates.scale.minimum), finding
 
     def _is_due_to_leftovers(self) -> bool:
