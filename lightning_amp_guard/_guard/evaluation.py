@@ -56,7 +56,7 @@ class Evaluation(Runner):
         if scheduled := self._schedule.is_due():
             self._schedule.after_due_step()
         self._schedule.after_step()
-        unusual = audits and not ranks.sharded and self._schedule.is_record(tensors_in(arguments, objects=True))
+        unusual = audits and ranks.shards.knows_all(self._schedule.is_record(tensors_in(arguments, objects=True)))
         audited = number == 1 or (audits and scheduled) or unusual
         self.window = self.record(None, arguments, full=audited and is_due(number))
         try:
@@ -86,7 +86,7 @@ class Evaluation(Runner):
         report = self._run_and_check(window, Call(arguments, is_redo=True), audited=False)
         return report if decision.handling is None else CLEAN
 
-    def adopt(self, fault: PrecisionFault, batch: Any, done: str, applied: int = 0) -> None:
+    def adopt(self, fault: PrecisionFault, batch: Any, done: str, skipped: int = 0) -> None:
         super().adopt(replace(fault, notes=(*fault.notes, wording.INEXACT)) if self.runs.made else fault, batch, done)
 
     def _announce(self, incident: Incident, batch: Any) -> Incident:
