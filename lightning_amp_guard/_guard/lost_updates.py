@@ -17,7 +17,7 @@ from lightning_amp_guard._report import observations
 from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.memory import free_memory
-from lightning_amp_guard._utils.tensors import is_dense, local, weights_of
+from lightning_amp_guard._utils.tensors import is_dense, weights_of
 
 _LOST_OF_ONE = 0.5
 _LOST_OF_ALL = 0.1
@@ -62,9 +62,7 @@ class LostUpdates:
         self.weights = {
             clean_path(name): weight
             for name, weight in self._run.model.named_parameters()
-            if (weight.requires_grad or id(weight) in known)
-            and weight.dtype == torch.bfloat16
-            and is_dense(local(weight))
+            if (weight.requires_grad or id(weight) in known) and weight.dtype == torch.bfloat16 and is_dense(weight)
         }
         self._carries = {name: carry for name, carry in self._carries.items() if name in self.weights}
 
@@ -97,7 +95,7 @@ class LostUpdates:
                 name: weight
                 for name, weight in self.weights.items()
                 if id(weight) in own and name not in settled and weight.dtype == torch.bfloat16
-                if local(weight).numel() and (weight.grad is None or not weight.grad.is_sparse)
+                if weight.numel() and (weight.grad is None or not weight.grad.is_sparse)
             }
         )
         self._watches[optimizer] = _Watch(_rate_of(optimizer), meter)
@@ -148,16 +146,16 @@ class LostUpdates:
     def repair(self, own: Mapping[str, Rounding], ranks: Ranks) -> set[str]:
         """Choose and announce a remedy for what any rank has `found`. Return the modules to widen. A collective."""
         run = self._run
-        by_rank = ranks.gather((own, free_memory(run.device) / _MARGIN * ranks.shards.size))
+        by_rank = ranks.gather((own, free_memory(run.device) / _MARGIN))
         found = {name: one for theirs, _ in by_rank for name, one in theirs.items() if name in self.weights}
         if not found:
             return set()
         room = min(room for _, room in by_rank)
         trainable = [name for name, weight in self.weights.items() if weight.requires_grad]
-        size, trained = (sum(2 * self.weights[name].numel() for name in names) for names in (found, trainable))
-        whole = sum(2 * weight.numel() for weight in run.model.parameters() if weight.dtype == torch.bfloat16)
+        size, trained = (sum(self.weights[name].nbytes for name in names) for names in (found, trainable))
+        whole = sum(weight.nbytes for weight in run.model.parameters() if weight.dtype == torch.bfloat16)
         reachable = all(one.reachable for one in found.values())
-        can_widen = _WIDENING * trained < room and all(map(is_dense, self.weights.values()))
+        can_widen = _WIDENING * trained < room
         remedy: observations.WeightRemedy
         # A model that is only partly widened would no longer run outside autocast.
         if can_widen and (not reachable or (trained == whole and 2 * size > whole)):
@@ -182,7 +180,7 @@ class LostUpdates:
             return set(map(parent_of, trainable))
         else:
             for name in found:
-                values = local(self.weights[name])
+                values = self.weights[name]
                 carries = remedy == "compensated"
                 self._carries[name] = values.new_zeros(values.shape, dtype=torch.float32) if carries else None
         return set()

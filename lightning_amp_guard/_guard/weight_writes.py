@@ -13,7 +13,7 @@ from torch import Tag, Tensor
 from lightning_amp_guard._ops.mode import Observer, Proceed, Rewrite
 from lightning_amp_guard._ops.op import Op
 from lightning_amp_guard._utils.formats import HALF
-from lightning_amp_guard._utils.tensors import ByStorage, is_dense, local, read_all, sample
+from lightning_amp_guard._utils.tensors import ByStorage, is_dense, read_all, sample
 from lightning_amp_guard._utils.torch_private import no_dispatch
 
 _SAMPLE = 1024
@@ -86,7 +86,7 @@ def _run_in_fp32(op: Op, part: Callable[[Tensor], Tensor]) -> list[tuple[Tensor,
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    return sample(local(tensor).detach(), _SAMPLE)
+    return sample(tensor.detach(), _SAMPLE)
 
 
 class RoundingMeter(Observer):
@@ -96,7 +96,7 @@ class RoundingMeter(Observer):
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._weights = weights
-        self._names = {_address(local(weight)): name for name, weight in weights.items()}
+        self._names = {_address(weight): name for name, weight in weights.items()}
         self._start = {name: _sample(weight).float() for name, weight in weights.items()}
         self._pushed = {name: _sample(one.grad) != 0 for name, one in weights.items() if one.grad is not None}
         self._writes: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
@@ -104,7 +104,7 @@ class RoundingMeter(Observer):
         self._sources: dict[str, weakref.ref[Any]] = {}
         """The storage that each weight was copied from."""
         self._read: ByStorage[bool] = ByStorage()
-        """What an op has read since it was last written."""
+        """What has gone into a difference or a cast since it was last written."""
         self._examined: set[str] = set()
         self._draws = False
 
@@ -115,8 +115,9 @@ class RoundingMeter(Observer):
         for index, target in enumerate(_targets(op)):
             if (name := self._names.get(_address(target))) is not None:
                 self._note_write(name, _for_targets(op, [index]))
-        for tensor in filter(is_dense, op.tensors):
-            self._read[tensor] = True
+        if "sub" in op.info.name or op.info.name in ("_to_copy", "neg") or op.kwargs.get("alpha") == -1:
+            for tensor in filter(is_dense, op.tensors):
+                self._read[tensor] = True
         for tensor in op.written:
             self._read.pop(tensor)
 
@@ -134,7 +135,7 @@ class RoundingMeter(Observer):
     def _is_corrected(self, name: str) -> bool:
         """Return whether the optimizer keeps a copy of the weight, or looks at what it has rounded, as Kahan does."""
         has_master = name in self._sources and self._sources[name]() is not None
-        return has_master or name in self._examined or bool(self._read.get(local(self._weights[name])))
+        return has_master or name in self._examined or bool(self._read.get(self._weights[name]))
 
     def read(self, factor: float = 1.0) -> dict[str, Rounding]:
         """Return what the update has lost, or would have had it been `factor` times as large."""
@@ -161,7 +162,7 @@ class RoundingMeter(Observer):
             size, shrink = before.square().sum(), -(wanted * before).sum()
             # Gains that start equal and get equal updates are aligned too, and a single value always is.
             is_decay = (shrink > _ALIGNED * (size * wanted.square().sum()).sqrt()) & (before.amax() > before.amin())
-            update = torch.stack([wanted.abs().sum(), (made * wanted.sign()).sum(), (wanted != 0).sum()])
+            update = torch.stack([wanted.square().sum(), (made * wanted).sum(), (wanted != 0).sum()])
             total[:3] += torch.where(is_decay, 0.0, update)
             total[3] += torch.where(is_decay, ((made - wanted) * before).sum() / size, 0.0)
         return total
@@ -176,7 +177,7 @@ class ExactWrites(Rewrite):
     """
 
     def __init__(self, weights: Sequence[tuple[Tensor, Tensor | None]], seed: int) -> None:
-        self._carries = {_address(local(weight)): carry for weight, carry in weights}
+        self._carries = {_address(weight): carry for weight, carry in weights}
         self._seed = seed
         self._generators: dict[torch.device, torch.Generator] = {}
 

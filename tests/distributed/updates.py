@@ -24,14 +24,11 @@ class _DividesInHalf(torch.optim.SGD):
 
 def check_ranks_take_the_remedy_that_fits_on_all_and_round_alike():
     adam = functools.partial(torch.optim.AdamW, lr=2e-5)
-    for train, make, free, remedy in (
-        (fit, Net, 1e9, "stored in fp32"),
-        (fit, Net, 0, "stochastically"),
-        (sharded._fit, sharded.ShardedNet, 1e9, "summed in fp32"),
-    ):
+    for free, remedy in ((1e9, "stored in fp32"), (5000, "summed in fp32"), (0, "stochastically")):
+        model = _with(Net().bfloat16(), adam)
         torch.manual_seed(rank())
         with mock.patch("lightning_amp_guard._guard.lost_updates.free_memory", return_value=free if rank() else 1e9):
-            trainer = train(_with(make().bfloat16(), adam), batches(6), AUDITED | IN_BF16)
+            trainer = fit(model, batches(6), AUDITED | IN_BF16)
         (incident,) = agreed(trainer)
         assert remedy in str(incident), incident
         assert not torch.equal(weights(trainer)["hidden.weight"], Net().bfloat16().hidden.weight)
