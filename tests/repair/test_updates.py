@@ -241,3 +241,36 @@ def test_a_fault_in_any_call_of_a_closure_is_repaired(bias, goal, manual):
 def test_a_bad_batch_makes_no_update_under_lbfgs(manual):
     trainer = fit(model := Saturated(0, 1, manual), repeated(1, X * torch.nan), BF16)
     assert (only_incident(trainer).cause, model.layer.bias.item()) == ("data", 0)
+
+
+class Uphill(SGD):
+    """Takes its gradient from the closure, a little way along the one that is there already."""
+
+    def step(self, closure):
+        bias = self.param_groups[0]["params"][0]
+        start = bias.detach().clone()
+        bias.data += 0.01 * bias.grad
+        closure()
+        bias.data.copy_(start)
+        super().step()
+
+
+def test_weights_that_an_optimizer_moved_before_a_failed_closure_are_taken_back():
+    class Model(Saturated):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            super().training_step(batch, batch_idx)
+
+        def configure_optimizers(self):
+            return Uphill([self.layer.bias], 0.1)
+
+    trainer = fit(model := Model(0, 1, manual=True), repeated(1, X * torch.nan), BF16)
+    assert (only_incident(trainer).cause, model.layer.bias.item()) == ("data", 0)
+
+
+def test_a_weight_that_is_rounded_in_pieces_gets_the_same_update(monkeypatch):
+    leave_free(monkeypatch, ROOM["summed in fp32"])
+    fit(whole := Net(ADAM).bfloat16(), repeated(6), BF16)
+    monkeypatch.setattr("lightning_amp_guard._guard.weight_writes._PIECE", 200)
+    fit(pieces := Net(ADAM).bfloat16(), repeated(6), BF16)
+    assert_identical(pieces.state_dict(), whole.state_dict())
