@@ -36,6 +36,10 @@ class Parallel:
         """Return the DDP wrappers that hold any of `weights`."""
         return tuple(ddp for ddp, replica in self._replicas.items() if any(map(replica.holds, weights)))
 
+    def may_be_uneven(self) -> bool:
+        """Return whether DDP's `join()` has been used. A rank that has joined answers only DDP's own collectives."""
+        return any(map(Replicated.has_join, self._replicas.values()))
+
     def ranks_of(self, reducing: Sequence[DistributedDataParallel]) -> Ranks:
         """Return the processes, for a step whose gradients these wrappers reduce."""
         parts = [self._replicas[ddp] for ddp in reducing]

@@ -24,6 +24,7 @@ _NEEDED_OF_DDP = (
     "_check_sync_bufs_pre_fwd",
     "_comm_hooks",
     "_ddp_init_helper",
+    "_join_config",
     "_remove_autograd_hooks",
     "_sync_buffers",
 )
@@ -93,6 +94,10 @@ class Replicated(Wrapper):
         self._weights, self._sparse = self._ddp._build_params_for_reducer()
         self._ids = set(map(id, self._weights))
         self._learning_graph = ddp.static_graph
+
+    def has_join(self) -> bool:
+        """Return whether the wrapper has been put under `join()`. DDP does not note when that ends."""
+        return self._ddp._join_config.enable
 
     def holds(self, weight: Tensor) -> bool:
         """Return whether this wrapper reduces the gradient of `weight`."""

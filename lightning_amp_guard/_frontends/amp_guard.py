@@ -7,29 +7,23 @@ import dataclasses
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_amp_guard._distributed.parallel import Parallel
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.loggers import LoggerWriter, folder_of
 from lightning_amp_guard._frontends.loop.backend import Backend
-from lightning_amp_guard._frontends.loop.monitors import Monitors
-from lightning_amp_guard._frontends.loop.optimizers import Optimizers
+from lightning_amp_guard._frontends.loop.parts import LoopParts
 from lightning_amp_guard._frontends.loop.steps import Backward, call_under_plan
-from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._incident import Incident
-from lightning_amp_guard._plan.weights import widen_modules
 from lightning_amp_guard._report.wording import Vocabulary
-from lightning_amp_guard._rollback.outer import OuterState
-from lightning_amp_guard._run.guard_state import GuardState, Results
+from lightning_amp_guard._run.guard_state import Results
 from lightning_amp_guard._run.options import Options
-from lightning_amp_guard._run.run import Run
-from lightning_amp_guard._utils.checks import MisuseError
+from lightning_amp_guard._utils.checks import MisuseError, flag
 from lightning_amp_guard._utils.tensors import stack_on, weights_of
 
 T = TypeVar("T")
@@ -59,6 +53,7 @@ class AmpGuard(Results):
         model: A module, or a dict of all the modules that the loop trains or updates. They may be compiled or in DDP.
         fabric: The Fabric that set up the model. Its loggers get the charts and the incident log.
         log_dir: A folder for the TensorBoard charts and the incident log.
+        enabled: With False the same loop trains in plain fp32, and nothing is watched or written.
         options: Those of `GuardedPrecision`.
     """
 
@@ -68,6 +63,7 @@ class AmpGuard(Results):
         *,
         fabric: Any = None,
         log_dir: str | os.PathLike[str] | None = None,
+        enabled: bool = True,
         **options: Any,
     ) -> None:
         settings, backend = Options.of("AmpGuard", options), Backend("AmpGuard", model)
@@ -76,32 +72,21 @@ class AmpGuard(Results):
             warnings.warn(
                 "amp-guard: your loop steps the scheduler, so hold it back with `if result.ok:`.", stacklevel=2
             )
-        root, device = backend.root, backend.device
-        self._backend, self._fabric, self._updates = backend, fabric, 0
-        self._parallel = parallel = Parallel(backend.modules, device, fabric and fabric.world_size)
-        self._monitors, self._optimizers = Monitors(backend.modules), Optimizers(root)
-        self._around = around = _AroundLoop(settings.state, self._optimizers.known)
-        self._guard_state = state = GuardState(settings.first_scale)
-        self._run = run = Run(root, around, parallel.ranks, device, settings, state, VOCABULARY, self._monitors)
-        if widened := settings.widen(root):
-            for wrapper in parallel.wrappers:
-                wrapper.new_reducer()  # Its buckets have the dtypes that the weights had.
-        self._guard = guard = Guard(run, widened)
+        self._backend, self._fabric, self._enabled, self._updates = backend, fabric, flag("enabled", enabled), 0
+        self._parts = parts = LoopParts(backend, settings, VOCABULARY, fabric and fabric.world_size)
+        self._guard_state = parts.run.guard_state
         self._backwards: dict[tuple[Any, ...], Backward] = {}
+        self._close = weakref.finalize(self, parts.stack.close)
+        if enabled:
+            loggers = [] if fabric is None else fabric.loggers
+            parts.open(log_dir, list(map(LoggerWriter, loggers)), next(filter(None, map(folder_of, loggers)), None))
 
         def evaluate(call: Call) -> Any:  # It must not hold `self`, which closes when the user lets go of it.
             *args, kwargs = call.arguments
-            return call_under_plan(guard.plan, device, settings.dtype, around.function, *args, **kwargs)
+            plan, device = parts.guard.plan, parts.run.device
+            return call_under_plan(plan, device, settings.dtype, parts.around.function, *args, **kwargs)
 
-        self._evaluation = Step(evaluate, contextlib.nullcontext, "run", parallel.ranks)
-        loggers = [] if fabric is None else fabric.loggers
-        folder = next(filter(None, map(folder_of, loggers)), None)
-        self._monitors.open(run, list(map(LoggerWriter, loggers)), os.fspath(log_dir) if log_dir else None, folder)
-        stack = contextlib.ExitStack()
-        stack.enter_context(run.emulating())
-        for callback in (run.summarize, self._monitors.close, self._optimizers.close):
-            stack.callback(callback)
-        self._close = weakref.finalize(self, stack.close)
+        self._evaluation = Step(evaluate, contextlib.nullcontext, "run", parts.parallel.ranks)
 
     def backward(
         self, function: Callable[..., Any], *batches: Any, optimizer: Optimizer | Sequence[Optimizer]
@@ -116,20 +101,16 @@ class AmpGuard(Results):
             optimizers: Any = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]
             if self._fabric is not None:
                 optimizers = list(map(private.unwrap_fabric_optimizer, optimizers))
-            backward, self._around.stepping = self._backward_for(optimizers), optimizers
-            for wrapper in self._parallel.wrappers:
-                wrapper.before_step(training=True)
-            self._monitors.before_step(self._guard, backward.step)
+            backward, self._parts.around.stepping = self._backward_for(optimizers), optimizers
             ok, outputs = backward(function, batches, optimizers, weights)
             self._updates += 1
-            self._monitors.after_batch()
         finally:
             self._end()
         if ok:
-            self._optimizers.expect_step(optimizers)
+            self._parts.optimizers.expect_step(optimizers)
         losses = [out if isinstance(out, Tensor) else out["loss"] for out in outputs if out is not None]
         loss = losses[0] if len(losses) == 1 and not losses[0].ndim else stack_on(losses, losses[0].device).mean()
-        return Result(ok, loss, outputs, self._run.latest)
+        return Result(ok, loss, outputs, self._parts.run.latest)
 
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Return `function(*args, **kwargs)`, guarded. Use it for validation and sampling; its repairs apply only here.
@@ -138,23 +119,21 @@ class AmpGuard(Results):
         """
         self._begin(function)
         try:
-            self._evaluation.ranks.wrapper.before_step(training=False)
-            with self._parallel.bypassed():
-                return self._guard.evaluate(self._evaluation, (*args, kwargs))
+            with self._parts.parallel.bypassed():
+                if not self._enabled:
+                    return function(*args, **kwargs)
+                self._evaluation.ranks.wrapper.before_step(training=False)
+                return self._parts.guard.evaluate(self._evaluation, (*args, kwargs))
         finally:
             self._end()
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain data: the plan, the incidents, and each optimizer's loss scale."""
-        return self._guard_state.state_dict() | {"step": self._updates, "monitors": self._monitors.state_dict()}
+        return self._parts.state_dict(self._updates)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Call it before loading the model and the optimizer: it stores in fp32 what the saved run had stored so."""
-        self._guard_state.load_state_dict(state)
-        widen_modules(self._run.model, set(self._guard_state.widened))
-        self._updates = state.get("step", 0)
-        if "monitors" in state:  # The state of a Trainer's plugin has none.
-            self._monitors.load_state_dict(state["monitors"])
+        self._updates = self._parts.load_state_dict(state)
 
     def close(self) -> None:
         """Finish the logs, print the summary and end the emulation of CUDA. The results stay readable."""
@@ -168,10 +147,10 @@ class AmpGuard(Results):
 
     def _begin(self, function: Callable[..., Any]) -> list[Tensor]:
         """Start a call of `function` and return the model's weights. Raise, with nothing changed, on misuse."""
-        run = self._run
+        run, around = self._parts.run, self._parts.around
         if not self._close.alive:
             raise MisuseError("This AmpGuard has been closed. Build a new one, and give it this one's state_dict().")
-        if self._around.function is not None:
+        if around.function is not None:
             raise MisuseError("The guard was called from inside a guarded function. Call the model directly there.")
         if not callable(function):
             raise TypeError(
@@ -180,23 +159,25 @@ class AmpGuard(Results):
         weights = self._backend.weights()
         if weights and weights[0].device != run.device and self._backend.device != run.device:
             raise MisuseError(f"The model has left {run.device}. Build AmpGuard after moving the model to its device.")
-        run.now, run.latest, self._around.function = self._updates, None, function
+        run.now, run.latest, around.function = self._updates, None, function
         return weights
 
     def _end(self) -> None:
         """Take the plan and the hooks of a sample off the model, which has them only for the length of a call."""
-        self._around.function, self._around.stepping = None, ()
-        self._monitors.on_replay()
-        if self._run.attachment.plan:
-            self._run.attachment.attach(None)
+        parts = self._parts
+        parts.around.function, parts.around.stepping = None, ()
+        parts.monitors.on_replay()
+        if parts.run.attachment.plan:
+            parts.run.attachment.attach(None)
 
     def _backward_for(self, optimizers: Sequence[Optimizer]) -> Backward:
         """Return the step for these optimizers, once they have been checked."""
-        key = self._optimizers.key_of(optimizers)
-        reducing = self._parallel.reducing(weights_of(*optimizers)) if self._parallel.wrappers else ()
+        parts = self._parts
+        key = parts.optimizers.key_of(optimizers)
+        reducing = parts.parallel.reducing(weights_of(*optimizers)) if parts.parallel.wrappers else ()
         if (key, reducing) not in self._backwards:
             run = Tensor.backward if self._fabric is None else self._fabric.backward
-            self._backwards[key, reducing] = Backward(self._guard, self._parallel, key, reducing, run)
+            self._backwards[key, reducing] = Backward(parts, key, reducing, run, enabled=self._enabled)
         return self._backwards[key, reducing]
 
 
@@ -216,26 +197,3 @@ def _check_fabric(fabric: Any, backend: Backend) -> None:
             f"This Fabric has precision={precision!r}, and AmpGuard does the autocast and the loss scaling itself. "
             "Build Fabric with no precision."
         )
-
-
-class _AroundLoop(OuterState):
-    """What a loop's steps reach besides the model: the function that is being called, and the optimizers."""
-
-    def __init__(self, stateful: Sequence[Any], known: Iterable[Optimizer]) -> None:
-        self.stateful, self._known = stateful, known
-        self.function: Any = None
-        self.stepping: Sequence[Optimizer] = ()
-
-    def optimizers(self) -> Iterable[Optimizer]:
-        return self.stepping
-
-    def roots(self) -> Mapping[str, Any]:
-        inner = getattr(self.function, "func", self.function)
-        return {f"{getattr(inner, '__qualname__', type(inner).__name__)}()": self.function}
-
-    def distant_roots(self) -> Mapping[str, Any]:
-        return {
-            f"optimizers[{index}].{name}": getattr(optimizer, name)
-            for index, optimizer in enumerate(self._known)
-            for name in ("param_groups", "state")
-        }

@@ -241,7 +241,7 @@ class Training(Runner):
         report = StepReport(
             health.symptom,
             loss=health.loss,
-            parts=frozenset(range(len(self.window) if self.window else 1)),
+            parts=frozenset(range(min(self.ranks.gather(len(self.outputs) or 1)))),  # Those that every rank has.
             gradients_finite=health.gradients_finite,
             spoiled=self.signalling,
             left_out=self.left_out,

@@ -44,6 +44,13 @@ class Updates:
             scale.after_update() if guard_state.trains_in_fp16 else scale._replace(helps_down_to=None), pending
         )
 
+    def move_scale(self, *, overflowed: bool) -> None:
+        """Do what `GradScaler.update` does."""
+        if overflowed:
+            self.set_scale(self.scale.after_overflow())
+        else:
+            self.grow_scale()
+
     def scale_for(self, repair: Repair) -> str:
         """Take the loss scale at which `repair` was proved, if that matters. Return the words for a lower one."""
         scale = self.scale

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.patches import patched
-from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, local, weights_of
+from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, hold, local, weights_of
 from lightning_amp_guard._utils.torch_private import check_and_unscale_
 
 _kind_of = operator.attrgetter("__class__", "dtype", "layout", "device", "requires_grad")
@@ -72,6 +72,10 @@ class Scaler:
                 optimizer = SimpleNamespace(param_groups=[{"params": list(map(_as_real, weights))}])  # type: ignore[assignment]
             scaler.unscale_(optimizer)
         return list(scaler._per_optimizer_states.pop(id(optimizer))["found_inf_per_device"].values())
+
+    def overflowed(self, *optimizers: Optimizer) -> bool:
+        """Unscale the gradients, and return whether any is not finite. It waits for the device."""
+        return any(hold([flag for optimizer in optimizers for flag in self.unscale(optimizer)]))
 
     def reading_one(self) -> contextlib.AbstractContextManager[None]:
         """A context in which users' code finds a scale of 1. Unlike `set`, it is safe inside a backward pass."""

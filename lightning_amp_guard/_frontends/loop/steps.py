@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amp_guard._distributed.parallel import Parallel
-from lightning_amp_guard._guard.guard import Guard
+from lightning_amp_guard._frontends.loop.parts import LoopParts
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._ops.sites import boundary
 from lightning_amp_guard._plan import Plan
@@ -23,6 +23,10 @@ from lightning_amp_guard._utils.functions import captured
 from lightning_amp_guard._utils.tensors import weights_of
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
+_UNEVEN = (
+    "under DDP's join() a rank that has run out of batches takes no part in a diagnosis, so the loop runs as under "
+    "GradScaler and nothing is repaired. To have it guarded, give all ranks as many batches."
+)
 _OUTSIDE = (
     "has an autograd graph from outside this call, so the step could not be redone. Compute it inside the function, or "
     "detach it if no gradient should flow through it."
@@ -47,8 +51,11 @@ class Backward:
     """
 
     def __init__(
-        self, guard: Guard, parallel: Parallel, key: str, reducing: Sequence[Any], backward: Callable[[Tensor], None]
+        self, parts: LoopParts, key: str, reducing: Sequence[Any], backward: Callable[[Tensor], None], *, enabled: bool
     ) -> None:
+        guard, parallel = parts.guard, parts.parallel
+        self._parts, self._enabled = parts, enabled
+
         def syncing(call: Call) -> contextlib.AbstractContextManager[None]:
             return parallel.syncing(reducing, is_last=call.is_last)
 
@@ -85,8 +92,14 @@ class Backward:
                 weight.grad = None
             for weight, _ in kept:
                 weight.grad = None
-            outputs = self._guard.train(self.step, *zip(batches) if batches else [()], first=True)
+            calls: list[tuple[Any, ...]] = list(zip(batches)) or [()]
+            if not self._enabled or self._parts.parallel.may_be_uneven():
+                ok, outputs = self._as_stock(calls)
+                return ok, outputs
+            self._parts.before_window(self.step)
+            outputs = self._guard.train(self.step, *calls, first=True)
             ok = self._guard.commit(*optimizers)
+            self._parts.monitors.after_batch()
             return ok, outputs
         except MisuseError:
             if training.window is not None:
@@ -110,8 +123,39 @@ class Backward:
         loss = loss_in(output)
         if outside and (node := reached(loss, outside)) is not None:
             raise MisuseError(f"The function reads {outside[node]!r}, which {_OUTSIDE}")
-        self._guard.backward(loss / self._count if self._count > 1 else loss, self._run_backward)
-        return loss.detach() if output is loss else map_tensors(Tensor.detach, output, objects=True)
+        return self._accumulate(output, loss, lambda share: self._guard.backward(share, self._run_backward))
+
+    def _accumulate(self, output: Any, loss: Tensor, backward: Callable[[Tensor], Any]) -> Any:
+        """Add one micro-batch's share to the gradients, and return its output detached."""
+        if self._count == 1:
+            backward(loss)
+            return loss.detach() if output is loss else map_tensors(Tensor.detach, output, objects=True)
+        # A CUDA graph gives its outputs and its gradients in memory that the next micro-batch writes over.
+        empty = [weight for weight in weights_of(*self._optimizers) if weight.grad is None]
+        backward(loss / self._count)
+        with self._training.auditor.pause():
+            for weight in empty:
+                weight.grad = None if weight.grad is None else weight.grad.clone()
+            return map_tensors(lambda tensor: tensor.detach().clone(), output, objects=True)
+
+    def _as_stock(self, calls: Sequence[tuple[Any, ...]]) -> tuple[bool, list[Any]]:
+        """Run the calls under the plan with no check but `GradScaler`'s, or if the guard is not enabled, in fp32."""
+        run, training, outputs = self._guard.run, self._training, []
+        function, scale = self._function, lambda loss: loss
+        if self._enabled:
+            run.warnings.warn("join", _UNEVEN)
+            run.attachment.attach(run.guard_state.training_plan)
+            function = functools.partial(call_under_plan, run.attachment.plan, run.device, run.options.dtype, function)
+            scale = training.scaler.scale
+        for position, arguments in enumerate(calls):
+            with self.step.around(Call(arguments, position, position == len(calls) - 1)):
+                output = function(*arguments)
+                outputs.append(self._accumulate(output, loss_in(output), lambda loss: self._run_backward(scale(loss))))
+        if not self._enabled:
+            return True, outputs
+        overflowed = training.scaler.overflowed(*self._optimizers)
+        training.updates.move_scale(overflowed=overflowed)
+        return not overflowed, outputs
 
     def _run_backward(self, loss: Tensor) -> None:
         if not torch.is_autocast_enabled(self._device_type):
