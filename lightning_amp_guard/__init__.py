@@ -7,6 +7,7 @@ from lightning_amp_guard._frontends.callbacks.activation_range import Activation
 from lightning_amp_guard._frontends.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard._frontends.callbacks.non_finite import NonFiniteDetector
 from lightning_amp_guard._frontends.diagnose import diagnose
+from lightning_amp_guard._frontends.scaler.scaler import GuardedScaler
 from lightning_amp_guard._frontends.trainer import registration as _registration
 from lightning_amp_guard._frontends.trainer.plugin import GuardedPrecision
 from lightning_amp_guard._incident import AmpGuardError, Incident
@@ -18,6 +19,7 @@ __all__ = [
     "AmpGuard",
     "AmpGuardError",
     "GuardedPrecision",
+    "GuardedScaler",
     "Incident",
     "LossScaleMonitor",
     "NonFiniteDetector",

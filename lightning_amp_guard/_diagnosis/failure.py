@@ -89,7 +89,7 @@ def _more_outputs_fail(replayer: Replayer, settings: Settings, fp32: Outcome) ->
 
 def undiagnosed(symptom: Symptom, error: ReplayError) -> Undiagnosed:
     """Return the finding for a failed step that cannot be replayed."""
-    return Undiagnosed(notes=(_SYMPTOMS[symptom], f"the step cannot be replayed: {error}"))
+    return Undiagnosed(notes=(_SYMPTOMS[symptom], f"the step cannot be replayed: {error}"), reason=str(error))
 
 
 def _fails_in_fp32(fp32: Outcome, bad_values: int, runaway: tuple[float, float] | None) -> OtherFault:

@@ -117,6 +117,8 @@ class Undiagnosed(Fault):
     """The step cannot be replayed."""
 
     cause: Cause = "unknown"
+    reason: str = ""
+    """Why not."""
 
 
 @dataclass(frozen=True, kw_only=True)

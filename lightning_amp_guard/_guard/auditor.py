@@ -113,7 +113,7 @@ class Auditor:
         if report.symptom == "gradient":
             return self._judge_overflow(report, scale)
         if audit is None or report.symptom is not None:
-            self._anomalous |= bool(self._step.unreplayable)  # Only shadows can name its fault.
+            self._anomalous |= not self._runner.can_redo  # Only shadows can name its fault.
             return report
         if report.kind in ("update", "steps"):
             self._unexplained = False

@@ -58,6 +58,8 @@ class Diagnoser:
     ) -> None:
         self.number = 0
         """That of the window at hand, counted from 1."""
+        self.why_unrecorded = "it could not be recorded"
+        """What is said of a step that has no window."""
         self._run, self._step, self._peers, self._replaying = run, step, peers, replaying
         self._training = step.stage == "train"
         self._unrepaired: dict[tuple[Plan, Symptom], tuple[Fault, int]] = {}
@@ -101,7 +103,7 @@ class Diagnoser:
             raise ReplayError(step.unreplayable)
         peers = peers or ranks.shards
         if peers.any(window is None) or window is None:
-            raise ReplayError("it could not be recorded")
+            raise ReplayError(self.why_unrecorded)
 
         def replay(calls: Calls, recorder: Recorder) -> None:
             with self._replaying(window, recorder.outcome.scale) as run_step:
@@ -159,8 +161,8 @@ class Diagnoser:
             return report, hidden if isinstance(hidden, Fault) else finding
         if isinstance(finding, Undiagnosed) and only_gradients and scale.value > scale.minimum:
             return report, ScaleTooHigh(scale.minimum)  # With no replay, do as GradScaler does.
-        if isinstance(finding, Undiagnosed) and self._step.unreplayable and report.symptom != "exception":
-            return report, peers.agree(_unverified(report, self._step.unreplayable, finding.notes[:1])) or finding
+        if isinstance(finding, Undiagnosed) and report.symptom != "exception":
+            return report, peers.agree(_unverified(report, finding.reason, finding.notes[:1])) or finding
         return report, finding
 
     def forget(self, suspects: Sequence[Suspect]) -> None:

@@ -85,6 +85,8 @@ class Replay:
         self.recorder: Recorder
         self.on_update: Callable[[Optimizer], Any] = _nothing
         self._step, self._start, self._on_gradients = step, start, on_gradients
+        self.position = 0
+        """That of the call at hand in the window."""
         self._part = 0
         self._updated = False
         self._unstepped: list[Optimizer] = []
@@ -113,7 +115,7 @@ class Replay:
         """Record a window. Each call that only accumulates gradients is one part of it, and so is each update."""
         step, recorder = self._step, self.recorder
         weights = list(recorder.model.parameters()) if step.manual else weights_of(*step.optimizers())
-        for arguments in calls:
+        for self.position, arguments in enumerate(calls):
             with torch.enable_grad():
                 output = self._call(arguments)
             self._on_gradients(())

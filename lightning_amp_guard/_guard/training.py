@@ -140,11 +140,18 @@ class Training(Runner):
                     self.outputs[position] = self.ranks.run_training(self._run_watched, call, self._rerun)
         return self._check()
 
+    def watching(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for the user's code in a real call: the audit, and the check for clipping."""
+        stack, audit = contextlib.ExitStack(), self.auditor.audit
+        stack.enter_context(self.clipping.watching())
+        if audit is not None:
+            stack.enter_context(audit.watching(self.window))
+        return stack
+
     def _run_watched(self, call: Call) -> Any:
-        audit = self.auditor.audit
-        if audit is None and not (self.clipping.checking or self.clipping.given):
+        if self.auditor.audit is None and not (self.clipping.checking or self.clipping.given):
             return self._run_call(call)
-        with self.clipping.watching(), audit.watching(self.window) if audit else contextlib.nullcontext():
+        with self.watching():
             return self._run_call(call)
 
     def _run_call(self, call: Call) -> Any:

@@ -21,7 +21,7 @@ from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.targets import Targets
 from lightning_amp_guard._utils.formats import CERTAIN, is_mask
-from lightning_amp_guard._utils.tensors import as_real, is_measurable, read
+from lightning_amp_guard._utils.tensors import as_real, is_measurable, non_finite, read
 
 
 class _Gap(NamedTuple):
@@ -52,6 +52,8 @@ class Window:
         """The `id` of each tensor that going back must leave, such as the weights of an optimizer that has stepped."""
         self.lost: list[str] = []
         """The names of what the step has been seen to change, and going back does not restore."""
+        self.is_partial = False
+        """Whether the calls repeat only a part of what the user's code did, as a recording of its torch calls does."""
         self.retains_graph = False
         """Whether the loss depends on a graph from before the window, which backward must then not free."""
         self.also_tell: Callable[[Tensor], None] | None = None
@@ -199,12 +201,20 @@ class Window:
     @contextlib.contextmanager
     def redoing(self) -> Iterator[None]:
         """A context for a redo. What the real run has done for good stays, and the redo does not do it again."""
+        first = self.start.diff(self.keep, by_value=True) if self.is_partial else []
+        first = [change._replace(new=change.new.clone()) if change.kind is TENSOR else change for change in first]
         try:
             with dropping_appends(self.files, self.appended) if self.appended else contextlib.nullcontext():
                 yield
         finally:
             for change in self.escaped:
                 change.revert()
+        if first:
+            redone = {(id(change.holder), change.key) for change in self.start.diff(self.keep, by_value=True)}
+            rest = [change for change in first if (id(change.holder), change.key) not in redone]
+            if not any(non_finite([change.new for change in rest], masks=[True] * len(rest))):
+                with repeating(rest):
+                    pass
 
     def rewind(self) -> Iterator[tuple[Any, ...]]:
         """Go back to the start, then yield the arguments of each call, with the state as that call found it."""

@@ -35,6 +35,7 @@ try:
     from torch._ops import OpOverload
     from torch.autograd import _get_sequence_nr as next_node_number
     from torch.autograd.graph import _engine_run_backward
+    from torch.utils._device import DeviceContext
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._python_dispatch import _get_current_dispatch_mode as current_mode
 
@@ -60,6 +61,19 @@ def set_mode_stack(modes: list[Any]) -> None:
         pop_mode()
     for mode in modes:
         push_mode(mode)
+
+
+def function_modes() -> list[Any]:
+    """Return this thread's function modes. The last is the first to see each call."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    """Replace this thread's function modes, without entering or leaving any."""
+    for _ in function_modes():
+        torch.overrides._pop_mode()
+    for mode in modes:
+        torch.overrides._push_mode(mode)
 
 
 def no_modes() -> AbstractContextManager[Any]:

@@ -34,6 +34,7 @@ class LoopParts:
         self, backend: Backend, options: Options, vocabulary: Vocabulary, world_size: int | None = None
     ) -> None:
         root, device, state = backend.root, backend.device, GuardState(options.first_scale)
+        self.modules = backend.modules
         self.parallel = Parallel(backend.modules, device, world_size)
         self.monitors, self.optimizers = Monitors(backend.modules), Optimizers(root)
         self.around = _AroundLoop(options.state, self.optimizers.known)

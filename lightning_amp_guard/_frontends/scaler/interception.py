@@ -1,0 +1,100 @@
+"""Seeing a loop's autocast blocks, its outermost calls of a model's modules, and the torch calls between those."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_amp_guard._utils.patches import in_this_thread
+from lightning_amp_guard._utils.torch_private import DeviceContext, function_modes, set_function_modes
+
+_module_call = nn.Module.__call__
+_active: list[Interception] = []
+_pauses: list[None] = []
+
+
+class Handler(Protocol):
+    modules: set[int]
+    """The `id` of each module whose calls it gets."""
+
+    def on_block(self) -> None:
+        """An outermost autocast block has been entered."""
+
+    def on_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Make an outermost call of a module, and return its output."""
+
+    def on_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Make a call of a torch function outside the modules, and return its output."""
+
+
+class Interception(TorchFunctionMode):
+    """Hands what this thread does to `handler`. Torch functions are handed over only while it `listens`.
+
+    Nothing is put on the model, and inside a call of a module torch is as it always is.
+    """
+
+    def __init__(self, handler: Handler, stack: contextlib.ExitStack) -> None:
+        super().__init__()
+        self.handler, self.thread = handler, threading.get_ident()
+
+        def enter_autocast() -> int:
+            depth = increment()
+            if depth == 1 and not _pauses:
+                handler.on_block()
+            return depth
+
+        increment = stack.enter_context(in_this_thread(torch, "autocast_increment_nesting", enter_autocast))
+        _active.append(self)
+        _patch()
+        for undo in (_patch, lambda: _active.remove(self), lambda: self.listen(False)):
+            stack.callback(undo)
+
+    def listen(self, listens: bool = True) -> None:
+        """Go onto this thread's stack of function modes, or off it. Other modes can still be left in their order."""
+        modes = [mode for mode in function_modes() if mode is not self]
+        if listens:
+            modes.insert(sum(isinstance(mode, DeviceContext) for mode in modes), self)
+        set_function_modes(modes)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling() or _pauses:
+            return function(*args, **kwargs or {})
+        return self.handler.on_function(function, args, kwargs or {})
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """A context in which no handler gets anything."""
+    modes = function_modes()
+    set_function_modes([mode for mode in modes if not isinstance(mode, Interception)])
+    _pauses.append(None)
+    _patch()
+    try:
+        yield
+    finally:
+        _pauses.pop()
+        _patch()
+        for mode in modes:
+            if isinstance(mode, Interception) and mode in _active:
+                mode.listen()
+
+
+def _patch() -> None:
+    wanted = _call_module if _active and not _pauses else _module_call
+    if nn.Module.__call__ is not wanted:
+        nn.Module.__call__ = wanted  # type: ignore[method-assign]
+
+
+def _call_module(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        for interception in reversed(_active):
+            if id(self) in interception.handler.modules and interception.thread == threading.get_ident():
+                with paused():
+                    return interception.handler.on_module(self, args, kwargs)
+    return _module_call(self, *args, **kwargs)

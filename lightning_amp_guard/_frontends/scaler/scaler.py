@@ -1,0 +1,191 @@
+"""`GuardedScaler`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_amp_guard._frontends.loop.backend import Backend
+from lightning_amp_guard._frontends.loop.parts import LoopParts
+from lightning_amp_guard._frontends.scaler.steps import TapedSteps
+from lightning_amp_guard._plan.weights import modules_training_in
+from lightning_amp_guard._report.wording import Vocabulary
+from lightning_amp_guard._run.guard_state import SHARED, GuardState, Results
+from lightning_amp_guard._run.loss_scale import LossScale
+from lightning_amp_guard._run.options import Options
+from lightning_amp_guard._utils.checks import MisuseError, flag
+
+VOCABULARY = Vocabulary("the loop", False, "GuardedScaler(..., ", "scaler", "GradScaler")
+_KEY = "amp_guard"
+
+
+class GuardedScaler(Results, torch.amp.GradScaler):
+    """Takes the place of `torch.amp.GradScaler()` in a loop that is otherwise unchanged, and repairs its faults.
+
+    Build it once the model is on its device and wrapped, in the thread that runs the loop.
+
+    Args:
+        model: A module, or a dict of all the modules that the loop trains or updates. They may be compiled or in DDP.
+        log_dir: A folder for the TensorBoard charts and the incident log.
+        enabled: With False it does nothing, as a `GradScaler` does.
+        options: Those of `GuardedPrecision`. By default `dtype` is that of the loop's autocast.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Mapping[str, nn.Module],
+        *,
+        log_dir: str | os.PathLike[str] | None = None,
+        enabled: bool = True,
+        **options: Any,
+    ) -> None:
+        settings, self._backend = Options.of("GuardedScaler", options), Backend("GuardedScaler", model)
+        torch.amp.GradScaler.__init__(self, "cpu", enabled=flag("enabled", enabled))
+        self._log_dir, self._dtype_is_open = log_dir, "dtype" not in options
+        self._guard_state = GuardState(settings.first_scale)
+        self._verdicts: dict[int, bool] = {}
+        """For each optimizer that has been unscaled since the last `update`, whether it is to step."""
+        self._stepped: set[int] = set()
+        self._overflowed = False
+        self._close: Any = lambda: None
+        if self._dtype_is_open and modules_training_in(self._backend.root, [torch.bfloat16]):
+            settings = dataclasses.replace(settings, dtype=torch.bfloat16)
+        if enabled:
+            self._open(settings)
+
+    def _open(self, options: Options) -> None:
+        self._parts = parts = LoopParts(self._backend, options, VOCABULARY)
+        parts.open(self._log_dir)
+        alive = weakref.WeakMethod(self._follow_autocast)  # The scaler closes when the user lets go of it.
+        self._steps = TapedSteps(parts, lambda: (follow := alive()) and follow())
+        self._guard_state, self._close = parts.run.guard_state, weakref.finalize(self, parts.stack.close)
+
+    def _follow_autocast(self) -> None:
+        """Take the dtype of the loop's first autocast block, unless one was given."""
+        run, is_open, self._dtype_is_open = self._parts.run, self._dtype_is_open, False
+        if is_open and (dtype := torch.get_autocast_dtype(run.device.type)) != run.options.dtype:
+            state, close = self.state_dict(), self._close
+            self._open(dataclasses.replace(run.options, dtype=dtype))
+            close()
+            self.load_state_dict(state)
+            self._steps.on_block()
+
+    @property
+    def _loss_scale(self) -> LossScale:
+        return self._guard_state.progress[SHARED].scale
+
+    def scale(self, outputs: Any) -> Any:
+        """Return a loss, or each of several, times the loss scale."""
+        if not self._enabled:
+            return outputs
+        if isinstance(outputs, Tensor):
+            return self._steps.scale(outputs)
+        if not isinstance(outputs, Iterable):
+            raise ValueError("outputs must be a Tensor or an iterable of Tensors")
+        return (
+            type(outputs)(map(self.scale, outputs)) if isinstance(outputs, (list, tuple)) else map(self.scale, outputs)
+        )
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Unscale the optimizer's gradients, and repair the step if it has failed. Under DDP this is a collective."""
+        if not self._enabled:
+            return
+        if id(optimizer) in self._verdicts:
+            raise RuntimeError("unscale_() has already been called on this optimizer since the last update().")
+        self._parts.optimizers.key_of([optimizer])
+        training, before, after = self._steps.training, self._loss_scale, list[LossScale]()
+        applies = self._steps.commit(optimizer, lambda _: after.append(self._loss_scale))
+        if applies is None:
+            applies = not training.scaler.overflowed(optimizer)
+            self._overflowed |= not applies
+        else:  # The scale moves in `update`, since other optimizers may have gradients that carry it.
+            self._overflowed |= not applies and after[0].value < before.value
+            training.updates.set_scale(after[0] if applies else before._replace(helps_down_to=after[0].helps_down_to))
+        self._verdicts[id(optimizer)] = applies
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Call `unscale_` unless that has been done, and step the optimizer if its gradients are sound."""
+        if not self._enabled:
+            return optimizer.step(*args, **kwargs)
+        if "closure" in kwargs:
+            raise RuntimeError("Closure use is not currently supported if GradScaler is enabled.")
+        if id(optimizer) in self._stepped:
+            raise RuntimeError("step() has already been called since the last update().")
+        if id(optimizer) not in self._verdicts:
+            self.unscale_(optimizer)
+        self._stepped.add(id(optimizer))
+        return optimizer.step(*args, **kwargs) if self._verdicts[id(optimizer)] else None
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        """Move the loss scale on, or set it to `new_scale`."""
+        if not self._enabled:
+            return
+        updates = self._steps.training.updates
+        if new_scale is not None:
+            updates.set_scale(self._loss_scale._replace(value=float(new_scale)))
+        elif not self._verdicts:
+            raise MisuseError("update() has nothing to go by. Call step(optimizer) first.")
+        elif self._overflowed or any(self._verdicts.values()):
+            updates.move_scale(overflowed=self._overflowed)
+        self._verdicts, self._stepped, self._overflowed = {}, set(), False
+
+    def get_scale(self) -> float:
+        return self._loss_scale.value if self._enabled else 1.0
+
+    def get_growth_factor(self) -> float:
+        return self._loss_scale.growth_factor
+
+    def get_backoff_factor(self) -> float:
+        return self._loss_scale.backoff_factor
+
+    def get_growth_interval(self) -> int:
+        return self._loss_scale.growth_interval
+
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._configure(growth_factor=new_factor)
+
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._configure(backoff_factor=new_factor)
+
+    def set_growth_interval(self, new_interval: int) -> None:
+        self._configure(growth_interval=new_interval)
+
+    def _configure(self, **settings: Any) -> None:
+        if not self._loss_scale.is_fixed:
+            self._guard_state.progress[SHARED].scale = self._loss_scale._replace(**settings)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return `GradScaler`'s state. Once there is a plan or an incident, the guard's own is under one more key."""
+        if not self._enabled:
+            return {}
+        # A GradScaler that loads the state of a run in bf16 needs a scale all the same.
+        state = (Options().first_scale if self._loss_scale.is_fixed else self._loss_scale).to_record()
+        return state | {_KEY: self._parts.state_dict(self._steps.updates)} if self.plan or self.incidents else state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load such a state, or a `GradScaler`'s. Call it before loading the model and the optimizer."""
+        if not self._enabled:
+            return
+        if not state_dict:
+            raise RuntimeError("The source state dict is empty, possibly because it was saved by a disabled scaler.")
+        if _KEY in state_dict:
+            self._steps.updates = self._parts.load_state_dict(state_dict[_KEY])
+        self._configure(**{name: state_dict[name] for name in ("growth_factor", "backoff_factor", "growth_interval")})
+        self._steps.training.updates.set_scale(self._loss_scale.resumed(state_dict))
+
+    def close(self) -> None:
+        """Take the plan off the model, finish the logs and print the summary. The results stay readable."""
+        self._close()
+
+    def __enter__(self) -> GuardedScaler:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,137 @@
+"""Recording the calls of one micro-batch, and making them again."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_amp_guard._replay.outcome import ReplayError
+from lightning_amp_guard._utils.tensors import version
+from lightning_amp_guard._utils.tree import map_tensors, tensors_in
+
+_CALL = compile("def call(function, args, kwargs): return function(*args, **kwargs)", "", "exec").co_consts[0]
+
+
+class Entry(NamedTuple):
+    """One call. In its arguments each tensor but the model's own is a placeholder."""
+
+    function: Callable[..., Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    line: tuple[str, int]
+    """The user's file and line."""
+    autocast: torch.dtype | None
+    grad_enabled: bool
+    outputs: list[Tensor]
+    """The placeholders of the tensors that it gave."""
+
+
+class Tape:
+    """The outermost module calls of a forward pass, and the torch calls between them.
+
+    It keeps the tensors that came from outside, and none that it has seen made. `own` has the `id` of each weight and
+    buffer of the model. With `edited`, calls are known to write to tensors from outside, so it keeps copies.
+    """
+
+    def __init__(self, own: Collection[int], *, edited: bool) -> None:
+        self.entries: list[Entry] = []
+        self.inputs: list[Tensor] = []
+        """The tensors from outside."""
+        self.flaw: str | None = None
+        """Why playing it would not do what the loop did, if that is known."""
+        self.edited = edited
+        self.loss: Tensor | None = None
+        """The placeholder of the latest single number that has a gradient."""
+        self._own = own
+        self._slots: list[Tensor] = []
+        self._versions: list[int | None] = []
+        self._known: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        """For each tensor that the loop still holds, its placeholder and whether it had a gradient."""
+        self._latest: dict[int, Tensor] = {}
+        """After a redo, the new value for each placeholder."""
+
+    def knows(self, tree: Any) -> bool:
+        """Return whether any tensor in `tree` is on the tape."""
+        return any(tensor in self._known for tensor in tensors_in(tree, objects=True))
+
+    def current(self, tree: Any) -> Any:
+        """Return `tree` with the tensors of a redo in the places of those that it has replaced."""
+
+        def latest(tensor: Tensor) -> Tensor:
+            return self._latest.get(id(self._known.get(tensor, (None,))[0]), tensor)
+
+        return map_tensors(latest, tree, objects=True) if self._latest else tree
+
+    def begin(self, function: Any, arguments: Any, line: tuple[str, int], device: str, *, writes: bool) -> Entry:
+        """Return the entry for a call that is about to be made. It `writes` if it works in place."""
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        marked = map_tensors(functools.partial(self._placeholder, copy=writes or self.edited), arguments, objects=True)
+        return Entry(function, marked, line, autocast, torch.is_grad_enabled(), [])
+
+    def _placeholder(self, tensor: Tensor, *, copy: bool) -> Tensor:
+        if id(tensor) in self._own:
+            return tensor
+        if tensor not in self._known:
+            if tensor.grad_fn is not None:
+                self.flaw = "its loss depends on a graph from before its autocast block, or from compiled code"
+            self._slots.append(self._name(tensor))
+            self.inputs.append(tensor.detach().clone().requires_grad_(tensor.requires_grad) if copy else tensor)
+            self._versions.append(version(self.inputs[-1]))
+        placeholder, had_graph = self._known[tensor]
+        if tensor.grad_fn is not None and not had_graph:
+            self.flaw = "it applies an autograd.Function outside any module"
+        return placeholder
+
+    def _name(self, tensor: Tensor) -> Tensor:
+        self._known[tensor] = (placeholder := torch.empty(0, device="meta")), tensor.grad_fn is not None
+        return placeholder
+
+    def add(self, entry: Entry, outputs: Sequence[Tensor]) -> None:
+        """Append a call that has given these tensors."""
+        self.entries.append(entry)
+        for tensor in outputs:
+            entry.outputs.append(placeholder := self._name(tensor))
+            if tensor.requires_grad and tensor.numel() == 1:
+                self.loss = placeholder
+
+    def finish(self) -> list[Tensor]:
+        """Return the `inputs`, once it is checked that no call has written to one of which there is no copy."""
+        if list(map(version, self.inputs)) != self._versions:
+            self.edited, self.flaw = True, "a module has written to its input"
+        return list(self.inputs)
+
+    def play(self, inputs: Sequence[Tensor], run: Callable[..., Any], *, for_real: bool) -> tuple[Any, Tensor | None]:
+        """Make the calls again through `run(entry, call)`. Return the output of the last one, and the loss.
+
+        If it is `for_real`, the tensors that the loop still holds get the new values.
+        """
+        if self.flaw is not None:
+            raise ReplayError(self.flaw)
+        copies = (tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs)
+        values = dict(zip(map(id, self._slots), copies, strict=True))
+        held = {id(name): tensor for tensor, (name, _) in self._known.items()} if for_real else {}
+        last_use = {id(t): entry for entry in self.entries for t in tensors_in(entry.arguments, objects=True)}
+        output = None
+        for entry in self.entries:
+            args, kwargs = map_tensors(lambda t: values.get(id(t), t), entry.arguments, objects=True)
+            output = run(entry, functools.partial(_at(entry.line), entry.function), args, kwargs)
+            for placeholder, tensor in zip(entry.outputs, tensors_in(output, objects=True), strict=False):
+                if id(placeholder) in held:
+                    held[id(placeholder)].data, self._latest[id(placeholder)] = tensor.detach(), tensor
+                if id(placeholder) in last_use or placeholder is self.loss:
+                    values[id(placeholder)] = tensor
+            for placeholder in tensors_in(entry.arguments, objects=True):
+                if last_use[id(placeholder)] is entry and placeholder is not self.loss:
+                    values.pop(id(placeholder), None)
+        return output, values.get(id(self.loss))
+
+
+@functools.lru_cache(maxsize=1024)
+def _at(line: tuple[str, int]) -> Callable[..., Any]:
+    """Return a function that makes a call from a frame with this file and line, where the tracer will find them."""
+    return types.FunctionType(_CALL.replace(co_filename=line[0], co_firstlineno=line[1]), {"__name__": "the loop"})
