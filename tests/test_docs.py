@@ -54,10 +54,10 @@ def test_the_guide_runs_as_one_script_and_prints_what_it_shows(caplog):
 
     script = Path("train.py").absolute()
     script.write_text("\n".join(blocks(GUIDE, "python")), encoding="utf-8")
-    runpy.run_path(str(script))
+    progress = runpy.run_path(str(script))["progress"]
     shown, printed = blocks(GUIDE, "text"), list(map(without_error, caplog.messages))
     assert shown and [text for text in shown if without_error(text) not in printed] == []
-    assert Path("batches.txt").read_text().split() == list("012334567" + "01234567")
+    assert "".join(str(progress.get()) for _ in range(progress.qsize())) == "012334567" + "01234567"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Train the VQ-VAE in a hand-written loop. With autocast and GradScaler its codebook fills with NaN."""
 
-import functools
 import itertools
 import sys
 from pathlib import Path
@@ -11,11 +10,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from example_projects import common
 from example_projects.vqvae.model import VQVAE
 from example_projects.vqvae.train import STEPS, evaluate, loader
-from lightning_amp_guard import AmpGuard
+from lightning_amp_guard import GuardedScaler
 
 
-def train_stock(model, optimizer, batches, fp16):
-    scaler = torch.amp.GradScaler(common.device().type, enabled=fp16)
+def train(model, optimizer, batches, scaler, fp16):
     for step, images in enumerate(batches):
         optimizer.zero_grad()
         with torch.autocast(images.device.type, torch.float16, enabled=fp16):
@@ -25,24 +23,19 @@ def train_stock(model, optimizer, batches, fp16):
         scaler.update()
 
 
-def train_guarded(model, optimizer, batches, log_dir):
-    with AmpGuard(model, log_dir=log_dir) as guard:
-        for step, images in enumerate(batches):
-            guard.backward(functools.partial(model.loss, step=step), images, optimizer=optimizer)
-            optimizer.step()
-
-
 def main(argv=None):
     options = common.command_line(__doc__, name="vqvae_loop", steps=STEPS).parse_args(argv)
     common.start()
     model = VQVAE().to(common.device())
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     batches = itertools.islice(common.endless(loader()), options.steps)
-    if options.precision == "guarded16":
-        train_guarded(model, optimizer, batches, options.output)
-    else:
-        with common.numerics(options.precision):
-            train_stock(model, optimizer, batches, fp16=options.precision == "16-mixed")
+    fp16 = options.precision != "32-true"
+    with common.numerics(options.precision):
+        if options.precision == "guarded16":
+            with GuardedScaler(model, log_dir=options.output) as scaler:  # The one line that differs.
+                train(model, optimizer, batches, scaler, fp16)
+        else:
+            train(model, optimizer, batches, torch.amp.GradScaler(common.device().type, enabled=fp16), fp16)
     print(evaluate(model.cpu())[1])
     return model
 

@@ -8,7 +8,7 @@ from lightning_amp_guard._diagnosis.finding import PrecisionFault, Settings
 from lightning_amp_guard._diagnosis.origin import suspected_origin
 from lightning_amp_guard._diagnosis.reference import Reference
 from lightning_amp_guard._diagnosis.repair import Repairer
-from lightning_amp_guard._replay.outcome import is_noise, loss_error, worst_part
+from lightning_amp_guard._replay.outcome import ReplayError, is_noise, loss_error, worst_part
 from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._tracing.trace import Event
 
@@ -29,6 +29,8 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
     """
     # The 16-bit replay goes first, so that any cache outside the model is filled as the real step fills it.
     half = replayer.run(settings.plan, settings.scale, trace=expected, compare=expected, screen=settings.screen)
+    if half.error is not None:
+        raise ReplayError(f"a replay raises {half.error!r}, which the step did not")
     if not half.suspects:
         return None
     if not expected:

@@ -58,8 +58,8 @@ class Diagnoser:
     ) -> None:
         self.number = 0
         """That of the window at hand, counted from 1."""
-        self.why_unrecorded = "it could not be recorded"
-        """What is said of a step that has no window."""
+        self.flaw: str | None = None
+        """Why the window at hand cannot be replayed, if the front end knows that its recording is not the step."""
         self._run, self._step, self._peers, self._replaying = run, step, peers, replaying
         self._training = step.stage == "train"
         self._unrepaired: dict[tuple[Plan, Symptom], tuple[Fault, int]] = {}
@@ -103,7 +103,7 @@ class Diagnoser:
             raise ReplayError(step.unreplayable)
         peers = peers or ranks.shards
         if peers.any(window is None) or window is None:
-            raise ReplayError(self.why_unrecorded)
+            raise ReplayError(self.flaw or "it could not be recorded")
 
         def replay(calls: Calls, recorder: Recorder) -> None:
             with self._replaying(window, recorder.outcome.scale) as run_step:
@@ -132,6 +132,7 @@ class Diagnoser:
 
     def diagnose(self, window: Window | None, report: StepReport, *, repair: bool) -> tuple[StepReport, Finding]:
         """Return the report as the ranks see it, and the finding on it. A collective of `peers`."""
+        window = None if self.flaw else window
         if report.symptom is None:
             return report, self._confirm(window, report, repair)
         peers, scale = self._peers, self._run.guard_state.progress[self._step.optimizer_key].scale

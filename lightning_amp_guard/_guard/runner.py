@@ -115,7 +115,7 @@ class Runner(abc.ABC):
 
     @property
     def can_redo(self) -> bool:
-        return self.window is not None and not self.step.unreplayable
+        return self.window is not None and not (self.step.unreplayable or self.diagnoser.flaw)
 
     def attempt(self, function: Callable[..., StepReport], *arguments: Any) -> StepReport:
         """Return the report that `function` gives, or one of its exception if a diagnosis can follow."""

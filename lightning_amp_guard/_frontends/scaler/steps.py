@@ -111,7 +111,9 @@ class TapedSteps:
         """Return `loss` times the scale."""
         tape = self._open()
         if tape is None or self._new_block or not tape.knows(loss):
-            self._give_up("its loss comes from no autocast block, or from one that has had its backward pass")
+            self._give_up(reason := "its loss comes from no autocast block, or from one that has had its backward pass")
+            if not self._tapes:
+                self._run.warnings.warn("tape", f"a step is not guarded, since {reason}. {_USE_AMP_GUARD}.")
             return self.training.scaler.scale(loss) if self._run.options.dtype is torch.float16 else loss
         with paused(), self.training.watching():
             scaled = self._guard.backward(tape.current(loss), lambda scaled: scaled)
@@ -159,11 +161,13 @@ class TapedSteps:
         training, is_first = self.training, not self._tapes
         if is_first:
             self._run.now, training.auditor.near_limit = self.updates, {}  # There is no tape yet to replay.
+            training.diagnoser.flaw = None
             training.scaler.set(training.updates.scale.value)
             self._parts.before_window(self.step)
         else:
             training.pause()
-        self._guard.train(self.step, (list(tensors_in(arguments, objects=True)),), first=is_first)
+        self._guard.train(self.step, ((),), first=is_first)  # The inputs are known only at the backward pass.
+        training.auditor.before_batch(Batch(arguments, edited=False))
         if training.auditor.due:
             self._scan()
         self._starting = tape = Tape(self._own, edited=self._run.state.edits_batches)
@@ -220,12 +224,11 @@ class TapedSteps:
         self._tapes += [Tape((), edited=False)] * (self._position - len(self._tapes)) + [tape]
         if tape.flaw is not None:
             self._give_up(tape.flaw)
-        elif window is not None:
+        if window is not None:
             window.batches[-1], window.is_partial = Batch((inputs,), edited=False), True
 
     def _give_up(self, reason: str) -> None:
-        self.training.diagnoser.why_unrecorded = f"{reason}. {_USE_AMP_GUARD}"
-        self.training.release_window()
+        self.training.diagnoser.flaw = f"{reason}. {_USE_AMP_GUARD}"
 
     def _repair_early(self, tape: Tape, loss: Tensor) -> None:
         """Repair a micro-batch whose loss the loop is about to read, since it may stop at NaN."""

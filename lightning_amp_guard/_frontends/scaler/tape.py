@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import types
 from collections.abc import Callable, Collection, Sequence
@@ -134,4 +135,5 @@ class Tape:
 @functools.lru_cache(maxsize=1024)
 def _at(line: tuple[str, int]) -> Callable[..., Any]:
     """Return a function that makes a call from a frame with this file and line, where the tracer will find them."""
-    return types.FunctionType(_CALL.replace(co_filename=line[0], co_firstlineno=line[1]), {"__name__": "the loop"})
+    code = _CALL.replace(co_filename=line[0], co_firstlineno=line[1])
+    return types.FunctionType(code, {"__name__": "the loop", "__builtins__": builtins})

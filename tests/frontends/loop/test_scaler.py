@@ -1,0 +1,203 @@
+"""`GuardedScaler` in the textbook loop."""
+
+import contextlib
+import copy
+import gc
+import math
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_amp_guard import AmpGuard, GuardedScaler, cuda_numerics
+from tests.models import Apply, Regressor, assert_identical, batches, is_finite
+
+OPTIONS = {"init_scale": 1024.0, "growth_interval": 3}
+
+
+def mse(model, x, y):
+    return F.mse_loss(model(x), y) / 8
+
+
+def train(model, scaler, loader, loss_of=mse, *, accumulate=1, clip=None, dtype=torch.float16, reads=None, split=False):
+    """Returns the losses. With `split`, two optimizers share the weights out."""
+    weights = list(model.parameters())
+    optimizers = [torch.optim.Adam(part, 1e-2) for part in ([weights[:2], weights[2:]] if split else [weights])]
+    losses = []
+    for index, (x, y) in enumerate(loader, 1):
+        with torch.autocast("cpu", dtype):
+            loss = loss_of(model, x, y)
+        assert reads is None or reads(loss)
+        scaler.scale(loss / accumulate).backward()
+        if index % accumulate == 0:
+            for optimizer in optimizers:
+                if clip:
+                    scaler.unscale_(optimizer)
+                    nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], clip)
+                scaler.step(optimizer)
+            scaler.update()
+            model.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def guarded(model, loader, *args, options=OPTIONS, **how):
+    with GuardedScaler(model, **options) as scaler:
+        return scaler, train(model, scaler, loader, *args, **how)
+
+
+LOOPS = {
+    "plain": {},
+    "accumulated and clipped": {"accumulate": 2, "clip": 0.1},
+    "two optimizers": {"split": True, "clip": 0.1},
+    "reads the loss": {"reads": lambda loss: math.isfinite(loss.item())},
+    "tests the loss": {"reads": torch.isfinite, "accumulate": 3},
+}
+
+
+@pytest.mark.parametrize("how", LOOPS.values(), ids=LOOPS)
+def test_a_healthy_loop_equals_grad_scaler(how):
+    options = {"init_scale": 2.0**21, "growth_interval": 2}  # Some updates overflow.
+    with cuda_numerics():
+        stock, theirs = Regressor(), torch.amp.GradScaler("cpu", **options)
+        wanted = train(stock, theirs, batches(12), **how), stock.state_dict(), torch.get_rng_state()
+    model, calls = Regressor(), []
+    model.stem.register_forward_hook(lambda *_: calls.append(None))
+    scaler, losses = guarded(model, batches(12), options=options, **how)
+    assert_identical((losses, model.state_dict(), torch.get_rng_state()), wanted)
+    assert (scaler.state_dict(), scaler.incidents, len(calls)) == (theirs.state_dict(), [], 12)
+
+
+def test_a_loop_in_bf16_has_no_scale():
+    with cuda_numerics():
+        wanted = train(Regressor(), torch.amp.GradScaler("cpu", enabled=False), batches(), dtype=torch.bfloat16)
+    scaler, losses = guarded(Regressor(), batches(), dtype=torch.bfloat16)
+    assert (losses, scaler.get_scale()) == (wanted, 1)
+
+
+FAULTS = {
+    "overflow": lambda x: x * 1e7 / 1e7,
+    "silent": lambda x: (x * 1e9).nan_to_num() / 1e9,
+    "dtype": lambda x: x.masked_fill(x > 1e4, -1e9),
+}
+
+
+@pytest.mark.parametrize("how", LOOPS.values(), ids=LOOPS)
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_a_repaired_loop_equals_one_that_was_given_the_plan(fault, how):
+    scaler, losses = guarded(model := Regressor(Apply(fault)), batches(6), **how)
+    assert [(incident.module, incident.repaired) for incident in scaler.incidents] == [("middle", True)]
+    given = Regressor(Apply(fault))
+    _, wanted = guarded(given, batches(6), options=OPTIONS | {"plan": scaler.plan}, **how)
+    assert_identical(model.state_dict(), given.state_dict())
+    assert losses[how.get("accumulate", 1) - 1 :] == wanted[how.get("accumulate", 1) - 1 :]
+
+
+def test_a_fault_in_the_loops_own_code_is_named_by_its_line():
+    def loss_of(model, x, y):
+        return ((model(x) * 1e7 / 1e7) - y).square().mean() / 8
+
+    scaler, losses = guarded(Regressor(), batches(), loss_of)
+    (incident,) = scaler.incidents
+    assert incident.repaired and incident.module == "" and all(map(math.isfinite, losses))
+    assert incident.source.endswith(f"test_scaler.py:{loss_of.__code__.co_firstlineno + 1}")
+
+
+def test_what_the_loop_does_beside_its_torch_calls_happens_once():
+    def loss_of(model, x, y):
+        model.seen += len(x)
+        y *= 0.5
+        return mse(model, x, y)
+
+    scaler, _ = guarded(model := Regressor(), batches(hot=[5]), loss_of)
+    assert scaler.incidents[0].repaired and model.seen == 8 * 16 and is_finite(model)
+
+
+def test_bad_data_is_skipped_and_named():
+    scaler, _ = guarded(model := Regressor(), batches(nan=[3]))
+    assert [(incident.cause, incident.action) for incident in scaler.incidents] == [("data", "skipped")]
+    assert is_finite(model)
+
+
+class Doubling(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda model, x, y: F.mse_loss(Doubling.apply(model(x)), y) / 64,
+        lambda model, x, y: F.mse_loss(out := model(x), y) / 8 / max(out.detach().abs().numpy().max().item(), 1),
+    ],
+    ids=["autograd.Function", "a number that has left torch"],
+)
+def test_a_recording_that_would_not_do_what_the_loop_did_is_not_trusted(loss_of):
+    scaler, _ = guarded(model := Regressor(), batches(hot=[5]), loss_of)
+    (incident,) = scaler.incidents
+    assert not scaler.plan and "AmpGuard" in str(incident) and is_finite(model)
+
+
+def test_evaluation_is_repaired_too():
+    model = Regressor().eval()
+    with GuardedScaler(model) as scaler, torch.no_grad(), torch.autocast("cpu", torch.float16):
+        assert all(model(x).isfinite().all() for x, _ in batches(hot=[3]))
+    assert scaler.incidents[0].repaired
+
+
+def test_a_forward_pass_that_never_reaches_scale_leaks_nothing():
+    model = Regressor()
+    with GuardedScaler(model, **OPTIONS) as scaler:
+        seen = []
+        for x, _ in batches(3):
+            with torch.autocast("cpu", torch.float16):
+                output = model(x).square()
+            seen += [weakref.ref(x), weakref.ref(output)]
+        del x, output
+        assert [reference() for reference in seen] == [None] * 6
+        train(model, scaler, batches(hot=[0]))
+    assert scaler.incidents[0].repaired
+
+
+def test_the_state_carries_the_plan_and_goes_into_a_grad_scaler_and_back():
+    scaler, _ = guarded(Regressor(), batches(hot=[2]))
+    (stock := torch.amp.GradScaler("cpu")).load_state_dict(scaler.state_dict())
+    for state, plan in [(scaler.state_dict(), scaler.plan), (stock.state_dict(), {})]:
+        with GuardedScaler(Regressor()) as resumed:
+            resumed.load_state_dict(state)
+        assert (resumed.get_scale(), resumed.get_growth_interval(), resumed.plan) == (scaler.get_scale(), 3, plan)
+
+
+def test_switched_off_both_front_ends_train_in_fp32():
+    wanted = Regressor()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng())
+        models = [wanted, copy.deepcopy(wanted), copy.deepcopy(wanted)]
+        scaler, guard = GuardedScaler(models[1], enabled=False), stack.enter_context(AmpGuard(models[2], enabled=False))
+        for model in models:
+            torch.manual_seed(1)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for batch in batches(3, hot=[1]):
+                optimizer.zero_grad()
+                if model is models[2]:
+                    guard.backward(lambda batch: mse(models[2], *batch), batch, optimizer=optimizer)
+                else:
+                    (scaler.scale(mse(model, *batch)) if model is models[1] else mse(model, *batch)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+    assert_identical([model.state_dict() for model in models], [wanted.state_dict()] * 3)
+
+
+def test_an_optimizer_with_weights_outside_the_model_is_refused():
+    with GuardedScaler(Regressor()) as scaler, pytest.raises(ValueError, match="outside the guarded modules"):
+        scaler.step(torch.optim.SGD(nn.Linear(1, 1).parameters()))
+
+
+def test_a_scaler_that_is_dropped_leaves_torch_as_it_was():
+    call, increment, model = nn.Module.__call__, torch.autocast_increment_nesting, Regressor()
+    train(model, GuardedScaler(model, **OPTIONS), batches(2))
+    gc.collect()
+    assert (nn.Module.__call__, torch.autocast_increment_nesting) == (call, increment)
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
