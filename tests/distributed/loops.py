@@ -216,3 +216,49 @@ def check_fabric_with_fsdp2():
             bare(torch.zeros(2, 9))  # This leaves the root gathered.
         guard, _ = _train(bare, batches(left=[(1, 3)]), 2, model, optimizer, fabric=fabric)
         assert _story(guard) == [("overflow", "left", "it arose on rank 1")] and updates(guard) == [(6, 0)]
+
+
+def _train_with(scaler_of, loader):
+    model = DistributedDataParallel(bare := Net())
+    optimizer, scaler = torch.optim.SGD(bare.parameters(), lr=0.02), scaler_of(model)
+    with cuda_numerics():
+        for batch in loader:
+            optimizer.zero_grad()
+            for index, part in enumerate(split(batch, 2)):
+                model.require_backward_grad_sync = index == 1
+                with torch.autocast("cpu", torch.float16):
+                    loss = _loss(model)(part)
+                scaler.scale(loss / 2).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    getattr(scaler, "close", lambda: None)()
+    assert_identical(*gather(bare.state_dict()))
+    return scaler, bare.state_dict()
+
+
+def check_a_guarded_scaler_equals_grad_scaler_and_repairs_a_fault_on_one_rank():
+    _, stock = _train_with(lambda _: torch.amp.GradScaler("cpu", init_scale=2.0**19), batches(8))
+    assert_identical(_train_with(lambda model: GuardedScaler(model, init_scale=2.0**19), batches(8))[1], stock)
+
+    loader = batches(left=[(1, 3)])
+    scaler, repaired = _train_with(lambda model: GuardedScaler(model, init_scale=SCALE), loader)
+    assert _story(scaler) == [("overflow", "left", "it arose on rank 1")]
+    assert_identical(repaired, _train(Net(), loader, parts=2)[1])
+
+
+def check_ranks_with_different_numbers_of_micro_batches_leave_out_a_bad_one():
+    loader = list(batches())
+    if rank():
+        loader[3][0][-1, 0] = torch.nan
+    guard, _ = _train(Net(), loader, parts=2 + 2 * rank())
+    assert [incident.cause for incident in guard.incidents] == ["data"] and updates(guard) == [(6, 0)]
+
+
+def check_a_loop_under_join_runs_as_under_grad_scaler():
+    model = DistributedDataParallel(bare := Net())
+    optimizer = torch.optim.SGD(bare.parameters(), lr=0.02)
+    with AmpGuard(model, init_scale=SCALE) as guard, model.join(), pytest.warns(UserWarning, match="join"):
+        for batch in batches(3 + 4 * rank(), nan=[(1, 1)]):
+            guard.backward(_loss(model), batch, optimizer=optimizer)
+            optimizer.step()
+    assert_identical(*gather(bare.state_dict()))

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_amp_guard._frontends.loop.parts import LoopParts
 from lightning_amp_guard._frontends.scaler.interception import Interception, paused
@@ -58,9 +57,9 @@ class TapedSteps:
         self._tapes: list[Tape] = []
         """Those of the window that have had their backward pass."""
         self._open: Callable[[], Tape | None] = lambda: None
-        """Gives the tape that is being recorded, which lives only as long as the tensors with a graph on it."""
-        self._owners = WeakIdKeyDictionary()
+        """Gives the tape that is being recorded, which lives only as long as its autograd graph."""
         self._starting: Tape | None = None
+        """Holds a tape that has no graph yet."""
         self._new_block = False
         self._scaled: tuple[Any, Tensor] | None = None
         self._output: Any = None
@@ -118,7 +117,6 @@ class TapedSteps:
         with paused(), self.training.watching():
             scaled = self._guard.backward(tape.current(loss), lambda scaled: scaled)
         self._scaled = weakref.ref(scaled), loss
-        self._owners[scaled] = tape
         return scaled
 
     def commit(self, optimizer: Optimizer, update: Callable[[bool], Any]) -> bool | None:
@@ -135,6 +133,8 @@ class TapedSteps:
             with paused():
                 applies = self._guard.commit(optimizer, update=update)
         finally:
+            for tape in self._tapes:
+                tape.latest.clear()
             self._tapes, self._scaled, self._output = [], None, None
             if self.training.outputs:
                 self.training.close()
@@ -197,7 +197,7 @@ class TapedSteps:
             tape.flaw = "the loop has read a value that is not finite, and may have used it"
         for tensor in outputs:
             if tensor.grad_fn is not None:
-                self._owners[tensor], self._starting = tape, None
+                tensor.grad_fn.metadata[Tape], self._starting = tape, None
         return output
 
     def _backward(self, tape: Tape, function: Any, args: Any, kwargs: Any) -> None:
@@ -214,6 +214,7 @@ class TapedSteps:
         tape.add(tape.begin(self._backward_again, ((loss,), {}), _users_line(), self._device, writes=False), ())
         self._hand_over(tape)
         self._open = lambda: None
+        tape.inputs.clear()  # The loop may keep its loss, and with that the tape.
         with paused(), self.training.watching():
             function(*args, **kwargs)
 

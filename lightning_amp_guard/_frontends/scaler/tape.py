@@ -53,7 +53,7 @@ class Tape:
         self._versions: list[int | None] = []
         self._known: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """For each tensor that the loop still holds, its placeholder and whether it had a gradient."""
-        self._latest: dict[int, Tensor] = {}
+        self.latest: dict[int, Tensor] = {}
         """After a redo, the new value for each placeholder."""
 
     def knows(self, tree: Any) -> bool:
@@ -64,9 +64,9 @@ class Tape:
         """Return `tree` with the tensors of a redo in the places of those that it has replaced."""
 
         def latest(tensor: Tensor) -> Tensor:
-            return self._latest.get(id(self._known.get(tensor, (None,))[0]), tensor)
+            return self.latest.get(id(self._known.get(tensor, (None,))[0]), tensor)
 
-        return map_tensors(latest, tree, objects=True) if self._latest else tree
+        return map_tensors(latest, tree, objects=True) if self.latest else tree
 
     def begin(self, function: Any, arguments: Any, line: tuple[str, int], device: str, *, writes: bool) -> Entry:
         """Return the entry for a call that is about to be made. It `writes` if it works in place."""
@@ -123,7 +123,7 @@ class Tape:
             output = run(entry, functools.partial(_at(entry.line), entry.function), args, kwargs)
             for placeholder, tensor in zip(entry.outputs, tensors_in(output, objects=True), strict=False):
                 if id(placeholder) in held:
-                    held[id(placeholder)].data, self._latest[id(placeholder)] = tensor.detach(), tensor
+                    held[id(placeholder)].data, self.latest[id(placeholder)] = tensor.detach(), tensor
                 if id(placeholder) in last_use or placeholder is self.loss:
                     values[id(placeholder)] = tensor
             for placeholder in tensors_in(entry.arguments, objects=True):

@@ -174,3 +174,26 @@ def test_a_resumed_run_equals_the_unbroken_one():
     unbroken, resumed = resume(None, data), resume(resume(None, data[:9])[2], data[9:])
     assert_identical(resumed[0], unbroken[0])
     assert resumed[1] == unbroken[1] and resumed[1]["incidents"]
+
+
+def test_micro_batches_whose_results_share_their_memory_add_up():
+    memory = {"loss": torch.zeros(()).numpy(), "gradient": torch.zeros(3).numpy()}
+
+    def through(name, values):
+        memory[name][...] = values.numpy()
+        return torch.from_numpy(memory[name])
+
+    class Graph(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight, x):
+            ctx.x = x
+            return through("loss", (weight.detach() * x).sum())
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return through("gradient", gradient * ctx.x), None
+
+    model, parts = torch.nn.ParameterList([torch.ones(3)]), [torch.full((3,), value) for value in (1.0, 2.0, 6.0)]
+    with AmpGuard(model, init_scale=4.0, audit=False) as guard:
+        result = guard.backward(lambda x: Graph.apply(model[0], x), *parts, optimizer=torch.optim.SGD(model))
+    assert (result.loss.item(), model[0].grad.tolist()) == (9, pytest.approx([3, 3, 3]))
