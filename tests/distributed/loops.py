@@ -8,7 +8,7 @@ from lightning.fabric.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_amp_guard import AmpGuard, AmpGuardError, Plan, cuda_numerics
+from lightning_amp_guard import AmpGuard, AmpGuardError, GuardedScaler, Plan, cuda_numerics
 from lightning_amp_guard._distributed.collectives import collectives_made
 from tests.distributed.support import (
     SCALE,

@@ -197,7 +197,7 @@ class TapedSteps:
             tape.flaw = "the loop has read a value that is not finite, and may have used it"
         for tensor in outputs:
             if tensor.grad_fn is not None:
-                tensor.grad_fn.metadata[Tape], self._starting = tape, None
+                tensor.grad_fn.metadata[Tape], self._starting = tape, None  # type: ignore[index]
         return output
 
     def _backward(self, tape: Tape, function: Any, args: Any, kwargs: Any) -> None:
