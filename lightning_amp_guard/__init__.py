@@ -7,6 +7,7 @@ from lightning_amp_guard._frontends.callbacks.activation_range import Activation
 from lightning_amp_guard._frontends.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard._frontends.callbacks.non_finite import NonFiniteDetector
 from lightning_amp_guard._frontends.diagnose import diagnose
+from lightning_amp_guard._frontends.hugging_face import guard_trainer
 from lightning_amp_guard._frontends.trainer import registration as _registration
 from lightning_amp_guard._frontends.trainer.plugin import GuardedPrecision
 from lightning_amp_guard._incident import AmpGuardError, Incident
@@ -24,6 +25,7 @@ __all__ = [
     "Plan",
     "cuda_numerics",
     "diagnose",
+    "guard_trainer",
     "is_replaying",
 ]
 

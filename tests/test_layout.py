@@ -74,6 +74,12 @@ def test_only_the_top_layers_know_lightning():
     assert not any(module.startswith("_frontends.loop") for module in knowing)
 
 
+def test_optional_libraries_are_imported_only_inside_functions():
+    statements = (node for file in ROOT.rglob("*.py") for node in ast.parse(file.read_text(encoding="utf-8")).body)
+    sources = {ast.unparse(node).split()[1] for node in statements if isinstance(node, (ast.Import, ast.ImportFrom))}
+    assert not {source.partition(".")[0] for source in sources} & {"transformers", "accelerate"}
+
+
 def test_one_module_uses_lightnings_private_names():
     theirs = lightnings_private_names()
     uses = {file: private_names_in(file) & theirs for file in (ROOT / "_frontends").rglob("*.py") if file != PRIVATE}
@@ -122,5 +128,6 @@ def test_the_exports_are_the_contract():
         "Plan",
         "cuda_numerics",
         "diagnose",
+        "guard_trainer",
         "is_replaying",
     ]

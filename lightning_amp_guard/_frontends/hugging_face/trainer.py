@@ -1,0 +1,189 @@
+"""`TrainerGuard`, which stands between a Hugging Face Trainer and its own methods."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_amp_guard._distributed.parallel import Parallel
+from lightning_amp_guard._frontends.hugging_face.accelerator import CommittedScaler, bare_optimizer, forward_under_plan
+from lightning_amp_guard._frontends.hugging_face.reporting import writers_of
+from lightning_amp_guard._frontends.hugging_face.steps import AroundTrainer, TrainingSteps, step_of
+from lightning_amp_guard._frontends.loop.backend import Backend
+from lightning_amp_guard._frontends.loop.monitors import Monitors
+from lightning_amp_guard._guard.guard import Guard
+from lightning_amp_guard._guard.step import Step
+from lightning_amp_guard._plan import CHECKPOINT_KEY
+from lightning_amp_guard._plan.paths import unwrapped
+from lightning_amp_guard._report.wording import Vocabulary
+from lightning_amp_guard._run.guard_state import GuardState, Results
+from lightning_amp_guard._run.options import Options
+from lightning_amp_guard._run.run import Run
+from lightning_amp_guard._utils.patches import patched
+
+PLAN_FILE = "amp_guard_plan.json"
+
+
+class TrainerGuard(Results):
+    """What `guard_trainer` returns. Until `close()` it shadows methods on the instances, so overrides still run."""
+
+    def __init__(self, trainer: Any, options: Options) -> None:
+        accelerator, device = trainer.accelerator, trainer.args.device
+        self._trainer, self._modules = trainer, _modules_of(trainer)
+        alone = "" in self._modules
+        backend = Backend("guard_trainer", trainer.model if alone else self._modules)
+        words = Vocabulary("the model" if alone else "the step", alone, "guard_trainer(trainer, ", "guard", "fp16=True")
+        self._parallel = Parallel(backend.modules, device, accelerator.num_processes)
+        self._monitors = monitors = Monitors(backend.modules)
+        self._guard_state = state = GuardState(options.first_scale)
+        around = AroundTrainer(trainer, options.state)
+        self._run = run = Run(backend.root, around, self._parallel.ranks, device, options, state, words, monitors)
+        self._guard = Guard(run, options.widen(backend.root))
+        self._scaler = CommittedScaler(self._guard, monitors)
+        self._steps: TrainingSteps | None = None
+        self._evaluations: dict[str, Step] = {}
+        self._stage = "validate"
+        self._forwards: dict[str, Any] = {}
+        self._own_training_step = trainer.training_step
+        monitors.open(run, [], None, trainer.args.output_dir)
+
+        self._stack = contextlib.ExitStack()
+        # On a CPU Accelerate ignores fp16=True, and leaves `native_amp` off.
+        self._stack.enter_context(patched(accelerator, scaler=self._scaler, native_amp=True))
+        self._shadow(accelerator, self._prepare_model)
+        self._shadow(trainer, self._train, self._training_step, self._save_model)
+        self._shadow(trainer, self._evaluation_loop, self._prediction_step)
+        self._shadow(trainer.callback_handler, self._on_train_begin, self._on_train_end)
+        for path, module in self._modules.items():
+            if module is unwrapped(trainer.model) or module in accelerator._models:
+                self._put_under_autocast(path)
+        trainer.optimizer = bare_optimizer(trainer.optimizer)  # A wrapper keeps the scaler that it was made with.
+
+    def guards(self, trainer: Any) -> bool:
+        """Return whether this is the open guard of `trainer`."""
+        return trainer.accelerator.scaler is self._scaler
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return plain data: the plan, the incidents and the loss scale. Each checkpoint holds it."""
+        return self._scaler.state_dict()[CHECKPOINT_KEY]
+
+    def close(self) -> None:
+        """Give the trainer its methods back, and take the plan and autocast off the model. Results stay readable."""
+        if self.guards(self._trainer):
+            self._run.attachment.attach(None)
+            self._stack.close()
+            self._trainer.optimizer = bare_optimizer(self._trainer.optimizer)
+
+    def __enter__(self) -> TrainerGuard:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _shadow(self, owner: Any, *methods: Callable[..., Any]) -> None:
+        """Put each method in the place of the owner's of that name, which it gets as its first argument."""
+        for method in methods:
+            original = getattr(owner, name := method.__name__.lstrip("_"))
+            shadow = functools.wraps(original)(functools.partial(method, original))
+            self._stack.enter_context(patched(owner, **{name: shadow}))
+
+    def _put_under_autocast(self, path: str) -> None:
+        module = self._modules[path]
+        self._run.attachment.attach(None)
+        if module.forward is not self._forwards.get(path):
+            self._trainer.accelerator.unwrap_model(module, keep_fp32_wrapper=False)
+            self._forwards[path] = forward_under_plan(self._guard, path, module)
+            self._stack.enter_context(patched(module, forward=self._forwards[path]))
+
+    def _prepare_model(self, prepare: Any, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        paths = [path for path, module in self._modules.items() if module is unwrapped(model)]
+        for path in paths:  # The trainer may have replaced `forward` since.
+            self._put_under_autocast(path)
+        with patched(self._trainer.accelerator, native_amp=not paths):
+            return prepare(model, *args, **kwargs)
+
+    def _train(self, train: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        from transformers.trainer import SCALER_NAME
+        from transformers.trainer_utils import get_last_checkpoint
+
+        folder = resume_from_checkpoint
+        folder = get_last_checkpoint(self._trainer.args.output_dir) if folder is True else folder
+        # The trainer loads this too, but after the weights, some of which the saved run may have stored in fp32.
+        if folder and os.path.isfile(file := os.path.join(folder, SCALER_NAME)):
+            self._scaler.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
+        with self._run.emulating():
+            try:
+                return train(resume_from_checkpoint, *args, **kwargs)
+            finally:
+                self._end_training()
+
+    def _on_train_begin(self, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
+        control = callbacks(*args, **kwargs)
+        self._steps = TrainingSteps(self._guard, self._trainer, self._own_training_step)
+        self._open_logs()
+        return control
+
+    def _on_train_end(self, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
+        self._end_training()
+        return callbacks(*args, **kwargs)
+
+    def _open_logs(self) -> None:
+        self._monitors.open(self._run, writers_of(self._trainer), None, self._trainer.args.output_dir)
+
+    def _end_training(self) -> None:
+        steps, self._steps = self._steps, None
+        if steps is not None:
+            steps.training.close()
+            self._monitors.on_replay()
+            self._monitors.close()
+            self._run.summarize()
+
+    def _training_step(self, step: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self._steps is None:
+            return step(model, *args, **kwargs)
+        self._run.now = self._trainer.state.global_step
+        self._monitors.before_step(self._guard, self._steps.step)
+        loss = self._steps(*args, kwargs)
+        self._monitors.after_batch()
+        return loss
+
+    def _evaluation_loop(self, loop: Any, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
+        self._stage = "predict" if description == "Prediction" else "validate"
+        if self._steps is not None:
+            return loop(dataloader, description, *args, **kwargs)
+        self._open_logs()
+        with self._run.emulating():
+            return loop(dataloader, description, *args, **kwargs)
+
+    def _prediction_step(self, step: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        stage, parallel = self._stage, self._parallel
+        if stage not in self._evaluations:
+            method = lambda *args, **kwargs: step(self._evaluated, *args, **kwargs)  # noqa: E731
+            more = {"stage": stage, "ranks": parallel.ranks}
+            self._evaluations[stage] = step_of(self._guard, self._trainer, method, parallel, **more)
+        self._evaluated: nn.Module = model
+        self._run.now = self._trainer.state.global_step
+        return self._guard.evaluate(self._evaluations[stage], (*args, kwargs))
+
+    def _save_model(self, save: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if self._trainer.args.should_save:  # Before the model, since saving that may upload the folder.
+            folder = self._trainer.args.output_dir if output_dir is None else output_dir
+            os.makedirs(folder, exist_ok=True)
+            plan = self.plan if "" in self._modules else self.plan.below("model")
+            plan.save(os.path.join(folder, PLAN_FILE))
+        save(output_dir, *args, **kwargs)
+
+
+def _modules_of(trainer: Any) -> dict[str, nn.Module]:
+    """Return the trainer's models by path: its own at `""`, or if it has a teacher or the like, each by attribute."""
+    found = {unwrapped(trainer.model): "model"}
+    for name, value in vars(trainer).items():
+        if isinstance(value, nn.Module) and not set(value.parameters()) <= set(trainer.model.parameters()):
+            found.setdefault(unwrapped(value), name)
+    return {name if len(found) > 1 else "": module for module, name in found.items()}
