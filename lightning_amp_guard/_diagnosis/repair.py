@@ -52,6 +52,8 @@ class Repairer:
     settings: Settings
     origin: Event | None = None
     screened: bool = field(default=False, kw_only=True)
+    casts: torch.dtype | None = field(default=None, kw_only=True)
+    """The `Repair.casts` that all trials have."""
 
     def __post_init__(self) -> None:
         reference, settings = self.reference, self.settings
@@ -87,16 +89,37 @@ class Repairer:
         if repair is None or share(repair.plan) > share(settings.plan) + _WORTH_A_REPLAY:
             options = filter(None, [repair, self._promote(frozenset(required))])
             repair = min(options, key=lambda option: share(option.plan), default=None)
+        if repair is None or share(repair.plan) > share(settings.plan) + _WORTH_A_REPLAY:
+            # Casts slow every op of the backward pass, and no plan holds them, so they have to save FLOPs.
+            cast = self._find_casts(frozenset(required))
+            if cast and (repair is None or cast.half_flop_share > repair.half_flop_share + _WORTH_A_REPLAY):
+                repair = cast
         too_costly = repair is None or share(repair.plan) > settings.max_fp32_share
         if too_costly and settings.allow_bf16 and settings.in_fp16:
             return self._if_it_fits(self._try(in_bf16(settings.plan), 1.0)[0]) or repair
         return repair
 
+    def _find_casts(self, required: Modules) -> Repair | None:
+        """Return a repair with casts, if the search has met an op that raises in the backward pass."""
+        refusal = next((event for event in self._lines.values() if event.kind == "raised" and event.site.scaled), None)
+        if refusal is None or not self.settings.allow_casts:
+            return None
+        # A gradient that a hook returns, and a tensor that it writes to, must keep their 16 bits.
+        half = refusal.dtype or self.settings.dtype
+        return replace(self, casts=torch.float32)._cast(required) or replace(self, casts=half)._cast(required)
+
+    def _cast(self, required: Modules) -> Repair | None:
+        """Return the repair by `casts`, with promotions for any other fault that lies behind the first."""
+        trial = self._probe(required)
+        if trial.agrees:
+            return self._if_it_fits(self._repairs[required])
+        return None if trial.raised else self._promote(required, trial)
+
     def _if_it_fits(self, repair: Repair | None) -> Repair | None:
         """Return `repair`, or None if replays had to save memory and the real step would not work under it."""
         if repair is None or not self.replayer.offloading:
             return repair
-        outcome = self.replayer.rehearse(repair.plan, repair.scale, self.settings.plan)
+        outcome = self.replayer.rehearse(repair.plan, repair.scale, self.settings.plan, repair.casts)
         if outcome is None:
             self._too_large = repair.plan
             return None
@@ -144,10 +167,10 @@ class Repairer:
         peaks = self._peaks
         return self._tree.promotable(path for path in peaks if fitting_scale({path: peaks[path]}, ()) < scale)
 
-    def _promote(self, required: Modules) -> Repair | None:
+    def _promote(self, required: Modules, failure: Trial | None = None) -> Repair | None:
         """Search for modules to promote, and return the repair if one is found that fits in memory."""
         start = self._tree.promotable(required | self._near_limit(self.failing)) | self._overflowing_at(self._lowest)
-        wide = search(self._tree, self._failure(self.origin, self.failing), start, self._probe)
+        wide = search(self._tree, failure or self._failure(self.origin, self.failing), start, self._probe)
         if wide is not None and self._if_it_fits(self._repairs[wide]) is None:
             # The search has taken along what is cheap in FLOPs or near the limit, and there is no memory for that.
             fewer = trim(self._tree, wide, required, self._probe)
@@ -220,14 +243,15 @@ class Repairer:
 
     def _try(self, plan: Plan, scale: float) -> tuple[Repair | None, Outcome]:
         """Replay once. Return a repair if the replay agrees with the reference, or else None, and the outcome."""
-        outcome = self.replayer.run(plan, scale, trace=True, screen=self.settings.screen if self.screened else None)
+        screen = self.settings.screen if self.screened else None
+        outcome = self.replayer.run(plan, scale, trace=True, screen=screen, casts=self.casts)
         if outcome.suspects or not self.reference.agrees(outcome):
             return None, outcome
         error = result_error(outcome, self.reference.outcome) if largest(outcome) else None
         trace = outcome.trace
         shares = {module: flops / trace.flops.total() for module, flops in trace.half_flops.items() if flops}
         repair = Repair(plan=plan, scale=scale, error=error, half_flop_share=trace.half_flop_share, half_flops=shares)
-        return repair, outcome
+        return replace(repair, casts=self.casts), outcome
 
     def _failure(self, origin: Event | None, trace: Trace) -> Trial:
         """Return the trial for a replay that went wrong at `origin`, with the modules to try next."""
@@ -250,4 +274,4 @@ class Repairer:
             # The step's own torch.autograd.grad runs under autocast, which undoes a promotion in backward.
             first.insert(1, frozenset({""}))
         around = [frozenset({parent_of(module)}), self._tree.below(module) if module else frozenset()]
-        return Trial(agrees=False, culprit=module, leads=[*first, *around])
+        return Trial(agrees=False, culprit=module, leads=[*first, *around], raised=origin.kind == "raised")

@@ -80,7 +80,7 @@ class Diagnoser:
         run = self._run
         scale = run.guard_state.progress[self._step.optimizer_key].scale if self._training else NO_SCALE
         settings = run.options.settings(self.plan, scale, run.forbidden, run.device, self.screen())
-        return replace(settings, reads_gradients=self._step.manual)
+        return replace(settings, reads_gradients=self._step.manual, allow_casts=self._training)
 
     def replay(
         self,
