@@ -11,6 +11,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the ranks are f
 
 
 MODULES = {1: ("one",), 2: ("training", "errors", "evaluation", "sharded", "gathered", "loops", "hooks"), 3: ("three",)}
+MODULES[2] += ("hugging_face",)  # It comes last, since it leaves the ranks in the environment.
 SCENARIOS = [
     pytest.param(size, name, id=name, marks=pytest.mark.xdist_group(f"{size} ranks"))
     for size, modules in MODULES.items()

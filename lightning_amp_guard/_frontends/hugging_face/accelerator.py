@@ -74,6 +74,9 @@ class CommittedScaler:
         self._guard, self._monitors = guard, monitors
         self._state = guard.run.guard_state
 
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss  # Only a backward pass outside the guarded step comes here.
+
     def unscale_(self, optimizer: Optimizer) -> None:
         pass
 
@@ -100,7 +103,7 @@ class CommittedScaler:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up a guarded run, or the loss scale of a stock one."""
-        own = state.get(CHECKPOINT_KEY) or self._state.state_dict() | {"scaler": state}
+        own = state.get(CHECKPOINT_KEY, self._state.state_dict() | {"scaler": state})
         self._guard.run.attachment.attach(None)
         self._state.load_state_dict(own)
         widen_modules(self._guard.run.model, set(self._state.widened))

@@ -43,7 +43,8 @@ class AroundTrainer(OuterState):
         return {"trainer": self._trainer}
 
     def distant_roots(self) -> Mapping[str, Any]:
-        return {"trainer.optimizer.param_groups": getattr(self._trainer.optimizer, "param_groups", None)}
+        optimizer = self._trainer.optimizer
+        return {f"trainer.optimizer.{name}": getattr(optimizer, name, None) for name in ("param_groups", "state")}
 
     def replay_roots(self) -> Mapping[str, Any]:
         return {"trainer.callback_handler.callbacks": self._trainer.callback_handler.callbacks}
@@ -102,6 +103,8 @@ class TrainingSteps:
     def __call__(self, *arguments: Any) -> Tensor:
         """Run a micro-batch, and commit the window if it is the last. Returns what to add to the logged loss."""
         guard, training, accelerator = self._guard, self.training, self._accelerator
+        if not self._reported:
+            training.scaler.set(training.updates.scale.value)  # A state may have been loaded.
         for wrapper in self._parallel.wrappers:
             wrapper.before_step(training=True)
         with patched(accelerator, backward=self._backward):
@@ -115,7 +118,8 @@ class TrainingSteps:
                 return self._reported[-1][1]
             accelerator.scaler.applies = guard.commit(self._optimizer)
         reported, self._reported = self._reported, []
-        *earlier, last = (torch.full((), math.nan, device=guard.run.device) if one is None else one for one in losses)
+        kept = [loss for loss in losses if loss is not None]
+        *earlier, last = (torch.stack(kept).mean(0) if loss is None else loss for loss in losses)  # It was left out.
         for loss, (first, counted_as) in zip(earlier, reported, strict=True):
             if loss is not first or not accelerator.scaler.applies:  # It was redone, or may not be finite.
                 last = last + (loss - counted_as)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -20,13 +20,16 @@ from lightning_amp_guard._frontends.loop.monitors import Monitors
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.step import Step
 from lightning_amp_guard._plan import CHECKPOINT_KEY
+from lightning_amp_guard._plan.attachment import Attachment
 from lightning_amp_guard._plan.paths import unwrapped
+from lightning_amp_guard._plan.weights import modules_training_in
 from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._run.guard_state import GuardState, Results
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.patches import patched
 
+VOCABULARY = Vocabulary("the step", False, "guard_trainer(trainer, ", "guard", "fp16=True")
 PLAN_FILE = "amp_guard_plan.json"
 
 
@@ -35,15 +38,13 @@ class TrainerGuard(Results):
 
     def __init__(self, trainer: Any, options: Options) -> None:
         accelerator, device = trainer.accelerator, trainer.args.device
-        self._trainer, self._modules = trainer, _modules_of(trainer)
-        alone = "" in self._modules
-        backend = Backend("guard_trainer", trainer.model if alone else self._modules)
-        words = Vocabulary("the model" if alone else "the step", alone, "guard_trainer(trainer, ", "guard", "fp16=True")
+        self._trainer, self._modules = trainer, _modules_of(trainer, options)
+        backend = Backend("guard_trainer", self._modules.get("", self._modules))
         self._parallel = Parallel(backend.modules, device, accelerator.num_processes)
         self._monitors = monitors = Monitors(backend.modules)
         self._guard_state = state = GuardState(options.first_scale)
         around = AroundTrainer(trainer, options.state)
-        self._run = run = Run(backend.root, around, self._parallel.ranks, device, options, state, words, monitors)
+        self._run = run = Run(backend.root, around, self._parallel.ranks, device, options, state, VOCABULARY, monitors)
         self._guard = Guard(run, options.widen(backend.root))
         self._scaler = CommittedScaler(self._guard, monitors)
         self._steps: TrainingSteps | None = None
@@ -61,7 +62,7 @@ class TrainerGuard(Results):
         self._shadow(trainer, self._evaluation_loop, self._prediction_step)
         self._shadow(trainer.callback_handler, self._on_train_begin, self._on_train_end)
         for path, module in self._modules.items():
-            if module is unwrapped(trainer.model) or module in accelerator._models:
+            if module in accelerator._models and "_original_forward" not in vars(module):  # Prepared, with no autocast.
                 self._put_under_autocast(path)
         trainer.optimizer = bare_optimizer(trainer.optimizer)  # A wrapper keeps the scaler that it was made with.
 
@@ -72,6 +73,10 @@ class TrainerGuard(Results):
     def state_dict(self) -> dict[str, Any]:
         """Return plain data: the plan, the incidents and the loss scale. Each checkpoint holds it."""
         return self._scaler.state_dict()[CHECKPOINT_KEY]
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take up what `state_dict` gave. `resume_from_checkpoint` does this by itself."""
+        self._scaler.load_state_dict({CHECKPOINT_KEY: state})
 
     def close(self) -> None:
         """Give the trainer its methods back, and take the plan and autocast off the model. Results stay readable."""
@@ -97,7 +102,6 @@ class TrainerGuard(Results):
         module = self._modules[path]
         self._run.attachment.attach(None)
         if module.forward is not self._forwards.get(path):
-            self._trainer.accelerator.unwrap_model(module, keep_fp32_wrapper=False)
             self._forwards[path] = forward_under_plan(self._guard, path, module)
             self._stack.enter_context(patched(module, forward=self._forwards[path]))
 
@@ -108,18 +112,18 @@ class TrainerGuard(Results):
         with patched(self._trainer.accelerator, native_amp=not paths):
             return prepare(model, *args, **kwargs)
 
-    def _train(self, train: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _train(self, train: Any, *args: Any, **kwargs: Any) -> Any:
         from transformers.trainer import SCALER_NAME
         from transformers.trainer_utils import get_last_checkpoint
 
-        folder = resume_from_checkpoint
+        folder = args[0] if args else kwargs.get("resume_from_checkpoint")
         folder = get_last_checkpoint(self._trainer.args.output_dir) if folder is True else folder
         # The trainer loads this too, but after the weights, some of which the saved run may have stored in fp32.
         if folder and os.path.isfile(file := os.path.join(folder, SCALER_NAME)):
             self._scaler.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
         with self._run.emulating():
             try:
-                return train(resume_from_checkpoint, *args, **kwargs)
+                return train(*args, **kwargs)
             finally:
                 self._end_training()
 
@@ -139,7 +143,8 @@ class TrainerGuard(Results):
     def _end_training(self) -> None:
         steps, self._steps = self._steps, None
         if steps is not None:
-            steps.training.close()
+            if steps.training.outputs:  # Training has stopped within a window.
+                steps.training.close()
             self._monitors.on_replay()
             self._monitors.close()
             self._run.summarize()
@@ -158,6 +163,10 @@ class TrainerGuard(Results):
         if self._steps is not None:
             return loop(dataloader, description, *args, **kwargs)
         self._open_logs()
+        if self._trainer.args.fp16_full_eval or self._trainer.args.bf16_full_eval:
+            # The trainer is about to cast the weights, and regions know which were in 16 bits when they were made.
+            self._run.attachment.attach(None)
+            self._run.attachment = Attachment(self._run.model)
         with self._run.emulating():
             return loop(dataloader, description, *args, **kwargs)
 
@@ -180,10 +189,12 @@ class TrainerGuard(Results):
         save(output_dir, *args, **kwargs)
 
 
-def _modules_of(trainer: Any) -> dict[str, nn.Module]:
+def _modules_of(trainer: Any, options: Options) -> dict[str, nn.Module]:
     """Return the trainer's models by path: its own at `""`, or if it has a teacher or the like, each by attribute."""
     found = {unwrapped(trainer.model): "model"}
     for name, value in vars(trainer).items():
-        if isinstance(value, nn.Module) and not set(value.parameters()) <= set(trainer.model.parameters()):
+        is_other = isinstance(value, nn.Module) and not set(value.parameters()) <= set(trainer.model.parameters())
+        # The guard would store half weights in fp32 if they are not frozen, though nothing trains them.
+        if is_other and not modules_training_in(value, options.untrainable):
             found.setdefault(unwrapped(value), name)
     return {name if len(found) > 1 else "": module for module, name in found.items()}

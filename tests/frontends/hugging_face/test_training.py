@@ -111,6 +111,44 @@ def test_a_late_fault_loses_no_batch_and_counts_none_twice():
     torch.testing.assert_close(got["logs"], wanted["logs"], rtol=0.05, atol=0)
 
 
+@pytest.mark.parametrize("row", [4, 6])
+def test_a_micro_batch_that_fails_in_fp32_too_is_left_out_of_the_update_and_the_log(row):
+    class Spoiling(transformers.Trainer):
+        def compute_loss(self, model, inputs, **keywords):
+            return super().compute_loss(model, inputs, **keywords) * (math.nan if HOT in inputs["input_ids"] else 1)
+
+    guard, got = train(trainer_of(llama(), rows(8, hot=[row]), Spoiling, gradient_accumulation_steps=2))
+    (incident,) = guard.incidents
+    assert incident.cause == "model" and "Lightning" not in str(incident)
+    assert got["logs"][1]["loss"] == pytest.approx(math.log(32), rel=0.05) and got["logs"][1]["grad_norm"] > 0
+
+
+def test_weights_may_be_cast_for_evaluation_after_a_repair():
+    guard, _ = train(trainer := trainer_of(llama(fragile=True), rows(2, hot=[0]), fp16_full_eval=True))
+    assert math.isfinite(trainer.evaluate(rows(2, hot=[0]))["eval_loss"]) and len(guard.incidents) == 1
+
+
+class Distilling(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        with torch.no_grad(), self.accelerator.autocast():
+            target = self.teacher(inputs["input_ids"]).logits.float()
+        return (model(inputs["input_ids"]).logits - target).square().mean()
+
+
+def test_a_teacher_is_guarded_too():
+    trainer = trainer_of(llama(), rows(4, hot=[2]), Distilling)
+    trainer.teacher = llama(fragile=True).half().requires_grad_(False)
+    guard, _ = train(trainer)
+    assert [(incident.action, incident.module) for incident in guard.incidents] == [("promoted", f"teacher.{UP}")]
+
+
+def test_a_half_teacher_that_is_not_frozen_is_left_as_it_is():
+    trainer = trainer_of(llama(), rows(4), Distilling)
+    trainer.teacher = llama(num_hidden_layers=2).half()
+    guard, _ = train(trainer)
+    assert not guard.incidents and trainer.teacher.dtype == torch.float16
+
+
 def test_the_code_of_the_root_module_can_be_promoted():
     class Squaring(torch.nn.Module):
         def __init__(self):
