@@ -4,7 +4,7 @@ import logging
 import pytest
 import torch
 
-from tests.front_ends import FRONT_ENDS
+from tests.front_ends import FRONT_ENDS, USUAL
 
 torch.set_num_threads(1)
 
@@ -17,7 +17,7 @@ def pytest_collection_finish():
     gc.freeze()  # Otherwise every full collection walks all that torch and Lightning have imported.
 
 
-@pytest.fixture(params=FRONT_ENDS)
+@pytest.fixture(params=USUAL)
 def front_end(request):
     """Each `FrontEnd`. `tests.front_ends.in_turn` shares a test's cases out among them."""
     for mark in request.node.iter_markers("fails_on"):

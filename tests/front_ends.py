@@ -219,6 +219,42 @@ class FabricLoop(Loop):
         self.fabric.backward(loss)
 
 
+class HuggingFace(FrontEnd):
+    """`guard_trainer`. The model's step is its forward pass, so all of it is under autocast, as it is elsewhere."""
+
+    name, constructor = "hugging_face", "guard_trainer(trainer, "
+
+    def fit(self, job, run):
+        from tests.frontends.hugging_face.adapter import fit  # It imports transformers, which takes seconds.
+
+        run.optimizer = optimizer = job.model.configure_optimizers()
+        with overriding(
+            job.model, log=ignore, optimizers=lambda _: optimizer, **as_forward(job.model, "training_step")
+        ):
+            fit(job, run)
+
+    def run_stage(self, job, run, stage):
+        from tests.frontends.hugging_face.adapter import run_stage
+
+        step = "validation_step" if stage == "validate" else f"{stage}_step"
+        with overriding(job.model, log=ignore, **as_forward(job.model, step)):
+            run_stage(job, run, stage)
+        job.model.train()
+
+    def name_of_stage(self, stage):
+        return "predict" if stage == "predict" else "validate"
+
+
+def as_forward(model, step):
+    """Methods by which `model(item=(batch, index))` runs that step, and any other call what it did before."""
+    own = type(model).forward
+
+    def call(self, *args, **kwargs):
+        return nn.Module.__call__(self, **kwargs) if "item" in kwargs else own(self, *args, **kwargs)
+
+    return {"__call__": call, "forward": lambda self, item: getattr(self, step)(*item)}
+
+
 def ignore(*args, **kwargs):
     pass
 
@@ -241,8 +277,10 @@ def load(parts, path):
     return saved["epoch"]
 
 
-FRONT_ENDS = {kind.name: kind for kind in (Automatic, Loop, Manual, FabricLoop)}
+FRONT_ENDS = {kind.name: kind for kind in (Automatic, Loop, Manual, FabricLoop, HuggingFace)}
 EVERY_FRONT_END = bool(os.environ.get("EVERY_FRONT_END"))
+USUAL = [name for name in FRONT_ENDS if EVERY_FRONT_END or name != HuggingFace.name]
+"""Those that run a test with no table of cases. Hugging Face's Trainer is slow, so it only takes its turn in tables."""
 
 
 def in_turn(names, cases):
