@@ -21,13 +21,15 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import lightning_amp_guard as guard
+from benchmarks import hugging_face
 from benchmarks.turns import Turns, interleave
 from benchmarks.workloads import WORKLOADS, Batch, Classifier, Workload
 
 STOCK, GUARDED = "16-mixed", "guarded16"
 STOCK_BF16, GUARDED_BF16 = "bf16-mixed", "guarded-bf16"
 SCALER_LOOP, GUARDED_LOOP = "GradScaler loop", "AmpGuard loop"
-BASELINES = {GUARDED: STOCK, GUARDED_BF16: STOCK_BF16, GUARDED_LOOP: SCALER_LOOP}
+STOCK_HF, GUARDED_HF = "Hugging Face Trainer", "guard_trainer"
+BASELINES = {GUARDED: STOCK, GUARDED_BF16: STOCK_BF16, GUARDED_LOOP: SCALER_LOOP, GUARDED_HF: STOCK_HF}
 CALLBACKS = ("LossScaleMonitor", "ActivationRangeMonitor", "NonFiniteDetector")
 PEERS = ("detect_anomaly", "DebugUnderflowOverflow")
 FIRST_SCALE = 1024  # detect_anomaly aborts on a scale that is too high, so every arm starts from one that fits.
@@ -113,6 +115,11 @@ def measure(
             DebugUnderflowOverflow(model.net)
         if arm in (SCALER_LOOP, GUARDED_LOOP):
             runs[arm] = turns, functools.partial(loop, arm, model, batches, count, device, turns)
+        elif arm in (STOCK_HF, GUARDED_HF):
+            theirs = hugging_face.trainer_for(model, batches, count, device, f"{folder}/{arm}", turns, FIRST_SCALE)
+            if arm == GUARDED_HF:
+                guard.guard_trainer(theirs, audit=workload.audit, init_scale=FIRST_SCALE)
+            runs[arm] = turns, theirs.train
         else:
             trainer = trainer_for(arm, workload.audit, count, device, folder, turns)
             runs[arm] = turns, functools.partial(trainer.fit, model, batches)
@@ -179,6 +186,7 @@ def main() -> None:
     others = dict.fromkeys([*CALLBACKS, *PEERS, *["fp32"] * (device == "cuda")], arguments.other_steps // 10)
     lengths = dict.fromkeys([STOCK, GUARDED], arguments.steps) | others
     lengths |= dict.fromkeys([STOCK_BF16, GUARDED_BF16, SCALER_LOOP, GUARDED_LOOP], arguments.other_steps)
+    lengths |= dict.fromkeys([STOCK_HF, GUARDED_HF], arguments.other_steps)
     with (
         tempfile.TemporaryDirectory() as folder,
         guard.cuda_numerics() if device == "cpu" else contextlib.nullcontext(),
@@ -190,7 +198,11 @@ def main() -> None:
             steps = dict.fromkeys([STOCK, GUARDED], 40) if name == "many_modules" else lengths
             report(*measure(WORKLOADS[name], steps, device, folder))
             if device == "cuda":
-                report_memory(WORKLOADS[name], [arm for arm in steps if "loop" not in arm], folder)
+                report_memory(
+                    WORKLOADS[name],
+                    [arm for arm in steps if "loop" not in arm and arm not in (STOCK_HF, GUARDED_HF)],
+                    folder,
+                )
 
 
 if __name__ == "__main__":

@@ -145,7 +145,7 @@ def test_nothing_fails_in_fp32(run, example, flags):
 @pytest.mark.pretrained
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:(lightning|jsonargparse)")  # LightningCLI lags its parser.
 def test_flan_t5(run):
-    from example_projects.flan_t5 import train as flan_t5  # Needs transformers, which `make test` does not install.
+    from example_projects.flan_t5 import train as flan_t5
 
     assert run(flan_t5, "16-mixed", 1).callback_metrics["loss"].isnan()
 
@@ -153,3 +153,11 @@ def test_flan_t5(run):
     assert_repaired(trainer, "overflow", "model.encoder.block.2.layer.1.DenseReluDense.wo")
     assert trainer.callback_metrics["loss"].isfinite()
     assert trainer.precision_plugin.half_flop_share > 0.9
+
+
+@pytest.mark.pretrained
+def test_flan_t5_under_a_hugging_face_trainer(run):
+    from example_projects.flan_t5 import hugging_face
+
+    assert run(hugging_face, "16-mixed", 1).state.log_history[0]["loss"] == 0
+    assert 1 < run(hugging_face, "guarded16", 1).state.log_history[0]["loss"] < 10
