@@ -6,16 +6,19 @@ The user's code runs once, and the real values are only read. The idea is that o
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._ops.mode import Observer, OpMode, handlers_of
+from lightning_amp_guard._ops.info import info_of
+from lightning_amp_guard._ops.mode import Observer, OpMode, Proceed, handlers_of
 from lightning_amp_guard._ops.op import Op, tensors_of
-from lightning_amp_guard._ops.sites import Locator
+from lightning_amp_guard._ops.sites import Locator, users_code
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._tracing.results import Result
 from lightning_amp_guard._tracing.samples import Samples
@@ -27,6 +30,8 @@ from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.memory import is_out_of_memory
 from lightning_amp_guard._utils.tensors import ByStorage, is_dense, local
 from lightning_amp_guard._utils.torch_private import (
+    ahead_of_modes,
+    as_for_caller,
     current_node,
     mode_stack,
     no_dispatch,
@@ -37,8 +42,20 @@ from lightning_amp_guard._utils.torch_private import (
 _INTEGERS = (*INDICES, torch.int16, torch.int8, torch.uint8)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _MAKE_INTEGERS = ("_to_copy", "bucketize", "searchsorted")
-_EXITS = ("_local_scalar_dense", "multinomial")
+_ITEM = "_local_scalar_dense"
+_EXITS = (_ITEM, "multinomial")
 """What these read counts as a result, since it goes on as a number, by `item`, or as a draw."""
+_DIFFER_UNDER_MODES = (
+    *("linalg_svdvals.default", "linalg_eigvalsh.default", "linalg_lstsq.default", "linalg_pinv.atol_rtol_tensor"),
+    *(
+        "linalg_matrix_exp.default",
+        "_trilinear.default",
+        "ldexp.Tensor",
+        "mvlgamma.default",
+        "embedding_renorm_.default",
+    ),
+)
+"""Under any dispatch mode these take another routine, or lose autocast for the ops inside their kernels."""
 
 
 class Shadows(Observer):
@@ -49,8 +66,8 @@ class Shadows(Observer):
     optional = True
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.clips_gradients = False
-        """Whether the user's code has been seen to clamp a scaled gradient, or to take its norm, in backward."""
+        self.clipping_code: set[CodeType | None] = set()
+        """The user's code that has clamped a scaled gradient in backward, or taken its norm. None is torch's own."""
         self.dtype_error: int | None = None
         """The `id` of the last op's exception, if that op ran on the same values in fp32."""
         self.before_write: Callable[[Tensor], None] | None = None
@@ -60,6 +77,8 @@ class Shadows(Observer):
         self._results: list[Result] = []
         self._records = ByStorage[StorageRecord]()
         self._cache = ShadowCache()
+        self._numbers: dict[int, Result] = {}
+        """The results that have left as Python numbers, by each integer that they may be rounded to."""
 
     def mark_scale(self, scale: Tensor) -> None:
         """Say that what descends from this tensor is multiplied by the loss scale."""
@@ -69,21 +88,44 @@ class Shadows(Observer):
         record = self._records.get(tensor) if is_dense(tensor) else None
         return record is not None and record.scaled
 
-    def read(self, kept: Iterable[Tensor] = ()) -> Reading:
-        """Return what the shadows have shown so far, in one transfer. `kept` are the tensors that outlive the step."""
-        for tensor in filter(is_dense, map(local, kept)):
-            record = self._records.get(tensor)
-            if record is not None and record.result is not None:
-                record.result.kept = True
+    def read(self, kept: Iterable[Tensor] = (), ranked: Iterable[Tensor] = ()) -> Reading:
+        """Return what the shadows have shown so far, in one transfer.
+
+        `kept` are the tensors that outlive the step, and `ranked` those among them that a metric has collected.
+        """
+        for result in self._results_of(kept):
+            result.kept = True
+        scores = self._results_of(ranked)
+        while scores:
+            result = scores.pop()
+            if not result.ranked:
+                result.ranked = True
+                scores += [parent for parent in result.parents if parent.size >= result.size and not result.matmul]
         self._cache.clear()
         with no_dispatch(), torch.no_grad():
             return Reading(self._results, *self._samples.read())
 
+    def _results_of(self, tensors: Iterable[Tensor]) -> list[Result]:
+        records = map(self._records.get, filter(is_dense, map(local, tensors)))
+        return [record.result for record in records if record is not None and record.result is not None]
+
     def on_enter(self, stack: contextlib.ExitStack) -> None:
         stack.callback(self._cache.clear)
+        if self.before_write is not None:  # It is a real step.
+            stack.enter_context(ahead_of_modes(_DIFFER_UNDER_MODES, _run_without_mode))
+
+    def handle(self, op: Op, proceed: Proceed) -> Any:
+        def with_autocast(op: Op) -> Any:
+            with as_for_caller(op.func):
+                return proceed(op)
+
+        # A library's op may be written in Python, with ops that autocast knows.
+        return super().handle(op, proceed if op.func.namespace == "aten" else with_autocast)
 
     def before(self, op: Op) -> ShadowedOp | None:
         """Run the op on shadows, while the real inputs are as they came."""
+        if self._numbers:
+            self._note_integers((*op.args, *op.kwargs.values()))
         if op.func.is_view and not self._locator.has_new_node():
             return None
         written = op.written
@@ -93,13 +135,21 @@ class Shadows(Observer):
         call = ShadowedOp(op, self._records)
         call.site = self._locator.locate(op, lambda: next(iter(call.feeders), None), scaled=call.scaled)
         if call.scaled and op.info.is_clamp_or_norm and current_node() is not None:
-            _, users_line = self._locator.running(op.frame)
-            self.clips_gradients |= users_line is not None
+            self.clipping_code.update(users_code(op.frame) or [None])
         if not op.info.moves_no_values and call.gets_shadow:
             self._run_shadow(op, call)
+        elif op.info.name == _ITEM and call.shadowed:
+            call.wanted = call.shadow_of(call.tensors[0])
         for tensor in written:
             self._cache.forget(tensor.untyped_storage(), self._records.get(tensor))
         return None if op.info.moves_no_values else call
+
+    def _note_integers(self, arguments: Iterable[Any]) -> None:
+        for value in arguments:
+            if isinstance(value, (list, tuple)):
+                self._note_integers(value)
+            elif type(value) is int and value in self._numbers:
+                self._numbers[value].comes_back = True
 
     def _run_shadow(self, op: Op, call: ShadowedOp) -> None:
         shadow = op.in_fp32(on_copies=True, read=call.shadow_of)
@@ -137,6 +187,8 @@ class Shadows(Observer):
         compared = False
         for source in call.inputs:
             self._cache.note_use(source)
+        if info.name == _ITEM and call.wanted is not None:
+            self._follow_number(call, output)
         for index, (got, want) in enumerate(zip(outputs, wanted, strict=True)):
             if not isinstance(got, Tensor) or not is_dense(got):
                 continue
@@ -163,6 +215,12 @@ class Shadows(Observer):
         if info.backward_differs_under_mode and torch.is_grad_enabled() and isinstance(output, Tensor):
             op.mode.after_autograd(self._skip_backward, output)
 
+    def _follow_number(self, call: ShadowedOp, number: Any) -> None:
+        """Compare a value that has left as a Python number, in case it is used as an offset, a length or a count."""
+        if isinstance(number, float) and math.isfinite(number):
+            result = self._add(call, "number", self._samples.add(call.tensors[0], call.wanted), torch.int64, 1)
+            self._numbers |= {math.floor(number): result, math.ceil(number): result}
+
     def _compare(self, call: ShadowedOp, got: Tensor, want: Tensor, *, first: bool) -> Result | None:
         """Sample one output and its shadow. Return their result, or None for an output that means nothing."""
         info, indexed = call.op.info, False
@@ -180,21 +238,27 @@ class Shadows(Observer):
             kind, index = "values", original.index if original else self._samples.add(got, want, with_peak=indexed)
         else:
             return None
+        return self._add(call, kind, index, got.dtype, got.numel(), indexed=indexed)
+
+    def _add(
+        self, call: ShadowedOp, kind: Any, index: int, dtype: torch.dtype, size: int, *, indexed: bool = False
+    ) -> Result:
+        """Append a result of the op, and return it."""
         parents = [record.result for record in call.shadowed.values() if record.result is not None]
         result = Result(
             call.site,
             order=len(self._results),
-            kind=kind,  # type: ignore[arg-type]
+            kind=kind,
             index=index,
-            dtype=got.dtype,
-            size=got.numel(),
+            dtype=dtype,
+            size=size,
             parents=parents,
             feeders=tuple(dict.fromkeys(call.feeders)),
             scaled=call.scaled,
-            matmul=info.matmul,
-            pointwise=info.pointwise,
+            matmul=call.op.info.matmul,
+            pointwise=call.op.info.pointwise,
             indexed=indexed,
-            reduces=max(map(Tensor.numel, call.tensors), default=0) > got.numel(),
+            reduces=max(map(Tensor.numel, call.tensors), default=0) > size,
             unary=len(call.tensors) == 1,
             after_unchecked=call.after_unchecked,
         )
@@ -223,6 +287,22 @@ class Shadows(Observer):
         if output.grad_fn is not None:
             output.grad_fn.register_prehook(before_node)
             output.grad_fn.register_hook(after_node)
+
+
+def _run_without_mode(func: Any, go_on: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run an op as in a step that is not audited, if an audit's mode is the only one. It gets no shadow."""
+    modes = mode_stack()
+    shadows = next(iter(handlers_of(modes[0])), None) if len(modes) == 1 else None
+    if not isinstance(shadows, Shadows) or shadows.before_write is None:
+        return go_on(*args, **kwargs)
+    set_mode_stack([])
+    try:
+        if info_of(func).written and is_dense(args[0]):
+            shadows.before_write(args[0])
+            shadows._cache.clear()
+        return func(*args, **kwargs)
+    finally:
+        set_mode_stack(modes)
 
 
 def _dim_of(op: Op) -> int | None:
