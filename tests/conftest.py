@@ -1,5 +1,6 @@
 import gc
 import logging
+import sys
 
 import pytest
 import torch
@@ -43,3 +44,12 @@ def _no_progress_lines():
     logger.addFilter(keep)
     yield
     logger.removeFilter(keep)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    """Accelerate keeps the settings of the first Accelerator for the whole process."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()

@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.parallel import Parallel
 from lightning_amp_guard._frontends import private
+from lightning_amp_guard._frontends.hugging_face.accelerator import bare_optimizer, check_for_loop
+from lightning_amp_guard._frontends.hugging_face.reporting import TrackerWriter
 from lightning_amp_guard._frontends.loggers import LoggerWriter, folder_of
 from lightning_amp_guard._frontends.loop.backend import Backend
 from lightning_amp_guard._frontends.loop.monitors import Monitors
@@ -58,6 +60,7 @@ class AmpGuard(Results):
     Args:
         model: A module, or a dict of all the modules that the loop trains or updates. They may be compiled or in DDP.
         fabric: The Fabric that set up the model. Its loggers get the charts and the incident log.
+        accelerator: The Accelerator that prepared the model. Its trackers get the charts.
         log_dir: A folder for the TensorBoard charts and the incident log.
         options: Those of `GuardedPrecision`.
     """
@@ -67,17 +70,21 @@ class AmpGuard(Results):
         model: nn.Module | Mapping[str, nn.Module],
         *,
         fabric: Any = None,
+        accelerator: Any = None,
         log_dir: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
         settings, backend = Options.of("AmpGuard", options), Backend("AmpGuard", model)
         _check_fabric(fabric, backend)
+        if accelerator is not None:
+            check_for_loop(accelerator)
         if settings.hold_scheduler_on_skip:
             warnings.warn(
                 "amp-guard: your loop steps the scheduler, so hold it back with `if result.ok:`.", stacklevel=2
             )
         root, device = backend.root, backend.device
         self._backend, self._fabric, self._updates = backend, fabric, 0
+        self._accelerator = accelerator
         self._parallel = parallel = Parallel(backend.modules, device, fabric and fabric.world_size)
         self._monitors, self._optimizers = Monitors(backend.modules), Optimizers(root)
         self._around = around = _AroundLoop(settings.state, self._optimizers.known)
@@ -96,7 +103,8 @@ class AmpGuard(Results):
         self._evaluation = Step(evaluate, contextlib.nullcontext, "run", parallel.ranks)
         loggers = [] if fabric is None else fabric.loggers
         folder = next(filter(None, map(folder_of, loggers)), None)
-        self._monitors.open(run, list(map(LoggerWriter, loggers)), os.fspath(log_dir) if log_dir else None, folder)
+        writers = [*map(LoggerWriter, loggers), *map(TrackerWriter, accelerator.trackers if accelerator else ())]
+        self._monitors.open(run, writers, os.fspath(log_dir) if log_dir else None, folder)
         stack = contextlib.ExitStack()
         stack.enter_context(run.emulating())
         for callback in (run.summarize, self._monitors.close, self._optimizers.close):
@@ -116,6 +124,8 @@ class AmpGuard(Results):
             optimizers: Any = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]
             if self._fabric is not None:
                 optimizers = list(map(private.unwrap_fabric_optimizer, optimizers))
+            if self._accelerator is not None:
+                optimizers = list(map(bare_optimizer, optimizers))
             backward, self._around.stepping = self._backward_for(optimizers), optimizers
             for wrapper in self._parallel.wrappers:
                 wrapper.before_step(training=True)

@@ -34,6 +34,18 @@ def check_backend(caller: str, accelerator: Any) -> None:
         raise MisuseError(f"{caller} cannot be used with {reason}. Use DDP.")
 
 
+def check_for_loop(accelerator: Any) -> None:
+    """Raise if `accelerator` does what `AmpGuard` has to do itself."""
+    if not hasattr(accelerator, "distributed_type"):
+        raise TypeError(f"accelerator must be the Accelerator that prepared the model, got {accelerator!r:.80}.")
+    check_backend("AmpGuard", accelerator)
+    if accelerator.mixed_precision != "no" or accelerator.gradient_accumulation_steps != 1:
+        raise MisuseError(
+            "AmpGuard does the autocast, the loss scaling and the accumulation itself. Build the Accelerator with "
+            "mixed_precision='no' and no gradient_accumulation_steps, and pass all micro-batches to guard.backward."
+        )
+
+
 def bare_optimizer(optimizer: Any) -> Any:
     """Return `optimizer` without Accelerate's wrappers."""
     from accelerate.optimizer import AcceleratedOptimizer

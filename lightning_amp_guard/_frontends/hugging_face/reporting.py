@@ -1,4 +1,4 @@
-"""The integrations of a trainer's `report_to`, as a `Board` writes to them."""
+"""The integrations of a trainer's `report_to` and the trackers of an Accelerator, as a `Board` writes to them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def writers_of(trainer: Any) -> list[Writer]:
 
     kinds = tuple(INTEGRATION_TO_CALLBACK.values())
     callbacks = [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, kinds)]
-    return [(_TensorBoard if hasattr(one, "tb_writer") else _Tracker)(trainer, one) for one in callbacks]
+    return [(_TensorBoard if hasattr(one, "tb_writer") else _Numbers)(trainer, one) for one in callbacks]
 
 
 class _Integration(Writer):
@@ -37,10 +37,26 @@ class _TensorBoard(_Integration):
         return self._callback.tb_writer
 
 
-class _Tracker(_Integration):
+class _Numbers(_Integration):
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         self._log(values, step)
 
     def texts(self, tag: str, texts: Mapping[int, str]) -> None:
         """Mark the step, since only numbers reach every tracker."""
         self._log({tag: 1}, list(texts)[-1])
+
+
+class TrackerWriter(Writer):
+    """Writes to one of `accelerator.trackers`."""
+
+    def __init__(self, tracker: Any) -> None:
+        self.name, self._tracker = type(tracker).__name__, tracker
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None:
+        self._tracker.log(dict(values), step=step)
+
+    def texts(self, tag: str, texts: Mapping[int, str]) -> None:
+        self.scalars({tag: 1}, list(texts)[-1])
+
+    def tensorboard(self) -> Any:
+        return self._tracker.tracker if self._tracker.name == "tensorboard" else None
