@@ -1,10 +1,11 @@
 import gc
 import logging
+import sys
 
 import pytest
 import torch
 
-from tests.front_ends import FRONT_ENDS
+from tests.front_ends import FRONT_ENDS, USUAL
 
 torch.set_num_threads(1)
 
@@ -17,7 +18,7 @@ def pytest_collection_finish():
     gc.freeze()  # Otherwise every full collection walks all that torch and Lightning have imported.
 
 
-@pytest.fixture(params=FRONT_ENDS)
+@pytest.fixture(params=USUAL)
 def front_end(request):
     """Each `FrontEnd`. `tests.front_ends.in_turn` shares a test's cases out among them."""
     for mark in request.node.iter_markers("fails_on"):
@@ -43,3 +44,12 @@ def _no_progress_lines():
     logger.addFilter(keep)
     yield
     logger.removeFilter(keep)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    """Accelerate keeps the settings of the first Accelerator for the whole process."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()

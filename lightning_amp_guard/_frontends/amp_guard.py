@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_amp_guard._frontends import private
+from lightning_amp_guard._frontends.hugging_face.accelerator import bare_optimizer, check_for_loop
+from lightning_amp_guard._frontends.hugging_face.reporting import TrackerWriter
 from lightning_amp_guard._frontends.loggers import LoggerWriter, folder_of
 from lightning_amp_guard._frontends.loop.backend import Backend
 from lightning_amp_guard._frontends.loop.parts import LoopParts
@@ -52,6 +54,7 @@ class AmpGuard(Results):
     Args:
         model: A module, or a dict of all the modules that the loop trains or updates. They may be compiled or in DDP.
         fabric: The Fabric that set up the model. Its loggers get the charts and the incident log.
+        accelerator: The Accelerator that prepared the model. Its trackers get the charts.
         log_dir: A folder for the TensorBoard charts and the incident log.
         enabled: With False the same loop trains in plain fp32, and nothing is watched or written.
         options: Those of `GuardedPrecision`.
@@ -62,24 +65,29 @@ class AmpGuard(Results):
         model: nn.Module | Mapping[str, nn.Module],
         *,
         fabric: Any = None,
+        accelerator: Any = None,
         log_dir: str | os.PathLike[str] | None = None,
         enabled: bool = True,
         **options: Any,
     ) -> None:
         settings, backend = Options.of("AmpGuard", options), Backend("AmpGuard", model)
         _check_fabric(fabric, backend)
+        if accelerator is not None:
+            check_for_loop(accelerator)
         if settings.hold_scheduler_on_skip:
             warnings.warn(
                 "amp-guard: your loop steps the scheduler, so hold it back with `if result.ok:`.", stacklevel=2
             )
         self._backend, self._fabric, self._enabled, self._updates = backend, fabric, flag("enabled", enabled), 0
+        self._accelerator = accelerator
         self._parts = parts = LoopParts(backend, settings, VOCABULARY, fabric and fabric.world_size)
         self._guard_state = parts.run.guard_state
         self._backwards: dict[tuple[Any, ...], Backward] = {}
         self._close = weakref.finalize(self, parts.stack.close)
         if enabled:
             loggers = [] if fabric is None else fabric.loggers
-            parts.open(log_dir, list(map(LoggerWriter, loggers)), next(filter(None, map(folder_of, loggers)), None))
+            writers = [*map(LoggerWriter, loggers), *map(TrackerWriter, accelerator.trackers if accelerator else ())]
+            parts.open(log_dir, writers, next(filter(None, map(folder_of, loggers)), None))
 
         def evaluate(call: Call) -> Any:  # It must not hold `self`, which closes when the user lets go of it.
             *args, kwargs = call.arguments
@@ -101,6 +109,8 @@ class AmpGuard(Results):
             optimizers: Any = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]
             if self._fabric is not None:
                 optimizers = list(map(private.unwrap_fabric_optimizer, optimizers))
+            if self._accelerator is not None:
+                optimizers = list(map(bare_optimizer, optimizers))
             backward, self._parts.around.stepping = self._backward_for(optimizers), optimizers
             ok, outputs = backward(function, batches, optimizers, weights)
             self._updates += 1

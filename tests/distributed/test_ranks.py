@@ -10,9 +10,10 @@ from tests.distributed.launch import run, scenarios_in
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the ranks are forked")
 
 
+# Hugging Face comes last, since it leaves the ranks in the environment.
 MODULES = {
     1: ("one",),
-    2: ("training", "errors", "evaluation", "sharded", "gathered", "loops", "hooks", "updates"),
+    2: ("training", "errors", "evaluation", "sharded", "gathered", "loops", "hooks", "updates", "hugging_face"),
     3: ("three",),
 }
 SCENARIOS = [
