@@ -31,6 +31,7 @@ from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._replay.replayer import Calls, Replayer
 from lightning_amp_guard._report import messages
 from lightning_amp_guard._report.listener import ProgressLog, log
+from lightning_amp_guard._rollback.changes import Change, assign_all
 from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import StepReport
@@ -38,6 +39,7 @@ from lightning_amp_guard._run.loss_scale import NO_SCALE
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._tracing.suspects import Screen, Suspect
 from lightning_amp_guard._utils.errors import Failure, ignoring, raise_if_interrupt
+from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.repeats import is_due
 
 T = TypeVar("T")
@@ -236,15 +238,25 @@ class Diagnoser:
 
         def procedure(replayer: Replayer) -> bool:
             replayer.after_run = lambda: carried_on.append(leftovers.are_carried_on())
-            replayer.window.after_rewind = leftovers.undo
-            try:
-                return replayer.run(self.plan, 1.0, compare=False).symptom is None and not any(carried_on)
-            finally:
-                replayer.window.after_rewind = None
+            return self._is_sound(replayer, leftovers.undo) and not any(carried_on)
 
         with ignoring(ReplayError):
             return self.replay(window, procedure, peers=peers)
         return False
+
+    def passes_after(self, window: Window | None, counters: Sequence[Change]) -> bool:
+        """Return whether a replay is sound with the counters advanced, and only so. False if this rank cannot tell."""
+
+        def procedure(replayer: Replayer) -> bool:
+            return self._is_sound(replayer, lambda: assign_all(counters)) and not self._is_sound(replayer, None)
+
+        with ignoring(ReplayError):
+            return self.replay(window, procedure, peers=SOLO)
+        return False
+
+    def _is_sound(self, replayer: Replayer, after_rewind: Callable[[], None] | None) -> bool:
+        with patched(replayer.window, after_rewind=after_rewind):
+            return replayer.run(self.plan, 1.0, compare=False).symptom is None
 
 
 def _agreed(opinions: Sequence[float | None], surprised: Sequence[bool]) -> float | None:

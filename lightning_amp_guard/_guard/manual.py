@@ -367,7 +367,9 @@ class ManualTraining(Training):
         names: list[str] = []
         if window is not None:
             with run.warnings.tolerating("looking at what a step changed", "an overflow may have spoiled it"):
-                changes = changes_since(window.start, window.keep)
+                # What hooks have stored, they have answered for themselves.
+                of_hooks = {(id(c.holder), c.key) for call in self.overflows.leftovers.calls for c in call.changes}
+                changes = [c for c in changes_since(window.start, window.keep) if (id(c.holder), c.key) not in of_hooks]
                 bad, redone = poisoned(changes), error or self._holding
                 if bad and (redone or not self.overflows.leftovers.admit(self.own_code, changes, bad)):
                     names = [change.path for change in bad]

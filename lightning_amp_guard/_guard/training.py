@@ -23,6 +23,7 @@ from lightning_amp_guard._hooks.clipping import Clipping
 from lightning_amp_guard._hooks.overflows import Overflows
 from lightning_amp_guard._monitors.scale_log import Update
 from lightning_amp_guard._report import observations
+from lightning_amp_guard._rollback.changes import Change
 from lightning_amp_guard._rollback.graphs import EarlierGraphs
 from lightning_amp_guard._rollback.health import Health, HealthCheck
 from lightning_amp_guard._rollback.window import Window
@@ -56,11 +57,6 @@ class Training(Runner):
     def signalling(self) -> bool:
         """Whether a rank's failure is being passed to the others through the gradients."""
         return self._signal is not None and self.left_out is None
-
-    @property
-    def _stalled(self) -> bool:
-        """Whether the last update was lost to a fault."""
-        return any(count.stalled for count in self.updates.progress.counts)
 
     def call(self, calls: Sequence[tuple[Any, ...]], *, first: bool) -> list[Any]:
         """As `Guard.train`."""
@@ -347,9 +343,14 @@ class Training(Runner):
         self.losses, self.readings, self.left_out = [], [], decision.without
         self.auditor.end_audit()
         self.half_weights.before_redo(self.ranks)
-        with contextlib.nullcontext() if decision.without is None else window.keeping_progress(recurs=self._stalled):
+        with contextlib.nullcontext() if decision.without is None else window.keeping_progress(self._must_advance):
             self._reset_gradients()
             return self._run_calls(window.rewind(), 0, is_redo=True)
+
+    def _must_advance(self, counters: Sequence[Change]) -> bool:
+        """Return whether the fault goes with these counters, or may: it has cost the last update too."""
+        recurs = any(count.stalled for count in self.updates.progress.counts)
+        return recurs or self.diagnoser.passes_after(self.window, counters)
 
     def _reset_gradients(self) -> None:
         """Leave the weights with the gradients that the window began with."""
@@ -362,7 +363,7 @@ class Training(Runner):
             for health in self.readings:
                 self._restore(health)
         elif self.window is not None:
-            with self.step.undoing(), self.window.keeping_progress(recurs=self._stalled):
+            with self.step.undoing(), self.window.keeping_progress(self._must_advance):
                 list(self.window.rewind())
 
     def _restore(self, health: Health) -> None:

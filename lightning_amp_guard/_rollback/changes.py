@@ -151,3 +151,9 @@ def restore_tensor(tensor: Tensor, saved: Tensor, was_at: int) -> None:
             values.copy_(saved)
         else:
             tensor.data = saved.to(values, copy=True)
+
+
+def assign_all(changes: Sequence[Change]) -> None:
+    """Make these assignments again."""
+    for change in changes:
+        change.kind.assign(change.holder, change.key, change.new)

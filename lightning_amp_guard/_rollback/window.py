@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_amp_guard._rollback.batches import Batch
-from lightning_amp_guard._rollback.changes import Change, repeating
+from lightning_amp_guard._rollback.changes import Change, assign_all, repeating
 from lightning_amp_guard._rollback.effects import only_counts
 from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.iterators import Recorded, Rewindable, is_plain_iterator
@@ -180,23 +180,24 @@ class Window:
         return Snapshot(Targets(objects=held, opaque=self.state.ambient(self.device)))
 
     @contextlib.contextmanager
-    def keeping_progress(self, *, recurs: bool) -> Iterator[None]:
+    def keeping_progress(self, must_advance: Callable[[Sequence[Change]], bool]) -> Iterator[None]:
         """A context for undoing calls for good. Generators and iterators stay as far as they have got.
 
-        So do counters, on which the fault may depend, if they are all that has changed or if the fault `recurs`.
-        Otherwise they are undone with the rest, so that a sum and its count do not part.
+        So do counters, if they are all that has changed or if they `must_advance` for the fault to pass. Otherwise
+        they are undone with the rest, so that a sum and its count do not part.
         """
-        progress, counted = self.progress(), []
-        if (recurs and not self.bad_values()) or only_counts(self.start, self.keep, self.state.slots):
-            # A metric's count of updates feeds nothing back, and belongs to its states.
-            counted = [
-                c for c in self.start.diff() if type(c.new) is int and c.is_assignment and c.key != "_update_count"
-            ]
+        progress = self.progress()
+        counters = [
+            change
+            for change in self.start.diff()
+            if type(change.new) is int and change.is_assignment and id(change.holder) in self.state.holders
+            if change.key != "_update_count"  # A metric's count of updates belongs to its states.
+        ]
+        if counters and not only_counts(self.start, self.keep, self.state.slots):
+            counters = counters if not self.bad_values() and must_advance(counters) else []
         yield
         progress.restore()
-        for change in counted:
-            if id(change.holder) in self.state.holders:
-                change.kind.assign(change.holder, change.key, change.new)
+        assign_all(counters)
 
     @contextlib.contextmanager
     def redoing(self) -> Iterator[None]:

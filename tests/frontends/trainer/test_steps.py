@@ -129,7 +129,7 @@ def test_a_write_to_the_datamodule_is_named_unless_that_is_given_as_state(given)
     data = Data()
     trainer = guarded({"init_scale": 256} | {"state": [data] * given})
     trainer.fit(Reporting(), datamodule=data)
-    assert data.visits == (4 if given else 5)  # Only the redo counts twice, and no replay.
+    assert data.visits == 4
     assert ("could not put back trainer.datamodule.visits" in str(only_incident(trainer))) != given
 
 
