@@ -129,7 +129,7 @@ class Diagnoser:
                 ranks.wrapper.forget_replays()
         if not isinstance(result, Fault):
             return result
-        notes = (*result.notes, *messages.beyond_rollback(window.appended, run.state.too_large))
+        notes = (*result.notes, *messages.beyond_rollback(window.appended or (), run.state.too_large))
         return replace(result, replays=count, lost=tuple(window.lost), notes=notes)
 
     def diagnose(self, window: Window | None, report: StepReport, *, repair: bool) -> tuple[StepReport, Finding]:
@@ -244,11 +244,21 @@ class Diagnoser:
             return self.replay(window, procedure, peers=peers)
         return False
 
-    def passes_after(self, window: Window | None, counters: Sequence[Change]) -> bool:
-        """Return whether a replay is sound with the counters advanced, and only so. False if this rank cannot tell."""
+    def find_effects(self, window: Window) -> None:
+        """Make sure that a replay has shown what a redo must not do a second time, if this rank can run one."""
+        if window.appended is None:
+            with ignoring(ReplayError):
+                self.replay(window, lambda replayer: self._is_sound(replayer, window.after_rewind), peers=SOLO)
+
+    def passes_after(self, window: Window | None, counters: Sequence[Change], batches: int) -> bool:
+        """Return whether a replay is sound with the counters as after so many batches, and only so.
+
+        It is False if this rank cannot tell.
+        """
+        later = [c._replace(new=c.old + batches * (c.new - c.old)) if type(c.old) is int else c for c in counters]
 
         def procedure(replayer: Replayer) -> bool:
-            return self._is_sound(replayer, lambda: assign_all(counters)) and not self._is_sound(replayer, None)
+            return self._is_sound(replayer, lambda: assign_all(later)) and not self._is_sound(replayer, None)
 
         with ignoring(ReplayError):
             return self.replay(window, procedure, peers=SOLO)

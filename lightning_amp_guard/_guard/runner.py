@@ -161,6 +161,7 @@ class Runner(abc.ABC):
             elif not self._conclude(report, finding, decision):  # type: ignore[arg-type]
                 return decision  # type: ignore[return-value]
             assert self.window is not None
+            self.diagnoser.find_effects(self.window)
             with self.window.redoing():
                 report = self.attempt(self._redo, self.window, decision if type(decision) is Redo else Redo())
 

@@ -348,9 +348,9 @@ class Training(Runner):
             return self._run_calls(window.rewind(), 0, is_redo=True)
 
     def _must_advance(self, counters: Sequence[Change]) -> bool:
-        """Return whether the fault goes with these counters, or may: it has cost the last update too."""
+        """Return whether these counters lead past the fault: at once, or if it recurs, before patience runs out."""
         recurs = any(count.stalled for count in self.updates.progress.counts)
-        return recurs or self.diagnoser.passes_after(self.window, counters)
+        return self.diagnoser.passes_after(self.window, counters, self.run.options.patience if recurs else 1)
 
     def _reset_gradients(self) -> None:
         """Leave the weights with the gradients that the window began with."""

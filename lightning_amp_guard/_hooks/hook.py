@@ -20,7 +20,6 @@ from lightning_amp_guard._ops.sites import short_path
 from lightning_amp_guard._plan.casting import Casting
 from lightning_amp_guard._replay.flag import replaying
 from lightning_amp_guard._rollback.files import dropping_appends
-from lightning_amp_guard._rollback.kinds import FILE
 from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
@@ -185,7 +184,7 @@ class HookCall:
             with (
                 silenced(),
                 self.hook.muted(),
-                dropping_appends(node.value for node in now.targets.nodes.values() if node.kind is FILE),
+                dropping_appends(now.targets.files),
                 replaying(),
                 watching(now),
                 OpMode(LocalCollectives()),

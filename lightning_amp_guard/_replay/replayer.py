@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -27,7 +28,6 @@ from lightning_amp_guard._replay.pieces import CheckedIndices, cut, rows_in
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._rollback.effects import describe, of_whole_dict, out_of_reach
 from lightning_amp_guard._rollback.files import dropping_appends
-from lightning_amp_guard._rollback.kinds import FILE
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot
 from lightning_amp_guard._rollback.window import Window
@@ -131,7 +131,7 @@ class Replayer:
         if buffers and 4 * bytes_of(buffers) < free_memory(window.device):  # No op announces a kernel's writes.
             for tensor in buffers:
                 self._now.copy_now(tensor)
-        window.files = [node.value for node in self._now.targets.nodes.values() if node.kind is FILE]
+        window.files = self._now.targets.files
         self._memory = ReplayMemory(self.model)
         return self
 
@@ -300,17 +300,19 @@ class Replayer:
             self._checked.add(request.reference)
             # A sound reference may write what the failed step did not, as behind a test for NaN.
             if not request.reference or outcome.symptom is not None:
-                self._check_undo(rewound, appended)
+                self._check_undo(rewound)
+            if not request.reference and window.appended is None:
+                # The real step has written as much. Only if it raised has a redo more to add.
+                window.appended = appended if outcome.error else dict.fromkeys(appended, math.inf)
             window.state.learn(rewound, window.keep)
         return outcome
 
-    def _check_undo(self, rewound: Snapshot, appended: set[str]) -> None:
+    def _check_undo(self, rewound: Snapshot) -> None:
         """What this replay changed, the real step changed too. If the window holds no copy, that change stands."""
         window = self.window
         spoiled = ["the batch" for batch in window.batches if batch.is_spoiled]
         escaped = out_of_reach(rewound, window.start, self._now, window.keep)
         window.escaped = [of_whole_dict(change, rewound) for change in escaped]
-        window.appended |= appended
         drawn = [f"what it drew from {name}" for name in window.recorded.drawn_late()]
         window.lost = list(dict.fromkeys([*window.lost, *describe(escaped), *spoiled, *drawn]))
 

@@ -6,83 +6,87 @@ import builtins
 import contextlib
 import io
 import logging
+import math
 import os
-import tempfile
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import IO, Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
-from lightning_amp_guard._utils.patches import in_this_thread
+from torch.utils.tensorboard.writer import FileWriter
+
+from lightning_amp_guard._utils.patches import in_this_thread, patched
 
 
 @contextlib.contextmanager
-def dropping_appends(held: Iterable[IO[Any]], only: Collection[str] | None = None) -> Iterator[set[str]]:
-    """A context in which nothing reaches the `held` files, those that this thread opens to append, or a log file.
+def dropping_appends(held: Iterable[Any], limits: Mapping[str, float] | None = None) -> Iterator[dict[str, float]]:
+    """A context in which this thread adds nothing to the `held` text files, a file that it opens to append, or a log.
 
-    It spares all but the paths in `only`, if that is given. The set that it yields has in the end the paths of the
-    files that were written to.
+    With `limits`, it drops only so many writes to each of those paths, and lets all others through. It yields the
+    number of writes that it has dropped, by path. That of a binary file is infinite, as no part could be left out.
     """
-    written: set[str] = set()
+    dropped: dict[str, float] = defaultdict(int)
+    read: set[str] = set()
     thread = threading.get_ident()
     real_open: Callable[..., Any]
+    real_add_event: Callable[..., Any]
 
-    def is_chosen(name: Any) -> bool:
-        return not isinstance(name, int) and (only is None or _path(name) in only)
+    def drops(name: Any, writes: float = 1) -> bool:
+        path = os.path.abspath(os.fsdecode(name))
+        limit = math.inf if limits is None else limits.get(path, 0)
+        if threading.get_ident() != thread or (limit < math.inf and dropped.get(path, 0) >= limit):
+            return False
+        dropped[path] += writes
+        return True
+
+    def mute(file: Any) -> None:
+        if file.closed or isinstance(file.name, int):
+            return
+        is_text = isinstance(file, io.TextIOWrapper)
+        if is_text:  # Each write then reaches the buffer at once, in its own thread. A csv.writer knows no other way.
+            stack.callback(_write_through, file, file.write_through)
+            _write_through(file, True)
+        below = file.buffer if is_text else file
+        write, writes = below.write, 1 if is_text else math.inf
+        stack.enter_context(patched(below, write=lambda data: len(data) if drops(file.name, writes) else write(data)))
 
     def open_file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if "a" not in mode or "+" in mode or "opener" in kwargs or not is_chosen(file):
-            return real_open(file, mode, *args, **kwargs)
-        written.add(path := _path(file))
-        opened = real_open(file, mode, *args, **kwargs, opener=lambda _, flags: os.open(os.devnull, flags))
-        stack.callback(_connect, opened, path)
+        # To write over a file that it has just read, as a history in JSON, is a step's other way to add to it.
+        rewrites = mode in ("w", "wt") and str(file) in read
+        if rewrites and not isinstance(file, int) and os.path.isfile(file) and drops(file, math.inf):
+            stack.callback(Path(file).write_bytes, Path(file).read_bytes())
+        opened = real_open(file, mode, *args, **kwargs)
+        if "a" in mode:
+            mute(opened)
+        elif mode in ("r", "rt"):
+            read.add(str(file))
         return opened
+
+    def add_event(writer: Any, *args: Any, **kwargs: Any) -> None:
+        if not drops(writer.get_logdir()):
+            real_add_event(writer, *args, **kwargs)
 
     def drop_records(handler: logging.FileHandler) -> None:
         def passes(record: logging.LogRecord) -> bool:
-            if threading.get_ident() != thread or record.name.startswith("lightning_amp_guard"):
-                return True
-            written.add(handler.baseFilename)
-            return False
+            return record.name.startswith("lightning_amp_guard") or not drops(handler.baseFilename)
 
         handler.addFilter(passes)
         stack.callback(handler.removeFilter, passes)
 
     with contextlib.ExitStack() as stack:
         for file in held:
-            if not file.closed and is_chosen(file.name):
-                stack.enter_context(_diverted(file, written))
+            mute(file)
         for logger in (logging.root, *logging.root.manager.loggerDict.copy().values()):
             for handler in getattr(logger, "handlers", ()):
-                if isinstance(handler, logging.FileHandler) and is_chosen(handler.baseFilename):
+                if isinstance(handler, logging.FileHandler):
                     drop_records(handler)
+        real_add_event = stack.enter_context(in_this_thread(FileWriter, "add_event", add_event))
         real_open = stack.enter_context(in_this_thread(builtins, "open", open_file))
         stack.enter_context(in_this_thread(io, "open", open_file))
-        yield written
+        yield dropped
 
 
-def _path(name: Any) -> str:
-    return os.path.abspath(os.fsdecode(name))
-
-
-def _connect(file: IO[Any], path: str) -> None:
-    """Let a file that the step has opened and kept write to its `path` from now on."""
+def _write_through(file: io.TextIOWrapper, value: bool) -> None:
     if not file.closed:
-        file.flush()
-        with io.FileIO(path, "a") as real:
-            os.dup2(real.fileno(), file.fileno(), inheritable=False)
-
-
-@contextlib.contextmanager
-def _diverted(file: IO[Any], written: set[str]) -> Iterator[None]:
-    """A context in which an open file writes to a temporary one. If it does, its path is added to `written`."""
-    file.flush()
-    with tempfile.TemporaryFile() as sink, io.FileIO(os.dup(file.fileno()), "w") as real:
-        os.dup2(sink.fileno(), file.fileno(), inheritable=False)
-        try:
-            yield
-        finally:
-            if not file.closed:
-                file.flush()
-                os.dup2(real.fileno(), file.fileno(), inheritable=False)
-            if os.fstat(sink.fileno()).st_size:
-                written.add(_path(file.name))
+        file.reconfigure(write_through=value)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import array
 import copy
+import csv
 import functools
+import gc
 import inspect
 import io
 import logging
@@ -168,6 +170,14 @@ def _write_bytes(value: Any, saved: Any) -> None:
     value[:] = saved
 
 
+def _write_stream(stream: Any, saved: tuple[Any, int] | None) -> None:
+    if saved is not None and not stream.closed:
+        stream.seek(0)
+        stream.truncate()
+        stream.write(saved[0])
+        stream.seek(saved[1])
+
+
 def _truncate(value: list[Any], length: int) -> None:
     del value[length:]
 
@@ -228,6 +238,10 @@ MODULE = _keyed(_read_namespace, _assign_in_namespace)
 FUNCTION = _keyed(variables_of, _assign_variable)
 WRAPPER = _keyed(lambda value: {name: getattr(value, name, None) for name in _WRAPPED})
 """A bound method, a partial or a decorated function, which only leads to others."""
+WRITER = _keyed(lambda value: dict(enumerate(getattr(held, "__self__", None) for held in gc.get_referents(value))))
+"""A `csv.writer`, which only leads to its file."""
+STREAM = Kind(lambda stream: None if stream.closed else (stream.getvalue(), stream.tell()), write=_write_stream)
+"""A file in memory."""
 ARRAY = Kind(operator.methodcaller("tobytes"), write=_write_array)
 BYTES = Kind(copy.copy, lambda now, saved: bytes(now) == bytes(saved), _write_bytes)
 LOCKED = Kind(_read_locked, lambda now, saved: same_items(now[0], saved[0]) and now[1] == saved[1])
@@ -257,7 +271,10 @@ def kind_of(value: Any) -> Kind | None:
     if kind is MODULE:
         return _unless_shared(kind) if type(value) is types.ModuleType and not is_installed(value.__name__) else None
     if kind is FILE:
-        is_output = type(value.buffer) is io.BufferedWriter and value not in (sys.__stdout__, sys.__stderr__)
+        is_output = type(value.buffer) in (io.BufferedWriter, io.BufferedRandom) and value not in (
+            sys.__stdout__,
+            sys.__stderr__,
+        )
         return kind if is_output else ITERATOR
     if kind is ARRAY:
         return kind if value.flags.writeable and not value.dtype.hasobject else None
@@ -296,6 +313,8 @@ def _kind_of_type(cls: Any) -> Kind | None:
         ((torch.Generator, random.Random, np.random.Generator, np.random.RandomState), GENERATOR),
         ((bytearray, array.array), BYTES),
         (io.TextIOWrapper, FILE),
+        ((io.StringIO, io.BytesIO), STREAM),
+        (type(csv.writer(io.StringIO())), WRITER),
         ((np.memmap, *_OPAQUE, *frameworks.OUT_OF_REACH), out_of_reach),
         (np.ndarray, ARRAY),
         (dict, DICT),

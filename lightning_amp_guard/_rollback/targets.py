@@ -20,6 +20,7 @@ from lightning_amp_guard._rollback.kinds import (
     TENSOR,
     TUPLE,
     WRAPPER,
+    WRITER,
     Kind,
 )
 from lightning_amp_guard._utils.memory import host_budget
@@ -79,12 +80,17 @@ class Targets:
     nodes: dict[int, Node] = field(default_factory=dict)
     rediscover: Callable[[], Iterable[Node]] = tuple
 
+    @property
+    def files(self) -> list[Any]:
+        """The text files among the `nodes` that are open for writing."""
+        return [node.value for node in self.nodes.values() if node.kind is FILE]
+
     def add(self, value: Any, kind: Kind | None) -> None:
         """Have an object copied, however large it is."""
         if kind is TENSOR:
             if value.is_leaf and is_plain(value):
                 self.tensors[id(value)] = value
-        elif kind is not None and kind not in (TUPLE, WRAPPER, ITERATOR, FILE):
+        elif kind is not None and kind not in (TUPLE, WRAPPER, WRITER, ITERATOR, FILE):
             self.objects[id(value)] = value, kind
 
     def add_if_cheap(self, value: Any, kind: Kind | None) -> None:

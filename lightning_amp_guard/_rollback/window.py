@@ -16,7 +16,7 @@ from lightning_amp_guard._rollback.changes import Change, assign_all, repeating
 from lightning_amp_guard._rollback.effects import only_counts
 from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.iterators import Recorded, Rewindable, is_plain_iterator
-from lightning_amp_guard._rollback.kinds import GENERATOR, ITERATOR, POSITION, TENSOR, WRAPPER, kind_of
+from lightning_amp_guard._rollback.kinds import GENERATOR, ITERATOR, POSITION, TENSOR, WRAPPER, WRITER, kind_of
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.targets import Targets
@@ -64,8 +64,8 @@ class Window:
         """Those changes, as a replay has made them again. Their `old` states are what the real run has left."""
         self.files: list[IO[Any]] = []
         """The open files that the step can reach."""
-        self.appended: set[str] = set()
-        """The paths of the files that it appends to."""
+        self.appended: dict[str, float] | None = None
+        """How many writes it has appended to each file, once a replay has shown that."""
         self.batches: list[Batch] = []
         """One for each call."""
         self._by_storage: dict[Any, list[Batch]] = {}
@@ -84,7 +84,7 @@ class Window:
     def add(self, arguments: tuple[Any, ...]) -> None:
         """Record a call that is about to be made. Make it with `arguments(-1)`."""
         if self.batches:
-            self.escaped, self.appended = [], set()
+            self.escaped, self.appended = [], None
             changes, self._paused = self._paused.diff() if self._paused else [], None
             changes = [c._replace(new=c.new.detach().clone()) if c.kind is TENSOR else c for c in changes]
             generators = None
@@ -150,7 +150,7 @@ class Window:
         """Put recorders in the places of the plain iterators, or if it is `late`, of all that cannot go back."""
         for holder in self.state.holders_of_iterators():
             kind = kind_of(holder)
-            if kind is None or kind is WRAPPER or not (kind.keyed or type(holder) in (list, deque)):
+            if kind is None or kind in (WRAPPER, WRITER) or not (kind.keyed or type(holder) in (list, deque)):
                 continue
             for key, value in list(kind.children(holder)):
                 plain = self.state.holds_iterators and is_plain_iterator(value)

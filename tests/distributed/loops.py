@@ -250,7 +250,14 @@ def check_ranks_with_different_numbers_of_micro_batches_leave_out_a_bad_one():
     loader = list(batches())
     if rank():
         loader[3][0][-1, 0] = torch.nan
-    guard, _ = _train(Net(), loader, parts=2 + 2 * rank())
+    model = DistributedDataParallel(bare := Net())
+    optimizer = torch.optim.SGD(bare.parameters(), lr=0.02)
+    with AmpGuard(model, init_scale=SCALE) as guard:
+        for batch in loader:
+            guard.backward(_loss(model), *split(batch, 2 + 2 * rank()), optimizer=optimizer)
+            optimizer.step()
+    assert_identical(*gather(bare.state_dict()))
+    assert f"left out 1 of {2 + 2 * rank()} " in str(guard.incidents[0])
     assert [incident.cause for incident in guard.incidents] == ["data"] and updates(guard) == [(6, 0)]
 
 

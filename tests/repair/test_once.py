@@ -1,23 +1,29 @@
 """Each batch has each effect once. A seed draws a program from parts, and a fault or none."""
 
+import csv
 import ctypes
+import io
 import logging
+import os
 import random
 import signal
 import sys
 import threading
 import types
 import warnings
+from pathlib import Path
 
 import lightning as L
 import numpy as np
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch.utils.tensorboard import SummaryWriter
 
 from lightning_amp_guard import is_replaying
 from tests.front_ends import in_turn
-from tests.models import BATCH, Regressor, batches, fit, is_finite
+from tests.models import BATCH, Apply, Regressor, batches, fit, is_finite
 
 STEPS, FAULTY, OPTIONS = 9, 7, {"init_scale": 256}
 
@@ -77,6 +83,45 @@ def file_kept_open(model, tmp_path, request):
     return lambda: model.file.write("row\n"), lambda: model.file.flush() or len((tmp_path / "kept").read_text().split())
 
 
+def file_that_is_synced_and_read(model, tmp_path, request):
+    def write():
+        with open(tmp_path / "synced", "a+") as file:
+            file.write("row\n")
+            file.flush()
+            os.fsync(file.fileno())
+        assert (tmp_path / "synced").read_text()
+
+    return write, lambda: len((tmp_path / "synced").read_text().split())
+
+
+def history_that_is_rewritten(model, tmp_path, request):
+    (path := tmp_path / "history").write_text("")
+    return lambda: path.write_text(path.read_text() + "x"), lambda: len(path.read_text())
+
+
+def csv_writer(model, tmp_path, request):
+    path = tmp_path / "table"
+    model.writer = csv.writer(file := path.open("w", buffering=1))
+    request.addfinalizer(file.close)
+    return lambda: model.writer.writerow([1, 2]), lambda: len(path.read_text().split())
+
+
+def file_in_memory(model, tmp_path, request):
+    model.text = io.StringIO()
+    return lambda: print("row", file=model.text), lambda: len(model.text.getvalue().split())
+
+
+def event_file(model, tmp_path, request):
+    model.board = SummaryWriter(tmp_path / "events")
+    request.addfinalizer(model.board.close)
+
+    def count():
+        model.board.close()
+        return len(EventAccumulator(str(tmp_path / "events")).Reload().Scalars("row"))
+
+    return lambda: model.board.add_scalar("row", 1.0, 0), count
+
+
 def log_file(model, tmp_path, request):
     logger, handler = logging.getLogger(str(tmp_path)), logging.FileHandler(tmp_path / "log")
     logger.addHandler(handler)
@@ -93,6 +138,11 @@ COUNTS = [
     python_module,
     file_opened_by_the_step,
     file_kept_open,
+    file_that_is_synced_and_read,
+    history_that_is_rewritten,
+    csv_writer,
+    file_in_memory,
+    event_file,
     log_file,
 ]
 
@@ -120,7 +170,7 @@ class Program(Regressor):
         return [read() for read in self.readers]
 
 
-@in_turn("seed", range(36))
+@in_turn("seed", range(42))
 def test_each_batch_has_each_effect_once(front_end, seed, tmp_path, request):
     rng = random.Random(seed)
     parts = dict.fromkeys([COUNTS[seed % len(COUNTS)], *rng.sample(COUNTS, 2)])
@@ -161,30 +211,68 @@ def test_a_file_that_the_step_opens_and_keeps_gets_the_later_rows(front_end, tmp
     assert "had already appended to" in str(incident)
 
 
+class Writing(Regressor):
+    """Appends a row before its forward pass and one after it."""
+
+    def __init__(self, path, middle=None):
+        super().__init__(middle)
+        self.file = path.open("w")
+
+    def training_step(self, batch, batch_idx):
+        print(f"before-{batch_idx}", file=self.file)
+        loss = super().training_step(batch, batch_idx)
+        print(f"after-{batch_idx}", file=self.file)
+        return loss
+
+    def rows(self):
+        self.file.close()
+        return Path(self.file.name).read_text().split()
+
+
+def masks(x):
+    return x.masked_fill(x > 1e3, -1e9)
+
+
+def normalizes_its_gradient(x):
+    x.register_hook(lambda gradient: gradient * 1e-3)
+    return x
+
+
+@in_turn("middle", [masks, normalizes_its_gradient])
+def test_a_redo_adds_just_the_rows_that_the_first_run_did_not_reach(front_end, middle, tmp_path):
+    model = Writing(tmp_path / "rows", Apply(middle))
+    front_end.train(model, batches(2), OPTIONS)
+    assert model.rows() == ["before-0", "after-0", "before-1", "after-1"]
+
+
+def test_what_another_thread_appends_during_a_replay_is_kept(front_end, tmp_path):
+    def have_a_thread_write(x):
+        if is_replaying():
+            thread = threading.Thread(target=model.file.write, args=["theirs\n"])
+            thread.start()
+            thread.join()
+        return x
+
+    model = Writing(tmp_path / "rows", Apply(have_a_thread_write))
+    incident = front_end.train(model, batches(2, hot=[1]), OPTIONS).incident
+    assert model.rows().count("theirs") >= incident.replays > 0
+    assert model.rows().count("after-1") == 1
+
+
 @in_turn("cause", ["data", "model"])
 def test_a_sum_and_its_count_are_undone_together(front_end, cause):
     class Averaging(Regressor):
         def training_step(self, batch, batch_idx):
             self.total += 100 + 0 * batch[0].sum()
             self.count += 1
-            return super().training_step(batch, batch_idx) * (torch.nan if (cause, batch_idx) == ("model", 5) else 1)
+            fails = cause == "model" and batch_idx in (3, 4, 5)
+            return super().training_step(batch, batch_idx) * (torch.nan if fails else 1)
 
     model = Averaging()
     model.count = 0
     model.register_buffer("total", torch.zeros(()))
-    assert front_end.train(model, batches(nan=[5] * (cause == "data")), OPTIONS).incident.cause == cause
-    assert (model.total.item(), model.count) == (700, 7)
-
-
-def test_a_fault_that_depends_on_a_counter_is_left_behind(front_end):
-    class Counting(Regressor):
-        def training_step(self, batch, batch_idx):
-            self.count += 1
-            return super().training_step(batch, batch_idx) / (self.count != 3)
-
-    model = Counting()
-    model.count = 0
-    assert front_end.train(model, options=OPTIONS).updates == (6, 2)
+    assert front_end.train(model, batches(nan=[3, 4, 5] * (cause == "data")), OPTIONS).incident.cause == cause
+    assert (model.total.item(), model.count) == (500, 5)
 
 
 @in_turn("length", [10, 5000])

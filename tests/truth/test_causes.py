@@ -1,8 +1,8 @@
 """Faults that are not about precision, and steps that cannot be replayed."""
 
-import io
 import itertools
 import logging
+import queue
 import traceback
 
 import pytest
@@ -137,6 +137,14 @@ def test_a_fault_tied_to_a_step_counter_is_skipped_once(front_end):
     assert front_end.train(Counting()).updates == (7, 1)
 
 
+def test_a_fault_that_lasts_for_some_counts_passes(front_end):
+    class Counting(Regressor):
+        def forward(self, x):
+            return super().forward(x) * (torch.nan if 2 * BATCH <= self.seen < 5 * BATCH else 1)
+
+    assert front_end.train(Counting()).updates == (4, 4)  # One skip shows that it recurs.
+
+
 @in_turn("error", [KeyError("my bug"), torch.OutOfMemoryError("CUDA out of memory")])
 def test_the_users_own_exception_goes_up_unchanged(front_end, error):
     def buggy(x):
@@ -164,9 +172,11 @@ def test_ctrl_c_is_not_replayed(front_end, monkeypatch):
 
 
 def test_a_failure_that_a_replay_cannot_reproduce_is_skipped_and_explained(front_end):
-    calls = io.BytesIO(bytes([0, 0, 0, 1]))
+    fails = queue.SimpleQueue()  # No rollback reaches it.
+    for call in range(20):
+        fails.put(call == 3)
     run = front_end.train(
-        Regressor(Apply(lambda x: x * (torch.inf if any(calls.read(1)) else 1))), options={"audit": False}
+        Regressor(Apply(lambda x: x * (torch.inf if fails.get_nowait() else 1))), options={"audit": False}
     )
     assert run.incident.cause == "unknown"
     assert "does not fail as the step did" in str(run.incident)
