@@ -18,7 +18,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_amp_guard._utils.formats import unmasked_max
-from lightning_amp_guard._utils.torch_private import foreach_mul, foreach_norm, has_storage, no_autocast
+from lightning_amp_guard._utils.torch_private import (
+    foreach_mul,
+    foreach_norm,
+    has_own_dispatch,
+    has_storage,
+    no_autocast,
+)
 from lightning_amp_guard._utils.tree import numbers_in
 
 _DENSE = (Tensor, nn.Parameter)
@@ -71,7 +77,27 @@ def as_real(tensor: Tensor) -> Tensor:
 
 def is_measurable(tensor: Tensor) -> bool:
     """Return whether `tensor` has floating point values of which a norm can be taken."""
+    if type(tensor) not in _DENSE and not holds_numbers(tensor):
+        return False
     return tensor.is_floating_point() and is_plain(tensor) and tensor.numel() > 0 and tensor.element_size() > 1
+
+
+def holds_numbers(tensor: Tensor) -> bool:
+    """Return whether the dtype of `tensor` says what it holds, so that it may be measured and converted.
+
+    A subclass with its own dispatch may know few ops, and a frozen weight of a subclass may hold packed bytes.
+    """
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    if type(tensor) in _DENSE:
+        return True
+    return not has_own_dispatch(tensor) and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
+
+
+def unwrapped(tensor: Tensor) -> list[Tensor]:
+    """Return the tensors in which a wrapper subclass keeps its values, or else `tensor` itself."""
+    if type(tensor) in _DENSE or not has_own_dispatch(local(tensor)):
+        return [tensor]
+    return [inner for value in vars(tensor).values() if isinstance(value, Tensor) for inner in unwrapped(value)]
 
 
 def all_finite(tensor: Tensor) -> bool:

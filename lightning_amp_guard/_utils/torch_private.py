@@ -56,6 +56,9 @@ except ImportError as error:
 
 RUN_BACKWARD = _engine_run_backward.__code__
 """The code of the innermost Python frame around a backward pass."""
+CAST = torch.ops.aten._to_copy.default
+CALL_MODULE = torch.nn.Module._call_impl.__code__
+"""The code of the frame around a module's `forward` and its hooks."""
 COMPILE_WRAPPER = "compile_wrapper"
 _FIRST_KEY = "PythonTLSSnapshot"
 """The dispatch key that sees an op first, and only while a dispatch mode is on."""
@@ -77,6 +80,11 @@ def no_modes() -> AbstractContextManager[Any]:
 
 def set_cublas_allow_tf32(allow: bool) -> None:
     torch._C._set_cublas_allow_tf32(allow)
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Return whether the class of `tensor` implements ops itself."""
+    return torch._C._dispatch_keys(tensor).has(torch.DispatchKey.Python)
 
 
 def schema_of(func: Any) -> Any:
@@ -144,6 +152,25 @@ def own_backward(node: Any) -> Any:
     return node._forward_cls.backward if hasattr(node, "_forward_cls") else None
 
 
+def function_called_in(frame: FrameType) -> tuple[type, Any] | None:
+    """Return the custom `autograd.Function` whose forward or backward pass `frame` calls, and the arguments."""
+    if (node := node_called_in(frame)) is not None:
+        return node._forward_cls, frame.f_locals.get("args", ())
+    if _is_functions_apply(frame) and "cls" in frame.f_locals:
+        return frame.f_locals["cls"], frame.f_locals.get("args", ())
+    return None
+
+
+def node_called_in(frame: FrameType) -> Any:
+    """Return the node of the custom `autograd.Function` whose backward pass `frame` calls, or None."""
+    node = frame.f_locals.get("self") if _is_functions_apply(frame) else None
+    return node if hasattr(node, "_forward_cls") else None
+
+
+def _is_functions_apply(frame: FrameType) -> bool:
+    return frame.f_code.co_name.startswith("apply") and frame.f_globals.get("__name__") == "torch.autograd.function"
+
+
 def in_autograd_grad() -> bool:
     """Return whether the backward pass that is running is for chosen inputs, as that of `torch.autograd.grad` is."""
     return not torch.autograd._is_checkpoint_valid()
@@ -168,6 +195,11 @@ def enters_compiled_code(frame: FrameType) -> bool:
 
 def process_groups() -> list[Any]:
     return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def timeout_of(group: Any, device: torch.device) -> float:
+    """Return for how many seconds a collective of a group, by default of all ranks, waits. Not a collective."""
+    return (group or torch.distributed.group.WORLD)._get_backend(device).options._timeout.total_seconds()  # type: ignore[union-attr]
 
 
 def collectives_of(group: Any) -> int:
