@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_amp_guard._rollback.changes import Change, address, restore_tensor
 from lightning_amp_guard._rollback.kinds import ABSENT, DICT, LONG_LIST, SEQUENCE, TENSOR, Kind, changed_keys
 from lightning_amp_guard._rollback.targets import Slot, Targets, concatenate
-from lightning_amp_guard._utils.tensors import clone_all, hold, is_dense, local, version
+from lightning_amp_guard._utils.tensors import clone_all, hold, is_dense, local, unwrapped, version
 from lightning_amp_guard._utils.torch_private import no_dispatch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -47,8 +47,9 @@ class Snapshot:
         self._groups = list(map(_copy_group, targets.groups))
         self._versions = list(map(version, targets.watched))
         if targets.tensors:
-            clones = clone_all(list(targets.tensors.values()))
-            self._alone = [_Copy(tensor, clones[key], address(tensor)) for key, tensor in targets.tensors.items()]
+            tensors = [inner for tensor in targets.tensors.values() for inner in unwrapped(tensor)]
+            clones = clone_all(tensors)
+            self._alone = [_Copy(tensor, clones[id(tensor)], address(tensor)) for tensor in tensors]
         if targets.nodes:
             self.is_deep, self._aliases = True, {id(t): (t.data, t.requires_grad) for t in targets.watched}
             self._sums = list(map(_checksum, targets.summed))
@@ -179,6 +180,12 @@ class Snapshot:
                 restore_tensor(*copy)
         for (value, kind), saved in zip(self.targets.opaque, self._states[len(self.targets.objects) :], strict=True):
             kind.write(value, saved)
+
+    def restore_dtypes(self) -> None:
+        """Give each watched tensor whose `.data` has been cast the memory that it had. A plan casts it too."""
+        for tensor in self.targets.watched:
+            if tensor.dtype != (data := self._data_of(tensor)).dtype:
+                tensor.grad, tensor.data = None, data
 
     def copy_of(self, tensor: Any, default: Any = None) -> Any:
         """Return the values that a tensor had, or `default` if it has not been copied."""
