@@ -17,6 +17,7 @@ ATTRIBUTES = [
     "torch.ops.aten.add.Tensor._op_dk",
     "torch.distributed.ProcessGroup._get_sequence_number_for_group",
     "torch.autograd._engine_run_backward",
+    "torch.distributed.ProcessGroup._get_backend",
     "torch.distributed.Work.boxed",
     "torch.ScriptObject._has_method",
     "torch._dynamo.eval_frame._stance",

@@ -26,6 +26,7 @@ from lightning_amp_guard._rollback.health import Symptom
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._utils.patches import patched
 
+_MOST_REDRAWS = 64
 _SYMPTOMS: dict[Symptom, str] = {
     "exception": "the step raised an exception",
     "loss": "the loss is not finite",
@@ -58,6 +59,10 @@ def diagnose(
     reference = Reference(replayer, settings, raised=symptom == "exception")
     if reference.outcome.symptom == "output" and _more_outputs_fail(replayer, settings, reference.outcome):
         reference = Reference(replayer, settings)
+    if reference.overflows_for_a_kernel:
+        origin = origin_in_fp32(replayer.run(settings.plan, scale, trace=True, compare=False).trace)
+        notes = reference.kernel_note(origin.site.module) if origin else ()
+        return PrecisionFault(cause="overflow", origin=origin, notes=notes)
     if reference.outcome.symptom is not None:
         fault = _fails_in_fp32(reference.outcome, bad_values, runaway)
         if replayer.pieces > 1:
@@ -73,10 +78,25 @@ def diagnose(
     failing = replayer.run(
         settings.plan, scale, trace=True, compare=False, screen=settings.screen if symptom == "exception" else None
     )
+    if failing.symptom is None and failing.trace.draws_compiled and _fails_on_other_draws(replayer, settings, scale):
+        return diagnose(replayer, settings, symptom, runaway=runaway, earlier=earlier, repair=repair)
     if failing.symptom is None or not replayer.reproduces_exception(failing):
         raise ReplayError("a replay does not fail as the step did; it may draw on state or randomness that is hidden")
     runaway = None if symptom == "exception" else runaway
     return _fails_in_half(reference, failing, runaway, repair, earlier)
+
+
+def _fails_on_other_draws(replayer: Replayer, settings: Settings, scale: float) -> bool:
+    """Return whether some other random numbers make the step fail. If so, later replays draw those.
+
+    A compiler draws in its own way, which no uncompiled replay can repeat. The redo shows whether the repair holds.
+    """
+    if replayer.redraws or replayer.is_collective:
+        return False
+    for replayer.redraws in range(1, _MOST_REDRAWS + 1):
+        if replayer.run(settings.plan, scale, compare=False).symptom is not None:
+            return True
+    return False
 
 
 def _more_outputs_fail(replayer: Replayer, settings: Settings, fp32: Outcome) -> bool:

@@ -23,7 +23,7 @@ def origin_in_fp32(trace: Trace) -> Event | None:
 
 def precision_origin(failing: Trace, reference: Trace) -> Event | None:
     """Return the event at which a 16-bit replay left the path of the reference."""
-    in_fp32_too = {event.site for event in reference.events}
+    in_fp32_too = {event.site for event in reference.events if event.kind != "raised"}
 
     def is_new(event: Event) -> bool:
         return event.kind in ("overflow", "singular", "underflow") and event.site not in in_fp32_too
@@ -45,7 +45,7 @@ def precision_origin(failing: Trace, reference: Trace) -> Event | None:
         return overflows[0]
     if blamed or raised:
         return blamed[0] if blamed else raised
-    drift = _first_drift(failing, reference)
+    drift = first_drift(failing, reference)
     before_drift = [event for event in hidden if drift is None or event.order <= drift.order]
     return next(iter(before_drift), drift) or origin_in_fp32(failing)
 
@@ -63,16 +63,16 @@ def suspected_origin(outcome: Outcome, reference: Trace) -> Event | None:
     return min(alike, key=lambda event: (event.site.module != suspect.site.module, event.order), default=own)
 
 
-def _first_drift(failing: Trace, reference: Trace) -> Event | None:
+def first_drift(failing: Trace, reference: Trace) -> Event | None:
     """Return an event for the first op whose sampled output, masks aside, lies far from the reference's."""
     for site, stats in failing.sites.items():
         wanted = reference.sites[site].sample if site in reference.sites else None
         if stats.sample is None or wanted is None or wanted.shape != stats.sample.shape:
             continue
-        kept = ~(is_mask(wanted, LIKELY) | wanted.isnan())
+        kept = wanted.isfinite() & ~is_mask(wanted, LIKELY)
         # Rounding noise around a true zero is no drift, so the size of the module's other values counts too.
         size = float(wanted[kept].double().norm()) + 1e-6 * min(reference.module_peaks[site.module], 1.0)
-        if float((stats.sample - wanted)[kept].double().norm()) > _DRIFT * size:
+        if not float((stats.sample - wanted)[kept].double().norm()) <= _DRIFT * size:
             return Event("drift", site, stats.order, magnitude=stats.peak, feeders=stats.feeders)
     return None
 

@@ -5,8 +5,15 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import torch
 
 from lightning_amp_guard._diagnosis.finding import Settings
+from lightning_amp_guard._diagnosis.kernels import KernelCheck, are_alike
+from lightning_amp_guard._diagnosis.origin import origin_in_fp32
+from lightning_amp_guard._ops.narrowing import Narrowing
+from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._ops.weights import Alteration
 from lightning_amp_guard._plan import STRICT, Plan
 from lightning_amp_guard._plan.paths import is_within, named_modules, parent_of
@@ -42,7 +49,8 @@ class Reference:
     held against the floor, which is how far fp32's own results move when every weight is nudged by one rounding step.
     It costs a replay, and is measured only once a distance is too large to pass without it.
 
-    Unless the real step `raised`, an exception here means that some code takes only 16 bits.
+    Unless the real step `raised`, an exception here means that some code takes only 16 bits. So does a kernel
+    that `KernelCheck` finds to misread fp32. Where fp16 is too narrow for such code, it gets bf16.
     """
 
     def __init__(self, replayer: Replayer, settings: Settings, *, raised: bool = False) -> None:
@@ -52,6 +60,9 @@ class Reference:
         self._modules = dict(named_modules(replayer.model))
         self.half_only: set[str] = set()
         """The modules whose own code has to stay in 16 bits."""
+        self.half_kernels: list[Site] = []
+        """The code that has refused fp32, or misread it."""
+        self._narrowing = Narrowing(self._half.dtype)
         self.outcome = first = self.run(trace=True)
         self._floor: float | None = None
         self._floor_of_parts = math.inf
@@ -59,13 +70,69 @@ class Reference:
         self._spare_half_only_code(raised)
         if self.outcome.error is not None and not raised:
             raise ReplayError(f"its fp32 replay raises {first.error!r}")
+        origin = origin_in_fp32(self.outcome.trace)
+        if self.outcome.error is None and not (origin and origin.kind == "data"):
+            self.half_kernels += self.outcome.trace.refusals
+            self._check_kernels()
+            if self.outcome.symptom is not None and self.half_kernels and settings.in_fp16:
+                self._try_bf16()
 
     def run(self, *, trace: bool = False, compare: bool = True, alter: Alteration | None = None) -> Outcome:
         """Replay the step in fp32, apart from the `half_only` modules, and return the outcome."""
-        inside = [path for path in self._modules if path and parent_of(path) in self.half_only]
-        plan = Plan({"": STRICT} | dict.fromkeys(inside, STRICT) | dict.fromkeys(self.half_only, self._half.dtype))
-        scale = min(self.settings.scale, _SCALE_FOR_HALF_KERNELS) if self.half_only else 1.0
-        return self.replayer.run(plan, scale, trace=trace, compare=compare, alter=alter, reference=True)
+        return self._run(self._narrowing, trace=trace, compare=compare, alter=alter)
+
+    def _run(
+        self, narrowing: Narrowing, *, trace: bool = True, compare: bool = True, alter: Alteration | None = None
+    ) -> Outcome:
+        spared = self.half_only | narrowing.spared
+        inside = [path for path in self._modules if path and parent_of(path) in spared]
+        plan = Plan({"": STRICT} | dict.fromkeys(inside, STRICT) | dict.fromkeys(spared, narrowing.half))
+        scale = min(self.settings.scale, _SCALE_FOR_HALF_KERNELS) if spared or narrowing.makers else 1.0
+        return self.replayer.run(plan, scale, trace=trace, compare=compare, alter=alter, reference=narrowing)
+
+    def _check_kernels(self) -> None:
+        """Give the kernels that misread fp32 their 16 bits back. Raises `ReplayError` if that cannot be done."""
+        if not self.outcome.trace.kernels:
+            return
+        real = self.replayer.run(self.settings.plan, self.settings.scale, trace=True).trace
+        check = KernelCheck(real, self._narrowing, self._run)
+        if misreaders := check.find_misreaders(self.outcome.trace, self._modules):
+            self.half_kernels += [real.kernels[path].site for path in sorted(misreaders)]
+            self._narrowing = check.narrowing(misreaders)
+            self.outcome = self.run(trace=True)
+            if self.outcome.error is not None:
+                raise ReplayError(f"a kernel misreads fp32, and in 16 bits its replay raises {self.outcome.error!r}")
+
+    def _try_bf16(self) -> None:
+        """Put in bf16 what has stayed in fp16, if that makes the reference finite and the kernels read it rightly."""
+        in_fp16, in_bf16 = self._narrowing, self._narrowing.in_dtype(torch.bfloat16)
+        outcome = self._run(in_bf16)
+        if outcome.symptom is not None:
+            return
+        if not in_fp16.makers or are_alike(*(self._run(replace(each, tamed=True)) for each in (in_bf16, in_fp16))):
+            self._narrowing, self.outcome = in_bf16, outcome
+
+    @property
+    def overflows_for_a_kernel(self) -> bool:
+        """Whether it fails only where a kernel keeps it in fp16, and so says nothing against the model."""
+        if self.outcome.symptom in (None, "exception") or not self.half_kernels:
+            return False
+        for event in self.outcome.trace.events:
+            if event.kind == "constant" and event.site in self.outcome.trace.refusals:
+                return True  # No observer sees the cast that an op gets after it has refused fp32.
+            if event.kind in ("data", "weight", "singular", "overflow") and not event.masklike:
+                return event.kind == "overflow" and event.dtype == torch.float16
+        return False
+
+    def kernel_note(self, module: str) -> tuple[str, ...]:
+        """Return the sentence that names a kernel for 16 bits only which `module` calls or feeds, if there is one."""
+        sites = self.outcome.trace.sites
+        for site in sorted(self.half_kernels, key=lambda site: site.module != module):
+            if site.module == module or module in self.half_only or (site in sites and module in sites[site].feeders):
+                kernel = f"{site.op or 'the code'} at {site.source}" if site.source else site.op or "the code"
+                change = "keep its values within fp16's range, run it in bf16, or use a version that takes fp32"
+                return (f"{kernel} cannot run in fp32; {change}",)
+        return ()
 
     def _spare_half_only_code(self, raised: bool) -> None:
         """Put modules back in 16 bits until no code refuses fp32. Those that turn out not to matter stay in fp32."""
@@ -78,6 +145,7 @@ class Reference:
             if not (group := next(filter(None, groups), None)):
                 break
             self.half_only |= group
+            self.half_kernels += [event.site for event in self.outcome.trace.blamed if event.kind == "raised"]
             self.outcome = self.run(trace=True)
             if self.outcome.error is not None and _refuser(self.outcome) == refuser and refuser not in group:
                 doubtful.append(group)

@@ -146,6 +146,8 @@ class Repairer:
             notes.append(f"the batch holds values up to {figure(peak)}; normalising inputs and targets may avoid this")
         if repair is not None and self.replayer.pieces > 1:
             notes.append(f"fp32 does not fit in memory, so replays cut the batch into {self.replayer.pieces} pieces")
+        if repair is None:
+            notes += self.reference.kernel_note(origin.site.module)
         return tuple(notes)
 
     def _raise_scale(self) -> Repair | None:

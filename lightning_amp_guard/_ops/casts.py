@@ -37,8 +37,13 @@ class UpcastAndFindCasts(Upcast):
     """
 
     def __init__(
-        self, modules: Iterable[tuple[str, nn.Module]], casts: dict[str, str], blocks: dict[str, torch.dtype]
+        self,
+        modules: Iterable[tuple[str, nn.Module]],
+        casts: dict[str, str],
+        blocks: dict[str, torch.dtype],
+        half: torch.dtype,
     ) -> None:
+        super().__init__(half)
         self._locator = Locator(modules)
         self._casts = casts
         self._blocks = blocks

@@ -14,6 +14,7 @@ from lightning_amp_guard._utils.tree import tensors_in
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_"}
 _CONSTANTS = {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "zero_"}
+_FILLS = ("copy_", "fill_", "zero_")
 # Kernels with opaque workspaces, and those whose failed check would poison a GPU.
 _ONCE_ONLY = ("rnn", "_assert", "binary_cross_entropy", "_fused", "_amp_")
 _CLAMPS = {"clamp", "clamp_min", "clamp_max", "minimum", "maximum", "hardtanh", "tanh", "sign", "gt", "ge", "lt", "le"}
@@ -21,6 +22,7 @@ _NORMS = {"norm", "renorm", "linalg_vector_norm", "_foreach_norm", "abs", "pow",
 # Derivatives that are pointwise, though torch does not tag them so.
 _ACTIVATIONS = ("leaky_relu", "_prelu_kernel", "elu", "hardtanh", "hardswish", "hardsigmoid", "softshrink")
 _UNTAGGED = {f"{name}_backward" for name in (*_ACTIVATIONS, "mse_loss", "smooth_l1_loss", "huber_loss")}
+_TORCH = ("aten", "prim", "prims", "profiler", "fsdp", "c10d", "_c10d_functional", "_dtensor")
 _RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps")
 
 
@@ -38,12 +40,17 @@ class OpInfo:
         """The arguments that it writes to, with a norm's running statistics, which some schemas hide."""
         self.has_out_argument = any(key != self.arguments[0] and key not in statistics for key in declared)
 
+        self.overwrites = self.has_out_argument or name in _FILLS or Tag.nondeterministic_seeded in tags
+        """It does not read what it writes to."""
+
         self.aliases: bool = func.is_view or Tag.inplace_view in tags or name in ("set_", "_unsafe_view")
         """It makes a view, or changes only which memory a tensor shows."""
         self.allocates = name in _ALLOCATIONS
         """The values of its output are not yet written."""
         self.moves_no_values = self.aliases or self.allocates or name in _CONSTANTS
 
+        self.opaque = func.namespace not in _TORCH
+        """It is another library's kernel, to which an argument may be numbers or packed bytes."""
         self.matmul = func.overloadpacket in flop_registry or "attention" in name or name in ("mv", "addmv", "dot")
         self.pointwise = Tag.pointwise in tags or name in _UNTAGGED
         self.foreach = name.startswith("_foreach")

@@ -81,7 +81,7 @@ class Observer(Rewrite):
         """Return whether this has released memory for an op that ran out. It is then run again, with no `after`."""
         return False
 
-    def failed(self, op: Op, error: Exception) -> None:
+    def failed(self, error: Exception) -> None:
         """Deal with an exception from this observer's own code."""
         if not self.optional:
             raise error
@@ -113,7 +113,7 @@ class Observer(Rewrite):
                 return method(op, *args)
         except Exception as error:
             raise_if_interrupt(error)
-            self.failed(op, error)
+            self.failed(error)
             return None
 
 

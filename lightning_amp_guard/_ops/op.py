@@ -62,7 +62,8 @@ class Op:
     @property
     def can_run_twice(self) -> bool:
         """Whether a second run, on copies of what it writes to, leaves the step as it is."""
-        return self.info.repeatable and not ("dropout_p" in self.info.arguments and self.named.get("dropout_p"))
+        draws = "dropout_p" in self.info.arguments and self.named.get("dropout_p")
+        return self.info.repeatable and not (draws or self.has_subclass)
 
     def with_arguments(self, args: Any, kwargs: Any) -> Op:
         return Op(self.func, args, kwargs, self.info, self.mode, self.frame, self.has_subclass)

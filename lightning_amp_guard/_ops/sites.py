@@ -21,6 +21,7 @@ from lightning_amp_guard._utils.torch_private import (
     current_node,
     enters_compiled_code,
     next_node_number,
+    node_called_in,
     number_of,
 )
 
@@ -61,16 +62,22 @@ class Locator:
 
         `feeder` gives the module that computed the op's input in 16 bits.
         """
-        module, source = self.running(op.frame)
-        site = Site(module or "", source, op.info.name, "forward")
+        return self.locate_code(op.frame, op.info.name, feeder, scaled=scaled)
+
+    def locate_code(
+        self, frame: FrameType | None, name: str, feeder: Callable[[], str | None], *, scaled: bool
+    ) -> Site:
+        """Return the site of whatever `frame` calls, which goes by this name."""
+        module, source = self.running(frame)
+        site = Site(module or "", source, name, "forward")
         node = current_node()
         # A checkpoint's recomputation counts as forward. A hook does not, though it may be a module's method too.
-        if node is not None and (module is None or _is_hook(op)):
+        if node is not None and (module is None or _is_hook(frame)):
             fallback = Site(self.last.module if self.last else "", None, None, "forward")
             forward, fed_by = self._nodes.get(number_of(node), (fallback, None))
             # A gradient that is cast down belongs to the module whose output was in 16 bits.
-            owner = fed_by if op.info.name == "_to_copy" and fed_by is not None else forward.module
-            site = Site(owner, source or forward.source, op.info.name, "backward", scaled)
+            owner = fed_by if name == "_to_copy" and fed_by is not None else forward.module
+            site = Site(owner, source or forward.source, name, "backward", scaled)
         # Autograd numbers an op's node just before the op reaches a mode.
         newest = next_node_number() - 1
         if newest not in self._nodes:
@@ -89,6 +96,12 @@ class Locator:
     def raising(self, error: BaseException) -> tuple[str | None, str | None]:
         """Return the innermost module and user's line of an exception's traceback."""
         return self._innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+    def function_raising(self, error: BaseException) -> Site | None:
+        """Return the forward site of the custom `autograd.Function` whose backward pass has raised, if one has."""
+        nodes = [node_called_in(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
+        numbers = [number_of(node) for node in nodes if node is not None]
+        return self._nodes[numbers[-1]][0] if numbers and numbers[-1] in self._nodes else None
 
     def _innermost(self, frames: Iterable[tuple[FrameType, int | None]]) -> tuple[str | None, str | None]:
         """A frame that is running comes with no line, since that is slow to work out."""
@@ -119,9 +132,9 @@ def raised_in_backward(error: BaseException) -> bool:
     return _runs_in_backward(reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)]))
 
 
-def _is_hook(op: Op) -> bool:
-    """Return whether a module's method makes this op for a backward pass. A recomputation turns grad mode on."""
-    return not torch.is_grad_enabled() and _runs_in_backward(_outwards(op.frame))
+def _is_hook(frame: FrameType | None) -> bool:
+    """Return whether a module's method makes an op here for a backward pass. A recomputation turns grad mode on."""
+    return not torch.is_grad_enabled() and _runs_in_backward(_outwards(frame))
 
 
 def _runs_in_backward(frames: Iterable[FrameType]) -> bool:
@@ -148,8 +161,12 @@ def in_compiled_code(frame: FrameType | None) -> bool:
 
 def users_code(frame: FrameType | None) -> set[CodeType]:
     """Return the user's code that is running, looking no further out than the step or the backward pass."""
-    frames = itertools.takewhile(lambda outer: id(outer.f_code) not in _boundaries, _outwards(frame))
-    return {outer.f_code for outer in frames if is_users_frame(outer)}
+    return {outer.f_code for outer in frames_of_step(frame) if is_users_frame(outer)}
+
+
+def frames_of_step(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield `frame` and its callers, no further out than the step or the backward pass."""
+    return itertools.takewhile(lambda outer: id(outer.f_code) not in _boundaries, _outwards(frame))
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:

@@ -23,11 +23,17 @@ from lightning_amp_guard._utils.tree import map_tensors
 class Upcast(WithoutTF32):
     """Runs every op in fp32 with TF32 off, so that casts to 16 bits give fp32, those of autocast too.
 
-    Only an op that refuses fp32 runs in 16 bits.
+    Only an op that refuses fp32 runs in 16 bits: in those of an input, or else in `half`. Another library's op gets
+    its arguments as they come, unless it refuses them.
     """
 
     takes_subclasses = False
     needs_decomposition = True
+
+    def __init__(self, half: torch.dtype = torch.float16) -> None:
+        self._half = half
+        self.on_upcast: Callable[[Tensor, Tensor], None] | None = None
+        """Is given each 16-bit input of an op and its copy in fp32, since no observer sees that cast."""
 
     def handle(self, op: Op, proceed: Proceed) -> Any:
         if op.info.aliases:
@@ -37,16 +43,27 @@ class Upcast(WithoutTF32):
         if in_backward and (op.half_dtype_asked or all(tensor.dtype != torch.float32 for tensor in op.tensors)):
             return proceed(op)
         if op.info.misreads_fp32:
-            return _run_in_half(op, proceed)
+            return _run_in_half(op, proceed, self._half)
+        if op.info.opaque and any(tensor.dtype in HALF for tensor in op.tensors):
+            try:
+                return super().handle(op, proceed)
+            except RuntimeError as error:
+                raise_if_interrupt(error)
+                if not _is_refusal(error):
+                    raise
         with no_dispatch():
             in_fp32 = op.in_fp32()
+            if self.on_upcast is not None:
+                for tensor, copy in zip(op.tensors, in_fp32.tensors, strict=True):
+                    if copy is not tensor:
+                        self.on_upcast(tensor, copy)
         try:
             return super().handle(in_fp32, proceed)
         except RuntimeError as error:
             raise_if_interrupt(error)
             if not _is_refusal(error):
                 raise
-            return _run_in_half(op, proceed, error)
+            return _run_in_half(op, proceed, self._half, error)
 
 
 class CastIfRefused(Rewrite):
@@ -87,9 +104,9 @@ def _is_refusal(error: RuntimeError) -> bool:
     return not (is_out_of_memory(error) or isinstance(error, torch.AcceleratorError))
 
 
-def _run_in_half(op: Op, proceed: Proceed, refusal: RuntimeError | None = None) -> Any:
+def _run_in_half(op: Op, proceed: Proceed, half: torch.dtype, refusal: RuntimeError | None = None) -> Any:
     """Run a kernel that takes only 16 bits, and return its output upcast. If it fails, raise its `refusal` of fp32."""
-    half = next((tensor.dtype for tensor in op.tensors if tensor.dtype in HALF), torch.float16)
+    half = next((tensor.dtype for tensor in op.tensors if tensor.dtype in HALF), half)
     try:
         with no_dispatch():
             op = _in_half(op, half)

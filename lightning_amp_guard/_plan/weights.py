@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.tensors import holds_numbers, is_dense
 
 
 def own_tensors(module: nn.Module) -> Iterator[Tensor]:
@@ -28,9 +29,21 @@ def set_dtype(tensor: Tensor, dtype: torch.dtype, values: Tensor | None = None) 
 def widen_own(module: nn.Module, tensors: Iterable[Tensor]) -> None:
     """Store in fp32 those of `tensors`, a module's own, that are in 16 bits."""
     for tensor in tensors:
-        if tensor.dtype in HALF:
+        if _can_widen(tensor):
             set_dtype(tensor, torch.float32)
     _flatten_if_rnn(module)
+
+
+def _can_widen(tensor: Tensor) -> bool:
+    return tensor.dtype in HALF and holds_numbers(tensor)
+
+
+def _narrow_into(original: Tensor, wide: Tensor) -> Tensor:
+    """Return `original` with the values of `wide`. If those are unchanged it keeps its bits, as a NaN would not."""
+    comparable = is_dense(wide) and wide.dtype == torch.float32
+    if comparable and torch.equal(original.float().view(torch.int32), wide.view(torch.int32)):
+        return original
+    return original.copy_(wide)
 
 
 def _flatten_if_rnn(module: nn.Module) -> None:
@@ -46,7 +59,7 @@ class WidenedWeights:
         self._originals: dict[int, Tensor] = {}
 
     def add(self, module: nn.Module, tensors: Iterable[Tensor]) -> None:
-        if halves := [tensor for tensor in tensors if tensor.dtype in HALF]:
+        if halves := list(filter(_can_widen, tensors)):
             self._modules.append((module, halves))
 
     def widen(self) -> None:
@@ -74,7 +87,7 @@ class WidenedWeights:
                 with torch.inference_mode(tensor.is_inference()):
                     alike = tensor.shape == original.shape and tensor.device == original.device
                     reusable = alike and 0 not in original.stride()
-                    set_dtype(tensor, original.dtype, original.copy_(tensor.data) if reusable else None)
+                    set_dtype(tensor, original.dtype, _narrow_into(original, tensor.data) if reusable else None)
             _flatten_if_rnn(module)
 
 

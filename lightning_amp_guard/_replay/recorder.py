@@ -26,7 +26,15 @@ from lightning_amp_guard._tracing.shadows import Shadows
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._tracing.tracer import Tracer
 from lightning_amp_guard._utils.patches import patched
-from lightning_amp_guard._utils.tensors import gradients_of, is_measurable, is_plain, local, non_finite, read_all
+from lightning_amp_guard._utils.tensors import (
+    gradients_of,
+    holds_numbers,
+    is_measurable,
+    is_plain,
+    local,
+    non_finite,
+    read_all,
+)
 from lightning_amp_guard._utils.tree import numbers_in
 
 
@@ -144,7 +152,7 @@ class Recorder:
         with self._aside():
             for name, new, old in state_tensors(start, slots):
                 self.kept.append(new)
-                if self.keep_values and is_plain(new := local(new)):
+                if self.keep_values and is_plain(new := local(new)) and holds_numbers(new):
                     change = self.copy(new)
                     if old is not None and local(old).shape == new.shape:
                         change = change.to(torch.promote_types(change.dtype, torch.float32))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -12,9 +14,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_amp_guard._ops.attention import UngroupQueries
 from lightning_amp_guard._ops.casts import UpcastAndFindCasts
 from lightning_amp_guard._ops.draws import DrawInFp32
 from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
+from lightning_amp_guard._ops.narrowing import Narrow, Narrowing
 from lightning_amp_guard._ops.upcast import upcasting
 from lightning_amp_guard._ops.weights import Alteration, upcast_on_read
 from lightning_amp_guard._plan import Plan
@@ -44,9 +48,11 @@ from lightning_amp_guard._utils.memory import (
     release_cached_memory,
 )
 from lightning_amp_guard._utils.patches import silenced, uncompiled
+from lightning_amp_guard._utils.torch_private import no_dispatch
 from lightning_amp_guard._utils.tree import tensors_in
 
 T = TypeVar("T")
+_DRAWS_APART = 4099
 Calls = Iterator[tuple[Any, ...]]
 Replay = Callable[[Calls, Recorder], None]
 """Runs the user's step once for each tuple of arguments, under autocast, and reports to the recorder."""
@@ -65,8 +71,8 @@ class _Request(NamedTuple):
     """Changes the weights as ops see them."""
     screen: Screen | None = None
     """With one, the replay has shadows."""
-    reference: bool = False
-    """Undo all casts to 16 bits."""
+    reference: Narrowing | None = None
+    """With one, undo all other casts to 16 bits."""
     as_real: bool = False
     """Save no memory. The replay may end in a MemoryError."""
     casts: torch.dtype | None = None
@@ -108,6 +114,10 @@ class Replayer:
         """The first reference and the first other replay check the undo, since they may take different paths."""
         self.optimizers: Sequence[Optimizer] = ()
         """A plan must leave memory for the state that these have yet to make."""
+        self.deadline = math.inf
+        """The `time.monotonic()` after which no replay may start, since other ranks are waiting."""
+        self.redraws = 0
+        """How far replays move torch's generators on, so as to draw other numbers than the real step."""
         self.pieces = 1
         """Into how many pieces comparisons cut each batch."""
 
@@ -173,14 +183,16 @@ class Replayer:
         compare: bool = True,
         alter: Alteration | None = None,
         screen: Screen | None = None,
-        reference: bool = False,
+        reference: Narrowing | None = None,
         as_real: bool = False,
         casts: torch.dtype | None = None,
     ) -> Outcome:
         """Replay under `plan` at the loss scale `scale`. `_Request` says what the options mean."""
         request = _Request(plan, scale, trace, compare, alter, screen, reference, as_real, casts)
+        if time.monotonic() > self.deadline:
+            raise ReplayError("the other ranks would time out while they wait; raise the process group's timeout")
         if self.before_run is not None:
-            self.before_run(plan, request.reference)
+            self.before_run(plan, reference is not None)
         self.count += 1
         outcome = self._attempt(request)
         if is_out_of_memory(outcome.error) and not request.as_real:
@@ -238,6 +250,7 @@ class Replayer:
             outcome = None
         finally:
             nn.Module.zero_grad(self.model)  # The model may override it.
+            self._now.restore_dtypes()
             self._now.restore()
             self.window.recorded.rewind()
             self._progress.restore()
@@ -256,11 +269,12 @@ class Replayer:
         recorder.retains_graph, recorder.excused = window.retains_graph, self.excused
         recorder.casts = request.casts
         nn.Module.zero_grad(model)
-        calls = window.rewind()
+        calls = _with_other_draws(window.rewind(), self.redraws, window.device) if self.redraws else window.rewind()
         for slot in self.carried:
             self._now.restore_slot(slot)
         rewound = None
-        if request.reference not in self._checked:
+        reference = request.reference
+        if bool(reference) not in self._checked:
             rewound = window.state.snapshot(window.device, deep=True, for_replay=True)
         in_pieces = self.pieces > 1 and (request.compare or request.reference)
         calls = _cut(calls, self.pieces, recorder) if in_pieces else calls
@@ -268,12 +282,18 @@ class Replayer:
         proves_fit = request.as_real or (request.compare and not (request.reference or offloading))
         ballast = reserve_optimizer_memory(self.optimizers) if proves_fit else []
         recorder.until_backward = memory.reserve_gradient_memory() if proves_fit else []
-        with Regions(model, plan, plan.strict, by_op=request.reference, lean=request.lean) as regions:
+        upcast = None
+        if reference:
+            upcast = UpcastAndFindCasts(named_modules(model), outcome.casts, outcome.blocks, reference.half)
+            upcast.on_upcast = tracer.note_upcast if tracer else None
+        with Regions(model, plan, plan.strict, by_op=bool(reference), lean=request.lean) as regions:
             # Observers see the weights and dtypes that an op runs on, but a draw as the step asked for it.
             mode = OpMode(
                 request.alter.rewrite(model) if request.alter else None,
                 upcast_on_read(regions.left_in_half) if request.lean else None,
-                UpcastAndFindCasts(named_modules(model), outcome.casts, outcome.blocks) if request.reference else None,
+                upcast,
+                Narrow(named_modules(model), reference) if reference and reference.makers else None,
+                UngroupQueries() if reference else None,
                 shadows,
                 tracer,
                 BeforeWrite(*(snapshot.before_write for snapshot in (self._now, rewound) if snapshot)),
@@ -297,7 +317,7 @@ class Replayer:
                 outcome.suspects, outcome.errors = request.screen.suspects(reading, request.scale), reading.errors()
             nn.Module.zero_grad(model)
         if rewound is not None:
-            self._checked.add(request.reference)
+            self._checked.add(bool(reference))
             # A sound reference may write what the failed step did not, as behind a test for NaN.
             if not request.reference or outcome.symptom is not None:
                 self._check_undo(rewound, appended)
@@ -336,6 +356,14 @@ def _cut(calls: Calls, pieces: int, recorder: Recorder) -> Calls:
     for arguments in calls:
         for piece, recorder.share in cut(arguments, pieces):
             yield piece
+
+
+def _with_other_draws(calls: Calls, redraws: int, device: torch.device) -> Calls:
+    for arguments in calls:
+        with no_dispatch():
+            for place in [*{device, torch.device("cpu")}] * redraws:
+                torch.rand(_DRAWS_APART, device=place)
+        yield arguments
 
 
 def _labelled(calls: Calls, tracer: Tracer) -> Calls:

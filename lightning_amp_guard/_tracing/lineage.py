@@ -30,6 +30,10 @@ class Stored:
     """The module that last wrote to it."""
     carries_scale: bool | None = None
     """Whether its values descend from the loss scale. None until an op has read or written them."""
+    maker: Site | None = None
+    """The op that allocated it."""
+    kernel: TracedOp | None = None
+    """The kernel that has got it since it was last measured, and may have written to it."""
 
 
 class Operand(NamedTuple):
@@ -71,7 +75,7 @@ class Lineage:
         self._trace = trace
 
     def read(self, call: TracedOp, inputs: list[Operand]) -> None:
-        call.inputs = [self._facts_of(operand, call) for operand in inputs]
+        call.inputs += [self._facts_of(operand, call) for operand in inputs]
         if call.site.op in _SELECTING or call.site.op in _COMPARING:
             events = (event for facts in call.inputs for event in facts.events)
             fresh = [event for event in events if event.kind in ("overflow", "singular") and not event.masklike]

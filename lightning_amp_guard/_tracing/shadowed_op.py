@@ -71,6 +71,8 @@ class ShadowedOp:
             return False
         if self.tensors and (device := op.kwargs.get("device")) is not None and device != self.tensors[0].device:
             return False
+        if op.info.name == "copy_" and len({tensor.device for tensor in self.tensors}) > 1:
+            return False  # The copy may still be in flight when its result would be read.
         # Bytes are a kernel's workspace, whose layout may depend on the dtype.
         return info.name == "_to_copy" or not any(dtype == torch.uint8 or dtype.is_complex for dtype in self.dtypes)
 

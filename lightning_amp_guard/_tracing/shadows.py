@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_amp_guard._ops.info import info_of
-from lightning_amp_guard._ops.mode import Observer, OpMode, Proceed, handlers_of
+from lightning_amp_guard._ops.kernels import KernelObserver, Launch
+from lightning_amp_guard._ops.mode import OpMode, Proceed, handlers_of
 from lightning_amp_guard._ops.op import Op, tensors_of
 from lightning_amp_guard._ops.sites import Locator, users_code
 from lightning_amp_guard._plan.paths import named_modules
@@ -58,7 +59,7 @@ _DIFFER_UNDER_MODES = (
 """Under any dispatch mode these take another routine, or lose autocast for the ops inside their kernels."""
 
 
-class Shadows(Observer):
+class Shadows(KernelObserver):
     """Enter its mode around any number of stretches of a step, and `read` it when the step is over."""
 
     takes_subclasses = False
@@ -110,6 +111,7 @@ class Shadows(Observer):
         return [record.result for record in records if record is not None and record.result is not None]
 
     def on_enter(self, stack: contextlib.ExitStack) -> None:
+        super().on_enter(stack)
         stack.callback(self._cache.clear)
         if self.before_write is not None:  # It is a real step.
             stack.enter_context(ahead_of_modes(_DIFFER_UNDER_MODES, _run_without_mode))
@@ -144,6 +146,11 @@ class Shadows(Observer):
             self._cache.forget(tensor.untyped_storage(), self._records.get(tensor))
         return None if op.info.moves_no_values else call
 
+    def exposed(self, tensors: list[Tensor], launch: Launch) -> None:
+        """Drop the shadows of what a kernel may write to."""
+        for tensor in tensors:
+            self._cache.forget(tensor.untyped_storage(), self._records.get(tensor))
+
     def _note_integers(self, arguments: Iterable[Any]) -> None:
         for value in arguments:
             if isinstance(value, (list, tuple)):
@@ -173,11 +180,11 @@ class Shadows(Observer):
         self._samples.move_to_host()
         return True
 
-    def failed(self, op: Op, error: Exception) -> None:
+    def failed(self, error: Exception) -> None:
         """Drop all shadows. A lack of memory costs no more than that."""
         self._cache.clear()
         if not is_out_of_memory(error):
-            super().failed(op, error)
+            super().failed(error)
 
     def after(self, op: Op, output: Any, call: ShadowedOp) -> None:
         """Compare the outputs with their shadows, and note what has become of the inputs."""

@@ -73,6 +73,18 @@ class SiteStats:
 
 
 @dataclass
+class Kernel:
+    """What the kernels that one module calls were given."""
+
+    site: Site
+    """The first of them."""
+    dtypes: list[torch.dtype] = field(default_factory=list)
+    """Those of their floating point tensors, in the order in which they got them."""
+    makers: dict[Site, torch.dtype] = field(default_factory=dict)
+    """The forward ops that made the 16-bit ones."""
+
+
+@dataclass
 class Trace:
     sites: dict[Site, SiteStats] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
@@ -82,6 +94,12 @@ class Trace:
     """The sites that have FLOPs: matmuls, convolutions and attention."""
     in_tf32: set[str] = field(default_factory=set)
     """The modules that have such a site in fp32, where torch's settings let it drop bits."""
+    kernels: dict[str, Kernel] = field(default_factory=dict)
+    """By module, the code that works where no mode can see it."""
+    refusals: list[Site] = field(default_factory=list)
+    """The ops that have raised, though they may have been run again in another dtype."""
+    draws_compiled: bool = False
+    """Whether it drew random numbers in code that the real step runs compiled."""
     swallowed: tuple[Event, ...] = ()
     """The events whose bad values went into a choice, such as an argmax, and left only integers behind."""
     blamed: tuple[Event, ...] = ()

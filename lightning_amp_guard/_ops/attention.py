@@ -1,0 +1,36 @@
+"""Keeping attention in the fp32 replay from needing memory in the square of the sequence."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_amp_guard._ops.mode import Proceed, Rewrite, handlers_of
+from lightning_amp_guard._ops.op import Op
+from lightning_amp_guard._utils.torch_private import ahead_of_modes, mode_stack
+
+_HEADS = -3
+
+
+class UngroupQueries(Rewrite):
+    """Gives each head its own keys and values. The one fused kernel that CUDA has for fp32 takes no grouped queries."""
+
+    def on_enter(self, stack: contextlib.ExitStack) -> None:
+        stack.enter_context(ahead_of_modes(["scaled_dot_product_attention.default"], _attend))
+
+    def handle(self, op: Op, proceed: Proceed) -> Any:
+        return proceed(op)  # Torch has chosen the kernel before a mode sees any op.
+
+
+def _attend(
+    _: Any, go_on: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    asked = any(isinstance(handler, UngroupQueries) for mode in mode_stack() for handler in handlers_of(mode))
+    if asked and kwargs.get("enable_gqa") and query.dtype == torch.float32 and not query.is_nested:
+        key, value = (each.repeat_interleave(query.size(_HEADS) // each.size(_HEADS), _HEADS) for each in (key, value))
+        kwargs["enable_gqa"] = False
+    return go_on(query, key, value, *args, **kwargs)
