@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from lightning_amp_guard._utils.errors import ignoring
+from lightning_amp_guard._utils.torch_private import timeout_of
 
 T = TypeVar("T")
 
@@ -22,11 +28,26 @@ class Group:
         self.process_group = process_group
         self._device = device
 
+    @property
+    def timeout(self) -> float:
+        """For how many seconds a rank waits for the others. It sends nothing."""
+        with ignoring(AttributeError, RuntimeError):  # Not every backend tells.
+            return math.inf if self._device is None else timeout_of(self.process_group, self._device)
+        return math.inf
+
+    @contextlib.contextmanager
+    def _sending_objects(self) -> Iterator[None]:
+        # NCCL sends objects from the current GPU, which a plain loop may never have set.
+        on_gpu = self._device is not None and self._device.type == "cuda"
+        # Gloo writes the results from a thread of its own.
+        with torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext(), torch.inference_mode(False):
+            yield
+
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
-            with torch.inference_mode(False):  # Gloo writes the results from a thread of its own.
+            with self._sending_objects():
                 dist.all_gather_object(values, value, self.process_group)
         return values
 
@@ -50,7 +71,7 @@ class Group:
         """Return the value of rank 0."""
         box = [value]
         if self.size > 1:
-            with torch.inference_mode(False):
+            with self._sending_objects():
                 dist.broadcast_object_list(box, group=self.process_group, group_src=0)
         return box[0] if self.rank else value
 

@@ -7,6 +7,7 @@ rank knows. On a healthy step that is only whether the reduced gradients are fin
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -53,6 +54,8 @@ C = TypeVar("C")
 F = TypeVar("F", bound=Fault)
 Diagnose = Callable[[Symptom, "Ranks | None"], Finding]
 """Diagnoses a symptom by replays in which the given ranks take part, or else as few as can run the model."""
+_SHARE_OF_TIMEOUT = 0.4
+"""How long a rank may replay alone. One step can take two diagnoses, and the last replay of each has to end."""
 _WORST_FIRST: tuple[Symptom, ...] = ("exception", "loss", "buffer", "gradient", "output")
 NEEDS_ALL_SHARDS = "the model is sharded, and one rank alone cannot run it"
 
@@ -174,6 +177,7 @@ class Ranks(Group):
             result, count, self._sightings = lockstep.replay_together(peers, window, replay, procedure)
             return result, count
         with Replayer(window, replay, raised) as replayer:
+            replayer.deadline = time.monotonic() + _SHARE_OF_TIMEOUT * self.timeout
             return replayer.carry_out(procedure), replayer.count
 
 
