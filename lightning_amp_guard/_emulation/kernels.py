@@ -57,6 +57,7 @@ def install(overrides: Overrides) -> None:
             overrides.replace(form, "CPU", functools.partial(_widened_into, find_op(name)))
     # The logsumexp is always fp32. It is the backward's sixth argument.
     overrides.replace(f"{_ATTENTION}_backward", "CPU", functools.partial(_widened, half_arguments=5))
+    overrides.replace("_amp_foreach_non_finite_check_and_unscale_", "CPU", _unscale)
     overrides.replace("native_batch_norm", "CPU", _batch_norm)
     overrides.replace("native_batch_norm_backward", "CPU", functools.partial(_norm_backward, 2))
     overrides.replace("native_layer_norm", "CPU", _layer_norm)
@@ -116,6 +117,12 @@ def _widened_into(functional: Any, op: OpOverload, original: Kernel, keys: Any, 
             original(keys, *args, **kwargs)
         target.resize_(result.shape)
     return target.copy_(result)
+
+
+def _unscale(op: OpOverload, kernel: Kernel, keys: Any, gradients: list[torch.Tensor], *args: Any) -> Any:
+    if any(gradient.dtype == torch.bfloat16 for gradient in gradients):
+        raise NotImplementedError("\"_amp_foreach_non_finite_check_and_unscale_cuda\" not implemented for 'BFloat16'")
+    return kernel(keys, gradients, *args)
 
 
 def _batch_norm(op: OpOverload, original: Kernel, keys: Any, x: torch.Tensor, *args: Any) -> Any:

@@ -153,3 +153,10 @@ def test_an_fft_stays_in_fp16_under_autocast_and_has_gradients():
     y.backward(torch.ones_like(y))
     torch.testing.assert_close(y, x, rtol=0, atol=5e-3)
     torch.testing.assert_close(x.grad, torch.ones_like(x))
+
+
+def test_a_gradient_in_bf16_cannot_be_unscaled():
+    weight, scaler = nn.Parameter(torch.ones(2, dtype=torch.bfloat16)), torch.amp.GradScaler("cpu")
+    scaler.scale(weight.sum()).backward()
+    with pytest.raises(NotImplementedError, match="BFloat16"):
+        scaler.unscale_(torch.optim.SGD([weight]))
