@@ -1,5 +1,8 @@
 """Scenarios: `AmpGuard` under DDP, by hand and through Fabric."""
 
+import itertools
+from unittest import mock
+
 import lightning as L
 import pytest
 import torch
@@ -81,6 +84,12 @@ def check_a_loop_repairs_a_fault_on_one_rank_as_if_given_the_plan():
     guard, repaired = _train(Net(), loader, parts=2)
     assert _story(guard) == [("overflow", "left", "it arose on rank 1")] and updates(guard) == [(6, 0)]
     assert_identical(repaired, _train(Net(), loader, parts=2, plan=guard.plan)[1])
+
+
+def check_a_rank_stops_replaying_before_the_others_time_out():
+    with mock.patch("time.monotonic", itertools.count(step=1e6).__next__):
+        guard, _ = _train(Net(), batches(left=[(1, 0)]))
+    assert "raise the process group's timeout" in str(guard.incidents[0]) and updates(guard) == [(5, 1)]
 
 
 def check_a_loop_repairs_errors_and_hidden_faults_on_one_rank():
