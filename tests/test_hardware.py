@@ -28,6 +28,8 @@ def test_the_table(tmp_path):
     assert rows["fault: large inputs"] == ["emulated: overflow in stem (forward), promoted", "the same", "ok"]
     assert rows["example: half_lstm"][1:] == ["the same", "ok"]
     assert all("MiB" in rows[f"resnet, {kind} step"][1] for kind in ("healthy", "audited", "repaired"))
+    assert rows["torchs_own_layers[standin]"][1:] == ["passed", "ok"]
+    assert rows["transformer, fused Adam in bf16"][0].startswith("bf16-mixed: ")
     assert "passed" in (tmp_path / "logs" / "tests.log").read_text()
 
 
@@ -58,12 +60,13 @@ def test_no_failure_is_lost_from_the_table():
         "tests": table.Results([{"name": "test_a", "outcome": "failed", "error": "a | b\n<c>"}], None),
         "emulation": table.Results(verdicts(agrees="x", differs="x", late="x") + both_raise, None),
         "verdicts": table.Results(verdicts(agrees="x", differs="y") + both_raise, "ran out of time"),
+        "stacks": table.Results([{"name": "a.py::test_b", "outcome": "skipped", "error": "not installed"}], None),
         "steps": table.Results([], None),
     }
     rows = table.rows(results)
     assert [row.check for row in rows if row.sound] == ["agrees"]
     assert [row.check for row in rows if not row.sound] == [
-        *("GPU tests", "test_a", "differs", "late", "raises", "part verdicts")
+        *("GPU tests", "test_a", "b", "differs", "late", "raises", "part verdicts")
     ]
     assert r"| test_a |  | a \| b &lt;c> | FAILED |" in table.markdown(rows).splitlines()
 

@@ -1,6 +1,6 @@
 """Check the guard on this machine's GPU, and print one table to paste into a bug report.
 
-Run `python -m benchmarks.hardware` in a clone. It installs and downloads nothing, and ends within eight minutes.
+Run `python -m benchmarks.hardware` in a clone. It installs and downloads nothing, and ends within twelve minutes.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from benchmarks.hardware import table
 ROOT = Path(__file__).parents[2]
 PACKAGES = {name: name for name in ("torch", "lightning", "torchmetrics", "tensorboard", "numpy", "pytest")}
 PACKAGES |= {"PIL": "pillow", "sklearn": "scikit-learn"}
-DEADLINES = {"machine": 0.1, "verdicts": 0.35, "tests": 0.75, "emulation": 0.75, "steps": 0.97}
+DEADLINES = {"machine": 0.1, "verdicts": 0.25, "tests": 0.5, "emulation": 0.5, "stacks": 0.8, "steps": 0.97}
 """The share of the time by which each part has to be over. One that is early leaves more to the next."""
 
 
@@ -79,7 +79,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hardware", description=__doc__)
     parser.add_argument("--stand-in", action="store_true", help="use the tests' stand-in device, which needs no GPU")
     parser.add_argument("--quick", dest="size", action="store_const", const="quick", default="full", help="a sample")
-    parser.add_argument("--minutes", type=float, default=8, help="the time limit (default: %(default)s)")
+    parser.add_argument("--minutes", type=float, default=12, help="the time limit (default: %(default)s)")
     parser.add_argument("--logs", type=Path, help="a new folder in which to keep each part's output")
     options = parser.parse_args()
     if not 0 < options.minutes < 10_000:

@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor, nn
 
 from benchmarks.workloads import Batch, Classifier, Residual, convolution
@@ -45,6 +46,45 @@ class Amplifier(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.gain / self.gain
+
+
+class FusedClassifier(Classifier):
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=1e-4, fused=True)
+
+
+def time_the_wait(gpu: Gpu, quick: bool, emit: Callable[..., None]) -> None:
+    """Time whole runs beside stock ones that never wait for the device, as the guard does once in each step."""
+
+    class Clock(Callback):
+        def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+            if batch_idx in (first, last):  # Any wait between would hide what is measured.
+                gpu.synchronize()
+                readings.append((time.perf_counter(), gpu.take_peak()))
+
+    first, last = (WARM_UP, WARM_UP + 2) if quick else (70, 120)  # No audit is due among the later steps.
+    readings: list[tuple[float, int]] = []
+
+    def run(plugin: Any) -> tuple[float, int]:
+        gc.collect()
+        torch.manual_seed(0)
+        layers, batch = transformer(gpu.is_real and not quick)
+        on_device = tuple(tensor.to(gpu.device) for tensor in batch)
+        gpu.fit(FusedClassifier(nn.Sequential(*layers)), [on_device] * (last + 1), plugin, callbacks=[Clock()])
+        (start, _), (end, peak) = readings[-2:]
+        return (end - start) / (last - first), peak
+
+    stock, guarded = (
+        run(gpu.stock(torch.amp.GradScaler(gpu.device.type, SCALE))),
+        run(GuardedPrecision(init_scale=SCALE)),
+    )
+    emit(name="transformer, fused Adam in fp16", stock=stock, guarded=guarded)
+    if not gpu.is_real or torch.cuda.is_bf16_supported(including_emulation=False):
+        stock, guarded = (
+            run(MixedPrecision("bf16-mixed", gpu.device.type)),
+            run(GuardedPrecision(dtype="bfloat16", allow_bf16=True)),
+        )
+        emit(name="transformer, fused Adam in bf16", precision="bf16-mixed", stock=stock, guarded=guarded)
 
 
 class Stopwatch(Callback):

@@ -28,7 +28,14 @@ def rows(results: dict[str, Results]) -> list[Row]:
     tests = _tests(results["tests"].records)
     verdicts = _verdicts(results["emulation"].records, results["verdicts"].records)
     unfinished = [Row(f"part {name}", "", part.failure, False) for name, part in results.items() if part.failure]
-    return [*machine, *tests, *verdicts, *map(_step, results["steps"].records), *unfinished]
+    return [
+        *machine,
+        *tests,
+        *map(_stack, results["stacks"].records),
+        *verdicts,
+        *map(_step, results["steps"].records),
+        *unfinished,
+    ]
 
 
 def _tests(records: list[dict[str, Any]]) -> Iterator[Row]:
@@ -36,6 +43,11 @@ def _tests(records: list[dict[str, Any]]) -> Iterator[Row]:
     summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items()) or "none ran"
     yield Row("GPU tests", "", summary, counts["passed"] > 0 and not counts["failed"])
     yield from (Row(record["name"], "", record["error"], False) for record in records if record["outcome"] == "failed")
+
+
+def _stack(record: dict[str, Any]) -> Row:
+    sound = {"passed": True, "failed": False}.get(record["outcome"])
+    return Row(record["name"].rpartition("::test_")[2], "", record["error"] or record["outcome"], sound)
 
 
 def _verdicts(emulated: list[dict[str, Any]], real: list[dict[str, Any]]) -> Iterator[Row]:
@@ -48,7 +60,7 @@ def _verdicts(emulated: list[dict[str, Any]], real: list[dict[str, Any]]) -> Ite
 
 def _step(record: dict[str, Any]) -> Row:
     (stock_seconds, stock_bytes), (seconds, size) = record["stock"], record["guarded"]
-    stock = f"16-mixed: {1e3 * stock_seconds:.1f} ms, {stock_bytes / 2**20:.1f} MiB"
+    stock = f"{record.get('precision', '16-mixed')}: {1e3 * stock_seconds:.1f} ms, {stock_bytes / 2**20:.1f} MiB"
     time, memory = f"{seconds / stock_seconds:.2f}x", f"{size / stock_bytes:.2f}x"
     return Row(record["name"], stock, f"{1e3 * seconds:.1f} ms ({time}), {size / 2**20:.1f} MiB ({memory})")
 

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 ROOT = Path(__file__).parents[2]
+DEVICE_TESTS = ROOT / "tests" / "device"
 Emit = Callable[..., None]
 
 
@@ -39,6 +40,15 @@ def machine(kind: str, quick: bool, emit: Emit) -> None:
 
 
 def tests(kind: str, quick: bool, emit: Emit) -> None:
+    target = DEVICE_TESTS / ("test_assumptions.py" if quick else "")
+    _run_pytest([str(target), "--ignore", str(DEVICE_TESTS / "test_stacks.py"), "-m", kind], emit)
+
+
+def stacks(kind: str, quick: bool, emit: Emit) -> None:
+    _run_pytest([str(DEVICE_TESTS / "test_stacks.py"), "-m", kind, "-k", "own_layers" if quick else ""], emit)
+
+
+def _run_pytest(arguments: list[str], emit: Emit) -> None:
     import pytest
 
     class Reporter:
@@ -46,6 +56,8 @@ def tests(kind: str, quick: bool, emit: Emit) -> None:
             if report.when == "call" or not report.passed:
                 crash = getattr(report.longrepr, "reprcrash", None)
                 error = crash.message if crash else report.longreprtext
+                if isinstance(report.longrepr, tuple):  # A skip's file, line and reason.
+                    error = report.longrepr[-1]
                 emit(name=report.nodeid.rpartition("/")[2], outcome=report.outcome, error=error)
 
         def pytest_collectreport(self, report: Any) -> None:
@@ -53,9 +65,8 @@ def tests(kind: str, quick: bool, emit: Emit) -> None:
                 emit(name=report.nodeid, outcome="failed", error=report.longreprtext.splitlines()[-1])
 
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Whatever else is installed must not change the outcome.
-    target = ROOT / "tests" / "device" / ("test_assumptions.py" if quick else "")
-    flags = ["-m", kind, "-p", "no:cacheprovider", "--tb=short", "--continue-on-collection-errors"]
-    code = pytest.main([str(target), *flags], [Reporter()])
+    flags = ["-p", "no:cacheprovider", "--tb=short", "--continue-on-collection-errors"]
+    code = pytest.main([*arguments, *flags], [Reporter()])
     sys.exit(0 if code == pytest.ExitCode.TESTS_FAILED else int(code))
 
 
@@ -74,15 +85,17 @@ def verdicts(kind: str, quick: bool, emit: Emit) -> None:
 
 
 def steps(kind: str, quick: bool, emit: Emit) -> None:
-    from benchmarks.hardware.steps import time_all
+    from benchmarks.hardware.steps import time_all, time_the_wait
     from tests.device.gpus import GPUS
 
-    time_all(GPUS[kind](), quick, emit)
+    gpu = GPUS[kind]()
+    time_the_wait(gpu, quick, emit)
+    time_all(gpu, quick, emit)
 
 
 def main(part: str, kind: str, size: str, path: str) -> None:
     with open(path, "a") as file:
-        run = {function.__name__: function for function in (machine, tests, emulation, verdicts, steps)}[part]
+        run = {function.__name__: function for function in (machine, tests, stacks, emulation, verdicts, steps)}[part]
         run(kind, size == "quick", lambda **record: print(json.dumps(record), file=file, flush=True))
 
 
