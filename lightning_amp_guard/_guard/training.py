@@ -140,11 +140,18 @@ class Training(Runner):
                     self.outputs[position] = self.ranks.run_training(self._run_watched, call, self._rerun)
         return self._check()
 
+    def watching(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for the user's code in a real call: the audit, and the check for clipping."""
+        stack, audit = contextlib.ExitStack(), self.auditor.audit
+        stack.enter_context(self.clipping.watching())
+        if audit is not None:
+            stack.enter_context(audit.watching(self.window))
+        return stack
+
     def _run_watched(self, call: Call) -> Any:
-        audit = self.auditor.audit
-        if audit is None and not (self.clipping.checking or self.clipping.given):
+        if self.auditor.audit is None and not (self.clipping.checking or self.clipping.given):
             return self._run_call(call)
-        with self.clipping.watching(), audit.watching(self.window) if audit else contextlib.nullcontext():
+        with self.watching():
             return self._run_call(call)
 
     def _run_call(self, call: Call) -> Any:
@@ -201,6 +208,13 @@ class Training(Runner):
         self.updates.count(Update(0, applies, scale, self.scaler.value), verdict.stalled, self.fault)
         return applies
 
+    def check_again(self, optimizer: Optimizer) -> bool:
+        """As `commit`, for a closure that `optimizer` calls again within one update. A collective."""
+        self._committing = [optimizer]
+        verdict = self.settle(self._read_window())
+        self.close()
+        return type(verdict) is Apply
+
     def after_hooks(self, verdict: Apply | Skip, *, skipped: bool) -> None:
         """Call on all ranks, when an update has been made or `skipped` and the hooks before it have run."""
         if skipped or self.overflows.is_busy:
@@ -241,7 +255,7 @@ class Training(Runner):
         report = StepReport(
             health.symptom,
             loss=health.loss,
-            parts=frozenset(range(len(self.window) if self.window else 1)),
+            parts=frozenset(range(min(self.ranks.gather(len(self.outputs) or 1)))),  # Those that every rank has.
             gradients_finite=health.gradients_finite,
             spoiled=self.signalling,
             left_out=self.left_out,
@@ -275,6 +289,8 @@ class Training(Runner):
             updates.set_scale(report.scale, weights_of(*self.step.optimizers()))
         if isinstance(finding, Fault) and finding.cause in ("model", "unknown") and self._is_due_to_leftovers():
             return report._replace(needs_redo=True), finding
+        if isinstance(finding, Fault) and finding.cause in ("model", "unknown") and not self.step.may_diverge():
+            self.half_weights.steps.check_weights(self.ranks)
         return report._replace(repaired=self._repaired and updates.scale.value > updates.scale.minimum), finding
 
     def _is_due_to_leftovers(self) -> bool:

@@ -40,6 +40,7 @@ try:
     from torch._ops import OpOverload
     from torch.autograd import _get_sequence_nr as next_node_number
     from torch.autograd.graph import _engine_run_backward
+    from torch.utils._device import DeviceContext
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._python_dispatch import _get_current_dispatch_mode as current_mode
 
@@ -71,6 +72,19 @@ def set_mode_stack(modes: list[Any]) -> None:
         pop_mode()
     for mode in modes:
         push_mode(mode)
+
+
+def function_modes() -> list[Any]:
+    """Return this thread's function modes. The last is the first to see each call."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    """Replace this thread's function modes, without entering or leaving any."""
+    for _ in function_modes():
+        torch.overrides._pop_mode()
+    for mode in modes:
+        torch.overrides._push_mode(mode)
 
 
 def no_modes() -> AbstractContextManager[Any]:
@@ -191,6 +205,11 @@ def eager_stance() -> tuple[object, str, object]:
 def enters_compiled_code(frame: FrameType) -> bool:
     """Return whether `frame` is that of the wrapper which `torch.compile` puts around a function."""
     return frame.f_code.co_name == COMPILE_WRAPPER and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+
+
+def step_post_hooks(optimizer: Any) -> Any:
+    """Return the ordered dict of an optimizer's hooks after `step`, or None for a wrapper that has none."""
+    return vars(optimizer).get("_optimizer_step_post_hooks")
 
 
 def process_groups() -> list[Any]:
