@@ -21,6 +21,7 @@ ATTRIBUTES = [
     "torch.distributed.Work.boxed",
     "torch.ScriptObject._has_method",
     "torch._dynamo.eval_frame._stance",
+    "torch._functorch.config.backward_pass_autocast",
 ]
 
 

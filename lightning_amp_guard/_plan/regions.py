@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_amp_guard._plan.calls import call_half_model, call_in, call_spared, call_strictly
+from lightning_amp_guard._plan.compiled import compiled_backward
 from lightning_amp_guard._plan.gathering import Gathering
 from lightning_amp_guard._plan.paths import dtype_at, is_within, named_modules, near_names, parent_of
 from lightning_amp_guard._plan.weights import WidenedWeights, own_tensors
@@ -56,6 +57,7 @@ class Regions(AbstractContextManager["Regions"]):
         self._entries: dict[tuple[int, str], tuple[nn.Module, Any, Any]] = {}
         self.gathering = gathering or Gathering(modules, plan, strict)
         self._weights = WidenedWeights()
+        self._promotes = torch.float32 in plan.values()
         self.left_in_half: list[Tensor] = []
         done, widened = set(), []
         # A module that is registered under several paths follows the one that the plan names.
@@ -99,6 +101,8 @@ class Regions(AbstractContextManager["Regions"]):
         """Put the same regions back after `detach()`. New ones would make `torch.compile` compile again."""
         self._weights.widen()
         self.gathering.switch(wide=True)
+        if self._promotes:
+            compiled_backward.switch(self, promoted=True)
         for (_, name), (module, region, _) in self._entries.items():
             vars(module)[name] = region
 
@@ -109,6 +113,8 @@ class Regions(AbstractContextManager["Regions"]):
                 del vars(module)[name]
                 if previous is not None:
                     vars(module)[name] = previous
+        if self._promotes:
+            compiled_backward.switch(self, promoted=False)
         self.gathering.switch(wide=False)
         self._weights.narrow(exactly=exactly)
 

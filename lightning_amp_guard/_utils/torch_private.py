@@ -202,6 +202,13 @@ def eager_stance() -> tuple[object, str, object]:
     return eval_frame, "_stance", eval_frame.DynamoStance("force_eager")
 
 
+def autocast_of_compiled_backward() -> tuple[object, str]:
+    """Return the owner and the name of the setting that says under which autocast a backward pass is compiled."""
+    from torch._functorch import config
+
+    return config, "backward_pass_autocast"
+
+
 def enters_compiled_code(frame: FrameType) -> bool:
     """Return whether `frame` is that of the wrapper which `torch.compile` puts around a function."""
     return frame.f_code.co_name == COMPILE_WRAPPER and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"

@@ -159,6 +159,16 @@ def test_a_fault_that_depends_on_a_compilers_own_draws_is_repaired(backend):
     if backend == "inductor" and not shutil.which("g++"):
         pytest.skip("inductor needs a C++ compiler")
     torch.compiler.reset()
-    _, guard, updates = train(lambda: torch.compile(Noised(*stack()), backend=backend), steps=12, init_scale=1.0)
+    _, guard, updates = train(lambda: torch.compile(Noised(*stack()), backend=backend), steps=12)
     assert [(each.module, each.cause, each.action) for each in guard.incidents] == [("0", "overflow", "promoted")]
     assert all(updates)
+
+
+def test_a_promotion_holds_in_a_compiled_backward_pass():
+    class Loud(nn.Sequential):
+        def forward(self, batch):
+            return super().forward(batch * OVERFLOWS)
+
+    torch.compiler.reset()
+    _, guard, updates = train(lambda: torch.compile(Loud(*stack()), backend="aot_eager"), plan=["0"])
+    assert (guard.incidents, updates) == ([], [True, True])
