@@ -18,8 +18,8 @@ from lightning_amp_guard._ops.narrowing import Narrowing
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError, result_error
 from lightning_amp_guard._tracing.trace import Trace
 
-_WHOLLY = 0.5
-"""The distance between two replays' gradients that no rounding in their kernels explains."""
+_FAR = 0.2
+"""The distance between two replays' gradients that is more than their kernels' rounding."""
 
 
 class KernelCheck:
@@ -68,7 +68,11 @@ class KernelCheck:
     def narrowing(self, paths: Collection[str]) -> Narrowing:
         """Return the narrowing under which the kernels of these modules get what they get in the real step."""
         makers = {site: dtype for path in paths for site, dtype in self._real[path].makers.items()}
-        return replace(self._base, makers=makers, spared=self._base.spared | self._spared.intersection(paths))
+        return replace(
+            self._base,
+            makers={**self._base.makers, **makers},
+            spared=self._base.spared | self._spared.intersection(paths),
+        )
 
     def _widened_in(self, trace: Trace) -> set[str]:
         """Return the modules whose kernels got other dtypes there than in the real step."""
@@ -89,4 +93,4 @@ def are_alike(got: Outcome, sound: Outcome) -> bool:
     """Return whether two replays show no more than rounding between them, as far as the second is finite."""
     if first_drift(got.trace, sound.trace) is not None:
         return False
-    return sound.symptom is not None or (got.symptom is None and result_error(got, sound) <= _WHOLLY)
+    return sound.symptom is not None or (got.symptom is None and result_error(got, sound) <= _FAR)

@@ -27,6 +27,7 @@ from lightning_amp_guard._replay.outcome import (
     worst_part,
 )
 from lightning_amp_guard._replay.replayer import Replayer
+from lightning_amp_guard._tracing.trace import Trace
 from lightning_amp_guard._utils.formats import BF16, FP16, FP32
 
 _CLOSE = 0.1
@@ -63,6 +64,8 @@ class Reference:
         self.half_kernels: list[Site] = []
         """The code that has refused fp32, or misread it."""
         self._narrowing = Narrowing(self._half.dtype)
+        self._checked: set[str] = set()
+        """The modules whose kernels have been checked."""
         self.outcome = first = self.run(trace=True)
         self._floor: float | None = None
         self._floor_of_parts = math.inf
@@ -73,7 +76,8 @@ class Reference:
         origin = origin_in_fp32(self.outcome.trace)
         if self.outcome.error is None and not (origin and origin.kind == "data"):
             self.half_kernels += self.outcome.trace.refusals
-            self._check_kernels()
+            if self.outcome.trace.kernels:
+                self._check_kernels(replayer.run(settings.plan, settings.scale, trace=True).trace)
             if self.outcome.symptom is not None and self.half_kernels and settings.in_fp16:
                 self._try_bf16()
 
@@ -90,16 +94,14 @@ class Reference:
         scale = min(self.settings.scale, _SCALE_FOR_HALF_KERNELS) if spared or narrowing.makers else 1.0
         return self.replayer.run(plan, scale, trace=trace, compare=compare, alter=alter, reference=narrowing)
 
-    def _check_kernels(self) -> None:
-        """Give the kernels that misread fp32 their 16 bits back. Raises `ReplayError` if that cannot be done."""
-        if not self.outcome.trace.kernels:
-            return
-        real = self.replayer.run(self.settings.plan, self.settings.scale, trace=True).trace
+    def _check_kernels(self, real: Trace) -> None:
+        """Give the kernels that misread fp32 the dtypes that they have in `real`, or raise `ReplayError`."""
+        self._checked.update(real.kernels)
         check = KernelCheck(real, self._narrowing, self._run)
         if misreaders := check.find_misreaders(self.outcome.trace, self._modules):
             self.half_kernels += [real.kernels[path].site for path in sorted(misreaders)]
             self._narrowing = check.narrowing(misreaders)
-            self.outcome = self.run(trace=True)
+            self.outcome, self._floor = self.run(trace=True), None
             if self.outcome.error is not None:
                 raise ReplayError(f"a kernel misreads fp32, and in 16 bits its replay raises {self.outcome.error!r}")
 
@@ -183,9 +185,11 @@ class Reference:
         return set(filter(re.compile("|".join(patterns)).fullmatch, self._modules)) if patterns else set()
 
     def agrees(self, got: Outcome) -> bool:
-        """Return whether a replay is finite and close enough to the reference. It may run one to measure the floor."""
+        """Return whether a replay is finite and close enough to the reference. It may run more of its own."""
         if got.symptom is not None:
             return False
+        if not self._checked.issuperset(got.trace.kernels):  # The real step has raised before it came to them.
+            self._check_kernels(got.trace)
         if self._floor is None:
             if distance(got, self.outcome) <= _CLOSE:
                 return True

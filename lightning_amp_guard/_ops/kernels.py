@@ -1,7 +1,7 @@
 """Noticing code that reads and writes tensors where no dispatch mode can see it. The manual calls that a kernel.
 
-It is code that takes a tensor's pointer or reads its bytes as another dtype, and a custom `autograd.Function` that
-allocates a tensor or makes an array of one. An op outside ATen is a kernel too, but is seen as one op.
+It is code that takes a tensor's pointer or reads its bytes as another dtype, a `forward` or `backward` that makes an
+array of one, and a custom `autograd.Function` that allocates one. An op outside ATen is a kernel too, but is seen.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ from lightning_amp_guard._utils.frameworks import is_framework, is_users_frame
 from lightning_amp_guard._utils.tensors import is_dense
 from lightning_amp_guard._utils.torch_private import CALL_MODULE, function_called_in, mode_stack, no_dispatch
 
-UNNAMED = "a kernel"
+_UNNAMED = "a kernel"
+_PASSES = ("forward", "backward")
 
 
 class Launch(NamedTuple):
@@ -81,21 +82,21 @@ def _launch_at(start: FrameType) -> Launch:
             if is_framework(function.__module__):
                 break
             return Launch(function.__name__, method or start, tensors_of(arguments))
-        if method is None and frame.f_code.co_name in ("forward", "backward") and is_users_frame(frame):
+        if method is None and frame.f_code.co_name in _PASSES and is_users_frame(frame):
             method = frame
-    return Launch(UNNAMED, method or start, None)
+    return Launch(_UNNAMED, method or start, None)
 
 
 def _data_ptr(tensor: Tensor) -> int:
-    if is_users_frame(frame := sys._getframe(1)) and (observers := _observers()):
-        for observer in observers:
+    if is_users_frame(frame := sys._getframe(1)):
+        for observer in _observers():
             observer.expose([tensor], _launch_at(frame))
     return super(Tensor, tensor).data_ptr()
 
 
 def _numpy(tensor: Tensor, **options: Any) -> Any:
-    # Outside a Function an array is as a rule only read, for a metric or a plot.
-    if (observers := _observers()) and (launch := _launch_at(sys._getframe(1))).arguments is not None:
+    # Outside the model an array is as a rule only read, for a metric or a plot.
+    if (observers := _observers()) and (launch := _launch_at(sys._getframe(1))).frame.f_code.co_name in _PASSES:
         for observer in observers:
             observer.expose([tensor], launch)
     return super(Tensor, tensor).numpy(**options)

@@ -61,6 +61,35 @@ def test_an_overflow_ahead_of_a_kernel_is_named_and_only_that_is_promoted(case):
     torch.testing.assert_close(model[-1].weight, given[-1].weight, rtol=0, atol=1e-3)
 
 
+class MixesDtypes(nn.Linear):
+    def forward(self, hidden):
+        return torch.lerp(super().forward(hidden), self.bias, 0.5)
+
+
+def test_a_kernel_that_the_failed_step_did_not_reach_is_checked_too():
+    _, guard, updates = train(lambda: stack(MixesDtypes(WIDTH, WIDTH), Dequantized()))
+    assert [(each.module, each.cause, each.action) for each in guard.incidents] == [("1", "dtype", "promoted")]
+    assert ("2" in guard.plan, updates) == (False, [True, True])
+
+
+class ThroughAnArray(nn.Module):
+    def forward(self, hidden):
+        hidden.detach().numpy()[:] *= -1
+        return hidden
+
+
+class TakesAPointer(nn.Linear):
+    def forward(self, hidden):
+        return super().forward(hidden) * (hidden.data_ptr() > 0) + hidden.detach().numpy().shape[0]
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it after any graph break.
+def test_compiled_code_may_take_pointers():
+    torch.compiler.reset()
+    _, guard, updates = train(lambda: torch.compile(stack(TakesAPointer(WIDTH, WIDTH)), backend="eager"))
+    assert (guard.incidents, updates) == ([], [True, True])
+
+
 def test_an_overflow_inside_a_kernel_for_any_dtype_names_its_function():
     _, guard, updates = train(lambda: stack(Fused(OVERFLOWS)))
     (incident,) = guard.incidents
@@ -100,7 +129,7 @@ def test_otherwise_the_incident_names_the_kernel_and_nothing_is_changed(build, k
 
 
 @pytest.mark.parametrize(
-    "layer", [lambda: Fused(in_place=True), lambda: Fused(dtype=torch.float16), Dequantized, Wrapped]
+    "layer", [lambda: Fused(in_place=True), lambda: Fused(dtype=torch.float16), Dequantized, Wrapped, ThroughAnArray]
 )
 def test_a_healthy_step_with_a_kernel_is_not_replayed(layer, monkeypatch):
     replayed = []
