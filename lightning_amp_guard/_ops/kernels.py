@@ -87,19 +87,30 @@ def _launch_at(start: FrameType) -> Launch:
     return Launch(_UNNAMED, method or start, None)
 
 
-def _data_ptr(tensor: Tensor) -> int:
-    if is_users_frame(frame := sys._getframe(1)):
+# Dynamo treats these two as the tensor's own methods only if they have those names, and must not compile them.
+@torch.compiler.disable
+def data_ptr(tensor: Tensor) -> int:
+    if is_users_frame(frame := _caller()):
         for observer in _observers():
             observer.expose([tensor], _launch_at(frame))
     return super(Tensor, tensor).data_ptr()
 
 
-def _numpy(tensor: Tensor, **options: Any) -> Any:
+@torch.compiler.disable
+def numpy(tensor: Tensor, **options: Any) -> Any:
     # Outside the model an array is as a rule only read, for a metric or a plot.
-    if (observers := _observers()) and (launch := _launch_at(sys._getframe(1))).frame.f_code.co_name in _PASSES:
+    if (observers := _observers()) and (launch := _launch_at(_caller())).frame.f_code.co_name in _PASSES:
         for observer in observers:
             observer.expose([tensor], launch)
     return super(Tensor, tensor).numpy(**options)
+
+
+def _caller() -> FrameType:
+    """Return the frame that has called one of the overrides."""
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("torch._dynamo"):
+        frame = frame.f_back
+    return frame
 
 
 def _observers() -> list[KernelObserver]:
@@ -116,7 +127,7 @@ class _Pointers:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        overrides = {"data_ptr": _data_ptr, "numpy": _numpy}
+        overrides = {"data_ptr": data_ptr, "numpy": numpy}
         try:
             with self._lock:
                 self._users += 1

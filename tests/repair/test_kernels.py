@@ -90,6 +90,16 @@ def test_compiled_code_may_take_pointers():
     assert (guard.incidents, updates) == ([], [True, True])
 
 
+def test_an_array_in_compiled_code_breaks_no_graph():
+    class AddsAnArray(nn.Linear):
+        def forward(self, batch):
+            return super().forward(torch.from_numpy(batch.numpy() + 1))
+
+    torch.compiler.reset()
+    _, guard, updates = train(lambda: torch.compile(AddsAnArray(WIDTH, 2), backend="eager", fullgraph=True))
+    assert (guard.incidents, updates) == ([], [True, True])
+
+
 def test_an_overflow_inside_a_kernel_for_any_dtype_names_its_function():
     _, guard, updates = train(lambda: stack(Fused(OVERFLOWS)))
     (incident,) = guard.incidents
