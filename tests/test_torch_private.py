@@ -20,6 +20,7 @@ ATTRIBUTES = [
     "torch.distributed.ProcessGroup._get_backend",
     "torch.distributed.Work.boxed",
     "torch.ScriptObject._has_method",
+    f"torch.nn.Module.{torch_private.CONVERT_TENSORS}",
     "torch._dynamo.eval_frame._stance",
     "torch._functorch.config.backward_pass_autocast",
 ]

@@ -18,9 +18,9 @@ from typing import Any
 import torch
 
 from lightning_amp_guard import _migrations
-from lightning_amp_guard._plan import calls
+from lightning_amp_guard._plan import calls, serving
 from lightning_amp_guard._plan.paths import dtype_at, entry_for, in_order, is_within, unwrapped
-from lightning_amp_guard._plan.regions import Regions
+from lightning_amp_guard._plan.regions import AppliedPlan, Regions
 from lightning_amp_guard._utils.checks import check_version
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.pickling import attach_public, public
@@ -101,14 +101,14 @@ class Plan(Mapping[str, torch.dtype]):
         return Plan({inner: name for inner, name in (inherited | own).items() if inner or name != "float16"})
 
     def apply(self, model: torch.nn.Module) -> Regions:
-        """Make `model` follow this plan whenever it runs under `torch.autocast`.
+        """Make `model` follow this plan whenever it runs under `torch.autocast`, or has weights in 16 bits.
 
         Call `remove()` on the result, or use it in a `with` block, to undo it.
         """
         # A guard's paths start inside DDP. A plan that was written for the wrapper itself says so.
         bare = unwrapped(model)
         for_wrapper = "module" not in bare._modules and any(path.split(".")[0] == "module" for path in self)
-        return Regions(model if for_wrapper else bare, self, self.strict)
+        return AppliedPlan(model if for_wrapper else bare, self, self.strict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON."""
@@ -130,6 +130,8 @@ class Plan(Mapping[str, torch.dtype]):
 # A model with a plan holds these in the place of its methods.
 for _call in (calls.call_in, calls.call_strictly, calls.call_spared, calls.call_half_model):
     attach_public(Plan, _call.__name__, _call)
+for _served in (serving.call_served, serving.call_recurrent, serving.convert_promoted):
+    attach_public(Plan, _served.__name__, _served)
 
 
 def uses_fp16(plan: Mapping[str, torch.dtype], autocast: torch.dtype = torch.float16) -> bool:

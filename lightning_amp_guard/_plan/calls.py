@@ -22,7 +22,7 @@ _DEEPEST = 4
 
 def call_in(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `method` in a region of `dtype`."""
-    device = _autocast_device()
+    device = autocast_device()
     if dtype == torch.float32:
         return _call_in_fp32(device, method, args, kwargs)
     if device is None or dtype == torch.get_autocast_dtype(device):
@@ -49,14 +49,27 @@ def call_spared(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, *
 
 def call_half_model(weight: Tensor, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a model in the dtype of its `weight`, though a part is in fp32. Without autocast the rest would raise."""
-    if _autocast_device() is not None or weight.dtype not in HALF:
+    if autocast_device() is not None or weight.dtype not in HALF:
         return method(*args, **kwargs)
     with torch.autocast(weight.device.type, weight.dtype):
         output = method(*args, **kwargs)
-    return map_tensors(lambda tensor: tensor.to(weight.dtype) if tensor.dtype == torch.float32 else tensor, output)
+    return narrowed(output, weight.dtype)
 
 
-def _autocast_device() -> str | None:
+def narrowed(output: Any, dtype: torch.dtype) -> Any:
+    """Return a half model's output in the `dtype` that its caller expects, apart from scalars and what overflows."""
+
+    def narrow(tensor: Tensor) -> Tensor:
+        if tensor.dtype != torch.float32 or not tensor.ndim:
+            return tensor
+        half = tensor.to(dtype)
+        has_values = not (torch.compiler.is_compiling() or torch.jit.is_tracing() or in_func_transform())
+        return tensor if has_values and is_dense(tensor) and (half.isinf() & tensor.isfinite()).any() else half
+
+    return map_tensors(narrow, output)
+
+
+def autocast_device() -> str | None:
     """Return the device type that is under autocast or inside an fp32 region, or None."""
     # An fp32 region is autocast switched off with its dtype set to float32. That tells it from code that runs
     # without autocast, where a plan leaves it off, and activation checkpointing restores it along with the rest.

@@ -16,9 +16,17 @@ from lightning_amp_guard._plan.calls import call_half_model, call_in, call_spare
 from lightning_amp_guard._plan.compiled import compiled_backward
 from lightning_amp_guard._plan.gathering import Gathering
 from lightning_amp_guard._plan.paths import dtype_at, is_within, named_modules, near_names, parent_of
+from lightning_amp_guard._plan.serving import (
+    call_recurrent,
+    call_served,
+    convert_promoted,
+    restore_dtypes,
+    stored_dtypes,
+)
 from lightning_amp_guard._plan.weights import WidenedWeights, own_tensors
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.frameworks import ENTRY_POINTS, is_framework
+from lightning_amp_guard._utils.torch_private import CONVERT_TENSORS
 
 
 class Regions(AbstractContextManager["Regions"]):
@@ -75,15 +83,21 @@ class Regions(AbstractContextManager["Regions"]):
                     widened.append(path)
             if path in plan or not by_op:
                 self._cover(module, caller(plan, strict, path, by_op), named=path in plan)
-        for path in _half_models(modules, plan, widened):
-            weight = next(_unpromoted_weights(modules, plan, path))
-            self._cover(modules[path], functools.partial(call_half_model, weight), named=True)
+        self._cover_half_models(modules, plan, widened)
         if private:  # Each covered module pickles without its regions, though a deep copy keeps them.
             for module in {id(module): module for module, _, _ in self._entries.values()}.values():
                 self._set(module, "__getstate__", functools.partial(_state_without_plan, module))
                 if not hasattr(type(module), "__deepcopy__"):
                     self._set(module, "__deepcopy__", functools.partial(_copy_with_plan, module))
         self.attach()
+
+    def _cover_half_models(
+        self, modules: Mapping[str, nn.Module], plan: Mapping[str, torch.dtype], widened: list[str]
+    ) -> None:
+        """Let the modules around the `widened` ones be called without autocast, if they are stored in 16 bits."""
+        for path in _half_models(modules, plan, widened):
+            weight = next(_unpromoted_weights(modules, plan, path))
+            self._cover(modules[path], functools.partial(call_half_model, weight), named=True)
 
     def _cover(self, module: nn.Module, call: functools.partial[Any], *, named: bool) -> None:
         """Prepare a region for each entry point of `module`. `attach` puts them in place."""
@@ -126,6 +140,33 @@ class Regions(AbstractContextManager["Regions"]):
         self.remove()
 
 
+class AppliedPlan(Regions):
+    """The regions of `Plan.apply`. No replay checks them, and the user may convert the model at any time."""
+
+    def _cover_half_models(
+        self, modules: Mapping[str, nn.Module], plan: Mapping[str, torch.dtype], widened: list[str]
+    ) -> None:
+        self._stored: dict[int, tuple[nn.Module, dict[str, Tensor]]] = {}
+        for path, module in modules.items():
+            if dtype_at(plan, path) == torch.float32 and (stored := stored_dtypes(module)):
+                self._stored[id(module)] = module, stored
+                convert = functools.partial(convert_promoted, module, stored, getattr(module, CONVERT_TENSORS))
+                self._set(module, CONVERT_TENSORS, convert)
+        weights = {key: stored for key, (_, stored) in self._stored.items()}
+        around = {id(m): m for path, m in modules.items() if any(is_within(entry, path) for entry in plan)}
+        for module in around.values():
+            inside = [weights.get(id(inner), inner._parameters) for inner in module.modules() if inner._parameters]
+            self._cover(module, functools.partial(call_served, inside), named=True)
+        for module in {id(m): m for m in modules.values() if isinstance(m, nn.RNNBase) and widened}.values():
+            self._cover(module, functools.partial(call_recurrent, module), named=False)
+
+    def remove(self) -> None:
+        """Leave the model as it would be had it never had the plan."""
+        super().remove()
+        while self._stored:
+            restore_dtypes(*self._stored.popitem()[1])
+
+
 def caller(
     plan: Mapping[str, torch.dtype], strict: Collection[str], path: str, by_op: bool = False
 ) -> functools.partial[Any]:
@@ -142,7 +183,8 @@ def caller(
 def is_ours(value: object) -> bool:
     """Return whether `value` is something that a plan puts among a module's attributes."""
     ours = (call_in, call_strictly, call_spared, call_half_model, _state_without_plan, _copy_with_plan)
-    return isinstance(value, functools.partial) and value.func in ours
+    served = (call_served, call_recurrent, convert_promoted)
+    return isinstance(value, functools.partial) and value.func in (*ours, *served)
 
 
 def _is_matrix(module: nn.Module, tensor: Tensor) -> bool:

@@ -64,6 +64,8 @@ COMPILE_WRAPPER = "compile_wrapper"
 _FIRST_KEY = "PythonTLSSnapshot"
 """The dispatch key that sees an op first, and only while a dispatch mode is on."""
 _AHEAD_OF_MODES = threading.Lock()
+CONVERT_TENSORS = "_apply"
+"""The method that `.half()`, `.to()` and their like call on every module."""
 
 
 def set_mode_stack(modes: list[Any]) -> None:
