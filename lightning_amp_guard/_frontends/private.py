@@ -44,6 +44,9 @@ _BOOKKEEPING = (
 TAKE_ARGUMENTS = "trainer.connectors.accelerator_connector:_AcceleratorConnector.__init__"
 SET_UP_STRATEGY = "trainer.connectors.accelerator_connector:_AcceleratorConnector._lazy_init_strategy"
 ATTACH_CALLBACKS = "trainer.connectors.callback_connector:_CallbackConnector._attach_model_callbacks"
+ADD_CALLBACKS = "trainer.connectors.callback_connector:_CallbackConnector.on_trainer_init"
+DUMP_CHECKPOINT = "trainer.connectors.checkpoint_connector:_CheckpointConnector.dump_checkpoint"
+RESTORE_PRECISION = "trainer.connectors.checkpoint_connector:_CheckpointConnector.restore_precision_plugin_state"
 RUN = "trainer:Trainer._run"
 SEND_RESULTS = "strategies.launchers.multiprocessing:_MultiProcessingLauncher.get_extra_results"
 RECEIVE_RESULTS = "strategies.launchers.multiprocessing:_MultiProcessingLauncher._recover_results_in_main_process"
@@ -124,6 +127,11 @@ def is_a(value: object, *names: str) -> bool:
 def manages_precision(strategy: Any) -> bool:
     """Return whether a strategy of the Trainer or of Fabric does its own casting and scaling."""
     return is_a(strategy, *_OWN_PRECISION)
+
+
+def loaded_checkpoint(connector: Any) -> dict[str, Any]:
+    """Return the checkpoint that a Trainer's checkpoint connector is restoring from."""
+    return connector._loaded_checkpoint
 
 
 def is_fabric_wrapper(module: nn.Module) -> bool:

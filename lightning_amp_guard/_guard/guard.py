@@ -17,6 +17,7 @@ from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._monitors.view import Advisor
 from lightning_amp_guard._ops.upcast import with_casts
 from lightning_amp_guard._plan import Plan
+from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._report import messages
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._run.decision import APPLY
@@ -58,7 +59,7 @@ class Guard:
         window, in a list that a redo updates, with None for a micro-batch that it leaves out.
         """
         self.training = training = self._trainings[step]
-        self._switch_to(training, self.run.guard_state.training_plan)
+        self._switch_to(training, trains=True)
         return training.call(calls, first=first)
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], Any] = Tensor.backward) -> Any:
@@ -83,7 +84,7 @@ class Guard:
     def evaluate(self, step: Step, arguments: tuple[Any, ...]) -> Any:
         """Return the output of `step`, repaired if need be. For a sharded model this is a collective."""
         evaluation = self.evaluation(step)
-        self._switch_to(evaluation, self.run.guard_state.plan)
+        self._switch_to(evaluation, trains=False)
         return evaluation.call(arguments)
 
     @property
@@ -101,14 +102,22 @@ class Guard:
 
         return Advisor(auditor.audit_soon, request_promotion)
 
-    def _switch_to(self, runner: Training | Evaluation, plan: Plan) -> None:
+    def _switch_to(self, runner: Training | Evaluation, *, trains: bool) -> None:
         run, previous, self._current = self.run, self._current, runner
         if run.guard_state.plan is not self._checked_plan:
+            self._drop_missing_modules()
             self._tell_of_limits()
+        plan = run.guard_state.training_plan if trains else run.guard_state.plan
         if previous is None or previous.step.stage != runner.step.stage:
             run.state.scan()
         if plan is not run.attachment.plan:
             run.attachment.attach(plan)
+
+    def _drop_missing_modules(self) -> None:
+        """Fit a stored plan to the model. That waits for a step, since a hook may add modules after the loading."""
+        run = self.run
+        if (gone := run.guard_state.keep_only(dict(named_modules(run.model, shared=True)))) and run.prints:
+            log.warning("%s", messages.dropped(gone))
 
     def _tell_of_limits(self) -> None:
         """Say so if the options have overruled a plan that came from a checkpoint or an earlier run."""

@@ -209,6 +209,6 @@ def _read_checkpoint(path: str | os.PathLike[str]) -> Any:
         ) from error
     state = checkpoint.get(CHECKPOINT_KEY) if isinstance(checkpoint, dict) else None
     if not isinstance(state, dict) or "plan" not in state:
-        raise ValueError("the checkpoint holds no plan. It is not from a guarded run, or has weights only.")
+        raise ValueError("the checkpoint holds no plan. It is not from a guarded run.")
     check_version(state.get("version"), STATE_VERSION, "the checkpoint")
     return state["plan"]

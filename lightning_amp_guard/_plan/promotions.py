@@ -6,7 +6,7 @@ The paths, globs and classes that users write become pins. `build_plan` adds the
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -84,6 +84,10 @@ class Promotion(NamedTuple):
         changed = {path: dtype for path, dtype in dtypes.items() if dtype != before.get(path)}
         return cls(Plan(changed | dict.fromkeys(after.strict - before.strict, STRICT)), to_bf16, for_training, step)
 
+    def within(self, paths: Container[str]) -> Promotion:
+        """Return this promotion with only the entries for these paths."""
+        return self._replace(entries=only(self.entries, paths))
+
     def to_record(self) -> dict[str, Any]:
         return self._asdict() | {"entries": encode(self.entries)}
 
@@ -113,6 +117,11 @@ def build_plan(pins: Plan, promotions: Iterable[Promotion], limits: Limits = Lim
     if limits.dtype == torch.bfloat16:
         return Plan({path: name for path, name in encode(in_bf16(plan)).items() if path or name != "bfloat16"})
     return plan
+
+
+def only(plan: Plan, paths: Container[str]) -> Plan:
+    """Return the entries of `plan` that are for these paths."""
+    return Plan({path: name for path, name in encode(plan).items() if path in paths})
 
 
 def needs_scale(plan: Plan, autocast: torch.dtype) -> bool:

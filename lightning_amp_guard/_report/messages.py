@@ -26,6 +26,11 @@ def repaired_again(incident: Incident) -> str:
     return f"amp-guard, step {incident.step}: {stage} meets that fault too, and now follows {encode(incident.plan)}"
 
 
+def dropped(paths: Collection[str]) -> str:
+    """Return the line for entries of a stored plan whose modules are gone."""
+    return f"amp-guard: the stored plan names {listing(paths)}, which the model no longer has, so that is dropped"
+
+
 def overruled(stored: Plan, allowed: Plan) -> str:
     """Return the line for a `stored` plan of which the options allow only a part."""
     return (

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from lightning_amp_guard._incident import Incident, from_record, to_record
 from lightning_amp_guard._plan import STATE_VERSION, Plan, encode, merge, parse_dtype, uses_fp16
-from lightning_amp_guard._plan.promotions import Limits, Promotion, build_plan, needs_scale
+from lightning_amp_guard._plan.promotions import Limits, Promotion, build_plan, needs_scale, only
 from lightning_amp_guard._run.loss_scale import NO_SCALE, LossScale
 from lightning_amp_guard._run.progress import OptimizerProgress
 from lightning_amp_guard._utils.checks import check_version
@@ -70,6 +70,16 @@ class GuardState:
     def promote(self, *promotions: Promotion) -> None:
         self.promotions = [p for p in dict.fromkeys([*self.promotions, *promotions]) if p.entries or p.to_bf16]
         self._rebuild()
+
+    def keep_only(self, paths: Container[str]) -> list[str]:
+        """Drop the pins and promotions of modules other than these, and return those modules' paths."""
+        plans = [self.pins, *(promotion.entries for promotion in self.promotions)]
+        gone = list(dict.fromkeys(path for plan in plans for path in plan if path not in paths))
+        if gone:
+            self.pins = only(self.pins, paths)
+            self.promotions = [promotion.within(paths) for promotion in self.promotions]
+            self.promote()
+        return gone
 
     def withdraw_precautions(self) -> bool:
         """Returns whether there were any."""

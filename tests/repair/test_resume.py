@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch import nn
 
 from tests.front_ends import in_turn
 from tests.layers import lose_digits
@@ -35,6 +36,17 @@ def test_pins_are_kept_beside_a_loaded_plan(front_end):
     front_end.train(steady(), batches(hot=[3])).save("guarded.ckpt")
     run = front_end.train(steady(), options={"plan": ["head"]}, resume="guarded.ckpt", epochs=2)
     assert set(run.plan) == {"stem", "head"}
+
+
+@in_turn("pinned", [False, True])
+def test_the_entry_of_a_module_that_is_gone_is_dropped(front_end, pinned, caplog):
+    options = {"plan": ["middle.0"]} if pinned else {}
+    first = front_end.train(Regressor(nn.Sequential(Apply(lambda x: x * 1e7 / 1e7))), batches(3, hot=[1]), options)
+    assert len(first.plan) == 2
+    first.save("guarded.ckpt")
+    resumed = front_end.train(Regressor(), batches(3), resume="guarded.ckpt", epochs=2)
+    assert list(resumed.plan) == ["stem"]
+    assert caplog.text.count("names middle.0, which the model no longer has") == 1
 
 
 def test_the_options_of_a_resumed_run_win(front_end, tmp_path, caplog):

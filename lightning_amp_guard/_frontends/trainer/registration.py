@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import os
 import pickle
@@ -19,7 +20,9 @@ from lightning_amp_guard._frontends.callbacks.loss_scale import LossScaleMonitor
 from lightning_amp_guard._frontends.callbacks.non_finite import NonFiniteDetector
 from lightning_amp_guard._frontends.trainer import resuming
 from lightning_amp_guard._frontends.trainer.plugin import GuardedMixin, GuardedPrecision
+from lightning_amp_guard._plan import CHECKPOINT_KEY
 from lightning_amp_guard._plan.weights import set_dtype
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.pickling import attach_public
 
@@ -54,6 +57,9 @@ def register() -> None:
             private.wrap_method(namespace, private.TAKE_ARGUMENTS, _take_arguments)
             private.wrap_method(namespace, private.SET_UP_STRATEGY, _set_up_strategy)
             private.wrap_method(namespace, private.ATTACH_CALLBACKS, _attach_callbacks)
+            private.wrap_method(namespace, private.ADD_CALLBACKS, _refuse_as_callback)
+            private.wrap_method(namespace, private.DUMP_CHECKPOINT, _dump_checkpoint)
+            private.wrap_method(namespace, private.RESTORE_PRECISION, _restore_precision)
             private.wrap_method(namespace, private.RUN, _run)
             private.wrap_method(namespace, private.SEND_RESULTS, _send_results)
             private.wrap_method(namespace, private.RECEIVE_RESULTS, _receive_results)
@@ -85,7 +91,14 @@ def _take_arguments(original: _Method, connector: Any, *args: Any, **kwargs: Any
     listed = _listed(kwargs.get("plugins"))
     guards = [plugin for plugin in listed if isinstance(plugin, GuardedMixin)]
     if not guards and precision not in PRECISIONS:
-        return original(connector, *args, **kwargs)
+        try:
+            return original(connector, *args, **kwargs)
+        except ValueError as error:
+            raise_if_interrupt(error)
+            if near := difflib.get_close_matches(str(precision).lower(), PRECISIONS, n=1):
+                ours = " and ".join(map(repr, PRECISIONS))
+                raise ValueError(f"{error}, and {ours}. Did you mean {near[0]!r}?") from None
+            raise
     if not guards:
         other = next((plugin for plugin in listed if hasattr(plugin, "forward_context")), None)
         if other is not None:
@@ -103,6 +116,29 @@ def _take_arguments(original: _Method, connector: Any, *args: Any, **kwargs: Any
         guards[0].__class__ = LegacyGuardedPrecision
     kwargs.update(precision=None if precision in PRECISIONS else precision, plugins=listed)
     return original(connector, *args, **kwargs)
+
+
+def _refuse_as_callback(original: _Method, connector: Any, callbacks: Any, *args: Any, **kwargs: Any) -> None:
+    if any(isinstance(callback, GuardedMixin) for callback in _listed(callbacks)):
+        raise TypeError("GuardedPrecision is a plugin, not a callback. Pass Trainer(plugins=[GuardedPrecision(...)]).")
+    original(connector, callbacks, *args, **kwargs)
+
+
+def _dump_checkpoint(original: _Method, connector: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Add the guard's state to a checkpoint of weights only, for which Lightning does not ask the plugin."""
+    checkpoint, plugin = original(connector, *args, **kwargs), connector.trainer.precision_plugin
+    if isinstance(plugin, GuardedMixin) and "optimizer_states" not in checkpoint:
+        checkpoint.setdefault(CHECKPOINT_KEY, plugin.state_dict())
+    return checkpoint
+
+
+def _restore_precision(original: _Method, connector: Any) -> None:
+    """Say so if a stock Trainer loads a plan, which it does not follow."""
+    original(connector)
+    trainer = connector.trainer
+    if trainer.is_global_zero and not isinstance(trainer.precision_plugin, GuardedMixin):
+        checkpoint = private.loaded_checkpoint(connector)
+        resuming.warn_if_not_followed(trainer.lightning_module, str(trainer.precision), checkpoint)
 
 
 def _set_up_strategy(original: _Method, connector: Any) -> None:

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR
 from lightning_amp_guard._incident import figure, listing
-from lightning_amp_guard._plan import Plan, encode
+from lightning_amp_guard._plan import CHECKPOINT_KEY
 from lightning_amp_guard._plan.paths import clean_path, named_modules, parent_of
 from lightning_amp_guard._plan.promotions import Promotion
 from lightning_amp_guard._plan.regions import is_ours
@@ -78,17 +78,14 @@ def recall(model: nn.Module) -> list[Promotion]:
     """Return the repairs that earlier runs have made to `model`, for the modules that it still has."""
     earlier = _promotions.get(model, [])
     paths = dict(named_modules(model, shared=True)) if earlier else {}
-    return [
-        p._replace(entries=Plan({path: name for path, name in encode(p.entries).items() if path in paths}))
-        for p in earlier
-    ]
+    return [promotion.within(paths) for promotion in earlier]
 
 
 def warn_if_left_behind(model: nn.Module, precision: str) -> None:
     """Call when a stock Trainer starts on `model`. Some libraries build one from a guarded Trainer's `precision`."""
     if not precision.endswith("-mixed") or not _promotions.get(model):
         return
-    if not any(is_ours(value) for module in model.modules() for value in vars(module).values()):
+    if not _has_a_plan(model):
         log.warning(
             "amp-guard: an earlier run repaired this %s, and this Trainer runs it in plain %s, without the repairs. "
             "Give it a guarded precision, or apply the plan. A guarded Trainer's own `precision` reads as the stock "
@@ -96,3 +93,20 @@ def warn_if_left_behind(model: nn.Module, precision: str) -> None:
             type(model).__name__,
             precision,
         )
+
+
+def warn_if_not_followed(model: nn.Module, precision: str, checkpoint: Mapping[str, Any]) -> None:
+    """Call when a stock Trainer has loaded `checkpoint`. In fp32 or fp64 it needs no plan."""
+    state = checkpoint.get(CHECKPOINT_KEY)
+    plan = state.get("plan") if isinstance(state, Mapping) else None
+    if plan and not precision.startswith(("32", "64")) and not _has_a_plan(model):
+        log.warning(
+            "amp-guard: this checkpoint has the plan %s, and a Trainer in plain %s does not follow it. Give it a "
+            "guarded precision, or first call Plan.load(checkpoint).apply(model).",
+            plan,
+            precision,
+        )
+
+
+def _has_a_plan(model: nn.Module) -> bool:
+    return any(is_ours(value) for module in model.modules() for value in vars(module).values())

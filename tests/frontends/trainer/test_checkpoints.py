@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_amp_guard import Plan
-from tests.models import assert_identical, batches, count_updates, fit, fit_plain, only_incident
+from tests.models import Evaluated, assert_identical, batches, count_updates, fit, fit_plain, guarded, only_incident
 from tests.repair.test_resume import steady
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -45,6 +45,27 @@ def test_a_guarded_checkpoint_resumes_under_stock():
     fit(steady(), batches(hot=[3]), {"init_scale": 512}).save_checkpoint("guarded.ckpt")
     trainer = fit_plain(steady(), ckpt_path="guarded.ckpt", max_epochs=2)
     assert (trainer.scaler.get_scale(), trainer.global_step) == (512, 16)
+
+
+def test_a_checkpoint_of_weights_only_has_the_plan():
+    fit(Evaluated(), batches(2, hot=[1]), val=batches(1)).save_checkpoint("best.ckpt", weights_only=True)
+    assert Plan.load("best.ckpt") == STEM
+    later = guarded()
+    later.predict(Evaluated(), batches(1), ckpt_path="best.ckpt")
+    assert later.precision_plugin.plan == STEM
+
+
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+def test_a_stock_trainer_says_that_it_does_not_follow_the_plan(caplog):
+    fit(steady(), batches(2, hot=[1])).save_checkpoint("repaired.ckpt")
+    fit(steady(), batches(2)).save_checkpoint("healthy.ckpt")
+    fit_plain(steady(), batches(2), ckpt_path="healthy.ckpt", max_epochs=2)
+    fit_plain(steady(), batches(2), "32-true", ckpt_path="repaired.ckpt", max_epochs=2)
+    with Plan.load("repaired.ckpt").apply(model := steady()):
+        fit_plain(model, batches(2), ckpt_path="repaired.ckpt", max_epochs=2)
+    assert "does not follow" not in caplog.text
+    fit_plain(steady(), batches(2), ckpt_path="repaired.ckpt", max_epochs=2)
+    assert "{'stem': 'float32'}, and a Trainer in plain 16-mixed does not follow it" in caplog.text
 
 
 def test_a_collapsed_scale_is_recovered_and_poisoned_state_is_named(caplog):

@@ -138,3 +138,14 @@ def test_a_stock_trainer_that_leaves_the_repairs_behind_is_named(caplog):
     assert "without the repairs" not in caplog.text
     fit_plain(model, batches(1))
     assert "repaired this Regressor, and this Trainer runs it in plain 16-mixed, without the repairs" in caplog.text
+
+
+@pytest.mark.parametrize(("given", "meant"), [("guarded-16", "guarded16"), ("Guarded_bf16", "guarded-bf16")])
+def test_a_misspelt_precision_gets_ours(given, meant):
+    with pytest.raises(ValueError, match=f"16-mixed.*Did you mean '{meant}'"):
+        L.Trainer(precision=given)
+
+
+def test_the_plugin_is_no_callback():
+    with pytest.raises(TypeError, match="plugins="):
+        L.Trainer(callbacks=[GuardedPrecision()])
