@@ -116,6 +116,39 @@ def test_an_unknown_module_is_named_and_nothing_is_attached():
     assert "forward" not in vars(model.head)
 
 
+@pytest.mark.parametrize("entries", [["h*d", "st?m"], [nn.Linear], {nn.Linear: "fp16", "[hs]*": "fp32"}])
+@pytest.mark.usefixtures("autocast")
+def test_a_plan_takes_globs_and_classes(entries, tmp_path):
+    Plan(entries).save(tmp_path / "plan.json")
+    Plan.load(tmp_path / "plan.json").apply(model := Evaluated())
+    assert model.stem(torch.ones(8)).dtype == model.head(torch.ones(16)).dtype == torch.float32
+    assert Plan(entries).below("head", model) == Plan([""])
+
+
+@pytest.mark.parametrize(("name", "hint"), [("Linear", "itself, nn.Linear,"), ("Apply", "itself, Apply,")])
+def test_the_name_of_a_class_is_recognised(name, hint):
+    with pytest.raises(ValueError, match=hint):
+        guarded({"plan": [name]}).predict(Evaluated(Apply(abs)), batches(1))
+
+
+@pytest.mark.parametrize(("path", "meant"), [("modle", "model"), ("encoder", "model.encoder")])
+def test_below_refuses_a_near_miss(path, meant):
+    with pytest.raises(ValueError, match=f"Did you mean '{meant}'"):
+        Plan(["model.encoder.3"]).below(path)
+
+
+@pytest.mark.parametrize("path", ["model.decoder", "model.encoder.4", "model2", "critic"])
+def test_below_takes_a_part_that_needs_no_repair(path):
+    assert Plan(["model.encoder.3"]).below(path) == Plan()
+
+
+def test_below_checks_against_the_model():
+    with pytest.raises(ValueError, match="Did you mean 'head'"):
+        Plan().below("haed", Evaluated())
+    with pytest.raises(ValueError, match="Pass it to below"):
+        Plan(["*.wo"]).below("net")
+
+
 def test_apply_gives_the_numerics_of_the_guarded_run_and_can_be_undone():
     model, trainer, loader = Evaluated().eval(), guarded(), batches(1, hot=[0])
     (wanted,) = trainer.predict(model, loader)

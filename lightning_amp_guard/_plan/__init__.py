@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,8 +20,18 @@ import torch
 
 from lightning_amp_guard import _migrations
 from lightning_amp_guard._plan import calls, serving
-from lightning_amp_guard._plan.paths import dtype_at, entry_for, in_order, is_within, unwrapped
+from lightning_amp_guard._plan.paths import (
+    dtype_at,
+    entry_for,
+    in_order,
+    is_within,
+    misspelt,
+    named_modules,
+    near_names,
+    unwrapped,
+)
 from lightning_amp_guard._plan.regions import AppliedPlan, Regions
+from lightning_amp_guard._plan.selectors import Selector, as_text, hint, is_class, matches
 from lightning_amp_guard._utils.checks import check_version
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.pickling import attach_public, public
@@ -46,24 +57,24 @@ class Plan(Mapping[str, torch.dtype]):
 
     An entry covers a module and all below it, the innermost entry wins, and `""` is the root module. So
     `{"": torch.float32, "encoder": torch.float16}` widens only the code around the encoder.
+
+    A key may also be a glob or a class, and a list of keys means fp32.
     """
 
     strict: frozenset[str] = frozenset()
     """The entries in fp32 that also undo the code's own casts to 16 bits."""
 
-    def __init__(self, entries: Mapping[str, torch.dtype | str] | None = None) -> None:
-        entries = {} if entries is None else entries
+    def __init__(self, entries: Mapping[Any, torch.dtype | str] | list[Selector] | None = None) -> None:
+        entries = dict.fromkeys(entries or (), torch.float32) if isinstance(entries, list | None) else entries
         if not isinstance(entries, Mapping):
             raise TypeError(f"A Plan is built from a mapping such as {{'decoder': torch.float32}}, got {entries!r}.")
-        for path in entries:
-            if not isinstance(path, str):
-                raise TypeError(
-                    f"The keys of a Plan are module paths, got {path!r}. To select modules by class, pass them as "
-                    "GuardedPrecision(plan=...)."
-                )
-        self._entries = {path: parse_dtype(entries[path], path) for path in sorted(entries, key=in_order)}
+        for key in entries:
+            if not isinstance(key, str) and not (isinstance(key, type) and issubclass(key, torch.nn.Module)):
+                raise TypeError(f"The keys of a Plan are paths, globs or classes of modules, got {key!r:.80}.")
+        given = {as_text(key): value for key, value in entries.items()}
+        self._entries = {path: parse_dtype(given[path], path) for path in sorted(given, key=in_order)}
         self.strict = (
-            entries.strict if isinstance(entries, Plan) else frozenset(p for p in entries if is_strict(entries[p]))
+            entries.strict if isinstance(entries, Plan) else frozenset(p for p in given if is_strict(given[p]))
         )
 
     def __getitem__(self, path: str) -> torch.dtype:
@@ -90,15 +101,29 @@ class Plan(Mapping[str, torch.dtype]):
     def __setstate__(self, old: dict[str, Any]) -> None:
         Plan.__init__(self, _migrations.plan(old))
 
-    def below(self, path: str) -> Plan:
-        """Return the plan of the submodule at `path`, with paths that start there: for the bare model or a copy."""
+    def below(self, path: str, model: torch.nn.Module | None = None) -> Plan:
+        """Return the plan of the submodule at `path`, with paths that start there: for the bare model or a copy.
+
+        With the whole `model`, a path that it lacks is an error. Without, one that just misses the plan's paths is.
+        """
         if not isinstance(path, str):
             raise TypeError(f"below() takes the path of a submodule, such as 'model', got {path!r:.80}.")
-        entries = encode(self)
-        own = {inner[len(path) :].lstrip("."): name for inner, name in entries.items() if is_within(inner, path)}
-        outer = entry_for(self, path)
-        inherited = {} if outer is None else {"": entries[outer]}
-        return Plan({inner: name for inner, name in (inherited | own).items() if inner or name != "float16"})
+        if model is not None:
+            if path not in (modules := dict(named_modules(unwrapped(model), shared=True))):
+                raise ValueError(f"{type(model).__name__} has no module {path!r}. {near_names(path, modules)}")
+            return part_of(_resolved(self, unwrapped(model)), path)
+        for entry in self:
+            start = re.split(r"[*?\[]", entry)[0]
+            if path and (is_class(entry) or (start != entry and path.startswith(start))):
+                raise ValueError(f"Only the model shows what {entry!r} selects below {path!r}. Pass it to below().")
+        if not any(is_within(entry, path) or is_within(path, entry) for entry in self) and (
+            near := misspelt(path, self)
+        ):
+            raise ValueError(
+                f"The plan has nothing below {path!r}. {near_names(path, near)} If the path is right, pass the whole "
+                f"model too: below({path!r}, model)."
+            )
+        return part_of(self, path)
 
     def apply(self, model: torch.nn.Module) -> Regions:
         """Make `model` follow this plan whenever it runs under `torch.autocast`, or has weights in 16 bits.
@@ -108,7 +133,9 @@ class Plan(Mapping[str, torch.dtype]):
         # A guard's paths start inside DDP. A plan that was written for the wrapper itself says so.
         bare = unwrapped(model)
         for_wrapper = "module" not in bare._modules and any(path.split(".")[0] == "module" for path in self)
-        return AppliedPlan(model if for_wrapper else bare, self, self.strict)
+        target = model if for_wrapper else bare
+        plan = _resolved(self, target)
+        return AppliedPlan(target, plan, plan.strict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON."""
@@ -132,6 +159,27 @@ for _call in (calls.call_in, calls.call_strictly, calls.call_spared, calls.call_
     attach_public(Plan, _call.__name__, _call)
 for _served in (serving.call_served, serving.call_recurrent, serving.convert_promoted):
     attach_public(Plan, _served.__name__, _served)
+
+
+def part_of(plan: Plan, path: str) -> Plan:
+    """Return the plan of the submodule at `path`, which is known to exist."""
+    entries = encode(plan)
+    own = {inner[len(path) :].lstrip("."): name for inner, name in entries.items() if is_within(inner, path)}
+    outer = entry_for(plan, path)
+    inherited = {} if outer is None else {"": entries[outer]}
+    return Plan({inner: name for inner, name in (inherited | own).items() if inner or name != "float16"})
+
+
+def _resolved(plan: Plan, model: torch.nn.Module) -> Plan:
+    """Return `plan` with paths alone. Where keys overlap, a path wins over a glob, and that over a class."""
+    modules, entries, paths = dict(named_modules(model, shared=True)), encode(plan), {}
+    for key in sorted(entries, key=lambda key: (key in modules, not is_class(key), len(key))):
+        if not (found := matches(key, modules)):
+            raise ValueError(
+                f"The plan names {key!r}, which {type(model).__name__} does not have. {hint(key, modules)}"
+            )
+        paths.update(dict.fromkeys(found, entries[key]))
+    return Plan(paths)
 
 
 def uses_fp16(plan: Mapping[str, torch.dtype], autocast: torch.dtype = torch.float16) -> bool:

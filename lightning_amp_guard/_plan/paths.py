@@ -52,6 +52,22 @@ def near_names(name: str, known: Iterable[str]) -> str:
     return f"Paths are those of model.named_modules(), such as {', '.join(map(repr, known[:3] or ['']))}."
 
 
+def misspelt(name: str, entries: Iterable[str]) -> list[str]:
+    """Return the `entries` and their parents that `name` just misses. Siblings such as `netG` and `netD` do not."""
+    parts = [entry.split(".") for entry in entries]
+    known = sorted({".".join(path[: end + 1]) for path in parts for end in range(len(path))})
+    return [path for path in known if path.endswith("." + name) or _differs_by_a_slip(path, name)]
+
+
+def _differs_by_a_slip(path: str, name: str) -> bool:
+    """Return whether the two differ by case, by one letter more, or by two letters that have changed places."""
+    short, long = sorted((path.lower(), name.lower()), key=len)
+    letters = [at for at, letter in enumerate(long) if letter.isalpha()]
+    dropped = {long[:at] + long[at + 1 :] for at in letters}
+    swapped = {long[: at - 1] + long[at] + long[at - 1] + long[at + 1 :] for at in letters if at}
+    return short in {long, *dropped, *swapped}
+
+
 def named_modules(model: nn.Module, *, shared: bool = False) -> Iterator[tuple[str, nn.Module]]:
     """Yield `model.named_modules()` as it would read without wrappers. `shared` lists a module under all its paths."""
     for path, module in model.named_modules(remove_duplicate=not shared):

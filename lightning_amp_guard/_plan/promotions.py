@@ -7,16 +7,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Container, Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from lightning_amp_guard._plan import STRICT, Plan, encode, is_strict, merge, parse_dtype, uses_fp16
-from lightning_amp_guard._plan.paths import clean_path, dtype_at, is_within, named_modules, near_names, parent_of
-
-Selector = str | type[nn.Module]
+from lightning_amp_guard._plan.paths import dtype_at, is_within, named_modules, parent_of
+from lightning_amp_guard._plan.selectors import Selector, hint, matches
 
 
 def check_selectors(value: Any, option: str) -> tuple[Selector, ...]:
@@ -46,17 +44,9 @@ def check_pins(value: Any) -> dict[Selector, torch.dtype | str]:
 def select(model: nn.Module, selector: Selector, option: str) -> list[str]:
     """Return the paths that `selector` matches, or raise a `ValueError` if there are none."""
     modules = dict(named_modules(model, shared=True))
-    if isinstance(selector, str):
-        pattern = clean_path(selector)
-        found = [pattern] if pattern in modules else [path for path in modules if path and fnmatchcase(path, pattern)]
-        hint = near_names(pattern, modules)
-        if pattern.endswith((".json", ".ckpt")):
-            hint = f"To use a saved plan, pass Plan.load({selector!r})."
-    else:
-        found = [path for path, module in modules.items() if isinstance(module, selector)]
-        hint = f"Its modules are of the classes {', '.join(sorted({type(m).__name__ for m in modules.values()}))}."
-    if not found:
-        raise ValueError(f"{selector!r} in {option} matches no module of {type(model).__name__}. {hint}")
+    if not (found := matches(selector, modules)):
+        name = type(model).__name__
+        raise ValueError(f"{selector!r} in {option} matches no module of {name}. {hint(selector, modules)}")
     return found
 
 

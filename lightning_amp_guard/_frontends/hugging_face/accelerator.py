@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_amp_guard._frontends.loop.monitors import Monitors
 from lightning_amp_guard._frontends.loop.steps import call_under_plan
 from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._plan import CHECKPOINT_KEY
+from lightning_amp_guard._plan import CHECKPOINT_KEY, part_of
 from lightning_amp_guard._plan.weights import widen_modules
 from lightning_amp_guard._run.guard_state import SHARED
 from lightning_amp_guard._utils.checks import MisuseError
@@ -68,7 +68,7 @@ def forward_under_plan(guard: Guard, path: str, module: nn.Module) -> Callable[.
     @functools.wraps(function)
     def forward(*args: Any, **kwargs: Any) -> Any:
         plan = guard.plan
-        own = plan.below(path) if plan and path else plan
+        own = part_of(plan, path) if plan and path else plan
         return convert_to_fp32(call_under_plan(own, device, dtype, function, *args, **kwargs))
 
     return forward if function is method else MethodType(forward, module)  # A deep copy binds a method anew.

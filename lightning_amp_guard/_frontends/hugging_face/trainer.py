@@ -19,7 +19,7 @@ from lightning_amp_guard._frontends.loop.backend import Backend
 from lightning_amp_guard._frontends.loop.monitors import Monitors
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.step import Step
-from lightning_amp_guard._plan import CHECKPOINT_KEY
+from lightning_amp_guard._plan import CHECKPOINT_KEY, part_of
 from lightning_amp_guard._plan.attachment import Attachment
 from lightning_amp_guard._plan.paths import unwrapped
 from lightning_amp_guard._plan.weights import modules_training_in
@@ -184,7 +184,7 @@ class TrainerGuard(Results):
         if self._trainer.args.should_save:  # Before the model, since saving that may upload the folder.
             folder = self._trainer.args.output_dir if output_dir is None else output_dir
             os.makedirs(folder, exist_ok=True)
-            plan = self.plan if "" in self._modules else self.plan.below("model")
+            plan = self.plan if "" in self._modules else part_of(self.plan, "model")
             plan.save(os.path.join(folder, PLAN_FILE))
         save(output_dir, *args, **kwargs)
 
