@@ -5,17 +5,23 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+
 import torch
+from torch import nn
 
 from lightning_amp_guard._diagnosis.finding import Fault, Repair, fp32_symptom_of
 from lightning_amp_guard._incident import Action, figure, listing, module_name
 from lightning_amp_guard._plan import Plan, uses_fp16
-from lightning_amp_guard._plan.paths import dtype_at, is_within
+from lightning_amp_guard._plan.paths import dtype_at, is_within, parent_of
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._utils.formats import FORMATS, FP16
 
 UNVERIFIABLE = 0.75
 """The distance from fp32 beyond which a comparison says nothing."""
+_MOST_FAMILIES = 2
 
 
 def what_happened(origin: Event, fault: Fault, half: str, root: str) -> str:
@@ -75,6 +81,30 @@ def change_made(repair: Repair, before: Plan, dtype: torch.dtype, root: str) -> 
         changes.append(f"TF32 is off in {listing(module_name(path, root) for path in sorted(repair.without_tf32))}")
     half = "fp16" if uses_fp16(after, dtype) else "bf16" if dtype == torch.bfloat16 else "16 bits"
     return "; ".join([*changes, f"{percent(repair.half_flop_share)} of FLOPs stay in {half}"])
+
+
+def families(repair: Repair, before: Plan, modules: Mapping[str, nn.Module]) -> Iterator[str]:
+    """Yield a sentence for each kind of repeated module of which a repair has promoted only some."""
+    after = repair.plan
+    moved = [path for path in after if after[path] == torch.float32 != dtype_at(before, path) and path in modules]
+    for glob in list(dict.fromkeys(filter(None, map(_family_of, moved))))[:_MOST_FAMILIES]:
+        matched = {path for path in modules if fnmatchcase(path, glob)}
+        members = [path for path in matched if parent_of(path) not in matched]
+        rest = [path for path in members if dtype_at(after, path) != torch.float32]
+        if rest and len({type(modules[path]) for path in members}) == 1:
+            own = (share for path, share in repair.half_flops.items() if any(is_within(path, m) for m in members))
+            yield (
+                f"{len(members) - len(rest)} of the {len(members)} modules {glob!r} moved; that glob in plan= takes "
+                f"them all, for {percent(sum(own))} more of the FLOPs"
+            )
+
+
+def _family_of(path: str) -> str | None:
+    """Return a glob for the modules that have this one's place in a numbered block, or are the blocks beside it."""
+    if inside := re.fullmatch(r"(?:.*\.)?\d+(\.\D.*)", path):
+        return f"*{inside[1]}"
+    parent, _, last = path.rpartition(".")
+    return f"{parent}.*" if parent and last.isdigit() else None
 
 
 def action_of(repair: Repair, before: Plan) -> Action:

@@ -82,8 +82,10 @@ class Recipe:
             path = parent
         return path
 
-    def wrap(self, methods: Mapping[tuple[str, str], torch.dtype], step: str, *, is_method: bool, nested: bool) -> None:
-        """Have each (path, method) compute in its dtype, and the function named `step` in that of the root.
+    def wrap(
+        self, methods: Mapping[tuple[str, str], torch.dtype], step: str | None, *, is_method: bool, nested: bool
+    ) -> None:
+        """Have each (path, method) compute in its dtype, and the function named `step`, if any, in that of the root.
 
         `nested` says that tensors must be widened inside containers too.
         """
@@ -92,14 +94,17 @@ class Recipe:
         widen = _WIDEN.format(containers=_CONTAINERS if nested else "")
         wrap = _WRAP.format(outside=_OUTSIDE if any(dtype in HALF for dtype in self._plan.values()) else "")
         self._definitions = f"\nAMP_DEVICE = {self._device}\n\n{widen}\n{wrap}"
-        if (root := self._plan.get("")) is not None and is_method:
+        if (root := self._plan.get("")) is not None and step and is_method:
             methods = {("", step): root, **methods}
         groups = defaultdict(list)
         for (path, name), dtype in methods.items():
             groups[name, dtype].append(path)
         for (name, dtype), paths in groups.items():
             self._for_each(paths, f"{{0}}.{name} = wrap({{0}}.{name}, {dtype})")
-        if root is not None and not is_method:
+        if root is not None and step is None:
+            self._lines.append("# One edit is yours. The step has no name to rebind, so where you call it, call")
+            self._lines.append(f"# wrap(your_step, {root}) instead. Its own code needs that dtype.")
+        elif root is not None and not is_method:
             self._lines.append(f"{step} = wrap({step}, {root})  # the function that was diagnosed")
         if root == torch.bfloat16:
             self._lines.append("# Or just switch your own autocast to torch.bfloat16, and drop the GradScaler.")

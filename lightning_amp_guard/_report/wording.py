@@ -19,7 +19,7 @@ from lightning_amp_guard._diagnosis.finding import (
 from lightning_amp_guard._incident import Action, Incident, counted, listing, module_name, on_ranks
 from lightning_amp_guard._plan import Plan, encode, uses_fp16
 from lightning_amp_guard._plan.paths import named_modules
-from lightning_amp_guard._report.explanations import action_of, agreement, change_made, what_happened
+from lightning_amp_guard._report.explanations import action_of, agreement, change_made, families, what_happened
 
 Handling = Literal[
     "skipped", "overflowed too", "left out", "kept", "some steps", "no update", "results stand", "unchanged",
@@ -100,6 +100,7 @@ class Wording:
         assert repair is not None
         change = change_made(repair, before, self._dtype, self.words.root)
         lines = [change if training else f"for evaluation only, {change}"]
+        lines += families(repair, before, dict(named_modules(self._model)))
         if skipped:
             steps = counted(skipped, "optimizer step")
             lines.append(f"skipped {steps} of this batch, whose gradients need weights that an earlier one had moved")
@@ -113,7 +114,8 @@ class Wording:
         lines = []
         if repair := repair_of(fault):
             change = change_made(repair, before, self._dtype, self.words.root)
-            lines = [f"in a replay, {change}", agreement(repair.error, training=training)]
+            others = families(repair, before, dict(named_modules(self._model)))
+            lines = [f"in a replay, {change}", *others, agreement(repair.error, training=training)]
         elif isinstance(fault, PrecisionFault):
             lines = self._why_no_repair(fault)
         return self.incident(fault, "reported", lines, plan=before, step=0, stage=stage)

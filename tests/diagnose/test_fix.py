@@ -1,6 +1,8 @@
 """The lines that a report ends with cure the fault under plain autocast."""
 
 import copy
+import functools
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -119,6 +121,42 @@ def test_the_functions_own_code():
     assert not is_close(gradients(model, squared, batch(), FP16, 256), wanted)
     fixed = paste(diagnose(model, squared, batch()), model=model, squared=squared)["squared"]
     assert is_close(gradients(model, fixed, batch(), FP16, 256), wanted)
+
+
+@pytest.mark.parametrize("make", [lambda f: lambda data: f(data), functools.partial, lambda f: Apply(f).forward])
+def test_a_step_of_any_kind(make):
+    model = Net()
+
+    def squared(data):
+        return ((model(data[0]) * 1e3) * (model(data[0]) * 1e3)).mean().log()
+
+    wanted, held = gradients(model, squared, batch()), make(squared)
+    fixed = paste(diagnose(model, held, batch()), model=model, held=held)["held"]
+    assert is_close(gradients(model, fixed, batch(), FP16, 256), wanted)
+    model = Net()
+    report = diagnose(model, make(squared), batch())
+    assert "wrap(your_step, torch.float32)" in report.fix
+    fixed = paste(report, model=model)["wrap"](make(squared), FP32)
+    assert is_close(gradients(model, fixed, batch(), FP16, 256), wanted)
+
+
+def test_the_family_of_a_promoted_module_is_named_with_its_cost():
+    blocks = [nn.Sequential(OrderedDict(out=nn.Linear(16, 16), norm=nn.LayerNorm(16))) for _ in range(3)]
+    blocks[1].out.weight.data *= 1e5
+    model = Net(nn.Sequential(*blocks))
+    report = diagnose(model, model.loss, batch())
+    assert report.plan == {"middle.1.out": FP32}
+    whole = diagnose(model, model.loss, batch(), plan=["*.out"])
+    cost = report.half_flop_share - whole.half_flop_share
+    assert f"1 of the 3 modules '*.out' moved; that glob in plan= takes them all, for {cost:.0%} more" in str(report)
+
+
+def test_no_plan_is_offered_for_a_step_that_it_leaves_unsound(monkeypatch):
+    monkeypatch.setattr("lightning_amp_guard._frontends.diagnose.search.MOST_REDOS", 0)  # No round is left to check it.
+    model = Net()
+    report = diagnose(model, model.loss, batch(1e5))
+    assert not (report.sound or report.plan or report.fix or report.incidents[0].plan)
+    assert "no plan is offered" in str(report)
 
 
 def test_gradients_that_need_a_higher_loss_scale():

@@ -19,6 +19,7 @@ from lightning_amp_guard._rollback.graphs import leaves
 from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.checks import MisuseError
+from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.patches import in_this_thread, patched
 from lightning_amp_guard._utils.torch_private import current_node
 from lightning_amp_guard._utils.tree import tensors_in
@@ -66,9 +67,21 @@ class UserFunction:
 
     @property
     def name(self) -> str:
-        """What the user's code is likely to call the function."""
-        name = getattr(self.function, "__name__", "") if inspect.isfunction(self.function) else ""
-        return self.method or (name if name.isidentifier() else "step")
+        """What the report calls the function."""
+        return self.method or self.variable or "step"
+
+    @property
+    def variable(self) -> str | None:
+        """The name under which the code that has called `diagnose` holds the function, if it has one."""
+        own = getattr(self.function, "__name__", "")
+        if inspect.isfunction(self.function) and self.function.__globals__.get(own) is self.function:
+            return own
+        frame = inspect.currentframe()
+        while frame is not None and not is_users_frame(frame):
+            frame = frame.f_back
+        scope = {**frame.f_globals, **frame.f_locals} if frame else {}
+        names = [name for name, value in scope.items() if value is self.function and name.isidentifier()]
+        return min(names, key=lambda name: (name != own, name.startswith("_")), default=None)
 
     def reporting_to(self, replay: Replay) -> contextlib.AbstractContextManager[None]:
         """Return the context in which the step hands its loss and its gradients to `replay`."""

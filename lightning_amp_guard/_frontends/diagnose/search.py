@@ -37,6 +37,7 @@ from lightning_amp_guard._frontends.diagnose.switches import Switches
 from lightning_amp_guard._guard.step import Replay
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
+from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.promotions import needs_scale
 from lightning_amp_guard._plan.weights import WidenedWeights, modules_training_in, own_tensors
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError, largest, result_error, worst_part
@@ -88,6 +89,7 @@ class FaultSearch:
     def run(self, *, handle: str, emulated: bool) -> Diagnosis:
         """Return the diagnosis. `handle` is how the fix refers to the model."""
         given, incidents, repairs = self._given, list[Incident](), list[Repair]()
+        pins = self._settings.plan
         with self._trainable_in_fp32() as widened:
             if widened:
                 finding = half_weights(widened, self._settings.dtype, given.vocabulary)
@@ -108,13 +110,18 @@ class FaultSearch:
                     self._settings = replace(self._settings, has_scale=False, scale=1.0, top_scale=1.0, min_scale=1.0)
         settings, sound = self._settings, self._sound
         scale = settings.scale if self._trains and settings.has_scale else None
+        # A fault that is not of precision, such as NaN in the batch, says nothing against the repairs before it.
+        if repairs and sound is None and isinstance(fault, PrecisionFault):
+            settings, incidents = replace(settings, plan=pins), [replace(each, plan=Plan()) for each in incidents]
+            given.notes.append("no plan is offered, since the step still fails under the repairs that were tried")
         recipe = Recipe(self._model, settings.plan, given.device, handle)
         if sound is not None and incidents:
             recipe.store_in_fp32(trainable=bool(widened))
             methods = self._switches.methods
             if given.step.manual:  # It makes its backward pass under autocast.
                 methods["", "manual_backward"] = torch.float32
-            recipe.wrap(methods, given.name, is_method=bool(given.method), nested=self._switches.nested)
+            step = given.method or given.variable
+            recipe.wrap(methods, step, is_method=bool(given.method), nested=self._switches.nested)
             recipe.undo_casts(frozenset().union(*(repair.without_tf32 for repair in repairs)), given.name)
             recipe.set_scale(scale if any(repair.needs_scale for repair in repairs) else None)
         return Diagnosis(
