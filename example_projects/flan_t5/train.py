@@ -62,6 +62,7 @@ class CLI(LightningCLI):
         parser.add_argument("--precision", choices=common.PRECISIONS, help="overrides trainer.precision")
         parser.add_argument("--steps", type=int, help="overrides trainer.max_steps")
         parser.add_argument("--output", default=str(common.OUTPUTS / "flan_t5"), help="where logs go")
+        parser.add_argument("--save", type=str, help="a file for the final weights and the plan, for serve.py")
 
     def instantiate_trainer(self):
         self.precision = self.config.precision or self.config.trainer.precision
@@ -78,6 +79,8 @@ def main(argv=None):
     cli = CLI(FineTuner, Docstrings, args=argv, parser_kwargs=parser, run=False)
     with common.numerics(cli.precision):
         cli.trainer.fit(cli.model, cli.datamodule)
+    if cli.config.save:
+        cli.trainer.save_checkpoint(cli.config.save, weights_only=True)
     return cli.trainer
 
 

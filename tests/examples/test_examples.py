@@ -149,10 +149,14 @@ def test_flan_t5(run):
 
     assert run(flan_t5, "16-mixed", 1).callback_metrics["loss"].isnan()
 
-    trainer = run(flan_t5, "guarded16", 1)
+    trainer = run(flan_t5, "guarded16", 1, "--save", "tuned.ckpt")
     assert_repaired(trainer, "overflow", "model.encoder.block.2.layer.1.DenseReluDense.wo")
     assert trainer.callback_metrics["loss"].isfinite()
     assert trainer.precision_plugin.half_flop_share > 0.9
+
+    serve = [sys.executable, flan_t5.__file__.replace("train.py", "serve.py"), "tuned.ckpt"]
+    in_fp32, in_fp16 = subprocess.run(serve, capture_output=True, encoding="utf-8", check=True).stdout.splitlines()
+    assert in_fp32.removeprefix("fp32: ") == in_fp16.removeprefix("fp16: ") != "['', '']"
 
 
 @pytest.mark.pretrained
