@@ -30,7 +30,7 @@ _READS = {"item", "tolist", "numpy", "__float__", "__format__", "isfinite", "isn
 """The calls with which a loop tests its loss."""
 _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
-_Gradient = tuple[int, int, int]
+_Gradient = tuple[int, int, int | None]
 """The `id` of a weight, that of its gradient, and the gradient's version."""
 _USE_AMP_GUARD = "AmpGuard, which is handed the function, can repair such a step"
 
