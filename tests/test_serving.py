@@ -98,16 +98,30 @@ def test_export(dtype):
     assert_near(exported.module()(X.to(dtype)), Net()(X))
 
 
+class UnderAutocast(Net):
+    def forward(self, x):
+        with torch.autocast("cpu", FP16):
+            return super().forward(x)
+
+
+def test_export_with_autocast():
+    PLAN.apply(model := UnderAutocast())
+    output = torch.export.export(model, (X,)).module()(X)
+    assert output.dtype == FP16
+    assert_near(output, Net()(X))
+
+
 def test_compile():
     PLAN.apply(model := Net().half())
     assert_near(torch.compile(model, backend="eager", fullgraph=True)(X.half()), Net()(X))
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_onnx():
+@pytest.mark.parametrize(("kind", "dtype"), [(Net, FP16), (UnderAutocast, FP32)])
+def test_onnx(kind, dtype):
     pytest.importorskip("onnxscript")
     reference = pytest.importorskip("onnx.reference")
-    PLAN.apply(model := Net().half())
-    program = torch.onnx.export(model, (X.half(),), input_names=["x"], verbose=False)
-    (output,) = reference.ReferenceEvaluator(program.model_proto).run(None, {"x": X.half().numpy()})
+    PLAN.apply(model := kind().to(dtype))
+    program = torch.onnx.export(model, (X.to(dtype),), input_names=["x"], verbose=False)
+    (output,) = reference.ReferenceEvaluator(program.model_proto).run(None, {"x": X.to(dtype).numpy()})
     assert_near(torch.from_numpy(output), Net()(X))
