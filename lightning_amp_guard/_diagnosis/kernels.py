@@ -47,6 +47,9 @@ class KernelCheck:
         if rest := (widened if sound.error else self._widened_in(sound.trace)):
             self._spared = rest
             sound = self._probe(widened, widened)
+            if not sound.error and (rest := self._widened_in(sound.trace)):
+                site = self._real[min(rest)].site
+                raise ReplayError(f"its fp32 replay cannot be checked, as {site.op} at {site.source} always gets fp32")
         in_fp32 = self._probe(widened, ())
         if sound.error and not in_fp32.error:
             raise ReplayError(f"its fp32 replay cannot be checked, as its kernels then raise {sound.error!r}")

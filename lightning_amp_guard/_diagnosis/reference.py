@@ -28,7 +28,7 @@ from lightning_amp_guard._replay.outcome import (
 )
 from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._tracing.trace import Trace
-from lightning_amp_guard._utils.formats import BF16, FP16, FP32
+from lightning_amp_guard._utils.formats import BF16, FP16, FP32, HALF
 
 _CLOSE = 0.1
 """The distance within which a replay agrees, whatever the floor."""
@@ -66,6 +66,8 @@ class Reference:
         self._narrowing = Narrowing(self._half.dtype)
         self._checked: set[str] = set()
         """The modules whose kernels have been checked."""
+        self._misreaders: set[str] = set()
+        """Those among them whose kernels misread fp32."""
         self.outcome = first = self.run(trace=True)
         self._floor: float | None = None
         self._floor_of_parts = math.inf
@@ -100,7 +102,7 @@ class Reference:
         check = KernelCheck(real, self._narrowing, self._run)
         if misreaders := check.find_misreaders(self.outcome.trace, self._modules):
             self.half_kernels += [real.kernels[path].site for path in sorted(misreaders)]
-            self._narrowing = check.narrowing(misreaders)
+            self._narrowing, self._misreaders = check.narrowing(misreaders), self._misreaders | misreaders
             self.outcome, self._floor = self.run(trace=True), None
             if self.outcome.error is not None:
                 raise ReplayError(f"a kernel misreads fp32, and in 16 bits its replay raises {self.outcome.error!r}")
@@ -190,6 +192,11 @@ class Reference:
             return False
         if not self._checked.issuperset(got.trace.kernels):  # The real step has raised before it came to them.
             self._check_kernels(got.trace)
+        if any(
+            _half_inputs(got, path) < _half_inputs(self.outcome, path)
+            for path in self._misreaders & {*got.trace.kernels}
+        ):
+            return False  # Its results are nonsense, however little they weigh.
         if self._floor is None:
             if distance(got, self.outcome) <= _CLOSE:
                 return True
@@ -226,6 +233,12 @@ class Reference:
             self._loss_counts = loss_error(nudged, self.outcome) < _CLOSE and not is_noise(self.outcome)
             self._floor = distance(nudged, self.outcome, loss=self._loss_counts)
             _, self._floor_of_parts = worst_part(nudged, self.outcome)
+
+
+def _half_inputs(outcome: Outcome, path: str) -> int:
+    """Return how many 16-bit tensors the kernels of a module have got in a replay."""
+    kernel = outcome.trace.kernels.get(path)
+    return sum(dtype in HALF for dtype in kernel.dtypes) if kernel else 0
 
 
 def _refuser(outcome: Outcome) -> str:

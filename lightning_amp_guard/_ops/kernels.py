@@ -24,6 +24,7 @@ from lightning_amp_guard._utils.frameworks import is_framework, is_users_frame
 from lightning_amp_guard._utils.tensors import is_dense
 from lightning_amp_guard._utils.torch_private import CALL_MODULE, function_called_in, mode_stack, no_dispatch
 
+_TO_DLPACK = Tensor.__dlpack__
 _UNNAMED = "a kernel"
 _PASSES = ("forward", "backward")
 
@@ -87,7 +88,7 @@ def _launch_at(start: FrameType) -> Launch:
     return Launch(_UNNAMED, method or start, None)
 
 
-# Dynamo treats these two as the tensor's own methods only if they have those names, and must not compile them.
+# Dynamo treats these as the tensor's own methods only if they have those names, and must not compile them.
 @torch.compiler.disable
 def data_ptr(tensor: Tensor) -> int:
     if is_users_frame(frame := _caller()):
@@ -98,11 +99,21 @@ def data_ptr(tensor: Tensor) -> int:
 
 @torch.compiler.disable
 def numpy(tensor: Tensor, **options: Any) -> Any:
+    _expose_array(tensor, _caller())
+    return super(Tensor, tensor).numpy(**options)
+
+
+@torch.compiler.disable
+def __dlpack__(tensor: Tensor, **options: Any) -> Any:
+    _expose_array(tensor, _caller())
+    return _TO_DLPACK(tensor, **options)
+
+
+def _expose_array(tensor: Tensor, frame: FrameType) -> None:
     # Outside the model an array is as a rule only read, for a metric or a plot.
-    if (observers := _observers()) and (launch := _launch_at(_caller())).frame.f_code.co_name in _PASSES:
+    if (observers := _observers()) and (launch := _launch_at(frame)).frame.f_code.co_name in _PASSES:
         for observer in observers:
             observer.expose([tensor], launch)
-    return super(Tensor, tensor).numpy(**options)
 
 
 def _caller() -> FrameType:
@@ -133,10 +144,13 @@ class _Pointers:
                 self._users += 1
                 for name in overrides.keys() - vars(Tensor).keys():
                     setattr(Tensor, name, overrides[name])
+                Tensor.__dlpack__ = __dlpack__  # type: ignore[method-assign]
             yield
         finally:
             with self._lock:
                 self._users -= 1
+                if not self._users:
+                    Tensor.__dlpack__ = _TO_DLPACK  # type: ignore[method-assign]
                 for name, override in overrides.items():
                     if not self._users and vars(Tensor).get(name) is override:
                         delattr(Tensor, name)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
+
 from lightning_amp_guard._utils.torch_private import autocast_of_compiled_backward
 
 
@@ -12,11 +15,17 @@ class _CompiledBackward:
     """
 
     def __init__(self) -> None:
-        self._users: set[int] = set()
+        self._users: dict[int | None, weakref.ref[object]] = {}
         self._changed = False
 
     def switch(self, user: object, *, promoted: bool) -> None:
-        (self._users.add if promoted else self._users.discard)(id(user))
+        if promoted and id(user) not in self._users:
+            self._users[id(user)] = weakref.ref(user, functools.partial(self._drop, id(user)))
+        self._drop(None if promoted else id(user))
+
+    def _drop(self, key: int | None, *_: object) -> None:
+        """Forget a user, and set torch's option as those that remain need it."""
+        self._users.pop(key, None)
         config, name = autocast_of_compiled_backward()
         if self._users and getattr(config, name, None) == "same_as_forward":
             setattr(config, name, "off")

@@ -136,10 +136,11 @@ class Replayer:
         self._progress = window.progress()
         for tensor, _, _ in window.start.copies.values():
             self._now.copy_now(tensor)
-        buffers = [tensor for tensor in self._now.targets.summed if not isinstance(tensor, nn.Parameter)]
-        if buffers and 4 * bytes_of(buffers) < free_memory(window.device):  # No op announces a kernel's writes.
-            for tensor in buffers:
-                self._now.copy_now(tensor)
+        for are_weights in False, True:  # No op announces a kernel's writes, which go to buffers above all.
+            large = [tensor for tensor in self._now.targets.summed if isinstance(tensor, nn.Parameter) == are_weights]
+            if large and 4 * bytes_of(large) < free_memory(window.device):
+                for tensor in large:
+                    self._now.copy_now(tensor)
         window.files = self._now.targets.files
         self._memory = ReplayMemory(self.model)
         return self

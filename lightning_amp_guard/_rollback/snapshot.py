@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_amp_guard._rollback.changes import Change, address, restore_tensor
 from lightning_amp_guard._rollback.kinds import ABSENT, DICT, LONG_LIST, SEQUENCE, TENSOR, Kind, changed_keys
 from lightning_amp_guard._rollback.targets import Slot, Targets, concatenate
-from lightning_amp_guard._utils.tensors import clone_all, hold, is_dense, local, unwrapped, version
+from lightning_amp_guard._utils.tensors import clone_all, hold, inner_tensors, is_dense, local, version
 from lightning_amp_guard._utils.torch_private import no_dispatch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -47,7 +47,7 @@ class Snapshot:
         self._groups = list(map(_copy_group, targets.groups))
         self._versions = list(map(version, targets.watched))
         if targets.tensors:
-            tensors = [inner for tensor in targets.tensors.values() for inner in unwrapped(tensor)]
+            tensors = [inner for tensor in targets.tensors.values() for inner in inner_tensors(tensor)]
             clones = clone_all(tensors)
             self._alone = [_Copy(tensor, clones[id(tensor)], address(tensor)) for tensor in tensors]
         if targets.nodes:

@@ -25,7 +25,7 @@ from lightning_amp_guard._utils.torch_private import (
     has_storage,
     no_autocast,
 )
-from lightning_amp_guard._utils.tree import numbers_in
+from lightning_amp_guard._utils.tree import numbers_in, tensors_in
 
 _DENSE = (Tensor, nn.Parameter)
 _FOREACH = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.int32, torch.bool}
@@ -93,11 +93,11 @@ def holds_numbers(tensor: Tensor) -> bool:
     return not has_own_dispatch(tensor) and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
 
 
-def unwrapped(tensor: Tensor) -> list[Tensor]:
+def inner_tensors(tensor: Tensor) -> list[Tensor]:
     """Return the tensors in which a wrapper subclass keeps its values, or else `tensor` itself."""
     if type(tensor) in _DENSE or not has_own_dispatch(local(tensor)):
         return [tensor]
-    return [inner for value in vars(tensor).values() if isinstance(value, Tensor) for inner in unwrapped(value)]
+    return [inner for held in tensors_in(list(vars(tensor).values())) for inner in inner_tensors(held)] or [tensor]
 
 
 def all_finite(tensor: Tensor) -> bool:

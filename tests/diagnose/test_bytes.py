@@ -54,6 +54,7 @@ PARTS = [
     lambda: CountsByPointer(50_000, "buffer"),
     lambda: CountsByPointer(4, "parameter"),
     lambda: CountsByPointer(500_000, "parameter"),
+    lambda: CountsByPointer(50_000, "parameter"),
     lambda: Fused(in_place=True),
     lambda: nn.Linear(WIDTH, WIDTH).half(),
     lambda: nn.BatchNorm1d(WIDTH),
@@ -74,10 +75,10 @@ def bytes_in(value):
     return id(value), type(value), value.dtype, value.shape, value.requires_grad, raw, bytes_in(vars(value))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(len(PARTS)))
 def test_every_byte_is_as_it_was(seed):
     torch.manual_seed(seed)
-    parts = [*PARTS[seed::8], random.Random(seed).choice(PARTS)]
+    parts = [PARTS[seed], *random.Random(seed).sample(PARTS, seed % 3)]
     model = stack(nn.LayerNorm(WIDTH), *(part() for part in parts), gain=2e5 if seed % 3 else 1.0)
     before = bytes_in(model)
     dtype = torch.bfloat16 if seed == 3 else torch.float16

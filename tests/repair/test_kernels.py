@@ -3,6 +3,7 @@
 import queue
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_amp_guard import AmpGuard, is_replaying
-from tests.kernels import WIDTH, Amplify, Dequantized, Fused, OtherFused, Packed, Wrapped, stack
+from tests.kernels import WIDTH, Amplify, Dequantized, Fused, OtherFused, Packed, Wrapped, load, stack
 
 OVERFLOWS = 2e5
 
@@ -70,6 +71,47 @@ def test_a_kernel_that_the_failed_step_did_not_reach_is_checked_too():
     _, guard, updates = train(lambda: stack(MixesDtypes(WIDTH, WIDTH), Dequantized()))
     assert [(each.module, each.cause, each.action) for each in guard.incidents] == [("1", "dtype", "promoted")]
     assert ("2" in guard.plan, updates) == (False, [True, True])
+
+
+class ReadsItsGradientAsHalf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        return values * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.from_numpy(2 * load(gradient.contiguous(), torch.float16)).to(gradient.dtype)
+
+
+class ThroughDLPack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        raw = np.from_dlpack(values.detach().contiguous()).reshape(-1).view(np.float16)[: values.numel()]
+        return torch.from_numpy(np.tanh(np.nan_to_num(raw))).view(values.shape).to(values.dtype)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+class SideBranch(nn.Module):
+    """Overflows in its own code, beside a faint branch through a function."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.linear, self.function = nn.Linear(WIDTH, WIDTH), function
+
+    def forward(self, hidden):
+        branch = self.linear(hidden)
+        loud = (hidden.to(branch.dtype) * OVERFLOWS).float() / OVERFLOWS
+        return loud + 0.03 * self.function.apply(branch)
+
+
+@pytest.mark.parametrize("function", [ReadsItsGradientAsHalf, ThroughDLPack])
+def test_no_repair_hands_fp32_to_a_kernel_that_misreads_it(function):
+    _, guard, updates = train(lambda: stack(SideBranch(function)), steps=1)
+    assert (updates, guard.incidents[0].cause, bool(guard.plan)) == ([False], "overflow", False)
+    assert function.__name__ in str(guard.incidents[0])
 
 
 class ThroughAnArray(nn.Module):
