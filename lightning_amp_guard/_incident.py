@@ -75,7 +75,10 @@ class Incident:
         foreseen = self.cause == "overflow" and self.magnitude is not None and self.magnitude <= FP16.largest
         what = _HEADLINES[self.cause].format(dtype=self.dtype)
         text = f"{when}: near {what}" if foreseen else f"{when}: {what}"
-        if self.module == "" and self.op is not None and self.op.endswith("()"):  # A hook.
+        if self.op is not None and self.op.endswith(".step()"):  # An optimizer. `module` only owns a spoiled weight.
+            text = f"{when}: NaN or inf" if self.cause == "unknown" else text
+            text += f" in {self.op}"
+        elif self.module == "" and self.op is not None and self.op.endswith("()"):  # A hook.
             text = f"{when}: clipping of scaled gradients" if self.cause == "underflow" else text
             text += f" in {self.op}"
         elif self.module is not None:

@@ -142,6 +142,7 @@ class Observation(Fault):
     hook: str | None = None
     source: str | None = None
     dtype: str = "fp16"
+    half_flop_share: float | None = None
     once: bool = False
     """Whether it is not counted again when a resumed run meets it."""
 

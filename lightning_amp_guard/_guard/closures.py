@@ -8,15 +8,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lightning_amp_guard._guard.optimizer_steps import name_of
+from lightning_amp_guard._guard.optimizer_steps import Escape, name_of, starting_with
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._report import observations
-from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.tensors import clone_all, gradients_of, local, non_finite, weights_of
-
-
-class _HeldBack(BaseException):
-    """Leaves an optimizer's `step` from within its closure."""
 
 
 class Closures:
@@ -34,11 +29,9 @@ class Closures:
 
     def after_first_call(self, optimizer: Optimizer, closure: Callable[[], Any], loss: Any) -> Callable[[], Any]:
         """Return the closure for an optimizer whose window has given `loss`. Each further call is a window too."""
-        training, unclaimed = self._training, [loss]
+        training = self._training
 
         def evaluate() -> Any:
-            if unclaimed:
-                return unclaimed.pop()
             closure()
             outputs = training.outputs  # A redo replaces the loss there.
             is_sound = training.check_again(optimizer)
@@ -47,7 +40,7 @@ class Closures:
             self._before_update(optimizer)
             return outputs[-1] if is_sound else loss
 
-        return evaluate
+        return starting_with([loss], evaluate)
 
     def drive(self, optimizer: Optimizer, closure: Callable[[], Any], options: dict[str, Any]) -> Any:
         """Step an optimizer to which a manual step has given a closure, and return what that gives. A collective."""
@@ -63,18 +56,16 @@ class Closures:
                 start.clear()
             losses.append(closure())
             if not self._training.commit([optimizer], lambda _: self._before_update(optimizer)):
-                raise _HeldBack
+                raise escape
             start.clear()
             return losses[0]
 
-        try:
+        with Escape() as escape:
             return optimizer.step(closure=evaluate, **options)
-        except _HeldBack as error:
-            raise_if_interrupt(error)
-            for weight in weights:
-                if id(weight) in start:
-                    weight.detach().copy_(start[id(weight)])
-            return losses[0]
+        for weight in weights:
+            if id(weight) in start:
+                weight.detach().copy_(start[id(weight)])
+        return losses[0]
 
     def _call_again(self, optimizer: Optimizer, closure: Callable[[], Any], first_loss: Any) -> Any:
         training = self._training

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch.optim import Optimizer
@@ -14,7 +14,7 @@ from lightning_amp_guard._ops.op import Op, tensors_of
 from lightning_amp_guard._ops.sites import Locator
 from lightning_amp_guard._ops.upcast import Upcast
 from lightning_amp_guard._rollback.discover import discover
-from lightning_amp_guard._rollback.kinds import TENSOR
+from lightning_amp_guard._rollback.kinds import FILE, TENSOR
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Targets
 from lightning_amp_guard._utils.formats import FORMATS, HALF
@@ -31,9 +31,13 @@ class SavedOptimizer:
         self._gradients = [(weight, weight.grad) for weight in weights]
         tensors = [gradient for _, gradient in self._gradients if gradient is not None]
         hooks = [id(value) for name, value in vars(optimizer).items() if name.endswith("_hooks")]
+        self.files: list[IO[Any]] = []
+        """Those that it holds open."""
         for node in discover({"optimizer": vars(optimizer)}, skip=hooks):
             if node.kind is TENSOR:
                 tensors.append(node.value)
+            elif node.kind is FILE:
+                self.files.append(node.value)
             else:
                 targets.add(node.value, node.kind)
         self._snapshot = Snapshot(targets)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._guard.evaluation import Evaluation
 from lightning_amp_guard._guard.half_weights import HalfWeights
 from lightning_amp_guard._guard.manual import ManualTraining
@@ -74,6 +75,10 @@ class Guard:
         that answer before the loss scale moves on.
         """
         return self.training.commit(optimizers, update)
+
+    def check_weights(self, ranks: Ranks, *, stops: bool = True) -> bool:
+        """Return whether an update has spoiled weights, and say so. Call it when training ends. A collective."""
+        return self._half_weights.steps.check_weights(ranks, stops=stops)
 
     def evaluation(self, step: Step) -> Evaluation:
         if step not in self._evaluations:

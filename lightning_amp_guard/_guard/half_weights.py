@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.ranks import Ranks
@@ -17,6 +18,8 @@ from lightning_amp_guard._hooks.stalls import Stalls
 from lightning_amp_guard._plan.paths import named_modules, parent_of
 from lightning_amp_guard._plan.weights import modules_training_in, widen_modules
 from lightning_amp_guard._report import observations
+from lightning_amp_guard._rollback.discover import discover
+from lightning_amp_guard._rollback.kinds import TENSOR
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.tensors import weights_of
@@ -110,9 +113,22 @@ class HalfWeights:
         """Call when the gradients for these optimizers are there, and before they are unscaled."""
         self.check()
         for optimizer in optimizers:
-            for weight in weights_of(optimizer):
-                if id(weight) in self._unconverted:
-                    self._unconverted.remove(id(weight))
-                    state = optimizer.state.get(weight, {})
-                    state.update({k: v.float() for k, v in state.items() if getattr(v, "dtype", None) in HALF})
+            if self._unconverted and (
+                widened := [one for one in weights_of(optimizer) if id(one) in self._unconverted]
+            ):
+                self._unconverted -= set(map(id, widened))
+                _widen_state(optimizer, widened)
             self.steps.watch(optimizer, self._ranks, audited=self._audited)
+
+
+def _widen_state(optimizer: Optimizer, widened: Sequence[Tensor]) -> None:
+    """Store in fp32 what an optimizer, and any that it wraps, keeps for these weights."""
+    held: list[Any] = [optimizer.state.get(weight) for weight in widened]
+    for value in vars(optimizer).values():
+        if isinstance(value, Optimizer):
+            _widen_state(value, widened)
+        elif isinstance(value, (list, dict)) and not any(weight.dtype in HALF for weight in weights_of(optimizer)):
+            held.append(value)  # Whichever weight its tensors are for, that is in fp32.
+    for node in discover({"state": held}, enter=lambda node: isinstance(node.value, (list, tuple, dict))):
+        if node.kind is TENSOR and node.value.dtype in HALF and not isinstance(node.value, nn.Parameter):
+            node.value.data = node.value.data.float()

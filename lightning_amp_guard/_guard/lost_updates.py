@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.ranks import Ranks
-from lightning_amp_guard._guard.weight_writes import ExactWrites, Rounding, RoundingMeter
+from lightning_amp_guard._guard.weight_writes import ExactWrites, Rounding, RoundingMeter, new_carry
 from lightning_amp_guard._plan.paths import clean_path, parent_of
 from lightning_amp_guard._report import observations
 from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.memory import free_memory
-from lightning_amp_guard._utils.tensors import is_dense, weights_of
+from lightning_amp_guard._utils.tensors import ByStorage, is_dense, weights_of
 
 _LOST_OF_ONE = 0.5
 _LOST_OF_ALL = 0.1
@@ -31,6 +31,8 @@ _WIDENING = 4
 """Widening adds a weight's size this many times, with its gradient and Adam's moments."""
 _MARGIN = 2
 """How many times what a remedy takes must be free."""
+_SEED = 1 << 30
+"""Far from those that users take, whose first draws have made the weights."""
 
 
 @dataclass
@@ -53,7 +55,9 @@ class LostUpdates:
         self._readings: dict[str, Rounding] = {}
         self._carries: dict[str, Tensor | None] = {}
         """The weights that get `ExactWrites`."""
+        self._sources: ByStorage[bool] = ByStorage()
         self._reported: set[str] = set()
+        self._remedies: set[observations.WeightRemedy] = set()
         self.scan()
 
     def scan(self) -> None:
@@ -73,7 +77,7 @@ class LostUpdates:
     def rewrite(self) -> ExactWrites | None:
         """Return what the next update has to run under, if anything."""
         weights = [(self.weights[name], carry) for name, carry in self._carries.items()]
-        return ExactWrites(weights, self._run.now) if weights else None
+        return ExactWrites(weights, self._sources, self._run.now) if weights else None
 
     def is_due(self, optimizer: Optimizer, *, audited: bool) -> bool:
         """Return whether the optimizer's next update is to be measured."""
@@ -153,15 +157,10 @@ class LostUpdates:
         room = min(room for _, room in by_rank)
         trainable = [name for name, weight in self.weights.items() if weight.requires_grad]
         size, trained = (sum(self.weights[name].nbytes for name in names) for names in (found, trainable))
-        whole = sum(weight.nbytes for weight in run.model.parameters() if weight.dtype == torch.bfloat16)
-        reachable = all(one.reachable for one in found.values())
-        can_widen = _WIDENING * trained < room
         remedy: observations.WeightRemedy
-        # A model that is only partly widened would no longer run outside autocast.
-        if can_widen and (not reachable or (trained == whole and 2 * size > whole)):
-            remedy = "widened"
-        elif not reachable:
-            remedy = "none"
+        # Widening comes last, since the user's code outside the step may rely on the weights' dtype.
+        if not all(one.reachable for one in found.values()):
+            remedy = "widened" if _WIDENING * trained < room else "none"
         elif 2 * size < room and not any(one.corrected for one in found.values()):
             remedy = "compensated"
         else:
@@ -170,19 +169,18 @@ class LostUpdates:
         finding = observations.lost_updates(
             list(found), share_lost(found, self.weights), remedy, _WIDENING * trained, decay=decay
         )
-        told = any(
-            known.module == finding.module and finding.done[0] in known.details for known in run.guard_state.incidents
-        )
+        kind = (finding.cause, finding.module, finding.hook, finding.action)
+        told = any((one.cause, one.module, one.op, one.action) == kind for one in run.guard_state.incidents)
+        told &= remedy in self._remedies or not self._remedies  # A resumed run has been told before.
+        self._remedies.add(remedy)
         applies = run.decide("optional") == APPLY if told else run.resolve(finding)
         if not applies or remedy == "none":
             self._reported.update(found)
         elif remedy == "widened":
             return set(map(parent_of, trainable))
         else:
-            for name in found:
-                values = self.weights[name]
-                carries = remedy == "compensated"
-                self._carries[name] = values.new_zeros(values.shape, dtype=torch.float32) if carries else None
+            for seed, name in enumerate(found, len(self._carries)):
+                self._carries[name] = new_carry(self.weights[name], _SEED + seed) if remedy == "compensated" else None
         return set()
 
 

@@ -25,6 +25,7 @@ from lightning_amp_guard._ops.mode import OpMode, Rewrite
 from lightning_amp_guard._ops.upcast import Upcast
 from lightning_amp_guard._plan.paths import clean_path
 from lightning_amp_guard._report import observations
+from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.health import non_finite_weights
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import raise_if_interrupt
@@ -33,8 +34,8 @@ from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.tensors import version, weights_of
 from lightning_amp_guard._utils.torch_private import no_modes
 
-_REMEDIES = {observations.UPCAST_BUT_MATMULS: UpcastBetweenMatmuls, observations.UPCAST_ALL: Upcast}
-"""The cheapest first. A resumed run knows its remedy by this line of the incident."""
+_REMEDIES: tuple[type[Upcast], ...] = (UpcastBetweenMatmuls, Upcast)
+"""The cheapest first."""
 
 
 def name_of(optimizer: Optimizer) -> str:
@@ -46,16 +47,31 @@ class _Known:
     """What is known of one optimizer."""
 
     ranks: Ranks
-    remedy: str | None
-    """The key in `_REMEDIES` of what its updates run under, if they overflow without."""
+    remedy: type[Upcast] | None
+    """What its updates run under, if they overflow without."""
     bad_at_start: dict[str, str] | None = None
     """The weights that were not finite before its first update. None until it has made that."""
     measures: bool = False
     """Whether its next update is to be measured."""
 
 
-class _Spoiled(BaseException):
-    """Leaves an optimizer's `step` before its hooks run."""
+class Escape(BaseException):
+    """Leaves an optimizer's `step` from a hook or a closure. As a context, it ends where it is raised."""
+
+    def __enter__(self) -> Escape:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if error is not self:
+            return False
+        self.__traceback__ = None  # Its frames hold this object, and would keep their tensors until a collection.
+        return True
+
+
+def starting_with(losses: Sequence[Any], closure: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a closure that hands back `losses`, which have been computed already, before it calls `closure`."""
+    unclaimed = list(losses)
+    return lambda *args, **kwargs: unclaimed.pop(0) if unclaimed else closure(*args, **kwargs)
 
 
 class _Call:
@@ -64,28 +80,29 @@ class _Call:
     def __init__(self, optimizer: Optimizer, step: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self.optimizer, self.repeatable = optimizer, True
         self._step, self._args, self._kwargs = step, args, kwargs
-        if args and callable(args[0]):
-            self._closure, self._args = args[0], (self._evaluate, *args[1:])
-        elif callable(kwargs.get("closure")):
-            self._closure, self._kwargs = kwargs["closure"], kwargs | {"closure": self._evaluate}
         self._mode: OpMode | None = None
         self._losses: list[Any] = []
-        self._unclaimed: list[Any] = []
 
     def run(self, *handlers: Rewrite | None) -> Any:
         """Return the result of `step`, whose own ops go through `handlers`."""
-        self._mode, self._unclaimed = OpMode(*handlers) if any(handlers) else None, self._losses[:1]
+        args, kwargs = self._args, self._kwargs
+        if args and callable(args[0]):
+            args = (self._watched(args[0]), *args[1:])
+        elif callable(kwargs.get("closure")):
+            kwargs = kwargs | {"closure": self._watched(kwargs["closure"])}
+        self._mode = OpMode(*handlers) if any(handlers) else None
         with self._mode or contextlib.nullcontext():
-            return self._step(*self._args, **self._kwargs)
+            return self._step(*args, **kwargs)
 
-    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        if self._unclaimed:
-            return self._unclaimed.pop()
+    def _watched(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        return starting_with(self._losses[:1], functools.partial(self._evaluate, closure))
+
+    def _evaluate(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         before = self._gradients()
         if self._mode is not None:
             self._mode.__exit__()
         try:
-            self._losses.append(self._closure(*args, **kwargs))
+            self._losses.append(closure(*args, **kwargs))
         finally:
             if self._mode is not None:
                 self._mode.__enter__()
@@ -111,14 +128,19 @@ class OptimizerSteps:
     def watch(self, optimizer: Optimizer, ranks: Ranks, *, audited: bool) -> None:
         """Get around the optimizer's next update, if there is a reason to. Call it on all ranks."""
         if optimizer not in self._known:
-            earlier = [one for one in self._run.guard_state.incidents if one.op == name_of(optimizer)]
-            remedies = (line for incident in earlier for line in incident.details if line in _REMEDIES)
-            self._known[optimizer] = _Known(ranks, next(remedies, None))
+            self._known[optimizer] = _Known(ranks, self._earlier_remedy(optimizer))
         known = self._known[optimizer]
         known.measures = self._lost.is_due(optimizer, audited=audited)
         needed = known.bad_at_start is None or known.remedy or known.measures or self._lost.rewrites
         if needed and getattr(optimizer.step, "watcher", None) is not self:
             self._shadow_step(optimizer, known)
+
+    def _earlier_remedy(self, optimizer: Optimizer) -> type[Upcast] | None:
+        """Return what the updates of such an optimizer ran under in the run that this one resumes."""
+        for incident in self._run.guard_state.incidents:
+            if incident.op == name_of(optimizer) and incident.repaired:
+                return UpcastBetweenMatmuls if incident.half_flop_share else Upcast
+        return None
 
     def _shadow_step(self, optimizer: Optimizer, known: _Known) -> None:
         step, attributes = optimizer.step, vars(optimizer)
@@ -149,7 +171,7 @@ class OptimizerSteps:
         if known.measures:
             with self._run.warnings.tolerating("measuring an update", "one that rounds away may go unnoticed"):
                 meter = self._lost.meter_for(optimizer)
-        return [meter, self._lost.rewrite(), _REMEDIES[known.remedy]() if known.remedy else None]
+        return [meter, self._lost.rewrite(), known.remedy() if known.remedy else None]
 
     def _first_update(self, call: _Call, known: _Known) -> Any:
         """Make an update, and if it spoils the weights make it again in fp32. A collective."""
@@ -166,18 +188,23 @@ class OptimizerSteps:
             return result
         saved.restore()
         origin = FirstNonFinite()
-        self._attempt(call, known, origin, trial=True)
-        saved.restore()
-        if remedy := next((one for one in _REMEDIES if self._is_cured_by(one, call, known, saved)), None):
+        with dropping_appends(saved.files):
+            self._attempt(call, known, origin, trial=True)
+            saved.restore()
+            remedy = next((one for one in _REMEDIES if self._is_cured_by(one, call, known, saved)), None)
+        if remedy is not None:
             place = origin.op, origin.source, origin.dtype
-            if run.resolve(observations.update_overflowed(name_of(optimizer), names, *place, done=remedy)):
+            if run.resolve(observations.update_overflowed(name_of(optimizer), names, *place, matmuls=remedy is Upcast)):
                 known.remedy = remedy
                 self._on_repair()
-        return call.run(*self._handlers(optimizer, known))
+        # What the first attempt has appended stands. It did not get as far as the hooks after the update.
+        with contextlib.ExitStack() as dropping, ahead_of_post_hooks(optimizer, dropping.close):
+            dropping.enter_context(dropping_appends(saved.files))
+            return call.run(*self._handlers(optimizer, known))
 
-    def _is_cured_by(self, remedy: str, call: _Call, known: _Known, saved: SavedOptimizer) -> bool:
+    def _is_cured_by(self, remedy: type[Upcast], call: _Call, known: _Known, saved: SavedOptimizer) -> bool:
         try:
-            return not self._attempt(call, known, _REMEDIES[remedy](), trial=True)[1]
+            return not self._attempt(call, known, remedy(), trial=True)[1]
         except Exception as error:
             raise_if_interrupt(error)
             return False
@@ -198,16 +225,14 @@ class OptimizerSteps:
                 own = self._spoiled(call.optimizer, known) if call.repeatable else []
                 names.extend(name for of_rank in known.ranks.gather(own) for name in of_rank if name not in names)
             if names or trial:
-                raise _Spoiled
+                raise escape
 
-        try:
+        with Escape() as escape:
             with ahead_of_post_hooks(call.optimizer, check):
                 result = call.run(*handlers)
             check()
-        except _Spoiled as error:
-            raise_if_interrupt(error)
-            return None, names
-        return result, []
+            return result, []
+        return None, names
 
     def _spoiled(self, optimizer: Optimizer, known: _Known) -> list[str]:
         """Return the optimizer's weights that have turned non-finite since before its first update."""
@@ -221,11 +246,14 @@ class OptimizerSteps:
             clean_path(name) for name, one in model.named_parameters() if clean_path(name) in bad and id(one) in own
         ]
 
-    def check_weights(self, ranks: Ranks) -> None:
-        """Stop if an update has left weights non-finite. Call it when a step fails in fp32 too. A collective."""
-        if self._blamed:
-            return
-        found = [(name_of(one), names) for one, known in self._known.items() if (names := self._spoiled(one, known))]
-        if found := max(ranks.gather(found), key=len):
-            self._blamed = True
-            self._run.resolve(observations.update_spoiled(*found[0]))
+    def check_weights(self, ranks: Ranks, *, stops: bool = True) -> bool:
+        """Return whether an update has left weights non-finite, and say so once. A collective.
+
+        Call it when a step fails in fp32 too, and when training ends. With `stops` it raises.
+        """
+        if not self._blamed:
+            own = [(name_of(one), names) for one, known in self._known.items() if (names := self._spoiled(one, known))]
+            if found := max(ranks.gather(own), key=len):
+                self._blamed = True
+                self._run.resolve(observations.update_spoiled(*found[0], stops=stops))
+        return self._blamed

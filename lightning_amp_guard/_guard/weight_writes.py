@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ import torch
 from torch import Tag, Tensor
 
 from lightning_amp_guard._ops.mode import Observer, Proceed, Rewrite
-from lightning_amp_guard._ops.op import Op
+from lightning_amp_guard._ops.op import Op, tensors_of
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.tensors import ByStorage, is_dense, read_all, sample
 from lightning_amp_guard._utils.torch_private import no_dispatch
@@ -21,6 +22,8 @@ _PIECE = 1 << 20
 """The most values that are upcast at a time."""
 _ALIGNED = 0.999
 """The cosine from which a change counts as a multiple of the weight, and so as weight decay."""
+_GRADIENT = ""
+"""Stands for any gradient, among the names of weights."""
 
 
 class Rounding(NamedTuple):
@@ -64,25 +67,10 @@ def _for_targets(op: Op, indices: Sequence[int]) -> Op:
     return op.with_arguments(list(map(chosen, op.info.arguments, op.args)), op.kwargs)
 
 
-def _run_in_fp32(op: Op, part: Callable[[Tensor], Tensor]) -> list[tuple[Tensor, Tensor]]:
-    """Run an op with one target on upcast copies of a `part` of its tensors.
-
-    Returns that part of each tensor that it writes to, with the result for it. The target comes first.
-    """
-    shape, written, results = _targets(op)[0].shape, set(map(id, op.written)), []
-
-    def upcast(tensor: Tensor) -> Tensor:
-        if shape and not tensor.ndim:  # Such as the count of steps.
-            return tensor
-        values = part(tensor.expand(shape))
-        dtype = torch.float32 if values.dtype in HALF else values.dtype
-        copy = values.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        if id(tensor) in written:
-            results.append((values, copy))
-        return copy
-
-    op.map_arguments(upcast).run()
-    return results
+def _on_part(op: Op, part: Callable[[Tensor], Tensor]) -> Op:
+    """Return an op with one target for a `part` of its tensors. Scalars, such as the count of steps, stay whole."""
+    shape = _targets(op)[0].shape
+    return op.map_arguments(lambda tensor: part(tensor.expand(shape)) if tensor.ndim or not shape else tensor)
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -106,11 +94,15 @@ class RoundingMeter(Observer):
         self._read: ByStorage[bool] = ByStorage()
         """What has gone into a difference or a cast since it was last written."""
         self._examined: set[str] = set()
+        self._origins = {_address(one.grad): {_GRADIENT} for one in weights.values() if one.grad is not None}
+        """What each tensor's values come from: gradients, and weights that have been written."""
+        self._compared: set[str] = set()
+        """The weights that have met their update again since they were last written."""
         self._draws = False
 
-    def before(self, op: Op) -> None:
+    def before(self, op: Op) -> bool | None:
         if op.info.aliases or op.has_subclass:
-            return
+            return None
         self._draws |= Tag.nondeterministic_seeded in op.func.tags
         for index, target in enumerate(_targets(op)):
             if (name := self._names.get(_address(target))) is not None:
@@ -120,22 +112,51 @@ class RoundingMeter(Observer):
                 self._read[tensor] = True
         for tensor in op.written:
             self._read.pop(tensor)
+        return True
+
+    def after(self, op: Op, output: Any, note: Any) -> None:
+        results = tensors_of([output])
+        if not op.info.foreach:
+            self._follow(op, results)
+            return
+        for index in range(len(op.args[0])):
+            self._follow(_for_targets(op, [index]), results[index : index + 1])
+
+    def _follow(self, op: Op, results: Sequence[Tensor]) -> None:
+        inputs = [tensor for tensor in op.tensors if is_dense(tensor)]
+        for result in filter(is_dense, (*results, *op.written)):
+            alike = (_address(tensor) for tensor in inputs if tensor.numel() == result.numel())
+            origins = {origin for address in alike for origin in self._origins.get(address, ())}
+            if (name := self._names.get(_address(result))) is not None:
+                origins = {name}
+                self._compared.discard(name)
+            elif _GRADIENT in origins:
+                self._compared |= origins
+            self._origins[_address(result)] = origins
 
     def _note_write(self, name: str, op: Op) -> None:
         source = op.tensors[-1]
         if op.info.name.endswith("copy_"):
-            self._sources[name] = weakref.ref(source.untyped_storage())
             if self._read.get(source):
                 self._examined.add(name)
             if source.dtype in HALF:  # It was rounded earlier.
                 return
-        before, exact = _run_in_fp32(op, _sample)[0]
-        self._writes[name].append((before.float(), exact))
+            self._sources[name] = weakref.ref(source.untyped_storage())
+        sampled = _on_part(op, _sample)
+        exact = sampled.in_fp32(on_copies=True, read=Tensor.contiguous)
+        exact.run()
+        self._writes[name].append((sampled.written[0].float(), exact.written[0]))
 
     def _is_corrected(self, name: str) -> bool:
-        """Return whether the optimizer keeps a copy of the weight, or looks at what it has rounded, as Kahan does."""
+        """Return whether the optimizer keeps an fp32 copy of the weight, or works out what it has rounded away.
+
+        That takes both the new weight and its update, as in Kahan's method. An average of weights needs no update.
+        """
         has_master = name in self._sources and self._sources[name]() is not None
-        return has_master or name in self._examined or bool(self._read.get(self._weights[name]))
+        is_read = bool(self._read.get(self._weights[name]))
+        return (
+            has_master or name in self._examined or (is_read and (name in self._compared or name not in self._writes))
+        )
 
     def read(self, factor: float = 1.0) -> dict[str, Rounding]:
         """Return what the update has lost, or would have had it been `factor` times as large."""
@@ -173,17 +194,19 @@ class ExactWrites(Rewrite):
 
     Args:
         weights: Each with the fp32 tensor that carries what rounding has left over, or None to round stochastically.
+        sources: The bf16 tensors that have been copied into weights, such as Lookahead's slow ones. It adds to them.
+            Their updates are the weights' too, and are rounded stochastically.
         seed: For that rounding, which must be the same on all ranks and leave the user's generators alone.
     """
 
-    def __init__(self, weights: Sequence[tuple[Tensor, Tensor | None]], seed: int) -> None:
+    def __init__(self, weights: Sequence[tuple[Tensor, Tensor | None]], sources: ByStorage[bool], seed: int) -> None:
         self._carries = {_address(weight): carry for weight, carry in weights}
-        self._seed = seed
+        self._sources, self._seed = sources, seed
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def handle(self, op: Op, proceed: Proceed) -> Any:
         targets = _targets(op)
-        ours = [target.dtype == torch.bfloat16 and _address(target) in self._carries for target in targets]
+        ours = [self._is_ours(target) for target in targets]
         if not any(ours):
             return proceed(op)
         if others := [index for index, is_ours in enumerate(ours) if not is_ours]:
@@ -194,17 +217,29 @@ class ExactWrites(Rewrite):
                     self._write(_for_targets(op, [index]), target)
         return op.args[0] if isinstance(op.args[0], Tensor) else None
 
+    def _is_ours(self, target: Tensor) -> bool:
+        return target.dtype == torch.bfloat16 and (_address(target) in self._carries or bool(self._sources.get(target)))
+
     def _write(self, op: Op, target: Tensor) -> None:
-        carry = self._carries[_address(target)]
+        carry, replaces = self._carries.get(_address(target)), op.info.name.endswith("copy_")
+        if replaces and op.tensors[-1].dtype == torch.bfloat16 and _address(target) in self._carries:
+            self._sources[op.tensors[-1]] = True
         for part in _pieces(target):
-            (weight, exact), *state = _run_in_fp32(op, part)
-            for tensor, values in state:
-                tensor.copy_(values)
-            if carry is None:
+            piece = _on_part(op, part)
+            wide = piece.in_fp32(on_copies=True, read=Tensor.contiguous)
+            weight, exact = piece.written[0], wide.written[0]
+            left_over = None if carry is None else part(carry.view(target.shape))
+            if left_over is not None and not replaces:
+                _add_left_over(exact, left_over)
+            wide.run()
+            if left_over is not None and replaces:
+                _add_left_over(exact, left_over)
+            for state, values in zip(piece.written[1:], wide.written[1:], strict=True):
+                state.copy_(values)
+            if left_over is None:
                 weight.copy_(self._round_stochastically(exact))
             else:
-                left_over = part(carry.view(target.shape))
-                weight.copy_(exact.add_(left_over))
+                weight.copy_(exact)
                 left_over.copy_(exact.sub_(weight).nan_to_num_(0.0, 0.0, 0.0))
 
     def _round_stochastically(self, exact: Tensor) -> Tensor:
@@ -217,6 +252,26 @@ class ExactWrites(Rewrite):
         )
         rounded = noise.add_(exact.view(torch.int32)).bitwise_and_(-1 << 16).view(torch.float32)
         return torch.where(exact.isnan(), exact, rounded)
+
+
+def new_carry(weight: Tensor, seed: int) -> Tensor:
+    """Return a carry that puts each value at a random place among those that round to it.
+
+    From zeros no value would move until its updates had added up to half a step, and then all would at once.
+    """
+    weight, generator = weight.detach(), torch.Generator(weight.device).manual_seed(seed)
+    carry = torch.rand(weight.shape, generator=generator, dtype=torch.float32, device=weight.device).sub_(0.5)
+    for part in _pieces(weight):
+        values, shares = part(weight), part(carry)
+        neighbours = values.nextafter(torch.full_like(values, math.inf).copysign_(shares))
+        shares.mul_((neighbours - values).abs_()).nan_to_num_(0.0, 0.0, 0.0)
+    return carry
+
+
+def _add_left_over(values: Tensor, left_over: Tensor) -> None:
+    """Add to fp32 `values` what rounding has left over, except where it cannot be theirs, as the user has set them."""
+    rounded = values.bfloat16()
+    values.add_(torch.where((rounded + left_over).bfloat16() == rounded, left_over, 0.0))
 
 
 def _pieces(tensor: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:

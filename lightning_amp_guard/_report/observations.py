@@ -17,8 +17,6 @@ from lightning_amp_guard._report.wording import Vocabulary
 
 NOT_ASKED = "on_fault is not 'repair'"
 TALKED_TO_RANKS = "it had made a collective before the error, so it cannot be run again"
-UPCAST_ALL = "undid the update and made it again; from now on this optimizer computes in fp32"
-UPCAST_BUT_MATMULS = f"{UPCAST_ALL}, apart from its 16-bit matmuls"
 WeightRemedy = Literal["widened", "compensated", "stochastic", "none"]
 _WEIGHT_REMEDIES = {
     "widened": "the trained weights are now stored in fp32, as is their optimizer's state",
@@ -159,22 +157,29 @@ def lost_updates(names: Sequence[str], lost: float, remedy: WeightRemedy, needed
 
 
 def update_overflowed(
-    optimizer: str, names: Sequence[str], op: str | None, source: str | None, dtype: str, *, done: str
+    optimizer: str, names: Sequence[str], op: str | None, source: str | None, dtype: str, *, matmuls: bool
 ) -> Observation:
-    """Return the finding for an optimizer whose first update spoils these weights, and does not in fp32."""
+    """Return the finding for an optimizer whose first update spoils these weights, and does not in fp32.
+
+    With `matmuls` those need fp32 too. A resumed run knows that from `half_flop_share`.
+    """
+    done = "undid the update and made it again; from now on this optimizer computes in fp32"
+    done += "" if matmuls else ", apart from its 16-bit matmuls"
     where = f", first in {op}" + (f" at {source}" if source else "") if op else ""
     found = f"{optimizer} wrote NaN or inf into {listing(names)}{where}; in fp32 it does not"
     advice = "have the optimizer compute in fp32"
-    place = {"module": parent_of(names[0]), "hook": optimizer, "source": source}
+    place = {"module": parent_of(names[0]), "hook": optimizer, "source": source, "half_flop_share": float(not matmuls)}
     return _observation("rounding", "widened", found, advice, done=(done,), dtype=dtype, **place)
 
 
-def update_spoiled(optimizer: str, names: Sequence[str]) -> Observation:
+def update_spoiled(optimizer: str, names: Sequence[str], *, stops: bool) -> Observation:
     """Return the finding for weights that an update has left non-finite for good."""
     found = f"{optimizer}, or code that ran after it, has written NaN or inf into {listing(names)}"
     advice = "look at the optimizer's arithmetic, its 16-bit casts and its eps, and resume from an earlier checkpoint"
     place = {"module": parent_of(names[0]), "hook": optimizer}
-    return _observation("unknown", "raised", found, advice, done=(advice,), remedy="impossible", **place)
+    action: Action = "raised" if stops else "reported"
+    remedy = "impossible" if stops else "necessary"
+    return _observation("unknown", action, found, advice, done=(advice,), remedy=remedy, **place)
 
 
 def closure_failed(optimizer: str) -> Observation:

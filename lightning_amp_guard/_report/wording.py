@@ -213,6 +213,7 @@ class Wording:
             op=finding.hook,
             source=finding.source,
             dtype=finding.dtype,
+            half_flop_share=finding.half_flop_share,
             details=(*finding.notes, *outcome),
         )
 

@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 from pathlib import Path
-from unittest import mock
 
 import lightning as L
 import pytest
@@ -19,7 +18,6 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from lightning_amp_guard import ActivationRangeMonitor, AmpGuardError, NonFiniteDetector
 from lightning_amp_guard._distributed.collectives import LocalCollectives, collectives_made
-from lightning_amp_guard._guard.lost_updates import LostUpdates
 from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._rollback.window import Window
 from tests.distributed.support import (
@@ -129,10 +127,9 @@ def check_weights_in_bf16_stay_in_step_through_replays_and_widening():
         model = Net(middle).bfloat16()
         model.middle.gain = nn.Parameter(torch.ones((), dtype=torch.bfloat16))
         model.extra = lambda model, prediction: (prediction * model.middle.gain).square().mean()
-        # These updates round away in part, and the remedy for that would leave no weight in bf16.
-        with mock.patch.object(LostUpdates, "is_due", return_value=False):
-            trainer = fit(model, batches(5, **faults), AUDITED | IN_BF16)
-        assert [incident.action for incident in agreed(trainer)] == [action]
+        trainer = fit(model, batches(5, **faults), AUDITED | IN_BF16)
+        rounded, *others = agreed(trainer)
+        assert "they stay in bf16" in str(rounded) and [incident.action for incident in others] == [action], others
         assert model.middle.gain.dtype == (torch.float32 if middle else torch.bfloat16)
 
 

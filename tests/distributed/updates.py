@@ -24,7 +24,7 @@ class _DividesInHalf(torch.optim.SGD):
 
 def check_ranks_take_the_remedy_that_fits_on_all_and_round_alike():
     adam = functools.partial(torch.optim.AdamW, lr=2e-5)
-    for free, remedy in ((1e9, "stored in fp32"), (5000, "summed in fp32"), (0, "stochastically")):
+    for free, remedy in ((1e9, "summed in fp32"), (0, "stochastically")):
         model = _with(Net().bfloat16(), adam)
         torch.manual_seed(rank())
         with mock.patch("lightning_amp_guard._guard.lost_updates.free_memory", return_value=free if rank() else 1e9):

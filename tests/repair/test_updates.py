@@ -1,5 +1,6 @@
 """What an optimizer makes of the gradients: updates that round away, that overflow, and that call a closure."""
 
+import contextlib
 import functools
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import nn
-from torch.optim import LBFGS, SGD, AdamW, Optimizer
+from torch.optim import ASGD, LBFGS, SGD, AdamW, Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard import AmpGuardError
@@ -92,16 +93,37 @@ def stochastic(weight, change, state):
     weight.copy_(((bits + torch.randint_like(bits, 1 << 16)) & -65536).view(torch.float32))
 
 
+def kahan_through_a_cast(weight, change, state):
+    change, before = change.float() + state.get("carry", 0), weight.float()
+    weight.add_(change.bfloat16())
+    state["carry"] = change - (weight.float() - before)
+
+
+class Lookahead(Optimizer):
+    def __init__(self, weights, inner=lambda weights: AdamW(weights, 4e-5)):
+        super().__init__(weights, {"lr": 4e-5})
+        self.inner, self.slow, self.count = inner(weights), [weight.detach().clone() for weight in weights], 0
+
+    def step(self, closure=None):
+        loss, self.count = self.inner.step(closure), self.count + 1
+        if self.count % 3 == 0:
+            for weight, slow in zip(self.param_groups[0]["params"], self.slow, strict=True):
+                weight.data.copy_(slow.lerp_(weight.data, 0.5))
+        return loss
+
+
 def leave_free(monkeypatch, size):
     monkeypatch.setattr("lightning_amp_guard._guard.lost_updates.free_memory", lambda _: size)
 
 
 ADAM = functools.partial(AdamW, lr=2e-5)
-ROOM = {"stored in fp32": 1e9, "summed in fp32": 25_000, "stochastically": 0}
+ROOM = {"summed in fp32": 1e9, "stochastically": 0}
 LOSSY = {
     "foreach": functools.partial(ADAM, foreach=True),
     "fused": functools.partial(ADAM, fused=True),
     "SGD": functools.partial(SGD, lr=2e-4, momentum=0.9),
+    "averaged": functools.partial(ASGD, lr=2e-3, foreach=True),
+    "Lookahead": Lookahead,
     "through fp32": by_rule(through_fp32),
 }
 
@@ -113,12 +135,12 @@ def test_updates_that_round_away_are_kept_in_the_memory_that_there_is(front_end,
     front_end.train_fp32(wanted, repeated(60))
     run = front_end.train(model := Net(optimizer).bfloat16(), repeated(60), BF16)
     assert remedy in str(run.incident)
-    assert (model.last.weight.dtype == torch.float32) == (remedy == "stored in fp32")
-    assert start - model.loss() > 0.85 * (start - wanted.loss())
+    assert model.last.weight.dtype == torch.bfloat16
+    assert start - model.loss() > (0.9 if ROOM[remedy] else 0.85) * (start - wanted.loss())
     assert "step" not in vars(run.optimizer)
 
 
-@in_turn("rule", [with_a_master, kahan, kahan_out_of_place, stochastic])
+@in_turn("rule", [with_a_master, kahan, kahan_out_of_place, kahan_through_a_cast, stochastic])
 def test_an_optimizer_that_makes_up_for_rounding_is_left_alone(front_end, rule):
     stock = front_end.train_stock(Net(by_rule(rule)).bfloat16(), repeated(5), BF16)
     run = front_end.train(Net(by_rule(rule)).bfloat16(), repeated(5), BF16)
@@ -131,6 +153,37 @@ def test_rounding_that_is_out_of_reach_is_reported_with_its_cost(front_end, monk
     run = front_end.train(Net(by_rule(out_of_place, lr=1e-6)).bfloat16(), repeated(3), BF16)
     assert run.incident.action == "reported"
     assert "% of the updates" in str(run.incident) and "1.7e4 more bytes" in str(run.incident)
+
+
+def test_weights_out_of_reach_are_widened_with_all_that_wrapped_optimizers_keep(front_end):
+    def rule(weight, change, state):
+        out_of_place(weight, state.setdefault("mean", change.clone()).lerp_(change, 0.1), state)
+
+    wrapped = functools.partial(Lookahead, inner=by_rule(rule, lr=1e-6))
+    run = front_end.train(model := Net(wrapped).bfloat16(), repeated(4), BF16)
+    assert "stored in fp32" in str(run.incident) and model.last.weight.dtype == torch.float32
+
+
+@in_turn("write", [torch.Tensor.zero_, lambda values: values.mul_(2**-10), lambda values: values.fill_(0.5)])
+def test_what_is_carried_does_not_outlive_the_users_write(front_end, write):
+    def overwrite(batch_idx, guard):
+        if batch_idx == 5:
+            written.append(write(model.last.weight.data).clone())
+            model.optimizers().param_groups[0]["lr"] = 0.0
+
+    written = []
+    run = front_end.train(model := Net(ADAM).bfloat16(), repeated(7), BF16, before_batch=overwrite)
+    assert "summed in fp32" in str(run.incident)
+    assert torch.equal(model.last.weight, written[0])
+
+
+def test_an_optimizer_that_prunes_leaves_zeros(front_end):
+    def rule(weight, change, state):
+        state["steps"] = state.get("steps", 0) + 1
+        weight.add_(change).mul_(float(state["steps"] < 4))
+
+    assert front_end.train(model := Net(by_rule(rule)).bfloat16(), repeated(4), BF16).incident.repaired
+    assert not model.last.weight.any()
 
 
 def test_gains_near_one_are_seen_and_the_model_keeps_one_dtype(front_end):
@@ -188,6 +241,7 @@ def test_a_first_update_that_overflows_is_made_again_in_fp32(front_end, options)
     model, hooked, seen = Net(by_rule(normalized_in_half)), [], []
     run = front_end.train(model, repeated(6), options, before_batch=watch)
     assert (run.incident.op, run.incident.module, run.incident.repaired) == ("ByRule.step()", "first", True)
+    assert run.incident.headline.endswith("in ByRule.step()")
     assert "first in div" in str(run.incident) and "test_updates.py" in run.incident.source
     assert seen == [True] * 6 and run.optimizer.state[model.last.bias]["steps"] == 6
     run.save("run.ckpt")
@@ -204,6 +258,26 @@ def test_an_update_that_cannot_be_repaired_stops_the_run_at_the_next_step(front_
     with pytest.raises(AmpGuardError) as caught:
         front_end.train(Net(by_rule(rule)), repeated(6), QUIET_SCALE)
     assert (caught.value.incident.op, caught.value.incident.step) == ("ByRule.step()", bad_step)
+
+
+def test_a_last_update_that_spoils_the_weights_is_named_at_the_end(front_end):
+    def rule(weight, change, state):
+        state["steps"] = state.get("steps", 0) + 1
+        weight.add_(change * (torch.nan if state["steps"] == 3 else 1))
+
+    with contextlib.suppress(AmpGuardError):  # A loop is over by then, and only gets the incident.
+        front_end.train(Net(by_rule(rule)), repeated(3), QUIET_SCALE)
+    assert front_end.latest.incident.headline.endswith("NaN or inf in ByRule.step()")
+
+
+def test_an_update_that_is_made_again_appends_once(front_end, tmp_path):
+    def rule(weight, change, state):
+        normalized_in_half(weight, change, state)
+        with open(tmp_path / "rows", "a") as rows:
+            rows.write("x")
+
+    assert front_end.train(Net(by_rule(rule)), repeated(2), QUIET_SCALE).incident.repaired
+    assert (tmp_path / "rows").read_text() == "x" * 8
 
 
 class Saturated(LightningModule):

@@ -134,6 +134,8 @@ class TrainerGuard(Results):
         return control
 
     def _on_train_end(self, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
+        self._run.now = self._trainer.state.global_step
+        self._guard.check_weights(self._run.ranks)
         self._end_training()
         return callbacks(*args, **kwargs)
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.parallel import Parallel
+from lightning_amp_guard._distributed.ranks import SOLO
 from lightning_amp_guard._frontends.loop.backend import Backend
 from lightning_amp_guard._frontends.loop.monitors import Monitors
 from lightning_amp_guard._frontends.loop.optimizers import Optimizers
@@ -56,6 +58,12 @@ class LoopParts:
         for callback in (run.summarize, self.monitors.close, self.optimizers.close):
             self.stack.callback(callback)
         self.stack.callback(run.attachment.attach, None)
+        self.stack.callback(self._check_weights)
+
+    def _check_weights(self) -> None:
+        """Report weights that the last update has spoiled. Ranks need not close together, so each looks at its own."""
+        if sys.exc_info()[1] is None:
+            self.guard.check_weights(SOLO, stops=False)
 
     def before_window(self, step: Step) -> None:
         """Call on all ranks before a training step's first micro-batch. It may be a collective."""

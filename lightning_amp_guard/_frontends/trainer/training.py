@@ -205,4 +205,6 @@ class TrainerTraining:
             self.step.ranks.gather([name for name in now if now[name] != self._bad_at_start.get(name)]), key=len
         )
         if names and not self.step.may_diverge():
-            self._run.resolve(spoiled_weights(names), step=self._trainer.global_step)
+            self._run.now = self._trainer.global_step
+            if not self._guard.check_weights(self.step.ranks):
+                self._run.resolve(spoiled_weights(names))
