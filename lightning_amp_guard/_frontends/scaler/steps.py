@@ -23,14 +23,14 @@ from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._run.decision import StepReport
 from lightning_amp_guard._utils.frameworks import is_users_frame
-from lightning_amp_guard._utils.tensors import all_finite, weights_of
+from lightning_amp_guard._utils.tensors import all_finite, version, weights_of
 from lightning_amp_guard._utils.tree import tensors_in
 
 _READS = {"item", "tolist", "numpy", "__float__", "__format__", "isfinite", "isnan", "isinf"}
 """The calls with which a loop tests its loss."""
 _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
-_Gradient = tuple[int, int, int]
+_Gradient = tuple[int, int, int | None]
 """The `id` of a weight, that of its gradient, and the gradient's version."""
 _USE_AMP_GUARD = "AmpGuard, which is handed the function, can repair such a step"
 
@@ -291,7 +291,7 @@ class TapedSteps:
 
 
 def _gradients_of(weights: Iterable[Tensor]) -> set[_Gradient]:
-    return {(id(weight), id(weight.grad), weight.grad._version) for weight in weights if weight.grad is not None}
+    return {(id(weight), id(weight.grad), version(weight.grad)) for weight in weights if weight.grad is not None}
 
 
 def _is_about_the_tensor(function: Any) -> bool:
