@@ -76,6 +76,12 @@ class Guard:
         """
         return self.training.commit(optimizers, update)
 
+    def step(self, optimizer: Optimizer, *args: Any) -> Any:
+        """Return `optimizer.step(*args)`, for a framework that replaces that method between `commit` and the call."""
+        if self._half_weights.pending:
+            self._half_weights.steps.shadow(optimizer)
+        return optimizer.step(*args)
+
     def check_weights(self, ranks: Ranks, *, stops: bool = True) -> bool:
         """Return whether an update has spoiled weights, and say so. Call it when training ends. A collective."""
         return self._half_weights.steps.check_weights(ranks, stops=stops)

@@ -131,6 +131,12 @@ class OptimizerSteps:
             self._known[optimizer] = _Known(ranks, self._earlier_remedy(optimizer))
         known = self._known[optimizer]
         known.measures = self._lost.is_due(optimizer, audited=audited)
+        self.shadow(optimizer)
+
+    def shadow(self, optimizer: Optimizer) -> None:
+        """Shadow `step` if `watch` has found a reason to. Call it again if other code has replaced `step` since."""
+        if (known := self._known.get(optimizer)) is None:
+            return
         needed = known.bad_at_start is None or known.remedy or known.measures or self._lost.rewrites
         if needed and getattr(optimizer.step, "watcher", None) is not self:
             self._shadow_step(optimizer, known)

@@ -96,7 +96,7 @@ class CommittedScaler:
         """Step if the guard has said so. The trainer steps its scheduler whenever the optimizer has been called."""
         run = self._guard.run
         if self.applies:
-            return optimizer.step(*args)
+            return self._guard.step(optimizer, *args)
         if getattr(optimizer, "_step_supports_amp_scaling", False) and not run.options.hold_scheduler_on_skip:
             # GradScaler calls a fused optimizer all the same, and tells it to change nothing.
             with patched(optimizer, grad_scale=None, found_inf=torch.ones((), device=run.device)):
