@@ -137,7 +137,7 @@ def test_updates_that_round_away_are_kept_in_the_memory_that_there_is(front_end,
     assert remedy in str(run.incident)
     assert model.last.weight.dtype == torch.bfloat16
     assert start - model.loss() > (0.9 if ROOM[remedy] else 0.85) * (start - wanted.loss())
-    assert "step" not in vars(run.optimizer)
+    assert not hasattr(run.optimizer.step, "watcher")  # A scheduler may have put its own there.
 
 
 @in_turn("rule", [with_a_master, kahan, kahan_out_of_place, kahan_through_a_cast, stochastic])
