@@ -94,7 +94,9 @@ def test_a_scripted_model_is_looked_at_as_a_whole():
     model = torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.ReLU()))
     report = diagnose(model, model, batch(1e5)[0])
     assert (report.plan[""], report.sound) == (torch.float32, True)
-    assert "step = wrap(step, torch.float32)" in report.fix
+    assert "wrap(your_step, torch.float32)" in report.fix
+    exec(report.fix, names := {"model": model})
+    assert names["model"] is model
 
 
 def test_half_weights_are_no_fault_in_inference():

@@ -73,6 +73,8 @@ class UserFunction:
     @property
     def variable(self) -> str | None:
         """The name under which the code that has called `diagnose` holds the function, if it has one."""
+        if isinstance(self.function, nn.Module):  # Its variable has to go on holding a module.
+            return None
         own = getattr(self.function, "__name__", "")
         if inspect.isfunction(self.function) and self.function.__globals__.get(own) is self.function:
             return own
