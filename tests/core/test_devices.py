@@ -36,6 +36,9 @@ def test_a_healthy_step_stays_on_the_device_until_its_one_transfer(monkeypatch):
         return [1.0, *[0.0] * (len(scalars) - 1)]
 
     monkeypatch.setattr(watch, "read", read)
+    monkeypatch.setattr(
+        "lightning_amp_guard._utils.tensors.has_own_dispatch", lambda _: False
+    )  # These stand for plain ones.
     with FakeTensorMode(), torch.no_grad():
         model = nn.Module()
         for name, dtype in {"mean": torch.float32, "half": torch.float16, "count": torch.int64}.items():

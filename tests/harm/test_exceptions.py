@@ -141,7 +141,8 @@ def test_an_exception_that_does_not_recur_goes_up_beside_an_overflow(front_end, 
 
 def test_one_that_every_replay_raises_does_not_end_a_run_that_stock_would_go_on_with(front_end):
     run = train(front_end, 3e5, lambda: is_replaying() and raises(ConnectionError))
-    assert [(incident.cause, incident.action) for incident in run.incidents] == [("unknown", "skipped")]
+    assert [(incident.cause, incident.action) for incident in run.incidents] == [("overflow", "skipped")]
+    assert "could not be verified" in str(run.incident)  # The audit of the real step has seen the overflow.
 
 
 def test_a_dtype_error_in_a_replay_does_not_excuse_another_exception_of_its_class(front_end):
