@@ -53,6 +53,8 @@ class Step:
     """The key of its loss scale and audit schedule in the `GuardState`."""
     manual: bool = False
     """Whether the user's code steps the optimizers itself. Otherwise it is called once for each micro-batch."""
+    opens_alone: bool = False
+    """Whether one rank may open a window that the others do not. Its front end then calls `Training.prepare`."""
     around: Callable[[Call], AbstractContextManager[Any]] = contextlib.nullcontext
     """Returns the context for a real call, in which the gradients of all but the last micro-batch are not reduced."""
     stand_in: Callable[[Call], Any] | None = None

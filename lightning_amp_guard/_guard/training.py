@@ -92,10 +92,8 @@ class Training(Runner):
         if half_weights.pending:
             half_weights.check()
         auditor.before_window(calls[0], how)
-        if self.clipping.checking or auditor.due:
-            self.clipping.before_window(due=auditor.due, clipping_code=auditor.clipping_code)
-        if half_weights.pending or auditor.learns:
-            half_weights.before_window(self.step, audited=auditor.learns)
+        if not self.step.opens_alone:
+            self.prepare()
         if auditor.due:
             self.run.state.scan()
             self.graphs.rescan()
@@ -106,6 +104,20 @@ class Training(Runner):
             self.window = self.window and self.record(self.window, arguments)
         if auditor.learns and auditor.audit and self.window:
             auditor.audit.follow(half_weights.stalls.follower_for(self.window.start))
+
+    def prepare(self) -> None:
+        """Start the checks and widen the weights that are due between two windows. It may be a collective."""
+        auditor = self.auditor
+        if self.clipping.checking or auditor.due:
+            self.clipping.before_window(due=auditor.due, clipping_code=auditor.clipping_code)
+        if self.half_weights.pending or auditor.learns:
+            self.half_weights.before_window(self.step, audited=auditor.learns)
+
+    def keep_calls(self, count: int) -> None:
+        """Forget all but the window's first `count` calls, since the others have turned out to be no part of it."""
+        del self.outputs[count:]
+        if self.window is not None:
+            self.window.keep_calls(count)
 
     def pause(self) -> None:
         """Note that a call has ended, and that another will join its window after other code has run."""

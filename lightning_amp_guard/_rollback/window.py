@@ -95,6 +95,10 @@ class Window:
             arguments = tuple(self.recorded.of(value) if is_plain_iterator(value) else value for value in arguments)
         self.batches.append(Batch(arguments, edited=self.state.edits_batches))
 
+    def keep_calls(self, count: int) -> None:
+        """Forget all but the first `count` calls, which are at least one."""
+        del self.batches[count:], self._gaps[count - 1 :]
+
     def pause(self) -> None:
         """Note that a call has ended and another will follow. What hooks change until then, `rewind` repeats."""
         self._note_writes()  # Before any hook runs.
