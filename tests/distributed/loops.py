@@ -1,4 +1,7 @@
-"""Scenarios: `AmpGuard` under DDP, by hand and through Fabric."""
+"""Scenarios: `AmpGuard` under DDP, by hand and through Fabric, and `GuardedScaler`."""
+
+import contextlib
+import functools
 
 import lightning as L
 import pytest
@@ -218,21 +221,24 @@ def check_fabric_with_fsdp2():
         assert _story(guard) == [("overflow", "left", "it arose on rank 1")] and updates(guard) == [(6, 0)]
 
 
-def _train_with(scaler_of, loader):
-    model = DistributedDataParallel(bare := Net())
+def _train_with(scaler_of, loader, bare=None, aside=lambda bare: None, around=contextlib.nullcontext):
+    """The textbook loop. It calls `aside` before each micro-batch and each update."""
+    model = DistributedDataParallel(bare := bare or Net())
     optimizer, scaler = torch.optim.SGD(bare.parameters(), lr=0.02), scaler_of(model)
-    with cuda_numerics():
+    with cuda_numerics(), around(model):
         for batch in loader:
             optimizer.zero_grad()
             for index, part in enumerate(split(batch, 2)):
+                aside(bare)
                 model.require_backward_grad_sync = index == 1
                 with torch.autocast("cpu", torch.float16):
                     loss = _loss(model)(part)
                 scaler.scale(loss / 2).backward()
+            aside(bare)
             scaler.step(optimizer)
             scaler.update()
     getattr(scaler, "close", lambda: None)()
-    assert_identical(*gather(bare.state_dict()))
+    assert_identical(*gather([weight.detach() for weight in bare.parameters()]))
     return scaler, bare.state_dict()
 
 
@@ -244,6 +250,35 @@ def check_a_guarded_scaler_equals_grad_scaler_and_repairs_a_fault_on_one_rank():
     scaler, repaired = _train_with(lambda model: GuardedScaler(model, init_scale=SCALE), loader)
     assert _story(scaler) == [("overflow", "left", "it arose on rank 1")]
     assert_identical(repaired, _train(Net(), loader, parts=2)[1])
+
+
+def check_under_a_guarded_scaler_one_rank_may_run_the_model_alone():
+    def aside(bare, grad):
+        if rank() == 0:
+            with torch.set_grad_enabled(grad), torch.autocast("cpu", torch.float16):
+                bare.eval()(next(iter(batches(1)))[0])
+            bare.train()
+        torch.distributed.barrier()
+
+    def train(scaler_of, loader, **how):
+        return _train_with(scaler_of, loader, Net(norm=torch.nn.BatchNorm1d), **how)
+
+    guarded = functools.partial(GuardedScaler, init_scale=SCALE)
+    _, stock = train(lambda _: torch.amp.GradScaler("cpu", init_scale=SCALE), batches(8))
+    _, repaired = train(guarded, batches(left=[(1, 3)]))
+    for grad in (True, False):
+        alone = functools.partial(aside, grad=grad)
+        assert_identical(train(guarded, batches(8), aside=alone)[1], stock)
+        scaler, weights = train(guarded, batches(left=[(1, 3)]), aside=alone)
+        assert _story(scaler) == [("overflow", "left", "it arose on rank 1")]
+        assert_identical(weights, repaired)
+
+
+def check_a_guarded_scaler_stands_down_under_join_and_needs_the_wrapper():
+    with pytest.warns(UserWarning, match="join"):
+        _train_with(GuardedScaler, batches(3 + 2 * rank()), around=DistributedDataParallel.join)
+    with GuardedScaler(bare := Net()), pytest.raises(ValueError, match="without its DDP wrapper"):
+        DistributedDataParallel(bare)(None)
 
 
 def check_ranks_with_different_numbers_of_micro_batches_leave_out_a_bad_one():

@@ -20,8 +20,8 @@ _pauses: list[None] = []
 
 
 class Handler(Protocol):
-    modules: set[int]
-    """The `id` of each module whose calls it gets."""
+    def takes(self, module: nn.Module) -> bool:
+        """Return whether it gets the calls of this module."""
 
     def on_block(self) -> None:
         """An outermost autocast block has been entered."""
@@ -92,9 +92,9 @@ def _patch() -> None:
 
 
 def _call_module(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling():
+    if not (torch.compiler.is_compiling() or _pauses):  # torch.compile keeps the `__call__` that it found.
         for interception in reversed(_active):
-            if id(self) in interception.handler.modules and interception.thread == threading.get_ident():
+            if interception.thread == threading.get_ident() and interception.handler.takes(self):
                 with paused():
                     return interception.handler.on_module(self, args, kwargs)
     return _module_call(self, *args, **kwargs)

@@ -124,7 +124,7 @@ class GuardedScaler(Results, torch.amp.GradScaler):
         return optimizer.step(*args, **kwargs) if self._verdicts[id(optimizer)] else None
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
-        """Move the loss scale on, or set it to `new_scale`."""
+        """Move the loss scale on, or set it to `new_scale`. Under DDP this may be a collective."""
         if not self._enabled:
             return
         updates = self._steps.training.updates
@@ -135,6 +135,7 @@ class GuardedScaler(Results, torch.amp.GradScaler):
         elif self._overflowed or any(self._verdicts.values()):
             updates.move_scale(overflowed=self._overflowed)
         self._verdicts, self._stepped, self._overflowed = {}, set(), False
+        self._steps.between_windows()
 
     def get_scale(self) -> float:
         return self._loss_scale.value if self._enabled else 1.0

@@ -11,27 +11,36 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_amp_guard._frontends.loop.parts import LoopParts
 from lightning_amp_guard._frontends.scaler.interception import Interception, paused
-from lightning_amp_guard._frontends.scaler.tape import Entry, Tape
+from lightning_amp_guard._frontends.scaler.tape import OTHER_GRAPH, Entry, Tape
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._ops.sites import boundary
+from lightning_amp_guard._ops.upcast import with_casts
+from lightning_amp_guard._plan.paths import unwrapped
 from lightning_amp_guard._plan.regions import caller
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._run.decision import StepReport
+from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.frameworks import is_users_frame
-from lightning_amp_guard._utils.tensors import all_finite, weights_of
+from lightning_amp_guard._utils.tensors import all_finite, version, weights_of
 from lightning_amp_guard._utils.tree import tensors_in
 
 _READS = {"item", "tolist", "numpy", "__float__", "__format__", "isfinite", "isnan", "isinf"}
 """The calls with which a loop tests its loss."""
 _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
-_Gradient = tuple[int, int, int]
+_REPAIRABLE = (RuntimeError, IndexError, ValueError)
+_MOST_DISCARDED = 16
+"""After this many backward passes whose gradients are discarded, the loop is taken not to be training."""
+_Gradient = tuple[int, int, int | None]
 """The `id` of a weight, that of its gradient, and the gradient's version."""
+_SEVERAL_PASSES = "one forward pass has several backward passes"
 _USE_AMP_GUARD = "AmpGuard, which is handed the function, can repair such a step"
 
 
@@ -42,13 +51,15 @@ class TapedSteps:
         self._parts, self._run, self._guard, self._on_block = parts, parts.run, parts.guard, on_block
         parallel, model, self._device = parts.parallel, parts.run.model, parts.run.device.type
         reducing = parallel.reducing(list(model.parameters()))
+        ranks = parallel.ranks_of(reducing)
         self._weights: Any = SimpleNamespace(param_groups=[], state={})
         """Stands for the optimizers, which are not known before `unscale_`."""
         self.step = Step(
             self._call,
             lambda _: parallel.bypassed(),
-            ranks=parallel.ranks_of(reducing),
+            ranks=ranks,
             optimizers=lambda: [self._weights],
+            opens_alone=ranks.size > 1,  # Nothing tells a step from a forward pass that one rank makes for itself.
             around=lambda call: parallel.syncing(reducing, is_last=call.is_last),
         )
         self._evaluation = Step(self._evaluate, lambda _: parallel.bypassed(), "run", parallel.ranks)
@@ -57,40 +68,60 @@ class TapedSteps:
         self._tapes: list[Tape] = []
         """Those of the window that have had their backward pass."""
         self._open: Callable[[], Tape | None] = lambda: None
-        """Gives the tape that is being recorded, which lives only as long as its autograd graph."""
+        """Gives the tape that is being recorded, which lives only as long as its graph or its other outputs."""
         self._starting: Tape | None = None
-        """Holds a tape that has no graph yet."""
+        """Holds a tape that has no output yet."""
+        self._holders: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        """Gives the open tape for each of its outputs that has no graph, such as a generator's detached samples."""
         self._new_block = False
         self._scaled: tuple[Any, Tensor] | None = None
         self._output: Any = None
         self._found: set[_Gradient] = set()
         """The gradients that the window's first backward pass found."""
+        self._left: set[_Gradient] = set()
+        """Those that its latest one left."""
         self._waiting: set[_Gradient] = set()
         """Those that an earlier window has left to another optimizer, which a redo would lose."""
         self._scan()
+        self.between_windows()
         self._interception = Interception(self, parts.stack)
 
     def _scan(self) -> None:
         model = self._run.model
-        self.modules = {id(part) for given in self._parts.modules for part in given.modules()}
+        self._modules = {id(part) for given in self._parts.modules for part in given.modules()}
         self._all = list(model.parameters())
         self._own = set(map(id, itertools.chain(self._all, model.buffers())))
         self._weights.param_groups = [{"params": self._all}]
 
     # What the loop does
 
+    def takes(self, module: nn.Module) -> bool:
+        if id(module) in self._modules:
+            return True
+        if id(unwrapped(module)) not in self._modules:
+            return False
+        if any(
+            isinstance(part, DistributedDataParallel) and id(part) not in self._modules for part in module.modules()
+        ):
+            raise MisuseError(
+                "GuardedScaler was given the model without its DDP wrapper, so a repair would not reach the other "
+                "ranks. Wrap the model first, and pass the wrapper."
+            )
+        return True
+
     def on_block(self) -> None:
         if torch.is_autocast_enabled(self._device):
             self._on_block()
             self._new_block, self._starting = True, None
-            self._interception.listen(torch.is_grad_enabled())
+            self._interception.listen(torch.is_grad_enabled() or self._open() is not None)
 
     def on_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if (tape := self._tape_for((args, kwargs))) is not None:
+        if (tape := self._tape_for((args, kwargs), is_module=True)) is not None:
             return self._record(tape, module, args, kwargs, "")
         if torch.is_grad_enabled() or not torch.is_autocast_enabled(self._device):
             return module(*args, **kwargs)
-        self._parts.monitors.on_replay()
+        if not self._tapes and self._open() is None:  # A sample that all ranks may have begun must go on.
+            self._parts.monitors.on_replay()
         self._run.now = self.updates
         return self._guard.evaluate(self._evaluation, (args, kwargs, module))
 
@@ -102,6 +133,8 @@ class TapedSteps:
             if function in _BACKWARD:
                 return self._backward(tape, function, args, kwargs)
             tape.flaw = "the scaled loss is used for more than its backward pass"
+        elif function in _BACKWARD:
+            tape.flaw = _SEVERAL_PASSES
         if name in _READS and tape.knows(args) and args[0].numel() == 1 and not all_finite(args[0]):
             self._repair_early(tape, args[0])
         return self._record(tape, function, args, kwargs, name)
@@ -109,10 +142,13 @@ class TapedSteps:
     def scale(self, loss: Tensor) -> Tensor:
         """Return `loss` times the scale."""
         tape = self._open()
-        if tape is None or self._new_block or not tape.knows(loss):
-            self._give_up(reason := "its loss comes from no autocast block, or from one that has had its backward pass")
+        if tape is None or not tape.knows(loss):
+            self._give_up(_SEVERAL_PASSES if tape is None and self._tapes else OTHER_GRAPH)
             if not self._tapes:
-                self._run.warnings.warn("tape", f"a step is not guarded, since {reason}. {_USE_AMP_GUARD}.")
+                reason = self.training.diagnoser.flaw
+                if self._parts.parallel.may_be_uneven():
+                    reason = "a rank that has left under DDP's join() could take no part in a diagnosis"
+                self._run.warnings.warn("tape", f"a step is not guarded, since {reason}.")
             return self.training.scaler.scale(loss) if self._run.options.dtype is torch.float16 else loss
         with paused(), self.training.watching():
             scaled = self._guard.backward(tape.current(loss), lambda scaled: scaled)
@@ -122,11 +158,16 @@ class TapedSteps:
     def commit(self, optimizer: Optimizer, update: Callable[[bool], Any]) -> bool | None:
         """As `Guard.commit`, for the micro-batches so far. Return None if there are none."""
         self._interception.listen(False)
-        self._open, self._starting, self._new_block = lambda: None, None, False
+        self._end_tape()
+        self._new_block = False
         taken = set(map(id, weights_of(optimizer)))
         self._waiting = {gradient for gradient in self._waiting if gradient[0] not in taken}
         if not self._tapes:
+            self.training.diagnoser.flaw = None
             return None
+        self._check_gradients()
+        self.training.keep_calls(len(self._tapes))
+        self._guard.resume_training()
         others = [weight for weight in self._all if id(weight) not in taken]
         self._weights.param_groups, self._weights.state = [*optimizer.param_groups, {"params": others}], optimizer.state
         try:
@@ -136,6 +177,7 @@ class TapedSteps:
             for tape in self._tapes:
                 tape.latest.clear()
             self._tapes, self._scaled, self._output = [], None, None
+            self.training.diagnoser.flaw = None
             if self.training.outputs:
                 self.training.close()
         self._waiting |= _gradients_of(others) - self._found
@@ -143,36 +185,57 @@ class TapedSteps:
         self.updates += 1
         return applies
 
+    def between_windows(self) -> None:
+        """Do what the ranks must do together before a window. Call it on all ranks, when no update is under way."""
+        if self.step.opens_alone and not self._parts.parallel.may_be_uneven():
+            self.training.prepare()
+
     # Recording
 
-    def _tape_for(self, arguments: Any) -> Tape | None:
+    def _tape_for(self, arguments: Any, *, is_module: bool = False) -> Tape | None:
         """Return the tape on which a call belongs. The first of a block starts one, unless it goes on with the last."""
         tape, in_block = self._open(), torch.is_autocast_enabled(self._device)
-        if in_block and torch.is_grad_enabled() and (tape is None or (self._new_block and not tape.knows(arguments))):
-            with paused():
-                tape = self._start(arguments)
-            self._interception.listen()
-        self._new_block &= tape is None
         self._starting = self._starting if in_block else None
+        if tape is None or ((self._new_block or not in_block) and not tape.knows(arguments)):
+            if not torch.is_grad_enabled() or self._parts.parallel.may_be_uneven():
+                return None
+            if in_block:
+                with paused():
+                    tape = self._start(arguments)
+                self._interception.listen()
+            elif not (is_module or any(tensor.requires_grad for tensor in tensors_in(arguments))):
+                return None  # Such as loading the next batch.
+        if tape is not None:
+            self._new_block = False
+            self._guard.resume_training()
         return tape
 
     def _start(self, arguments: Any) -> Tape:
-        """Begin a micro-batch, and unless there are earlier ones, a window. Call it on all ranks."""
-        training, is_first = self.training, not self._tapes
-        if is_first:
+        """Begin a micro-batch, and unless there are earlier ones, a window. It makes no collective."""
+        training = self.training
+        self._end_tape()
+        if len(self._tapes) > _MOST_DISCARDED and all(weight.grad is None for weight in self._all):
+            self._tapes, training.diagnoser.flaw = [], None
+        if is_first := not self._tapes:
+            training.diagnoser.number -= bool(training.outputs)  # A window that came to no update does not count.
             self._run.now, training.auditor.near_limit = self.updates, {}  # There is no tape yet to replay.
-            training.diagnoser.flaw = None
             training.scaler.set(training.updates.scale.value)
-            self._parts.before_window(self.step)
+            self._parts.parallel.ranks.wrapper.before_step(training=True)
+            self._parts.monitors.before_step(self._guard, self.step)
         else:
+            training.keep_calls(len(self._tapes))
             training.pause()
         self._guard.train(self.step, ((),), first=is_first)  # The inputs are known only at the backward pass.
         training.auditor.before_batch(Batch(arguments, edited=False))
         if training.auditor.due:
             self._scan()
         self._starting = tape = Tape(self._own, edited=self._run.state.edits_batches)
-        self._open, self._position = weakref.ref(tape), len(training.outputs) - 1
+        self._open = weakref.ref(tape)
         return tape
+
+    def _end_tape(self) -> None:
+        self._open, self._starting = lambda: None, None
+        self._holders.clear()
 
     def _record(self, tape: Tape, function: Any, args: Any, kwargs: Any, name: str) -> Any:
         """Make a call under the plan, and add it to the tape. One that raises is repaired if it can be."""
@@ -182,12 +245,15 @@ class TapedSteps:
         try:
             with self.training.watching():
                 output = self._under_plan(function, *args, **kwargs)
-        except (RuntimeError, IndexError, ValueError) as error:
+        except _REPAIRABLE as error:
             if self.step.ranks.is_final(error):
                 raise
             tape.entries.append(entry)
-            self._settle(tape, StepReport("exception", error=error))
-            output, _ = self._output, tape.entries.pop()
+            try:
+                self._settle(tape, StepReport("exception", error=error))
+            finally:
+                tape.entries.pop()
+            output = self._output
         outputs = list(tensors_in(output, objects=True))
         if name == "__bool__":
             tape.add(entry._replace(function=_expecting(output)), ())
@@ -198,38 +264,61 @@ class TapedSteps:
         for tensor in outputs:
             if tensor.grad_fn is not None:
                 tensor.grad_fn.metadata[Tape], self._starting = tape, None  # type: ignore[index]
+            elif not any(tensor is given for given in tensors_in((args, kwargs))) and id(tensor) not in self._own:
+                self._holders[tensor], self._starting = tape, None
         return output
 
     def _backward(self, tape: Tape, function: Any, args: Any, kwargs: Any) -> None:
         """Make the backward pass that ends a micro-batch."""
         assert self._scaled is not None
         (_, loss), self._scaled = self._scaled, None
-        if any(kwargs.get(option) for option in ("create_graph", "inputs")) or len(args) > 1:
-            tape.flaw = "its backward pass has options"
-        if not self._tapes:
+        if kwargs.get("create_graph") or len(list(tensors_in((args, kwargs)))) > 1:
+            tape.flaw = "its backward pass has several losses, or options"
+        if self._tapes:
+            self._check_gradients(tape)
+        else:
             self._found = _gradients_of(self._all)
             self._waiting &= self._found
         if self._waiting:
             tape.flaw = "one optimizer accumulates gradients across the steps of another"
-        tape.add(tape.begin(self._backward_again, ((loss,), {}), _users_line(), self._device, writes=False), ())
+        entry = tape.begin(self._backward_again, ((loss,), {}), _users_line(), self._device, writes=False)
+        tape.add(entry, (), is_backward=True)
         self._hand_over(tape)
-        self._open = lambda: None
+        self._end_tape()
         tape.inputs.clear()  # The loop may keep its loss, and with that the tape.
-        with paused(), self.training.watching():
-            function(*args, **kwargs)
+        run, casts = lambda _: function(*args, **kwargs), self._run.guard_state.casts
+        with paused():
+            try:
+                with self.training.watching():
+                    run(loss) if casts is None else with_casts(casts, run, loss)
+            except _REPAIRABLE as error:
+                if self.step.ranks.is_final(error):
+                    raise
+                self.training.settle(StepReport("exception", error=error))
+            self._left = _gradients_of(self._all)
+
+    def _check_gradients(self, following: Tape | None = None) -> None:
+        """Give up on the window if its gradients have been changed, unless the `following` tape can do that too."""
+        gradients = _gradients_of(self._all)
+        if following is not None and not gradients:
+            following.discards = True
+        elif gradients != self._left:
+            self._give_up("the loop changes gradients before they are unscaled, which a redo would not do")
 
     def _hand_over(self, tape: Tape) -> None:
         """Make the tape the last call of the window, with its inputs as the batch."""
         inputs, window, state = tape.finish(), self.training.window, self._run.state
         state.edits_batches |= tape.edited
-        self._tapes += [Tape((), edited=False)] * (self._position - len(self._tapes)) + [tape]
+        self._tapes.append(tape)
         if tape.flaw is not None:
             self._give_up(tape.flaw)
         if window is not None:
             window.batches[-1], window.is_partial = Batch((inputs,), edited=False), True
 
     def _give_up(self, reason: str) -> None:
-        self.training.diagnoser.flaw = f"{reason}. {_USE_AMP_GUARD}"
+        """Have the window at hand never replayed. The first reason is the one that an incident gives."""
+        diagnoser = self.training.diagnoser
+        diagnoser.flaw = diagnoser.flaw or f"{reason}. {_USE_AMP_GUARD}"
 
     def _repair_early(self, tape: Tape, loss: Tensor) -> None:
         """Repair a micro-batch whose loss the loop is about to read, since it may stop at NaN."""
@@ -241,12 +330,14 @@ class TapedSteps:
     def _settle(self, tape: Tape, report: StepReport) -> None:
         """Have a micro-batch that has failed before its backward pass diagnosed, and redone as far as it had got."""
         earlier = list(self._tapes)
+        if earlier:
+            self._check_gradients(tape)
         self._hand_over(tape)
         try:
             with paused():
                 self.training.settle(report)
         finally:
-            self._tapes = earlier
+            self._tapes, self._left = earlier, _gradients_of(self._all)
 
     # Playing
 
@@ -256,8 +347,8 @@ class TapedSteps:
         if replay is None and not call.is_redo:
             return
         tape = self._tapes[call.position if replay is None else replay.position]
-        if not tape.entries:
-            return
+        if tape.discards:
+            self._run.model.zero_grad()
         self._output, loss = tape.play(call.arguments[0], self._play, for_real=replay is None)
         if replay is not None:
             self._output = None
@@ -291,7 +382,7 @@ class TapedSteps:
 
 
 def _gradients_of(weights: Iterable[Tensor]) -> set[_Gradient]:
-    return {(id(weight), id(weight.grad), weight.grad._version) for weight in weights if weight.grad is not None}
+    return {(id(weight), id(weight.grad), version(weight.grad)) for weight in weights if weight.grad is not None}
 
 
 def _is_about_the_tensor(function: Any) -> bool:

@@ -16,6 +16,13 @@ from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._utils.tensors import version
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
+OTHER_GRAPH = (
+    "its loss depends on a graph that was not recorded: from outside its autocast block, from a compiled function, or "
+    "from an autograd.Function outside any module"
+)
+_USUAL_INPUTS = 16
+_MOST_EXTRA_BYTES = 2**27
+"""What a tape keeps beyond its usual number of inputs. One block around a whole evaluation would keep all batches."""
 _CALL = compile("def call(function, args, kwargs): return function(*args, **kwargs)", "", "exec").co_consts[0]
 
 
@@ -46,9 +53,14 @@ class Tape:
         self.flaw: str | None = None
         """Why playing it would not do what the loop did, if that is known."""
         self.edited = edited
+        self.discards = False
+        """Whether the loop has set the gradients of all earlier micro-batches to None."""
         self.loss: Tensor | None = None
         """The placeholder of the latest single number that has a gradient."""
         self._own = own
+        self._extra_bytes = 0
+        self._meets_other_graph = False
+        """Whether an argument of the call at hand has a graph that is not on the tape."""
         self._slots: list[Tensor] = []
         self._versions: list[int | None] = []
         self._known: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -71,6 +83,7 @@ class Tape:
     def begin(self, function: Any, arguments: Any, line: tuple[str, int], device: str, *, writes: bool) -> Entry:
         """Return the entry for a call that is about to be made. It `writes` if it works in place."""
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        self._meets_other_graph = False
         marked = map_tensors(functools.partial(self._placeholder, copy=writes or self.edited), arguments, objects=True)
         return Entry(function, marked, line, autocast, torch.is_grad_enabled(), [])
 
@@ -78,25 +91,28 @@ class Tape:
         if id(tensor) in self._own:
             return tensor
         if tensor not in self._known:
-            if tensor.grad_fn is not None:
-                self.flaw = "its loss depends on a graph from before its autocast block, or from compiled code"
-            self._slots.append(self._name(tensor))
-            self.inputs.append(tensor.detach().clone().requires_grad_(tensor.requires_grad) if copy else tensor)
+            self._slots.append(self._name(tensor, has_graph=False))
+            self.inputs.append(_copy(tensor) if copy else tensor if tensor.grad_fn is None else tensor.detach())
             self._versions.append(version(self.inputs[-1]))
+            if len(self._slots) > _USUAL_INPUTS:
+                self._extra_bytes += tensor.numel() * tensor.element_size()
+            if self._extra_bytes > _MOST_EXTRA_BYTES:
+                self.flaw, self.inputs, self._versions = "its autocast block takes in too many tensors to keep", [], []
         placeholder, had_graph = self._known[tensor]
-        if tensor.grad_fn is not None and not had_graph:
-            self.flaw = "it applies an autograd.Function outside any module"
+        self._meets_other_graph |= tensor.grad_fn is not None and not had_graph
         return placeholder
 
-    def _name(self, tensor: Tensor) -> Tensor:
-        self._known[tensor] = (placeholder := torch.empty(0, device="meta")), tensor.grad_fn is not None
+    def _name(self, tensor: Tensor, *, has_graph: bool) -> Tensor:
+        self._known[tensor] = (placeholder := torch.empty(0, device="meta")), has_graph
         return placeholder
 
-    def add(self, entry: Entry, outputs: Sequence[Tensor]) -> None:
-        """Append a call that has given these tensors."""
+    def add(self, entry: Entry, outputs: Sequence[Tensor], *, is_backward: bool = False) -> None:
+        """Append the call that was begun last, which has given these tensors."""
+        if self._meets_other_graph and (is_backward or any(tensor.grad_fn is not None for tensor in outputs)):
+            self.flaw = OTHER_GRAPH
         self.entries.append(entry)
         for tensor in outputs:
-            entry.outputs.append(placeholder := self._name(tensor))
+            entry.outputs.append(placeholder := self._name(tensor, has_graph=tensor.grad_fn is not None))
             if tensor.requires_grad and tensor.numel() == 1:
                 self.loss = placeholder
 
@@ -113,8 +129,7 @@ class Tape:
         """
         if self.flaw is not None:
             raise ReplayError(self.flaw)
-        copies = (tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs)
-        values = dict(zip(map(id, self._slots), copies, strict=True))
+        values = dict(zip(map(id, self._slots), map(_copy, inputs), strict=True))
         held = {id(name): tensor for tensor, (name, _) in self._known.items()} if for_real else {}
         last_use = {id(t): entry for entry in self.entries for t in tensors_in(entry.arguments, objects=True)}
         output = None
@@ -130,6 +145,10 @@ class Tape:
                 if last_use[id(placeholder)] is entry and placeholder is not self.loss:
                     values.pop(id(placeholder), None)
         return output, values.get(id(self.loss))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 @functools.lru_cache(maxsize=1024)

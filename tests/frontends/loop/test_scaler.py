@@ -4,12 +4,14 @@ import contextlib
 import copy
 import gc
 import math
+import pickle
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_amp_guard import AmpGuard, GuardedScaler, cuda_numerics
 from tests.models import Apply, Regressor, assert_identical, batches, is_finite
@@ -21,8 +23,20 @@ def mse(model, x, y):
     return F.mse_loss(model(x), y) / 8
 
 
-def train(model, scaler, loader, loss_of=mse, *, accumulate=1, clip=None, dtype=torch.float16, reads=None, split=False):
-    """Returns the losses. With `split`, two optimizers share the weights out."""
+def train(
+    model,
+    scaler,
+    loader,
+    loss_of=mse,
+    *,
+    accumulate=1,
+    clip=None,
+    dtype=torch.float16,
+    reads=None,
+    split=False,
+    after=None,
+):
+    """Returns the losses. With `split`, two optimizers share the weights out. `after` follows each backward pass."""
     weights = list(model.parameters())
     optimizers = [torch.optim.Adam(part, 1e-2) for part in ([weights[:2], weights[2:]] if split else [weights])]
     losses = []
@@ -31,6 +45,8 @@ def train(model, scaler, loader, loss_of=mse, *, accumulate=1, clip=None, dtype=
             loss = loss_of(model, x, y)
         assert reads is None or reads(loss)
         scaler.scale(loss / accumulate).backward()
+        if after:
+            after()
         if index % accumulate == 0:
             for optimizer in optimizers:
                 if clip:
@@ -70,6 +86,96 @@ def test_a_healthy_loop_equals_grad_scaler(how):
     assert (scaler.state_dict(), scaler.incidents, len(calls)) == (theirs.state_dict(), [], 12)
 
 
+def checkpointed(model, x, y):
+    return F.mse_loss(checkpoint(model, x, use_reentrant=False), y) / 8
+
+
+def penalized(model, x, y):
+    output = model(x.requires_grad_())
+    (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+    return (F.mse_loss(output, y) + slope.square().mean()) / 8
+
+
+def catching(model, x, y):
+    loss = mse(model, x, y)
+    with contextlib.suppress(RuntimeError):
+        model.head(x)
+    return loss
+
+
+def detaching(model, x, y):
+    """As for a critic, which learns from a generator's detached samples."""
+    return F.mse_loss(model.head(model.norm(model.stem(x)).detach()), y) / 8
+
+
+def carrying():
+    """Returns a loss with a state that goes from one update to the next, as in truncated backpropagation."""
+    carried = [torch.zeros(2)]
+
+    def loss_of(model, x, y):
+        carried.append(carried.pop().detach() / 2 + model(x))
+        return F.mse_loss(carried[0], y) / 8
+
+    return loss_of
+
+
+def evaluates(model, grad):
+    with torch.set_grad_enabled(grad), torch.autocast("cpu", torch.float16):
+        return model.head(torch.ones(16))
+
+
+def saves(model):
+    return pickle.dumps(copy.deepcopy(model))
+
+
+HABITS = {
+    "checkpointing": lambda model: {"loss_of": checkpointed},
+    "a gradient penalty": lambda model: {"loss_of": penalized},
+    "a caught exception": lambda model: {"loss_of": catching},
+    "detached features": lambda model: {"loss_of": detaching},
+    "a detached state": lambda model: {"loss_of": carrying()},
+    "no_grad before backward": lambda model: {"reads": lambda _: evaluates(model, False) is not None},
+    "a forward pass after backward": lambda model: {"after": lambda: evaluates(model, True), "accumulate": 2},
+    "no_grad after backward": lambda model: {"after": lambda: evaluates(model, False), "accumulate": 2},
+    "saving": lambda model: {"after": lambda: saves(model.stem)},
+}
+
+
+@pytest.mark.parametrize("habit", HABITS.values(), ids=HABITS)
+def test_a_loops_habits_change_nothing_and_do_not_hinder_a_repair(habit):
+    with cuda_numerics():
+        wanted = train(stock := Regressor(), torch.amp.GradScaler("cpu", **OPTIONS), batches(4), **habit(stock))
+    scaler, losses = guarded(model := Regressor(), batches(4), **habit(model))
+    assert_identical((losses, model.state_dict()), (wanted, stock.state_dict()))
+    assert not scaler.incidents
+    scaler, _ = guarded(model := Regressor(), batches(4, hot=[3]), **habit(model))
+    assert [(incident.module, incident.repaired) for incident in scaler.incidents] == [("stem", True)]
+    assert is_finite(model)
+
+
+def test_a_model_may_be_compiled_after_the_scaler_is_built():
+    with GuardedScaler(model := Regressor(), **OPTIONS) as scaler:
+        train(torch.compile(model, backend="eager"), scaler, batches(4, hot=[3]))
+    torch.compiler.reset()
+    assert scaler.incidents[0].repaired and is_finite(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_weights_that_are_stored_in_16_bits_are_widened(dtype):
+    model = Regressor().to(dtype)
+    with GuardedScaler(model, **OPTIONS) as scaler:
+        optimizer = torch.optim.Adam(model.parameters(), 1e-5)
+        for x, y in batches(4):
+            with torch.autocast("cpu", dtype):
+                loss = mse(model, x, y)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    assert [incident.action for incident in scaler.incidents] == ["widened"]
+    assert model.stem.weight.dtype == torch.float32
+
+
 def test_a_loop_in_bf16_has_no_scale():
     with cuda_numerics():
         wanted = train(Regressor(), torch.amp.GradScaler("cpu", enabled=False), batches(), dtype=torch.bfloat16)
@@ -77,10 +183,16 @@ def test_a_loop_in_bf16_has_no_scale():
     assert (losses, scaler.get_scale()) == (wanted, 1)
 
 
+class Mixing(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x @ torch.eye(16))
+    backward = staticmethod(lambda ctx, gradient: gradient @ torch.eye(16))
+
+
 FAULTS = {
     "overflow": lambda x: x * 1e7 / 1e7,
     "silent": lambda x: (x * 1e9).nan_to_num() / 1e9,
     "dtype": lambda x: x.masked_fill(x > 1e4, -1e9),
+    "dtype in backward": Mixing.apply,
 }
 
 
@@ -138,6 +250,73 @@ def test_a_recording_that_would_not_do_what_the_loop_did_is_not_trusted(loss_of)
     scaler, _ = guarded(model := Regressor(), batches(hot=[5]), loss_of)
     (incident,) = scaler.incidents
     assert not scaler.plan and "AmpGuard" in str(incident) and is_finite(model)
+
+
+def halves_gradients(model, scaler, loss):
+    scaler.scale(loss).backward()
+    model.head.weight.grad /= 2
+
+
+def goes_back_twice(model, scaler, loss):
+    scaler.scale(loss).backward(retain_graph=True)
+    scaler.scale(loss).backward()
+
+
+BACKWARDS = {
+    "gradients are changed": halves_gradients,
+    "twice": goes_back_twice,
+    "two losses": lambda model, scaler, loss: torch.autograd.backward(scaler.scale([loss, loss / 2])),
+    "a weighted loss": lambda model, scaler, loss: scaler.scale(loss).backward(torch.tensor(0.5)),
+}
+
+
+@pytest.mark.parametrize("backward", BACKWARDS.values(), ids=BACKWARDS)
+def test_a_backward_pass_that_a_redo_would_not_repeat_is_not_redone(backward):
+    model, (x, y) = Regressor(), next(iter(batches(1, hot=[0])))
+    optimizer, before = torch.optim.SGD(model.parameters(), 0.1), model.head.weight.detach().clone()
+    with GuardedScaler(model, **OPTIONS) as scaler:
+        with torch.autocast("cpu", torch.float16):
+            loss = mse(model, x, y)
+        backward(model, scaler, loss)
+        scaler.step(optimizer)
+    (incident,) = scaler.incidents
+    assert not scaler.plan and "AmpGuard" in str(incident) and is_finite(model) and model.head.weight.equal(before)
+
+
+def test_gradients_that_the_loop_has_discarded_are_not_redone():
+    def run(**options):
+        optimizer = torch.optim.SGD((model := Regressor()).parameters(), 0.1)
+        with GuardedScaler(model, **OPTIONS, **options) as scaler:
+            for x, y in batches(2, hot=[1]):
+                model.zero_grad()
+                with torch.autocast("cpu", torch.float16):
+                    loss = mse(model, x, y)
+                scaler.scale(loss).backward()
+            scaler.step(optimizer)
+        return scaler.plan, list(model.parameters())
+
+    plan, repaired = run()
+    assert plan
+    assert_identical(repaired, run(plan=plan)[1])
+
+
+def test_evaluation_beside_a_kept_graph_leaks_nothing():
+    with GuardedScaler(model := Regressor()):
+        kept, seen = evaluates(model, True), []
+        for x, _ in batches(3):
+            with torch.no_grad(), torch.autocast("cpu", torch.float16):
+                model(x)
+            seen.append(weakref.ref(x))
+        del x
+        assert kept.grad_fn and [reference() for reference in seen] == [None] * 3
+
+
+def test_one_block_around_many_forward_passes_keeps_few_of_their_batches():
+    loader = [torch.zeros(1, 2).expand(2**22, 2) for _ in range(32)]
+    seen = list(map(weakref.ref, loader))
+    with GuardedScaler(model := Apply(lambda x: x[0, :2] + 1), audit=False), torch.autocast("cpu", torch.float16):
+        outputs = [model(loader.pop()) for _ in seen]
+        assert outputs and not any(reference() is not None for reference in seen)
 
 
 def test_evaluation_is_repaired_too():
