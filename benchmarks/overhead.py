@@ -28,8 +28,16 @@ from benchmarks.workloads import WORKLOADS, Batch, Classifier, Workload
 STOCK, GUARDED = "16-mixed", "guarded16"
 STOCK_BF16, GUARDED_BF16 = "bf16-mixed", "guarded-bf16"
 SCALER_LOOP, GUARDED_LOOP = "GradScaler loop", "AmpGuard loop"
+GUARDED_SCALER = "GuardedScaler loop"
+LOOPS = (SCALER_LOOP, GUARDED_LOOP, GUARDED_SCALER)
 STOCK_HF, GUARDED_HF = "Hugging Face Trainer", "guard_trainer"
-BASELINES = {GUARDED: STOCK, GUARDED_BF16: STOCK_BF16, GUARDED_LOOP: SCALER_LOOP, GUARDED_HF: STOCK_HF}
+BASELINES = {
+    GUARDED: STOCK,
+    GUARDED_BF16: STOCK_BF16,
+    GUARDED_LOOP: SCALER_LOOP,
+    GUARDED_SCALER: SCALER_LOOP,
+    GUARDED_HF: STOCK_HF,
+}
 CALLBACKS = ("LossScaleMonitor", "ActivationRangeMonitor", "NonFiniteDetector")
 PEERS = ("detect_anomaly", "DebugUnderflowOverflow")
 FIRST_SCALE = 1024  # detect_anomaly aborts on a scale that is too high, so every arm starts from one that fits.
@@ -92,7 +100,10 @@ def loop(arm: str, model: Classifier, batches: Iterator[Batch], steps: int, devi
                 optimizer.step()
                 turns.on_train_batch_end()
         return
-    scaler = torch.amp.GradScaler(device, FIRST_SCALE)
+    guarded = arm == GUARDED_SCALER
+    scaler = (
+        guard.GuardedScaler(model, init_scale=FIRST_SCALE) if guarded else torch.amp.GradScaler(device, FIRST_SCALE)
+    )
     for batch in batches:
         optimizer.zero_grad()
         with torch.autocast(device, torch.float16):
@@ -101,6 +112,8 @@ def loop(arm: str, model: Classifier, batches: Iterator[Batch], steps: int, devi
         scaler.step(optimizer)
         scaler.update()
         turns.on_train_batch_end()
+    if isinstance(scaler, guard.GuardedScaler):
+        scaler.close()
 
 
 def measure(
@@ -113,7 +126,7 @@ def measure(
         kinds[arm] = Kinds(model).seen
         if arm == PEERS[1]:
             DebugUnderflowOverflow(model.net)
-        if arm in (SCALER_LOOP, GUARDED_LOOP):
+        if arm in LOOPS:
             runs[arm] = turns, functools.partial(loop, arm, model, batches, count, device, turns)
         elif arm in (STOCK_HF, GUARDED_HF):
             theirs = hugging_face.trainer_for(model, batches, count, device, f"{folder}/{arm}", turns, FIRST_SCALE)
@@ -185,7 +198,7 @@ def main() -> None:
     print("Time over that of the stock arm above it, or else of 16-mixed: the median, and the quartiles")
     others = dict.fromkeys([*CALLBACKS, *PEERS, *["fp32"] * (device == "cuda")], arguments.other_steps // 10)
     lengths = dict.fromkeys([STOCK, GUARDED], arguments.steps) | others
-    lengths |= dict.fromkeys([STOCK_BF16, GUARDED_BF16, SCALER_LOOP, GUARDED_LOOP], arguments.other_steps)
+    lengths |= dict.fromkeys([STOCK_BF16, GUARDED_BF16, *LOOPS], arguments.other_steps)
     lengths |= dict.fromkeys([STOCK_HF, GUARDED_HF], arguments.other_steps)
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -200,7 +213,7 @@ def main() -> None:
             if device == "cuda":
                 report_memory(
                     WORKLOADS[name],
-                    [arm for arm in steps if "loop" not in arm and arm not in (STOCK_HF, GUARDED_HF)],
+                    [arm for arm in steps if arm not in (*LOOPS, STOCK_HF, GUARDED_HF)],
                     folder,
                 )
 

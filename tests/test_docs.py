@@ -44,6 +44,7 @@ def test_a_sample_runs(code):
     names |= {"torch": torch, "optimizer": torch.optim.Adam(names["model"].parameters())}
     names["loss_of"] = lambda batch: (names["model"](batch[0]) - batch[1]).square().mean()
     exec(code, names)
+    names.clear()  # A scaler closes when it is let go of.
     torch.compiler.reset()
 
 
