@@ -229,7 +229,7 @@ class TapedSteps:
         training.auditor.before_batch(Batch(arguments, edited=False))
         if training.auditor.due:
             self._scan()
-        self._starting = tape = Tape(self._own, edited=self._run.state.edits_batches)
+        self._starting = tape = Tape(self._own, edited=self._run.state.edits_batches, learns=training.auditor.learns)
         self._open = weakref.ref(tape)
         return tape
 
@@ -285,7 +285,7 @@ class TapedSteps:
         tape.add(entry, (), is_backward=True)
         self._hand_over(tape)
         self._end_tape()
-        tape.inputs.clear()  # The loop may keep its loss, and with that the tape.
+        tape.release()
         run, casts = lambda _: function(*args, **kwargs), self._run.guard_state.casts
         with paused():
             try:
@@ -313,7 +313,7 @@ class TapedSteps:
         if tape.flaw is not None:
             self._give_up(tape.flaw)
         if window is not None:
-            window.batches[-1], window.is_partial = Batch((inputs,), edited=False), True
+            window.batches[-1], window.is_partial = Batch((inputs,), edited=tape.writes), True
 
     def _give_up(self, reason: str) -> None:
         """Have the window at hand never replayed. The first reason is the one that an incident gives."""

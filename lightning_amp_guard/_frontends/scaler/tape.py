@@ -43,26 +43,30 @@ class Tape:
     """The outermost module calls of a forward pass, and the torch calls between them.
 
     It keeps the tensors that came from outside, and none that it has seen made. `own` has the `id` of each weight and
-    buffer of the model. With `edited`, calls are known to write to tensors from outside, so it keeps copies.
+    buffer of the model. With `edited`, calls are known to write to tensors from outside, so it keeps copies. If it
+    `learns`, it keeps copies until that is known.
     """
 
-    def __init__(self, own: Collection[int], *, edited: bool) -> None:
+    def __init__(self, own: Collection[int], *, edited: bool, learns: bool) -> None:
         self.entries: list[Entry] = []
         self.inputs: list[Tensor] = []
         """The tensors from outside."""
         self.flaw: str | None = None
         """Why playing it would not do what the loop did, if that is known."""
         self.edited = edited
+        self.writes = False
+        """Whether playing it may write to its inputs."""
         self.discards = False
         """Whether the loop has set the gradients of all earlier micro-batches to None."""
         self.loss: Tensor | None = None
         """The placeholder of the latest single number that has a gradient."""
-        self._own = own
+        self._own, self._learns = own, learns
         self._extra_bytes = 0
         self._meets_other_graph = False
         """Whether an argument of the call at hand has a graph that is not on the tape."""
         self._slots: list[Tensor] = []
-        self._versions: list[int | None] = []
+        self._watched: list[tuple[Tensor, int | None]] = []
+        """The tensors from outside that no call is expected to write to, with their versions."""
         self._known: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """For each tensor that the loop still holds, its placeholder and whether it had a gradient."""
         self.latest: dict[int, Tensor] = {}
@@ -92,12 +96,16 @@ class Tape:
             return tensor
         if tensor not in self._known:
             self._slots.append(self._name(tensor, has_graph=False))
-            self.inputs.append(_copy(tensor) if copy else tensor if tensor.grad_fn is None else tensor.detach())
-            self._versions.append(version(self.inputs[-1]))
+            kept = tensor if tensor.grad_fn is None else tensor.detach()
+            self.inputs.append(_copy(kept) if copy or self._learns else kept)
+            self.writes |= copy
+            if not copy:
+                self._watched.append((kept, version(kept)))
             if len(self._slots) > _USUAL_INPUTS:
                 self._extra_bytes += tensor.numel() * tensor.element_size()
             if self._extra_bytes > _MOST_EXTRA_BYTES:
-                self.flaw, self.inputs, self._versions = "its autocast block takes in too many tensors to keep", [], []
+                self.flaw = "its autocast block takes in too many tensors to keep"
+                self.release()
         placeholder, had_graph = self._known[tensor]
         self._meets_other_graph |= tensor.grad_fn is not None and not had_graph
         return placeholder
@@ -118,9 +126,15 @@ class Tape:
 
     def finish(self) -> list[Tensor]:
         """Return the `inputs`, once it is checked that no call has written to one of which there is no copy."""
-        if list(map(version, self.inputs)) != self._versions:
-            self.edited, self.flaw = True, "a module has written to its input"
+        if any(version(tensor) != before for tensor, before in self._watched):
+            self.edited = self.writes = True
+            if not self._learns:
+                self.flaw = "a module has written to its input, for the first time"
         return list(self.inputs)
+
+    def release(self) -> None:
+        """Let go of the tensors from outside. The loop may keep its loss, and with that the tape."""
+        self.inputs, self._watched = [], []
 
     def play(self, inputs: Sequence[Tensor], run: Callable[..., Any], *, for_real: bool) -> tuple[Any, Tensor | None]:
         """Make the calls again through `run(entry, call)`. Return the output of the last one, and the loss.
@@ -129,7 +143,8 @@ class Tape:
         """
         if self.flaw is not None:
             raise ReplayError(self.flaw)
-        values = dict(zip(map(id, self._slots), map(_copy, inputs), strict=True))
+        leaves = (_copy(tensor) if tensor.requires_grad else tensor for tensor in inputs)
+        values = dict(zip(map(id, self._slots), leaves, strict=True))
         held = {id(name): tensor for tensor, (name, _) in self._known.items()} if for_real else {}
         last_use = {id(t): entry for entry in self.entries for t in tensors_in(entry.arguments, objects=True)}
         output = None
