@@ -122,6 +122,7 @@ def test_the_exports_are_the_contract():
         "AmpGuard",
         "AmpGuardError",
         "GuardedPrecision",
+        "GuardedScaler",
         "Incident",
         "LossScaleMonitor",
         "NonFiniteDetector",
