@@ -82,6 +82,8 @@ class Locator:
         newest = next_node_number() - 1
         if newest not in self._nodes:
             self._nodes[newest] = site, feeder()
+            # Autocast's cached cast of a weight makes a node even inside an autograd.Function, straight after its own.
+            self._nodes.setdefault(newest - 1, self._nodes[newest])
         self.last = site
         return site
 

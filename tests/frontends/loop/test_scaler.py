@@ -207,6 +207,20 @@ def test_a_repaired_loop_equals_one_that_was_given_the_plan(fault, how):
     assert losses[how.get("accumulate", 1) - 1 :] == wanted[how.get("accumulate", 1) - 1 :]
 
 
+class Projecting(nn.Linear):
+    class Project(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, weight: x @ weight)
+        backward = staticmethod(lambda ctx, gradient: (gradient @ torch.eye(16), None))
+
+    def forward(self, x):
+        return self.Project.apply(x, self.weight)
+
+
+def test_an_error_in_backward_is_named_where_autocast_caches_a_weight():
+    scaler, _ = guarded(Regressor(Projecting(16, 16)), batches(2))
+    assert [(incident.module, incident.repaired) for incident in scaler.incidents] == [("middle", True)]
+
+
 def test_a_fault_in_the_loops_own_code_is_named_by_its_line():
     def loss_of(model, x, y):
         return ((model(x) * 1e7 / 1e7) - y).square().mean() / 8
