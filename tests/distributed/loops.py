@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-
 import itertools
 from unittest import mock
 
