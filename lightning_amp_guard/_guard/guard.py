@@ -66,7 +66,7 @@ class Guard:
     def resume_training(self) -> None:
         """Go back to the open window, if an evaluation step has run since its last call."""
         if self._current is not self.training:
-            self._switch_to(self.training, self.run.guard_state.training_plan)
+            self._switch_to(self.training, trains=True)
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], Any] = Tensor.backward) -> Any:
         """Scale `loss` and have `run` make its backward pass. In a replay, record it."""
