@@ -160,8 +160,8 @@ def test_a_model_may_be_compiled_after_the_scaler_is_built():
     assert scaler.incidents[0].repaired and is_finite(model)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_weights_that_are_stored_in_16_bits_are_widened(dtype):
+@pytest.mark.parametrize(("dtype", "stored"), [(torch.float16, torch.float32), (torch.bfloat16, torch.bfloat16)])
+def test_weights_that_are_stored_in_16_bits_are_made_to_train(dtype, stored):
     model = Regressor().to(dtype)
     with GuardedScaler(model, **OPTIONS) as scaler:
         optimizer = torch.optim.Adam(model.parameters(), 1e-5)
@@ -173,7 +173,7 @@ def test_weights_that_are_stored_in_16_bits_are_widened(dtype):
             scaler.update()
             optimizer.zero_grad()
     assert [incident.action for incident in scaler.incidents] == ["widened"]
-    assert model.stem.weight.dtype == torch.float32
+    assert model.stem.weight.dtype == stored
 
 
 def test_a_loop_in_bf16_has_no_scale():
