@@ -50,6 +50,7 @@ def test_a_sample_runs(code):
 @pytest.mark.filterwarnings("ignore:Precision 16-mixed is not supported by the model summary")
 def test_the_guide_runs_as_one_script_and_prints_what_it_shows(caplog):
     def without_error(text):  # Its digits depend on the CPU's kernels.
+        text = text.replace(f"{Path.cwd()}/", "")
         return re.sub(r"within [\d.]+%", "within", text.strip())
 
     script = Path("train.py").absolute()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from collections.abc import Iterable
 from types import CodeType
 
@@ -31,6 +32,7 @@ class Audit:
     def __init__(self, run: Run, diagnoser: Diagnoser, *, everywhere: bool, scale: Tensor | None = None) -> None:
         self.everywhere = everywhere
         self._run = run
+        self._began = time.monotonic()
         self._diagnoser = diagnoser
         self._shadows: Shadows | None = None
         self._mode = OpMode(until_compiled=True)
@@ -84,7 +86,8 @@ class Audit:
 
     def tell_errors(self) -> None:
         if self.reading is not None:
-            self._run.listener.on_audit(self.reading.errors(), self._run.now)
+            seconds = time.monotonic() - self._began
+            self._run.listener.on_audit(self.reading.errors(), self.reading.peaks(), self._run.now, seconds)
 
     def suspects(self, scale: float = 1.0) -> tuple[Suspect, ...]:
         if self.reading is None or not self._run.options.audit:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -117,6 +118,7 @@ class Diagnoser:
             replayer.optimizers = () if replayer.is_collective else step.optimizers()
             return procedure(replayer)
 
+        began = time.monotonic()
         try:
             with run.attachment.detached():
                 result, count = ranks.replay(window, replay, prepared, peers, raised)
@@ -125,8 +127,10 @@ class Diagnoser:
             log.debug("A replay failed", exc_info=True)
             raise ReplayError.of(error) from None
         finally:
+            run.replay_seconds += time.monotonic() - began
             if self._training:
                 ranks.wrapper.forget_replays()
+        run.replays_made += count
         if not isinstance(result, Fault):
             return result
         notes = (*result.notes, *messages.beyond_rollback(window.appended or (), run.state.too_large))

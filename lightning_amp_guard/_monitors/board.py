@@ -28,6 +28,7 @@ ROUNDING_ERROR = "amp_guard/rounding_error/"
 ROUNDING_ERRORS = "amp_guard/rounding_errors"
 HEAT_MAP = "amp_guard/headroom_map"
 INCIDENTS = "amp_guard/incidents"
+REPORT = "amp_guard/report"
 
 _PAGES = {
     "amp-guard: loss scale": {
@@ -144,7 +145,12 @@ class Board:
 
     def table(self, tag: str, rows: str, step: int) -> None:
         """Write preformatted text to TensorBoard only."""
-        self._to_tensorboard(lambda writer: writer.add_text(tag, _literal(rows), step))
+        self.markdown(tag, _literal(rows), step)
+
+    def markdown(self, tag: str, text: str, step: int) -> None:
+        """Write Markdown to TensorBoard only."""
+        self._to_tensorboard(lambda writer: writer.add_text(tag, text, step))
+        self._to_tensorboard(lambda writer: writer.flush())
 
     def tolerating(self, destination: str) -> contextlib.AbstractContextManager[None]:
         """Return a context that turns a failed write into one warning for each destination."""

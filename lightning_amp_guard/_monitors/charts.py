@@ -50,6 +50,7 @@ _STOPS: dict[int, _Color] = {
 _WIDE_COLOR, _NON_FINITE_COLOR, _UNSEEN_COLOR = (160, 200, 230), (0, 0, 0), (225, 225, 225)
 _INK, _REPAIR_COLOR = (30, 30, 30), (0, 70, 200)
 _FONT_SIZE, _ROW, _MARGIN, _PLOT_WIDTH, _LONGEST_LABEL = 15, 22, 12, 600, 44
+_NARROWEST_CELL, _LEAST_WIDTH = 20, 50
 
 
 @dataclass
@@ -240,16 +241,20 @@ class HeatMap:
         left = 2 * _MARGIN + math.ceil(max(map(_font().getlength, ["step", *labels])))
         top = _MARGIN + 3 * _ROW
         bottom = top + _ROW * max(len(rows), 1)
-        picture = Image.new("RGB", (left + _PLOT_WIDTH + 3 * _MARGIN, bottom + 4 * _ROW + _MARGIN), "white")
+        columns = max(len(self.steps), 1)
+        width = max(_PLOT_WIDTH / columns, _NARROWEST_CELL)
+        least = left + round(columns * width) + _MARGIN
+        picture = Image.new("RGB", (least + _LEAST_WIDTH + _MARGIN, bottom + 4 * _ROW + _MARGIN), "white")
         pen = ImageDraw.Draw(picture)
         _write(pen, _MARGIN, _MARGIN, "fp16 headroom: doublings left before a module's largest output overflows")
 
-        width = _PLOT_WIDTH / max(len(self.steps), 1)
+        _write(pen, least + 8, bottom + 4, "least")
         for index, (label, row) in enumerate(zip(labels, rows.values(), strict=True)):
             y = top + index * _ROW
             _write(pen, left - _MARGIN - _font().getlength(label), y, label)
             for column, bits in enumerate(row):
-                pen.rectangle((left + column * width, y, left + (column + 1) * width, y + _ROW - 2), _color(bits))
+                _draw_cell(pen, left + column * width, y, width, bits)
+            _draw_cell(pen, least, y, _LEAST_WIDTH, min((bits for bits in row if bits is not None), default=None))
         self._draw_steps(pen, left, bottom, width)
         self._draw_repairs(pen, list(rows), left, top, bottom, width)
         _draw_legend(pen, bottom + 2 * _ROW)
@@ -275,7 +280,7 @@ class HeatMap:
             steps = sorted({step for step, _ in marks})
             note = f"repair at step {steps[0]}" if len(steps) == 1 else f"repairs at steps {steps[0]} to {steps[-1]}"
             length = _font().getlength(note)
-            start = min(x - 1, left + _PLOT_WIDTH + 2 * _MARGIN - length)
+            start = min(x - 1, left + max(len(self.steps), 1) * width + 2 * _MARGIN - length)
             line = next((line for line in (0, 1) if start >= free[line]), None)
             if line is not None:
                 _write(pen, start, top - (line + 1) * _ROW - 3, note, _REPAIR_COLOR)
@@ -284,6 +289,15 @@ class HeatMap:
             for _, path in marks:
                 if path in paths:
                     _draw_dot(pen, x, top + (paths.index(path) + 0.5) * _ROW - 1)
+
+
+def _draw_cell(pen: ImageDraw, x: float, y: float, width: float, bits: float | None) -> None:
+    """Fill a cell, and write its number in it: rounded down to whole bits, if a decimal does not fit."""
+    pen.rectangle((x, y, x + width, y + _ROW - 2), _color(bits))
+    if bits is None or math.isinf(bits):
+        return
+    text = f"{bits:.1f}" if width >= 2 * _NARROWEST_CELL else str(math.floor(bits))
+    _write(pen, x + (width - _font().getlength(text)) / 2, y + 1, text, _INK if bits > 1 else (255, 255, 255))
 
 
 def _draw_legend(pen: ImageDraw, y: int) -> None:

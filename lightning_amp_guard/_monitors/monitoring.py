@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar, cast
 
 from lightning_amp_guard._incident import AmpGuardError, Incident
+from lightning_amp_guard._monitors.extremes import Extremes
 from lightning_amp_guard._monitors.range_log import RangeLog
 from lightning_amp_guard._monitors.scale_log import ScaleLog, Update
 from lightning_amp_guard._monitors.view import RunView
@@ -49,6 +50,14 @@ class Monitoring:
         """Return the run as it stands."""
         raise NotImplementedError
 
+    def folder(self) -> str | None:
+        """Return the folder for the incident log and the report, if there is one. It is no collective."""
+        raise NotImplementedError
+
+    def extremes(self) -> Extremes:
+        """Return the worst that samples and audits have seen."""
+        return next((ranges.extremes for ranges in self._ranges), Extremes())
+
     def before_batch(self, step: int) -> None:
         """Begin the samples that are due. Call it before each training batch, on all ranks."""
         self._step = step
@@ -75,9 +84,10 @@ class Monitoring:
             ranges.unhook()
 
     @harmless
-    def on_audit(self, errors: Mapping[str, float], step: int) -> None:
-        """An audit has measured how far each module's results lie from fp32's."""
+    def on_audit(self, errors: Mapping[str, float], peaks: Mapping[str, float], step: int, seconds: float) -> None:
+        """An audit has measured how far each module's results lie from fp32's, and how large they are."""
         for ranges in self._ranges:
+            ranges.extremes.add_audit(errors, peaks, step, seconds)
             ranges.errors.add(self.view().board, errors, step)
 
     @harmless

@@ -13,6 +13,7 @@ from torch import nn
 
 from lightning_amp_guard._incident import Incident, figure, listing, module_name
 from lightning_amp_guard._monitors.charts import ErrorCharts, RangeCharts
+from lightning_amp_guard._monitors.extremes import Extremes
 from lightning_amp_guard._monitors.hooks import RangeHooks
 from lightning_amp_guard._monitors.recorder import ModuleRange, Range, RangeMetric, Sample, blank, read_sample
 from lightning_amp_guard._monitors.view import Advisor, RunView
@@ -58,6 +59,7 @@ class RangeLog:
         self._resumed = False
         self._charts = RangeCharts(self.top_k, self.root)
         self.errors = ErrorCharts(self.top_k, self.root)
+        self.extremes = Extremes()
 
     def begin(self, view: RunView) -> None:
         """Hook the model if a sample is due. Call it before a training batch if one is, or if there is a `request`."""
@@ -78,6 +80,7 @@ class RangeLog:
         assert hooks is not None
         self.unhook()
         self.due = (step // every + 1) * every if every else step + min(max(step // 2, 1), LONGEST_DEFAULT_INTERVAL)
+        in_bf16 = {hooks.paths[channel // 2] for channel in hooks.recorder.channels_in(torch.bfloat16)}
         sample = self._collect(hooks, view)
         self.ranges, self._earlier = sample.modules, sample
         # All ranks have the same sample. They act on it before anything that can fail on one rank alone.
@@ -85,6 +88,7 @@ class RangeLog:
         finite = {path: output for path, output in outputs.items() if output.finite}
         self._flag(finite, hooks, view)
         self._suspect(outputs.keys() - finite.keys(), view.advisor)
+        self.extremes.add_sample(sample, step, in_bf16)
         self._charts.add(view.board, sample, step)
         if hooks.error is not None:
             raise hooks.error
@@ -97,6 +101,11 @@ class RangeLog:
         if self.hooks is not None:
             self.hooks.remove()
             self.hooks = None
+
+    def stop_recording(self) -> None:
+        """Keep what a sample that is under way has seen so far, and show it no more. `end` still has to follow."""
+        if self.hooks is not None:
+            self.hooks.remove()
 
     def mark_repair(self, incident: Incident) -> None:
         """Mark a repair in the charts, and sample the next step in full."""
@@ -163,9 +172,11 @@ class RangeLog:
         elif view.board.speaks:
             worst = sorted(peaks, key=peaks.__getitem__, reverse=True)
             names = listing(f"{module_name(path, f'the {self.root}')} ({figure(peaks[path])})" for path in worst)
+            harmless = "" if view.dtype == "fp16" else f" That does no harm to this run, which is in {view.dtype}."
             warnings.warn(
                 f"amp-guard, step {self._step}: little or no fp16 headroom is left in the output of {names}; fp16 "
-                'ends at 65504. In fp16, train with precision="guarded16", which moves such modules to fp32.',
+                f'ends at 65504.{harmless} In fp16, train with precision="guarded16", which moves such modules '
+                "to fp32.",
                 stacklevel=2,
             )
 

@@ -95,6 +95,11 @@ class RangeRecorder:
             _add(torch.cat(rows), torch.tensor(facts, dtype=torch.int64, device=device).view(-1, 4), highs, counts)
         return highs, counts
 
+    def channels_in(self, dtype: torch.dtype) -> set[int]:
+        """Return the channels that have got a tensor of `dtype` since the last summary."""
+        blocks = (block for alike in self._blocks.values() for block in alike if block.rows.dtype is dtype)
+        return {channel for block in blocks for channel, _, _ in block.facts}
+
     def _block_for(self, flat: Tensor) -> _Block:
         blocks = self._blocks.setdefault((flat.device, flat.dtype), [])
         if not blocks or len(blocks[-1].facts) == _ROWS_PER_BLOCK:
@@ -220,6 +225,8 @@ class Sample:
     paths: Sequence[str]
     turn: int
     """How many samples in a row have built on one another."""
+    scale_bits: int = 0
+    """For a run that has no loss scale, the exponent of the one that it would have in fp16."""
 
     def exponents(self, path: str, *, gradient: bool) -> list[int]:
         """Return how many of the sampled values have each exponent, from `LOWEST_EXPONENT` up."""
@@ -285,8 +292,9 @@ def read_sample(
     finite = highs[:, NON_FINITE] <= 0
 
     # Whether gradients would underflow in fp16 depends on the scale that a GradScaler would find for them.
-    largest_gradient = float(peaks[1::2][exposed[1::2]].max(initial=0))
-    scale_bits = 0 if scaled else min(_FIRST_SCALE_BITS, max(0, int(headroom(largest_gradient))))
+    in_bf16 = not exposed.any()
+    largest_gradient = float(peaks[1::2][exposed[1::2] | in_bf16].max(initial=0))
+    scale_bits = 0 if scaled and not in_bf16 else min(_FIRST_SCALE_BITS, max(0, int(headroom(largest_gradient))))
     shares = np.empty(len(host))
     shares[0::2] = _underflow_shares(counts[0::2], 0)
     shares[1::2] = _underflow_shares(counts[1::2], scale_bits)
@@ -300,7 +308,7 @@ def read_sample(
         if activation[0] >= 0:
             modules[path] = ModuleRange(Range(*activation), Range(*gradient) if gradient[0] >= 0 else None)
             channels[path] = channel
-    return Sample(modules, channels, highs, counts, paths, earlier.turn + 1 if earlier else 0)
+    return Sample(modules, channels, highs, counts, paths, earlier.turn + 1 if earlier else 0, scale_bits)
 
 
 def _underflow_shares(counts: np.ndarray, scale_bits: int) -> np.ndarray:

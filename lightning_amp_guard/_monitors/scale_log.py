@@ -139,14 +139,17 @@ class ScaleLog:
 
 def _advice(view: RunView) -> str:
     """Return what to do about a collapsed scale."""
-    if view.handle is None:
+    if view.handle is None and view.incidents:
+        return f"NonFiniteDetector has found a fault, at {view.incidents[-1].headline}."
+    if not view.detects:
         return (
             "The usual causes are NaN in the data, or an op whose result or derivative does not fit fp16 at any scale. "
             'Add NonFiniteDetector() to find where, or train with precision="guarded16" to have it repaired.'
         )
     if any(not incident.repaired for incident in view.incidents):
         return f"{view.handle}.incidents has what the guard found."
-    return "The guard found no fault: the gradients are that large. Normalise the targets, or scale the loss down."
+    finder = "NonFiniteDetector" if view.handle is None else "The guard"
+    return f"{finder} found no fault: the gradients are that large. Normalise the targets, or scale the loss down."
 
 
 def log2(scale: float) -> float:

@@ -33,8 +33,17 @@ class RunView(NamedTuple):
     """How many share a loss scale."""
     exposed: tuple[torch.dtype, ...] = (torch.float16,)
     """The dtypes of the tensors that are in fp16, or would be if the run were under fp16 autocast."""
+    dtype: str = "fp16"
+    """What the run computes in: `"fp16"`, `"bf16"`, `"fp32"` or `"fp64"`."""
+    detects: bool = True
+    """Whether a guard or a `NonFiniteDetector` checks each update. Its findings are the `incidents`."""
+    incidents: Sequence[Incident] = ()
     handle: str | None = None
     """The expression that gives the user the guard. This and the rest keep their defaults if there is no guard."""
     advisor: Advisor | None = None
     half_flop_share: float | None = None
-    incidents: Sequence[Incident] = ()
+
+    @property
+    def guarded_precision(self) -> str:
+        """The argument that would put a stock run under the guard, in the 16-bit dtype that it has."""
+        return 'precision="guarded-bf16"' if self.dtype == "bf16" else 'precision="guarded16"'

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from lightning_amp_guard._plan.attachment import Attachment
 from lightning_amp_guard._plan.promotions import Limits
 from lightning_amp_guard._report import messages
 from lightning_amp_guard._report.listener import log
+from lightning_amp_guard._report.run_report import RunReport
 from lightning_amp_guard._report.wording import Vocabulary, Wording
 from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._rollback.state import ModelState
@@ -63,6 +65,7 @@ class Run:
         """Whether a step has been seen to run compiled code."""
         self.replays = 0
         """How often the guard has set out to replay a step."""
+        self.replays_made, self.replay_seconds, self._began = 0, 0.0, time.monotonic()
         self.latest: Incident | None = None
         """The incident that was last met or met again."""
         self._repaired: set[tuple[str | None, Cause]] = set()
@@ -131,11 +134,30 @@ class Run:
             log.warning("%s", incident)
 
     def summarize(self) -> None:
-        """Print what happened in the run, if anything did. Call it when training ends."""
-        guard_state = self.guard_state
+        """On rank 0, write the report and print one line, or a summary if anything happened. Call it at the end."""
+        guard_state, words = self.guard_state, self.wording.words
         counts = [count for progress in guard_state.progress.values() for count in progress.counts]
-        never_updated = any(count.skipped and not count.applied for count in counts)
-        if self.prints and (guard_state.incidents or guard_state.dismissed or never_updated):
+        applied, skipped = sum(count.applied for count in counts), sum(count.skipped for count in counts)
+        eventful = guard_state.incidents or guard_state.dismissed or any(c.skipped and not c.applied for c in counts)
+        if not (self.prints and (eventful or applied)):
+            return
+        lines = []
+        if eventful:
             updates = [(count.applied, count.skipped, count.searching) for count in counts]
-            words, plan = self.wording.words, guard_state.training_plan
-            log.warning("%s", messages.summary(words, guard_state.incidents, updates, plan, guard_state.dismissed))
+            plan = guard_state.training_plan
+            lines.append(messages.summary(words, guard_state.incidents, updates, plan, guard_state.dismissed))
+        with self.warnings.tolerating("the report", "this run has none"):
+            report = RunReport(
+                self.listener.view()._replace(step=applied + skipped),
+                words.root,
+                self.listener.extremes(),
+                (applied, skipped),
+                plan=guard_state.plan,
+                replays=self.replays_made,
+                replay_seconds=self.replay_seconds,
+                seconds=time.monotonic() - self._began,
+            )
+            outlook = report.publish(self.listener.folder())
+            lines.append(outlook if eventful else f"amp-guard: {report.headline()}; {outlook}")
+        if lines:
+            log.warning("%s", "\n  ".join(lines))

@@ -19,7 +19,7 @@ from lightning_amp_guard._tracing.blame import event_at
 from lightning_amp_guard._tracing.results import Result, Value
 from lightning_amp_guard._tracing.samples import Comparison
 from lightning_amp_guard._tracing.trace import Event
-from lightning_amp_guard._utils.formats import FP16
+from lightning_amp_guard._utils.formats import BF16, FP16, HALF, unmasked_peak
 
 
 class Suspect(NamedTuple):
@@ -75,6 +75,16 @@ class Reading:
             if site.phase == "forward" and value.kind == "values" and (value.origin or not value.tainted):
                 worst[site.module] = max(worst.get(site.module, 0.0), value.error)
         return worst
+
+    def peaks(self) -> dict[str, float]:
+        """Return the largest value that 16 bits had to hold among each module's forward results, masks aside."""
+        largest: dict[str, float] = {}
+        for value in self._values:
+            peak, site = unmasked_peak(value.measured.low, value.measured.high), value.site
+            # The search for a minimum is masked with finfo.max.
+            if site.phase == "forward" and value.dtype in HALF and peak < BF16.largest and peak != FP16.largest:
+                largest[site.module] = max(largest.get(site.module, 0.0), peak)
+        return largest
 
     @property
     def gradient_peak(self) -> float:

@@ -139,5 +139,5 @@ class Reporter(NonFiniteDetector):
     def on_train_start(self, trainer, pl_module):
         pass
 
-    def _check_metrics(self, trainer):
+    def _check_metrics(self, *_):
         pass

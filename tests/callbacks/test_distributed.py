@@ -79,6 +79,7 @@ def test_ranks_agree_and_only_the_first_writes(tmp_path):
     assert curve(run, board.WORST_HEADROOM)[4] == -2
     assert {file.name for file in (run / "amp_guard").iterdir()} == {
         "incidents.jsonl",
+        "report.md",
         "batch-step1-rank0.pt",
         "batch-step1-rank1.pt",
     }

@@ -87,7 +87,7 @@ def test_two_incidents_of_one_step_both_show(tmp_path):
     assert len(records(tmp_path)) == 2
 
 
-def test_without_a_logger_writes_only_if_there_is_an_incident(tmp_path):
+def test_without_a_logger_the_incident_log_begins_with_the_first_incident(tmp_path):
     report(default_root_dir=tmp_path)
     assert not list(tmp_path.iterdir())
     report(INCIDENT, default_root_dir=tmp_path)

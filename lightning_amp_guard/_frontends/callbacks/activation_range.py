@@ -14,6 +14,7 @@ from lightning_amp_guard._monitors.monitoring import harmless
 from lightning_amp_guard._monitors.range_log import RangeLog
 from lightning_amp_guard._monitors.recorder import ModuleRange, Range
 from lightning_amp_guard._utils import checks
+from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.pickling import public
 
 _IF_BLIND = (
@@ -87,6 +88,17 @@ class ActivationRangeMonitor(ChartingMonitor):
     @harmless
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._log.unhook()  # A module that returns -1 from on_train_batch_start gets no on_train_batch_end.
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._end_last_sample(trainer, exception)
+        super().on_exception(trainer, pl_module, exception)
+
+    def _end_last_sample(self, trainer: Trainer, exception: BaseException) -> None:
+        """Chart what the step that has ended a stock run got to, unless that takes other ranks."""
+        if self._log.hooks is not None and trainer.world_size == 1 and isinstance(exception, Exception):
+            with ignoring(Exception):  # Not even a warning that is raised may take the place of `exception`.
+                if (view := view_of(trainer)).handle is None:
+                    self._log.end(view)
 
     def _options_and_state(self) -> _migrations.Upgraded:
         names = ("every_n_steps", "min_headroom_bits", "top_k", "eager_samples")

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_amp_guard._distributed.group import Group
-from lightning_amp_guard._frontends.loggers import board_of
+from lightning_amp_guard._frontends.loggers import board_of, folder_of
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._monitors.monitoring import Monitoring, harmless
 from lightning_amp_guard._monitors.range_log import RangeLog
 from lightning_amp_guard._monitors.scale_log import ScaleLog
 from lightning_amp_guard._monitors.view import RunView
+from lightning_amp_guard._report.listener import log
+from lightning_amp_guard._report.run_report import RunReport
 from lightning_amp_guard._report.wording import Vocabulary
 from lightning_amp_guard._run.guard_state import Results
 from lightning_amp_guard._utils.formats import HALF
@@ -46,15 +48,36 @@ _STEP_HOOKS = (
     "on_train_batch_end",
 )
 
+_DTYPES = {"16": "fp16", "bf16": "bf16", "64": "fp64"}
 
 VOCABULARY = Vocabulary("the LightningModule", True, "GuardedPrecision(", "trainer.precision_plugin", "16-mixed")
 
 
 class Monitor(_Callback):
-    """A callback that, under `guarded16`, also hears from the plugin."""
+    """A callback that, under `guarded16`, also hears from the plugin. In a stock run the last one reports."""
 
     def __init__(self) -> None:
         self._warnings = Once()
+        self._report_is_due = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._report_is_due = not isinstance(trainer.precision_plugin, Results) and self is monitors_of(trainer)[-1]
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._report(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._report(trainer)
+
+    def _found(self) -> Sequence[Incident] | None:
+        """Return the faults that it has found in a stock run, or None if it looks for none."""
+        return None
+
+    def _report(self, trainer: Trainer) -> None:
+        due, self._report_is_due = self._report_is_due, False
+        if due and trainer.is_global_zero:
+            with self._warnings.tolerating("the report", "this run has none"):
+                Monitors(trainer.lightning_module).report()
 
     def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
         """All ranks get each new incident, with the batch that provoked it if there is one."""
@@ -84,6 +107,7 @@ class ChartingMonitor(PickledAsState, Monitor):
     @harmless
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._finish(trainer)
+        super().on_exception(trainer, pl_module, exception)
 
     def state_dict(self) -> dict[str, Any]:
         return self._log.state_dict()
@@ -113,6 +137,21 @@ class Monitors(Monitoring):
     def view(self) -> RunView:
         return view_of(self._trainer)
 
+    def folder(self) -> str:
+        return folder_of(self._trainer.logger) or self._trainer.default_root_dir
+
+    def stop_recording(self) -> None:
+        """A stock run's step is about to be replayed. Its sample is kept, since every step may fail as it has."""
+        for ranges in self._ranges:
+            ranges.stop_recording()
+
+    def report(self) -> None:
+        """Write the report of a stock run, and print its line."""
+        histories = (scales.history for scales in self._scales)
+        updates = next(((sum(one.applied.values()), sum(one.skipped.values())) for one in histories), None)
+        report = RunReport(self.view(), VOCABULARY.root, self.extremes(), updates)
+        log.warning("amp-guard: %s; %s", report.headline(), report.publish(self.folder()))
+
     def drive(self, stack: contextlib.ExitStack) -> None:
         """Until `stack` closes, switch off the hooks that the monitors need in each batch of a stock run only."""
         for monitor in monitors_of(self._trainer):
@@ -137,6 +176,7 @@ def view_of(trainer: Trainer) -> RunView:
     view = RunView(
         board_of(trainer), trainer.lightning_module, device, trainer.global_step, all_reduce, len(trainer.optimizers)
     )
+    view = view._replace(dtype=_DTYPES.get(str(trainer.precision).partition("-")[0], "fp32"))
     if isinstance(trainer.precision_plugin, Results):
         return view._replace(
             handle=VOCABULARY.handle,
@@ -144,7 +184,8 @@ def view_of(trainer: Trainer) -> RunView:
             half_flop_share=plugin.half_flop_share,
             incidents=plugin.incidents,
         )
-    if str(trainer.precision).startswith("16"):
+    found = [incidents for monitor in monitors_of(trainer) if (incidents := monitor._found()) is not None]
+    view = view._replace(detects=bool(found), incidents=found[0] if found else ())
+    if view.dtype == "fp16":
         return view
-    in_bf16 = str(trainer.precision).startswith("bf16")
-    return view._replace(exposed=HALF if in_bf16 else (*HALF, torch.float32, torch.float64))
+    return view._replace(exposed=HALF if view.dtype == "bf16" else (*HALF, torch.float32, torch.float64))

@@ -70,6 +70,7 @@ class LossScaleMonitor(ChartingMonitor):
 
     @harmless
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._log.has_scale = isinstance(scaler, GradScaler) and scaler.is_enabled()
         self._log.every_n_steps = trainer.log_every_n_steps  # type: ignore[attr-defined]

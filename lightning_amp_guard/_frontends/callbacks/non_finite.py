@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -13,16 +14,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard import _migrations
-from lightning_amp_guard._diagnosis.finding import PrecisionFault, Undiagnosed
-from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, Monitor, Monitors
+from lightning_amp_guard._diagnosis.finding import Fault, PrecisionFault, Undiagnosed
+from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, Monitor, Monitors, view_of
 from lightning_amp_guard._frontends.callbacks.stock_watch import StockWatch
 from lightning_amp_guard._frontends.loggers import board_of, folder_of
 from lightning_amp_guard._frontends.trainer.plugin import GuardedMixin
-from lightning_amp_guard._incident import AmpGuardError, Incident, listing
+from lightning_amp_guard._incident import Action, AmpGuardError, Incident, listing
 from lightning_amp_guard._monitors.monitoring import harmless
 from lightning_amp_guard._report.incident_log import IncidentLog, save_batch
+from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._report.wording import Wording
 from lightning_amp_guard._utils import checks
+from lightning_amp_guard._utils.errors import ignoring, is_interrupt
 from lightning_amp_guard._utils.pickling import PickledAsState, public
 from lightning_amp_guard._utils.tensors import read
 
@@ -53,6 +56,8 @@ class NonFiniteDetector(PickledAsState, Monitor):
         self.on_fault = on_fault
         self.incidents: list[Incident] = []
         """What this callback found by itself, under a precision other than `guarded16`."""
+        self._earlier = 0
+        """How many of those are from earlier runs."""
         self._watch: StockWatch | None = None
         self._named: set[str] = set()
         self._explained = False
@@ -70,13 +75,14 @@ class NonFiniteDetector(PickledAsState, Monitor):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._shared_folder = None
         if stage == "fit":
-            self._log = IncidentLog()
+            self._log, self._earlier = IncidentLog(), len(self.incidents)
         if self.save_batch and trainer.world_size > 1:
             # Only rank 0 knows which version_N the logger took, and an incident is no time for a collective.
             self._shared_folder = trainer.strategy.broadcast(self._folder(trainer) if trainer.is_global_zero else None)
 
     @harmless
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
         self._watch = None if isinstance(trainer.precision_plugin, GuardedMixin) else StockWatch(pl_module)
 
     @harmless
@@ -94,18 +100,34 @@ class NonFiniteDetector(PickledAsState, Monitor):
         if not found:
             return
         fault, batch = found
-        raises = self.on_fault == "raise"
-        repairable = isinstance(fault, PrecisionFault)
-        advice = "precision='guarded16' can repair this" if repairable else "no precision can mend this"
-        outcome = () if isinstance(fault, Undiagnosed) else (advice,)
-        incident = Wording(pl_module, VOCABULARY).incident(
-            fault, "raised" if raises else "reported", outcome, step=trainer.global_step, stage="train"
-        )
-        if any(replace(incident, step=0).headline == replace(other, step=0).headline for other in self.incidents):
+        incident = self._incident(trainer, fault, "raised" if self.on_fault == "raise" else "reported")
+        if any(replace(incident, step=0).headline == replace(other, step=0).headline for other in self._found()):
             return
         self.incidents.append(incident)
         Monitors(pl_module).on_incident(incident, batch)
         warnings.warn(str(incident), stacklevel=2)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            with ignoring(Exception), contextlib.closing(watch):  # Nothing may take the place of `exception`.
+                if _may_stem_from_dtype(exception) and (found := watch.explain(exception)):
+                    self.incidents.append(incident := self._incident(trainer, found[0], "reported"))
+                    log.warning("%s", incident)
+                    self._write(trainer, incident, found[1])
+        super().on_exception(trainer, pl_module, exception)
+
+    def _found(self) -> list[Incident]:
+        return self.incidents[self._earlier :]
+
+    def _incident(self, trainer: Trainer, fault: Fault, action: Action) -> Incident:
+        view, outcome = view_of(trainer), []
+        if isinstance(fault, PrecisionFault):
+            outcome.append(f"{view.guarded_precision} can repair this")
+        elif not isinstance(fault, Undiagnosed):
+            outcome.append("no precision can mend this")
+        wording = Wording(view.model, VOCABULARY, torch.bfloat16 if view.dtype == "bf16" else torch.float16)
+        return wording.incident(fault, action, outcome, step=view.step, stage="train")
 
     def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
         self._write(trainer, incident, batch)
@@ -116,20 +138,25 @@ class NonFiniteDetector(PickledAsState, Monitor):
                 raise AmpGuardError(incident)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._check_metrics(trainer)  # A callback's on_train_epoch_end runs before the module's.
+        # A callback's on_train_epoch_end runs before the module's.
+        self._check_metrics(trainer, "train", trainer.current_epoch - 1)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._watch is not None:
             self._watch.close()
         self._watch = None
-        self._check_metrics(trainer)
+        self._check_metrics(trainer, "train", trainer.current_epoch - 1)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._watch is not None and not trainer.sanity_checking:  # So that validation is not blamed for them.
+            self._check_metrics(trainer, "train", trainer.current_epoch)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self._check_metrics(trainer)
+            self._check_metrics(trainer, "validation", trainer.current_epoch)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._check_metrics(trainer)
+        self._check_metrics(trainer, "test", trainer.current_epoch)
 
     @harmless
     def _write(self, trainer: Trainer, incident: Incident, batch: Any) -> None:
@@ -145,17 +172,29 @@ class NonFiniteDetector(PickledAsState, Monitor):
         return self._shared_folder or folder_of(trainer.logger) or trainer.default_root_dir
 
     @harmless
-    def _check_metrics(self, trainer: Trainer) -> None:
+    def _check_metrics(self, trainer: Trainer, stage: str, epoch: int) -> None:
         """Name the metrics that are not finite although no step has been blamed."""
         logged = {name: torch.as_tensor(value) for name, value in trainer.callback_metrics.items()}
         metrics = {name: value for name, value in logged.items() if name not in self._named and value.numel() == 1}
         values = read([value.float() for value in metrics.values()], trainer.strategy.root_device)
         names = [name for name, value in zip(metrics, values, strict=True) if not math.isfinite(value)]
         self._named.update(names)
-        if names and not self._explained and trainer.is_global_zero:
-            warnings.warn(
-                f"amp-guard: {listing(map(repr, names))} ended epoch {trainer.current_epoch} as NaN or inf, and no "
-                "step was found at fault. If an epoch-end hook computes it from fp16 outputs, call .float() on them "
-                "first.",
-                stacklevel=2,
+        if not names or self._explained or not trainer.is_global_zero:
+            return
+        view, when = view_of(trainer), f"epoch {max(epoch, 0)}" + ("" if stage == "train" else f" ({stage})")
+        if view.dtype not in ("fp16", "bf16"):
+            advice = f". The run is in {view.dtype}, so check the data and how it is computed."
+        elif stage != "train" and view.handle is None:
+            advice = f". NonFiniteDetector checks training steps only; {view.guarded_precision} checks these too."
+        else:
+            advice = (
+                f", and no step was found at fault. If an epoch-end hook computes it from {view.dtype} outputs, call "
+                ".float() on them first."
             )
+        warnings.warn(f"amp-guard: {listing(map(repr, names))} ended {when} as NaN or inf{advice}", stacklevel=2)
+
+
+def _may_stem_from_dtype(error: BaseException) -> TypeGuard[Exception]:
+    """Return whether it is worth a replay, and safe, to find out."""
+    others = (AmpGuardError, Warning, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError)
+    return isinstance(error, Exception) and not isinstance(error, others) and not is_interrupt(error)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_amp_guard._diagnosis.failure import diagnose, undiagnosed
-from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, Fault, Finding, ScaleTooHigh, Settings
+from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, Fault, Finding, PrecisionFault, ScaleTooHigh, Settings
 from lightning_amp_guard._distributed.ranks import NEEDS_ALL_SHARDS, Ranks
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.callbacks.base import Monitors
@@ -23,7 +23,7 @@ from lightning_amp_guard._guard.manual import LONGEST_WINDOW
 from lightning_amp_guard._guard.step import Replay
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._replay.outcome import ReplayError
-from lightning_amp_guard._rollback.health import Health, HealthCheck
+from lightning_amp_guard._rollback.health import HealthCheck, Symptom
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.trend import LossTrend
@@ -88,17 +88,23 @@ class StockWatch:
         # A run that fails on every step is diagnosed ever more rarely.
         if self._failures > 8 and not is_due(self._failures):
             return None
-        finding = self._diagnose(self._window, health)
+        finding = self._diagnose(self._window, health.symptom, health.scale)
         if not isinstance(finding, Fault):
             self._searching, self._failures = isinstance(finding, ScaleTooHigh), self._failures - 1
             return None
         return finding, self._window.arguments(-1)[0]
 
-    def _diagnose(self, window: Window, health: Health) -> Finding:
+    def explain(self, error: Exception) -> tuple[Fault, Any] | None:
+        """Return the fault and its batch, if the step at hand has raised `error` and does not in fp32."""
+        if self._window is None or self._stepped or not self._trainer.training or self._trainer.world_size > 1:
+            return None
+        finding = self._diagnose(self._window, "exception", 1.0, error)
+        return (finding, self._window.arguments(-1)[0]) if isinstance(finding, PrecisionFault) else None
+
+    def _diagnose(self, window: Window, symptom: Symptom, scale: float, raised: Exception | None = None) -> Finding:
         """Return what replays on this rank alone find in a window that has failed."""
-        model, trainer, symptom = self._model, self._trainer, health.symptom
-        assert symptom is not None
-        is_routine = symptom == "gradient" and health.scale > SEARCH_FLOOR
+        model, trainer = self._model, self._trainer
+        is_routine = symptom == "gradient" and scale > SEARCH_FLOOR
         step, several = training_step_of(model), trainer.world_size > 1
         if several and is_routine:
             return ScaleTooHigh()  # A replay fires DDP's hooks, which a healthy run must be spared.
@@ -107,13 +113,13 @@ class StockWatch:
                 raise ReplayError(step.unreplayable)
             if several and not isinstance(trainer.model, DistributedDataParallel):
                 raise ReplayError(NEEDS_ALL_SHARDS)
-            Monitors(model).on_replay()
-            settings = Settings(plan=Plan(), scale=health.scale, min_scale=2.0**-24)
+            Monitors(model).stop_recording()
+            settings = Settings(plan=Plan(), scale=scale, min_scale=2.0**-24)
             procedure = functools.partial(
                 diagnose, settings=settings, symptom=symptom, runaway=self._trend.runaway(), repair=False
             )
             ranks = Ranks.of(trainer.world_size, self._device)
-            finding, replays = ranks.replay(window, Replay(step, window.start), procedure, ranks.shards)
+            finding, replays = ranks.replay(window, Replay(step, window.start), procedure, ranks.shards, raised)
             return replace(finding, replays=replays) if isinstance(finding, Fault) else finding
         except ReplayError as error:
             return ScaleTooHigh() if is_routine else undiagnosed(symptom, error)

@@ -146,8 +146,8 @@ class TrainerGuard(Results):
             if steps.training.outputs:  # Training has stopped within a window.
                 steps.training.close()
             self._monitors.on_replay()
-            self._monitors.close()
             self._run.summarize()
+            self._monitors.close()
 
     def _training_step(self, step: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self._steps is None:

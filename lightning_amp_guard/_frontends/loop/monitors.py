@@ -20,6 +20,7 @@ from lightning_amp_guard._monitors.view import RunView
 from lightning_amp_guard._plan.paths import compiled_in
 from lightning_amp_guard._report.incident_log import IncidentLog
 from lightning_amp_guard._run.run import Run
+from lightning_amp_guard._utils.formats import FORMATS
 
 
 class Monitors(Monitoring):
@@ -54,11 +55,15 @@ class Monitors(Monitoring):
             run.device,
             run.now,
             ranks.all_reduce,
+            dtype=FORMATS[run.options.dtype].name,
             handle=run.vocabulary.handle,
             advisor=advisor,
             half_flop_share=run.guard_state.half_flop_share,
             incidents=run.guard_state.incidents,
         )
+
+    def folder(self) -> str | None:
+        return self._folder
 
     def before_step(self, guard: Guard, step: Step) -> None:
         """Call before each training step, on all ranks, and `after_batch` after it."""

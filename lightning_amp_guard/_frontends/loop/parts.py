@@ -53,7 +53,7 @@ class LoopParts:
         self.guard = Guard(run, widened)
         self.monitors.open(run, list(writers), os.fspath(log_dir) if log_dir else None, folder)
         self.stack.enter_context(run.emulating())
-        for callback in (run.summarize, self.monitors.close, self.optimizers.close):
+        for callback in (self.monitors.close, run.summarize, self.optimizers.close):
             self.stack.callback(callback)
         self.stack.callback(run.attachment.attach, None)
 

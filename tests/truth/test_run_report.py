@@ -1,0 +1,148 @@
+"""The report that ends each run, guarded or under the monitors alone."""
+
+import html
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_amp_guard import ActivationRangeMonitor, AmpGuard, LossScaleMonitor, NonFiniteDetector
+from tests.callbacks.support import Model, batches, curve, events, fit, loud, mlp
+from tests.models import Apply, Regressor
+from tests.models import batches as regression_batches
+
+
+def written(folder="."):
+    return Path(folder, "amp_guard/report.md").read_text(encoding="utf-8")
+
+
+def around(function):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), Apply(function), nn.Linear(8, 8))
+
+
+def monitors(**options):
+    return [LossScaleMonitor(), ActivationRangeMonitor(), NonFiniteDetector(**options)]
+
+
+def test_a_healthy_run_ends_with_one_line(front_end, caplog):
+    front_end.train(Regressor(), regression_batches(4))
+    line = caplog.messages[-1]
+    assert re.match(r"amp-guard: 4 steps in fp16, [1-4] audits?, 0 incidents, .* next run: fp16 fits", line)
+    assert "\n" not in line
+
+
+def test_a_repaired_run_gives_its_plan_and_its_cost(tmp_path):
+    trainer = fit(Model(around(lambda x: x * 1e6 * 1e-6)), [], 6, logs=tmp_path, precision="guarded16")
+    (incident,) = trainer.precision_plugin.incidents
+    (event,) = events(tmp_path).Tensors("amp_guard/report/text_summary")
+    assert event.tensor_proto.string_val[0].decode() == (text := written(tmp_path))
+    for part in (incident.headline, '"net.1": float32', f"{incident.replays} replays took", "100% of the FLOPs"):
+        assert part in text
+    assert "Next run: bf16, or fp16 with this plan" in text
+
+
+@pytest.mark.parametrize(
+    ("function", "choice"),
+    [
+        (torch.tanh, "fp16 fits"),
+        (lambda x: (x + torch.tensor([-1e9] + [0.0] * 7, dtype=x.dtype)).softmax(-1), "fp16 fits"),
+        (lambda x: x * 1e6 * 1e-6, "bf16"),
+        (lambda x: x * 1e-12, "bf16"),
+    ],
+    ids=["plain", "mask", "large inside a module", "tiny gradients"],
+)
+def test_a_bf16_run_says_whether_it_would_fit_fp16(function, choice):
+    fit(Model(around(function)), [], 8, precision="guarded-bf16")
+    assert f"Next run: {choice}" in written()
+
+
+def test_bad_data_is_not_held_against_fp16():
+    fit(Model(bad={3}), [], 6, precision="guarded16")
+    assert "1 incident" in written() and "Next run: fp16 fits" in written()
+
+
+@pytest.mark.filterwarnings("ignore:html5lib's sanitizer is deprecated")
+@pytest.mark.parametrize("name", ["__a__ *b* [x](y) | <img src=x> &amp;", "`a`` <b>\\", "<div><!-- a\n\n# b"])
+def test_names_stay_text(name):
+    from tensorboard.plugin_util import markdown_to_safe_html
+
+    model = nn.Sequential()
+    model.add_module(name, nn.Linear(8, 8))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with AmpGuard(model, log_dir="logs", init_scale=1.0) as guard:
+        guard.backward(lambda batch: model(batch).mean(), torch.ones(4, 8), optimizer=optimizer)
+        optimizer.step()
+    page = markdown_to_safe_html(written("logs"))
+    assert set(re.findall(r"<(\w+)", page)) == {"h3", "p", "strong", "ul", "li", "code"}
+    assert name.replace("\n", "\\n") in map(html.unescape, re.findall("<code>(.*?)</code>", page))
+    assert len(list(Path("logs").glob("events*"))) == 1
+
+
+@pytest.mark.parametrize("precision", ["guarded16", "32-true"])
+def test_a_report_that_cannot_be_written_costs_a_warning(precision, caplog):
+    Path("amp_guard").write_text("in the way")
+    with pytest.warns(UserWarning, match="writing to report.md failed"):
+        assert fit(Model(), monitors(), 2, precision=precision).global_step == 2
+    assert "next run" in caplog.text and "report.md" not in caplog.text
+
+
+def test_the_monitors_alone_write_one_report(caplog):
+    with pytest.warns(UserWarning, match="no harm to this run, which is in bf16"):
+        fit(Model(loud(1e5)), monitors(), 4, precision="bf16-mixed")
+    assert sum("next run: bf16" in message for message in caplog.messages) == 1
+    assert "4 updates applied" in written() and "-0.6 bits of fp16 headroom in `net.1`" in written()
+
+
+def test_a_monitor_claims_only_what_it_has_watched():
+    fit(Model(), [LossScaleMonitor()], 2)
+    assert "not checked for faults" in written() and "too little was measured" in written()
+
+
+def test_an_overflow_that_a_clamp_hides_still_counts_against_fp16():
+    fit(Model(loud(1e5)), monitors(), 3)
+    assert "Next run: bf16" in written()
+
+
+def test_ranges_are_charted_though_every_step_fails(tmp_path):
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0)
+    with pytest.warns(UserWarning) as caught:
+        fit(Model(bad=range(3)), monitors(), 3, logs=tmp_path, scaler=scaler)
+    assert list(curve(tmp_path, "amp_guard/worst_headroom_bits")) == [1, 2]
+    (collapse,) = (str(warning.message) for warning in caught if "collapsed" in str(warning.message))
+    assert "NonFiniteDetector has found" in collapse and "Add " not in collapse
+
+
+def scatter(x):
+    return torch.zeros(x.shape).index_add(0, torch.arange(len(x)), x)
+
+
+@pytest.mark.parametrize(("function", "causes"), [(scatter, ["dtype"]), (lambda x: x.view(5, 7), [])])
+def test_the_detector_explains_a_dtype_error_and_lets_it_go_up(function, causes):
+    watching = monitors(on_fault="raise")
+    with pytest.raises(RuntimeError, match=r"index_add|invalid for input"):
+        fit(Model(around(function)), watching, 2, precision="bf16-mixed")
+    assert [incident.cause for incident in watching[2].incidents] == causes
+    assert all(one.module == "net.1" and "guarded-bf16" in str(one) for one in watching[2].incidents)
+    assert f"{len(causes)} incident" in written()
+
+
+def test_the_detector_names_the_stage_of_a_bad_metric():
+    class Logs(Model):
+        def training_step(self, batch, batch_idx):
+            self.log("early", torch.nan)
+            return super().training_step(batch, batch_idx)
+
+        def validation_step(self, batch, batch_idx):
+            self.log("late", torch.inf)
+
+        def val_dataloader(self):
+            return batches(1)
+
+    with pytest.warns(UserWarning) as caught:
+        fit(Logs(mlp()), [NonFiniteDetector()], 2, precision="bf16-mixed")
+    early, late = (str(warning.message) for warning in caught if "amp-guard" in str(warning.message))
+    assert "'early' ended epoch 0" in early and "bf16 outputs" in early
+    assert "'late' ended epoch 0 (validation)" in late and "guarded-bf16" in late
