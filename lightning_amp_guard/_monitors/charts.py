@@ -50,7 +50,7 @@ _STOPS: dict[int, _Color] = {
 _WIDE_COLOR, _NON_FINITE_COLOR, _UNSEEN_COLOR = (160, 200, 230), (0, 0, 0), (225, 225, 225)
 _INK, _REPAIR_COLOR = (30, 30, 30), (0, 70, 200)
 _FONT_SIZE, _ROW, _MARGIN, _PLOT_WIDTH, _LONGEST_LABEL = 15, 22, 12, 600, 44
-_NARROWEST_CELL, _LEAST_WIDTH = 20, 50
+_NARROWEST_CELL, _LEAST_WIDTH = 24, 50
 
 
 @dataclass
@@ -296,7 +296,7 @@ def _draw_cell(pen: ImageDraw, x: float, y: float, width: float, bits: float | N
     pen.rectangle((x, y, x + width, y + _ROW - 2), _color(bits))
     if bits is None or math.isinf(bits):
         return
-    text = f"{bits:.1f}" if width >= 2 * _NARROWEST_CELL else str(math.floor(bits))
+    text = f"{bits:.1f}" if width >= 1.5 * _NARROWEST_CELL else str(math.floor(bits))
     _write(pen, x + (width - _font().getlength(text)) / 2, y + 1, text, _INK if bits > 1 else (255, 255, 255))
 
 

@@ -52,7 +52,7 @@ class Extremes:
             if not (output.exposed or path in in_bf16):
                 continue
             if output.finite:
-                self._add_peak(Seen(output.peak, path, step))
+                self.add_peak(Seen(output.peak, path, step))
             elif self.non_finite is None:
                 self.non_finite = Seen(math.nan, path, step)
             if gradient is not None and gradient.finite:
@@ -65,7 +65,7 @@ class Extremes:
         self.audits += 1
         self.audit_seconds += seconds
         for path, peak in peaks.items():
-            self._add_peak(Seen(peak, path, step))
+            self.add_peak(Seen(peak, path, step))
         if errors:
             self.last_error = max(Seen(error, path, step) for path, error in errors.items())
             self.worst_error = max(self.worst_error or self.last_error, self.last_error)
@@ -82,6 +82,7 @@ class Extremes:
         ]
         return sorted((one for one in found if one.share >= 0.5), key=lambda one: (not one.whole, -one.share))
 
-    def _add_peak(self, seen: Seen) -> None:
+    def add_peak(self, seen: Seen) -> None:
+        """Keep `seen` if it is the largest value of its module so far."""
         if seen.path not in self.peaks or seen.value > self.peaks[seen.path].value:
             self.peaks[seen.path] = seen

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -51,6 +53,12 @@ class RunReport:
     seconds: float = 0.0
     """How long the guard has been attached."""
 
+    def __post_init__(self) -> None:
+        for one in self.view.incidents:  # No sample has seen a step that was replayed.
+            overflowed = one.cause == "overflow" and one.phase == "forward"
+            if overflowed and one.module is not None and one.magnitude and math.isfinite(one.magnitude):
+                self.extremes.add_peak(Seen(one.magnitude, one.module, one.step))
+
     def publish(self, folder: str | None) -> str:
         """Write the report to TensorBoard and below `folder`. Return the words on it for the console."""
         out, advice = self.view.board, self._advice()
@@ -61,7 +69,7 @@ class RunReport:
                 filesystem, path = url_to_fs(f"{folder}/{FOLDER}")
                 filesystem.makedirs(path, exist_ok=True)
                 filesystem.pipe_file(f"{path}/{FILE}", text.encode())
-                words += f"; see {printable(folder)}/{FOLDER}/{FILE}"
+                words += f"; see {printable(os.path.join(folder, FOLDER, FILE))}"
         return words
 
     def headline(self) -> str:
@@ -76,15 +84,15 @@ class RunReport:
         return ", ".join(facts)
 
     def _markdown(self, advice: Advice) -> str:
-        sections = {
-            f"Next run: {advice.choice}": advice.reasons,
-            "How it was watched": self._watching(),
-            "How near the edge it came": self._edges(),
-            "Incidents, plan and cost": self._repairs(),
-        }
-        parts = [f"### amp-guard: {self.headline()}"]
-        for title, lines in sections.items():
-            parts += [f"**{title}**", "\n".join(f"- {line}" for line in lines)]
+        # TensorBoard shows about twenty lines of a text at once.
+        parts = [
+            f"### amp-guard: {self.headline()}",
+            " ".join([f"**Next run: {advice.choice}.**", *advice.reasons]),
+            " ".join(["**How it was watched.**", *self._watching()]),
+            "**How near the edge it came:**",
+            "\n".join(f"- {line}" for line in self._edges()),
+            " ".join(["**What happened.**", *self._repairs()]),
+        ]
         return "\n\n".join(parts) + "\n"
 
     def _watching(self) -> Iterator[str]:
@@ -161,8 +169,11 @@ class RunReport:
         if (error := self._bf16_error()) is None:
             reasons += [*too_coarse, "Rounding was not measured, which takes the guard's audits."]
         else:
-            reasons += too_coarse or [f"bf16 rounds by about {error.value:.1%} at worst, in {self._place(error)}."]
-        if too_narrow and too_coarse:
+            measured = f"By the last audit, bf16 rounds by up to {error.value:.1%}, in {self._place(error)}."
+            reasons += too_coarse or [measured]
+        refusals = [one for one in self.view.incidents if one.cause == "dtype"]
+        reasons += [f"An op refuses its 16-bit inputs: {_code(one.headline)}." for one in refusals[:1]]
+        if refusals or (too_narrow and too_coarse):
             choice = "either dtype needs the guard or a plan"
         elif too_narrow:
             repaired = self.view.dtype == "fp16" and any(one.action == "promoted" for one in self.view.incidents)
@@ -181,6 +192,8 @@ class RunReport:
         for peak in extremes.largest()[:1]:
             if headroom(peak.value) < _SAFE_BITS:
                 yield f"It does not fit fp16 safely: {self._place(peak)} reaches {figure(peak.value)} of 65504."
+        if self.view.dtype == "fp16" and any(one.cause == "unknown" for one in self.view.incidents):
+            yield "A failure could not be diagnosed, and may be an overflow."
         unexplained = self.view.handle is None and not self.view.incidents
         if extremes.non_finite and self.view.dtype == "fp16" and unexplained:
             yield f"NaN or inf in the output of {self._place(extremes.non_finite)} may be an overflow."

@@ -42,6 +42,7 @@ def test_a_repaired_run_gives_its_plan_and_its_cost(tmp_path):
     for part in (incident.headline, '"net.1": float32', f"{incident.replays} replays took", "100% of the FLOPs"):
         assert part in text
     assert "Next run: bf16, or fp16 with this plan" in text
+    assert re.search(r"- -[\d.]+ bits of fp16 headroom in `net.1` .* The plan covers it", text)
 
 
 @pytest.mark.parametrize(
