@@ -48,7 +48,8 @@ def test_a_short_healthy_run_logs_by_default_what_stock_would(tmp_path):
     assert find(trainer, LossScaleMonitor).state_dict() == scale.state_dict()
     assert set(curve(tmp_path, board.HALF_FLOP_SHARE).values()) == {1}
     assert curve(tmp_path, board.WORST_HEADROOM)
-    assert find(trainer, NonFiniteDetector) and not (tmp_path / "amp_guard").exists()
+    assert find(trainer, NonFiniteDetector)
+    assert [file.name for file in (tmp_path / "amp_guard").iterdir()] == ["report.md"]
 
 
 @pytest.mark.filterwarnings("ignore:amp-guard, step .* overflow")

@@ -61,7 +61,7 @@ class Monitor(_Callback):
         self._report_is_due = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._report_is_due = not isinstance(trainer.precision_plugin, Results) and self is monitors_of(trainer)[-1]
+        self._report_is_due = not isinstance(trainer.precision_plugin, Results)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._report(trainer)
@@ -75,7 +75,8 @@ class Monitor(_Callback):
 
     def _report(self, trainer: Trainer) -> None:
         due, self._report_is_due = self._report_is_due, False
-        if due and trainer.is_global_zero:
+        is_last = due and not any(monitor._report_is_due for monitor in monitors_of(trainer))
+        if is_last and trainer.is_global_zero:
             with self._warnings.tolerating("the report", "this run has none"):
                 Monitors(trainer.lightning_module).report()
 
