@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._guard.evaluation import Evaluation
 from lightning_amp_guard._guard.half_weights import HalfWeights
 from lightning_amp_guard._guard.manual import ManualTraining
@@ -61,6 +62,11 @@ class Guard:
         self._switch_to(training, self.run.guard_state.training_plan)
         return training.call(calls, first=first)
 
+    def resume_training(self) -> None:
+        """Go back to the open window, if an evaluation step has run since its last call."""
+        if self._current is not self.training:
+            self._switch_to(self.training, self.run.guard_state.training_plan)
+
     def backward(self, loss: Tensor, run: Callable[[Tensor], Any] = Tensor.backward) -> Any:
         """Scale `loss` and have `run` make its backward pass. In a replay, record it."""
         if self.run.guard_state.casts is not None:
@@ -74,6 +80,16 @@ class Guard:
         that answer before the loss scale moves on.
         """
         return self.training.commit(optimizers, update)
+
+    def step(self, optimizer: Optimizer, *args: Any) -> Any:
+        """Return `optimizer.step(*args)`, for a framework that replaces that method between `commit` and the call."""
+        if self._half_weights.pending:
+            self._half_weights.steps.shadow(optimizer)
+        return optimizer.step(*args)
+
+    def check_weights(self, ranks: Ranks, *, stops: bool = True) -> bool:
+        """Return whether an update has spoiled weights, and say so. Call it when training ends. A collective."""
+        return self._half_weights.steps.check_weights(ranks, stops=stops)
 
     def evaluation(self, step: Step) -> Evaluation:
         if step not in self._evaluations:

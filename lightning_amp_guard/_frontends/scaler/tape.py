@@ -16,6 +16,13 @@ from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._utils.tensors import version
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
+OTHER_GRAPH = (
+    "its loss depends on a graph that was not recorded: from outside its autocast block, from a compiled function, or "
+    "from an autograd.Function outside any module"
+)
+_USUAL_INPUTS = 16
+_MOST_EXTRA_BYTES = 2**27
+"""What a tape keeps beyond its usual number of inputs. One block around a whole evaluation would keep all batches."""
 _CALL = compile("def call(function, args, kwargs): return function(*args, **kwargs)", "", "exec").co_consts[0]
 
 
@@ -36,21 +43,30 @@ class Tape:
     """The outermost module calls of a forward pass, and the torch calls between them.
 
     It keeps the tensors that came from outside, and none that it has seen made. `own` has the `id` of each weight and
-    buffer of the model. With `edited`, calls are known to write to tensors from outside, so it keeps copies.
+    buffer of the model. With `edited`, calls are known to write to tensors from outside, so it keeps copies. If it
+    `learns`, it keeps copies until that is known.
     """
 
-    def __init__(self, own: Collection[int], *, edited: bool) -> None:
+    def __init__(self, own: Collection[int], *, edited: bool, learns: bool) -> None:
         self.entries: list[Entry] = []
         self.inputs: list[Tensor] = []
         """The tensors from outside."""
         self.flaw: str | None = None
         """Why playing it would not do what the loop did, if that is known."""
         self.edited = edited
+        self.writes = False
+        """Whether playing it may write to its inputs."""
+        self.discards = False
+        """Whether the loop has set the gradients of all earlier micro-batches to None."""
         self.loss: Tensor | None = None
         """The placeholder of the latest single number that has a gradient."""
-        self._own = own
+        self._own, self._learns = own, learns
+        self._extra_bytes = 0
+        self._meets_other_graph = False
+        """Whether an argument of the call at hand has a graph that is not on the tape."""
         self._slots: list[Tensor] = []
-        self._versions: list[int | None] = []
+        self._watched: list[tuple[Tensor, int | None]] = []
+        """The tensors from outside that no call is expected to write to, with their versions."""
         self._known: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """For each tensor that the loop still holds, its placeholder and whether it had a gradient."""
         self.latest: dict[int, Tensor] = {}
@@ -71,6 +87,7 @@ class Tape:
     def begin(self, function: Any, arguments: Any, line: tuple[str, int], device: str, *, writes: bool) -> Entry:
         """Return the entry for a call that is about to be made. It `writes` if it works in place."""
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        self._meets_other_graph = False
         marked = map_tensors(functools.partial(self._placeholder, copy=writes or self.edited), arguments, objects=True)
         return Entry(function, marked, line, autocast, torch.is_grad_enabled(), [])
 
@@ -78,33 +95,46 @@ class Tape:
         if id(tensor) in self._own:
             return tensor
         if tensor not in self._known:
-            if tensor.grad_fn is not None:
-                self.flaw = "its loss depends on a graph from before its autocast block, or from compiled code"
-            self._slots.append(self._name(tensor))
-            self.inputs.append(tensor.detach().clone().requires_grad_(tensor.requires_grad) if copy else tensor)
-            self._versions.append(version(self.inputs[-1]))
+            self._slots.append(self._name(tensor, has_graph=False))
+            kept = tensor if tensor.grad_fn is None else tensor.detach()
+            self.inputs.append(_copy(kept) if copy or self._learns else kept)
+            self.writes |= copy
+            if not copy:
+                self._watched.append((kept, version(kept)))
+            if len(self._slots) > _USUAL_INPUTS:
+                self._extra_bytes += tensor.numel() * tensor.element_size()
+            if self._extra_bytes > _MOST_EXTRA_BYTES:
+                self.flaw = "its autocast block takes in too many tensors to keep"
+                self.release()
         placeholder, had_graph = self._known[tensor]
-        if tensor.grad_fn is not None and not had_graph:
-            self.flaw = "it applies an autograd.Function outside any module"
+        self._meets_other_graph |= tensor.grad_fn is not None and not had_graph
         return placeholder
 
-    def _name(self, tensor: Tensor) -> Tensor:
-        self._known[tensor] = (placeholder := torch.empty(0, device="meta")), tensor.grad_fn is not None
+    def _name(self, tensor: Tensor, *, has_graph: bool) -> Tensor:
+        self._known[tensor] = (placeholder := torch.empty(0, device="meta")), has_graph
         return placeholder
 
-    def add(self, entry: Entry, outputs: Sequence[Tensor]) -> None:
-        """Append a call that has given these tensors."""
+    def add(self, entry: Entry, outputs: Sequence[Tensor], *, is_backward: bool = False) -> None:
+        """Append the call that was begun last, which has given these tensors."""
+        if self._meets_other_graph and (is_backward or any(tensor.grad_fn is not None for tensor in outputs)):
+            self.flaw = OTHER_GRAPH
         self.entries.append(entry)
         for tensor in outputs:
-            entry.outputs.append(placeholder := self._name(tensor))
+            entry.outputs.append(placeholder := self._name(tensor, has_graph=tensor.grad_fn is not None))
             if tensor.requires_grad and tensor.numel() == 1:
                 self.loss = placeholder
 
     def finish(self) -> list[Tensor]:
         """Return the `inputs`, once it is checked that no call has written to one of which there is no copy."""
-        if list(map(version, self.inputs)) != self._versions:
-            self.edited, self.flaw = True, "a module has written to its input"
+        if any(version(tensor) != before for tensor, before in self._watched):
+            self.edited = self.writes = True
+            if not self._learns:
+                self.flaw = "a module has written to its input, for the first time"
         return list(self.inputs)
+
+    def release(self) -> None:
+        """Let go of the tensors from outside. The loop may keep its loss, and with that the tape."""
+        self.inputs, self._watched = [], []
 
     def play(self, inputs: Sequence[Tensor], run: Callable[..., Any], *, for_real: bool) -> tuple[Any, Tensor | None]:
         """Make the calls again through `run(entry, call)`. Return the output of the last one, and the loss.
@@ -113,8 +143,8 @@ class Tape:
         """
         if self.flaw is not None:
             raise ReplayError(self.flaw)
-        copies = (tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs)
-        values = dict(zip(map(id, self._slots), copies, strict=True))
+        leaves = (_copy(tensor) if tensor.requires_grad else tensor for tensor in inputs)
+        values = dict(zip(map(id, self._slots), leaves, strict=True))
         held = {id(name): tensor for tensor, (name, _) in self._known.items()} if for_real else {}
         last_use = {id(t): entry for entry in self.entries for t in tensors_in(entry.arguments, objects=True)}
         output = None
@@ -130,6 +160,10 @@ class Tape:
                 if last_use[id(placeholder)] is entry and placeholder is not self.loss:
                     values.pop(id(placeholder), None)
         return output, values.get(id(self.loss))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 @functools.lru_cache(maxsize=1024)
