@@ -32,6 +32,7 @@ _MOST_MODULE_BYTES = 1 << 24
 _OBJECTS_PER_MODULE = len(vars(nn.Module()))
 GRADIENTS = "the gradients"
 """The path of every change to the gradients that a deep snapshot holds."""
+_HUGE_BYTES = 1 << 28
 
 
 class ModelState:
@@ -228,7 +229,7 @@ class ModelState:
         # A slot may have been learned since the window began, and a replay has to show that its write has escaped.
         slots = [slot for slot, _ in self._constants] + [s for s in self.slots if for_replay and is_large(s.tensor)]
         large += [slot.tensor for slot in slots if slot.tensor is not None and is_dense(slot.tensor)]
-        targets.summed = [tensor for tensor in large if not tensor.is_complex()]
+        targets.summed = [tensor for tensor in large if not (tensor.is_complex() or _may_be_on_disk(tensor))]
         return Snapshot(targets)
 
     def reachable(self, *, for_replay: bool = False) -> list[Node]:
@@ -287,6 +288,11 @@ class ModelState:
                 self._note(node.pattern, whole=whole)
                 if node.kind is TENSOR:
                     self.written[id(node.value)] = node.value
+
+
+def _may_be_on_disk(tensor: Tensor) -> bool:
+    """Return whether a tensor is huge and in memory that torch has not allocated, as a corpus in a mapped file is."""
+    return tensor.is_cpu and tensor.nbytes > _HUGE_BYTES and not tensor.untyped_storage().resizable()
 
 
 def _layout(tensors: list[Tensor]) -> tuple[list[int], list[int]]:
