@@ -1,10 +1,10 @@
 """Scenarios: DDP training in which values turn non-finite."""
 
 import contextlib
-import io
 import itertools
 import json
 import math
+import queue
 from pathlib import Path
 
 import lightning as L
@@ -156,10 +156,8 @@ def check_one_rank_overflows_in_the_middle_of_a_window():
 
 
 def check_a_static_graph_is_repaired_in_any_step_and_keeps_its_hook():
-    calls = io.BytesIO()  # A list would be rolled back.
-
     def hook(state, bucket):
-        calls.write(b".")
+        calls.put(1)
         return allreduce_hook(state, bucket)
 
     class Hooked(Net):
@@ -167,10 +165,10 @@ def check_a_static_graph_is_repaired_in_any_step_and_keeps_its_hook():
             self.trainer.strategy.model.register_comm_hook(None, hook)
 
     for step, options in ((0, AUDITED), (1, {}), (3, {})):
-        calls.seek(0)
+        calls = queue.SimpleQueue()  # A list would be rolled back.
         loader = batches(left=[(0, step)])
         assert_repaired(fit(Hooked(), loader, options, STATIC), "left", "rank 0", like=fit_plain(Net(), loader))
-        assert calls.tell() == 7
+        assert calls.qsize() == 7
 
 
 def check_two_ranks_fail_in_different_modules():
