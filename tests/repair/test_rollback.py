@@ -3,7 +3,7 @@
 import array
 import collections
 import copy
-import io
+import ctypes
 import random
 import types
 
@@ -209,18 +209,16 @@ def test_buffers_that_are_copied_together_are_put_back_apart(front_end):
 
 
 class Tape:
-    """State in a file object, which the guard does not look into."""
+    """State in C, which the guard cannot look into."""
 
     def __init__(self):
-        self.file = io.StringIO()
+        self.text = ctypes.create_string_buffer(16)
 
     def state_dict(self):
-        return {"text": self.file.getvalue()}
+        return {"text": self.text.value}
 
     def load_state_dict(self, state):
-        self.file.seek(0)
-        self.file.truncate()
-        self.file.write(state["text"])
+        self.text.value = state["text"]
 
 
 def test_objects_given_as_state_are_put_back(front_end):
@@ -228,11 +226,11 @@ def test_objects_given_as_state_are_put_back(front_end):
 
     class Writing(Regressor):
         def training_step(self, batch, batch_idx):
-            tape.file.write(str(batch_idx))
+            tape.text.value += b"%d" % batch_idx
             return super().training_step(batch, batch_idx)
 
     assert front_end.train(Writing(), batches(4, hot=[3]), {"state": [tape]}).incident.repaired
-    assert tape.file.getvalue() == "0123"
+    assert tape.text.value == b"0123"
 
 
 def test_state_must_be_able_to_save_and_load(front_end):
