@@ -136,7 +136,8 @@ class Replayer:
         self._progress = window.progress()
         for tensor, _, _ in window.start.copies.values():
             self._now.copy_now(tensor)
-        for are_weights in False, True:  # No op announces a kernel's writes, which go to buffers above all.
+        # No op announces a kernel's writes. They go to buffers above all, and a GPU has no room for weights twice.
+        for are_weights in (False, True) if window.device.type == "cpu" else (False,):
             large = [tensor for tensor in self._now.targets.summed if isinstance(tensor, nn.Parameter) == are_weights]
             if large and 4 * bytes_of(large) < free_memory(window.device):
                 for tensor in large:
