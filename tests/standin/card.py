@@ -6,6 +6,8 @@ import math
 
 import torch
 
+from lightning_amp_guard._utils import frameworks
+
 NAME = "standin"
 HALVES = (torch.float16, torch.bfloat16)
 Key = torch._C.DispatchKey
@@ -49,6 +51,7 @@ class Card:
 
 
 card = Card()
+frameworks.OUT_OF_REACH.add(Card)  # It stands for hardware, which no rollback can put back.
 
 
 @contextlib.contextmanager
