@@ -28,7 +28,7 @@ from lightning_amp_guard._report import observations
 from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.health import non_finite_weights
 from lightning_amp_guard._run.run import Run
-from lightning_amp_guard._utils.errors import raise_if_interrupt
+from lightning_amp_guard._utils.errors import ignoring, raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.tensors import version, weights_of
@@ -258,7 +258,11 @@ class OptimizerSteps:
         Call it when a step fails in fp32 too, and when training ends. With `stops` it raises.
         """
         if not self._blamed:
-            own = [(name_of(one), names) for one, known in self._known.items() if (names := self._spoiled(one, known))]
+            own = []
+            with ignoring(torch.AcceleratorError):  # The device is lost, and the step's own exception says why.
+                for optimizer, known in self._known.items():
+                    if names := self._spoiled(optimizer, known):
+                        own.append((name_of(optimizer), names))
             if found := max(ranks.gather(own), key=len):
                 self._blamed = True
                 self._run.resolve(observations.update_spoiled(*found[0], stops=stops))
