@@ -32,45 +32,59 @@ _HEADLINES: dict[str, str] = {
 @public
 @dataclass(frozen=True, kw_only=True)
 class Incident:
-    """One fault. `str(incident)` is the message that the user sees."""
+    """One fault. `str(incident)` is the message that the user sees.
+
+    Attributes:
+        step: How many optimizer steps had been made or skipped when it first happened. That is `trainer.global_step`,
+            or the count of calls of `AmpGuard.backward`.
+        cause: `"overflow"`, `"underflow"`, `"rounding"` or `"dtype"`. If it is not about precision: `"data"`,
+            `"model"`, `"divergence"` or `"unknown"`.
+        action: A repair: `"promoted"`, `"bf16"`, `"rescaled"` or `"widened"`. Otherwise `"skipped"`, `"kept"`,
+            `"reported"` or `"raised"`.
+        stage: `"train"`, `"sanity_check"`, `"validate"`, `"test"`, `"predict"`, or for `AmpGuard.run`, `"run"`.
+        module: The path of the module where the fault arose: `""` for the step's own code, None if unknown.
+        module_type: The name of that module's class.
+        phase: `"forward"` or `"backward"`.
+        op: The ATen op at fault or, for a fault around the step, the hook: `"Model.on_after_backward()"`.
+        source: The user's line, as `file:line`. A backward op has the line of its forward op.
+        magnitude: The value that did not fit, as computed in fp32.
+        input_magnitude: The largest finite value that went into `op`.
+        plan: The plan that was adopted or is suggested.
+        error: The relative distance from fp32 of a replay under `plan`. None if none could be compared.
+        half_flop_share: The share of the FLOPs of matmuls, convolutions and attention that `plan` leaves in 16 bits.
+        replays: How many replays it has cost.
+        count: How often the same fault has happened.
+        dtype: The 16-bit format that the step was in where the fault arose: `"fp16"` or `"bf16"`.
+        details: The lines of the message below its headline.
+    """
 
     step: int
-    """How many optimizer steps had been made or skipped when it first happened."""
     cause: Cause
     action: Action
     stage: str = "train"
-    """`"train"`, `"sanity_check"`, `"validate"`, `"test"`, `"predict"`, or for `AmpGuard.run`, `"run"`."""
     module: str | None = None
-    """Path of the module where the fault arose: `""` for the step's own code, None if unknown."""
     module_type: str | None = None
     phase: Phase | None = None
     op: str | None = None
-    """The op at fault or, for a fault around the step, the hook: `"Model.on_after_backward()"`."""
     source: str | None = None
-    """The user's line, as `file:line`."""
     magnitude: float | None = None
-    """The value that did not fit, as computed in fp32."""
     input_magnitude: float | None = None
-    """The largest finite value that went into `op`."""
     plan: Plan = field(default_factory=Plan)
-    """The plan that was adopted or is suggested."""
     error: float | None = None
-    """Relative distance from fp32 of a replay under `plan`; None if none could be compared."""
     half_flop_share: float | None = None
     replays: int = 0
     count: int = 1
-    """How often the same fault has happened."""
     dtype: str = "fp16"
-    """The 16-bit format that the step was in where the fault arose: `"fp16"` or `"bf16"`."""
     details: tuple[str, ...] = ()
-    """The lines of the message below its headline."""
 
     @property
     def repaired(self) -> bool:
+        """Whether `action` is a repair."""
         return self.action in ("promoted", "bf16", "rescaled", "widened")
 
     @property
     def headline(self) -> str:
+        """The first line of the message."""
         when = f"step {self.step}" + ("" if self.stage == "train" else f" ({self.stage.replace('_', ' ')})")
         foreseen = self.cause == "overflow" and self.magnitude is not None and self.magnitude <= FP16.largest
         what = _HEADLINES[self.cause].format(dtype=self.dtype)

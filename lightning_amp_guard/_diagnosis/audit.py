@@ -1,4 +1,9 @@
-"""Confirming a fault in a step that has not failed."""
+"""Confirming a fault in a step that has not failed.
+
+Near an optimum the rounding of every layer shows, so there a suspect counts only if the loss is wrong too or the
+gradients are beyond the noise floor, and a cheap plan cures it. The same goes for a step whose fp32 results are only
+noise. A dismissed suspicion of rounding in the gradients alone comes back only if it grows.
+"""
 
 from __future__ import annotations
 

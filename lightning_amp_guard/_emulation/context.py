@@ -25,12 +25,7 @@ _installed = ExitStack()
 
 @contextmanager
 def cuda_numerics() -> Iterator[None]:
-    """Make CPU autocast, and CPU half-precision kernels, compute as CUDA's do.
-
-    ```python
-    with cuda_numerics(), torch.autocast("cpu", torch.float16):
-        loss = model(batch)
-    ```
+    """Give CPU autocast the casts of CUDA's, and make the CPU's half-precision kernels round about as CUDA's do.
 
     It does not turn autocast on. Keep the backward pass inside it too. The effect covers the whole process, all
     threads included, until the last of any nested or overlapping uses exits. On a machine with no GPU, autocast for

@@ -50,12 +50,17 @@ class AmpGuard(Results):
     """Trains in 16 bits in a hand-written loop or under Fabric: finds what fails, moves it to fp32, redoes the step.
 
     It takes the place of both `torch.autocast` and `GradScaler`. Build it once the model is on its device and wrapped.
+    A healthy run equals one with a `GradScaler` for each optimizer. The plan is on the model only during a call.
+
+    In fp16, trainable half weights are stored in fp32 from here on. Load a checkpoint of such a model afterwards, or
+    its weights are rounded on the way in.
 
     Args:
         model: A module, or a dict of all the modules that the loop trains or updates. They may be compiled or in DDP.
+            Paths start at the module or at the dict's keys.
         fabric: The Fabric that set up the model. Its loggers get the charts and the incident log.
         accelerator: The Accelerator that prepared the model. Its trackers get the charts.
-        log_dir: A folder for the TensorBoard charts and the incident log.
+        log_dir: A folder for the TensorBoard charts, the report and the incident log. By default nothing is written.
         enabled: With False the same loop trains in plain fp32, and nothing is watched or written.
         options: Those of `GuardedPrecision`.
     """
@@ -102,7 +107,11 @@ class AmpGuard(Results):
         """Give the optimizer's weights the true gradients of the mean of `function(batch)` over `batches`.
 
         `function` returns the loss, or a dict with it under `"loss"`. With no batches it is called once, with nothing.
-        The gradients of other weights are kept. Under DDP this is a collective: call it on all ranks.
+        Optimizers that share the loss go in one list, and step or skip together. The gradients of other weights are
+        kept, and a tensor outside the modules gets a scaled one. Under DDP this is a collective: call it on all ranks.
+
+        Pass all micro-batches at once. A second call before `optimizer.step()` or `zero_grad()` is an error, and so is
+        an input that carries an autograd graph from outside the call.
         """
         weights = self._begin(function)
         try:

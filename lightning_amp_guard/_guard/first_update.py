@@ -1,4 +1,9 @@
-"""Making an optimizer's first update so that it can be undone, and finding out why it spoils the weights."""
+"""Making an optimizer's first update so that it can be undone, and finding out why it spoils the weights.
+
+Weights, gradients and state are copied to the host, except for torch's own optimizers on fp32 weights. If the update
+leaves NaN or inf and one in fp32 does not, it is undone, and the optimizer computes in fp32 from then on, apart from
+its matmuls if that is enough. Its hooks before `step` run for each attempt, and those after it once.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Deciding which bf16 weights lose their updates to rounding, and what is done about it."""
+"""Deciding which bf16 weights lose their updates to rounding, and what is done about it.
+
+The optimizer's writes are repeated in fp32 on samples of each weight: on audited steps, after a warm-up, and whenever
+the learning rate has halved. An optimizer that makes up for its own rounding is left alone. What is carried from one
+update to the next starts at random, alike on all ranks, and is always less than the weight can show, so it never undoes
+a write of the user's.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The updates that a step makes inside itself, as under Lightning's manual optimization."""
+"""The updates that a step makes inside itself, as under Lightning's manual optimization.
+
+Each `optimizer.step()` is checked, and so is a batch that has none. Clipping gets true gradients, and pending ones
+follow a change of the loss scale. A bad batch among those accumulated by hand runs in the redo, and adds nothing. Once
+there is a plan, backward passes and updates run outside autocast, which would undo a promotion.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Finding code that clips gradients while they still carry the loss scale, and giving it true ones."""
+"""Finding code that clips gradients while they still carry the loss scale, and giving it true ones.
+
+Hooks get those in fp32, and an `autograd.Function` in the dtype that it has always had.
+"""
 
 from __future__ import annotations
 

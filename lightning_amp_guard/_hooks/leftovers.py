@@ -2,6 +2,10 @@
 
 A list of norms for a plot may keep them, and a running mean may not. Nothing tells the two apart until later code
 meets such a value. So they stay, as in stock, and are taken back once an experiment shows that they do harm.
+
+That is the next sound batch: a hook or the step raises, stores another such value, or leaves other gradients than it
+does without it. What is stored in a tensor or an optimizer is taken back at once. A norm that is only logged is left
+out of an epoch's mean.
 """
 
 from __future__ import annotations

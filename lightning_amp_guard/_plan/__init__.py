@@ -55,10 +55,18 @@ _DTYPE_NAMES = {
 class Plan(Mapping[str, torch.dtype]):
     """An immutable mapping from module path to dtype. The empty plan is plain autocast.
 
-    An entry covers a module and all below it, the innermost entry wins, and `""` is the root module. So
-    `{"": torch.float32, "encoder": torch.float16}` widens only the code around the encoder.
+    An entry covers a module and all below it, and the innermost entry wins. `""` is the root module, with the step's
+    own code. In a bf16 run, entries in fp16 become bf16.
 
-    A key may also be a glob or a class, and a list of keys means fp32.
+    - `{"decoder.4": "float32"}`: that module runs with autocast off, on fp32 inputs. Its output stays in fp32.
+    - `{"": "float32", "encoder": "float16"}`: only the code around the encoder runs in fp32.
+    - `{"head": "float32-strict"}`: in fp32, uncompiled, without TF32, and with its own casts to 16 bits undone.
+    - `{"": "bfloat16"}`: the whole model runs under bf16 autocast.
+
+    Args:
+        entries: Dtypes or their names by selector, or a list of selectors to put in fp32. A selector is a path from
+            `named_modules()`, a glob in which `*` also matches dots, or a class. A path wins over a glob, and a glob
+            over a class.
     """
 
     strict: frozenset[str] = frozenset()
@@ -128,7 +136,18 @@ class Plan(Mapping[str, torch.dtype]):
     def apply(self, model: torch.nn.Module) -> Regions:
         """Make `model` follow this plan whenever it runs under `torch.autocast`, or has weights in 16 bits.
 
-        Call `remove()` on the result, or use it in a `with` block, to undo it.
+        Call `remove()` on the result, or use it in a `with` block, to undo it. It covers `forward` and public methods
+        such as `encode`, and changes no `state_dict` key. The model can still be copied, pickled and exported, though
+        with a `float32-strict` entry not by `torch.export.export(strict=True)`.
+
+        A promoted module's half weights are stored in fp32, and it gets fp32 copies of half inputs. Its writes to those
+        are copied back. In compiled code that misses writes through `.data`, and of two overlapping inputs the last
+        wins.
+
+        A model with weights in 16 bits needs no autocast, and may be cast before or after this call. Only an op that
+        gets both fp32 and 16-bit tensors then runs under autocast, and that check costs time on each op. A model that
+        is wholly in 16 bits returns them too, apart from scalars and, in eager mode, values that would overflow. To
+        train such a model with activation checkpointing, use autocast.
         """
         # A guard's paths start inside DDP. A plan that was written for the wrapper itself says so.
         bare = unwrapped(model)

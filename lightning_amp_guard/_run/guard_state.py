@@ -164,6 +164,7 @@ class Results:
 
     @property
     def incidents(self) -> list[Incident]:
+        """The faults so far. After 200, those that are not repaired are merged by stage and cause."""
         return list(self._guard_state.incidents)
 
 

@@ -1,4 +1,12 @@
-"""The one schedule: which steps are audited, and so get all the other checks that a plain step cannot afford."""
+"""The one schedule: which steps are audited, and so get all the other checks that a plain step cannot afford.
+
+Beside the powers of two, these steps are audited:
+
+- one whose batch is much larger or longer than any before;
+- the one after an overflow, a steep fall of the loss scale, or a sample of ranges that is not finite;
+- up to 32 after one that made no update, or whose loss jumped and gave back half of its fall so far. Late in a run that
+  takes two jumps within 32 steps.
+"""
 
 from __future__ import annotations
 

@@ -29,13 +29,22 @@ class ActivationRangeMonitor(ChartingMonitor):
 
     A module that is running out of headroom moves to fp32 under `guarded16`, and is named in a warning otherwise.
     In a guarded run it also charts the rounding errors that audits measure, which is what matters in bf16.
+    Gradients and masks such as -1e9 are never flagged, nor is a module that only hands on a flagged one's values.
+    Under `bf16-mixed` and `32-true` it answers whether the model would fit fp16.
+
+    It sees what modules return, and nothing inside a `forward`, TorchScript, a `torch.func` transform or a
+    `TransformerEncoderLayer` in eval mode. Underflow shares, histograms and the peak of a tensor with a mask come from
+    up to 256 values. Zeros count as underflow where most other values are tiny. In a model of over 40 modules,
+    gradients and underflow shares take turns over 11 samples, except in modules at risk.
 
     Args:
         every_n_steps: Optimizer steps between samples. By default the samples start dense, when ranges change
-            fastest, and thin out to one in 200 steps.
+            fastest, and thin out to one in 200 steps. If it is set, a compiled function that calls your modules
+            compiles once more.
         min_headroom_bits: Flag a module whose largest output cannot double this many times. 0 flags only what is
             already past fp16's limit.
-        top_k: How many of the modules most at risk get charts and histograms of their own.
+        top_k: How many of the modules most at risk get charts and histograms of their own. Over a run, at most four
+            times as many do.
         eager_samples: Run sampled steps uncompiled, so as to see inside `torch.compile`d code. Those steps then
             round as eager code does, and take its time and memory.
     """

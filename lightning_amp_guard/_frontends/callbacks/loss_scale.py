@@ -28,11 +28,13 @@ UPDATES_PER_READ = 50
 class LossScaleMonitor(ChartingMonitor):
     """Logs every change of the loss scale, counts applied and skipped updates, and warns when the scale collapses.
 
-    Under a precision that has no loss scale it only counts updates.
+    Under a precision that has no loss scale it only counts updates. Under `16-mixed` it works the scale out from the
+    skipped updates and reads it once an epoch, so one that is set by hand shows from the next. With a fused optimizer
+    the logs lag by up to 50 updates. An optimizer wrapper that takes no step hooks costs two reads for each update.
 
     Args:
-        collapse_below: A back-off to less than this scale is a collapse, as is a fall of ten bits from a steady
-            scale. Lower it if the loss is so large that it needs a scale below 1.
+        collapse_below: A back-off to less than this scale is a collapse, as is a fall of ten bits from one that
+            had held for 20 updates. Lower it if the loss is so large that it needs a scale below 1.
     """
 
     _log: ScaleLog

@@ -36,7 +36,15 @@ class NonFiniteDetector(PickledAsState, Monitor):
 
     It stays quiet about masks of -inf and about a loss scale that is merely too high. Under `guarded16` the plugin
     does the finding, and this callback keeps the record. Each incident is written as it happens, to the loggers and to
-    `amp_guard/incidents.jsonl` in the log folder.
+    `amp_guard/incidents.jsonl` in the log folder. It also warns of a logged metric that ends an epoch as NaN or inf.
+
+    Without the guard it repairs nothing, adds one host read to each update, and does not watch evaluation. After eight
+    failures it diagnoses only the 16th, the 32nd and so on. In one process it also explains a dtype error before the
+    exception goes up. Under DDP each rank reports its own faults, and those in the backward pass only once the scale is
+    down to 1. Under FSDP or DeepSpeed it reports the symptom with no replay.
+
+    Attributes:
+        incidents: What it has found.
 
     Args:
         on_fault: Whether to warn or to raise `AmpGuardError`. Under `guarded16`, only a fault that was not repaired

@@ -47,12 +47,17 @@ def diagnose(
 
     Args:
         model: A module, or a dict of all the modules that the step uses.
-        function: Computes the step from the batch. If it returns a loss, the backward pass is checked too. A
-            LightningModule needs none: `diagnose(module, batch)` takes its `training_step`.
+        function: Computes the step from the batch, and steps no optimizer. If it returns a loss, alone, under `"loss"`
+            or first in a tuple, the backward pass is checked too. A LightningModule needs none: `diagnose(module,
+            batch)` takes its `training_step`, with its transfer hooks, `self.log` and `self.optimizers()`, but with no
+            datamodule or callback. Hooks such as `setup` run only if the step raises without them.
         batch: The argument of `function`, which without it is called with none.
         dtype: `torch.float16` or `torch.bfloat16`.
         options: `plan`, `never_promote`, `allow_bf16`, `max_fp32_share`, `init_scale`, `emulate_cuda` and `state`, as
             for `GuardedPrecision`.
+
+    Raises:
+        RuntimeError: The step raises in fp32 too. It shows the step's traceback.
     """
     for name in options.keys() - _OPTIONS:
         raise TypeError(f"diagnose() got an unexpected keyword argument {name!r}. It takes {', '.join(_OPTIONS)}.")

@@ -21,8 +21,17 @@ def guard_trainer(trainer: Any, **options: Any) -> TrainerGuard:
     """Guard `train`, `evaluate` and `predict` of a Hugging Face Trainer, or of any subclass. Call it on all ranks.
 
     The dtype is the trainer's, from `fp16=True` or `bf16=True`, and `options` are those of `GuardedPrecision`. Returns
-    an object with `plan`, `incidents` and `close()`, which need not be kept. It closes the guard of any earlier
-    trainer of the same model.
+    a context manager with `plan`, `training_plan`, `incidents`, `state_dict()`, `load_state_dict()` and `close()`,
+    which need not be kept. It closes the guard of any earlier trainer of the same model.
+
+    The step is `training_step` or `prediction_step`, and must call `self.accelerator.backward` for its backward pass.
+    What it keeps in the trainer's attributes, such as TRL's metrics, is rolled back with the model. If it calls
+    `self.log`, callbacks hear that from the failed run and from the redo. Callbacks run once for each batch, and are
+    not watched for faults of their own.
+
+    As in stock, autocast covers the model's `forward`, also outside the trainer, and so does the plan until `close()`.
+    Paths start at the model. If the trainer holds other models, such as DPO's reference, they are guarded too, and
+    paths start with the attribute: `model.lm_head`, `ref_model.lm_head`. One in 16 bits must be frozen for that.
     """
     _check(trainer)
     dtype = _dtype_of(trainer)

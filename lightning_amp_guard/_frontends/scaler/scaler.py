@@ -29,7 +29,14 @@ _KEY = "amp_guard"
 class GuardedScaler(Results, torch.amp.GradScaler):
     """Takes the place of `torch.amp.GradScaler()` in a loop that is otherwise unchanged, and repairs its faults.
 
-    Build it once the model is on its device and wrapped, in the thread that runs the loop.
+    Build it once the model is on its device and wrapped, in the thread that runs the loop. Its `state_dict` and
+    `GradScaler`'s load into each other. The plan stays on the model until `close()`.
+
+    A step is repaired in `unscale_` or `step`. In a single process it is repaired earlier if a call raises, or if the
+    loop reads or tests a loss that is not finite. Tensors that the loop still holds, such as the loss, then get the new
+    values. Calls under `no_grad` are guarded as evaluation. Where two optimizers share one loss, gradients that
+    overflow only for the second count as routine. Under DDP one rank may run the bare model by itself, and an exception
+    goes up unrepaired.
 
     Args:
         model: A module, or a dict of all the modules that the loop trains or updates. They may be compiled or in DDP.

@@ -73,21 +73,25 @@ class GuardedMixin(Results, PickledAsState, _Base):
         """
         Args:
             dtype: The 16-bit dtype to train in: float16, or bfloat16, which has no loss scale.
-            on_fault: Whether to repair a fault, only warn and suggest a plan, or raise `AmpGuardError` at once.
-            plan: Modules to pin from the start, by path, glob or class: a mapping to dtypes, or a list for fp32.
-            never_promote: Modules that no repair may move to fp32, by path, glob or class.
+            on_fault: `"repair"`, `"warn"` or `"raise"`. `"warn"` suggests a plan and skips the batch, though an
+                exception from the step still goes up. `"raise"` stops at the first fault with `AmpGuardError`.
+            plan: Modules to pin from the start: a `Plan`, or what one is built from.
+            never_promote: Modules that no repair may move to fp32, with all below them, by path, glob or class.
             allow_bf16: Whether a repair may switch to bf16. By default, only on a GPU that has it in hardware.
             max_fp32_share: The share of FLOPs in fp32 above which bf16 is tried instead.
-            audit: Whether to compare steps 0, 1, 2, 4, 8, ... with fp32, to catch faults that stay finite.
-            patience: The fewest updates in a row that must be lost to a fault before the run is stopped.
-            hold_scheduler_on_skip: Whether a skipped update also skips its learning rate scheduler step.
-            emulate_cuda: Whether a run on the CPU computes as CUDA would.
+            audit: Whether to compare steps 0, 1, 2, 4, 8, ... with fp32, to catch faults that stay finite. Stalled
+                updates and the clipping of scaled gradients are looked for on the same steps.
+            patience: The fewest updates in a row that must be lost to a fault before the run is stopped. A run that has
+                been learning gets longer: twice that for bad data, or a tenth of its updates so far, up to 1,000.
+            hold_scheduler_on_skip: Whether a skipped update also holds back the schedulers with `interval="step"`, and
+                those that a manual step advances. With `AmpGuard`, test `result.ok` instead.
+            emulate_cuda: Whether a run on the CPU is under `cuda_numerics()`.
             state: More objects to roll back when a step is redone: any with `state_dict` and `load_state_dict`.
             init_scale: The first loss scale.
             growth_factor: What the scale is multiplied by after `growth_interval` updates without overflow.
             backoff_factor: What the scale is multiplied by after an overflow.
             growth_interval: See `growth_factor`.
-            min_scale: The scale never falls below this.
+            min_scale: The scale never falls below this. It goes below 1 only if the gradients really are that large.
         """
         private.check_available()
         # The options are spelt out above for LightningCLI and for editors, which read the signature.
@@ -269,5 +273,8 @@ class GuardedPrecision(GuardedMixin, MixedPrecision):
     """Mixed precision that finds what fails, moves it to fp32 and redoes the step.
 
     `Trainer(precision="guarded16")` and `"guarded-bf16"` use it with its defaults. To set options, pass it in
-    `Trainer(plugins=...)`.
+    `Trainer(plugins=...)`. `trainer.precision` reads `"16-mixed"` or `"bf16-mixed"`, as other callbacks expect.
+
+    The plan is on the model only while `fit`, `validate`, `test` or `predict` runs. It follows the model to the next
+    guarded Trainer in the process. A stock one in 16 bits runs without it, and says so.
     """
