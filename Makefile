@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The libraries of the recipes hold back others, so they get an environment of their own.
 RECIPES := $(VENV)-recipes
 
-.PHONY: demo test test-pretrained test-recipes test-cuda bench
+.PHONY: demo docs test test-pretrained test-recipes test-cuda bench
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -23,7 +23,10 @@ $(RECIPES)/installed: setup.cfg
 demo: $(VENV)/installed
 	$(BIN)/python example_projects/vqvae/demo.py
 
-test: $(VENV)/installed
+docs: $(VENV)/installed
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
+
+test: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -188,6 +188,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=1000, help="of 16-mixed and guarded16 (default: %(default)s)")
     parser.add_argument("--other-steps", type=int, default=1000, help="in bf16 and in the loops; a tenth for the rest")
+    parser.add_argument("--only", nargs="*", choices=list(BASELINES), help="these arms, each beside its stock one")
     arguments = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.set_num_threads(1)
@@ -195,11 +196,14 @@ def main() -> None:
     logging.disable(logging.WARNING)
     hardware = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     print(f"torch {torch.__version__}, Lightning {L.__version__}, {hardware}")
+    print(f"The loss scale starts at {FIRST_SCALE:,} in every arm")
     print("Time over that of the stock arm above it, or else of 16-mixed: the median, and the quartiles")
     others = dict.fromkeys([*CALLBACKS, *PEERS, *["fp32"] * (device == "cuda")], arguments.other_steps // 10)
     lengths = dict.fromkeys([STOCK, GUARDED], arguments.steps) | others
     lengths |= dict.fromkeys([STOCK_BF16, GUARDED_BF16, *LOOPS], arguments.other_steps)
     lengths |= dict.fromkeys([STOCK_HF, GUARDED_HF], arguments.other_steps)
+    if arguments.only:
+        lengths = {one: lengths[one] for arm in arguments.only for one in (BASELINES[arm], arm)}
     with (
         tempfile.TemporaryDirectory() as folder,
         guard.cuda_numerics() if device == "cpu" else contextlib.nullcontext(),

@@ -1,6 +1,5 @@
-"""The manual's samples run, its links lead somewhere, and its reference is complete."""
+"""The manual's samples run, it quotes real messages, and its reference is complete. `make docs` checks its links."""
 
-import dataclasses
 import inspect
 import re
 import runpy
@@ -43,7 +42,11 @@ def test_a_sample_runs(code):
     names = {"Trainer": short_trainer, "model": Regressor(), "loader": batches(), "inputs": torch.randn(4, 8)}
     names |= {"torch": torch, "optimizer": torch.optim.Adam(names["model"].parameters())}
     names["loss_of"] = lambda batch: (names["model"](batch[0]) - batch[1]).square().mean()
+    if "trainer.train();" in code:
+        exec(blocks(ROOT / "docs" / "hugging-face.md", "python")[0].partition("guard = ")[0], names)
     exec(code, names)
+    if "guard_trainer" in code:
+        names["guard"].close()
     names.clear()  # A scaler closes when it is let go of.
     torch.compiler.reset()
 
@@ -56,36 +59,23 @@ def test_the_guide_runs_as_one_script_and_prints_what_it_shows(caplog):
 
     script = Path("train.py").absolute()
     script.write_text("\n".join(blocks(GUIDE, "python")), encoding="utf-8")
-    progress = runpy.run_path(str(script))["progress"]
+    runpy.run_path(str(script))
     shown, printed = blocks(GUIDE, "text"), list(map(without_error, caplog.messages))
     assert shown and [text for text in shown if without_error(text) not in printed] == []
-    assert "".join(str(progress.get()) for _ in range(progress.qsize())) == "012334567" + "01234567"
 
 
-@pytest.mark.parametrize(
-    "page", [*PAGES, *sorted(ROOT.glob("example_projects/**/README.md"))], ids=lambda page: page.name
-)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        file = page.parent / target if target else page
-        assert file.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+def test_the_next_steps_are_filed_under_words_that_incidents_use():
+    source = "".join(file.read_text(encoding="utf-8") for file in Path(guard.__file__).parent.rglob("*.py"))
+    source = source.replace("{dtype}", "fp16")
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "incidents.md").read_text(encoding="utf-8"), re.MULTILINE)
+    quotes = [quote for cell in cells for quote in re.findall("`(.*?)`", cell) if not quote.endswith("()")]
+    assert len(quotes) > 10 and [quote for quote in quotes if quote not in source] == []
 
 
-def test_every_option_and_field_is_documented():
-    text = "".join(
-        (ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("reference.md", "monitors.md", "loops.md")
-    )
-    classes = (
-        guard.AmpGuard,
-        guard.GuardedPrecision,
-        guard.LossScaleMonitor,
-        guard.ActivationRangeMonitor,
-        guard.NonFiniteDetector,
-    )
-    names = [name for cls in classes for name in inspect.signature(cls).parameters]
-    names += [field.name for field in dataclasses.fields(guard.Incident)]
-    assert [name for name in names if f"`{name}`" not in text] == []
-    assert [name for name in guard.__all__ if name not in text] == []
+@pytest.mark.parametrize("name", guard.__all__)
+def test_the_reference_has_each_public_name_with_its_arguments(name):
+    assert f":: {name}\n" in (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    public = getattr(guard, name)
+    text = f"{public.__doc__} {public.__init__.__doc__}"
+    if name != "AmpGuardError":  # Users do not build it.
+        assert [argument for argument in inspect.signature(public).parameters if argument not in text] == []

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.recipes, pytest.mark.filterwarnings("ignore", "error:a
 
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text(encoding="utf-8")
 SAMPLES = dict(re.findall(r"^#+ (.*?)\n.*?```python\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE))
-DATA = SAMPLES.pop("Recipes")
+DATA = SAMPLES.pop("Guard other libraries")
 
 
 def run(code):

@@ -45,7 +45,7 @@ class ActivationRangeMonitor(ChartingMonitor):
             already past fp16's limit.
         top_k: How many of the modules most at risk get charts and histograms of their own. Over a run, at most four
             times as many do.
-        eager_samples: Run sampled steps uncompiled, so as to see inside `torch.compile`d code. Those steps then
+        eager_samples: Run sampled steps uncompiled, so as to see inside compiled code. Those steps then
             round as eager code does, and take its time and memory.
     """
 
