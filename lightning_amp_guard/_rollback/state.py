@@ -228,7 +228,9 @@ class ModelState:
         targets.deepen([*self.reachable(for_replay=for_replay), *nodes])
         # A slot may have been learned since the window began, and a replay has to show that its write has escaped.
         slots = [slot for slot, _ in self._constants] + [s for s in self.slots if for_replay and is_large(s.tensor)]
-        large += [slot.tensor for slot in slots if slot.tensor is not None and is_dense(slot.tensor)]
+        large += [slot.tensor for slot in slots if slot.tensor is not None]
+        large += [weight for weight in self.model.parameters() if for_replay and weight.requires_grad]
+        large = [tensor for tensor in large if is_dense(tensor)]
         targets.summed = [tensor for tensor in large if not (tensor.is_complex() or _may_be_on_disk(tensor))]
         return Snapshot(targets)
 

@@ -35,7 +35,7 @@ class CountsByPointer(nn.Module):
         if held == "buffer":
             self.register_buffer("counts", torch.zeros(size))
         else:
-            self.counts = nn.Parameter(torch.zeros(size), requires_grad=False)
+            self.counts = nn.Parameter(torch.zeros(size), requires_grad=held == "trained")
 
     def forward(self, hidden):
         store(self.counts, load(self.counts) + 1)
@@ -60,6 +60,8 @@ PARTS = [
     lambda: nn.BatchNorm1d(WIDTH),
     HandsOverItsScale,
     Dequantized,
+    lambda: CountsByPointer(4, "trained"),
+    lambda: CountsByPointer(50_000, "trained"),
 ]
 
 
