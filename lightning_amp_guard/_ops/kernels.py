@@ -7,11 +7,13 @@ array of one, and a custom `autograd.Function` that allocates one. An op outside
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -24,7 +26,7 @@ from lightning_amp_guard._utils.frameworks import is_framework, is_users_frame
 from lightning_amp_guard._utils.tensors import is_dense
 from lightning_amp_guard._utils.torch_private import CALL_MODULE, function_called_in, mode_stack, no_dispatch
 
-_TO_DLPACK = Tensor.__dlpack__
+_DATA_PTR = Tensor.data_ptr
 _UNNAMED = "a kernel"
 _PASSES = ("forward", "backward")
 
@@ -88,40 +90,36 @@ def _launch_at(start: FrameType) -> Launch:
     return Launch(_UNNAMED, method or start, None)
 
 
-# Dynamo treats these as the tensor's own methods only if they have those names, and must not compile them.
-@torch.compiler.disable
-def data_ptr(tensor: Tensor) -> int:
-    if is_users_frame(frame := _caller()):
+class _Override:
+    """A method of `Tensor` that tells the observers of each call.
+
+    It compares equal to the original, since a subclass's `__torch_function__` may look it up in a table.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._original = getattr(Tensor, name)
+        functools.update_wrapper(self, self._original)
+
+    def __get__(self, tensor: Tensor | None, _: type) -> Any:
+        return self if tensor is None else MethodType(self, tensor)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    @torch.compiler.disable
+    def __call__(self, tensor: Tensor, **options: Any) -> Any:
+        frame = sys._getframe(1)
+        while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("torch._dynamo"):
+            frame = frame.f_back
         for observer in _observers():
-            observer.expose([tensor], _launch_at(frame))
-    return super(Tensor, tensor).data_ptr()
-
-
-@torch.compiler.disable
-def numpy(tensor: Tensor, **options: Any) -> Any:
-    _expose_array(tensor, _caller())
-    return super(Tensor, tensor).numpy(**options)
-
-
-@torch.compiler.disable
-def __dlpack__(tensor: Tensor, **options: Any) -> Any:
-    _expose_array(tensor, _caller())
-    return _TO_DLPACK(tensor, **options)
-
-
-def _expose_array(tensor: Tensor, frame: FrameType) -> None:
-    # Outside the model an array is as a rule only read, for a metric or a plot.
-    if (observers := _observers()) and (launch := _launch_at(frame)).frame.f_code.co_name in _PASSES:
-        for observer in observers:
-            observer.expose([tensor], launch)
-
-
-def _caller() -> FrameType:
-    """Return the frame that has called one of the overrides."""
-    frame = sys._getframe(2)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("torch._dynamo"):
-        frame = frame.f_back
-    return frame
+            launch = _launch_at(frame)
+            # Outside the model an array is as a rule only read, for a metric or a plot.
+            if is_users_frame(frame) if self._original is _DATA_PTR else launch.frame.f_code.co_name in _PASSES:
+                observer.expose([tensor], launch)
+        return self._original(tensor, **options)
 
 
 def _observers() -> list[KernelObserver]:
@@ -135,25 +133,22 @@ class _Pointers:
     def __init__(self) -> None:
         self._users = 0
         self._lock = threading.Lock()
+        self._installed = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        overrides = {"data_ptr": data_ptr, "numpy": numpy}
         try:
             with self._lock:
                 self._users += 1
-                for name in overrides.keys() - vars(Tensor).keys():
-                    setattr(Tensor, name, overrides[name])
-                Tensor.__dlpack__ = __dlpack__  # type: ignore[method-assign]
+                if self._users == 1:
+                    for name in ("data_ptr", "numpy", "__dlpack__"):
+                        self._installed.enter_context(mock.patch.object(Tensor, name, _Override(name)))
             yield
         finally:
             with self._lock:
                 self._users -= 1
                 if not self._users:
-                    Tensor.__dlpack__ = _TO_DLPACK  # type: ignore[method-assign]
-                for name, override in overrides.items():
-                    if not self._users and vars(Tensor).get(name) is override:
-                        delattr(Tensor, name)
+                    self._installed.close()
 
 
 _pointers = _Pointers()

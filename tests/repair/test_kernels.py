@@ -132,6 +132,24 @@ def test_compiled_code_may_take_pointers():
     assert (guard.incidents, updates) == ([], [True, True])
 
 
+def test_a_subclass_still_finds_these_methods_in_its_table():
+    table, answers = {torch.Tensor.numpy: "array", torch.Tensor.data_ptr: "pointer"}, set()
+
+    class Tabled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            assert (function is torch.Tensor.numpy) == (table[function] == "array")
+            return table[function]
+
+    class Asks(nn.Linear):
+        def forward(self, hidden):
+            answers.update([hidden.as_subclass(Tabled).numpy(), hidden.as_subclass(Tabled).data_ptr()])
+            return super().forward(hidden)
+
+    _, guard, _ = train(lambda: stack(Asks(WIDTH, WIDTH)))
+    assert (guard.incidents, answers) == ([], {"array", "pointer"})
+
+
 def test_an_array_in_compiled_code_breaks_no_graph():
     class AddsAnArray(nn.Linear):
         def forward(self, batch):
