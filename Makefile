@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The libraries of the recipes hold back others, so they get an environment of their own.
 RECIPES := $(VENV)-recipes
 
-.PHONY: demo test test-pretrained test-recipes test-cuda bench
+.PHONY: demo test test-pretrained test-recipes test-cuda bench scoreboard
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -42,3 +42,6 @@ test-cuda: $(VENV)/installed
 bench: $(VENV)/installed-pretrained
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.growth
+
+scoreboard: $(VENV)/installed
+	$(BIN)/python -m benchmarks.scoreboard

@@ -1,0 +1,1 @@
+"""A benchmark for faults of precision, which docs/scoreboard.md explains."""
