@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import math
 
 import lightning as L
@@ -29,6 +30,12 @@ def batches(steps=8, *, hot=(), nan=(), width=8):
     for step in nan:
         x[step, 0, 0] = math.nan
     return DataLoader(TensorDataset(x.flatten(0, 1), y.flatten(0, 1)), batch_size=BATCH)
+
+
+def start_of(program, steps):
+    """The model of one of the scoreboard's programs, and its first batches."""
+    model, loader = program.build()
+    return model, DataLoader(list(itertools.islice(loader, steps)), batch_size=None)
 
 
 class Regressor(L.LightningModule):

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.front_ends import in_turn, usually_through
-from tests.harm.support import assert_equals_stock, assert_quiet
+from tests.front_ends import in_turn
+from tests.harm.support import assert_quiet
 from tests.models import BF16, Evaluated, Regressor, assert_identical, batches
 
 
@@ -60,16 +60,6 @@ def test_rounding_at_an_optimum_is_not_repaired(front_end):
     stock, run = train(front_end.train_stock).state, train(front_end.train)
     assert_identical(run.state, stock)
     assert run.dismissed
-
-
-@usually_through("loop")
-def test_a_network_that_amplifies_rounding_raises_no_alarm(front_end):
-    def build():
-        torch.manual_seed(0)
-        layers = [layer for _ in range(30) for layer in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU())]
-        return Regressor(nn.Sequential(*layers))
-
-    assert_equals_stock(front_end, build, lambda: batches(20))
 
 
 @in_turn("seed", range(4))

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.scoreboard.programs import healthy_scaler_calibration
 from lightning_amp_guard import is_replaying
 from tests.front_ends import in_turn
 from tests.harm.support import assert_quiet
-from tests.models import Apply, Regressor, assert_identical, batches
+from tests.models import Apply, Regressor, assert_identical, batches, start_of
 
 WIDTH, STEPS = 16, 6
 
@@ -96,11 +97,7 @@ def test_a_random_healthy_model_is_called_once_and_equals_stock(front_end, seed)
 
 
 def test_the_scale_search_calls_the_step_once(front_end):
-    class Model(Regressor):
-        def training_step(self, batch, batch_idx):
-            return F.mse_loss(self(batch[0]), batch[1])
-
-    run = front_end.train(Model(), batches(12), {"init_scale": 2.0**22})
+    run = front_end.train(*start_of(healthy_scaler_calibration, 12))
     applied, skipped = run.updates
     assert run.calls == list(range(12))
     assert skipped >= 4 and 0 < applied == next(iter(run.optimizer.state.values()))["step"]

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.scoreboard.programs import gradient_underflow
 from tests.front_ends import in_turn, usually_through
 from tests.layers import Checkpointed, MomentumTeacher, Noisy, Prototypes, SecondLoader
-from tests.models import BATCH, Apply, Regressor, batches, is_finite
+from tests.models import BATCH, Apply, Regressor, batches, is_finite, start_of
 from tests.repair.support import STEM, assert_equals_a_run_with_the_plan
 
 
@@ -182,14 +183,13 @@ def test_a_model_with_a_kernel_that_knows_only_half_is_still_repaired(front_end)
 
 
 def test_gradients_that_underflow_get_a_higher_loss_scale_and_no_fp32(front_end):
-    class Tiny(Regressor):
-        def training_step(self, batch, batch_idx):
-            return super().training_step(batch, batch_idx) * 1e-12
-
-    run = front_end.train(Tiny(eps=1e-20), batches(40))
+    model, loader = start_of(gradient_underflow, 40)
+    batch = next(iter(loader))
+    before = model.training_step(batch, 0).item()
+    run = front_end.train(model, loader)
     assert (run.incident.cause, run.incident.action) == ("underflow", "rescaled")
     assert not run.plan
-    assert run.model.losses[-1] < run.model.losses[0] / 5
+    assert model.training_step(batch, 0) < before / 5
 
 
 def test_a_running_statistic_in_a_plain_attribute_is_watched(front_end):

@@ -44,7 +44,7 @@ HEALTHY = {
     "test_pixels_that_are_off_by_a_level_raise_no_alarm[fp16]": [],
     "test_pixels_that_are_off_by_a_level_raise_no_alarm[bf16]": [],
     "test_the_scale_search_calls_the_step_once": [HELPS],
-    "test_a_network_that_amplifies_rounding_raises_no_alarm": [HELPS],
+    "test_a_program_gets_its_verdict[healthy_deep_batchnorm]": [HELPS],
 }
 _INDICES = "test_wrong_indices_are_blamed_on_the_module_that_chose_them"
 _KINDS = "test_each_kind_of_fault_is_named_and_repaired"
@@ -84,7 +84,7 @@ FAULTY = {
     "test_collisions_and_ratios_are_repaired_at_once[<lambda>]": ["drift at middle:exp, lost at _to_copy"],
     "test_the_rounding_of_a_weight_is_found_at_any_depth[0]": ["drift at middle.0:sub, lost at addmm"],
     "test_an_index_that_rounds_out_of_range_is_blamed_on_the_cast": ["tie at middle:_to_copy, lost at _to_copy"],
-    "test_gradients_that_underflow_get_a_higher_loss_scale_and_no_fp32": ["underflow at head:_to_copy"],
+    "test_gradients_that_underflow_get_a_higher_loss_scale_and_no_fp32": ["underflow at net.2:_to_copy"],
     "test_lost_digits_are_blamed_on_the_layer_that_lost_them": ["drift at norm:native_batch_norm"],
     "test_a_bad_batch_is_skipped_its_damage_undone_and_its_recurrence_counted": [NO_HELP],
 }

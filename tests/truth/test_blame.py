@@ -5,9 +5,10 @@ import inspect
 import torch
 from torch import nn
 
+from benchmarks.scoreboard.programs import vqvae_ema_codebook
 from tests.front_ends import usually_through
 from tests.layers import hide_overflow
-from tests.models import BF16, Apply, Regressor, batches
+from tests.models import BF16, Apply, Regressor, batches, start_of
 
 
 def test_an_exception_that_a_helper_raises_again_keeps_its_first_line(front_end):
@@ -26,18 +27,9 @@ def test_an_exception_that_a_helper_raises_again_keeps_its_first_line(front_end)
 
 
 def test_an_overflow_that_argmin_hides_is_blamed_and_not_its_victim(front_end):
-    class Quantizer(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("codes", torch.cat([torch.randn(8, 16), 1e5 * torch.randn(8, 16)]))
-
-        def forward(self, x):
-            nearest = (self.codes.square().sum(1) - 2 * x @ self.codes.T).argmin(1)
-            return x + (self.codes[nearest] - x).detach()
-
-    run = front_end.train(Regressor(Quantizer()))
-    assert run.incident.module == "middle"
-    assert set(run.plan) == {"middle"}
+    run = front_end.train(*start_of(vqvae_ema_codebook, 2))
+    assert run.incident.module == "coarse_codebook"
+    assert set(run.plan) == set(vqvae_ema_codebook.CULPRIT)
 
 
 def test_lost_digits_are_blamed_on_the_layer_that_lost_them(front_end):

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader, Subset
 
+from benchmarks.scoreboard.programs import learning_rate_divergence
 from lightning_amp_guard import AmpGuardError
 from tests.front_ends import Automatic, in_turn, usually_through
 from tests.models import BATCH, Apply, Regressor, batches, is_finite
@@ -102,14 +103,11 @@ def test_patience_says_how_soon(front_end):
 
 
 @usually_through("automatic")
+@pytest.mark.filterwarnings("ignore:.*the loss scale has collapsed")
 def test_divergence_is_not_mistaken_for_overflow(front_end):
-    class Linear(Regressor):
-        def forward(self, x):
-            return self.head(x.repeat(1, 2))
-
-    model = Linear(optimizer=torch.optim.SGD, lr=8.0)
+    model, loader = learning_rate_divergence.build()
     with pytest.raises(AmpGuardError, match="lower the learning rate") as raised:
-        front_end.train(model, batches(150))
+        front_end.train(model, loader)
     assert raised.value.incident.cause == "divergence"
     assert is_finite(model)
     assert not front_end.latest.plan

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.scoreboard.programs import wgan_gradient_penalty
 from lightning_amp_guard import AmpGuardError
 from tests.models import (
     Apply,
@@ -19,6 +20,7 @@ from tests.models import (
     is_finite,
     only_incident,
     outcome,
+    start_of,
 )
 
 SCALE = {"init_scale": 256}
@@ -122,17 +124,10 @@ def test_an_update_that_needs_weights_from_before_an_earlier_one_is_skipped(stal
 
 
 def test_a_second_derivative_that_overflows_at_any_scale_is_repaired():
-    class Model(Gan):
-        def manual_backward(self, loss):
-            with torch.autocast("cpu", enabled=False):  # As PyTorch's guide to AMP advises.
-                super().manual_backward(loss)
-
-    model = Model(in_critic=nn.BatchNorm1d(16))
-    model.critic[0].weight.data *= 0.02
-    trainer = fit(model, options=SCALE)
-    assert (only_incident(trainer).module, only_incident(trainer).phase) == ("critic.1", "backward")
-    assert count_updates(trainer)[0][0] >= 12
-    assert is_finite(model)
+    trainer = fit(*start_of(wgan_gradient_penalty, 8), SCALE)
+    assert (only_incident(trainer).module, only_incident(trainer).phase) == ("critic.3", "backward")
+    assert count_updates(trainer)[0][0] >= 6
+    assert is_finite(trainer.model)
 
 
 def test_an_optimizer_that_never_steps_is_diagnosed_and_starves_no_other():
