@@ -57,7 +57,12 @@ class DebugUnderflowOverflow(Tool):
     def set_up(self, model, dtype, device):
         from transformers import debug_utils  # It takes seconds.
 
-        debug_utils.DebugUnderflowOverflow(model)
+        class Debugger(debug_utils.DebugUnderflowOverflow):
+            def analyse_variable(self, var, ctx):
+                """It would crash on a mask, for want of a CPU kernel for `abs`, and so lose its chance."""
+                super().analyse_variable(var.byte() if getattr(var, "dtype", None) == torch.bool else var, ctx)
+
+        Debugger(model)
         return super().set_up(model, dtype, device)
 
     def reports(self, trainer, output):

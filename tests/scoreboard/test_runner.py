@@ -74,6 +74,7 @@ def test_a_silent_fault_counts_as_missed_and_one_that_does_not_occur_does_not():
         ("sqrt_eps_underflow_in_backward", DetectAnomaly, [], {"pool"}),  # By the forward traceback.
         ("minmax_eps_underflow", DetectAnomaly, [], {""}),  # It meets the NaN in the loss first.
         ("late_onset_overflow", DebugUnderflowOverflow, ["trunk.4"], {"trunk"}),
+        ("bert_span_loss", DebugUnderflowOverflow, ["span_head"], {""}),  # That module takes a boolean mask.
     ],
 )
 def test_what_a_peers_output_points_at(name, tool, reports, traced):
