@@ -1,6 +1,7 @@
 """Small training runs, one in each file of this folder. A file's docstring tells its story, and it defines:
 
-build()      returns the seeded LightningModule and its DataLoader
+build()      returns the seeded LightningModule and its DataLoader. `training_step` returns the loss, and a
+             `validation_step` logs "val_loss"
 STEPS        how many batches to train
 KIND         "healthy", "not_precision", or a fault of precision: "overflow", "underflow", "dtype_error",
              "poisoned_state" or "silent"
