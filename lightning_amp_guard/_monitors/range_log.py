@@ -17,7 +17,7 @@ from lightning_amp_guard._monitors.extremes import Extremes
 from lightning_amp_guard._monitors.hooks import RangeHooks
 from lightning_amp_guard._monitors.recorder import ModuleRange, Range, RangeMetric, Sample, blank, read_sample
 from lightning_amp_guard._monitors.view import Advisor, RunView
-from lightning_amp_guard._plan.paths import parent_of
+from lightning_amp_guard._plan.paths import ancestors_of
 from lightning_amp_guard._utils.checks import check_version
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 
@@ -183,11 +183,7 @@ class RangeLog:
 
 def _origins(peaks: Mapping[str, float], modules: Mapping[str, nn.Module]) -> dict[str, float]:
     """Leave out the modules whose output may be large only because another's is. A later sample tells if not."""
-    enclosing = set()
-    for path in peaks:
-        while path:
-            path = parent_of(path)
-            enclosing.add(path)
+    enclosing = {outer for path in peaks for outer in ancestors_of(path)}
     inner = {path: peak for path, peak in peaks.items() if path not in enclosing}
     weighted = {path for path in inner if next(modules[path].parameters(), None) is not None}
     # Dropout enlarges what it lets through.

@@ -19,7 +19,6 @@ from typing import Any
 import torch
 
 from lightning_amp_guard import _migrations
-from lightning_amp_guard._plan import calls, serving
 from lightning_amp_guard._plan.paths import (
     dtype_at,
     entry_for,
@@ -30,7 +29,7 @@ from lightning_amp_guard._plan.paths import (
     near_names,
     unwrapped,
 )
-from lightning_amp_guard._plan.regions import AppliedPlan, Regions
+from lightning_amp_guard._plan.regions import CALLS, AppliedPlan, Regions
 from lightning_amp_guard._plan.selectors import Selector, as_text, hint, is_class, matches
 from lightning_amp_guard._utils.checks import check_version
 from lightning_amp_guard._utils.errors import raise_if_interrupt
@@ -154,11 +153,8 @@ class Plan(Mapping[str, torch.dtype]):
             raise ValueError(f"Cannot load a plan from {os.fspath(path)}: {error}") from error
 
 
-# A model with a plan holds these in the place of its methods.
-for _call in (calls.call_in, calls.call_strictly, calls.call_spared, calls.call_half_model):
+for _call in CALLS:
     attach_public(Plan, _call.__name__, _call)
-for _served in (serving.call_served, serving.call_recurrent, serving.convert_promoted):
-    attach_public(Plan, _served.__name__, _served)
 
 
 def part_of(plan: Plan, path: str) -> Plan:

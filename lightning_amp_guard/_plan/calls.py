@@ -47,28 +47,6 @@ def call_spared(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, *
         return call_in(dtype, method, *args, **kwargs)
 
 
-def call_half_model(weight: Tensor, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a model in the dtype of its `weight`, though a part is in fp32. Without autocast the rest would raise."""
-    if autocast_device() is not None or weight.dtype not in HALF:
-        return method(*args, **kwargs)
-    with torch.autocast(weight.device.type, weight.dtype):
-        output = method(*args, **kwargs)
-    return narrowed(output, weight.dtype)
-
-
-def narrowed(output: Any, dtype: torch.dtype) -> Any:
-    """Return a half model's output in the `dtype` that its caller expects, apart from scalars and what overflows."""
-
-    def narrow(tensor: Tensor) -> Tensor:
-        if tensor.dtype != torch.float32 or not tensor.ndim:
-            return tensor
-        half = tensor.to(dtype)
-        has_values = not (torch.compiler.is_compiling() or torch.jit.is_tracing() or in_func_transform())
-        return tensor if has_values and is_dense(tensor) and (half.isinf() & tensor.isfinite()).any() else half
-
-    return map_tensors(narrow, output)
-
-
 def autocast_device() -> str | None:
     """Return the device type that is under autocast or inside an fp32 region, or None."""
     # An fp32 region is autocast switched off with its dtype set to float32. That tells it from code that runs

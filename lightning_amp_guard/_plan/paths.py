@@ -38,6 +38,12 @@ def parent_of(path: str) -> str:
     return path.rpartition(".")[0]
 
 
+def ancestors_of(path: str) -> Iterator[str]:
+    """Yield the paths above `path`, from its parent to the root."""
+    while path:
+        yield (path := parent_of(path))
+
+
 def is_within(path: str, ancestor: str) -> bool:
     """Return whether `path` is `ancestor` or lies below it."""
     return not ancestor or path == ancestor or path.startswith(ancestor + ".")

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._plan.calls import call_half_model, call_in, call_spared, call_strictly
+from lightning_amp_guard._plan.calls import call_in, call_spared, call_strictly
 from lightning_amp_guard._plan.compiled import compiled_backward
 from lightning_amp_guard._plan.gathering import Gathering
-from lightning_amp_guard._plan.paths import dtype_at, is_within, named_modules, near_names, parent_of
+from lightning_amp_guard._plan.paths import ancestors_of, dtype_at, is_within, named_modules, near_names
 from lightning_amp_guard._plan.serving import (
+    call_half_model,
     call_recurrent,
     call_served,
     convert_promoted,
@@ -27,6 +28,9 @@ from lightning_amp_guard._plan.weights import WidenedWeights, own_tensors
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.frameworks import ENTRY_POINTS, is_framework
 from lightning_amp_guard._utils.torch_private import CONVERT_TENSORS
+
+CALLS = (call_in, call_strictly, call_spared, call_half_model, call_served, call_recurrent, convert_promoted)
+"""A model with a plan holds partials of these in the place of its methods, so users' pickles name them."""
 
 
 class Regions(AbstractContextManager["Regions"]):
@@ -95,9 +99,17 @@ class Regions(AbstractContextManager["Regions"]):
         self, modules: Mapping[str, nn.Module], plan: Mapping[str, torch.dtype], widened: list[str]
     ) -> None:
         """Let the modules around the `widened` ones be called without autocast, if they are stored in 16 bits."""
-        for path in _half_models(modules, plan, widened):
-            weight = next(_unpromoted_weights(modules, plan, path))
-            self._cover(modules[path], functools.partial(call_half_model, weight), named=True)
+        weights = [
+            (path, weight)
+            for path, module in modules.items()
+            if widened and dtype_at(plan, path) != torch.float32
+            for weight in module.parameters(recurse=False)
+            if weight.is_floating_point()
+        ]
+        for outer in dict.fromkeys(path for entry in widened for path in ancestors_of(entry)):
+            inside = [weight for path, weight in weights if is_within(path, outer)]
+            if inside and all(weight.dtype in HALF for weight in inside):
+                self._cover(modules[outer], functools.partial(call_half_model, inside[0]), named=True)
 
     def _cover(self, module: nn.Module, call: functools.partial[Any], *, named: bool) -> None:
         """Prepare a region for each entry point of `module`. `attach` puts them in place."""
@@ -182,38 +194,13 @@ def caller(
 
 def is_ours(value: object) -> bool:
     """Return whether `value` is something that a plan puts among a module's attributes."""
-    ours = (call_in, call_strictly, call_spared, call_half_model, _state_without_plan, _copy_with_plan)
-    served = (call_served, call_recurrent, convert_promoted)
-    return isinstance(value, functools.partial) and value.func in (*ours, *served)
+    return isinstance(value, functools.partial) and value.func in (*CALLS, _state_without_plan, _copy_with_plan)
 
 
 def _is_matrix(module: nn.Module, tensor: Tensor) -> bool:
     # An RNN checks the dtype of its weights before any op runs.
     frozen = type(tensor) is nn.Parameter and not tensor.requires_grad
     return frozen and tensor.ndim > 1 and not isinstance(module, nn.RNNBase)
-
-
-def _half_models(modules: Mapping[str, nn.Module], plan: Mapping[str, torch.dtype], widened: list[str]) -> list[str]:
-    """Return the modules around the `widened` ones whose other weights are all stored in 16 bits."""
-    found, visited = [], set()
-    for path in widened:
-        while path and (path := parent_of(path)) not in visited:
-            visited.add(path)
-            dtypes = {w.dtype for w in _unpromoted_weights(modules, plan, path) if w.is_floating_point()}
-            if not dtypes <= set(HALF):
-                break
-            if dtypes:
-                found.append(path)
-    return found
-
-
-def _unpromoted_weights(
-    modules: Mapping[str, nn.Module], plan: Mapping[str, torch.dtype], path: str
-) -> Iterator[Tensor]:
-    """Yield the weights at and below `path` whose modules the plan does not put in fp32."""
-    for inner, module in modules.items():
-        if is_within(inner, path) and dtype_at(plan, inner) != torch.float32:
-            yield from module.parameters(recurse=False)
 
 
 def _entry_points(module: nn.Module, named: bool) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""A plan outside a guarded run, where the weights may be stored in 16 bits, now or after a later `.half()`.
+"""A plan on a model whose weights are stored in 16 bits, now or after a later `.half()`.
 
 Such a model runs without autocast, and would raise at the fp32 values of a promoted module. Autocast around all of it
 would narrow what its author keeps in fp32. So only the ops that get both kinds of tensor change.
@@ -16,12 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_amp_guard._plan.calls import autocast_device, call_in, narrowed
+from lightning_amp_guard._plan.calls import autocast_device, call_in
 from lightning_amp_guard._plan.weights import own_tensors, set_dtype, widen_own
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.memory import is_out_of_memory
-from lightning_amp_guard._utils.tensors import holds_numbers
+from lightning_amp_guard._utils.tensors import holds_numbers, is_dense
+from lightning_amp_guard._utils.torch_private import in_func_transform
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
 Stored = Mapping[str, Tensor | None]
@@ -51,7 +52,25 @@ def call_served(weights: Sequence[Stored], method: Callable[..., Any], /, *args:
     finally:
         if not compiling:
             _thread.mixes = False
-    return output if under_autocast or len(halves) < len(floats) else narrowed(output, halves[0].dtype)
+    return output if under_autocast or len(halves) < len(floats) else _narrowed(output, halves[0].dtype)
+
+
+def call_half_model(weight: Tensor, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """As `call_served`, for a guarded run. Its steps are under autocast, and stay as the replays have checked them."""
+    return method(*args, **kwargs) if autocast_device() else call_served([{"": weight}], method, *args, **kwargs)
+
+
+def _narrowed(output: Any, dtype: torch.dtype) -> Any:
+    """Return a half model's output in the `dtype` that its caller expects, apart from scalars and what overflows."""
+
+    def narrow(tensor: Tensor) -> Tensor:
+        if tensor.dtype != torch.float32 or not tensor.ndim:
+            return tensor
+        half = tensor.to(dtype)
+        has_values = not (torch.compiler.is_compiling() or torch.jit.is_tracing() or in_func_transform())
+        return tensor if has_values and is_dense(tensor) and (half.isinf() & tensor.isfinite()).any() else half
+
+    return map_tensors(narrow, output)
 
 
 def call_recurrent(module: nn.RNNBase, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -3,11 +3,12 @@
 import itertools
 
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from tests.front_ends import in_turn
 from tests.hooks import SOUND, Teacher, by_assignment, in_place
-from tests.models import BF16, Regressor, batches, is_finite
+from tests.models import BF16, Regressor, batches, fit, is_finite
 
 
 def half_model():
@@ -81,3 +82,20 @@ def test_a_widened_teacher_is_resumed_with_all_its_digits(front_end):
     run.save("run.ckpt")
     front_end.train(resumed := build(), batches(3), BF16, resume="run.ckpt", epochs=2, before_batch=note_the_teacher)
     torch.testing.assert_close(seen[0], list(run.model.teacher.parameters()), rtol=0, atol=0)
+
+
+class Widening(nn.Module):
+    """Its author makes a product in fp32 that fp16 cannot hold."""
+
+    def forward(self, x):
+        x = 1e3 * x.float()
+        return x if torch.is_autocast_enabled("cpu") else x @ x.T @ x / 1e9
+
+
+def test_in_a_hook_a_half_part_with_a_plan_keeps_its_own_fp32():
+    model, outputs, signal = Regressor(), [], torch.ones(4, 8).half()
+    model.stem = nn.Sequential(model.stem, nn.LayerNorm(16), Widening()).half().requires_grad_(False)
+    wanted = model.stem(signal)
+    hook = LambdaCallback(on_train_epoch_end=lambda *_: outputs.append(model.stem(signal)))
+    fit(model, batches(2), {"plan": ["stem.0"]}, callbacks=[hook])
+    torch.testing.assert_close(outputs, [wanted.half()], rtol=0.01, atol=1e-3)
