@@ -125,6 +125,14 @@ def test_a_plan_takes_globs_and_classes(entries, tmp_path):
     assert Plan(entries).below("head", model) == Plan([""])
 
 
+@pytest.mark.parametrize(
+    "entries", ["stem", nn.Linear, ("st*", "head"), {"head": "fp16", "h*": "fp32", nn.Linear: "bf16"}]
+)
+def test_a_plan_selects_the_same_in_a_guarded_run(entries):
+    (trainer := guarded({"plan": Plan(entries)})).predict(model := Evaluated(), batches(1))
+    assert trainer.precision_plugin.plan == Plan(entries).below("", model) != Plan()
+
+
 @pytest.mark.parametrize(("name", "hint"), [("Linear", "itself, nn.Linear,"), ("Apply", "itself, Apply,")])
 def test_the_name_of_a_class_is_recognised(name, hint):
     with pytest.raises(ValueError, match=hint):
@@ -138,8 +146,10 @@ def test_below_refuses_a_near_miss(path, meant):
 
 
 @pytest.mark.parametrize("path", ["model.decoder", "model.encoder.4", "model2", "critic"])
-def test_below_takes_a_part_that_needs_no_repair(path):
+def test_below_takes_a_part_that_needs_no_repair(path, caplog):
+    assert Plan().below(path) == Plan() and not caplog.text
     assert Plan(["model.encoder.3"]).below(path) == Plan()
+    assert f"nothing below {path!r}. Its first entry is 'model.encoder.3'" in caplog.text
 
 
 def test_below_checks_against_the_model():

@@ -9,10 +9,11 @@ It may import `_utils` and `_migrations`.
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ from lightning_amp_guard._plan.paths import (
     unwrapped,
 )
 from lightning_amp_guard._plan.regions import CALLS, AppliedPlan, Regions
-from lightning_amp_guard._plan.selectors import Selector, as_text, hint, is_class, matches
+from lightning_amp_guard._plan.selectors import Selector, as_text, check_selectors, hint, is_class, matches
 from lightning_amp_guard._utils.checks import check_version
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.pickling import attach_public, public
@@ -43,6 +44,7 @@ STRICT = "float32-strict"
 STATE_VERSION = 2
 """That of the guard's state in a checkpoint."""
 CHECKPOINT_KEY = "GuardedPrecision"
+_WILDCARD = re.compile(r"[*?\[]")
 _DTYPE_NAMES = {
     torch.float32: ("float32", "fp32", "float", STRICT),
     torch.float16: ("float16", "fp16", "half"),
@@ -63,13 +65,9 @@ class Plan(Mapping[str, torch.dtype]):
     strict: frozenset[str] = frozenset()
     """The entries in fp32 that also undo the code's own casts to 16 bits."""
 
-    def __init__(self, entries: Mapping[Any, torch.dtype | str] | list[Selector] | None = None) -> None:
-        entries = dict.fromkeys(entries or (), torch.float32) if isinstance(entries, list | None) else entries
-        if not isinstance(entries, Mapping):
-            raise TypeError(f"A Plan is built from a mapping such as {{'decoder': torch.float32}}, got {entries!r}.")
-        for key in entries:
-            if not isinstance(key, str) and not (isinstance(key, type) and issubclass(key, torch.nn.Module)):
-                raise TypeError(f"The keys of a Plan are paths, globs or classes of modules, got {key!r:.80}.")
+    def __init__(self, entries: Mapping[Any, torch.dtype | str] | Iterable[Selector] | Selector | None = None) -> None:
+        keys = check_selectors(() if entries is None else entries, "Plan")
+        entries = entries if isinstance(entries, Mapping) else dict.fromkeys(keys, torch.float32)
         given = {as_text(key): value for key, value in entries.items()}
         self._entries = {path: parse_dtype(given[path], path) for path in sorted(given, key=in_order)}
         self.strict = (
@@ -112,16 +110,16 @@ class Plan(Mapping[str, torch.dtype]):
                 raise ValueError(f"{type(model).__name__} has no module {path!r}. {near_names(path, modules)}")
             return part_of(_resolved(self, unwrapped(model)), path)
         for entry in self:
-            start = re.split(r"[*?\[]", entry)[0]
+            start = _WILDCARD.split(entry)[0]
             if path and (is_class(entry) or (start != entry and path.startswith(start))):
                 raise ValueError(f"Only the model shows what {entry!r} selects below {path!r}. Pass it to below().")
-        if not any(is_within(entry, path) or is_within(path, entry) for entry in self) and (
-            near := misspelt(path, self)
-        ):
-            raise ValueError(
-                f"The plan has nothing below {path!r}. {near_names(path, near)} If the path is right, pass the whole "
-                f"model too: below({path!r}, model)."
-            )
+        if self and not any(is_within(entry, path) or is_within(path, entry) for entry in self):
+            nothing = f"The plan has nothing below {path!r}."
+            advice = f"If the path is right, pass the whole model too: below({path!r}, model)."
+            if near := misspelt(path, self):
+                raise ValueError(f"{nothing} {near_names(path, near)} {advice}")
+            log = logging.getLogger("lightning_amp_guard")
+            log.warning("amp-guard: %s Its first entry is %r. %s", nothing, next(iter(self)), advice)
         return part_of(self, path)
 
     def apply(self, model: torch.nn.Module) -> Regions:
@@ -166,15 +164,22 @@ def part_of(plan: Plan, path: str) -> Plan:
     return Plan({inner: name for inner, name in (inherited | own).items() if inner or name != "float16"})
 
 
+def by_precedence(plan: Plan) -> dict[str, str]:
+    """Return `encode(plan)` with the keys that win an overlap last: a path over a glob, and that over a class."""
+    entries = encode(plan)
+    order = sorted(entries, key=lambda key: (not is_class(key), not _WILDCARD.search(key), len(key)))
+    return {key: entries[key] for key in order}
+
+
 def _resolved(plan: Plan, model: torch.nn.Module) -> Plan:
-    """Return `plan` with paths alone. Where keys overlap, a path wins over a glob, and that over a class."""
-    modules, entries, paths = dict(named_modules(model, shared=True)), encode(plan), {}
-    for key in sorted(entries, key=lambda key: (key in modules, not is_class(key), len(key))):
+    """Return `plan` with paths alone."""
+    modules, paths = dict(named_modules(model, shared=True)), {}
+    for key, dtype in by_precedence(plan).items():
         if not (found := matches(key, modules)):
             raise ValueError(
                 f"The plan names {key!r}, which {type(model).__name__} does not have. {hint(key, modules)}"
             )
-        paths.update(dict.fromkeys(found, entries[key]))
+        paths.update(dict.fromkeys(found, dtype))
     return Plan(paths)
 
 

@@ -12,22 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lightning_amp_guard._plan import STRICT, Plan, encode, is_strict, merge, parse_dtype, uses_fp16
+from lightning_amp_guard._plan import STRICT, Plan, by_precedence, encode, is_strict, merge, parse_dtype, uses_fp16
 from lightning_amp_guard._plan.paths import dtype_at, is_within, named_modules, parent_of
-from lightning_amp_guard._plan.selectors import Selector, hint, matches
-
-
-def check_selectors(value: Any, option: str) -> tuple[Selector, ...]:
-    """Return one selector or several as a tuple, or raise a `TypeError` that names `option`."""
-    selectors = tuple(value) if isinstance(value, Iterable) and not isinstance(value, (str, nn.Module)) else (value,)
-    for selector in selectors:
-        if not isinstance(selector, str) and not (isinstance(selector, type) and issubclass(selector, nn.Module)):
-            shown = f"an instance of {type(selector).__name__}" if isinstance(selector, nn.Module) else repr(selector)
-            raise TypeError(
-                f"{option} got {shown}. Name modules by path ('decoder.4'), glob ('blocks.*.attention') or class "
-                "(nn.ConvTranspose2d)."
-            )
-    return selectors
+from lightning_amp_guard._plan.selectors import Selector, check_selectors, hint, matches
 
 
 def check_pins(value: Any) -> dict[Selector, torch.dtype | str]:
@@ -35,7 +22,7 @@ def check_pins(value: Any) -> dict[Selector, torch.dtype | str]:
     if isinstance(value, os.PathLike):
         raise TypeError(f"plan got a file. To use a saved plan, pass Plan.load({os.fspath(value)!r}).")
     if isinstance(value, Mapping):
-        given: Mapping[Any, Any] = encode(value) if isinstance(value, Plan) else value
+        given: Mapping[Any, Any] = by_precedence(value) if isinstance(value, Plan) else value
         keys = check_selectors(list(given), "plan")
         return {key: STRICT if is_strict(given[key]) else parse_dtype(given[key], key) for key in keys}
     return dict.fromkeys(check_selectors(value, "plan"), torch.float32)

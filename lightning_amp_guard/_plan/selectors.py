@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
 from lightning_amp_guard._plan.paths import clean_path, near_names
 
 Selector = str | type[nn.Module]
+
+
+def check_selectors(value: Any, option: str) -> tuple[Selector, ...]:
+    """Return one selector or several as a tuple, or raise a `TypeError` that names `option`."""
+    selectors = tuple(value) if isinstance(value, Iterable) and not isinstance(value, (str, nn.Module)) else (value,)
+    for selector in selectors:
+        if not isinstance(selector, str) and not (isinstance(selector, type) and issubclass(selector, nn.Module)):
+            shown = f"an instance of {type(selector).__name__}" if isinstance(selector, nn.Module) else repr(selector)
+            raise TypeError(
+                f"{option} got {shown}. Name modules by path ('decoder.4'), glob ('blocks.*.attention') or class "
+                "(nn.ConvTranspose2d)."
+            )
+    return selectors
 
 
 def as_text(selector: Selector) -> str:

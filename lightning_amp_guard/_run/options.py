@@ -14,8 +14,8 @@ from torch import nn
 from lightning_amp_guard._diagnosis.finding import Settings
 from lightning_amp_guard._plan import Plan, dtype_named
 from lightning_amp_guard._plan.paths import dtype_at
-from lightning_amp_guard._plan.promotions import check_pins, check_selectors, resolve_pins, select
-from lightning_amp_guard._plan.selectors import Selector
+from lightning_amp_guard._plan.promotions import check_pins, resolve_pins, select
+from lightning_amp_guard._plan.selectors import Selector, check_selectors
 from lightning_amp_guard._plan.weights import modules_training_in, widen_modules
 from lightning_amp_guard._run.loss_scale import COLLAPSED, NO_SCALE, LossScale
 from lightning_amp_guard._tracing.suspects import Screen
