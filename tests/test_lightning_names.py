@@ -16,7 +16,7 @@ LOOPS = {"fit_loop", "epoch_loop", "val_loop", "validate_loop", "test_loop", "pr
 """They have no underscore, and still are no part of Lightning's API."""
 TORCHS = {*vars(nn.Module()), "_replace"}
 WRAPPED = (private.TAKE_ARGUMENTS, private.RUN, private.SEND_RESULTS)
-WRAPPED += (private.ADD_CALLBACKS, private.DUMP_CHECKPOINT, private.RESTORE_PRECISION)
+WRAPPED += (private.ADD_CALLBACKS, private.DUMP_CHECKPOINT, private.RESTORE_TRAINING, private.LOAD_MODEL)
 
 
 @functools.cache

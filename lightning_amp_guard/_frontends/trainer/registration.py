@@ -59,7 +59,8 @@ def register() -> None:
             private.wrap_method(namespace, private.ATTACH_CALLBACKS, _attach_callbacks)
             private.wrap_method(namespace, private.ADD_CALLBACKS, _refuse_as_callback)
             private.wrap_method(namespace, private.DUMP_CHECKPOINT, _dump_checkpoint)
-            private.wrap_method(namespace, private.RESTORE_PRECISION, _restore_precision)
+            private.wrap_method(namespace, private.RESTORE_TRAINING, _restore_training)
+            private.wrap_method(namespace, private.LOAD_MODEL, _load_model)
             private.wrap_method(namespace, private.RUN, _run)
             private.wrap_method(namespace, private.SEND_RESULTS, _send_results)
             private.wrap_method(namespace, private.RECEIVE_RESULTS, _receive_results)
@@ -95,9 +96,9 @@ def _take_arguments(original: _Method, connector: Any, *args: Any, **kwargs: Any
             return original(connector, *args, **kwargs)
         except ValueError as error:
             raise_if_interrupt(error)
-            if near := difflib.get_close_matches(str(precision).lower(), PRECISIONS, n=1):
-                ours = " and ".join(map(repr, PRECISIONS))
-                raise ValueError(f"{error}, and {ours}. Did you mean {near[0]!r}?") from None
+            if difflib.get_close_matches(spelt := str(precision).lower(), PRECISIONS):
+                ours, meant = " and ".join(map(repr, PRECISIONS)), "guarded-bf16" if "bf" in spelt else "guarded16"
+                raise ValueError(f"{error}, and {ours}. Did you mean {meant!r}?") from None
             raise
     if not guards:
         other = next((plugin for plugin in listed if hasattr(plugin, "forward_context")), None)
@@ -132,13 +133,20 @@ def _dump_checkpoint(original: _Method, connector: Any, *args: Any, **kwargs: An
     return checkpoint
 
 
-def _restore_precision(original: _Method, connector: Any) -> None:
-    """Say so if a stock Trainer loads a plan, which it does not follow."""
+def _load_model(original: _Method, cls: type, checkpoint: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Have a model from `load_from_checkpoint` bring its repairs to the next Trainer."""
+    model = original(cls, checkpoint, *args, **kwargs)
+    if isinstance(model, torch.nn.Module) and (guard_state := resuming.state_in(checkpoint)):
+        resuming.remember(model, guard_state)
+    return model
+
+
+def _restore_training(original: _Method, connector: Any) -> None:
+    """Say so if a stock Trainer is about to run a model without its plan. In fp32 or fp64 it needs none."""
     original(connector)
-    trainer = connector.trainer
-    if trainer.is_global_zero and not isinstance(trainer.precision_plugin, GuardedMixin):
-        checkpoint = private.loaded_checkpoint(connector)
-        resuming.warn_if_not_followed(trainer.lightning_module, str(trainer.precision), checkpoint)
+    trainer, precision = connector.trainer, str(connector.trainer.precision)
+    if trainer.is_global_zero and not isinstance(trainer.precision_plugin, GuardedMixin) and "16" in precision:
+        resuming.warn_if_not_followed(trainer.lightning_module, precision, private.loaded_checkpoint(connector))
 
 
 def _set_up_strategy(original: _Method, connector: Any) -> None:
@@ -169,9 +177,7 @@ def _attach_callbacks(original: _Method, connector: Any) -> None:
     """Add the monitors to a guarded run that is about to begin."""
     original(connector)
     trainer = connector.trainer
-    if not isinstance(trainer.precision_plugin, GuardedMixin):
-        resuming.warn_if_left_behind(trainer.lightning_module, str(trainer.precision))
-    else:
+    if isinstance(trainer.precision_plugin, GuardedMixin):
         # The monitors that the user left out go ahead of the checkpoint callbacks, which must stay last.
         present = trainer.callbacks
         present[:0] = [monitor() for monitor in _MONITORS if not any(isinstance(other, monitor) for other in present)]

@@ -16,21 +16,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR
 from lightning_amp_guard._incident import figure, listing
-from lightning_amp_guard._plan import CHECKPOINT_KEY
+from lightning_amp_guard._plan import CHECKPOINT_KEY, encode
 from lightning_amp_guard._plan.paths import clean_path, named_modules, parent_of
 from lightning_amp_guard._plan.promotions import Promotion
 from lightning_amp_guard._plan.regions import is_ours
 from lightning_amp_guard._plan.weights import set_dtype
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._rollback.health import non_finite_weights
-from lightning_amp_guard._run.guard_state import GuardState
-from lightning_amp_guard._run.loss_scale import LossScale
+from lightning_amp_guard._run.guard_state import GuardState, limits_in
+from lightning_amp_guard._run.loss_scale import NO_SCALE, LossScale
+from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.tensors import is_measurable, local
 
 STOCK_KEY = "MixedPrecision"
 # By `id`, since a module may define equality. Nothing is put on the model, so nothing gets into its pickles.
-_promotions = WeakIdKeyDictionary()
+_earlier = WeakIdKeyDictionary()
 
 
 def resume_from_stock(state: Mapping[str, Any], first: LossScale) -> LossScale:
@@ -69,44 +70,38 @@ def warn_of_damage(model: nn.Module) -> None:
         )
 
 
+def state_in(checkpoint: Mapping[str, Any]) -> GuardState | None:
+    """Return the guard's state in a checkpoint, if it has one that this release can read."""
+    with ignoring(KeyError, TypeError, ValueError):
+        guard_state = GuardState(NO_SCALE)
+        guard_state.load_state_dict(checkpoint[CHECKPOINT_KEY])
+        guard_state.limit(limits_in(checkpoint[CHECKPOINT_KEY]))
+        return guard_state
+    return None
+
+
 def remember(model: nn.Module, guard_state: GuardState) -> None:
-    """Keep the repairs of a run that has ended, for as long as `model` lives."""
-    _promotions[model] = list(guard_state.promotions)
+    """Keep the repairs and the plan of a run that has ended, for as long as `model` lives."""
+    _earlier[model] = list(guard_state.promotions), guard_state.plan
 
 
 def recall(model: nn.Module) -> list[Promotion]:
     """Return the repairs that earlier runs have made to `model`, for the modules that it still has."""
-    earlier = _promotions.get(model, [])
-    paths = dict(named_modules(model, shared=True)) if earlier else {}
-    return [promotion.within(paths) for promotion in earlier]
-
-
-def warn_if_left_behind(model: nn.Module, precision: str) -> None:
-    """Call when a stock Trainer starts on `model`. Some libraries build one from a guarded Trainer's `precision`."""
-    if not precision.endswith("-mixed") or not _promotions.get(model):
-        return
-    if not _has_a_plan(model):
-        log.warning(
-            "amp-guard: an earlier run repaired this %s, and this Trainer runs it in plain %s, without the repairs. "
-            "Give it a guarded precision, or apply the plan. A guarded Trainer's own `precision` reads as the stock "
-            "one, so it cannot be passed on.",
-            type(model).__name__,
-            precision,
-        )
+    promotions, _ = _earlier.get(model, ([], None))
+    paths = dict(named_modules(model, shared=True)) if promotions else {}
+    return [promotion.within(paths) for promotion in promotions]
 
 
 def warn_if_not_followed(model: nn.Module, precision: str, checkpoint: Mapping[str, Any]) -> None:
-    """Call when a stock Trainer has loaded `checkpoint`. In fp32 or fp64 it needs no plan."""
-    state = checkpoint.get(CHECKPOINT_KEY)
-    plan = state.get("plan") if isinstance(state, Mapping) else None
-    if plan and not precision.startswith(("32", "64")) and not _has_a_plan(model):
+    """Call when a stock Trainer in 16 bits starts on `model`, with the `checkpoint` that it has loaded, if any."""
+    saved = state_in(checkpoint)
+    plan = saved.plan if saved else _earlier.get(model, ([], None))[1]
+    if plan and not any(is_ours(value) for module in model.modules() for value in vars(module).values()):
         log.warning(
-            "amp-guard: this checkpoint has the plan %s, and a Trainer in plain %s does not follow it. Give it a "
-            "guarded precision, or first call Plan.load(checkpoint).apply(model).",
-            plan,
+            "amp-guard: this %s was run with the plan %s, and a Trainer in plain %s does not follow it, so it runs "
+            "without the repairs. Give it a guarded precision, or first call plan.apply(model). A guarded Trainer's "
+            "own `precision` reads as the stock one, so it cannot be passed on.",
+            type(model).__name__,
+            encode(plan),
             precision,
         )
-
-
-def _has_a_plan(model: nn.Module) -> bool:
-    return any(is_ours(value) for module in model.modules() for value in vars(module).values())

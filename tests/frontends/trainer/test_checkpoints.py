@@ -7,7 +7,17 @@ import pytest
 import torch
 
 from lightning_amp_guard import Plan
-from tests.models import Evaluated, assert_identical, batches, count_updates, fit, fit_plain, guarded, only_incident
+from tests.models import (
+    Evaluated,
+    Regressor,
+    assert_identical,
+    batches,
+    count_updates,
+    fit,
+    fit_plain,
+    guarded,
+    only_incident,
+)
 from tests.repair.test_resume import steady
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -68,6 +78,14 @@ def test_a_stock_trainer_says_that_it_does_not_follow_the_plan(caplog):
     assert "{'stem': 'float32'}, and a Trainer in plain 16-mixed does not follow it" in caplog.text
 
 
+def test_load_from_checkpoint_brings_the_plan_to_the_next_trainer(caplog):
+    fit(Evaluated(), batches(2, hot=[1]), val=batches(1)).save_checkpoint("best.ckpt", weights_only=True)
+    fit_plain(Regressor.load_from_checkpoint("best.ckpt"), batches(1))
+    assert caplog.text.count("{'stem': 'float32'}, and a Trainer in plain 16-mixed does not follow it") == 1
+    (later := guarded()).predict(Evaluated.load_from_checkpoint("best.ckpt"), batches(1, hot=[0]))
+    assert (later.precision_plugin.plan, later.precision_plugin.incidents) == (STEM, [])
+
+
 def test_a_collapsed_scale_is_recovered_and_poisoned_state_is_named(caplog):
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**-40)
     fit_plain(steady(), batches(hot=[3]), scaler=scaler).save_checkpoint("wrecked.ckpt")
@@ -84,6 +102,7 @@ def test_a_checkpoint_from_a_newer_release_is_refused():
     torch.save(checkpoint, "future.ckpt")
     with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
         fit(steady(), ckpt_path="future.ckpt", max_epochs=2)
+    assert_identical(dict(Regressor.load_from_checkpoint("future.ckpt").state_dict()), dict(checkpoint["state_dict"]))
 
 
 def test_a_version_1_checkpoint_opens_whole():

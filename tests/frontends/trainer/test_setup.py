@@ -137,10 +137,14 @@ def test_a_stock_trainer_that_leaves_the_repairs_behind_is_named(caplog):
         fit_plain(model, batches(1))
     assert "without the repairs" not in caplog.text
     fit_plain(model, batches(1))
-    assert "repaired this Regressor, and this Trainer runs it in plain 16-mixed, without the repairs" in caplog.text
+    assert (
+        "Regressor was run with the plan {'stem': 'float32'}, and a Trainer in plain 16-mixed does not" in caplog.text
+    )
 
 
-@pytest.mark.parametrize(("given", "meant"), [("guarded-16", "guarded16"), ("Guarded_bf16", "guarded-bf16")])
+@pytest.mark.parametrize(
+    ("given", "meant"), [("guarded-16", "guarded16"), ("guarded-fp16", "guarded16"), ("Guarded_bf16", "guarded-bf16")]
+)
 def test_a_misspelt_precision_gets_ours(given, meant):
     with pytest.raises(ValueError, match=f"16-mixed.*Did you mean '{meant}'"):
         L.Trainer(precision=given)
