@@ -39,18 +39,19 @@ _OUTSIDE = """\
         return method(*args, **kwargs)  # Neither under autocast, nor inside a call in fp32.
 """
 _TRAINABLE = """\
-for module in {model}.modules():
-    if any(weight.requires_grad for weight in module.parameters(recurse=False)):
-        module.float()"""
+for amp_module in {model}.modules():
+    if any(weight.requires_grad for weight in amp_module.parameters(recurse=False)):
+        amp_module.float()"""
 _WIDTH = 100
 
 
 class Recipe:
     """Collects the lines that give a model `plan` under plain autocast. `handle` is their expression for the model."""
 
-    def __init__(self, model: nn.Module, plan: Plan, device: torch.device, handle: str) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, device: torch.device, handle: str | None) -> None:
         self._modules = dict(named_modules(model))
-        self._plan, self._handle = plan, handle
+        self._plan, self._handle = plan, handle or "model"
+        self._preface = "" if handle else "# Here `model` stands for what was diagnosed, as one module.\n"
         # What was diagnosed on a laptop is pasted on a GPU.
         self._device = '"cuda"' if device.type == "cuda" else '"cuda" if torch.cuda.is_available() else "cpu"'
         self._definitions = ""
@@ -59,7 +60,7 @@ class Recipe:
     @property
     def code(self) -> str:
         imports = "import functools, torch" if self._definitions else "import torch"
-        return "\n".join([f"{imports}\n{self._definitions}", *self._lines]) if self._lines else ""
+        return "\n".join([f"{self._preface}{imports}\n{self._definitions}", *self._lines]) if self._lines else ""
 
     def store_in_fp32(self, *, trainable: bool) -> None:
         """Add lines that upcast the half weights of the modules in fp32, and those that are `trainable`."""
@@ -132,10 +133,10 @@ class Recipe:
             names = list(map(_literal, paths))
             listed = ", ".join(names)
             listed = listed if len(listed) < _WIDTH - 20 else "\n" + "".join(f"    {name},\n" for name in names)
-            head = [f"for module_path in [{listed}]:", f"    module = {self._handle}.get_submodule(module_path)"]
+            head = [f"for amp_path in [{listed}]:", f"    amp_module = {self._handle}.get_submodule(amp_path)"]
             if self._lines[-3:-1] != head:  # Otherwise the last loop takes this statement too.
                 self._lines += head
-            self._lines.append(f"    {statement.format('module')}")
+            self._lines.append(f"    {statement.format('amp_module')}")
 
 
 def _literal(text: str) -> str:

@@ -185,11 +185,32 @@ def test_trainable_half_weights():
     update()
 
 
-def test_a_dict_of_modules():
-    model = Net()
-    wanted = gradients(model, model.loss, batch(1e5))
-    paste(diagnose({"net": model}, model.loss, batch(1e5)), model={"net": model})
-    assert is_close(gradients(model, model.loss, batch(1e5), FP16, 256), wanted)
+@pytest.mark.parametrize(
+    ("variables", "given"),
+    [
+        (lambda net: {"net": net, "model": "t5-small"}, "net"),
+        (lambda net: {"module": net}, "module"),
+        (lambda net: {"model": nn.Sequential(net)}, "model[0]"),
+        (lambda net: {"parts": {"net": net}}, "parts"),
+        (lambda net: {"net": net}, "{'generator': net}"),
+    ],
+    ids=["another name", "a common name", "a part", "a dict", "an inline dict"],
+)
+def test_the_fix_names_the_model_as_the_user_does(variables, given):
+    net = Net()
+    wanted, names = gradients(net, net.loss, batch(1e5)), variables(net)
+    scope = names | {"__name__": "script", "diagnose": diagnose, "step": net.loss, "data": batch(1e5)}
+    pasted = paste(eval(f"diagnose({given}, step, data)", scope), **names)
+    assert all(pasted[name] is value for name, value in names.items())
+    assert is_close(gradients(net, net.loss, batch(1e5), FP16, 256), wanted)
+
+
+def test_the_fix_says_what_it_calls_a_model_that_is_in_no_variable():
+    held = [Net()]
+    report = diagnose(held[0], held[0].loss, batch(1e5))
+    assert report.fix.startswith("# Here `model` stands for")
+    paste(report, model=held[0])
+    assert gradients(held[0], held[0].loss, batch(1e5), FP16, 256).isfinite().all()
 
 
 def test_a_cast_of_the_users_own_is_named_for_them_to_remove():

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from lightning_amp_guard._distributed.parallel import Parallel
 from lightning_amp_guard._distributed.wrappers import is_sharded
 from lightning_amp_guard._emulation import cuda_numerics
-from lightning_amp_guard._frontends.diagnose.function import StepError, UserFunction, refuse_update
+from lightning_amp_guard._frontends.diagnose.function import StepError, UserFunction, expression_for, refuse_update
 from lightning_amp_guard._frontends.diagnose.lightning import connect, default_step, start_hooks, trainer_package
 from lightning_amp_guard._frontends.diagnose.search import FaultSearch
 from lightning_amp_guard._frontends.loop.backend import Backend
@@ -76,9 +76,6 @@ def diagnose(
         raise TypeError("diagnose takes one batch, and got a DataLoader. Pass next(iter(loader)).")
     arguments = () if batch is _NOTHING else (batch,)
     emulated = backend.device.type == "cpu" and settings.emulate_cuda
-    handle = "torch.nn.ModuleDict(model)" if isinstance(model, Mapping) else "model"
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        handle = "model.module"
 
     def search(given: UserFunction, hooks: list[str]) -> Diagnosis:
         with contextlib.ExitStack() as stack:
@@ -91,7 +88,7 @@ def diagnose(
             # The function is one more root. A Trainer's data and callbacks are left out.
             roots = {**given.around.roots(), f"{given.name}()": function}
             stack.enter_context(patched(given.around, roots=roots.copy, replay_roots=dict))
-            return FaultSearch(given, parallel.ranks).run(handle=handle, emulated=emulated)
+            return FaultSearch(given, parallel.ranks).run(handle=expression_for(model), emulated=emulated)
 
     if is_lightning and function is None:
         function = default_step(root)

@@ -78,12 +78,7 @@ class UserFunction:
         own = getattr(self.function, "__name__", "")
         if inspect.isfunction(self.function) and self.function.__globals__.get(own) is self.function:
             return own
-        frame = inspect.currentframe()
-        while frame is not None and not is_users_frame(frame):
-            frame = frame.f_back
-        scope = {**frame.f_globals, **frame.f_locals} if frame else {}
-        names = [name for name, value in scope.items() if value is self.function and name.isidentifier()]
-        return min(names, key=lambda name: (name != own, name.startswith("_")), default=None)
+        return _variable_for(self.function, own)
 
     def reporting_to(self, replay: Replay) -> contextlib.AbstractContextManager[None]:
         """Return the context in which the step hands its loss and its gradients to `replay`."""
@@ -110,6 +105,38 @@ class UserFunction:
         with torch.autocast(self.device.type, enabled=False):
             replay.backward(loss, Tensor.backward)
         return None
+
+
+def expression_for(model: nn.Module | Mapping[str, nn.Module]) -> str | None:
+    """Return how the code that has called `diagnose` can spell the module at which paths start, if it can."""
+    variable = _variable_for(model, "model")
+    if isinstance(model, Mapping):
+        parts = {key: expression_for(module) for key, module in model.items()}
+        spelt = "{" + ", ".join(f"{key!r}: {part}" for key, part in parts.items()) + "}"
+        return f"torch.nn.ModuleDict({variable or spelt})" if variable or all(parts.values()) else None
+    owners = {name: value for name, value in _users_scope().items() if issubclass(type(value), nn.Module)}
+    as_parts = (
+        f"{name}.get_submodule({path!r})"
+        for name, owner in owners.items()
+        for path, module in owner.named_modules()
+        if module is model
+    )
+    found = variable or next(as_parts, None)
+    return f"{found}.module" if found and isinstance(model, nn.parallel.DistributedDataParallel) else found
+
+
+def _variable_for(value: object, preferred: str) -> str | None:
+    names = [name for name, held in _users_scope().items() if held is value]
+    return min(names, key=lambda name: (name != preferred, name.startswith("_")), default=None)
+
+
+def _users_scope() -> dict[str, Any]:
+    """Return the variables of the code that has called `diagnose`."""
+    frame = inspect.currentframe()
+    while frame is not None and not is_users_frame(frame):
+        frame = frame.f_back
+    scope = {**frame.f_globals, **frame.f_locals} if frame else {}
+    return {name: value for name, value in scope.items() if name.isidentifier()}
 
 
 def has_forward(module: nn.Module) -> bool:

@@ -86,8 +86,8 @@ class FaultSearch:
         self._error: float | None = None
         self._integers: tuple[int, int] | None = None
 
-    def run(self, *, handle: str, emulated: bool) -> Diagnosis:
-        """Return the diagnosis. `handle` is how the fix refers to the model."""
+    def run(self, *, handle: str | None, emulated: bool) -> Diagnosis:
+        """Return the diagnosis. `handle` is the user's expression for the model, if there is one."""
         given, incidents, repairs = self._given, list[Incident](), list[Repair]()
         pins = self._settings.plan
         with self._trainable_in_fp32() as widened:
