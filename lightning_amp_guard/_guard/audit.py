@@ -32,7 +32,7 @@ class Audit:
     def __init__(self, run: Run, diagnoser: Diagnoser, *, everywhere: bool, scale: Tensor | None = None) -> None:
         self.everywhere = everywhere
         self._run = run
-        self._began = time.monotonic()
+        self._began = time.monotonic() - run.replay_seconds  # On a clock that stands still during replays.
         self._diagnoser = diagnoser
         self._shadows: Shadows | None = None
         self._mode = OpMode(until_compiled=True)
@@ -86,7 +86,7 @@ class Audit:
 
     def tell_errors(self) -> None:
         if self.reading is not None:
-            seconds = time.monotonic() - self._began
+            seconds = time.monotonic() - self._run.replay_seconds - self._began
             self._run.listener.on_audit(self.reading.errors(), self.reading.peaks(), self._run.now, seconds)
 
     def suspects(self, scale: float = 1.0) -> tuple[Suspect, ...]:

@@ -18,6 +18,7 @@ from lightning_amp_guard._monitors.extremes import Extremes, Seen
 from lightning_amp_guard._monitors.recorder import headroom
 from lightning_amp_guard._monitors.view import RunView
 from lightning_amp_guard._plan import Plan, encode
+from lightning_amp_guard._plan.paths import dtype_at, named_modules
 from lightning_amp_guard._report.incident_log import FOLDER
 from lightning_amp_guard._utils.formats import BF16, FP16
 
@@ -115,11 +116,15 @@ class RunReport:
         if not extremes.peaks and not extremes.non_finite:
             yield "No range was measured. That takes `ActivationRangeMonitor`, two steps, and modules that it can see."
             return
-        for peak in extremes.largest()[:_MOST_MODULES]:
+        followers = self._followers()
+        ranked = sorted(extremes.largest(), key=lambda peak: (headroom(peak.value) >= _SAFE_BITS, peak in followers))
+        for peak in ranked[:_MOST_MODULES]:
             bits = headroom(peak.value)
             line = f"{bits:.1f} bits of fp16 headroom in {self._place(peak)}, at a peak of {figure(peak.value)}."
-            if self._is_planned(peak.path):
+            if dtype_at(self.plan, peak.path) not in (None, FP16.dtype):
                 line += " The plan covers it."
+            elif peak in followers:
+                line += " It has no weights, and may only hand on the values of a module above."
             elif bits < _SAFE_BITS:
                 line += " For fp16, keep this module in fp32 with `plan=`, or scale its values down."
             yield line
@@ -135,6 +140,13 @@ class RunReport:
         else:
             remedy = "The largest of each fit, so act only if these modules fail to learn: keep them in fp32."
         yield f"Gradients underflow in fp16 in {names}. {remedy}"
+
+    def _followers(self) -> set[Seen]:
+        """Return the peaks near the limit that a module with weights may explain, as that of a dropout after it."""
+        near = {peak for peak in self.extremes.largest() if headroom(peak.value) < _SAFE_BITS}
+        weighted = {path for path, module in named_modules(self.view.model) if list(module.parameters(recurse=False))}
+        sources = {peak for peak in near if peak.path in weighted or peak.path in self.plan}
+        return {peak for peak in near - sources if any(0.5 <= peak.value / other.value <= 2 for other in sources)}
 
     def _repairs(self) -> Iterator[str]:
         view = self.view
@@ -169,7 +181,7 @@ class RunReport:
         if (error := self._bf16_error()) is None:
             reasons += [*too_coarse, "Rounding was not measured, which takes the guard's audits."]
         else:
-            measured = f"By the last audit, bf16 rounds by up to {error.value:.1%}, in {self._place(error)}."
+            measured = f"By the last audit, bf16 rounds by about {error.value:.1%}, in {self._place(error)}."
             reasons += too_coarse or [measured]
         refusals = [one for one in self.view.incidents if one.cause == "dtype"]
         reasons += [f"An op refuses its 16-bit inputs: {_code(one.headline)}." for one in refusals[:1]]
@@ -219,12 +231,6 @@ class RunReport:
             return None
         in_bf16 = self.view.dtype == "bf16" or any(one.action == "bf16" for one in incidents)
         return error if in_bf16 else error._replace(value=min(error.value * _BF16_PER_FP16, 1.0))
-
-    def _is_planned(self, path: str) -> bool:
-        """Return whether the plan's nearest entry at or above `path` takes it out of fp16."""
-        while path and path not in self.plan:
-            path = path.rpartition(".")[0]
-        return path in self.plan and self.plan[path] != FP16.dtype
 
     def _place(self, seen: Seen) -> str:
         return f"{self._name(seen.path)} (step {seen.step})"

@@ -1,14 +1,16 @@
 """The report that ends each run, guarded or under the monitors alone."""
 
+import ctypes
 import html
 import re
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from lightning_amp_guard import ActivationRangeMonitor, AmpGuard, LossScaleMonitor, NonFiniteDetector
+from lightning_amp_guard import ActivationRangeMonitor, AmpGuard, LossScaleMonitor, NonFiniteDetector, is_replaying
 from tests.callbacks.support import Model, batches, curve, events, fit, loud, mlp
 from tests.models import Apply, Regressor
 from tests.models import batches as regression_batches
@@ -21,6 +23,19 @@ def written(folder="."):
 def around(function):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 8), Apply(function), nn.Linear(8, 8))
+
+
+class Clock:
+    """It keeps the time in C, where no rollback reaches it."""
+
+    def __init__(self):
+        self._seconds = ctypes.c_double()
+
+    def advance(self, seconds):
+        self._seconds.value += seconds
+
+    def read(self):
+        return self._seconds.value
 
 
 def monitors(**options):
@@ -58,6 +73,25 @@ def test_a_repaired_run_gives_its_plan_and_its_cost(tmp_path):
 def test_a_bf16_run_says_whether_it_would_fit_fp16(function, choice):
     fit(Model(around(function)), [], 8, precision="guarded-bf16")
     assert f"Next run: {choice}" in written()
+
+
+def test_the_advice_names_the_layer_and_not_the_dropout_after_it():
+    (net := loud(1e5)).insert(2, nn.Dropout(0.2))
+    fit(Model(net), [], 8, precision="guarded-bf16")
+    layer, dropout = re.findall(r"- \S+ bits of fp16 headroom in (.*)", written())[:2]
+    assert layer.startswith("`net.1`") and "keep this module in fp32" in layer
+    assert dropout.startswith("`net.2`") and "may only hand on" in dropout
+
+
+def test_the_replays_of_an_audited_step_count_once(monkeypatch):
+    def slow_in_replays(x):
+        clock.advance(100 * is_replaying())
+        return x * 1e6 * 1e-6
+
+    clock = Clock()
+    monkeypatch.setattr(time, "monotonic", clock.read)
+    fit(Model(around(slow_in_replays)), [], 1, precision="guarded16")
+    assert re.search(r"Of (\d+00.0) s, \d+ replays took \1 s, and the audited steps 0.0 s", written())
 
 
 def test_bad_data_is_not_held_against_fp16():
