@@ -78,6 +78,7 @@ def fit(model, callbacks, steps, *, logs=None, precision="16-mixed", scaler=None
         options["precision"] = precision
     defaults = {
         "logger": TensorBoardLogger(logs, name="", version="") if logs else False,
+        "default_root_dir": ".",
         "max_epochs": 1,
         "devices": 1,
         "enable_checkpointing": False,

@@ -10,7 +10,14 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_amp_guard import ActivationRangeMonitor, AmpGuard, LossScaleMonitor, NonFiniteDetector, is_replaying
+from lightning_amp_guard import (
+    ActivationRangeMonitor,
+    AmpGuard,
+    AmpGuardError,
+    LossScaleMonitor,
+    NonFiniteDetector,
+    is_replaying,
+)
 from tests.callbacks.support import Model, batches, curve, events, fit, loud, mlp
 from tests.models import Apply, Regressor
 from tests.models import batches as regression_batches
@@ -145,9 +152,29 @@ def test_ranges_are_charted_though_every_step_fails(tmp_path):
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0)
     with pytest.warns(UserWarning) as caught:
         fit(Model(bad=range(3)), monitors(), 3, logs=tmp_path, scaler=scaler)
-    assert list(curve(tmp_path, "amp_guard/worst_headroom_bits")) == [1, 2]
+    assert list(curve(tmp_path, "amp_guard/worst_headroom_bits")) == [0, 1, 2]
     (collapse,) = (str(warning.message) for warning in caught if "collapsed" in str(warning.message))
     assert "NonFiniteDetector has found" in collapse and "Add " not in collapse
+
+
+def test_a_run_that_is_stopped_at_its_first_step_has_its_ranges(tmp_path):
+    with pytest.raises(AmpGuardError):
+        fit(model := Model(around(lambda x: x * 1e6 * 1e-6)), monitors(on_fault="raise"), 3, logs=tmp_path)
+    assert list(curve(tmp_path, "amp_guard/worst_headroom_bits")) == [0]
+    assert events(tmp_path).Images("amp_guard/headroom_map")
+    assert "NaN or inf was that of `net.1` (step 0)" in written(tmp_path)
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize("precision", ["guarded16", "32-true"])
+def test_a_healthy_run_that_asks_for_no_logs_writes_no_file(precision, caplog):
+    fit(Model(), monitors(), 2, precision=precision, default_root_dir=None)
+    assert "next run: fp16 fits" in caplog.text and not list(Path().iterdir())
+
+
+def test_the_report_joins_an_incident_log_that_nobody_asked_for():
+    fit(Model(bad={1}), [], 2, precision="guarded16", default_root_dir=None)
+    assert "1 incident" in written()
 
 
 def scatter(x):

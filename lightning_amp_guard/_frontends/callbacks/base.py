@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -138,8 +139,16 @@ class Monitors(Monitoring):
     def view(self) -> RunView:
         return view_of(self._trainer)
 
-    def folder(self) -> str:
-        return folder_of(self._trainer.logger) or self._trainer.default_root_dir
+    def folder(self) -> str | None:
+        """A healthy run that has no logger, and was given no folder, leaves the working directory alone."""
+        trainer = self._trainer
+        wanted = trainer.loggers or trainer.default_root_dir != os.getcwd() or self.view().incidents
+        return (folder_of(trainer.logger) or trainer.default_root_dir) if wanted else None
+
+    @property
+    def unsampled(self) -> list[RangeLog]:
+        """The logs of ranges that have had no sample, and have none under way."""
+        return [ranges for ranges in self._ranges if ranges.hooks is None and not ranges.extremes.samples]
 
     def stop_recording(self) -> None:
         """A stock run's step is about to be replayed. Its sample is kept, since every step may fail as it has."""

@@ -13,7 +13,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_amp_guard._diagnosis.failure import diagnose, undiagnosed
-from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, Fault, Finding, PrecisionFault, ScaleTooHigh, Settings
+from lightning_amp_guard._diagnosis.finding import (
+    SEARCH_FLOOR,
+    Fault,
+    Finding,
+    PrecisionFault,
+    ScaleTooHigh,
+    Settings,
+    Undiagnosed,
+)
 from lightning_amp_guard._distributed.ranks import NEEDS_ALL_SHARDS, Ranks
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.callbacks.base import Monitors
@@ -23,10 +31,13 @@ from lightning_amp_guard._guard.manual import LONGEST_WINDOW
 from lightning_amp_guard._guard.step import Replay
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._replay.outcome import ReplayError
+from lightning_amp_guard._replay.recorder import Recorder
+from lightning_amp_guard._replay.replayer import Calls, Replayer
 from lightning_amp_guard._rollback.health import HealthCheck, Symptom
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.trend import LossTrend
+from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.tensors import as_scalar, found_inf_in, gradients_of, weights_of
 
@@ -92,7 +103,26 @@ class StockWatch:
         if not isinstance(finding, Fault):
             self._searching, self._failures = isinstance(finding, ScaleTooHigh), self._failures - 1
             return None
+        if self._trainer.world_size == 1 and not isinstance(finding, Undiagnosed):
+            self._sample(self._window, health.scale)
         return finding, self._window.arguments(-1)[0]
+
+    def _sample(self, window: Window, scale: float) -> None:
+        """Take the first sample of ranges from one more replay, since the run may end with this step."""
+        monitors, step = Monitors(self._model), training_step_of(self._model)
+
+        def sampled(calls: Calls, recorder: Recorder) -> None:
+            for ranges in logs:
+                ranges.due = 0
+                ranges.begin(monitors.view())
+            try:
+                Replay(step, window.start)(calls, recorder)
+            finally:
+                monitors.stop_recording()
+
+        if logs := monitors.unsampled:
+            with ignoring(ReplayError), Replayer(window, sampled) as replayer:
+                replayer.run(Plan(), scale, compare=False)
 
     def explain(self, error: Exception) -> tuple[Fault, Any] | None:
         """Return the fault and its batch, if the step at hand has raised `error` and does not in fp32."""
