@@ -97,7 +97,8 @@ class Diagnosis:
 
     def _verdict(self) -> str:
         name, causes = FORMATS[self.dtype].name, [incident.cause for incident in self.incidents]
-        if not causes and (self.error or 0.0) > UNVERIFIABLE:
+        swamped = (self.error or 0.0) > UNVERIFIABLE
+        if not causes and swamped:
             return f"no fault was found in {name}, but this step is too sensitive to rounding to be sure"
         if not causes:
             return f"this step is sound in {name}, on this batch and with these weights"
@@ -106,7 +107,8 @@ class Diagnosis:
         if not any(cause in _PRECISION for cause in causes):
             return "this step fails in fp32 too, so precision is not the cause"
         faults = counted(sum(cause in _PRECISION for cause in causes), "precision fault")
-        return f"this step has {faults} in {name}, and " + ("there is a fix" if self.sound else "no full fix was found")
+        fix = "it is too sensitive to rounding to be sure of the fix" if swamped else "there is a fix"
+        return f"this step has {faults} in {name}, and {fix if self.sound else 'no full fix was found'}"
 
     def _summary(self) -> Iterator[str]:
         passes = "forward and backward" if self.trains else "forward only, as it gave no loss"

@@ -65,12 +65,13 @@ def test_a_fault_that_only_the_loss_shows():
     assert "its loss lay" in str(report)
 
 
-def test_a_step_that_rounding_swamps_is_not_called_sound():
+@pytest.mark.parametrize(("gain", "faults"), [(1.0, 0), (1e5, 1)])
+def test_a_step_that_rounding_swamps_is_called_neither_sound_nor_fixed(gain, faults):
     model = Net()
-    target = model(batch()[0]).detach() + 1e-5
-    report = diagnose(model, lambda x: (model(x) - target).square().mean(), batch()[0])
-    assert not report.incidents
-    assert "too sensitive to rounding to be sure" in str(report)
+    target = model(batch(gain)[0]).detach() + 1e-5
+    report = diagnose(model, lambda x: (model(x) - target).square().mean(), batch(gain)[0])
+    assert len(report.incidents) == faults
+    assert "too sensitive to rounding to be sure" in str(report).partition("\n")[0]
 
 
 def test_inference_needs_no_loss():
