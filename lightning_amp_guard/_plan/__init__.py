@@ -9,17 +9,17 @@ It may import `_utils` and `_migrations`.
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lightning_amp_guard import _migrations
-from lightning_amp_guard._plan import calls, serving
 from lightning_amp_guard._plan.paths import (
     dtype_at,
     entry_for,
@@ -30,8 +30,8 @@ from lightning_amp_guard._plan.paths import (
     near_names,
     unwrapped,
 )
-from lightning_amp_guard._plan.regions import AppliedPlan, Regions
-from lightning_amp_guard._plan.selectors import Selector, as_text, hint, is_class, matches
+from lightning_amp_guard._plan.regions import CALLS, AppliedPlan, Regions
+from lightning_amp_guard._plan.selectors import Selector, as_text, check_selectors, hint, is_class, matches
 from lightning_amp_guard._utils.checks import check_version
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.pickling import attach_public, public
@@ -44,6 +44,7 @@ STRICT = "float32-strict"
 STATE_VERSION = 2
 """That of the guard's state in a checkpoint."""
 CHECKPOINT_KEY = "GuardedPrecision"
+_WILDCARD = re.compile(r"[*?\[]")
 _DTYPE_NAMES = {
     torch.float32: ("float32", "fp32", "float", STRICT),
     torch.float16: ("float16", "fp16", "half"),
@@ -72,13 +73,9 @@ class Plan(Mapping[str, torch.dtype]):
     strict: frozenset[str] = frozenset()
     """The entries in fp32 that also undo the code's own casts to 16 bits."""
 
-    def __init__(self, entries: Mapping[Any, torch.dtype | str] | list[Selector] | None = None) -> None:
-        entries = dict.fromkeys(entries or (), torch.float32) if isinstance(entries, list | None) else entries
-        if not isinstance(entries, Mapping):
-            raise TypeError(f"A Plan is built from a mapping such as {{'decoder': torch.float32}}, got {entries!r}.")
-        for key in entries:
-            if not isinstance(key, str) and not (isinstance(key, type) and issubclass(key, torch.nn.Module)):
-                raise TypeError(f"The keys of a Plan are paths, globs or classes of modules, got {key!r:.80}.")
+    def __init__(self, entries: Mapping[Any, torch.dtype | str] | Iterable[Selector] | Selector | None = None) -> None:
+        keys = check_selectors(() if entries is None else entries, "Plan")
+        entries = entries if isinstance(entries, Mapping) else dict.fromkeys(keys, torch.float32)
         given = {as_text(key): value for key, value in entries.items()}
         self._entries = {path: parse_dtype(given[path], path) for path in sorted(given, key=in_order)}
         self.strict = (
@@ -121,16 +118,16 @@ class Plan(Mapping[str, torch.dtype]):
                 raise ValueError(f"{type(model).__name__} has no module {path!r}. {near_names(path, modules)}")
             return part_of(_resolved(self, unwrapped(model)), path)
         for entry in self:
-            start = re.split(r"[*?\[]", entry)[0]
+            start = _WILDCARD.split(entry)[0]
             if path and (is_class(entry) or (start != entry and path.startswith(start))):
                 raise ValueError(f"Only the model shows what {entry!r} selects below {path!r}. Pass it to below().")
-        if not any(is_within(entry, path) or is_within(path, entry) for entry in self) and (
-            near := misspelt(path, self)
-        ):
-            raise ValueError(
-                f"The plan has nothing below {path!r}. {near_names(path, near)} If the path is right, pass the whole "
-                f"model too: below({path!r}, model)."
-            )
+        if self and not any(is_within(entry, path) or is_within(path, entry) for entry in self):
+            nothing = f"The plan has nothing below {path!r}."
+            advice = f"If the path is right, pass the whole model too: below({path!r}, model)."
+            if near := misspelt(path, self):
+                raise ValueError(f"{nothing} {near_names(path, near)} {advice}")
+            log = logging.getLogger("lightning_amp_guard")
+            log.warning("amp-guard: %s Its first entry is %r. %s", nothing, next(iter(self)), advice)
         return part_of(self, path)
 
     def apply(self, model: torch.nn.Module) -> Regions:
@@ -173,11 +170,8 @@ class Plan(Mapping[str, torch.dtype]):
             raise ValueError(f"Cannot load a plan from {os.fspath(path)}: {error}") from error
 
 
-# A model with a plan holds these in the place of its methods.
-for _call in (calls.call_in, calls.call_strictly, calls.call_spared, calls.call_half_model):
+for _call in CALLS:
     attach_public(Plan, _call.__name__, _call)
-for _served in (serving.call_served, serving.call_recurrent, serving.convert_promoted):
-    attach_public(Plan, _served.__name__, _served)
 
 
 def part_of(plan: Plan, path: str) -> Plan:
@@ -189,15 +183,22 @@ def part_of(plan: Plan, path: str) -> Plan:
     return Plan({inner: name for inner, name in (inherited | own).items() if inner or name != "float16"})
 
 
+def by_precedence(plan: Plan) -> dict[str, str]:
+    """Return `encode(plan)` with the keys that win an overlap last: a path over a glob, and that over a class."""
+    entries = encode(plan)
+    order = sorted(entries, key=lambda key: (not is_class(key), not _WILDCARD.search(key), len(key)))
+    return {key: entries[key] for key in order}
+
+
 def _resolved(plan: Plan, model: torch.nn.Module) -> Plan:
-    """Return `plan` with paths alone. Where keys overlap, a path wins over a glob, and that over a class."""
-    modules, entries, paths = dict(named_modules(model, shared=True)), encode(plan), {}
-    for key in sorted(entries, key=lambda key: (key in modules, not is_class(key), len(key))):
+    """Return `plan` with paths alone."""
+    modules, paths = dict(named_modules(model, shared=True)), {}
+    for key, dtype in by_precedence(plan).items():
         if not (found := matches(key, modules)):
             raise ValueError(
                 f"The plan names {key!r}, which {type(model).__name__} does not have. {hint(key, modules)}"
             )
-        paths.update(dict.fromkeys(found, entries[key]))
+        paths.update(dict.fromkeys(found, dtype))
     return Plan(paths)
 
 
