@@ -17,7 +17,7 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
-from lightning_amp_guard import AmpGuard, GuardedPrecision, cuda_numerics
+from lightning_amp_guard import AmpGuard, GuardedPrecision, GuardedScaler, cuda_numerics
 from tests.models import QUIET, batches
 from tests.runs import Job, Run
 
@@ -159,6 +159,12 @@ class Loop(FrontEnd):
         """Returns the model and the optimizers as the loop uses them, and keywords for `AmpGuard`."""
         return model, *optimizers, {}
 
+    def guard(self, model, options):
+        return AmpGuard(model, **options)
+
+    def loss_of(self, model, item):
+        return model.training_step(*item)
+
     def backward(self, loss):
         loss.backward()
 
@@ -167,7 +173,7 @@ class Loop(FrontEnd):
         with overriding(job.model, log=ignore, optimizers=lambda _: bare_optimizer), contextlib.ExitStack() as stack:
             model, optimizer, keywords = self.set_up(job.model, bare_optimizer)
             if job.guarded:
-                run.guard = owner = stack.enter_context(AmpGuard(model, **keywords, **job.options))
+                run.guard = owner = stack.enter_context(self.guard(model, keywords | job.options))
             else:
                 owner = job.stock_scaler()
             parts = {"guard": owner, "model": job.model, "optimizer": bare_optimizer}
@@ -189,7 +195,7 @@ class Loop(FrontEnd):
         optimizer.zero_grad()
         for item in window:
             with torch.autocast("cpu", job.dtype) if job.dtype != torch.float32 else contextlib.nullcontext():
-                loss = model.training_step(*item)
+                loss = self.loss_of(model, item)
             self.backward(scaler.scale(loss / len(window)))
         scaler.unscale_(optimizer)
         clip(job)
@@ -199,8 +205,8 @@ class Loop(FrontEnd):
     def run_stage(self, job, run, stage):
         with overriding(job.model, log=ignore):
             model, keywords = self.set_up(job.model.eval())
-            step = getattr(model, "validation_step" if stage == "validate" else f"{stage}_step")
-            with AmpGuard(model, **keywords, **job.options) as run.guard, torch.inference_mode():
+            step = getattr(model, step_of(stage))
+            with self.guard(model, keywords | job.options) as run.guard, torch.inference_mode():
                 run.outputs = [run.guard.run(step, batch, index) for index, batch in enumerate(job.loader)]
         job.model.train()
 
@@ -217,6 +223,45 @@ class FabricLoop(Loop):
 
     def backward(self, loss):
         self.fabric.backward(loss)
+
+
+class ScalerLoop(Loop):
+    """`GuardedScaler` in the loop of a stock run. The model's step is one call of the model, as under `guard_trainer`."""
+
+    name, constructor = "scaler", "GuardedScaler(..., "
+
+    def guard(self, model, options):
+        return OwnState(model, **options)
+
+    def fit(self, job, run):
+        with overriding(job.model, **as_forward(job.model, "training_step")):
+            super().fit(job, run)
+
+    def loss_of(self, model, item):
+        output = model(item=item)
+        return output["loss"] if isinstance(output, dict) else output
+
+    update = Loop.update_stock
+
+    def run_stage(self, job, run, stage):
+        with (
+            overriding(job.model, log=ignore, **as_forward(job.model, step_of(stage))),
+            self.guard(job.model.eval(), job.options) as run.guard,
+            torch.inference_mode(),
+            torch.autocast("cpu", job.dtype),
+        ):
+            run.outputs = [job.model(item=(batch, index)) for index, batch in enumerate(job.loader)]
+        job.model.train()
+
+
+class OwnState(GuardedScaler):
+    """Gives and takes the guard's part of its state, which is what the other front ends have."""
+
+    def state_dict(self):
+        return super().state_dict()["amp_guard"]
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state.get("scaler", {}) | {"amp_guard": state})
 
 
 class HuggingFace(FrontEnd):
@@ -236,13 +281,16 @@ class HuggingFace(FrontEnd):
     def run_stage(self, job, run, stage):
         from tests.frontends.hugging_face.adapter import run_stage
 
-        step = "validation_step" if stage == "validate" else f"{stage}_step"
-        with overriding(job.model, log=ignore, **as_forward(job.model, step)):
+        with overriding(job.model, log=ignore, **as_forward(job.model, step_of(stage))):
             run_stage(job, run, stage)
         job.model.train()
 
     def name_of_stage(self, stage):
         return "predict" if stage == "predict" else "validate"
+
+
+def step_of(stage):
+    return "validation_step" if stage == "validate" else f"{stage}_step"
 
 
 def as_forward(model, step):
@@ -277,10 +325,10 @@ def load(parts, path):
     return saved["epoch"]
 
 
-FRONT_ENDS = {kind.name: kind for kind in (Automatic, Loop, Manual, FabricLoop, HuggingFace)}
+FRONT_ENDS = {kind.name: kind for kind in (Automatic, Loop, Manual, FabricLoop, HuggingFace, ScalerLoop)}
 EVERY_FRONT_END = bool(os.environ.get("EVERY_FRONT_END"))
-USUAL = [name for name in FRONT_ENDS if EVERY_FRONT_END or name != HuggingFace.name]
-"""Those that run a test with no table of cases. Hugging Face's Trainer is slow, so it only takes its turn in tables."""
+USUAL = [name for name in FRONT_ENDS if EVERY_FRONT_END or name not in (HuggingFace.name, ScalerLoop.name)]
+"""Those that run a test with no table of cases. The others only take their turn in tables, to keep the suite short."""
 
 
 def in_turn(names, cases):

@@ -45,11 +45,15 @@ class Audit:
                 if scale is not None:
                     self._shadows.mark_scale(scale)
 
-    def watching(self, window: Window | None) -> contextlib.AbstractContextManager[object]:
-        """The context for each call of the user's code, with its backward pass. `window` is told of its writes."""
+    def watching(self, window: Window | None, *, goes_on: bool = False) -> contextlib.AbstractContextManager[object]:
+        """The context for each call of the user's code, with its backward pass. `window` is told of its writes.
+
+        A call that is made in several stretches `goes_on` after all but the last.
+        """
         if self._shadows is None:
             return contextlib.nullcontext()
         self._shadows.before_write = None if window is None else window.before_write
+        self._shadows.goes_on = goes_on
         return self._mode
 
     def follow(self, follower: StallObserver | None) -> None:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import replace
 from types import CodeType
 from typing import Any
+
+from torch import Tensor
 
 from lightning_amp_guard._diagnosis.audit import promote_early
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, PrecisionFault
@@ -14,7 +17,6 @@ from lightning_amp_guard._guard.runner import Runner
 from lightning_amp_guard._guard.updates import Updates
 from lightning_amp_guard._hooks.clipping import finite_peak
 from lightning_amp_guard._replay.outcome import ReplayError
-from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._rollback.effects import state_tensors
 from lightning_amp_guard._run.decision import StepReport
 from lightning_amp_guard._run.scaler import Scaler
@@ -65,11 +67,11 @@ class Auditor:
         if self.learns or (self._unexplained and not searching):
             self._start(everywhere=True)
 
-    def before_batch(self, batch: Batch) -> None:
+    def before_batch(self, batch: Iterable[Tensor]) -> None:
         """Audit an unusual batch on this rank, from here to the end of the window."""
         run = self._run
         schedule = run.guard_state.progress[self._step.optimizer_key].schedule
-        unusual = schedule.is_record(batch.tensors) or (schedule.extra > 0 and not run.compiled)
+        unusual = schedule.is_record(batch) or (schedule.extra > 0 and not run.compiled)
         if unusual and self.audit is None and run.options.audit:
             everywhere = self._ranks.knows_all(unusual)
             # One rank calls the others through the gradients. A manual step may apply those first.

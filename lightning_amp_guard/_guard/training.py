@@ -73,7 +73,7 @@ class Training(Runner):
             for batch in window.batches[start:]:
                 calls.append(batch.arguments)
                 self.graphs.find(batch, in_modules=not start)
-                self.auditor.before_batch(batch)
+                self.auditor.before_batch(batch.tensors)
         self._repaired, self._back_offs = False, 0
         self._after_calls(self.attempt(self._run_calls, calls, start))
         return outputs
@@ -148,12 +148,12 @@ class Training(Runner):
                     self.outputs[position] = self.ranks.run_training(self._run_watched, call, self._rerun)
         return self._check()
 
-    def watching(self) -> contextlib.AbstractContextManager[Any]:
-        """Return the context for the user's code in a real call: the audit, and the check for clipping."""
+    def watching(self, *, goes_on: bool = False) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for the user's code in a real call: the check for clipping, and `Audit.watching`."""
         stack, audit = contextlib.ExitStack(), self.auditor.audit
         stack.enter_context(self.clipping.watching())
         if audit is not None:
-            stack.enter_context(audit.watching(self.window))
+            stack.enter_context(audit.watching(self.window, goes_on=goes_on))
         return stack
 
     def _run_watched(self, call: Call) -> Any:

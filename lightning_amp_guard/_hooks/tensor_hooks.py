@@ -75,7 +75,8 @@ class TensorHooks:
 
         def register_hook(tensor: Any, hook: Any) -> Any:
             handle = register(tensor, hook)
-            self._wrap(stack, tensor._backward_hooks, _on_tensor)
+            # An activation's hook goes with its graph, whose backward pass may come after `stack` has closed.
+            self._wrap(stack if tensor.is_leaf else contextlib.ExitStack(), tensor._backward_hooks, _on_tensor)
             return handle
 
         def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -216,7 +216,9 @@ class Window:
                 change.revert()
         if first:
             redone = {(id(change.holder), change.key) for change in self.start.diff(self.keep, by_value=True)}
-            rest = [change for change in first if (id(change.holder), change.key) not in redone]
+            # What the redo has put under a number, such as a hook under its handle's, may have had another at first.
+            numbered = {holder for holder, key in redone if type(key) is int}
+            rest = [c for c in first if (id(c.holder), c.key) not in redone and id(c.holder) not in numbered]
             if not any(non_finite([change.new for change in rest], masks=[True] * len(rest))):
                 with repeating(rest):
                     pass

@@ -73,6 +73,8 @@ class Shadows(KernelObserver):
         """The `id` of the last op's exception, if that op ran on the same values in fp32."""
         self.before_write: Callable[[Tensor], None] | None = None
         """Is told of each tensor that an op is about to write to."""
+        self.goes_on = False
+        """Whether the stretch at hand is not a step's last, so that its shadows are kept for the next."""
         self._locator = Locator(named_modules(model))
         self._samples = Samples(device)
         self._results: list[Result] = []
@@ -112,7 +114,8 @@ class Shadows(KernelObserver):
 
     def on_enter(self, stack: contextlib.ExitStack) -> None:
         super().on_enter(stack)
-        stack.callback(self._cache.clear)
+        if not self.goes_on:
+            stack.callback(self._cache.clear)
         if self.before_write is not None:  # It is a real step.
             stack.enter_context(ahead_of_modes(_DIFFER_UNDER_MODES, _run_without_mode))
 

@@ -90,7 +90,7 @@ class _AroundLoop(OuterState):
     def __init__(self, stateful: Sequence[Any], known: Iterable[Optimizer]) -> None:
         self.stateful, self._known = stateful, known
         self.function: Any = None
-        self.stepping: Sequence[Optimizer] = ()
+        self.stepping: Iterable[Optimizer] = ()
 
     def optimizers(self) -> Iterable[Optimizer]:
         return self.stepping

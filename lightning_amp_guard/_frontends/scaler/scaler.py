@@ -163,12 +163,12 @@ class GuardedScaler(Results, torch.amp.GradScaler):
             self._guard_state.progress[SHARED].scale = self._loss_scale._replace(**settings)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return `GradScaler`'s state. Once there is a plan or an incident, the guard's own is under one more key."""
+        """Return `GradScaler`'s state, with the guard's own under one more key."""
         if not self._enabled:
             return {}
         # A GradScaler that loads the state of a run in bf16 needs a scale all the same.
         state = (Options().first_scale if self._loss_scale.is_fixed else self._loss_scale).to_record()
-        return state | {_KEY: self._parts.state_dict(self._steps.updates)} if self.plan or self.incidents else state
+        return state | {_KEY: self._parts.state_dict(self._steps.updates)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load such a state, or a `GradScaler`'s. Call it before loading the model and the optimizer."""

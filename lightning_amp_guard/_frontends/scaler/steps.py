@@ -82,6 +82,7 @@ class TapedSteps:
         """Those that its latest one left."""
         self._waiting: set[_Gradient] = set()
         """Those that an earlier window has left to another optimizer, which a redo would lose."""
+        parts.around.stepping = parts.optimizers.known
         self._scan()
         self.between_windows()
         self._interception = Interception(self, parts.stack)
@@ -150,7 +151,7 @@ class TapedSteps:
                     reason = "a rank that has left under DDP's join() could take no part in a diagnosis"
                 self._run.warnings.warn("tape", f"a step is not guarded, since {reason}.")
             return self.training.scaler.scale(loss) if self._run.options.dtype is torch.float16 else loss
-        with paused(), self.training.watching():
+        with paused(), self.training.watching(goes_on=True):
             scaled = self._guard.backward(tape.current(loss), lambda scaled: scaled)
         self._scaled = weakref.ref(scaled), loss
         return scaled
@@ -226,7 +227,7 @@ class TapedSteps:
             training.keep_calls(len(self._tapes))
             training.pause()
         self._guard.train(self.step, ((),), first=is_first)  # The inputs are known only at the backward pass.
-        training.auditor.before_batch(Batch(arguments, edited=False))
+        training.auditor.before_batch(tensors_in(arguments, objects=True))
         if training.auditor.due:
             self._scan()
         self._starting = tape = Tape(self._own, edited=self._run.state.edits_batches, learns=training.auditor.learns)
@@ -243,10 +244,10 @@ class TapedSteps:
         entry = tape.begin(function, (args, kwargs), _users_line(), self._device, writes=writes)
         args, kwargs = tape.current((args, kwargs))
         try:
-            with self.training.watching():
+            with self.training.watching(goes_on=True):
                 output = self._under_plan(function, *args, **kwargs)
-        except _REPAIRABLE as error:
-            if self.step.ranks.is_final(error):
+        except Exception as error:
+            if self.step.ranks.is_final(error) or (name and not isinstance(error, _REPAIRABLE)):
                 raise
             tape.entries.append(entry)
             try:
@@ -291,7 +292,7 @@ class TapedSteps:
             try:
                 with self.training.watching():
                     run(loss) if casts is None else with_casts(casts, run, loss)
-            except _REPAIRABLE as error:
+            except Exception as error:
                 if self.step.ranks.is_final(error):
                     raise
                 self.training.settle(StepReport("exception", error=error))
