@@ -226,7 +226,7 @@ class FabricLoop(Loop):
 
 
 class ScalerLoop(Loop):
-    """`GuardedScaler` in the loop of a stock run. The model's step is one call of the model, as under `guard_trainer`."""
+    """`GuardedScaler` in the loop of a stock run. The model's step is one call of it, as under `guard_trainer`."""
 
     name, constructor = "scaler", "GuardedScaler(..., "
 
@@ -258,10 +258,10 @@ class OwnState(GuardedScaler):
     """Gives and takes the guard's part of its state, which is what the other front ends have."""
 
     def state_dict(self):
-        return super().state_dict()["amp_guard"]
+        return super().state_dict()["GuardedPrecision"]
 
     def load_state_dict(self, state):
-        super().load_state_dict(state.get("scaler", {}) | {"amp_guard": state})
+        super().load_state_dict(state.get("scaler", {}) | {"GuardedPrecision": state})
 
 
 class HuggingFace(FrontEnd):

@@ -18,12 +18,11 @@ from lightning_amp_guard._frontends.hugging_face.accelerator import bare_optimiz
 from lightning_amp_guard._frontends.hugging_face.reporting import TrackerWriter
 from lightning_amp_guard._frontends.loggers import LoggerWriter, folder_of
 from lightning_amp_guard._frontends.loop.backend import Backend
-from lightning_amp_guard._frontends.loop.parts import LoopParts
+from lightning_amp_guard._frontends.loop.parts import Closing, LoopParts
 from lightning_amp_guard._frontends.loop.steps import Backward, call_under_plan
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._report.wording import Vocabulary
-from lightning_amp_guard._run.guard_state import Results
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.checks import MisuseError, flag
 from lightning_amp_guard._utils.tensors import stack_on, weights_of
@@ -46,7 +45,7 @@ class Result:
     """The last incident of this call, if it had any."""
 
 
-class AmpGuard(Results):
+class AmpGuard(Closing):
     """Trains in 16 bits in a hand-written loop or under Fabric: finds what fails, moves it to fp32, redoes the step.
 
     It takes the place of both `torch.autocast` and `GradScaler`. Build it once the model is on its device and wrapped.
@@ -78,9 +77,9 @@ class AmpGuard(Results):
             warnings.warn(
                 "amp-guard: your loop steps the scheduler, so hold it back with `if result.ok:`.", stacklevel=2
             )
-        self._backend, self._fabric, self._enabled, self._updates = backend, fabric, flag("enabled", enabled), 0
-        self._accelerator = accelerator
-        self._parts = parts = LoopParts(backend, settings, VOCABULARY, fabric and fabric.world_size)
+        self._backend, self._fabric, self._accelerator = backend, fabric, accelerator
+        self._enabled = flag("enabled", enabled)
+        self._parts = parts = LoopParts(backend, settings, VOCABULARY, fabric and fabric.world_size, enabled=enabled)
         self._guard_state = parts.run.guard_state
         self._backwards: dict[tuple[Any, ...], Backward] = {}
         self._close = weakref.finalize(self, parts.stack.close)
@@ -113,7 +112,7 @@ class AmpGuard(Results):
                 optimizers = list(map(bare_optimizer, optimizers))
             backward, self._parts.around.stepping = self._backward_for(optimizers), optimizers
             ok, outputs = backward(function, batches, optimizers, weights)
-            self._updates += 1
+            self._parts.updates += 1
         finally:
             self._end()
         if ok:
@@ -139,21 +138,15 @@ class AmpGuard(Results):
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain data: the plan, the incidents, and each optimizer's loss scale."""
-        return self._parts.state_dict(self._updates)
+        return self._parts.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Call it before loading the model and the optimizer: it stores in fp32 what the saved run had stored so."""
-        self._updates = self._parts.load_state_dict(state)
+        self._parts.load_state_dict(state)
 
     def close(self) -> None:
         """Finish the logs, print the summary and end the emulation of CUDA. The results stay readable."""
         self._close()
-
-    def __enter__(self) -> AmpGuard:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _begin(self, function: Callable[..., Any]) -> list[Tensor]:
         """Start a call of `function` and return the model's weights. Raise, with nothing changed, on misuse."""
@@ -169,7 +162,7 @@ class AmpGuard(Results):
         weights = self._backend.weights()
         if weights and weights[0].device != run.device and self._backend.device != run.device:
             raise MisuseError(f"The model has left {run.device}. Build AmpGuard after moving the model to its device.")
-        run.now, run.latest, around.function = self._updates, None, function
+        run.now, run.latest, around.function = self._parts.updates, None, function
         return weights
 
     def _end(self) -> None:

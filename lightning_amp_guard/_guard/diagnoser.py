@@ -46,6 +46,9 @@ from lightning_amp_guard._utils.repeats import is_due
 T = TypeVar("T")
 _LEAST_GRADIENT = 1e-8
 """Below this a gradient is lost in any healthy fp16 run, and an optimizer with a smaller `eps` only follows noise."""
+_SAME_LOSS = 0.01
+"""How far two runs of one step may differ, with kernels that are not deterministic."""
+_ANOTHER_LOSS = "its recording gives another loss. AmpGuard, which is handed the function, needs no recording"
 
 
 class Diagnoser:
@@ -116,6 +119,8 @@ class Diagnoser:
             replayer.before_run = ProgressLog() if run.prints else None
             # Where ranks replay together, ballast that ran one of them out of memory would hang the others.
             replayer.optimizers = () if replayer.is_collective else step.optimizers()
+            if window.losses and not run.compiled:  # A compiler draws and rounds in its own way.
+                self._reproduce_losses(replayer)
             return procedure(replayer)
 
         began = time.monotonic()
@@ -135,6 +140,17 @@ class Diagnoser:
             return result
         notes = (*result.notes, *messages.beyond_rollback(window.appended or (), run.state.too_large))
         return replace(result, replays=count, lost=tuple(window.lost), notes=notes)
+
+    def _reproduce_losses(self, replayer: Replayer) -> None:
+        """Raise ReplayError unless a replay of a recording gives each loss that was finite in the real step."""
+        wanted = {position: float(loss.sum()) for position, loss in replayer.window.losses.items()}
+        wanted = {position: loss for position, loss in wanted.items() if math.isfinite(loss)}
+        if not replayer.on_all_ranks(not wanted):
+            got = enumerate(replayer.run(self.plan, 1.0, compare=False).losses)
+            same = all(math.isclose(loss, wanted[i], rel_tol=_SAME_LOSS) for i, loss in got if i in wanted)
+            if not replayer.on_all_ranks(same):
+                raise ReplayError(_ANOTHER_LOSS)
+        replayer.window.losses = {}
 
     def diagnose(self, window: Window | None, report: StepReport, *, repair: bool) -> tuple[StepReport, Finding]:
         """Return the report as the ranks see it, and the finding on it. A collective of `peers`."""

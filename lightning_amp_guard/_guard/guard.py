@@ -88,6 +88,11 @@ class Guard:
             self._half_weights.steps.shadow(optimizer)
         return optimizer.step(*args)
 
+    def follow_scales(self) -> None:
+        """Scale later losses as the `GuardState` says. Call it when that has been loaded."""
+        for training in self._trainings.values():
+            training.scaler.set(training.updates.scale.value)
+
     def check_weights(self, ranks: Ranks, *, stops: bool = True) -> bool:
         """Return whether an update has spoiled weights, and say so. Call it when training ends. A collective."""
         return self._half_weights.steps.check_weights(ranks, stops=stops)

@@ -11,11 +11,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_amp_guard._frontends.loop.monitors import Monitors
+from lightning_amp_guard._frontends.loop.parts import LoopParts
 from lightning_amp_guard._frontends.loop.steps import call_under_plan
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._plan import CHECKPOINT_KEY, part_of
-from lightning_amp_guard._plan.weights import widen_modules
 from lightning_amp_guard._run.guard_state import SHARED
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.patches import patched
@@ -80,11 +79,10 @@ class CommittedScaler:
     The trainer keeps its state in checkpoints. It is a `GradScaler`'s, with the guard's under one more key.
     """
 
-    def __init__(self, guard: Guard, monitors: Monitors) -> None:
+    def __init__(self, parts: LoopParts) -> None:
         self.applies = True
         """What `Guard.commit` last answered."""
-        self._guard, self._monitors = guard, monitors
-        self._state = guard.run.guard_state
+        self._parts = parts
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         return loss  # Only a backward pass outside the guarded step comes here.
@@ -94,9 +92,9 @@ class CommittedScaler:
 
     def step(self, optimizer: Optimizer, *args: Any) -> Any:
         """Step if the guard has said so. The trainer steps its scheduler whenever the optimizer has been called."""
-        run = self._guard.run
+        run = self._parts.run
         if self.applies:
-            return self._guard.step(optimizer, *args)
+            return self._parts.guard.step(optimizer, *args)
         if getattr(optimizer, "_step_supports_amp_scaling", False) and not run.options.hold_scheduler_on_skip:
             # GradScaler calls a fused optimizer all the same, and tells it to change nothing.
             with patched(optimizer, grad_scale=None, found_inf=torch.ones((), device=run.device)):
@@ -107,17 +105,12 @@ class CommittedScaler:
         pass
 
     def get_scale(self) -> float:
-        return self._state.progress[SHARED].scale.value
+        return self._parts.run.guard_state.progress[SHARED].scale.value
 
     def state_dict(self) -> dict[str, Any]:
-        own = self._state.state_dict() | {"monitors": self._monitors.state_dict()}
+        own = self._parts.state_dict()
         return {**own["scaler"], CHECKPOINT_KEY: own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up a guarded run, or the loss scale of a stock one."""
-        own = state.get(CHECKPOINT_KEY, self._state.state_dict() | {"scaler": state})
-        self._guard.run.attachment.attach(None)
-        self._state.load_state_dict(own)
-        widen_modules(self._guard.run.model, set(self._state.widened))
-        if "monitors" in own:
-            self._monitors.load_state_dict(own["monitors"])
+        self._parts.load_state_dict(state.get(CHECKPOINT_KEY, self._parts.state_dict() | {"scaler": state}))

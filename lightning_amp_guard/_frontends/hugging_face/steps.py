@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,11 +12,11 @@ from torch import Tensor
 
 from lightning_amp_guard._distributed.parallel import Parallel
 from lightning_amp_guard._frontends.hugging_face.accelerator import bare_optimizer
+from lightning_amp_guard._frontends.loop.parts import LoopParts
+from lightning_amp_guard._frontends.loop.steps import as_root
 from lightning_amp_guard._guard.guard import Guard
-from lightning_amp_guard._guard.step import Call, Replay, Step
-from lightning_amp_guard._incident import counted
+from lightning_amp_guard._guard.step import Call, Replay
 from lightning_amp_guard._ops.sites import boundary
-from lightning_amp_guard._plan.regions import caller
 from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.patches import patched
@@ -53,62 +52,47 @@ class AroundTrainer(OuterState):
         return [getattr(self._trainer, name) for name in (*_DATA, *_MACHINERY)]
 
 
-def step_of(guard: Guard, trainer: Any, method: Callable[..., Any], parallel: Parallel, **more: Any) -> Step:
-    """Return the step that calls `method`, with `more` of the fields of a `Step`. Its last argument is the keywords."""
+def fields_of_step(guard: Guard, trainer: Any, method: Callable[..., Any], parallel: Parallel) -> dict[str, Any]:
+    """Return `call` and `muted` for the step that calls `method`. Its last argument is the keywords."""
 
     @boundary
     def call(call: Call) -> Any:
         *args, kwargs = call.arguments
-        if (plan := guard.plan) and "" in plan:  # The trainer's own code counts as the root's.
-            compute_loss = functools.partial(caller(plan, plan.strict, "", bool(plan.strict)), trainer.compute_loss)
-            with patched(trainer, compute_loss=compute_loss):
-                return method(*args, **kwargs)
-        return method(*args, **kwargs)
+        with patched(trainer, compute_loss=as_root(guard.plan, trainer.compute_loss)):
+            return method(*args, **kwargs)
 
     @contextlib.contextmanager
     def muted(replay: Replay) -> Iterator[None]:
         with parallel.bypassed(), patched(trainer, log=lambda logs, *_, **__: replay.logged.extend(logs.values())):
             yield
 
-    return Step(call, muted, **more)
+    return {"call": call, "muted": muted}
 
 
 class TrainingSteps:
     """The calls of `training_step` in one `train()`. Build it once the trainer has wrapped the model."""
 
-    def __init__(self, guard: Guard, trainer: Any, training_step: Callable[..., Tensor]) -> None:
-        run, self._optimizer = guard.run, bare_optimizer(trainer.optimizer)
-        weights, known = weights_of(self._optimizer), set(map(id, run.model.parameters()))
-        if outside := [weight for weight in weights if id(weight) not in known]:
-            raise MisuseError(
-                f"The optimizer has {counted(len(outside), 'weight')} outside the model, the first of shape "
-                f"{tuple(outside[0].shape)}. Make all that is trained a part of the model."
-            )
-        self._parallel = parallel = Parallel([trainer.model_wrapped], run.device, trainer.accelerator.num_processes)
-        reducing = parallel.reducing(weights)
-        self.step = step_of(
-            guard,
-            trainer,
-            functools.partial(training_step, trainer.model_wrapped),
-            parallel,
-            ranks=parallel.ranks_of(reducing),
+    def __init__(self, parts: LoopParts, trainer: Any, training_step: Callable[..., Tensor]) -> None:
+        self._parts, self._guard, self._trainer = parts, parts.guard, trainer
+        self._accelerator, self._optimizer = trainer.accelerator, bare_optimizer(trainer.optimizer)
+        parts.optimizers.admit(self._optimizer)
+        parts.parallel = Parallel([trainer.model_wrapped], parts.run.device, trainer.accelerator.num_processes)
+        method = functools.partial(training_step, trainer.model_wrapped)
+        self.training = parts.add_step(
+            **fields_of_step(parts.guard, trainer, method, parts.parallel),
+            reducing=parts.parallel.reducing(weights_of(self._optimizer)),
             optimizers=lambda: [self._optimizer],
-            around=lambda call: parallel.syncing(reducing, is_last=call.is_last),
-            stand_in=lambda _: torch.full((), math.nan, device=run.device),
         )
-        self._guard, self._accelerator, self.training = guard, trainer.accelerator, guard.add(self.step)
         self._reported: list[tuple[Tensor, Tensor]] = []
         """For each earlier micro-batch of the window, its loss and what the trainer got in its place."""
 
     def __call__(self, *arguments: Any) -> Tensor:
         """Run a micro-batch, and commit the window if it is the last. Returns what to add to the logged loss."""
         guard, training, accelerator = self._guard, self.training, self._accelerator
-        if not self._reported:
-            training.scaler.set(training.updates.scale.value)  # A state may have been loaded.
-        for wrapper in self._parallel.wrappers:
-            wrapper.before_step(training=True)
+        guard.run.now = self._trainer.state.global_step
+        self._parts.before_window(training, *self._parts.parallel.wrappers)
         with patched(accelerator, backward=self._backward):
-            losses = guard.train(self.step, arguments)
+            losses = guard.train(training.step, arguments)
             if not training.losses and guard.run.options.dtype == torch.float16:
                 self._check_for_gradients()
             if not accelerator.sync_gradients:
@@ -117,6 +101,7 @@ class TrainingSteps:
                 self._reported.append((losses[-1], losses[-1].nan_to_num(0.0, 0.0, 0.0)))
                 return self._reported[-1][1]
             accelerator.scaler.applies = guard.commit(self._optimizer)
+        self._parts.updates = guard.run.now + 1
         reported, self._reported = self._reported, []
         kept = [loss for loss in losses if loss is not None]
         *earlier, last = (torch.stack(kept).mean(0) if loss is None else loss for loss in losses)  # It was left out.

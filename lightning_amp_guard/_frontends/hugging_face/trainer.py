@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -11,50 +10,41 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_amp_guard._distributed.parallel import Parallel
 from lightning_amp_guard._frontends.hugging_face.accelerator import CommittedScaler, bare_optimizer, forward_under_plan
 from lightning_amp_guard._frontends.hugging_face.reporting import writers_of
-from lightning_amp_guard._frontends.hugging_face.steps import AroundTrainer, TrainingSteps, step_of
+from lightning_amp_guard._frontends.hugging_face.steps import AroundTrainer, TrainingSteps, fields_of_step
 from lightning_amp_guard._frontends.loop.backend import Backend
-from lightning_amp_guard._frontends.loop.monitors import Monitors
-from lightning_amp_guard._guard.guard import Guard
+from lightning_amp_guard._frontends.loop.parts import Closing, LoopParts
 from lightning_amp_guard._guard.step import Step
-from lightning_amp_guard._plan import CHECKPOINT_KEY, part_of
+from lightning_amp_guard._plan import part_of
 from lightning_amp_guard._plan.attachment import Attachment
 from lightning_amp_guard._plan.paths import unwrapped
 from lightning_amp_guard._plan.weights import modules_training_in
 from lightning_amp_guard._report.wording import Vocabulary
-from lightning_amp_guard._run.guard_state import GuardState, Results
 from lightning_amp_guard._run.options import Options
-from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.patches import patched
 
 VOCABULARY = Vocabulary("the step", False, "guard_trainer(trainer, ", "guard", "fp16=True")
 PLAN_FILE = "amp_guard_plan.json"
 
 
-class TrainerGuard(Results):
+class TrainerGuard(Closing):
     """What `guard_trainer` returns. Until `close()` it shadows methods on the instances, so overrides still run."""
 
     def __init__(self, trainer: Any, options: Options) -> None:
-        accelerator, device = trainer.accelerator, trainer.args.device
-        self._trainer, self._modules = trainer, _modules_of(trainer, options)
+        self._trainer, self._modules, accelerator = trainer, _modules_of(trainer, options), trainer.accelerator
         backend = Backend("guard_trainer", self._modules.get("", self._modules))
-        self._parallel = Parallel(backend.modules, device, accelerator.num_processes)
-        self._monitors = monitors = Monitors(backend.modules)
-        self._guard_state = state = GuardState(options.first_scale)
-        around = AroundTrainer(trainer, options.state)
-        self._run = run = Run(backend.root, around, self._parallel.ranks, device, options, state, VOCABULARY, monitors)
-        self._guard = Guard(run, options.widen(backend.root))
-        self._scaler = CommittedScaler(self._guard, monitors)
+        around, size = AroundTrainer(trainer, options.state), accelerator.num_processes
+        self._parts = parts = LoopParts(backend, options, VOCABULARY, size, around=around, device=trainer.args.device)
+        self._run, self._guard, self._monitors, self._stack = parts.run, parts.guard, parts.monitors, parts.stack
+        self._guard_state, self._scaler = parts.run.guard_state, CommittedScaler(parts)
         self._steps: TrainingSteps | None = None
         self._evaluations: dict[str, Step] = {}
         self._stage = "validate"
         self._forwards: dict[str, Any] = {}
         self._own_training_step = trainer.training_step
-        monitors.open(run, [], None, trainer.args.output_dir)
+        self._monitors.open(self._run, [], None, trainer.args.output_dir)
 
-        self._stack = contextlib.ExitStack()
         # On a CPU Accelerate ignores fp16=True, and leaves `native_amp` off.
         self._stack.enter_context(patched(accelerator, scaler=self._scaler, native_amp=True))
         self._shadow(accelerator, self._prepare_model)
@@ -72,11 +62,11 @@ class TrainerGuard(Results):
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain data: the plan, the incidents and the loss scale. Each checkpoint holds it."""
-        return self._scaler.state_dict()[CHECKPOINT_KEY]
+        return self._parts.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up what `state_dict` gave. `resume_from_checkpoint` does this by itself."""
-        self._scaler.load_state_dict({CHECKPOINT_KEY: state})
+        self._parts.load_state_dict(state)
 
     def close(self) -> None:
         """Give the trainer its methods back, and take the plan and autocast off the model. Results stay readable."""
@@ -84,12 +74,6 @@ class TrainerGuard(Results):
             self._run.attachment.attach(None)
             self._stack.close()
             self._trainer.optimizer = bare_optimizer(self._trainer.optimizer)
-
-    def __enter__(self) -> TrainerGuard:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _shadow(self, owner: Any, *methods: Callable[..., Any]) -> None:
         """Put each method in the place of the owner's of that name, which it gets as its first argument."""
@@ -129,7 +113,7 @@ class TrainerGuard(Results):
 
     def _on_train_begin(self, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
         control = callbacks(*args, **kwargs)
-        self._steps = TrainingSteps(self._guard, self._trainer, self._own_training_step)
+        self._steps = TrainingSteps(self._parts, self._trainer, self._own_training_step)
         self._open_logs()
         return control
 
@@ -154,8 +138,6 @@ class TrainerGuard(Results):
     def _training_step(self, step: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self._steps is None:
             return step(model, *args, **kwargs)
-        self._run.now = self._trainer.state.global_step
-        self._monitors.before_step(self._guard, self._steps.step)
         loss = self._steps(*args, kwargs)
         self._monitors.after_batch()
         return loss
@@ -173,11 +155,11 @@ class TrainerGuard(Results):
             return loop(dataloader, description, *args, **kwargs)
 
     def _prediction_step(self, step: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        stage, parallel = self._stage, self._parallel
+        stage, parallel = self._stage, self._parts.parallel
         if stage not in self._evaluations:
             method = lambda *args, **kwargs: step(self._evaluated, *args, **kwargs)  # noqa: E731
-            more = {"stage": stage, "ranks": parallel.ranks}
-            self._evaluations[stage] = step_of(self._guard, self._trainer, method, parallel, **more)
+            fields = fields_of_step(self._guard, self._trainer, method, parallel)
+            self._evaluations[stage] = Step(**fields, stage=stage, ranks=self._run.ranks)
         self._evaluated: nn.Module = model
         self._run.now = self._trainer.state.global_step
         return self._guard.evaluate(self._evaluations[stage], (*args, kwargs))

@@ -1,4 +1,4 @@
-"""The parts of `AmpGuard`: its model, its training step, its optimizers and its monitors.
+"""The model, training step, optimizers and monitors of `AmpGuard`. `GuardedScaler` and `guard_trainer` share them.
 
 They import the lower layers, and neither Lightning nor another front end.
 """

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import LBFGS, Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -80,20 +79,20 @@ class Optimizers:
                 "optimizer=...). To discard them, call optimizer.zero_grad() first."
             )
         if not known.weights or known.weights != len(weights):
-            self._admit(optimizer, weights)
+            self.admit(optimizer)
             if known.hook is None and "_optimizer_step_pre_hooks" in vars(optimizer):
                 known.hook = optimizer.register_step_pre_hook(known.on_step)
             known.weights, self.known[optimizer] = len(weights), known
         return known
 
-    def _admit(self, optimizer: Optimizer, weights: list[torch.Tensor]) -> None:
-        """Check an optimizer that is new or has new weights."""
+    def admit(self, optimizer: Optimizer) -> None:
+        """Raise if an optimizer that is new or has new weights cannot be guarded."""
         if isinstance(optimizer, LBFGS):
             raise MisuseError("LBFGS calls the loss itself, with no loss scale, so it cannot train in fp16. Use fp32.")
         known = set(map(id, self._model.parameters()))
-        if outside := [weight for weight in weights if id(weight) not in known]:
+        if outside := [weight for weight in weights_of(optimizer) if id(weight) not in known]:
             raise MisuseError(
                 f"The optimizer has {counted(len(outside), 'weight')} outside the guarded modules, the first of shape "
-                f"{tuple(outside[0].shape)}. Give AmpGuard all that is trained, as in AmpGuard({{'model': model, "
-                "'head': head}), with loose parameters in an nn.ParameterList."
+                f"{tuple(outside[0].shape)}. Make all that is trained a part of the model, with loose parameters in "
+                "an nn.ParameterList. A loop may pass several modules, as in {'model': model, 'head': head}."
             )

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard._frontends.loop.parts import LoopParts
-from lightning_amp_guard._guard.step import Call, Step
+from lightning_amp_guard._guard.step import Call
 from lightning_amp_guard._ops.sites import boundary
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.regions import caller
@@ -33,15 +31,20 @@ _OUTSIDE = (
 )
 
 
+def as_root(plan: Plan | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function`, with its own code following the plan's entry for `""` if there is one."""
+    if plan and "" in plan:
+        return functools.partial(caller(plan, plan.strict, "", by_op=bool(plan.strict)), function)
+    return function
+
+
 @boundary
 def call_under_plan(
     plan: Plan | None, device: torch.device, dtype: torch.dtype, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Return what `function` gives under autocast. Its own code follows the plan's entry for `""`."""
     with torch.autocast(device.type, dtype):
-        if plan and "" in plan:
-            return caller(plan, plan.strict, "", by_op=bool(plan.strict))(function, *args, **kwargs)
-        return function(*args, **kwargs)
+        return as_root(plan, function)(*args, **kwargs)
 
 
 class Backward:
@@ -53,25 +56,11 @@ class Backward:
     def __init__(
         self, parts: LoopParts, key: str, reducing: Sequence[Any], backward: Callable[[Tensor], None], *, enabled: bool
     ) -> None:
-        guard, parallel = parts.guard, parts.parallel
-        self._parts, self._enabled = parts, enabled
-
-        def syncing(call: Call) -> contextlib.AbstractContextManager[None]:
-            return parallel.syncing(reducing, is_last=call.is_last)
-
-        self.step = Step(
-            self._call,
-            lambda _: parallel.bypassed(),
-            ranks=parallel.ranks_of(reducing),
-            optimizers=lambda: self._optimizers,
-            optimizer_key=key,
-            around=syncing if parallel.wrappers else contextlib.nullcontext,
-            stand_in=lambda _: torch.full((), math.nan, device=guard.run.device),
-        )
-        self._guard, self._backward, self._training = guard, backward, guard.add(self.step)
+        self._parts, self._guard, self._backward, self._enabled = parts, parts.guard, backward, enabled
+        self._training = parts.add_step(self._call, reducing, optimizers=lambda: self._optimizers, optimizer_key=key)
         self._optimizers: Sequence[Optimizer] = ()
         self._function: Any = None
-        self._count, self._device_type = 1, guard.run.device.type
+        self._count, self._device_type = 1, parts.run.device.type
 
     def __call__(
         self, function: Any, batches: Sequence[Any], optimizers: Sequence[Optimizer], weights: Sequence[Tensor]
@@ -82,7 +71,6 @@ class Backward:
         """
         self._function, self._optimizers, self._count = function, optimizers, len(batches) or 1
         training, own, ok = self._training, weights_of(*optimizers), False
-        training.scaler.set(training.updates.scale.value)  # A state may have been loaded.
         kept: list[tuple[Tensor, Tensor | None]] = []
         if len(own) < len(weights):
             ids = set(map(id, own))
@@ -96,8 +84,8 @@ class Backward:
             if not self._enabled or self._parts.parallel.may_be_uneven():
                 ok, outputs = self._as_stock(calls)
                 return ok, outputs
-            self._parts.before_window(self.step)
-            outputs = self._guard.train(self.step, *calls, first=True)
+            self._parts.before_window(training, *self._parts.parallel.wrappers)
+            outputs = self._guard.train(training.step, *calls, first=True)
             ok = self._guard.commit(*optimizers)
             self._parts.monitors.after_batch()
             return ok, outputs
@@ -148,7 +136,7 @@ class Backward:
             function = functools.partial(call_under_plan, run.attachment.plan, run.device, run.options.dtype, function)
             scale = training.scaler.scale
         for position, arguments in enumerate(calls):
-            with self.step.around(Call(arguments, position, position == len(calls) - 1)):
+            with training.step.around(Call(arguments, position, position == len(calls) - 1)):
                 output = function(*arguments)
                 outputs.append(self._accumulate(output, loss_in(output), lambda loss: self._run_backward(scale(loss))))
         if not self._enabled:

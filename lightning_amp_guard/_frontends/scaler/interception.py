@@ -16,7 +16,8 @@ from lightning_amp_guard._utils.torch_private import DeviceContext, function_mod
 
 _module_call = nn.Module.__call__
 _active: list[Interception] = []
-_pauses: list[None] = []
+_pauses: list[set[Interception]] = []
+"""For each pause, those that are to listen when it is over."""
 
 
 class Handler(Protocol):
@@ -57,6 +58,9 @@ class Interception(TorchFunctionMode):
 
     def listen(self, listens: bool = True) -> None:
         """Go onto this thread's stack of function modes, or off it. Other modes can still be left in their order."""
+        if listens and _pauses:
+            _pauses[-1].add(self)
+            return
         modes = [mode for mode in function_modes() if mode is not self]
         if listens:
             modes.insert(sum(isinstance(mode, DeviceContext) for mode in modes), self)
@@ -65,7 +69,13 @@ class Interception(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling() or _pauses:
             return function(*args, **kwargs or {})
-        return self.handler.on_function(function, args, kwargs or {})
+        # Torch has taken this mode off the stack. `paused` would also change `nn.Module`, which is slow.
+        _pauses.append(set())
+        try:
+            return self.handler.on_function(function, args, kwargs or {})
+        finally:
+            _pauses.pop()
+            _patch()
 
 
 @contextlib.contextmanager
@@ -73,16 +83,15 @@ def paused() -> Iterator[None]:
     """A context in which no handler gets anything."""
     modes = function_modes()
     set_function_modes([mode for mode in modes if not isinstance(mode, Interception)])
-    _pauses.append(None)
+    _pauses.append(listening := {mode for mode in modes if isinstance(mode, Interception)})
     _patch()
     try:
         yield
     finally:
         _pauses.pop()
         _patch()
-        for mode in modes:
-            if isinstance(mode, Interception) and mode in _active:
-                mode.listen()
+        for mode in listening.intersection(_active):
+            mode.listen()
 
 
 def _patch() -> None:

@@ -13,20 +13,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_amp_guard._frontends.loop.backend import Backend
-from lightning_amp_guard._frontends.loop.parts import LoopParts
-from lightning_amp_guard._frontends.scaler.steps import TapedSteps
+from lightning_amp_guard._frontends.loop.parts import Closing, LoopParts
+from lightning_amp_guard._frontends.scaler.recorder import LoopRecorder
+from lightning_amp_guard._plan import CHECKPOINT_KEY
 from lightning_amp_guard._plan.weights import modules_training_in
 from lightning_amp_guard._report.wording import Vocabulary
-from lightning_amp_guard._run.guard_state import SHARED, GuardState, Results
+from lightning_amp_guard._run.guard_state import SHARED, GuardState
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.checks import MisuseError, flag
 
 VOCABULARY = Vocabulary("the loop", False, "GuardedScaler(..., ", "scaler", "GradScaler")
-_KEY = "amp_guard"
 
 
-class GuardedScaler(Results, torch.amp.GradScaler):
+class GuardedScaler(Closing, torch.amp.GradScaler):
     """Takes the place of `torch.amp.GradScaler()` in a loop that is otherwise unchanged, and repairs its faults.
 
     Build it once the model is on its device and wrapped, in the thread that runs the loop.
@@ -64,18 +64,20 @@ class GuardedScaler(Results, torch.amp.GradScaler):
         self._parts = parts = LoopParts(self._backend, options, VOCABULARY)
         parts.open(self._log_dir)
         alive = weakref.WeakMethod(self._follow_autocast)  # The scaler closes when the user lets go of it.
-        self._steps = TapedSteps(parts, lambda: (follow := alive()) and follow())
+        self._recorder = LoopRecorder(parts, lambda: (follow := alive()) and follow())
+        self._steps = self._recorder.steps
         self._guard_state, self._close = parts.run.guard_state, weakref.finalize(self, parts.stack.close)
 
     def _follow_autocast(self) -> None:
-        """Take the dtype of the loop's first autocast block, unless one was given."""
-        run, is_open, self._dtype_is_open = self._parts.run, self._dtype_is_open, False
+        """Take the dtype of the loop's autocast blocks up to the first with gradients, unless one was given."""
+        run, is_open = self._parts.run, self._dtype_is_open
+        self._dtype_is_open &= not torch.is_grad_enabled()
         if is_open and (dtype := torch.get_autocast_dtype(run.device.type)) != run.options.dtype:
             state, close = self.state_dict(), self._close
             self._open(dataclasses.replace(run.options, dtype=dtype))
             close()
             self.load_state_dict(state)
-            self._steps.on_block()
+            self._recorder.on_block()
 
     @property
     def _loss_scale(self) -> LossScale:
@@ -86,7 +88,7 @@ class GuardedScaler(Results, torch.amp.GradScaler):
         if not self._enabled:
             return outputs
         if isinstance(outputs, Tensor):
-            return self._steps.scale(outputs)
+            return self._recorder.scale(outputs)
         if not isinstance(outputs, Iterable):
             raise ValueError("outputs must be a Tensor or an iterable of Tensors")
         return (
@@ -100,6 +102,7 @@ class GuardedScaler(Results, torch.amp.GradScaler):
         if id(optimizer) in self._verdicts:
             raise RuntimeError("unscale_() has already been called on this optimizer since the last update().")
         self._parts.optimizers.key_of([optimizer])
+        self._recorder.stop()
         training, before, after = self._steps.training, self._loss_scale, list[LossScale]()
         applies = self._steps.commit(optimizer, lambda _: after.append(self._loss_scale))
         if applies is None:
@@ -168,7 +171,7 @@ class GuardedScaler(Results, torch.amp.GradScaler):
             return {}
         # A GradScaler that loads the state of a run in bf16 needs a scale all the same.
         state = (Options().first_scale if self._loss_scale.is_fixed else self._loss_scale).to_record()
-        return state | {_KEY: self._parts.state_dict(self._steps.updates)}
+        return state | {CHECKPOINT_KEY: self._parts.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load such a state, or a `GradScaler`'s. Call it before loading the model and the optimizer."""
@@ -176,17 +179,11 @@ class GuardedScaler(Results, torch.amp.GradScaler):
             return
         if not state_dict:
             raise RuntimeError("The source state dict is empty, possibly because it was saved by a disabled scaler.")
-        if _KEY in state_dict:
-            self._steps.updates = self._parts.load_state_dict(state_dict[_KEY])
+        if CHECKPOINT_KEY in state_dict:
+            self._parts.load_state_dict(state_dict[CHECKPOINT_KEY])
         self._configure(**{name: state_dict[name] for name in ("growth_factor", "backoff_factor", "growth_interval")})
         self._steps.training.updates.set_scale(self._loss_scale.resumed(state_dict))
 
     def close(self) -> None:
         """Take the plan off the model, finish the logs and print the summary. The results stay readable."""
         self._close()
-
-    def __enter__(self) -> GuardedScaler:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
+import dataclasses
 import functools
+import sys
 import types
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_amp_guard._replay.outcome import ReplayError
+from lightning_amp_guard._utils.frameworks import is_users_frame
+from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import version
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
@@ -20,13 +25,18 @@ OTHER_GRAPH = (
     "its loss depends on a graph that was not recorded: from outside its autocast block, from a compiled function, or "
     "from an autograd.Function outside any module"
 )
+USE_AMP_GUARD = "AmpGuard, which is handed the function, can repair such a step"
+_WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_SETTINGS = (bool, int, str)
+"""The attributes that are set again. A float may stem from the run that has failed."""
 _USUAL_INPUTS = 16
 _MOST_EXTRA_BYTES = 2**27
 """What a tape keeps beyond its usual number of inputs. One block around a whole evaluation would keep all batches."""
 _CALL = compile("def call(function, args, kwargs): return function(*args, **kwargs)", "", "exec").co_consts[0]
 
 
-class Entry(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Entry:
     """One call. In its arguments each tensor but the model's own is a placeholder."""
 
     function: Callable[..., Any]
@@ -37,6 +47,17 @@ class Entry(NamedTuple):
     grad_enabled: bool
     outputs: list[Tensor]
     """The placeholders of the tensors that it gave."""
+    attributes: Sequence[tuple[nn.Module, dict[str, Any]]] = ()
+    """For a module, its own and those of its parts. The loop may set some between two calls, such as `training`."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Make the call again, from the user's line and with the settings that it found."""
+        with contextlib.ExitStack() as stack:
+            for module, then in self.attributes:
+                now = vars(module)
+                settings = {name: value for name, value in then.items() if type(value) in _SETTINGS}
+                stack.enter_context(patched(module, **{k: v for k, v in settings.items() if now.get(k) is not v}))
+            return _at(self.line)(self.function, args, kwargs)
 
 
 class Tape:
@@ -47,7 +68,7 @@ class Tape:
     `learns`, it keeps copies until that is known.
     """
 
-    def __init__(self, own: Collection[int], *, edited: bool, learns: bool) -> None:
+    def __init__(self, own: Collection[int], device: str, *, edited: bool, learns: bool) -> None:
         self.entries: list[Entry] = []
         self.inputs: list[Tensor] = []
         """The tensors from outside."""
@@ -60,7 +81,7 @@ class Tape:
         """Whether the loop has set the gradients of all earlier micro-batches to None."""
         self.loss: Tensor | None = None
         """The placeholder of the latest single number that has a gradient."""
-        self._own, self._learns = own, learns
+        self.own, self._device, self._learns = own, device, learns
         self._extra_bytes = 0
         self._meets_other_graph = False
         """Whether an argument of the call at hand has a graph that is not on the tape."""
@@ -84,15 +105,21 @@ class Tape:
 
         return map_tensors(latest, tree, objects=True) if self.latest else tree
 
-    def begin(self, function: Any, arguments: Any, line: tuple[str, int], device: str, *, writes: bool) -> Entry:
-        """Return the entry for a call that is about to be made. It `writes` if it works in place."""
+    def begin(self, function: Any, args: Any, kwargs: Any) -> Entry:
+        """Return the entry for a call that is about to be made."""
+        device, self._meets_other_graph = self._device, False
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        self._meets_other_graph = False
-        marked = map_tensors(functools.partial(self._placeholder, copy=writes or self.edited), arguments, objects=True)
-        return Entry(function, marked, line, autocast, torch.is_grad_enabled(), [])
+        placeholder = functools.partial(self._placeholder, copy=self.edited or _writes(function))
+        arguments = map_tensors(placeholder, (args, kwargs), objects=True)
+        # The first call finds the model as the window's snapshot has it.
+        parts = function.modules() if isinstance(function, nn.Module) and self.entries else ()
+        attributes = [(part, vars(part).copy()) for part in parts]
+        if function is Tensor.register_hook:  # A check for clipping has its own for a while.
+            function = _register_hook
+        return Entry(function, arguments, _users_line(), autocast, torch.is_grad_enabled(), [], attributes)
 
     def _placeholder(self, tensor: Tensor, *, copy: bool) -> Tensor:
-        if id(tensor) in self._own:
+        if id(tensor) in self.own:
             return tensor
         if tensor not in self._known:
             self._slots.append(self._name(tensor, has_graph=False))
@@ -114,15 +141,25 @@ class Tape:
         self._known[tensor] = (placeholder := torch.empty(0, device="meta")), has_graph
         return placeholder
 
-    def add(self, entry: Entry, outputs: Sequence[Tensor], *, is_backward: bool = False) -> None:
-        """Append the call that was begun last, which has given these tensors."""
-        if self._meets_other_graph and (is_backward or any(tensor.grad_fn is not None for tensor in outputs)):
+    def add(self, entry: Entry, output: Any) -> None:
+        """Append the call that was begun last, which has given `output`, unless it only asked for something."""
+        outputs, name = list(tensors_in(output, objects=True)), _name_of(entry.function)
+        if self._meets_other_graph and any(tensor.grad_fn is not None for tensor in outputs):
             self.flaw = OTHER_GRAPH
-        self.entries.append(entry)
+        if name == "__bool__":
+            self.entries.append(dataclasses.replace(entry, function=_expecting(output)))
+        elif outputs or isinstance(entry.function, nn.Module) or _writes(entry.function) or "register_" in name:
+            self.entries.append(entry)
         for tensor in outputs:
             entry.outputs.append(placeholder := self._name(tensor, has_graph=tensor.grad_fn is not None))
             if tensor.requires_grad and tensor.numel() == 1:
                 self.loss = placeholder
+
+    def end(self, backward: Callable[[Tensor], None], loss: Tensor) -> None:
+        """Append the backward pass."""
+        self.entries.append(self.begin(backward, (loss,), {}))
+        if self._meets_other_graph:
+            self.flaw = OTHER_GRAPH
 
     def finish(self) -> list[Tensor]:
         """Return the `inputs`, once it is checked that no call has written to one of which there is no copy."""
@@ -137,7 +174,7 @@ class Tape:
         self.inputs, self._watched = [], []
 
     def play(self, inputs: Sequence[Tensor], run: Callable[..., Any], *, for_real: bool) -> tuple[Any, Tensor | None]:
-        """Make the calls again through `run(entry, call)`. Return the output of the last one, and the loss.
+        """Make the calls again through `run(entry, args, kwargs)`. Return the output of the last one, and the loss.
 
         If it is `for_real`, the tensors that the loop still holds get the new values.
         """
@@ -150,7 +187,7 @@ class Tape:
         output = None
         for entry in self.entries:
             args, kwargs = map_tensors(lambda t: values.get(id(t), t), entry.arguments, objects=True)
-            output = run(entry, functools.partial(_at(entry.line), entry.function), args, kwargs)
+            output = run(entry, args, kwargs)
             for placeholder, tensor in zip(entry.outputs, tensors_in(output, objects=True), strict=False):
                 if id(placeholder) in held:
                     held[id(placeholder)].data, self.latest[id(placeholder)] = tensor.detach(), tensor
@@ -160,6 +197,35 @@ class Tape:
                 if last_use[id(placeholder)] is entry and placeholder is not self.loss:
                     values.pop(id(placeholder), None)
         return output, values.get(id(self.loss))
+
+
+def _name_of(function: Any) -> str:
+    return "" if isinstance(function, nn.Module) else getattr(function, "__name__", "")
+
+
+def _writes(function: Any) -> bool:
+    """Return whether a torch function works in place."""
+    name = _name_of(function)
+    return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+
+
+def _register_hook(tensor: Tensor, hook: Any) -> Any:
+    return tensor.register_hook(hook)
+
+
+def _expecting(answer: bool) -> Callable[[Tensor], None]:
+    def check(condition: Tensor) -> None:
+        if bool(condition) != answer:
+            raise ReplayError(f"the loop has branched on a value that comes out otherwise. {USE_AMP_GUARD}")
+
+    return check
+
+
+def _users_line() -> tuple[str, int]:
+    frame = sys._getframe()
+    while frame.f_back is not None and not is_users_frame(frame):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -308,7 +308,7 @@ def test_misuse_gets_a_clear_error():
     with pytest.raises(ValueError, match="guarded already"):
         guard_trainer(trainer)
     trainer.optimizer = torch.optim.SGD([*trainer.model.parameters(), torch.zeros(3, requires_grad=True)], lr=0.1)
-    with pytest.raises(ValueError, match=r"1 weight outside the model, the first of shape \(3,\)"):
+    with pytest.raises(ValueError, match=r"1 weight outside the guarded modules, the first of shape \(3,\)"):
         trainer.train()
 
 

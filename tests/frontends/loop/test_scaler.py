@@ -6,6 +6,7 @@ import gc
 import math
 import pickle
 import weakref
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -83,7 +84,8 @@ def test_a_healthy_loop_equals_grad_scaler(how):
     model.stem.register_forward_hook(lambda *_: calls.append(None))
     scaler, losses = guarded(model, batches(12), options=options, **how)
     assert_identical((losses, model.state_dict(), torch.get_rng_state()), wanted)
-    assert (scaler.state_dict(), scaler.incidents, len(calls)) == (theirs.state_dict(), [], 12)
+    assert (scaler.incidents, len(calls)) == ([], 12)
+    assert scaler.state_dict() == theirs.state_dict() | {"GuardedPrecision": ANY}
 
 
 def checkpointed(model, x, y):

@@ -1,0 +1,144 @@
+"""Deciding which of a loop's calls make up a micro-batch, and putting them on its tape."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_amp_guard._frontends.loop.parts import LoopParts
+from lightning_amp_guard._frontends.scaler.interception import Interception, paused
+from lightning_amp_guard._frontends.scaler.steps import TapedSteps
+from lightning_amp_guard._frontends.scaler.tape import OTHER_GRAPH, Tape
+from lightning_amp_guard._plan.paths import unwrapped
+from lightning_amp_guard._utils.checks import MisuseError
+from lightning_amp_guard._utils.tensors import all_finite
+from lightning_amp_guard._utils.tree import tensors_in
+
+_READS = {"item", "tolist", "numpy", "__float__", "__format__", "isfinite", "isnan", "isinf"}
+"""The calls with which a loop tests its loss."""
+_BACKWARD = (Tensor.backward, torch.autograd.backward)
+_SEVERAL_PASSES = "one forward pass has several backward passes"
+
+
+class LoopRecorder:
+    """The `Handler` of a loop's calls. `on_block` is told of each autocast block first."""
+
+    def __init__(self, parts: LoopParts, on_block: Callable[[], Any]) -> None:
+        self.steps = TapedSteps(parts)
+        self._parts, self._on_block, self._device = parts, on_block, parts.run.device.type
+        self._open: Callable[[], Tape | None] = lambda: None
+        """Gives the tape that is being recorded, which lives only as long as its graph or its other outputs."""
+        self._starting: Tape | None = None
+        """Holds a tape that has no output yet."""
+        self._holders: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        """Gives the open tape for each of its outputs that has no graph, such as a generator's detached samples."""
+        self._new_block = False
+        self._scaled: tuple[weakref.ref[Tensor], Tensor] | None = None
+        """The scaled loss that awaits its backward pass, and the loss."""
+        self._interception = Interception(self, parts.stack)
+
+    def takes(self, module: nn.Module) -> bool:
+        known = self.steps.modules
+        if id(module) in known:
+            return True
+        if id(unwrapped(module)) not in known:
+            return False
+        if any(isinstance(part, DistributedDataParallel) and id(part) not in known for part in module.modules()):
+            raise MisuseError(
+                "GuardedScaler was given the model without its DDP wrapper, so a repair would not reach the other "
+                "ranks. Wrap the model first, and pass the wrapper."
+            )
+        return True
+
+    def on_block(self) -> None:
+        if torch.is_autocast_enabled(self._device):
+            self._on_block()
+            self._new_block, self._starting = True, None
+            self._interception.listen(torch.is_grad_enabled() or self._open() is not None)
+
+    def on_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if (tape := self._tape_for((args, kwargs), is_module=True)) is not None:
+            self._interception.listen()  # One block may be around several updates.
+            return self._record(tape, module, args, kwargs)
+        if torch.is_grad_enabled() or not torch.is_autocast_enabled(self._device):
+            return module(*args, **kwargs)
+        return self.steps.evaluate(module, args, kwargs, within_batch=self._open() is not None)
+
+    def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if (tape := self._tape_for((args, kwargs))) is None:
+            return function(*args, **kwargs)
+        if self._scaled is not None and any(t is self._scaled[0]() for t in tensors_in((args, kwargs))):
+            if function in _BACKWARD:
+                return self._backward(tape, self._scaled[1], function, args, kwargs)
+            tape.flaw = "the scaled loss is used for more than its backward pass"
+        elif function in _BACKWARD:
+            tape.flaw = _SEVERAL_PASSES
+        reads = getattr(function, "__name__", "") in _READS and tape.knows(args)
+        if reads and args[0].numel() == 1 and not all_finite(args[0]):
+            self.steps.repair_early(tape, args[0])
+        output = self._record(tape, function, args, kwargs)
+        if reads and not isinstance(output, Tensor) and not all_finite(args[0]):
+            tape.flaw = "the loop has read a value that is not finite, and may have used it"
+        return output
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """Return `loss` times the scale."""
+        tape = self._open()
+        if tape is None or not tape.knows(loss):
+            return self.steps.scale_unrecorded(
+                loss, _SEVERAL_PASSES if tape is None and self.steps.tapes else OTHER_GRAPH
+            )
+        scaled = self.steps.scale(tape.current(loss))
+        self._scaled = weakref.ref(scaled), loss
+        return scaled
+
+    def stop(self) -> None:
+        """Record nothing until the next autocast block or call of a module."""
+        self._interception.listen(False)
+        self._end_tape()
+        self._new_block = False
+
+    def _tape_for(self, arguments: Any, *, is_module: bool = False) -> Tape | None:
+        """Return the tape on which a call belongs. The first of a block starts one, unless it goes on with the last."""
+        tape, in_block = self._open(), torch.is_autocast_enabled(self._device)
+        self._starting = self._starting if in_block else None
+        if tape is None or ((self._new_block or not in_block) and not tape.knows(arguments)):
+            if not torch.is_grad_enabled() or self._parts.parallel.may_be_uneven():
+                return None
+            if in_block:
+                self._end_tape()
+                self._starting = tape = self.steps.begin(arguments)
+                self._open = weakref.ref(tape)
+            elif not (is_module or any(tensor.requires_grad for tensor in tensors_in(arguments))):
+                return None  # Such as loading the next batch.
+        if tape is not None:
+            self._new_block = False
+        return tape
+
+    def _end_tape(self) -> None:
+        self._open, self._starting, self._scaled = lambda: None, None, None
+        self._holders.clear()
+
+    def _record(self, tape: Tape, function: Any, args: Any, kwargs: Any) -> Any:
+        """Make a call as a part of the tape, and have what it gives keep the tape alive."""
+        output = self.steps.call(tape, function, args, kwargs)
+        for tensor in tensors_in(output, objects=True):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.metadata[Tape], self._starting = tape, None  # type: ignore[index]
+            elif not any(tensor is given for given in tensors_in((args, kwargs))) and id(tensor) not in tape.own:
+                self._holders[tensor], self._starting = tape, None
+        return output
+
+    def _backward(self, tape: Tape, loss: Tensor, function: Any, args: Any, kwargs: Any) -> None:
+        """Make the backward pass that ends a micro-batch."""
+        if kwargs.get("create_graph") or len(list(tensors_in((args, kwargs)))) > 1:
+            tape.flaw = "its backward pass has several losses, or options"
+        self._end_tape()
+        with paused():
+            self.steps.backward(tape, loss, lambda: function(*args, **kwargs))
