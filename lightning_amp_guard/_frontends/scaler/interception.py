@@ -11,11 +11,16 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_amp_guard._utils.patches import in_this_thread
-from lightning_amp_guard._utils.torch_private import DeviceContext, function_modes, set_function_modes
+from lightning_amp_guard._utils.torch_private import (
+    DeviceContext,
+    function_modes,
+    in_func_transform,
+    set_function_modes,
+)
 
-_module_call = nn.Module.__call__
+_module_call, _increment_nesting = nn.Module.__call__, torch.autocast_increment_nesting
 _active: list[Interception] = []
+"""Of those of one thread, only the last gets blocks and torch functions."""
 _pauses: list[set[Interception]] = []
 """For each pause, those that are to listen when it is over."""
 
@@ -43,18 +48,23 @@ class Interception(TorchFunctionMode):
     def __init__(self, handler: Handler, stack: contextlib.ExitStack) -> None:
         super().__init__()
         self.handler, self.thread = handler, threading.get_ident()
+        self.lead()
+        torch.autocast_increment_nesting = _enter_autocast
+        stack.callback(self._close)
 
-        def enter_autocast() -> int:
-            depth = increment()
-            if depth == 1 and not _pauses:
-                handler.on_block()
-            return depth
-
-        increment = stack.enter_context(in_this_thread(torch, "autocast_increment_nesting", enter_autocast))
-        _active.append(self)
+    def lead(self) -> None:
+        """Become the one of this thread that gets blocks and torch functions."""
+        for other in _in_this_thread():
+            other.listen(False)
+        _active[:] = [*(other for other in _active if other is not self), self]
         _patch()
-        for undo in (_patch, lambda: _active.remove(self), lambda: self.listen(False)):
-            stack.callback(undo)
+
+    def _close(self) -> None:
+        self.listen(False)
+        _active.remove(self)
+        _patch()
+        if not _active:
+            torch.autocast_increment_nesting = _increment_nesting
 
     def listen(self, listens: bool = True) -> None:
         """Go onto this thread's stack of function modes, or off it. Other modes can still be left in their order."""
@@ -67,7 +77,7 @@ class Interception(TorchFunctionMode):
         set_function_modes(modes)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling() or _pauses:
+        if _passes():
             return function(*args, **kwargs or {})
         # Torch has taken this mode off the stack. `paused` would also change `nn.Module`, which is slow.
         _pauses.append(set())
@@ -94,16 +104,38 @@ def paused() -> Iterator[None]:
             mode.listen()
 
 
+def _passes() -> bool:
+    """Return whether calls go past the handlers. Those that a compiler or `torch.func` makes could not be repeated."""
+    return torch.compiler.is_compiling() or bool(_pauses) or torch.jit.is_tracing() or in_func_transform()
+
+
 def _patch() -> None:
     wanted = _call_module if _active and not _pauses else _module_call
     if nn.Module.__call__ is not wanted:
         nn.Module.__call__ = wanted  # type: ignore[method-assign]
 
 
+def _in_this_thread() -> list[Interception]:
+    """Return those of this thread, the newest first."""
+    return [interception for interception in reversed(_active) if interception.thread == threading.get_ident()]
+
+
+def _enter_autocast() -> int:
+    depth = _increment_nesting()
+    if depth == 1 and not _passes():
+        for interception in _in_this_thread()[:1]:
+            interception.handler.on_block()
+    return depth
+
+
 def _call_module(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    if not (torch.compiler.is_compiling() or _pauses):  # torch.compile keeps the `__call__` that it found.
-        for interception in reversed(_active):
-            if interception.thread == threading.get_ident() and interception.handler.takes(self):
-                with paused():
-                    return interception.handler.on_module(self, args, kwargs)
-    return _module_call(self, *args, **kwargs)
+    interceptions = [] if _passes() else _in_this_thread()  # torch.compile keeps the `__call__` that it found.
+    taking = next((one for one in interceptions if one.handler.takes(self)), None) if interceptions else None
+    if taking is None:
+        return _module_call(self, *args, **kwargs)
+    if taking is not interceptions[0]:  # The process trains several models, each with a scaler of its own.
+        taking.lead()
+        taking.handler.on_block()
+        return _call_module(self, *args, **kwargs)
+    with paused():
+        return taking.handler.on_module(self, args, kwargs)

@@ -14,14 +14,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_amp_guard._frontends.loop.parts import LoopParts
 from lightning_amp_guard._frontends.scaler.interception import Interception, paused
 from lightning_amp_guard._frontends.scaler.steps import TapedSteps
-from lightning_amp_guard._frontends.scaler.tape import OTHER_GRAPH, Tape
+from lightning_amp_guard._frontends.scaler.tape import OTHER_GRAPH, USED_NON_FINITE, Tape
 from lightning_amp_guard._plan.paths import unwrapped
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.tensors import all_finite
 from lightning_amp_guard._utils.tree import tensors_in
 
-_READS = {"item", "tolist", "numpy", "__float__", "__format__", "isfinite", "isnan", "isinf"}
-"""The calls with which a loop tests its loss."""
+_READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__format__", "isfinite", "isnan", "isinf"}
+"""The calls with which a loop reads or tests a value, which waits for the device."""
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 _SEVERAL_PASSES = "one forward pass has several backward passes"
 
@@ -79,12 +79,12 @@ class LoopRecorder:
             tape.flaw = "the scaled loss is used for more than its backward pass"
         elif function in _BACKWARD:
             tape.flaw = _SEVERAL_PASSES
-        reads = getattr(function, "__name__", "") in _READS and tape.knows(args)
-        if reads and args[0].numel() == 1 and not all_finite(args[0]):
-            self.steps.repair_early(tape, args[0])
+        reads = getattr(function, "__name__", "") in _READS and tape.knows(args[:1])
+        if reads:
+            self.steps.before_read(tape, args[0])
         output = self._record(tape, function, args, kwargs)
-        if reads and not isinstance(output, Tensor) and not all_finite(args[0]):
-            tape.flaw = "the loop has read a value that is not finite, and may have used it"
+        if reads and args[0].numel() > 1 and not isinstance(output, Tensor) and not all_finite(args[0]):
+            tape.flaw = USED_NON_FINITE
         return output
 
     def scale(self, loss: Tensor) -> Tensor:

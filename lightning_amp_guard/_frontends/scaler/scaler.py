@@ -48,14 +48,14 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
     ) -> None:
         settings, self._backend = Options.of("GuardedScaler", options), Backend("GuardedScaler", model)
         torch.amp.GradScaler.__init__(self, "cpu", enabled=flag("enabled", enabled))
-        self._log_dir, self._dtype_is_open = log_dir, "dtype" not in options
+        self._log_dir, self._dtype_is_open = log_dir, True
         self._guard_state = GuardState(settings.first_scale)
         self._verdicts: dict[int, bool] = {}
         """For each optimizer that has been unscaled since the last `update`, whether it is to step."""
         self._stepped: set[int] = set()
         self._overflowed = False
         self._close: Any = lambda: None
-        if self._dtype_is_open and modules_training_in(self._backend.root, [torch.bfloat16]):
+        if "dtype" not in options and modules_training_in(self._backend.root, [torch.bfloat16]):
             settings = dataclasses.replace(settings, dtype=torch.bfloat16)
         if enabled:
             self._open(settings)
@@ -69,14 +69,14 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
         self._guard_state, self._close = parts.run.guard_state, weakref.finalize(self, parts.stack.close)
 
     def _follow_autocast(self) -> None:
-        """Take the dtype of the loop's autocast blocks up to the first with gradients, unless one was given."""
+        """Take the dtype of the loop's autocast blocks up to the first with gradients."""
         run, is_open = self._parts.run, self._dtype_is_open
         self._dtype_is_open &= not torch.is_grad_enabled()
         if is_open and (dtype := torch.get_autocast_dtype(run.device.type)) != run.options.dtype:
-            state, close = self.state_dict(), self._close
+            state, close = self._parts.state_dict(), self._close
             self._open(dataclasses.replace(run.options, dtype=dtype))
             close()
-            self.load_state_dict(state)
+            self._parts.load_state_dict(state)
             self._recorder.on_block()
 
     @property
@@ -183,6 +183,12 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
             self._parts.load_state_dict(state_dict[CHECKPOINT_KEY])
         self._configure(**{name: state_dict[name] for name in ("growth_factor", "backoff_factor", "growth_interval")})
         self._steps.training.updates.set_scale(self._loss_scale.resumed(state_dict))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Be pickled or copied as the `GradScaler` that has this state, since there is no model to guard then."""
+        stock = torch.amp.GradScaler(self._backend.device.type, enabled=self._enabled)
+        stock.load_state_dict(self.state_dict())
+        return torch.amp.GradScaler, ("cpu",), stock.__getstate__()
 
     def close(self) -> None:
         """Take the plan off the model, finish the logs and print the summary. The results stay readable."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -21,7 +22,7 @@ from lightning_amp_guard._ops.sites import boundary
 from lightning_amp_guard._ops.upcast import with_casts
 from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._run.decision import StepReport
-from lightning_amp_guard._utils.tensors import weights_of
+from lightning_amp_guard._utils.tensors import all_finite, non_finite, weights_of
 from lightning_amp_guard._utils.tree import tensors_in
 
 _ABOUT_THE_TENSOR = ("__get__", "__set__", "_register_hook", "retain_grad", "requires_grad_")
@@ -61,7 +62,7 @@ class TapedSteps:
         self.modules = {id(part) for given in self._parts.modules for part in given.modules()}
         """The `id` of each module of the model, and of its wrappers."""
         self._gradients.weights = weights = list(model.parameters())
-        self._own = set(map(id, itertools.chain(weights, model.buffers())))
+        self._own = {id(tensor): tensor for tensor in (*weights, *model.buffers())}  # No other tensor gets their ids.
         self._optimizer.param_groups = [{"params": weights}]
 
     def between_windows(self) -> None:
@@ -145,8 +146,10 @@ class TapedSteps:
         if self.training.window is not None:
             self.training.window.losses[len(self.tapes) - 1] = loss.detach()
         casts = self._run.guard_state.casts
+        # A backward pass inside the autocast block would undo a promotion.
+        autocast = torch.autocast(self._device, enabled=False) if self._guard.plan else contextlib.nullcontext()
         try:
-            with self.training.watching():
+            with autocast, self.training.watching():
                 run() if casts is None else with_casts(casts, lambda _: run(), loss)
         except Exception as error:
             if self.training.ranks.is_final(error):
@@ -179,13 +182,22 @@ class TapedSteps:
         self._parts.updates += 1
         return applies
 
-    def repair_early(self, tape: Tape, loss: Tensor) -> None:
-        """Repair a micro-batch whose loss the loop is about to read, since it may stop at NaN."""
+    def before_read(self, tape: Tape, tensor: Tensor) -> None:
+        """Repair a micro-batch that has failed, before the loop reads from it. The loop may stop at NaN, or use it."""
         self._guard.resume_training()
+        results = [tensor] if tensor.is_floating_point() and tensor.numel() == 1 else tape.results()
+        bad = list(itertools.compress(results, non_finite(results, masks=[True] * len(results))))
+        if not bad or tape.has_failed:
+            return
+        loss = min(bad, key=Tensor.numel)
+        if loss.numel() > 1:
+            with torch.enable_grad():
+                loss = self.call(tape, _stand_in_for_loss, (loss,), {})
         self.training.losses.append(loss.detach())
         report = self.training.read_without_update(1)
         self.training.losses.pop()
         self._settle(tape, report._replace(kind="state"))
+        tape.has_failed = not all_finite(loss)
 
     def _settle(self, tape: Tape, report: StepReport) -> None:
         """Have a micro-batch that has failed before its backward pass diagnosed, and redone as far as it had got."""
@@ -259,3 +271,9 @@ class TapedSteps:
     def _evaluate(self, call: Call) -> Any:
         args, kwargs, module = call.arguments
         return call_under_plan(self._guard.plan, self._run.device, self._run.options.dtype, module, *args, **kwargs)
+
+
+def _stand_in_for_loss(output: Tensor) -> Tensor:
+    """Return a number by whose gradients a repair can be verified. Under a norm, those of a plain mean would be 0."""
+    values = output.float().flatten()
+    return (values.masked_fill(values.isneginf(), 0.0) * torch.arange(len(values), device=values.device).cos()).mean()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
 import dataclasses
 import functools
+import math
 import sys
 import types
 from collections.abc import Callable, Collection, Sequence
@@ -15,20 +15,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_amp_guard._plan.regions import is_ours
 from lightning_amp_guard._replay.outcome import ReplayError
+from lightning_amp_guard._rollback.kinds import ABSENT, DICT
 from lightning_amp_guard._utils.frameworks import is_users_frame
-from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import version
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
 OTHER_GRAPH = (
-    "its loss depends on a graph that was not recorded: from outside its autocast block, from a compiled function, or "
-    "from an autograd.Function outside any module"
+    "its loss depends on a graph that was not recorded: from outside its autocast block, from a compiled function, "
+    "from torch.func, or from an autograd.Function outside any module"
 )
+USED_NON_FINITE = "the loop has read a value that is not finite, and may have used it"
 USE_AMP_GUARD = "AmpGuard, which is handed the function, can repair such a step"
-_WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
-_SETTINGS = (bool, int, str)
-"""The attributes that are set again. A float may stem from the run that has failed."""
+_WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_QUESTIONS = {"__bool__", "__len__", "numel", "size"}
+"""The calls whose answers steer the loop, so that they must come out the same."""
 _USUAL_INPUTS = 16
 _MOST_EXTRA_BYTES = 2**27
 """What a tape keeps beyond its usual number of inputs. One block around a whole evaluation would keep all batches."""
@@ -47,17 +49,25 @@ class Entry:
     grad_enabled: bool
     outputs: list[Tensor]
     """The placeholders of the tensors that it gave."""
-    attributes: Sequence[tuple[nn.Module, dict[str, Any]]] = ()
-    """For a module, its own and those of its parts. The loop may set some between two calls, such as `training`."""
+    settings: Sequence[tuple[dict[Any, Any], dict[Any, Any]]]
+    """The attributes and hooks of a module's parts, and a copy. The loop may change them, as with `eval()`."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Make the call again, from the user's line and with the settings that it found."""
-        with contextlib.ExitStack() as stack:
-            for module, then in self.attributes:
-                now = vars(module)
-                settings = {name: value for name, value in then.items() if type(value) in _SETTINGS}
-                stack.enter_context(patched(module, **{k: v for k, v in settings.items() if now.get(k) is not v}))
+        changes = [
+            (now, name, now.get(name, ABSENT), value)
+            for now, then in self.settings
+            for name, value in then.items()
+            if now.get(name) is not value and _is_setting(value) and not is_ours(now.get(name))
+        ]
+        for now, name, _, value in changes:
+            now[name] = value
+        try:
             return _at(self.line)(self.function, args, kwargs)
+        finally:
+            for now, name, before, value in changes:
+                if now.get(name) is value:
+                    DICT.assign(now, name, before)
 
 
 class Tape:
@@ -74,6 +84,8 @@ class Tape:
         """The tensors from outside."""
         self.flaw: str | None = None
         """Why playing it would not do what the loop did, if that is known."""
+        self.has_failed = False
+        """Whether the loop has read from it while it was not finite, with no repair to be had by then."""
         self.edited = edited
         self.writes = False
         """Whether playing it may write to its inputs."""
@@ -97,6 +109,12 @@ class Tape:
         """Return whether any tensor in `tree` is on the tape."""
         return any(tensor in self._known for tensor in tensors_in(tree, objects=True))
 
+    def results(self) -> list[Tensor]:
+        """Return what the loop still holds of the modules' outputs that have a gradient, and of its latest loss."""
+        names = [name for entry in self.entries if isinstance(entry.function, nn.Module) for name in entry.outputs]
+        wanted = set(map(id, [*names, self.loss]))
+        return [tensor for tensor, (name, has_graph) in self._known.items() if has_graph and id(name) in wanted]
+
     def current(self, tree: Any) -> Any:
         """Return `tree` with the tensors of a redo in the places of those that it has replaced."""
 
@@ -111,12 +129,19 @@ class Tape:
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         placeholder = functools.partial(self._placeholder, copy=self.edited or _writes(function))
         arguments = map_tensors(placeholder, (args, kwargs), objects=True)
+        if self.has_failed and any(type(arg) is float and not math.isfinite(arg) for arg in (*args, *kwargs.values())):
+            self.flaw = USED_NON_FINITE
         # The first call finds the model as the window's snapshot has it.
-        parts = function.modules() if isinstance(function, nn.Module) and self.entries else ()
-        attributes = [(part, vars(part).copy()) for part in parts]
+        parts = list(function.modules()) if isinstance(function, nn.Module) and self.entries else []
+        hooks: list[Any] = [
+            table for part in parts for table in (part._forward_pre_hooks, part._forward_hooks) if table
+        ]
+        settings = [(table, table.copy()) for table in [vars(part) for part in parts] + hooks]
+        if any(id(w) not in self.own for part in parts for w in part._parameters.values() if w is not None):
+            self.flaw = "a module is called with other weights than its own"
         if function is Tensor.register_hook:  # A check for clipping has its own for a while.
             function = _register_hook
-        return Entry(function, arguments, _users_line(), autocast, torch.is_grad_enabled(), [], attributes)
+        return Entry(function, arguments, _users_line(), autocast, torch.is_grad_enabled(), [], settings)
 
     def _placeholder(self, tensor: Tensor, *, copy: bool) -> Tensor:
         if id(tensor) in self.own:
@@ -146,8 +171,8 @@ class Tape:
         outputs, name = list(tensors_in(output, objects=True)), _name_of(entry.function)
         if self._meets_other_graph and any(tensor.grad_fn is not None for tensor in outputs):
             self.flaw = OTHER_GRAPH
-        if name == "__bool__":
-            self.entries.append(dataclasses.replace(entry, function=_expecting(output)))
+        if name in _QUESTIONS or isinstance(output, torch.Size):
+            self.entries.append(dataclasses.replace(entry, function=_expecting(entry.function, output)))
         elif outputs or isinstance(entry.function, nn.Module) or _writes(entry.function) or "register_" in name:
             self.entries.append(entry)
         for tensor in outputs:
@@ -209,14 +234,21 @@ def _writes(function: Any) -> bool:
     return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
 
 
+def _is_setting(value: Any) -> bool:
+    """Return whether an attribute's value is to be set again, and is not a result of the run that has failed."""
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return not (is_ours(value) or list(tensors_in(value, objects=True)))
+
+
 def _register_hook(tensor: Tensor, hook: Any) -> Any:
     return tensor.register_hook(hook)
 
 
-def _expecting(answer: bool) -> Callable[[Tensor], None]:
-    def check(condition: Tensor) -> None:
-        if bool(condition) != answer:
-            raise ReplayError(f"the loop has branched on a value that comes out otherwise. {USE_AMP_GUARD}")
+def _expecting(question: Callable[..., Any], answer: Any) -> Callable[..., None]:
+    def check(*args: Any, **kwargs: Any) -> None:
+        if question(*args, **kwargs) != answer:
+            raise ReplayError(f"the loop has used a test or a size that comes out otherwise. {USE_AMP_GUARD}")
 
     return check
 
