@@ -54,6 +54,8 @@ class Window:
         """The names of what the step has been seen to change, and going back does not restore."""
         self.is_partial = False
         """Whether the calls repeat only a part of what the user's code did, as a recording of its torch calls does."""
+        self.losses: dict[int, Tensor] = {}
+        """For such calls, by position, the real losses that a replay has yet to reproduce."""
         self.retains_graph = False
         """Whether the loss depends on a graph from before the window, which backward must then not free."""
         self.also_tell: Callable[[Tensor], None] | None = None
@@ -216,7 +218,9 @@ class Window:
                 change.revert()
         if first:
             redone = {(id(change.holder), change.key) for change in self.start.diff(self.keep, by_value=True)}
-            rest = [change for change in first if (id(change.holder), change.key) not in redone]
+            # What the redo has put under a number, such as a hook under its handle's, may have had another at first.
+            numbered = {holder for holder, key in redone if type(key) is int}
+            rest = [c for c in first if (id(c.holder), c.key) not in redone and id(c.holder) not in numbered]
             if not any(non_finite([change.new for change in rest], masks=[True] * len(rest))):
                 with repeating(rest):
                     pass
