@@ -79,7 +79,7 @@ class Interception(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _passes():
             return function(*args, **kwargs or {})
-        # Torch has taken this mode off the stack. `paused` would also change `nn.Module`, which is slow.
+        # Torch has taken this mode off the stack already.
         _pauses.append(set())
         try:
             return self.handler.on_function(function, args, kwargs or {})
@@ -94,7 +94,6 @@ def paused() -> Iterator[None]:
     modes = function_modes()
     set_function_modes([mode for mode in modes if not isinstance(mode, Interception)])
     _pauses.append(listening := {mode for mode in modes if isinstance(mode, Interception)})
-    _patch()
     try:
         yield
     finally:
@@ -110,6 +109,7 @@ def _passes() -> bool:
 
 
 def _patch() -> None:
+    """Give `nn.Module` the `__call__` that is wanted now. A change is slow, since Python visits every subclass."""
     wanted = _call_module if _active and not _pauses else _module_call
     if nn.Module.__call__ is not wanted:
         nn.Module.__call__ = wanted  # type: ignore[method-assign]
@@ -129,9 +129,12 @@ def _enter_autocast() -> int:
 
 
 def _call_module(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    interceptions = [] if _passes() else _in_this_thread()  # torch.compile keeps the `__call__` that it found.
-    taking = next((one for one in interceptions if one.handler.takes(self)), None) if interceptions else None
+    if torch.compiler.is_compiling():  # torch.compile keeps the `__call__` that it found.
+        return _module_call(self, *args, **kwargs)
+    interceptions = [] if _passes() else _in_this_thread()
+    taking = next((one for one in interceptions if one.handler.takes(self)), None)
     if taking is None:
+        _patch()  # The first call in a pause makes way for those inside it.
         return _module_call(self, *args, **kwargs)
     if taking is not interceptions[0]:  # The process trains several models, each with a scaler of its own.
         taking.lead()
