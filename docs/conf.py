@@ -7,6 +7,9 @@ include_patterns = ["*.md", "docs/*.md", "example_projects/**.md"]
 exclude_patterns = [".*", "build"]
 html_theme = "furo"
 html_title = project
+html_show_copyright = False
+html_static_path = html_css_files = ["site.css"]
+highlight_language = "text"
 
 myst_heading_anchors = 3
 default_role = "code"
