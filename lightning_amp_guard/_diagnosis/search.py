@@ -137,7 +137,9 @@ def search(tree: ModuleTree, failure: Trial, required: Modules, probe: Callable[
 
     wide, needed = required, set(required)
     while len(trials) - len(needed - required) <= _MOST_FALSE_LEADS:
-        options = (wide | tree.promotable(lead) for lead in [*failure.leads, frozenset()])
+        # A lead that goes along in any case costs nothing, so it is tried first.
+        leads = sorted(failure.leads, key=lambda lead: not (lead and lead <= wide))
+        options = (wide | tree.promotable(lead) for lead in [*leads, frozenset()])
         attempt = next((option for option in options if option not in trials), None)
         if attempt is None:
             break

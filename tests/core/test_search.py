@@ -34,6 +34,12 @@ def test_a_good_lead_takes_one_probe():
     assert run(flat(100), lead, Trial(False, "layer3", [lead])) == (lead, 1)
 
 
+def test_a_lead_that_is_required_anyway_is_tried_by_itself():
+    culprit, feeder = frozenset({"layer3"}), frozenset({"layer0"})
+    failure = Trial(False, "layer3", [feeder, culprit])
+    assert search(flat(10), failure, culprit, lambda wide: Trial(culprit <= wide)) == culprit
+
+
 @pytest.mark.parametrize("size", [50, 500, 5000])
 def test_with_no_lead_probes_grow_as_the_logarithm(size):
     wide, probes = run(flat(size), {"layer17"})
