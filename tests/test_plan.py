@@ -39,6 +39,13 @@ def test_the_file_is_that_of_version_1(tmp_path):
     assert Plan.load(FIXTURES / "plan_v1.json") == PLAN
 
 
+def test_a_model_s_folder_gives_the_plan_in_it(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"amp_guard_plan\.json"):
+        Plan.load(tmp_path)
+    PLAN.save(tmp_path / "amp_guard_plan.json")
+    assert Plan.load(tmp_path) == PLAN
+
+
 @pytest.mark.parametrize(
     "content",
     [

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -51,9 +53,26 @@ def test_half_before_or_after_the_plan(plan, after, autocast, numerics):
     with plan.apply(first), plan.apply(second), numerics(), torch.autocast("cpu", FP16, enabled=autocast):
         output = first(X.half())
         assert_near(output, wanted)
-        assert torch.equal(second.half()(X.half()), output)
+        first.load_state_dict(second.state_dict())  # Only the early cast has rounded the promoted weights.
+        assert torch.equal(second.half()(X.half()), first(X.half()))
         assert autocast or output.dtype == FP16
     torch.testing.assert_close(second.state_dict(), Net(after).half().state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("convert", [nn.Module.half, nn.Module.bfloat16, lambda model: model.to("cpu", FP16)])
+def test_a_later_cast_does_not_round_what_is_promoted(convert):
+    model, wanted = Net(lambda: nn.BatchNorm1d(8)), Net(lambda: nn.BatchNorm1d(8))
+    model.after.running_var.fill_(1e6 + 1)
+    Plan(["loud", "after"]).apply(model)
+    convert(model)
+    assert torch.equal(model.loud.weight, wanted.loud.weight)
+    assert model.after.running_var.eq(1e6 + 1).all()
+    assert model.stem.weight.element_size() == 2
+
+
+def test_a_process_that_ends_with_a_plan_applied_prints_nothing():
+    code = "import torch, lightning_amp_guard as g; applied = g.Plan(['']).apply(torch.nn.Linear(2, 2))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr == b""
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

@@ -32,7 +32,8 @@ def main():
 
     print("fp32:", generate())
     # The plan's paths start at the LightningModule, which holds the network as `model`.
-    Plan.load(checkpoint).below("model").apply(model.half())
+    Plan.load(checkpoint).below("model").apply(model)
+    model.half()
     with cuda_numerics() if device == "cpu" else contextlib.nullcontext():
         print("fp16:", generate())
 

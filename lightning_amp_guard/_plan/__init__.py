@@ -44,6 +44,8 @@ STRICT = "float32-strict"
 STATE_VERSION = 2
 """That of the guard's state in a checkpoint."""
 CHECKPOINT_KEY = "GuardedPrecision"
+PLAN_FILE = "amp_guard_plan.json"
+"""The name of the plan in the folder of a model that Hugging Face's Trainer has saved."""
 _WILDCARD = re.compile(r"[*?\[]")
 _DTYPE_NAMES = {
     torch.float32: ("float32", "fp32", "float", STRICT),
@@ -141,10 +143,11 @@ class Plan(Mapping[str, torch.dtype]):
         are copied back. In compiled code that misses writes through `.data`, and of two overlapping inputs the last
         wins.
 
-        A model with weights in 16 bits needs no autocast, and may be cast before or after this call. Only an op that
-        gets both fp32 and 16-bit tensors then runs under autocast, and that check costs time on each op. A model that
-        is wholly in 16 bits returns them too, apart from scalars and, in eager mode, values that would overflow. To
-        train such a model with activation checkpointing, use autocast.
+        A model with weights in 16 bits needs no autocast, and may be cast before or after this call. Cast it after,
+        and promoted modules keep all digits of their weights. Only an op that gets both fp32 and 16-bit tensors then
+        runs under autocast, and that check costs time on each op. A model that is wholly in 16 bits returns them too,
+        apart from scalars and, in eager mode, values that would overflow. To train such a model with activation
+        checkpointing, use autocast.
         """
         # A guard's paths start inside DDP. A plan that was written for the wrapper itself says so.
         bare = unwrapped(model)
@@ -160,7 +163,8 @@ class Plan(Mapping[str, torch.dtype]):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
-        """Read a plan from a file that `save` wrote, or from a checkpoint of a guarded run. Runs no code."""
+        """Read a plan from a file that `save` wrote, a checkpoint of a guarded run, or a folder. Runs no code."""
+        path = Path(path, PLAN_FILE) if os.path.isdir(path) else path
         with open(path, "rb") as file:
             is_checkpoint = file.read(2) == b"PK"
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 
 from lightning_amp_guard._utils.torch_private import autocast_of_compiled_backward
@@ -15,17 +14,18 @@ class _CompiledBackward:
     """
 
     def __init__(self) -> None:
-        self._users: dict[int | None, weakref.ref[object]] = {}
+        self._users: dict[int | None, weakref.finalize[..., object]] = {}
         self._changed = False
 
     def switch(self, user: object, *, promoted: bool) -> None:
         if promoted and id(user) not in self._users:
-            self._users[id(user)] = weakref.ref(user, functools.partial(self._drop, id(user)))
+            self._users[id(user)] = weakref.finalize(user, self._drop, id(user))
         self._drop(None if promoted else id(user))
 
-    def _drop(self, key: int | None, *_: object) -> None:
+    def _drop(self, key: int | None) -> None:
         """Forget a user, and set torch's option as those that remain need it."""
-        self._users.pop(key, None)
+        if key in self._users:
+            self._users.pop(key).detach()
         config, name = autocast_of_compiled_backward()
         if self._users and getattr(config, name, None) == "same_as_forward":
             setattr(config, name, "off")

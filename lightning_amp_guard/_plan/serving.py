@@ -84,10 +84,16 @@ def call_recurrent(module: nn.RNNBase, method: Callable[..., Any], /, *args: Any
 def convert_promoted(
     module: nn.Module, stored: dict[str, Tensor], method: Callable[..., Any], convert: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Convert a promoted module as `.half()` or `.to()` asks, note the dtypes in `stored`, and widen it again."""
+    """Convert a promoted module as `.half()` or `.to()` asks, but keep it in fp32. The dtypes go into `stored`."""
+    before = [tensor.data for tensor in own_tensors(module)]
     result = method(convert, *args, **kwargs)
     stored.update({name: convert(tensor) for name, tensor in stored.items()})
+    halves = [(new, old) for new, old in zip(own_tensors(module), before, strict=True) if new.dtype in HALF]
     widen_own(module, own_tensors(module))
+    for tensor, values in halves:
+        if tensor.dtype == torch.float32 and not values.is_meta:
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data.copy_(values)
     return result
 
 

@@ -16,7 +16,7 @@ from lightning_amp_guard._frontends.hugging_face.steps import AroundTrainer, Tra
 from lightning_amp_guard._frontends.loop.backend import Backend
 from lightning_amp_guard._frontends.loop.parts import Closing, LoopParts
 from lightning_amp_guard._guard.step import Step
-from lightning_amp_guard._plan import part_of
+from lightning_amp_guard._plan import PLAN_FILE, part_of
 from lightning_amp_guard._plan.attachment import Attachment
 from lightning_amp_guard._plan.paths import unwrapped
 from lightning_amp_guard._plan.weights import modules_training_in
@@ -25,7 +25,6 @@ from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.patches import patched
 
 VOCABULARY = Vocabulary("the step", False, "guard_trainer(trainer, ", "guard", "fp16=True")
-PLAN_FILE = "amp_guard_plan.json"
 
 
 class TrainerGuard(Closing):

@@ -275,6 +275,6 @@ class GuardedPrecision(GuardedMixin, MixedPrecision):
     `Trainer(precision="guarded16")` and `"guarded-bf16"` use it with its defaults. To set options, pass it in
     `Trainer(plugins=...)`. `trainer.precision` reads `"16-mixed"` or `"bf16-mixed"`, as other callbacks expect.
 
-    The plan is on the model only while `fit`, `validate`, `test` or `predict` runs. It follows the model to the next
-    guarded Trainer in the process. A stock one in 16 bits runs without it, and says so.
+    The plan is on the model only while `fit`, `validate`, `test` or `predict` runs. Its repairs follow the model to
+    the next guarded Trainer in the process. A stock one in 16 bits runs without them, and says so.
     """
