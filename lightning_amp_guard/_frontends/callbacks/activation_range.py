@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_amp_guard import _migrations
-from lightning_amp_guard._frontends.callbacks.base import ChartingMonitor, view_of
+from lightning_amp_guard._frontends.callbacks.base import ChartingMonitor, ranks_of, view_of
 from lightning_amp_guard._monitors.monitoring import harmless
 from lightning_amp_guard._monitors.range_log import RangeLog
 from lightning_amp_guard._monitors.recorder import ModuleRange, Range
@@ -104,9 +104,9 @@ class ActivationRangeMonitor(ChartingMonitor):
 
     def _end_last_sample(self, trainer: Trainer, exception: BaseException) -> None:
         """Chart what the step that has ended a stock run got to, unless that takes other ranks."""
-        if self._log.hooks is not None and trainer.world_size == 1 and isinstance(exception, Exception):
+        if self._log.hooks is not None and isinstance(exception, Exception):
             with ignoring(Exception):  # Not even a warning that is raised may take the place of `exception`.
-                if (view := view_of(trainer)).handle is None:
+                if ranks_of(trainer).knows_all((view := view_of(trainer)).handle is None):
                     self._log.end(view)
 
     def _options_and_state(self) -> _migrations.Upgraded:

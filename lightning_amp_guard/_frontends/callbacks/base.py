@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_amp_guard._distributed.group import Group
+from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._frontends.loggers import board_of, folder_of
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._monitors.monitoring import Monitoring, harmless
@@ -175,13 +175,18 @@ class Monitors(Monitoring):
             monitor.on_guard_incident(self._trainer, self._model, incident, batch)
 
 
+def ranks_of(trainer: Trainer) -> Ranks:
+    """Return a Trainer's processes, for a monitor, which leaves the model's wrapper alone."""
+    return Ranks.of(trainer.world_size, trainer.strategy.root_device)
+
+
 def view_of(trainer: Trainer) -> RunView:
     """Return a Trainer's run, guarded or stock, as it stands."""
     plugin: Any = trainer.precision_plugin
     device = trainer.strategy.root_device
 
     def all_reduce(tensor: torch.Tensor, operation: Any) -> torch.Tensor:
-        return Group(device if trainer.world_size > 1 else None).all_reduce(tensor, operation)
+        return ranks_of(trainer).all_reduce(tensor, operation)
 
     view = RunView(
         board_of(trainer), trainer.lightning_module, device, trainer.global_step, all_reduce, len(trainer.optimizers)

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard import _migrations
 from lightning_amp_guard._diagnosis.finding import Fault, PrecisionFault, Undiagnosed
-from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, Monitor, Monitors, view_of
+from lightning_amp_guard._frontends.callbacks.base import VOCABULARY, Monitor, Monitors, ranks_of, view_of
 from lightning_amp_guard._frontends.callbacks.stock_watch import StockWatch
 from lightning_amp_guard._frontends.loggers import board_of, folder_of
 from lightning_amp_guard._frontends.trainer.plugin import GuardedMixin
@@ -84,9 +84,9 @@ class NonFiniteDetector(PickledAsState, Monitor):
         self._shared_folder = None
         if stage == "fit":
             self._log, self._earlier = IncidentLog(), len(self.incidents)
-        if self.save_batch and trainer.world_size > 1:
+        if self.save_batch:
             # Only rank 0 knows which version_N the logger took, and an incident is no time for a collective.
-            self._shared_folder = trainer.strategy.broadcast(self._folder(trainer) if trainer.is_global_zero else None)
+            self._shared_folder = ranks_of(trainer).broadcast(self._folder(trainer) if trainer.is_global_zero else "")
 
     @harmless
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -22,9 +22,9 @@ from lightning_amp_guard._diagnosis.finding import (
     Settings,
     Undiagnosed,
 )
-from lightning_amp_guard._distributed.ranks import NEEDS_ALL_SHARDS, Ranks
+from lightning_amp_guard._distributed.ranks import NEEDS_ALL_SHARDS
 from lightning_amp_guard._frontends import private
-from lightning_amp_guard._frontends.callbacks.base import Monitors
+from lightning_amp_guard._frontends.callbacks.base import Monitors, ranks_of
 from lightning_amp_guard._frontends.outer_state import AroundModule
 from lightning_amp_guard._frontends.steps import training_step_of
 from lightning_amp_guard._guard.manual import LONGEST_WINDOW
@@ -48,7 +48,7 @@ class StockWatch:
     def __init__(self, model: LightningModule) -> None:
         self._model = model
         self._trainer = trainer = model.trainer
-        self._device = trainer.strategy.root_device
+        self._device, self._ranks = trainer.strategy.root_device, ranks_of(trainer)
         self._state = ModelState(model, AroundModule(model, with_logs=False))
         self._state.edits_batches = True
         self._state.holds_iterators = False
@@ -103,7 +103,7 @@ class StockWatch:
         if not isinstance(finding, Fault):
             self._searching, self._failures = isinstance(finding, ScaleTooHigh), self._failures - 1
             return None
-        if self._trainer.world_size == 1 and not isinstance(finding, Undiagnosed):
+        if self._ranks.knows_all(not isinstance(finding, Undiagnosed)):
             self._sample(self._window, health.scale)
         return finding, self._window.arguments(-1)[0]
 
@@ -126,29 +126,28 @@ class StockWatch:
 
     def explain(self, error: Exception) -> tuple[Fault, Any] | None:
         """Return the fault and its batch, if the step at hand has raised `error` and does not in fp32."""
-        if self._window is None or self._stepped or not self._trainer.training or self._trainer.world_size > 1:
+        if self._window is None or self._stepped or not self._trainer.training or self._ranks.is_final(error):
             return None
         finding = self._diagnose(self._window, "exception", 1.0, error)
         return (finding, self._window.arguments(-1)[0]) if isinstance(finding, PrecisionFault) else None
 
     def _diagnose(self, window: Window, symptom: Symptom, scale: float, raised: Exception | None = None) -> Finding:
         """Return what replays on this rank alone find in a window that has failed."""
-        model, trainer = self._model, self._trainer
+        model, ranks = self._model, self._ranks
         is_routine = symptom == "gradient" and scale > SEARCH_FLOOR
-        step, several = training_step_of(model), trainer.world_size > 1
-        if several and is_routine:
+        step = training_step_of(model)
+        if is_routine and not ranks.knows_all(is_routine):
             return ScaleTooHigh()  # A replay fires DDP's hooks, which a healthy run must be spared.
         try:
             if step.unreplayable:
                 raise ReplayError(step.unreplayable)
-            if several and not isinstance(trainer.model, DistributedDataParallel):
+            if ranks.size > 1 and not isinstance(self._trainer.model, DistributedDataParallel):
                 raise ReplayError(NEEDS_ALL_SHARDS)
             Monitors(model).stop_recording()
             settings = Settings(plan=Plan(), scale=scale, min_scale=2.0**-24)
             procedure = functools.partial(
                 diagnose, settings=settings, symptom=symptom, runaway=self._trend.runaway(), repair=False
             )
-            ranks = Ranks.of(trainer.world_size, self._device)
             finding, replays = ranks.replay(window, Replay(step, window.start), procedure, ranks.shards, raised)
             return replace(finding, replays=replays) if isinstance(finding, Fault) else finding
         except ReplayError as error:
