@@ -31,6 +31,8 @@ class LoopRecorder:
 
     def __init__(self, parts: LoopParts, on_block: Callable[[], Any]) -> None:
         self.steps = TapedSteps(parts)
+        self.has_trained = False
+        """Whether a call of the model has been put on a tape."""
         self._parts, self._on_block, self._device = parts, on_block, parts.run.device.type
         self._open: Callable[[], Tape | None] = lambda: None
         """Gives the tape that is being recorded, which lives only as long as its graph or its other outputs."""
@@ -64,6 +66,7 @@ class LoopRecorder:
 
     def on_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if (tape := self._tape_for((args, kwargs), is_module=True)) is not None:
+            self.has_trained = True
             self._interception.listen()  # One block may be around several updates.
             return self._record(tape, module, args, kwargs)
         if torch.is_grad_enabled() or not torch.is_autocast_enabled(self._device):

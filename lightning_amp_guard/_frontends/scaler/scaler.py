@@ -30,19 +30,20 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
     """Takes the place of `torch.amp.GradScaler()` in a loop that is otherwise unchanged, and repairs its faults.
 
     Build it once the model is on its device and wrapped, in the thread that runs the loop. Its `state_dict` and
-    `GradScaler`'s load into each other. The plan stays on the model until `close()`.
+    `GradScaler`'s load into each other. A pickled copy is a `GradScaler`, with no plan. The plan stays on the model
+    until `close()`.
 
     A step is repaired in `unscale_` or `step`. In a single process it is repaired earlier if a call raises, or if the
-    loop reads or tests a loss that is not finite. Tensors that the loop still holds, such as the loss, then get the new
-    values. Calls under `no_grad` are guarded as evaluation. Where two optimizers share one loss, gradients that
-    overflow only for the second count as routine. Under DDP one rank may run the bare model by itself, and an exception
-    goes up unrepaired.
+    loop reads or tests a value while the loss or an output of the model is not finite. Tensors that the loop still
+    holds then get the new values. Calls under `no_grad` are guarded as evaluation. Where two optimizers share one loss,
+    gradients that overflow only for the second count as routine. Under DDP one rank may run the bare model by itself,
+    and an exception goes up unrepaired.
 
     Args:
         model: A module, or a dict of all the modules that the loop trains or updates. They may be compiled or in DDP.
         log_dir: A folder for the TensorBoard charts and the incident log.
         enabled: With False it does nothing, as a `GradScaler` does.
-        options: Those of `GuardedPrecision`. By default `dtype` is that of the loop's autocast.
+        options: Those of `GuardedPrecision`. The loop's autocast decides the `dtype`, whatever is given.
     """
 
     def __init__(
@@ -55,14 +56,14 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
     ) -> None:
         settings, self._backend = Options.of("GuardedScaler", options), Backend("GuardedScaler", model)
         torch.amp.GradScaler.__init__(self, "cpu", enabled=flag("enabled", enabled))
-        self._log_dir, self._dtype_is_open = log_dir, True
+        self._log_dir = log_dir
         self._guard_state = GuardState(settings.first_scale)
         self._verdicts: dict[int, bool] = {}
         """For each optimizer that has been unscaled since the last `update`, whether it is to step."""
         self._stepped: set[int] = set()
         self._overflowed = False
         self._close: Any = lambda: None
-        if "dtype" not in options and modules_training_in(self._backend.root, [torch.bfloat16]):
+        if modules_training_in(self._backend.root, [torch.bfloat16]):
             settings = dataclasses.replace(settings, dtype=torch.bfloat16)
         if enabled:
             self._open(settings)
@@ -76,10 +77,9 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
         self._guard_state, self._close = parts.run.guard_state, weakref.finalize(self, parts.stack.close)
 
     def _follow_autocast(self) -> None:
-        """Take the dtype of the loop's autocast blocks up to the first with gradients."""
-        run, is_open = self._parts.run, self._dtype_is_open
-        self._dtype_is_open &= not torch.is_grad_enabled()
-        if is_open and (dtype := torch.get_autocast_dtype(run.device.type)) != run.options.dtype:
+        """Take the dtype of an autocast block, unless the model has been called for training in an earlier one."""
+        run = self._parts.run
+        if not self._recorder.has_trained and (dtype := torch.get_autocast_dtype(run.device.type)) != run.options.dtype:
             state, close = self._parts.state_dict(), self._close
             self._open(dataclasses.replace(run.options, dtype=dtype))
             close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from lightning_amp_guard._frontends.loop.parts import LoopParts
 from lightning_amp_guard._frontends.loop.steps import as_root, call_under_plan
 from lightning_amp_guard._frontends.scaler.gradients import GradientWatch
 from lightning_amp_guard._frontends.scaler.interception import paused
+from lightning_amp_guard._frontends.scaler.settings import Settings, SettingsWatch
 from lightning_amp_guard._frontends.scaler.tape import USE_AMP_GUARD, Entry, Tape
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._ops.sites import boundary
@@ -50,7 +52,7 @@ class TapedSteps:
         self._evaluation = Step(self._evaluate, self.training.step.muted, "run", parts.parallel.ranks)
         self.tapes: list[Tape] = []
         """Those of the window that have had their backward pass."""
-        self._gradients = GradientWatch()
+        self._gradients, self._settings = GradientWatch(), SettingsWatch()
         self._output: Any = None
         """That of the last call of a redo."""
         parts.around.stepping = parts.optimizers.known
@@ -64,6 +66,7 @@ class TapedSteps:
         self._gradients.weights = weights = list(model.parameters())
         self._own = {id(tensor): tensor for tensor in (*weights, *model.buffers())}  # No other tensor gets their ids.
         self._optimizer.param_groups = [{"params": weights}]
+        self._settings.tables.clear()
 
     def between_windows(self) -> None:
         """Do what the ranks must do together before a window. Call it on all ranks, when no update is under way."""
@@ -86,6 +89,7 @@ class TapedSteps:
         training.auditor.before_batch(tensors_in(arguments, objects=True))
         if training.auditor.due:
             self._scan()
+        self._settings.begin(len(self.tapes), self._run.state.holders)
         return Tape(self._own, self._device, edited=self._run.state.edits_batches, learns=training.auditor.learns)
 
     def call(self, tape: Tape, function: Any, args: Any, kwargs: Any) -> Any:
@@ -93,8 +97,9 @@ class TapedSteps:
         self._guard.resume_training()
         entry = tape.begin(function, args, kwargs)
         args, kwargs = tape.current((args, kwargs))
+        noting = self._settings.noting(entry, function) if isinstance(function, nn.Module) else contextlib.nullcontext()
         try:
-            with self.training.watching(goes_on=True):
+            with noting, self.training.watching(goes_on=True):
                 output = self._under_plan(entry.function, entry.function)(*args, **kwargs)
         except Exception as error:
             # Python itself probes a tensor with calls that raise AttributeError.
@@ -236,23 +241,30 @@ class TapedSteps:
         for tape in self.tapes:
             tape.latest.clear()
         self.tapes, self._output, self.training.diagnoser.flaw = [], None, None
+        self._settings.found.clear()
 
     def _play(self, call: Call) -> None:
         """Play one micro-batch, in a replay or a redo. The first time, the loop itself makes the calls."""
         replay = self.training.replay
         if replay is None and not call.is_redo:
             return
-        tape = self.tapes[call.position if replay is None else replay.position]
+        tape = self.tapes[position := call.position if replay is None else replay.position]
         if tape.discards:
             self._run.model.zero_grad()
-        output, loss = tape.play(call.arguments[0], self._play_entry, for_real=replay is None)
+        with contextlib.ExitStack() as undo:
+            play = functools.partial(self._play_entry, self._settings.found[position], undo)
+            output, loss = tape.play(call.arguments[0], play, for_real=replay is None)
         if replay is None:
             self._output = output
         elif loss is not None and tape.entries[-1].function != self._backward_again:
             self._backward_again(loss)
 
     @boundary
-    def _play_entry(self, entry: Entry, args: Any, kwargs: Any) -> Any:
+    def _play_entry(
+        self, settings: dict[Entry, Settings], undo: contextlib.ExitStack, entry: Entry, args: Any, kwargs: Any
+    ) -> Any:
+        if entry in settings:
+            settings[entry].apply(undo)
         dtype = entry.autocast or self._run.options.dtype
         with torch.set_grad_enabled(entry.grad_enabled), torch.autocast(self._device, dtype, bool(entry.autocast)):
             call = entry if entry.function == self._backward_again else self._under_plan(entry.function, entry)

@@ -15,16 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_amp_guard._plan.regions import is_ours
 from lightning_amp_guard._replay.outcome import ReplayError
-from lightning_amp_guard._rollback.kinds import ABSENT, DICT
 from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.tensors import version
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
 OTHER_GRAPH = (
     "its loss depends on a graph that was not recorded: from outside its autocast block, from a compiled function, "
-    "from torch.func, or from an autograd.Function outside any module"
+    "from torch.func, from an autograd.Function outside any module, or from a module's hook or attribute"
 )
 USED_NON_FINITE = "the loop has read a value that is not finite, and may have used it"
 USE_AMP_GUARD = "AmpGuard, which is handed the function, can repair such a step"
@@ -49,25 +47,10 @@ class Entry:
     grad_enabled: bool
     outputs: list[Tensor]
     """The placeholders of the tensors that it gave."""
-    settings: Sequence[tuple[dict[Any, Any], dict[Any, Any]]]
-    """The attributes and hooks of a module's parts, and a copy. The loop may change them, as with `eval()`."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Make the call again, from the user's line and with the settings that it found."""
-        changes = [
-            (now, name, now.get(name, ABSENT), value)
-            for now, then in self.settings
-            for name, value in then.items()
-            if now.get(name) is not value and _is_setting(value) and not is_ours(now.get(name))
-        ]
-        for now, name, _, value in changes:
-            now[name] = value
-        try:
-            return _at(self.line)(self.function, args, kwargs)
-        finally:
-            for now, name, before, value in changes:
-                if now.get(name) is value:
-                    DICT.assign(now, name, before)
+        """Make the call again, from the user's line."""
+        return _at(self.line)(self.function, args, kwargs)
 
 
 class Tape:
@@ -131,17 +114,9 @@ class Tape:
         arguments = map_tensors(placeholder, (args, kwargs), objects=True)
         if self.has_failed and any(type(arg) is float and not math.isfinite(arg) for arg in (*args, *kwargs.values())):
             self.flaw = USED_NON_FINITE
-        # The first call finds the model as the window's snapshot has it.
-        parts = list(function.modules()) if isinstance(function, nn.Module) and self.entries else []
-        hooks: list[Any] = [
-            table for part in parts for table in (part._forward_pre_hooks, part._forward_hooks) if table
-        ]
-        settings = [(table, table.copy()) for table in [vars(part) for part in parts] + hooks]
-        if any(id(w) not in self.own for part in parts for w in part._parameters.values() if w is not None):
-            self.flaw = "a module is called with other weights than its own"
         if function is Tensor.register_hook:  # A check for clipping has its own for a while.
             function = _register_hook
-        return Entry(function, arguments, _users_line(), autocast, torch.is_grad_enabled(), [], settings)
+        return Entry(function, arguments, _users_line(), autocast, torch.is_grad_enabled(), [])
 
     def _placeholder(self, tensor: Tensor, *, copy: bool) -> Tensor:
         if id(tensor) in self.own:
@@ -232,13 +207,6 @@ def _writes(function: Any) -> bool:
     """Return whether a torch function works in place."""
     name = _name_of(function)
     return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-
-
-def _is_setting(value: Any) -> bool:
-    """Return whether an attribute's value is to be set again, and is not a result of the run that has failed."""
-    if isinstance(value, float):
-        return math.isfinite(value)
-    return not (is_ours(value) or list(tensors_in(value, objects=True)))
 
 
 def _register_hook(tensor: Tensor, hook: Any) -> Any:

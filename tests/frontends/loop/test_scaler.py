@@ -254,11 +254,18 @@ class Doubling(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: 2 * gradient)
 
 
+def normalizing(model, x, y):
+    """Reads inf before the model has failed, when there is nothing yet to repair."""
+    magnitudes = 8 * x.half().abs()
+    peak = magnitudes.numpy().max().item()
+    return mse(model, x, y) / max(peak, 1)
+
+
 @pytest.mark.parametrize(
     "loss_of",
     [
         lambda model, x, y: F.mse_loss(Doubling.apply(model(x)), y) / 64,
-        lambda model, x, y: F.mse_loss(out := model(x), y) / 8 / max(out.detach().abs().numpy().max().item(), 1),
+        normalizing,
     ],
     ids=["autograd.Function", "a number that has left torch"],
 )

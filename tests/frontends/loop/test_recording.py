@@ -1,0 +1,207 @@
+"""What `GuardedScaler` makes of a loop that does more than call its model once and go back."""
+
+import contextlib
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import functional_call, grad, vmap
+
+from lightning_amp_guard import GuardedScaler, cuda_numerics
+from tests.models import Regressor, assert_identical, batches
+
+SCALE = {"init_scale": 1024.0}
+ONE, HALF = torch.tensor(1.0), torch.tensor(0.5)
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.adapts = ONE, False
+
+    def forward(self, x):
+        if self.adapts:
+            self.gain = self.gain / (1 + x.nan_to_num().abs().mean().item())
+        self.last = x * self.gain
+        return self.last
+
+
+def error(output, y):
+    return F.mse_loss(output, y) / 8
+
+
+def update(model, scaler, loss_of, batch, dtype=torch.float16):
+    """Returns the loss and the true gradients of one step that moves no weight."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    optimizer.zero_grad()
+    with torch.autocast("cpu", dtype):
+        loss = loss_of(model, *batch)
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    return loss.detach(), torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
+
+
+def plain(model, x, y):
+    return error(model(x), y)
+
+
+def stock(loss_of, dtype=torch.float16):
+    with cuda_numerics():
+        scaler = torch.amp.GradScaler("cpu", **SCALE, enabled=dtype == torch.float16)
+        return update(Regressor(Gain()), scaler, loss_of, *batches(1), dtype)
+
+
+def guarded(loss_of, hot=(), **options):
+    with GuardedScaler(model := Regressor(Gain()), **SCALE, **options) as scaler:
+        return scaler, update(model, scaler, loss_of, *batches(1, hot=hot))
+
+
+def assert_like_fp32(result, loss_of):
+    wanted = update(Regressor(Gain()), torch.amp.GradScaler(enabled=False), in_fp32(loss_of), *batches(1, hot=[0]))
+    assert all((got - want).norm() < 0.01 * want.norm() for got, want in zip(result, wanted, strict=True))
+
+
+def in_fp32(function):
+    return torch.autocast("cpu", enabled=False)(function)
+
+
+def reading(read):
+    return lambda model, x, y: error(output := model(x), y) / (1 + read(output))
+
+
+def beside(function):
+    return lambda model, x, y: (function(model), plain(model, x, y))[1]
+
+
+def setting(name, value, calls=(False, True)):
+    """Returns a loss that calls the model several times, with that attribute set for the calls that are True."""
+    path, key = name.split(".")
+
+    def loss_of(model, x, y):
+        part, losses = model.get_submodule(path), []
+        usual = getattr(part, key)
+        for is_set in calls:
+            setattr(part, key, value if is_set else usual)
+            losses.append(plain(model, x, y))
+        setattr(part, key, usual)
+        return sum(losses)
+
+    return loss_of
+
+
+def hooking(*calls):
+    def loss_of(model, x, y):
+        losses = []
+        for is_hooked in calls:
+            with model.head.register_forward_hook(lambda *call: call[2] / 4) if is_hooked else contextlib.nullcontext():
+                losses.append(plain(model, x, y))
+        return sum(losses)
+
+    return loss_of
+
+
+def differentiates(model):
+    grad(lambda x: model.head(x).float().sum())(torch.ones(16))
+
+
+def traces(model):
+    with pytest.warns((DeprecationWarning, FutureWarning)):
+        torch.jit.trace(model.head, torch.ones(16), check_trace=False)
+
+
+REPAIRED = {
+    "reads one value": reading(lambda output: output[0, 0].abs().item()),
+    "reads an array": reading(lambda output: float(output.detach().abs().numpy().max())),
+    "reads labels": reading(lambda output: sum(output.argmax(1).tolist())),
+    "tests for NaN": reading(lambda output: bool(output.isnan().any())),
+    "reads a size": reading(torch.Tensor.numel),
+    "torch.func beside the loss": beside(differentiates),
+    "jit.trace beside the loss": beside(traces),
+    "eval() for one call": setting("drop.training", False),
+    "a float for the first call": setting("drop.p", 0.5, (True, False)),
+    "a float that the module computes": setting("middle.adapts", True, (True, True)),
+    "a hook for the first call": hooking(True, False),
+    "a hook for later calls": hooking(False, True, True, False),
+}
+
+
+@pytest.mark.parametrize("loss_of", REPAIRED.values(), ids=REPAIRED)
+def test_such_a_loop_equals_stock_when_healthy_and_fp32_when_repaired(loss_of):
+    scaler, result = guarded(loss_of)
+    assert_identical(result, stock(loss_of))
+    assert not scaler.incidents
+    scaler, result = guarded(loss_of, hot=[0])
+    assert [(incident.module, incident.repaired) for incident in scaler.incidents] == [("stem", True)]
+    assert_like_fp32(result, loss_of)
+
+
+REFUSED = {
+    "size": lambda model, x, y: error(output := model(x), y) / (1 + len(output[output > 0])),
+    "torch.func": lambda model, x, y: vmap(lambda row: row.float().square().mean())(model(x)).mean(),
+    "'bias'": lambda model, x, y: error(functional_call(model, {"head.bias": model.head.bias + 1}, x), y),
+    "'gain'": setting("middle.gain", HALF),
+}
+
+
+@pytest.mark.parametrize(("reason", "loss_of"), REFUSED.items(), ids=REFUSED)
+def test_such_a_loop_equals_stock_when_healthy_and_is_not_redone(reason, loss_of):
+    assert_identical(guarded(loss_of)[1], stock(loss_of))
+    scaler, (loss, _) = guarded(loss_of, hot=[0])
+    (incident,) = scaler.incidents
+    assert (incident.module, incident.action, loss.isnan()) == ("stem", "skipped", True)
+    assert reason in str(incident) and "AmpGuard" in str(incident)
+
+
+def test_what_a_module_keeps_of_a_call_goes_with_the_model():
+    model, (x, _) = Regressor(Gain()), next(iter(batches(1)))
+    with GuardedScaler(model, audit=False), torch.autocast("cpu", torch.float16):
+        model.middle(first := model.middle(model.stem(x)))
+    kept = weakref.ref(first)
+    del model, first
+    gc.collect()
+    assert kept() is None
+
+
+def test_a_backward_pass_inside_the_block_does_not_undo_a_promotion():
+    model, (x, y) = Regressor(Gain()), next(iter(batches(1, hot=[0])))
+    with GuardedScaler(model, **SCALE, plan=["stem"]) as scaler:
+        with torch.autocast("cpu", torch.float16):
+            scaler.scale(plain(model, x, y)).backward()
+        scaler.unscale_(torch.optim.SGD(model.parameters()))
+    assert not scaler.incidents
+    wanted = guarded(plain, hot=[0], plan=["stem"])[1][1]
+    assert_identical(model.stem.weight.grad.flatten(), wanted[: model.stem.weight.numel()])
+
+
+@pytest.mark.parametrize(("given", "dtype"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_the_dtype_is_that_of_the_loop_whatever_is_given(given, dtype):
+    with GuardedScaler(model := Regressor(Gain()), **SCALE, dtype=given) as scaler:
+        result = update(model, scaler, plain, *batches(1), dtype)
+    assert_identical(result, stock(plain, dtype=dtype))
+    assert scaler.get_scale() == (1024 if dtype == torch.float16 else 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_two_models_take_turns_with_a_scaler_each(dtype):
+    first, second = Regressor(Gain()), Regressor(Gain())
+    with GuardedScaler(first, **SCALE) as one, GuardedScaler(second, **SCALE) as other:
+        for hot in ([], [0]):
+            update(first, one, plain, *batches(1, hot=hot), dtype)
+            Regressor()  # It seeds dropout as for the run in fp32.
+            result = update(second, other, plain, *batches(1, hot=hot))
+    assert_like_fp32(result, plain)
+    assert (bool(one.plan), one.get_scale()) == ((True, 1024) if dtype == torch.float16 else (False, 1))
+    assert (list(other.plan), other.get_scale()) == (["stem"], 1024)
+
+
+def test_a_copy_is_a_grad_scaler_with_the_same_scale():
+    with GuardedScaler(Regressor(), init_scale=8.0, growth_interval=5) as scaler:
+        copies = [pickle.loads(pickle.dumps(scaler)), copy.deepcopy(scaler)]
+    wanted = torch.amp.GradScaler("cpu", 8.0, growth_interval=5).state_dict()
+    assert [(type(one), one.state_dict(), one.scale(ONE)) for one in copies] == [(torch.amp.GradScaler, wanted, 8)] * 2
