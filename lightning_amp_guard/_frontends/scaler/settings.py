@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -22,15 +22,19 @@ _Table = dict[Any, Any]
 class Settings(NamedTuple):
     """What one call of a module found in the tables of its parts."""
 
-    whole: list[tuple[_Table, _Table, _Table]]
-    """Each table that nothing else restores, with copies from before the call and after it."""
     assigned: list[tuple[_Table, Any, Any]]
-    """For the other tables, each key that the loop has assigned since the last call, with its value."""
+    """Where the modules keep state: each key that the loop has assigned since the last call, with its value."""
+    others: list[_Table]
+    """The tables that no snapshot restores: those of hooks, and of torch's own layers."""
+    before: dict[int, _Table]
+    after: dict[int, _Table]
+    """Copies of the `others`, by `id`."""
 
     def apply(self, undo: contextlib.ExitStack) -> None:
         """Set them again until `undo` closes. Raise if one is a tensor, which may stem from the run that failed."""
         assigned = list(self.assigned)
-        for table, before, after in self.whole:
+        for table in self.others:
+            before, after = self.before.get(id(table), {}), self.after.get(id(table), {})
             for key in changed_keys(table, before):
                 if after.get(key, ABSENT) is (value := before.get(key, ABSENT)):  # Otherwise the call writes it.
                     assigned.append((table, key, value))
@@ -50,39 +54,47 @@ class SettingsWatch:
     def __init__(self) -> None:
         self.found: list[dict[Entry, Settings]] = []
         """For each micro-batch of the window. A tape must not hold them, as they may hold a graph that holds it."""
-        self.tables: dict[nn.Module, list[_Table]] = {}
-        """Those of each module that has been called. Clear it to have new parts found."""
+        self._holders: Mapping[int, _Table] = {}
+        self._tables: dict[nn.Module, tuple[list[_Table], list[_Table]]] = {}
         self._left: dict[int, _Table] = {}
-        """A copy of each table as the last call has left it, by `id`."""
+        """A copy of each of the holders as the last call has left it, by `id`."""
 
-    def begin(self, position: int, restored: Mapping[int, _Table]) -> None:
-        """Begin a micro-batch. The window's snapshot puts the `restored` tables back as they are now."""
+    def begin(self, position: int, holders: Mapping[int, _Table]) -> None:
+        """Begin a micro-batch. The window's snapshot puts the `holders` of state back as they are now."""
+        if holders is not self._holders:  # The model has been scanned, and may have new parts.
+            self._holders, self._tables = holders, {}
         self.found[position:] = [{}]
-        self._left = dict(zip(restored, map(dict.copy, restored.values()), strict=True))
+        self._left = _copies(holders.values())
 
     @contextlib.contextmanager
     def noting(self, entry: Entry, module: nn.Module) -> Iterator[None]:
         """A context for the real call of `module` that `entry` stands for."""
-        if module not in self.tables:
-            self.tables[module] = _tables_of(module)
-        tables, unseen, assigned = self.tables[module], [], []
-        for table in tables:
-            if (left := self._left.get(id(table))) is None:
-                unseen.append((table, dict.copy(table)))
-            elif (table or left) and not DICT.equal(table, left):
+        holders, others = self._tables_of(module)
+        assigned, before = [], _copies(others)
+        for table in filter(None, holders):
+            if not DICT.equal(table, left := self._left.get(id(table), {})):
                 assigned += [(table, key, table.get(key, ABSENT)) for key in changed_keys(table, left)]
         try:
             yield
         finally:
-            self._left.update(zip(map(id, tables), map(dict.copy, tables), strict=True))
-            whole = [(table, before, self._left[id(table)]) for table, before in unseen]
-            self.found[-1][entry] = Settings(whole, assigned)
+            self._left |= _copies(holders)
+            self.found[-1][entry] = Settings(assigned, others, before, _copies(others))
+
+    def _tables_of(self, module: nn.Module) -> tuple[list[_Table], list[_Table]]:
+        """Return the holders among the tables of its parts, and the others. A replay changes DDP's, to bypass it."""
+        if module not in self._tables:
+            holders, others = self._tables[module] = [], []
+            parts = [part for part in module.modules() if not isinstance(part, DistributedDataParallel)]
+            for table in (getattr(part, name) for part in parts for name in _TABLES):
+                if isinstance(table, dict):  # Those of a ScriptModule are not.
+                    (holders if id(table) in self._holders else others).append(table)
+        return self._tables[module]
 
 
-def _tables_of(module: nn.Module) -> list[_Table]:
-    """Return the dicts that hold the settings of its parts. A replay changes those of DDP, so as to bypass it."""
-    parts = [part for part in module.modules() if not isinstance(part, DistributedDataParallel)]
-    return [table for part in parts for name in _TABLES if isinstance(table := getattr(part, name), dict)]
+def _copies(tables: Iterable[_Table]) -> dict[int, _Table]:
+    """Return a copy of each table that is not empty, by `id`. Every step does this, so it makes no Python call."""
+    filled = list(filter(None, tables))
+    return dict(zip(map(id, filled), map(dict.copy, filled), strict=True))
 
 
 def _is_ours(value: object) -> bool:

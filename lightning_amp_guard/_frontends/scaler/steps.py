@@ -66,7 +66,6 @@ class TapedSteps:
         self._gradients.weights = weights = list(model.parameters())
         self._own = {id(tensor): tensor for tensor in (*weights, *model.buffers())}  # No other tensor gets their ids.
         self._optimizer.param_groups = [{"params": weights}]
-        self._settings.tables.clear()
 
     def between_windows(self) -> None:
         """Do what the ranks must do together before a window. Call it on all ranks, when no update is under way."""
