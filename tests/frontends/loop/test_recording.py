@@ -26,7 +26,7 @@ class Gain(nn.Module):
 
     def forward(self, x):
         if self.adapts:
-            self.gain = self.gain / (1 + x.nan_to_num().abs().mean().item())
+            self.gain = float(self.gain) / (1 + x.nan_to_num().abs().mean().item())
         self.last = x * self.gain
         return self.last
 
