@@ -1,0 +1,102 @@
+"""What a loop sets on a model around its calls, such as `training` or a forward hook. No torch call shows that."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_amp_guard._frontends.scaler.tape import USE_AMP_GUARD, Entry
+from lightning_amp_guard._replay.outcome import ReplayError
+from lightning_amp_guard._rollback.changes import Change
+from lightning_amp_guard._rollback.kinds import ABSENT, DICT, changed_keys
+from lightning_amp_guard._utils.tree import tensors_in
+
+_TABLES = ("__dict__", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks")
+_Table = dict[Any, Any]
+
+
+class Settings(NamedTuple):
+    """What one call of a module found in the tables of its parts."""
+
+    assigned: list[tuple[_Table, Any, Any]]
+    """Where the modules keep state: each key that the loop has assigned since the last call, with its value."""
+    others: list[_Table]
+    """The tables that no snapshot restores: those of hooks, and of torch's own layers."""
+    before: dict[int, _Table]
+    after: dict[int, _Table]
+    """Copies of the `others`, by `id`."""
+
+    def apply(self, undo: contextlib.ExitStack) -> None:
+        """Set them again until `undo` closes. Raise if one is a tensor, which may stem from the run that failed."""
+        assigned = list(self.assigned)
+        for table in self.others:
+            before, after = self.before.get(id(table), {}), self.after.get(id(table), {})
+            for key in changed_keys(table, before):
+                if after.get(key, ABSENT) is (value := before.get(key, ABSENT)):  # Otherwise the call writes it.
+                    assigned.append((table, key, value))
+        for table, key, value in assigned:
+            change = Change(table, DICT, table.get(key, ABSENT), value, None, key)
+            if change.old is value or _is_ours(change.old) or _is_ours(value):
+                continue
+            if list(tensors_in(value)):
+                raise ReplayError(f"the loop has put another tensor in a module's {key!r} for a call. {USE_AMP_GUARD}")
+            DICT.assign(table, key, value)
+            undo.callback(change.undo)
+
+
+class SettingsWatch:
+    """Tells what the loop has set from what the modules have written, which a replay computes anew."""
+
+    def __init__(self) -> None:
+        self.found: list[dict[Entry, Settings]] = []
+        """For each micro-batch of the window. A tape must not hold them, as they may hold a graph that holds it."""
+        self._holders: Mapping[int, _Table] = {}
+        self._tables: dict[nn.Module, tuple[list[_Table], list[_Table]]] = {}
+        self._left: dict[int, _Table] = {}
+        """A copy of each of the holders as the last call has left it, by `id`."""
+
+    def begin(self, position: int, holders: Mapping[int, _Table]) -> None:
+        """Begin a micro-batch. The window's snapshot puts the `holders` of state back as they are now."""
+        if holders is not self._holders:  # The model has been scanned, and may have new parts.
+            self._holders, self._tables = holders, {}
+        self.found[position:] = [{}]
+        self._left = _copies(holders.values())
+
+    @contextlib.contextmanager
+    def noting(self, entry: Entry, module: nn.Module) -> Iterator[None]:
+        """A context for the real call of `module` that `entry` stands for."""
+        holders, others = self._tables_of(module)
+        assigned, before = [], _copies(others)
+        for table in filter(None, holders):
+            if not DICT.equal(table, left := self._left.get(id(table), {})):
+                assigned += [(table, key, table.get(key, ABSENT)) for key in changed_keys(table, left)]
+        try:
+            yield
+        finally:
+            self._left |= _copies(holders)
+            self.found[-1][entry] = Settings(assigned, others, before, _copies(others))
+
+    def _tables_of(self, module: nn.Module) -> tuple[list[_Table], list[_Table]]:
+        """Return the holders among the tables of its parts, and the others. A replay changes DDP's, to bypass it."""
+        if module not in self._tables:
+            holders, others = self._tables[module] = [], []
+            parts = [part for part in module.modules() if not isinstance(part, DistributedDataParallel)]
+            for table in (getattr(part, name) for part in parts for name in _TABLES):
+                if isinstance(table, dict):  # Those of a ScriptModule are not.
+                    (holders if id(table) in self._holders else others).append(table)
+        return self._tables[module]
+
+
+def _copies(tables: Iterable[_Table]) -> dict[int, _Table]:
+    """Return a copy of each table that is not empty, by `id`. Every step does this, so it makes no Python call."""
+    filled = list(filter(None, tables))
+    return dict(zip(map(id, filled), map(dict.copy, filled), strict=True))
+
+
+def _is_ours(value: object) -> bool:
+    """Return whether the guard has put `value` there, such as a monitor's hook."""
+    return type(value).__module__.startswith("lightning_amp_guard.")
