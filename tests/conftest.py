@@ -15,7 +15,17 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
+    # Each diagnosis takes a snapshot of all the user's Python modules, so a test is spared the other test files.
+    for name in [name for name in sys.modules if name.startswith("tests.") and ".test_" in name]:
+        del sys.modules[name]
     gc.freeze()  # Otherwise every full collection walks all that torch and Lightning have imported.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _own_file_is_imported(request):
+    sys.modules[request.module.__name__] = request.module
+    yield
+    del sys.modules[request.module.__name__]
 
 
 @pytest.fixture(params=USUAL)
