@@ -1,6 +1,7 @@
 """Layers and steps that several behaviour tests put into a `Regressor`."""
 
 import random
+import warnings
 
 import numpy as np
 import torch
@@ -95,6 +96,12 @@ class Prototypes(nn.Module):
         return x + self.centres[0] + self.visits.item() / 10
 
 
+def scripted():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It is deprecated.
+        return torch.jit.script(nn.Sequential(nn.Linear(16, 16), nn.ReLU()))
+
+
 MIDDLES = {
     "arrays and lists": Prototypes,
     "saturated gate": lambda: nn.Sequential(nn.Linear(16, 16), Apply(lambda x: (x / 8 + 12).sigmoid())),
@@ -105,6 +112,7 @@ MIDDLES = {
     "reentrant checkpoint": lambda: Checkpointed(True),
     "checkpoint": lambda: Checkpointed(False),
     "odd buffers": Observer,
+    "scripted": scripted,
     "lazy": lambda: nn.LazyLinear(16),
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(16, 16)),
     "harmless overflow": lambda: Apply(lambda x: (x + torch.tensor([0.0, -1e9] * 8).to(x.dtype)).softmax(-1)),

@@ -96,7 +96,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 def compiled_in(model: nn.Module) -> list[nn.Module]:
     """Return the modules in `model` that a wrapper of `torch.compile` holds."""
-    return [inner for module in model.modules() if (inner := module._modules.get("_orig_mod")) is not None]
+    return [inner for module in model.modules() for name, inner in module.named_children() if name == "_orig_mod"]
 
 
 def is_call_compiled(module: nn.Module) -> bool:

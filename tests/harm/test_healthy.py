@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.front_ends import in_turn
+from tests.front_ends import in_turn, through
 from tests.harm.support import assert_equals_stock
 from tests.hooks import SOUND, TOO_HIGH, Plain, on_activations
 from tests.layers import MIDDLES, SecondLoader
@@ -61,13 +61,20 @@ def test_the_search_for_a_loss_scale_is_left_alone(front_end, weight):
     assert run.scale <= 2**16 / weight * 32
 
 
-@in_turn("name", list(MIDDLES))
-def test_audits_leave_no_trace(front_end, name):
-    def build():
-        torch.manual_seed(1)
-        return Regressor(MIDDLES[name]())
+def around(name):
+    torch.manual_seed(1)
+    return Regressor(MIDDLES[name]())
 
-    assert_equals_stock(front_end, build)
+
+@in_turn("name", [name for name in MIDDLES if name not in ("lazy", "scripted")])
+def test_audits_leave_no_trace(front_end, name):
+    assert_equals_stock(front_end, lambda: around(name))
+
+
+@through("automatic", "loop", "scaler")  # Hugging Face's own Trainer refuses a lazy module.
+@pytest.mark.parametrize("name", ["lazy", "scripted"])
+def test_nor_do_they_on_a_module_that_is_built_in_another_way(front_end, name):
+    assert_equals_stock(front_end, lambda: around(name))
 
 
 def test_audits_do_not_advance_a_scheduler_that_the_step_drives(front_end):

@@ -255,8 +255,12 @@ class TapedSteps:
             output, loss = tape.play(call.arguments[0], play, for_real=replay is None)
         if replay is None:
             self._output = output
-        elif loss is not None and tape.entries[-1].function != self._backward_again:
-            self._backward_again(loss)
+        elif (last := tape.entries[-1]).function != self._backward_again:
+            # The real run has got no further. If its last call raised, that call's output is what there is to verify.
+            results = [] if last.outputs else [t for t in tensors_in(output, objects=True) if t.requires_grad]
+            loss = _stand_in_for_loss(min(results, key=Tensor.numel)) if results else loss
+            if loss is not None:
+                self._backward_again(loss)
 
     @boundary
     def _play_entry(
