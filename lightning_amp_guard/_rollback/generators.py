@@ -1,4 +1,8 @@
-"""The random generators that no object holds: torch's, Python's and NumPy's."""
+"""The random generators that no object holds: torch's, Python's and NumPy's.
+
+Asking Python or NumPy for its state takes as long as several small ops, and most steps draw from neither. So the state
+is asked for only when the generator's bytes have changed.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,14 @@ from lightning_amp_guard._rollback.kinds import Kind
 
 _MT19937_BYTES = 625 * 4
 """Its words and its position among them."""
+_PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
+_PYTHON_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
+"""What the C base class of `random.Random` adds to an object: the same words and position."""
+
+
+@functools.lru_cache(maxsize=1)
+def _python_state_with(_words: bytes, _next_gauss: float | None) -> Any:
+    return random.getstate()
 
 
 @functools.lru_cache(maxsize=1)
@@ -22,8 +34,14 @@ def _numpy_state_with(_words: bytes) -> Any:
     return np.random.get_state(legacy=False)
 
 
+def _read_python(_: Any) -> Any:
+    """Return `random.getstate()`."""
+    words = ctypes.string_at(id(_PYTHON) + object.__basicsize__, _PYTHON_BYTES)
+    return _python_state_with(words, _PYTHON.gauss_next)
+
+
 def _read_numpy(_: Any) -> Any:
-    """Return `np.random.get_state()`. That takes as long as a small op, so it is asked only after a draw."""
+    """Return `np.random.get_state()`."""
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is np.random.MT19937:
         state = _numpy_state_with(ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES))
@@ -34,7 +52,7 @@ def _read_numpy(_: Any) -> Any:
 
 _ON_HOST: list[tuple[Any, Kind]] = [
     (torch.default_generator, Kind(torch.Generator.get_state, write=torch.Generator.set_state)),
-    (random, Kind(lambda _: random.getstate(), write=lambda _, state: random.setstate(state))),
+    (random, Kind(_read_python, write=lambda _, state: random.setstate(state))),
     (np.random, Kind(_read_numpy, write=lambda _, state: np.random.set_state(state))),
 ]
 _ON_DEVICE = Kind(

@@ -1,0 +1,21 @@
+"""The global generators are read from a cache, which every kind of draw has to miss."""
+
+import random
+
+import numpy as np
+import pytest
+
+from lightning_amp_guard._rollback.generators import global_generators
+from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._rollback.targets import Targets
+
+
+@pytest.mark.parametrize(
+    "draw", [random.random, lambda: random.gauss(0, 1), lambda: random.getrandbits(1), np.random.rand, np.random.randn]
+)
+def test_a_snapshot_goes_back_by_one_draw(draw):
+    for _ in range(700):  # More than the generators have words.
+        snapshot = Snapshot(Targets(opaque=global_generators([])))
+        first = draw()
+        snapshot.restore()
+        assert draw() == first
