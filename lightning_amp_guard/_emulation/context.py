@@ -6,7 +6,6 @@ It also honours code that names "cuda": its autocast blocks, `custom_fwd`, and `
 from __future__ import annotations
 
 import functools
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,10 +16,7 @@ from torch.amp import autocast_mode
 
 from lightning_amp_guard._emulation import casting, fft, kernels
 from lightning_amp_guard._emulation.overrides import Overrides
-
-_lock = threading.Lock()
-_entries = 0
-_installed = ExitStack()
+from lightning_amp_guard._utils.patches import SharedPatch
 
 
 @contextmanager
@@ -31,25 +27,15 @@ def cuda_numerics() -> Iterator[None]:
     threads included, until the last of any nested or overlapping uses exits. On a machine with no GPU, autocast for
     "cuda" then means the CPU's. CUDA tensors, and fp32 results outside autocast, are unchanged.
     """
-    global _entries, _installed
-    with _lock:
-        if _entries == 0:
-            _installed = _install()
-        _entries += 1
-    try:
+    with _emulation.applied():
         yield
-    finally:
-        with _lock:
-            _entries -= 1
-            if _entries == 0:
-                _installed.close()
 
 
-def _install() -> ExitStack:
-    """Install every override, or none if one fails. Return what takes them out."""
+def _install(stack: ExitStack) -> None:
+    """Install every override, until `stack` closes."""
     from torch.compiler import config
 
-    with ExitStack() as stack, warnings.catch_warnings():
+    with warnings.catch_warnings():
         # The dispatcher warns the first time that anything replaces one of its kernels.
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
         overrides = Overrides(stack)
@@ -62,7 +48,9 @@ def _install() -> ExitStack:
         overrides.set(torch.backends.mha.get_fastpath_enabled, "__code__", _fast_path_enabled.__code__)
         # Compiled graphs are cached on disk with their casts, under a key that knows nothing of the cast policy.
         overrides.set(config, "cache_key_tag", f"{config.cache_key_tag}+cuda_numerics")
-        return stack.pop_all()
+
+
+_emulation = SharedPatch(_install)
 
 
 def _fast_path_enabled() -> bool:

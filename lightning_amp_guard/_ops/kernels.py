@@ -9,8 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
-from collections.abc import Iterator
 from types import FrameType, MethodType
 from typing import Any, NamedTuple
 from unittest import mock
@@ -23,6 +21,7 @@ from lightning_amp_guard._ops.op import Op, tensors_of
 from lightning_amp_guard._ops.sites import frames_of_step
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.frameworks import is_framework, is_users_frame
+from lightning_amp_guard._utils.patches import SharedPatch
 from lightning_amp_guard._utils.tensors import is_dense
 from lightning_amp_guard._utils.torch_private import CALL_MODULE, function_called_in, mode_stack, no_dispatch
 
@@ -48,7 +47,7 @@ class KernelObserver(Observer):
         """Look at dense tensors that a kernel is about to read, or to write to."""
 
     def on_enter(self, stack: contextlib.ExitStack) -> None:
-        stack.enter_context(_pointers.watched())
+        stack.enter_context(_overrides.applied())
 
     def handle(self, op: Op, proceed: Proceed) -> Any:
         output = super().handle(op, proceed)
@@ -127,28 +126,10 @@ def _observers() -> list[KernelObserver]:
     return [handler for mode in modes for handler in mode.handlers if isinstance(handler, KernelObserver)]
 
 
-class _Pointers:
-    """Overrides the methods that hand out a tensor's memory, for as long as any thread has an observer."""
-
-    def __init__(self) -> None:
-        self._users = 0
-        self._lock = threading.Lock()
-        self._installed = contextlib.ExitStack()
-
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        try:
-            with self._lock:
-                self._users += 1
-                if self._users == 1:
-                    for name in ("data_ptr", "numpy", "__dlpack__"):
-                        self._installed.enter_context(mock.patch.object(Tensor, name, _Override(name)))
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._installed.close()
+def _override_methods(undo: contextlib.ExitStack) -> None:
+    """Override the methods that hand out a tensor's memory, until `undo` closes."""
+    for name in ("data_ptr", "numpy", "__dlpack__"):
+        undo.enter_context(mock.patch.object(Tensor, name, _Override(name)))
 
 
-_pointers = _Pointers()
+_overrides = SharedPatch(_override_methods)

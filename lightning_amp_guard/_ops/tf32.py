@@ -7,8 +7,6 @@ like on some CPUs. Torch's switches for this belong to the whole process, so the
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from torch import Tensor
 from lightning_amp_guard._ops.mode import OpMode, Proceed, Rewrite, has_only
 from lightning_amp_guard._ops.op import Op, tensors_of
 from lightning_amp_guard._utils.errors import ignoring
+from lightning_amp_guard._utils.patches import SharedPatch
 from lightning_amp_guard._utils.torch_private import (
     current_mode,
     get_fp32_precision,
@@ -38,50 +37,29 @@ def rounds_fp32(device: torch.device, op: str | None = None) -> bool:
     return lowered and (device.type != "cuda" or torch.cuda.get_device_properties(device).major >= 8)
 
 
-class _Switches:
-    """Counts its users, so that the last thread to leave puts the settings back."""
-
-    def __init__(self) -> None:
-        self.users = 0
-        self._lock = threading.Lock()
-        self._undo = contextlib.ExitStack()
-
-    @contextlib.contextmanager
-    def exact(self) -> Iterator[None]:
-        try:
-            with self._lock:
-                self.users += 1
-                if self.users == 1:
-                    self._turn_off()
-            yield
-        finally:
-            with self._lock:
-                self.users -= 1
-                if not self.users:
-                    self._undo.close()
-
-    def _turn_off(self) -> None:
-        legacy = "highest"
-        with ignoring(RuntimeError):  # Torch refuses to say once the newer switches contradict it.
-            legacy = torch.get_float32_matmul_precision()
-        # Torch tells only the value that is in effect, and cannot set a default back. So a switch that inherits is
-        # changed through its parent alone, and goes on inheriting afterwards.
-        turned = set()
-        for switch in _SWITCHES:
-            if (value := get_fp32_precision(*switch)) != "ieee":
-                self._undo.callback(set_fp32_precision, *switch, value)
-                set_fp32_precision(*switch, "ieee")
-                turned.add(switch)
-        # Some of cuBLAS's callers raise unless its older switch agrees.
-        if legacy == "high" and ("cuda", "matmul") in turned:
-            self._undo.callback(set_cublas_allow_tf32, True)
-            set_cublas_allow_tf32(False)
-        elif legacy == "medium" and {("cuda", "matmul"), ("mkldnn", "matmul")} <= turned:
-            self._undo.callback(torch.set_float32_matmul_precision, legacy)
-            set_cublas_allow_tf32(False)
+def _turn_off(undo: contextlib.ExitStack) -> None:
+    """Set all of torch's fp32 precision switches to "ieee", until `undo` closes."""
+    legacy = "highest"
+    with ignoring(RuntimeError):  # Torch refuses to say once the newer switches contradict it.
+        legacy = torch.get_float32_matmul_precision()
+    # Torch tells only the value that is in effect, and cannot set a default back. So a switch that inherits is
+    # changed through its parent alone, and goes on inheriting afterwards.
+    turned = set()
+    for switch in _SWITCHES:
+        if (value := get_fp32_precision(*switch)) != "ieee":
+            undo.callback(set_fp32_precision, *switch, value)
+            set_fp32_precision(*switch, "ieee")
+            turned.add(switch)
+    # Some of cuBLAS's callers raise unless its older switch agrees.
+    if legacy == "high" and ("cuda", "matmul") in turned:
+        undo.callback(set_cublas_allow_tf32, True)
+        set_cublas_allow_tf32(False)
+    elif legacy == "medium" and {("cuda", "matmul"), ("mkldnn", "matmul")} <= turned:
+        undo.callback(torch.set_float32_matmul_precision, legacy)
+        set_cublas_allow_tf32(False)
 
 
-_switches = _Switches()
+_tf32_off = SharedPatch(_turn_off)
 
 
 class WithoutTF32(Rewrite):
@@ -89,10 +67,10 @@ class WithoutTF32(Rewrite):
 
     def handle(self, op: Op, proceed: Proceed) -> Any:
         tensors = op.tensors
-        if op.func.is_view or not tensors or not (_switches.users or rounds_fp32(tensors[0].device)):
+        if op.func.is_view or not tensors or not (_tf32_off.users or rounds_fp32(tensors[0].device)):
             return proceed(op)
         pointwise = torch.Tag.pointwise in op.func.tags
-        with contextlib.nullcontext() if pointwise else _switches.exact():
+        with contextlib.nullcontext() if pointwise else _tf32_off.applied():
             output = proceed(op)
         # Without grad mode, this may be the last op of a custom autograd function.
         if not (pointwise and torch.is_grad_enabled()):

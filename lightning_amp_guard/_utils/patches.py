@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_amp_guard._utils.errors import ignoring
@@ -32,6 +32,37 @@ def patched(owner: object, **replacements: Any) -> Iterator[None]:
         for name in replacements:
             attributes.pop(name, None)
         attributes.update(before)
+
+
+class SharedPatch:
+    """A process-wide patch that is installed when its first user enters, and removed when the last one leaves.
+
+    `install` makes the changes, and pushes what undoes them on the stack that it is given.
+    """
+
+    def __init__(self, install: Callable[[contextlib.ExitStack], None]) -> None:
+        self.users = 0
+        self._install = install
+        self._lock = threading.Lock()
+        self._undo: contextlib.ExitStack | None = None
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Return a context in which the patch is installed. Uses may nest, or overlap across threads."""
+        try:
+            with self._lock:
+                self.users += 1
+                if self._undo is None:
+                    with contextlib.ExitStack() as stack:
+                        self._install(stack)
+                        self._undo = stack.pop_all()
+            yield
+        finally:
+            with self._lock:
+                self.users -= 1
+                if not self.users and self._undo is not None:
+                    undo, self._undo = self._undo, None
+                    undo.close()
 
 
 class _ByThread:

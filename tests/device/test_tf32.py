@@ -136,7 +136,7 @@ def test_a_backward_pass_that_raises_leaves_tf32_as_it_was(device):
 
 SETTINGS = """
 import json, torch
-from lightning_amp_guard._ops.tf32 import _SWITCHES, _switches
+from lightning_amp_guard._ops.tf32 import _SWITCHES, _tf32_off
 from lightning_amp_guard._utils.torch_private import get_fp32_precision as _get
 backends = torch.backends
 
@@ -164,7 +164,7 @@ for setting in [
 ]:
     exec(setting)
     before = state()
-    with _switches.exact():
+    with _tf32_off.applied():
         inside = {_get(*switch) for switch in _SWITCHES}, torch._C._get_cublas_allow_tf32()
     print(json.dumps([setting, inside == ({"ieee"}, False), state() == before]))
 """
