@@ -218,7 +218,7 @@ class HeatMap:
         if len(self.steps) > MOST_COLUMNS:
             self._merge_closest_columns()
 
-    def mark(self, step: int, path: str | None, moved: Iterable[str] = ()) -> None:
+    def mark(self, step: int, path: str | None, moved: Iterable[str]) -> None:
         """Note a repair at `step` of a fault in the module `path`, whose plan names the `moved` modules."""
         self.moved = list(moved)[: MOST_ROWS // 4]
         self.marks = [*self.marks, (step, path)][-MOST_MARKS:]
@@ -335,7 +335,9 @@ def _label(path: str) -> str:
 
 
 def _color(bits: float | None) -> _Color:
-    if bits is None or math.isinf(bits):
-        return _UNSEEN_COLOR if bits is None else _WIDE_COLOR if bits == WIDE else _NON_FINITE_COLOR
+    if bits is None:
+        return _UNSEEN_COLOR
+    if math.isinf(bits):
+        return _WIDE_COLOR if bits == WIDE else _NON_FINITE_COLOR
     red, green, blue = (round(np.interp(bits, list(_STOPS), levels)) for levels in np.transpose([*_STOPS.values()]))
     return red, green, blue

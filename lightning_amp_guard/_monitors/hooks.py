@@ -96,9 +96,10 @@ class RangeHooks:
         if in_func_transform():
             return False
         base = tensor if tensor._base is None else tensor._base
-        known = self._seen.get(id(base))
-        if known is not None and known[0]() is base and known[1] == version(tensor) and known[2] >= base.numel():
-            return False
+        if id(base) in self._seen:
+            reference, seen_version, seen_size = self._seen[id(base)]
+            if reference() is base and seen_version == version(tensor) and seen_size >= base.numel():
+                return False
         self._seen[id(base)] = (weakref.ref(base), version(tensor), tensor.numel())
         return True
 

@@ -78,7 +78,10 @@ class RangeLog:
         hooks, step, every = self.hooks, self._step, self.every_n_steps
         assert hooks is not None
         self.unhook()
-        self.due = (step // every + 1) * every if every else step + min(max(step // 2, 1), LONGEST_DEFAULT_INTERVAL)
+        if every:
+            self.due = (step // every + 1) * every
+        else:
+            self.due = step + min(max(step // 2, 1), LONGEST_DEFAULT_INTERVAL)
         in_bf16 = {hooks.paths[channel // 2] for channel in hooks.recorder.channels_in(torch.bfloat16)}
         sample = self._collect(hooks, view)
         self.ranges, self._earlier = sample.modules, sample

@@ -92,8 +92,10 @@ class ScaleLog:
             history.note_scale(step, update.scale_before)
             self._write(view(), step)
         collapses = history.note_update(step, update, self._collapse_below)
-        since, self.step = self.step if self.step < step else step, step + 1
-        if changed := self.has_scale and update.scale_after != update.scale_before:
+        since = min(self.step, step)
+        self.step = step + 1
+        changed = self.has_scale and update.scale_after != update.scale_before
+        if changed:
             history.note_scale(self.step, update.scale_after)
         if changed or (every and self.step // every > since // every):
             self._write(view(), self.step)

@@ -61,7 +61,8 @@ class UpcastAndFindCasts(Upcast):
             return increment()
 
         def exit_autocast() -> int:
-            del self._entered[max(len(self._entered) - 1, 1) :]
+            if len(self._entered) > 1:
+                self._entered.pop()
             return decrement()
 
         increment = stack.enter_context(in_this_thread(torch, "autocast_increment_nesting", enter_autocast))

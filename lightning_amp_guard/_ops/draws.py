@@ -37,7 +37,7 @@ class DrawInFp32(Rewrite):
         in_attention = self._in_attention
         self._in_attention = info.name == "_safe_softmax" or (in_attention and info.moves_no_values)
         if in_attention and info.name == "bernoulli_":
-            return args[0].fill_(args[1])  # It is divided by that next.
+            return args[0].fill_(args[1])  # The next op divides it by this probability, which gives ones.
         if in_attention and info.name == "native_dropout":
             mask = torch.ones_like(args[0], dtype=torch.bool)
             self._full_masks[mask] = True
@@ -49,7 +49,9 @@ class DrawInFp32(Rewrite):
             return proceed(op.with_arguments(args, op.kwargs))
         if torch.Tag.nondeterministic_seeded not in op.func.tags:
             return proceed(op)
-        dtype = op.kwargs.get("dtype") or (args[0].dtype if args and isinstance(args[0], Tensor) else None)
+        dtype = op.kwargs.get("dtype")
+        if dtype is None and args and isinstance(args[0], Tensor):
+            dtype = args[0].dtype
         if dtype not in HALF or "out" in op.kwargs or "rnn" in info.name or "rrelu" in info.name:
             return proceed(op)
         drawn = proceed(op.in_fp32(on_copies=True))

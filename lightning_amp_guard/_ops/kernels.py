@@ -116,7 +116,9 @@ class _Override:
         for observer in _observers():
             launch = _launch_at(frame)
             # Outside the model an array is as a rule only read, for a metric or a plot.
-            if is_users_frame(frame) if self._original is _DATA_PTR else launch.frame.f_code.co_name in _PASSES:
+            in_model = launch.frame.f_code.co_name in _PASSES
+            is_kernel = is_users_frame(frame) if self._original is _DATA_PTR else in_model
+            if is_kernel:
                 observer.expose([tensor], launch)
         return self._original(tensor, **options)
 

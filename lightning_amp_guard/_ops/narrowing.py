@@ -48,7 +48,8 @@ class Narrow(Rewrite):
         self._narrowing = narrowing
 
     def handle(self, op: Op, proceed: Proceed) -> Any:
-        dtype = self._narrowing.makers.get(self._locator.locate(op, lambda: None, scaled=False))
+        site = self._locator.locate(op.frame, op.info.name, lambda: None, scaled=False)
+        dtype = self._narrowing.makers.get(site)
         if dtype is None or op.info.aliases or op.info.written:
             return proceed(op)
         if op.info.allocates:

@@ -13,7 +13,6 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from lightning_amp_guard._ops.op import Op
 from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.torch_private import (
     COMPILE_WRAPPER,
@@ -57,17 +56,12 @@ class Locator:
         self._codes: dict[int, tuple[CodeType, bool, str | None]] = {}
         self.last: Site | None = None
 
-    def locate(self, op: Op, feeder: Callable[[], str | None], *, scaled: bool) -> Site:
-        """Return the site of the op at hand. Call it for every op, views too, so that backward can be placed.
+    def locate(self, frame: FrameType | None, name: str, feeder: Callable[[], str | None], *, scaled: bool) -> Site:
+        """Return the site of the op or kernel `name` that `frame` calls.
 
-        `feeder` gives the module that computed the op's input in 16 bits.
+        Call it for every op, views too: it records which forward op made each autograd node, and places backward ops
+        by that. `feeder` returns the path of the module that computed the op's input in 16 bits.
         """
-        return self.locate_code(op.frame, op.info.name, feeder, scaled=scaled)
-
-    def locate_code(
-        self, frame: FrameType | None, name: str, feeder: Callable[[], str | None], *, scaled: bool
-    ) -> Site:
-        """Return the site of whatever `frame` calls, which goes by this name."""
         module, source = self.running(frame)
         site = Site(module or "", source, name, "forward")
         node = current_node()
@@ -103,7 +97,10 @@ class Locator:
         """Return the forward site of the custom `autograd.Function` whose backward pass has raised, if one has."""
         nodes = [node_called_in(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
         numbers = [number_of(node) for node in nodes if node is not None]
-        return self._nodes[numbers[-1]][0] if numbers and numbers[-1] in self._nodes else None
+        if not numbers or numbers[-1] not in self._nodes:
+            return None
+        site, _ = self._nodes[numbers[-1]]
+        return site
 
     def _innermost(self, frames: Iterable[tuple[FrameType, int | None]]) -> tuple[str | None, str | None]:
         """A frame that is running comes with no line, since that is slow to work out."""

@@ -74,11 +74,11 @@ class WithoutTF32(Rewrite):
             output = proceed(op)
         # Without grad mode, this may be the last op of a custom autograd function.
         if not (pointwise and torch.is_grad_enabled()):
-            op.mode.after_autograd(_cover_backward, tensors_of([output]))
+            op.mode.after_autograd(_disable_tf32_in_backward, tensors_of([output]))
         return output
 
 
-def _cover_backward(outputs: list[Tensor]) -> None:
+def _disable_tf32_in_backward(outputs: list[Tensor]) -> None:
     """Have the autograd nodes of these tensors run without TF32."""
     bases = [tensor if tensor._base is None else tensor._base for tensor in outputs]
     for node in {base.grad_fn for base in bases if base.grad_fn is not None}:

@@ -30,7 +30,7 @@ class ReplayMemory:
         """The weights whose gradients wait on the host."""
         self._outcomes: list[weakref.ref[Outcome]] = []
 
-    def give_back(self) -> None:
+    def restore_gradients(self) -> None:
         """Set each weight's `.grad` to what it was before the replays, back on its device."""
         for weight, gradient in self._gradients.items():
             weight.grad = None if gradient is None else gradient.to(weight.device)
@@ -78,8 +78,11 @@ def reserve_optimizer_memory(optimizers: Sequence[Optimizer]) -> list[Tensor]:
     sizes = {}
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            averages = 2 * ("betas" in group or "rho" in group) + ("alpha" in group or "lr_decay" in group)
-            copies = averages + sum(bool(group.get(option)) for option in ("momentum", "amsgrad", "centered"))
+            copies = sum(bool(group.get(option)) for option in ("momentum", "amsgrad", "centered"))
+            if "betas" in group or "rho" in group:  # Adam, Adadelta
+                copies += 2
+            if "alpha" in group or "lr_decay" in group:  # RMSprop, Adagrad
+                copies += 1
             for weight in group["params"]:
                 if copies and weight.requires_grad and not weight.is_cpu and not optimizer.state.get(weight):
                     sizes[weight] = copies * bytes_of([weight])
@@ -91,7 +94,7 @@ def _off_device(tensor: Tensor) -> Tensor:
     return tensor if moved is None else moved
 
 
-class _Away(NamedTuple):
+class _Offloaded(NamedTuple):
     storage: Tensor
     device: torch.device
     view: tuple[Any, ...]
@@ -106,14 +109,14 @@ class _Offloader:
         self._tracer = tracer
         self._sent = ByStorage[tuple[Any, weakref.ref[Tensor]]]()
 
-    def pack(self, tensor: Tensor) -> Tensor | _Away:
+    def pack(self, tensor: Tensor) -> Tensor | _Offloaded:
         movable = is_dense(tensor) and not (tensor.is_cpu or tensor.is_conj() or tensor.is_neg())
         with no_dispatch() if is_dense(tensor) else contextlib.nullcontext():
             copy = self._send(tensor) if movable and tensor.untyped_storage() not in self._resident else None
             if copy is None:
                 return tensor.detach()
         view = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return _Away(copy, tensor.device, view, self._tracer and self._tracer.stored(tensor))
+        return _Offloaded(copy, tensor.device, view, self._tracer and self._tracer.stored(tensor))
 
     def _send(self, tensor: Tensor) -> Tensor | None:
         storage, state = tensor.untyped_storage(), (tensor._version, tensor.dtype)
@@ -125,8 +128,8 @@ class _Offloader:
             self._sent[tensor] = state, weakref.ref(copy)
         return copy
 
-    def unpack(self, packed: Tensor | _Away) -> Tensor:
-        if not isinstance(packed, _Away):
+    def unpack(self, packed: Tensor | _Offloaded) -> Tensor:
+        if not isinstance(packed, _Offloaded):
             return packed
         with no_dispatch():
             tensor = packed.storage.to(packed.device).as_strided(*packed.view)

@@ -28,7 +28,8 @@ def relative(groups: Sequence[tuple[Mapping[str, Tensor], Mapping[str, Tensor]]]
         sums = [next(squares) for _ in wanted]
         difference, size = sum(entry[0] for entry in sums), sum(entry[1] for entry in sums)
         error = math.sqrt(difference / size) if size else 0.0
-        error = error**2 if any(map(_is_integer, wanted.values())) else error
+        if any(map(_is_integer, wanted.values())):
+            error = error**2
         errors.append(math.inf if math.isnan(difference) else error)
     return errors
 
@@ -52,16 +53,17 @@ def _squares(pairs: Sequence[Pair]) -> list[list[float]]:
 def _summed(pairs: Sequence[Pair], norms: Callable[[Tensor, Tensor], Tensor]) -> list[list[float]]:
     parts = []
     for index, (got, wanted) in enumerate(pairs):
-        got = wanted.new_zeros(1).expand(wanted.numel()) if got is None or got.shape != wanted.shape else got
+        if got is None or got.shape != wanted.shape:
+            got = wanted.new_zeros(1).expand(wanted.numel())
         for ours, theirs in zip(got.reshape(-1).split(_PART), wanted.reshape(-1).split(_PART), strict=True):
-            parts.append((index, _anywhere(_mismatches if _is_integer(wanted) else norms, ours, theirs)))
+            parts.append((index, _on_device_or_host(_mismatches if _is_integer(wanted) else norms, ours, theirs)))
     sums = [[0.0, 0.0] for _ in pairs]
     for (index, _), values in zip(parts, read_all([part for _, part in parts]), strict=True):
         sums[index] = [total + value * value for total, value in zip(sums[index], values, strict=True)]
     return sums
 
 
-def _anywhere(norms: Callable[[Tensor, Tensor], Tensor], got: Tensor, wanted: Tensor) -> Tensor:
+def _on_device_or_host(norms: Callable[[Tensor, Tensor], Tensor], got: Tensor, wanted: Tensor) -> Tensor:
     if got.device == wanted.device:
         try:
             return norms(got, wanted)

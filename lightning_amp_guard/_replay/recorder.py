@@ -69,7 +69,7 @@ class Recorder:
     def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
         """Record `loss`, then call `run` on it times the loss scale and this micro-batch's share."""
         self.until_backward.clear()
-        with self._aside():
+        with self._unobserved():
             self.outcome.losses.append(self.share * float(loss.detach().sum()))
             if not math.isfinite(self.outcome.losses[-1]):
                 self._blame(loss)
@@ -85,7 +85,7 @@ class Recorder:
 
     def check_gradients(self, parameters: Iterable[Tensor], part: int) -> bool:
         """Whether the gradients are finite so far. If not, `part` is marked as bad."""
-        with self._aside():
+        with self._unobserved():
             gradients = gradients_of(parameters)
             peaks = [peak for (peak,) in read_all([torch.linalg.vector_norm(g, math.inf) for g in gradients])]
             bad = [gradient for gradient, peak in zip(gradients, peaks, strict=True) if not math.isfinite(peak)]
@@ -101,7 +101,7 @@ class Recorder:
     def keep_gradients(self, parameters: Iterable[Tensor]) -> None:
         """Record the gradients that an optimizer would now apply."""
         if self.keep_values:
-            with self._aside():
+            with self._unobserved():
                 known = [weight for weight in parameters if id(weight) in self._names]
                 gradients = {self._names[id(weight)]: weight.grad for weight in known if weight.grad is not None}
                 scale = self.outcome.scale
@@ -109,7 +109,7 @@ class Recorder:
 
     def keep_outputs(self, outputs: Any, start: Snapshot) -> None:
         """Record what an evaluation step returned or logged, and what it has stored since `start`."""
-        with self._aside():
+        with self._unobserved():
             produced = list(stored_tensors(start))
             was_bad = non_finite([old for _, old in produced])
             self.kept += numbers_in(outputs)
@@ -136,12 +136,12 @@ class Recorder:
     def keep_extras(self, values: Any, phrase: str) -> None:
         """Record values that are no part of the result, and can still show that a suspect does harm."""
         if self.keep_values:
-            with self._aside():
+            with self._unobserved():
                 for tensor in filter(is_plain, map(local, numbers_in(values))):
                     self._add_effect(phrase, self.copy(tensor))
 
     def _add_effect(self, phrase: str, values: Tensor) -> None:
-        while phrase in self.outcome.effects:
+        while phrase in self.outcome.effects:  # Trailing spaces keep equal phrases apart, and readers strip them.
             phrase += " "
         self.outcome.effects[phrase] = values
 
@@ -149,10 +149,11 @@ class Recorder:
         """Record what the step has written to `slots` since `start`, and which of them turned non-finite."""
         if self.tracer:
             self.tracer.catch_up()
-        with self._aside():
+        with self._unobserved():
             for name, new, old in state_tensors(start, slots):
                 self.kept.append(new)
-                if self.keep_values and is_plain(new := local(new)) and holds_numbers(new):
+                new = local(new)
+                if self.keep_values and is_plain(new) and holds_numbers(new):
                     change = self.copy(new)
                     if old is not None and local(old).shape == new.shape:
                         change = change.to(torch.promote_types(change.dtype, torch.float32))
@@ -187,7 +188,7 @@ class Recorder:
             self.tracer.blame(tensor)
 
     @contextlib.contextmanager
-    def _aside(self) -> Iterator[None]:
+    def _unobserved(self) -> Iterator[None]:
         with torch.no_grad(), upcasting(active=False), contextlib.ExitStack() as stack:
             for observer in filter(None, (self.tracer, self.shadows)):
                 stack.enter_context(observer.pause())

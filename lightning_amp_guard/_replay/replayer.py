@@ -136,18 +136,23 @@ class Replayer:
         self._progress = window.progress()
         for tensor, _, _ in window.start.copies.values():
             self._now.copy_now(tensor)
-        # No op announces a kernel's writes. They go to buffers above all, and a GPU has no room for weights twice.
-        for are_weights in (False, True) if window.device.type == "cpu" else (False,):
-            large = [tensor for tensor in self._now.targets.summed if isinstance(tensor, nn.Parameter) == are_weights]
-            if large and 4 * bytes_of(large) < free_memory(window.device):
-                for tensor in large:
-                    self._now.copy_now(tensor)
+        # No op announces a kernel's writes. They go to buffers above all, and a GPU has no memory for weights twice.
+        large = self._now.targets.summed
+        self._copy_if_it_fits([tensor for tensor in large if not isinstance(tensor, nn.Parameter)])
+        if window.device.type == "cpu":
+            self._copy_if_it_fits([tensor for tensor in large if isinstance(tensor, nn.Parameter)])
         window.files = self._now.targets.files
         self._memory = ReplayMemory(self.model)
         return self
 
+    def _copy_if_it_fits(self, tensors: list[torch.Tensor]) -> None:
+        """Add copies of `tensors` to the snapshot, if they take under a quarter of the device's free memory."""
+        if tensors and 4 * bytes_of(tensors) < free_memory(self.window.device):
+            for tensor in tensors:
+                self._now.copy_now(tensor)
+
     def __exit__(self, *_: object) -> None:
-        self._memory.give_back()
+        self._memory.restore_gradients()
         release_cached_memory(self.window.device)
 
     def carry_out(self, procedure: Callable[[Replayer], T]) -> T:
@@ -155,12 +160,14 @@ class Replayer:
         while True:
             try:
                 return procedure(self)
-            except ReplayError as error:
+            except _TooLargeError:
                 rows = max(rows_in(batch.arguments) for batch in self.window.batches)
-                if not isinstance(error, _TooLargeError) and self.pieces > 1:
-                    raise ReplayError(f"fp32 fits in memory only with the batch in pieces, and then {error}") from error
-                if not isinstance(error, _TooLargeError) or self.pieces >= rows:
+                if self.pieces >= rows:
                     raise
+            except ReplayError as error:
+                if self.pieces > 1:
+                    raise ReplayError(f"fp32 fits in memory only with the batch in pieces, and then {error}") from error
+                raise
             self.pieces = min(2 * self.pieces, rows)
 
     def bad_values(self) -> int:
@@ -214,7 +221,7 @@ class Replayer:
             raise as_interrupt(error)
         self._recurring.append(failure)
 
-    def rehearse(self, plan: Plan, scale: float, before: Plan, casts: torch.dtype | None = None) -> Outcome | None:
+    def rehearse(self, plan: Plan, scale: float, before: Plan, casts: torch.dtype | None) -> Outcome | None:
         """The whole step under `plan`, with the memory that it will have from now on. None if that is too little.
 
         `before` is the plan that the run has now.
@@ -235,7 +242,8 @@ class Replayer:
                 traceback.clear_frames(self._raised.__traceback__)  # They hold the real step's activations.
             self._memory.free()
         for retry in retries:
-            if not is_out_of_memory((outcome := self._attempt(retry)).error):
+            outcome = self._attempt(retry)
+            if not is_out_of_memory(outcome.error):
                 return outcome
         kind = _TooLargeError if request.compare or request.reference else ReplayError
         raise kind("a replay ran out of memory, even with as much on the host as that has room for")
@@ -270,7 +278,9 @@ class Replayer:
         recorder.retains_graph, recorder.excused = window.retains_graph, self.excused
         recorder.casts = request.casts
         nn.Module.zero_grad(model)
-        calls = _with_other_draws(window.rewind(), self.redraws, window.device) if self.redraws else window.rewind()
+        calls = window.rewind()
+        if self.redraws:
+            calls = _with_other_draws(calls, self.redraws, window.device)
         for slot in self.carried:
             self._now.restore_slot(slot)
         rewound = None
@@ -278,11 +288,14 @@ class Replayer:
         if bool(reference) not in self._checked:
             rewound = window.state.snapshot(window.device, deep=True, for_replay=True)
         in_pieces = self.pieces > 1 and (request.compare or request.reference)
-        calls = _cut(calls, self.pieces, recorder) if in_pieces else calls
+        if in_pieces:
+            calls = _cut(calls, self.pieces, recorder)
         # A candidate that runs beside this ballast will fit as a real step too.
         proves_fit = request.as_real or (request.compare and not (request.reference or offloading))
-        ballast = reserve_optimizer_memory(self.optimizers) if proves_fit else []
-        recorder.until_backward = memory.reserve_gradient_memory() if proves_fit else []
+        ballast = []
+        if proves_fit:
+            ballast = reserve_optimizer_memory(self.optimizers)
+            recorder.until_backward = memory.reserve_gradient_memory()
         upcast = None
         if reference:
             upcast = UpcastAndFindCasts(named_modules(model), outcome.casts, outcome.blocks, reference.half)
@@ -357,7 +370,8 @@ class Replayer:
 
 def _cut(calls: Calls, pieces: int, recorder: Recorder) -> Calls:
     for arguments in calls:
-        for piece, recorder.share in cut(arguments, pieces):
+        for piece, share in cut(arguments, pieces):
+            recorder.share = share
             yield piece
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -25,7 +25,7 @@ _STYLE = 'style="text-align: left; white-space: pre-wrap"'
 
 class _Section(NamedTuple):
     title: str
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]
     kind: Literal["lines", "table", "code"]
 
 
@@ -111,10 +111,14 @@ class Diagnosis:
         return f"this step has {faults} in {name}, and {fix if self.sound else 'no full fix was found'}"
 
     def _summary(self) -> Iterator[str]:
-        passes = "forward and backward" if self.trains else "forward only, as it gave no loss"
-        passes = passes if self.trains or self.sound else ""
-        where = "on the CPU with CUDA's numerics" if self.emulated else ""
-        yield ", ".join(filter(None, [self.title, passes, where]))
+        facts = [self.title]
+        if self.trains:
+            facts.append("forward and backward")
+        elif self.sound:
+            facts.append("forward only, as it gave no loss")
+        if self.emulated:
+            facts.append("on the CPU with CUDA's numerics")
+        yield ", ".join(facts)
         if not self.incidents and self.error is not None:
             scale = f"at a loss scale of 2**{math.log2(self.loss_scale):g}, " if self.loss_scale else ""
             yield scale + agreement(self.error, training=self.trains)
@@ -127,7 +131,7 @@ class Diagnosis:
 
     def _table(self, title: str, figures: Mapping[str, str]) -> Iterator[_Section]:
         if rows := [(text, printable(module_name(path, self.root))) for path, text in figures.items()]:
-            yield _Section(title, list(rows[:_ROWS]), "table")
+            yield _Section(title, rows[:_ROWS], "table")
 
 
 def _text(title: str, lines: Iterable[str], kind: Literal["lines", "code"] = "lines") -> _Section:

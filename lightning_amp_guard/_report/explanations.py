@@ -29,8 +29,12 @@ def what_happened(origin: Event, fault: Fault, half: str, root: str) -> str:
     in_fp32_too = fp32_symptom_of(fault) is not None
     if origin.kind == "raised" and origin.site.op is None and not in_fp32_too:
         return f"{origin.site.source or 'the step'} raises under autocast, and runs in fp32"
-    op = "a cast" if origin.site.op == "_to_copy" else origin.site.op or "the code"
-    op = f"an input of {origin.consumer}" if origin.consumer else op
+    if origin.consumer:
+        op = f"an input of {origin.consumer}"
+    elif origin.site.op == "_to_copy":
+        op = "a cast"
+    else:
+        op = origin.site.op or "the code"
     where = op + (f" at {origin.site.source}" if origin.site.source else "")
     size = figure(origin.magnitude) if origin.magnitude else None
     if origin.kind == "overflow" and size and half == "fp16":
@@ -64,8 +68,9 @@ def change_made(repair: Repair, before: Plan, dtype: torch.dtype, root: str) -> 
     """Return what a repair changed, such as "moved a and b to fp32; 98% of FLOPs stay in fp16"."""
     after = repair.plan
     changes = [f"raised the loss scale to {figure(repair.scale)}"] if repair.needs_scale else []
-    moved = [path for path in after if after[path] == torch.float32 != dtype_at(before, path)]
-    moved += [path for path in before if path not in after and before[path] != torch.float32 == dtype_at(after, path)]
+    moved = _promoted(before, after)
+    dropped = [path for path in before if path not in after and before[path] != torch.float32]
+    moved += [path for path in dropped if dtype_at(after, path) == torch.float32]
     moved += [path for path in sorted(after.strict - before.strict) if path not in moved]
     if action_of(repair, before) == "bf16":
         changes.append("switched from fp16 to bf16, which needs no loss scale")
@@ -74,19 +79,30 @@ def change_made(repair: Repair, before: Plan, dtype: torch.dtype, root: str) -> 
         spared = [path for path in spared if any(is_within(path, outer) for outer in moved)]
         names = listing(path or (root if spared else "the whole model") for path in moved)
         changes.append(f"moved {names} to fp32" + (f", except for {listing(spared)}" if spared else ""))
-    changes += ["that cast is undone"] if after.strict - before.strict - repair.without_tf32 else []
+    if after.strict - before.strict - repair.without_tf32:
+        changes.append("that cast is undone")
     if repair.casts is not None:
         changes.append(f"an op that refuses its dtypes in the backward pass now runs in {FORMATS[repair.casts].name}")
     if repair.without_tf32:
         changes.append(f"TF32 is off in {listing(module_name(path, root) for path in sorted(repair.without_tf32))}")
-    half = "fp16" if uses_fp16(after, dtype) else "bf16" if dtype == torch.bfloat16 else "16 bits"
+    if uses_fp16(after, dtype):
+        half = "fp16"
+    elif dtype == torch.bfloat16:
+        half = "bf16"
+    else:
+        half = "16 bits"
     return "; ".join([*changes, f"{percent(repair.half_flop_share)} of FLOPs stay in {half}"])
+
+
+def _promoted(before: Plan, after: Plan) -> list[str]:
+    """Return the paths that `after` sets to fp32, and that did not run in fp32 under `before`."""
+    return [path for path in after if after[path] == torch.float32 and dtype_at(before, path) != torch.float32]
 
 
 def families(repair: Repair, before: Plan, modules: Mapping[str, nn.Module]) -> Iterator[str]:
     """Yield a sentence for each kind of repeated module of which a repair has promoted only some."""
     after = repair.plan
-    moved = [path for path in after if after[path] == torch.float32 != dtype_at(before, path) and path in modules]
+    moved = [path for path in _promoted(before, after) if path in modules]
     for glob in list(dict.fromkeys(filter(None, map(_family_of, moved))))[:_MOST_FAMILIES]:
         matched = {path for path in modules if fnmatchcase(path, glob)}
         members = [path for path in matched if parent_of(path) not in matched]

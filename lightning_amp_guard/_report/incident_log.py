@@ -38,6 +38,13 @@ class IncidentLog:
         out.texts(board.INCIDENTS, self._texts)
 
 
+def make_folder(folder: str) -> tuple[Any, str]:
+    """Create the guard's own folder below the path or URL `folder`. Return its fsspec filesystem and its path."""
+    filesystem, path = url_to_fs(f"{folder}/{FOLDER}")
+    filesystem.makedirs(path, exist_ok=True)
+    return filesystem, path
+
+
 def _strict(value: Any) -> Any:
     """Return NaN and inf as words, which JSON lacks numbers for, and any other value as it is."""
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
@@ -47,8 +54,7 @@ def _append(folder: str, incident: Incident, batch_file: str | None) -> None:
     """Append one line to the incident file below `folder`."""
     record = {"version": RECORD_VERSION, **to_record(incident), "message": str(incident), "batch": batch_file}
     line = json.dumps({key: _strict(value) for key, value in record.items()}, allow_nan=False)
-    filesystem, path = url_to_fs(f"{folder}/{FOLDER}")
-    filesystem.makedirs(path, exist_ok=True)
+    filesystem, path = make_folder(folder)
     path = f"{path}/{FILE}"
     # A write that was cut short, as by a full disk, must not take the next record with it.
     size = filesystem.size(path) if filesystem.exists(path) else 0
@@ -63,8 +69,7 @@ def save_batch(folder: str, stem: str, batch: Any) -> str:
     own = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), batch, objects=True)
     content = io.BytesIO()
     torch.save(own, content)
-    filesystem, path = url_to_fs(f"{folder}/{FOLDER}")
-    filesystem.makedirs(path, exist_ok=True)
+    filesystem, path = make_folder(folder)
     names = itertools.chain([f"{stem}.pt"], (f"{stem}-{copy}.pt" for copy in itertools.count(2)))
     name = next(name for name in names if not filesystem.exists(f"{path}/{name}"))
     filesystem.pipe_file(f"{path}/{name}", content.getvalue())

@@ -41,7 +41,7 @@ def _observation(cause: Cause, action: Action, found: str, advice: str, **more: 
     return Observation(cause=cause, action=action, notes=(found,), advice=(advice,), **more)
 
 
-def _in(
+def _fault_in(
     code: Code | None, cause: Cause, action: Action, found: str, done: str, advice: str, **more: Any
 ) -> Observation:
     """Return the finding for a fault in `code`. `more` has further fields."""
@@ -59,12 +59,15 @@ def overflow_reached(
 ) -> Observation:
     """Return the finding for code that met overflowed gradients, and wrote `poisoned` or raised `error`."""
     harm = [f"wrote NaN or inf into {listing(poisoned)}"] if poisoned else []
-    harm += [f"raised {_brief(error)}"] if error else []
-    done = "skipped the update and undid what that call wrote" if poisoned else "skipped the update"
-    done = "undid the step and redid it at a lower loss scale" if redone else done
+    if error:
+        harm.append(f"raised {_brief(error)}")
+    if redone:
+        done = "undid the step and redid it at a lower loss scale"
+    else:
+        done = "skipped the update and undid what that call wrote" if poisoned else "skipped the update"
     found = f"after a routine overflow of the gradients, this code {listing(harm) or 'made the loss NaN or inf'}"
     advice = "nothing needs fp32; have the code pass over gradients that are not finite"
-    return _in(code, "overflow", "skipped", found, done, advice, remedy="necessary")
+    return _fault_in(code, "overflow", "skipped", found, done, advice, remedy="necessary")
 
 
 def clipped_scaled(code: Code, shrink: float, scale: float, *, redone: bool, inside: bool) -> Observation:
@@ -73,9 +76,11 @@ def clipped_scaled(code: Code, shrink: float, scale: float, *, redone: bool, ins
     elsewhere = "clip in on_before_optimizer_step, or with self.clip_gradients just before the update"
     advice = f"to do without this, {'multiply the limit by the loss scale' if inside else elsewhere}"
     if redone:
-        return _in(code, "underflow", "rescaled", found, "it gets true gradients from now on; redid the step", advice)
+        return _fault_in(
+            code, "underflow", "rescaled", found, "it gets true gradients from now on; redid the step", advice
+        )
     done = "this could not be verified or repaired, as the step cannot be redone"
-    return _in(code, "underflow", "reported", found, done, advice)
+    return _fault_in(code, "underflow", "reported", found, done, advice)
 
 
 def mixed_dtypes(code: Code, source: str | None, error: Exception, dtype: str, obstacle: str | None) -> Observation:
@@ -86,7 +91,7 @@ def mixed_dtypes(code: Code, source: str | None, error: Exception, dtype: str, o
     repaired = "ran the hook again; an op in it that refuses its dtypes now gets casts"
     done = f"not repaired: {obstacle}" if obstacle else repaired
     advice = "call .float() on that tensor, or run the code inside `with trainer.precision_plugin.forward_context():`"
-    finding = _in(code, "dtype", "reported" if obstacle else "widened", found, done, advice)
+    finding = _fault_in(code, "dtype", "reported" if obstacle else "widened", found, done, advice)
     return replace(finding, notes=(found, why), remedy="exception", dtype=dtype, source=source or code.source)
 
 
@@ -113,7 +118,9 @@ def metric_overflowed(code: Code, metrics: Sequence[str], places: Sequence[str],
         else "this epoch's result stands"
     )
     done += "; from now on the hook computes in fp32"
-    return _in(code, "overflow", "widened", found, done, "to do without this, call .float() on what a step hands on")
+    return _fault_in(
+        code, "overflow", "widened", found, done, "to do without this, call .float() on what a step hands on"
+    )
 
 
 def stalled(
@@ -128,7 +135,7 @@ def stalled(
     advice = "to do without this, keep averages and totals in fp32"
     module = max((path for path, _ in named_modules(model) if all(is_within(name, path) for name in slow)), key=len)
     action: Action = "reported" if again else "widened"
-    return _in(None, "rounding", action, found, done, advice, module=module, dtype=dtype, hook=hook, once=True)
+    return _fault_in(None, "rounding", action, found, done, advice, module=module, dtype=dtype, hook=hook, once=True)
 
 
 def half_weights(paths: Sequence[str], dtype: torch.dtype, words: Vocabulary) -> Observation:
@@ -147,11 +154,13 @@ def lost_updates(names: Sequence[str], lost: float, remedy: WeightRemedy, needed
     Storing the trained weights in fp32 takes `needed` more bytes.
     """
     what = [f"{lost:.0%} of the updates"] if lost >= 0.005 or not decay else []
-    what += ["the weight decay"] if decay else []
+    if decay:
+        what.append("the weight decay")
     found = f"bf16 rounds away {listing(what)} of {listing(names)}"
     cost = f"storing the trained weights in fp32 takes about {figure(needed)} more bytes"
     advice = "keep them in fp32, or use an optimizer with stochastic rounding or Kahan summation"
-    done = (_WEIGHT_REMEDIES[remedy], *{"none": (cost, advice), "stochastic": (cost,)}.get(remedy, ()))
+    further = {"none": (cost, advice), "stochastic": (cost,)}.get(remedy, ())
+    done = (_WEIGHT_REMEDIES[remedy], *further)
     action: Action = "reported" if remedy == "none" else "widened"
     return _observation("rounding", action, found, advice, done=done, module=parent_of(names[0]), dtype="bf16")
 
@@ -164,8 +173,11 @@ def update_overflowed(
     With `matmuls` those need fp32 too. A resumed run knows that from `half_flop_share`.
     """
     done = "undid the update and made it again; from now on this optimizer computes in fp32"
-    done += "" if matmuls else ", apart from its 16-bit matmuls"
-    where = f", first in {op}" + (f" at {source}" if source else "") if op else ""
+    if not matmuls:
+        done += ", apart from its 16-bit matmuls"
+    where = f", first in {op}" if op else ""
+    if op and source:
+        where += f" at {source}"
     found = f"{optimizer} wrote NaN or inf into {listing(names)}{where}; in fp32 it does not"
     advice = "have the optimizer compute in fp32"
     place = {"module": parent_of(names[0]), "hook": optimizer, "source": source, "half_flop_share": float(not matmuls)}

@@ -77,8 +77,9 @@ class Recipe:
     def _outermost(self, path: str) -> str:
         """Return the largest module around `path` that is in fp32 throughout."""
         narrow = [inner for inner in self._plan if self._plan[inner] != torch.float32]
-        while path and dtype_at(self._plan, parent := parent_of(path)) == torch.float32:
-            if any(is_within(inner, parent) for inner in narrow):
+        while path:
+            parent = parent_of(path)
+            if dtype_at(self._plan, parent) != torch.float32 or any(is_within(inner, parent) for inner in narrow):
                 break
             path = parent
         return path
@@ -95,7 +96,8 @@ class Recipe:
         widen = _WIDEN.format(containers=_CONTAINERS if nested else "")
         wrap = _WRAP.format(outside=_OUTSIDE if any(dtype in HALF for dtype in self._plan.values()) else "")
         self._definitions = f"\nAMP_DEVICE = {self._device}\n\n{widen}\n{wrap}"
-        if (root := self._plan.get("")) is not None and step and is_method:
+        root = self._plan.get("")
+        if root is not None and step and is_method:
             methods = {("", step): root, **methods}
         groups = defaultdict(list)
         for (path, name), dtype in methods.items():
@@ -132,7 +134,8 @@ class Recipe:
         if paths:
             names = list(map(_literal, paths))
             listed = ", ".join(names)
-            listed = listed if len(listed) < _WIDTH - 20 else "\n" + "".join(f"    {name},\n" for name in names)
+            if len(listed) >= _WIDTH - 20:
+                listed = "\n" + "".join(f"    {name},\n" for name in names)
             head = [f"for amp_path in [{listed}]:", f"    amp_module = {self._handle}.get_submodule(amp_path)"]
             if self._lines[-3:-1] != head:  # Otherwise the last loop takes this statement too.
                 self._lines += head

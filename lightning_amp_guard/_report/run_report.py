@@ -10,8 +10,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fsspec.core import url_to_fs
-
 from lightning_amp_guard._incident import Incident, counted, figure, listing, printable
 from lightning_amp_guard._monitors import board
 from lightning_amp_guard._monitors.extremes import Extremes, Seen
@@ -19,7 +17,7 @@ from lightning_amp_guard._monitors.recorder import headroom
 from lightning_amp_guard._monitors.view import RunView
 from lightning_amp_guard._plan import Plan, encode
 from lightning_amp_guard._plan.paths import dtype_at, named_modules
-from lightning_amp_guard._report.incident_log import FOLDER
+from lightning_amp_guard._report.incident_log import FOLDER, make_folder
 from lightning_amp_guard._utils.formats import BF16, FP16
 
 FILE = "report.md"
@@ -67,8 +65,7 @@ class RunReport:
         out.markdown(board.REPORT, text, self.view.step)
         if folder is not None:
             with out.tolerating(FILE):
-                filesystem, path = url_to_fs(f"{folder}/{FOLDER}")
-                filesystem.makedirs(path, exist_ok=True)
+                filesystem, path = make_folder(folder)
                 filesystem.pipe_file(f"{path}/{FILE}", text.encode())
                 words += f"; see {printable(os.path.join(folder, FOLDER, FILE))}"
         return words
@@ -184,7 +181,8 @@ class RunReport:
             measured = f"By the last audit, bf16 rounds by about {error.value:.1%}, in {self._place(error)}."
             reasons += too_coarse or [measured]
         refusals = [one for one in self.view.incidents if one.cause == "dtype"]
-        reasons += [f"An op refuses its 16-bit inputs: {_code(one.headline)}." for one in refusals[:1]]
+        if refusals:
+            reasons.append(f"An op refuses its 16-bit inputs: {_code(refusals[0].headline)}.")
         if refusals or (too_narrow and too_coarse):
             choice = "either dtype needs the guard or a plan"
         elif too_narrow:
@@ -192,7 +190,8 @@ class RunReport:
             choice = "bf16, or fp16 with this plan" if repaired else "bf16, or fp16 under the guard"
         else:
             choice = "fp16" if too_coarse else "fp16 fits, and rounds less than bf16"
-            choice += " (measured under this plan)" if self.plan else ""
+            if self.plan:
+                choice += " (measured under this plan)"
         return Advice(choice, reasons)
 
     def _against_fp16(self) -> Iterator[str]:
@@ -201,17 +200,17 @@ class RunReport:
         if faults:
             yield f"fp16 lacks the range: {_code(faults[0].headline)}."
             return
-        for peak in extremes.largest()[:1]:
-            if headroom(peak.value) < _SAFE_BITS:
-                yield f"It does not fit fp16 safely: {self._place(peak)} reaches {figure(peak.value)} of 65504."
+        peaks = extremes.largest()
+        if peaks and headroom(peaks[0].value) < _SAFE_BITS:
+            yield f"It does not fit fp16 safely: {self._place(peaks[0])} reaches {figure(peaks[0].value)} of 65504."
         if self.view.dtype == "fp16" and any(one.cause == "unknown" for one in self.view.incidents):
             yield "A failure could not be diagnosed, and may be an overflow."
         unexplained = self.view.handle is None and not self.view.incidents
         if extremes.non_finite and self.view.dtype == "fp16" and unexplained:
             yield f"NaN or inf in the output of {self._place(extremes.non_finite)} may be an overflow."
-        for underflow in extremes.underflows()[:1]:
-            if underflow.whole:
-                yield f"The gradients of {self._name(underflow.path)} are too small for fp16."
+        underflows = extremes.underflows()
+        if underflows and underflows[0].whole:
+            yield f"The gradients of {self._name(underflows[0].path)} are too small for fp16."
 
     def _against_bf16(self) -> Iterator[str]:
         faults = [one for one in self._precision_faults() if one.dtype == "bf16" or one.cause == "rounding"]

@@ -125,9 +125,11 @@ class Wording:
     ) -> Incident:
         """Return the incident of a fault that stays, with the repair that was not adopted or why there is none."""
         lines = []
-        if (repair := repair_of(fault)) and repair.casts:
+        repair = repair_of(fault)
+        if repair and repair.casts:
             lines.append(f"a replay agrees with fp32 if that op's inputs are cast to {repair.casts}")
-            lines += [f"that also takes {self.words.constructor}plan={encode(repair.plan)})"] if repair.plan else []
+            if repair.plan:
+                lines.append(f"that also takes {self.words.constructor}plan={encode(repair.plan)})")
         elif repair:
             scale = f", init_scale=2.0**{round(math.log2(repair.scale))}" if repair.needs_scale else ""
             lines.append(f"a replay agrees with fp32 under {self.words.constructor}plan={encode(repair.plan)}{scale})")
@@ -137,7 +139,8 @@ class Wording:
         elif isinstance(fault, PrecisionFault):
             lines += self._why_no_repair(fault)
         action, done, undone = _SENTENCES[handling]
-        done = done if fault.lost else done + undone
+        if not fault.lost:
+            done += undone
         steps = counted(tally.parts + tally.applied, "optimizer step")
         lines.append(done.format(**tally._asdict(), steps=steps, stock=self.words.stock))
         return self.incident(fault, action, lines, plan=plan, step=step, stage=stage)
@@ -160,7 +163,8 @@ class Wording:
         half = "fp16" if in_fp16 else "bf16"
         lines = [what_happened(origin, fault, half, root)] if origin else []
         lines += fault.notes
-        lines += [f"it arose {on_ranks(fault.arose_on)}"] if fault.arose_on else []
+        if fault.arose_on:
+            lines.append(f"it arose {on_ranks(fault.arose_on)}")
         for path, ranks in fault.elsewhere:
             lines.append(f"{'the step' if path is None else module_name(path, root)} failed too, {on_ranks(ranks)}")
         if repair:

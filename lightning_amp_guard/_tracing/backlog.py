@@ -11,8 +11,14 @@ from torch import Tensor
 from lightning_amp_guard._utils.tensors import read_all
 
 Answer = Callable[[], list[list[float]]]
+"""Returns the values of the vectors that `Backlog.ask` was given, on the host."""
 _LONGEST = 4096
-"""CUDA's allocator gives each of the waiting vectors 512 bytes."""
+"""The most questions that may wait. CUDA's allocator gives each of their vectors 512 bytes."""
+
+
+def no_answer() -> list[list[float]]:
+    """Return no vectors. It is the `Answer` for what was not measured."""
+    return []
 
 
 class Backlog:
@@ -38,9 +44,9 @@ class Backlog:
         """Have `work` called with `args` once the questions so far have their answers."""
         self._work.append(functools.partial(work, *args))
         if not self.deferred or len(self._questions) >= _LONGEST:
-            self.clear()
+            self.flush()
 
-    def clear(self) -> None:
+    def flush(self) -> None:
         """Wait for the answers, and do the work in its order."""
         questions, self._questions = self._questions, []
         values = iter(read_all([vector for vectors, _ in questions for vector in vectors]))

@@ -32,7 +32,10 @@ def event_at(origin: Value) -> Event:
 
 def _cast_of_integers(value: Value) -> Site | None:
     """Return the cast of integers to 16 bits, such as timesteps, to which all the error of `value` goes back."""
-    while len(inexact := [parent for parent in value.parents if parent.error]) == 1 and not value.matmul:
+    while not value.matmul:
+        inexact = [parent for parent in value.parents if parent.error]
+        if len(inexact) != 1:
+            break
         value = inexact[0]
     return value.site if value.indexed and value.site.op == "_to_copy" else None
 

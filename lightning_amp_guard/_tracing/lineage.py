@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from lightning_amp_guard._ops.sites import Site
-from lightning_amp_guard._tracing.backlog import Answer
+from lightning_amp_guard._tracing.backlog import Answer, no_answer
 from lightning_amp_guard._tracing.trace import Event, Kind, SiteStats, Trace
 from lightning_amp_guard._tracing.values import ValueStats, feeders_of, merge_events, worst_of
 from lightning_amp_guard._utils.formats import FP16, HALF, LIKELY
@@ -48,13 +48,13 @@ class Written(NamedTuple):
     """What an op gave."""
 
     outputs: list[Operand]
-    matmul: bool
-    asks_for_inf: bool
-    wide: Answer
-    """The extremes of its outputs in fp32, if it has any in 16 bits and can be run again."""
-    nonzero: Answer
-    """For an op that may have a pole at zero, whether each input is free of zeros."""
     sample: Answer
+    matmul: bool = False
+    asks_for_inf: bool = False
+    wide: Answer = no_answer
+    """The extremes of its outputs in fp32, if it has any in 16 bits and can be run again."""
+    nonzero: Answer = no_answer
+    """For an op that may have a pole at zero, whether each input is free of zeros."""
 
 
 @dataclass
@@ -121,8 +121,10 @@ class Lineage:
             if facts.bad or operand.whole:
                 stored.facts = facts
             return facts
-        if stored.facts.bad and not operand.whole and (part := worst_of(operand.extremes())) and not part.bad:
-            return stored.facts._replace(bad=frozenset(), events=())
+        if stored.facts.bad and not operand.whole:
+            part = worst_of(operand.extremes())
+            if part is not None and not part.bad:  # The non-finite values lie outside this view.
+                return stored.facts._replace(bad=frozenset(), events=())
         return stored.facts
 
     def _follow(self, call: TracedOp, written: Written, output: Operand) -> ValueStats:
@@ -157,10 +159,16 @@ class Lineage:
             return (self._event("constant", call),)
         wide = worst_of(written.wide()) if half else None
         huge = any(facts.peak > 1e15 for facts in call.inputs) or call.site.op == "exp"
-        overflowed = not wide.bad if wide and not huge else huge or (half and "nan" not in result.bad)
         if wide and not wide.bad and wide.peak < FP16.largest / 2:
             # The result would fit, so the kernel has lost something inside: a square, or a constant such as an eps.
-            overflowed, wide = any(facts.peak**2 > FP16.largest for facts in call.inputs), None
+            overflowed = any(facts.peak**2 > FP16.largest for facts in call.inputs)
+            wide = None
+        elif huge:
+            overflowed = True
+        elif wide:
+            overflowed = not wide.bad
+        else:
+            overflowed = half and "nan" not in result.bad
         event = self._event("overflow" if overflowed else "singular", call)
         event.lost_at = None if overflowed else _lost_at(call.inputs)
         event.masklike = overflowed and result.bad == {"-inf"}
@@ -197,6 +205,8 @@ def _rounded_onto_edge(written: Written, result: ValueStats, lost_before: bool) 
     if result.low not in (0.0, -1.0, 1.0) and result.high not in (0.0, 1.0):
         return False
     wide = worst_of(written.wide())
-    pairs = zip(result[:2], wide[:2], strict=True) if wide else ()
+    if wide is None:
+        return False
+    pairs = (result.low, wide.low), (result.high, wide.high)
     rounded = [edge != exact for edge, exact in pairs if edge in (0.0, -1.0, 1.0)]
     return any(rounded) and (all(rounded) or not lost_before)

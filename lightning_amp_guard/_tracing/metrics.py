@@ -31,7 +31,9 @@ def computed_metrics(model: nn.Module, start: Snapshot) -> list[tuple[str, Any]]
 def _collected(model: nn.Module, start: Snapshot) -> Iterator[tuple[Any, dict[str, list[Any]]]]:
     """Yield each metric whose lists have grown since `start`, with the new items of each list."""
     metrics = [module for module in model.modules() if "_defaults" in vars(module) and not any(module.children())]
-    added = {id(change.holder): change.added for change in (start.diff() if metrics else ()) if change.is_append}
+    if not metrics:
+        return
+    added = {id(change.holder): change.added for change in start.diff() if change.is_append}
     for metric in metrics:
         if lists := {name: added[id(state)] for name, state in vars(metric).items() if id(state) in added}:
             yield metric, lists

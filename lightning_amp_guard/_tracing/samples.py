@@ -86,7 +86,8 @@ class Samples:
         rows = (values.movedim(dim, -1).reshape(-1, values.shape[dim]) for values in (scores, got, wanted))
         scores, got, wanted = (values[:: sample_stride(len(values), _PICKED_ROWS)] for values in rows)
         got, wanted = (scores.gather(1, picks) for picks in (got, wanted))
-        got, wanted = (got, wanted) if ordered else (got.sort().values, wanted.sort().values)
+        if not ordered:
+            got, wanted = got.sort().values, wanted.sort().values
         # The search for a minimum has positive masks.
         unmasked = scores.masked_fill(is_mask(-scores.abs(), CERTAIN), math.nan)
         deviation = (unmasked - unmasked.nanmean(1, keepdim=True)).abs().nanmean()

@@ -57,7 +57,8 @@ class ShadowedOp:
         self._involved = bool(self.shadowed) or op.kwargs.get("dtype") in HALF or not self.dtypes.isdisjoint(HALF)
         if self.depth > _REACH:
             # What has been through no matmul, such as the cast of a weight, is a start already.
-            self.shadowed, self.depth = {key: record for key, record in self.shadowed.items() if not record.depth}, 1
+            self.shadowed = {key: record for key, record in self.shadowed.items() if not record.depth}
+            self.depth = 1
 
     @property
     def gets_shadow(self) -> bool:
@@ -69,7 +70,8 @@ class ShadowedOp:
             return False
         if info.foreach or info.has_out_argument:  # Only what an op returns is compared.
             return False
-        if self.tensors and (device := op.kwargs.get("device")) is not None and device != self.tensors[0].device:
+        device = op.kwargs.get("device")
+        if self.tensors and device is not None and device != self.tensors[0].device:
             return False
         if op.info.name == "copy_" and len({tensor.device for tensor in self.tensors}) > 1:
             return False  # The copy may still be in flight when its result would be read.
@@ -80,6 +82,10 @@ class ShadowedOp:
         """Return the shadow of one of its inputs, or the input itself if it takes none."""
         record = self.shadowed.get(id(tensor))
         return record.shadow_of(tensor) if record is not None and tensor.dtype in _COMPARED else tensor
+
+    def first_feeder(self) -> str | None:
+        """Return the module that last computed one of its inputs in 16 bits, or None."""
+        return self.feeders[0] if self.feeders else None
 
     def takes_shadow(self, record: StorageRecord) -> bool:
         return record in self.shadowed.values()

@@ -138,7 +138,7 @@ class Shadows(KernelObserver):
             for tensor in written:
                 self.before_write(tensor)
         call = ShadowedOp(op, self._records)
-        call.site = self._locator.locate(op, lambda: next(iter(call.feeders), None), scaled=call.scaled)
+        call.site = self._locator.locate(op.frame, op.info.name, call.first_feeder, scaled=call.scaled)
         if call.scaled and op.info.is_clamp_or_norm and current_node() is not None:
             self.clipping_code.update(users_code(op.frame) or [None])
         if not op.info.moves_no_values and call.gets_shadow:
@@ -245,7 +245,8 @@ class Shadows(KernelObserver):
             # An op that adds into chosen places can saturate in one of them, which a sample would miss.
             indexed = not call.dtypes.isdisjoint(INDICES)
             original = call.original_of(got)
-            kind, index = "values", original.index if original else self._samples.add(got, want, with_peak=indexed)
+            kind = "values"
+            index = original.index if original else self._samples.add(got, want, with_peak=indexed)
         else:
             return None
         return self._add(call, kind, index, got.dtype, got.numel(), indexed=indexed)

@@ -107,7 +107,8 @@ class StallObserver(Observer):
             if not is_dense(tensor):
                 continue
             self._set(tensor, corner if shape in (None, tensor.shape) and tensor.is_floating_point() else None)
-            if (name := self._name_of(tensor)) and (view := _view(tensor)) != self._views[name]:
+            name, view = self._name_of(tensor), _view(tensor)
+            if name and view != self._views[name]:
                 self._note_part(name, view, self._write_to(tensor, name, view))
                 self._set(tensor, None)  # The corners of its other views are stale.
                 self._set(tensor, corner)
@@ -120,7 +121,9 @@ class StallObserver(Observer):
         with no_dispatch(), torch.no_grad():
             for name, tensor in state.items():
                 whole = self._write_to(tensor, name, self._views.get(name))
-                if parts := [write.norms() for write in ([whole] if whole else self._parts.get(name, {}).values())]:
+                writes = [whole] if whole else self._parts.get(name, {}).values()
+                parts = [write.norms() for write in writes]
+                if parts:
                     rows[name] = [functools.reduce(torch.hypot, norms) for norms in zip(*parts, strict=True)]
             values = iter(read([norm for row in rows.values() for norm in row], device))
         losses = {}
@@ -150,7 +153,8 @@ class StallObserver(Observer):
     def _note_scatter(self, op: Op) -> None:
         """Measure a write to chosen places of a state, as if it had been made elementwise on what they hold."""
         state, source, named = op.args[0], op.tensors[-1], op.named
-        if not (name := self._name_of(state)) or not (is_dense(source) and source.is_floating_point()):
+        name = self._name_of(state)
+        if not (name and is_dense(source) and source.is_floating_point()):
             return
         try:
             held = _SCATTERS[op.info.name.rstrip("_")](*op.args)
@@ -194,13 +198,15 @@ class StallObserver(Observer):
         """Return the corner of a tensor that descends from the state. That of a state is cut on its first use."""
         corner = self._get(tensor)
         if isinstance(corner, str):
-            name, start, self.has_followed = corner, _cut_corner(tensor).float(), True
+            name, start = corner, _cut_corner(tensor).float()
+            self.has_followed = True
             if self._name_of(tensor):
                 starts, view = self._start.setdefault(name, {}), _view(tensor)
                 if len(starts) > _MOST_PARTS and view not in starts and view != self._views[name]:
                     return None
                 starts[view] = start
-            self._set(tensor, corner := _Corner(start, {name: start * (1 + _NUDGE)}))
+            corner = _Corner(start, {name: start * (1 + _NUDGE)})
+            self._set(tensor, corner)
         return corner
 
     def _name_of(self, tensor: Tensor) -> str | None:

@@ -58,7 +58,8 @@ class Reading:
         for value in self._values:
             if (origin := value.origin) is None:
                 continue
-            if rules.gradient_does_harm(value, sizes) if value.scaled else rules.does_harm(value):
+            harmful = rules.gradient_does_harm(value, sizes) if value.scaled else rules.does_harm(value)
+            if harmful:
                 site = origin.site
                 if site not in found:
                     size = origin.peak if origin.overflowed else max(value.error, thresholds.WRONG)

@@ -15,7 +15,7 @@ from lightning_amp_guard._ops.op import Op
 from lightning_amp_guard._ops.sites import Locator, Site, in_compiled_code, raised_in_backward
 from lightning_amp_guard._ops.tf32 import rounds_fp32
 from lightning_amp_guard._plan.paths import named_modules
-from lightning_amp_guard._tracing.backlog import Answer, Backlog
+from lightning_amp_guard._tracing.backlog import Answer, Backlog, no_answer
 from lightning_amp_guard._tracing.lineage import Lineage, Operand, Stored, TracedOp, Written
 from lightning_amp_guard._tracing.trace import Event, Kernel, Kind, Trace
 from lightning_amp_guard._tracing.values import ValueStats, extremes, extremes_in_fp32, merge_events
@@ -80,7 +80,10 @@ class Tracer(KernelObserver):
 
     def note_upcast(self, tensor: Tensor, copy: Tensor) -> None:
         """Follow a result of the step into a copy that no op has made."""
-        if not self.paused and is_measurable(tensor) and (stored := self.stored(tensor)).maker is not None:
+        if self.paused or not is_measurable(tensor):
+            return
+        stored = self.stored(tensor)
+        if stored.maker is not None:
             self._follow_kernel(tensor)
             if fills(tensor):
                 self.inherit(copy, stored)
@@ -88,11 +91,12 @@ class Tracer(KernelObserver):
     def catch_up(self) -> None:
         """Bring the trace up to date."""
         with no_dispatch():
-            self._backlog.clear()
+            self._backlog.flush()
 
     def blame(self, tensor: Tensor) -> None:
         """Note that `tensor` is part of the failure."""
-        if not is_measurable(tensor := as_real(local(tensor))):
+        tensor = as_real(local(tensor))
+        if not is_measurable(tensor):
             return
         self._follow_kernel(tensor)
         self.catch_up()
@@ -116,7 +120,7 @@ class Tracer(KernelObserver):
     def before(self, op: Op) -> TracedOp | None:
         if op.func.namespace != "aten" and not op.info.opaque:
             return None
-        site = self._locator.locate(op, lambda: self._feeder_of(op.args), scaled=self.scaled)
+        site = self._locator.locate(op.frame, op.info.name, lambda: self._feeder_of(op.args), scaled=self.scaled)
         if self._kernel is not None and not _is_same_call(site, self._kernel.site):
             self._kernel = None
         if op.func.is_view:
@@ -147,7 +151,7 @@ class Tracer(KernelObserver):
         self._backlog.add(self._lineage.read, call, operands)
 
     def exposed(self, tensors: list[Tensor], launch: Launch) -> None:
-        site = self._locator.locate_code(launch.frame, launch.name, lambda: None, scaled=self.scaled)
+        site = self._locator.locate(launch.frame, launch.name, lambda: None, scaled=self.scaled)
         self._note_kernel(site, tensors)
         if self._kernel is None or not _is_same_call(site, self._kernel.site):
             self._order += 1
@@ -174,16 +178,9 @@ class Tracer(KernelObserver):
         if fills(tensor):
             stored.kernel = None
         stored.writer = stored.writer or call.site.module
-        stored.carries_scale = call.carries_scale if stored.maker and stored.maker.scaled else stored.carries_scale
-        outputs = [self._operand(tensor, written=True)]
-        result = Written(
-            outputs,
-            matmul=False,
-            asks_for_inf=False,
-            wide=list,
-            nonzero=list,
-            sample=self._ask_for_sample(call.site, tensor),
-        )
+        if stored.maker and stored.maker.scaled:
+            stored.carries_scale = call.carries_scale
+        result = Written([self._operand(tensor, written=True)], self._ask_for_sample(call.site, tensor))
         self._backlog.add(self._lineage.wrote, call, result)
 
     def raised(self, error: Exception, call: TracedOp | None) -> None:
@@ -195,25 +192,30 @@ class Tracer(KernelObserver):
 
     def after(self, op: Op, output: Any, call: TracedOp) -> None:
         if op.info.allocates:
-            self._pass_over([output])
+            self._ignore_values([output])
             if is_measurable(output):
                 self.stored(output).maker = call.site
             return
         site, name, inputs = call.site, op.info.name, _measurable_in(op.tensors)
         flops = self._count_flops(op, output, site.module, inputs)
-        outputs = _measurable_in(op.args[:1] if output is None and op.info.written else output)
         if op.info.opaque:
             outputs = _measurable_in([output, op.written])
+        elif output is None and op.info.written:  # As an in-place foreach op.
+            outputs = _measurable_in(op.args[:1])
+        else:
+            outputs = _measurable_in(output)
         if "attention" in name and "backward" not in name:
             # What follows the result is the kernel's own bookkeeping, which CUDA pads with inf.
-            self._pass_over(outputs[1:])
+            self._ignore_values(outputs[1:])
             del outputs[1:]
         if not outputs:
             return
         for tensor in outputs:
             stored = self.stored(tensor)
-            stored.maker = stored.maker or (None if op.info.written or op.info.aliases else site)
-            stored.writer, stored.carries_scale = site.module, call.carries_scale if inputs else None
+            if stored.maker is None and not (op.info.written or op.info.aliases):
+                stored.maker = site
+            stored.writer = site.module
+            stored.carries_scale = call.carries_scale if inputs else None
         ask = self._backlog.ask
         half = any(tensor.dtype in HALF for tensor in outputs)
         singular = any(part in op.func.__name__ for part in _SINGULAR)
@@ -221,8 +223,8 @@ class Tracer(KernelObserver):
             [self._operand(tensor, written=True) for tensor in outputs],
             matmul=bool(flops),
             asks_for_inf=any(isinstance(v, float) and not math.isfinite(v) for v in (*op.args, *op.kwargs.values())),
-            wide=ask(lambda: extremes_in_fp32(op, wait=self._waits)) if half else list,
-            nonzero=ask(lambda: [tensor.all().reshape(1) for tensor in inputs]) if singular else list,
+            wide=ask(lambda: extremes_in_fp32(op, wait=self._waits)) if half else no_answer,
+            nonzero=ask(lambda: [tensor.all().reshape(1) for tensor in inputs]) if singular else no_answer,
             sample=self._ask_for_sample(site, outputs[0]),
         )
         self._backlog.add(self._lineage.wrote, call, result)
@@ -230,7 +232,7 @@ class Tracer(KernelObserver):
     def _ask_for_sample(self, site: Site, tensor: Tensor) -> Answer:
         """Return what will give a sample of `tensor`, if that is the first result of a forward site."""
         if site.phase != "forward" or site in self._sampled:
-            return list
+            return no_answer
         self._sampled.add(site)
         return self._backlog.ask(lambda: [_sample_of(tensor)])
 
@@ -251,7 +253,7 @@ class Tracer(KernelObserver):
         halves = (tensor for tensor in tensors_in(args) if tensor.dtype in HALF and is_measurable(tensor))
         return next((self.stored(tensor).writer for tensor in halves), None)
 
-    def _pass_over(self, tensors: Iterable[Tensor]) -> None:
+    def _ignore_values(self, tensors: Iterable[Tensor]) -> None:
         """Say that the values in these tensors mean nothing."""
         for tensor in filter(is_measurable, tensors):
             self._storages[tensor] = Stored(ValueStats(), self.stored(tensor).role, measured=True)
@@ -261,7 +263,7 @@ class Tracer(KernelObserver):
         stored, whole = self.stored(tensor), fills(tensor)
         known = stored.measured and whole and not written
         stored.measured |= whole or written
-        answer = list if known else self._backlog.ask(lambda: [extremes(tensor, wait=self._waits)])
+        answer = no_answer if known else self._backlog.ask(lambda: [extremes(tensor, wait=self._waits)])
         return Operand(stored, tensor.dtype, whole, answer)
 
 

@@ -83,7 +83,8 @@ def to_host(tensor: Tensor, dtype: torch.dtype | None = None, *, background: boo
     dtype = dtype or tensor.dtype
     pinned = background and tensor.is_cuda and tensor.layout == torch.strided
     size = (tensor._values() if tensor.is_sparse else tensor).numel() * dtype.itemsize
-    size = 1 << (size - 1).bit_length() if pinned else size  # As torch's allocator rounds it.
+    if pinned:
+        size = 1 << (size - 1).bit_length()  # Torch's allocator rounds up to a power of two.
     if size > host_budget():
         return None
     copy = tensor.to("cpu", dtype, non_blocking=pinned, copy=True)

@@ -27,7 +27,8 @@ def tensors_in(tree: Any, *, objects: bool = False, _depth: int = 0) -> Iterator
     if isinstance(tree, Tensor):
         yield tree
     elif type(tree) not in INERT and _depth < _DEEPEST:
-        for child in tree if type(tree) in _SEQUENCES else (_children(tree, objects) or {}).values():
+        children = tree if type(tree) in _SEQUENCES else (_children(tree, objects) or {}).values()
+        for child in children:
             if isinstance(child, Tensor):
                 yield child
             elif type(child) not in INERT:

@@ -102,7 +102,8 @@ def diagnose(
         return search(given, [])
     except StepError:
         # Hooks may load a whole data set, so they run only for a step that cannot do without them.
-        if not (is_lightning and (hooks := start_hooks(given))):
+        hooks = start_hooks(given) if is_lightning else []
+        if not hooks:
             raise
     return search(UserFunction(function, arguments, backend, settings), hooks)
 

@@ -66,7 +66,8 @@ class FaultSearch:
     """Searches the step for a fault, and again under each repair that it finds, since one fault can hide another."""
 
     def __init__(self, given: UserFunction, ranks: Ranks) -> None:
-        self._given, self._model, self._ranks, options = given, given.model, ranks, given.options
+        self._given, self._model, self._ranks = given, given.model, ranks
+        options = given.options
         pins, forbidden = options.resolve(self._model)
         self._settings = options.settings(pins, options.first_scale, forbidden, given.device, Screen(_ADAMS_EPS))
         self._wording = Wording(self._model, given.vocabulary, options.dtype, limited=bool(forbidden))
@@ -157,7 +158,9 @@ class FaultSearch:
         if found and self._settings.has_scale:
             # Only running the step shows whether it has a loss.
             self._replay(lambda replayer: Reference(replayer, self._settings, raised=True))
-        weights, found = WidenedWeights(), found if self._trains else {}
+        if not self._trains:
+            found = {}
+        weights = WidenedWeights()
         gradients = [(weight, weight.grad) for module in found.values() for weight in module.parameters(recurse=False)]
         for module in found.values():
             weights.add(module, own_tensors(module))
@@ -171,7 +174,8 @@ class FaultSearch:
 
     def _find_fault(self) -> Fault | None:
         """Return the first fault of the step under the plan so far, or None if it is sound."""
-        self._sound, first = None, self._replay(self._settle_scale)
+        self._sound = None
+        first = self._replay(self._settle_scale)
         symptom = first.symptom
         if isinstance(first.error, MisuseError):
             self._raise()
@@ -276,10 +280,14 @@ def _unequal_integers(got: Outcome, wanted: Outcome) -> tuple[int, int] | None:
     """Return how many of the integer outputs, such as tokens or classes, differ, and how many there are."""
     unequal = total = 0
     for name, values in wanted.effects.items():
-        if not (values.is_floating_point() or values.is_complex()):
-            ours, total = got.effects.get(name), total + values.numel()
-            alike = ours is not None and ours.shape == values.shape
-            unequal += int((values.cpu() != ours.cpu()).sum()) if ours is not None and alike else values.numel()
+        if values.is_floating_point() or values.is_complex():
+            continue
+        total += values.numel()
+        ours = got.effects.get(name)
+        if ours is None or ours.shape != values.shape:
+            unequal += values.numel()
+        else:
+            unequal += int((values.cpu() != ours.cpu()).sum())
     return (unequal, total) if total else None
 
 
