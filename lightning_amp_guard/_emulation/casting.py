@@ -81,7 +81,7 @@ def _is_cacheable(dtype: torch.dtype, tensor: torch.Tensor) -> bool:
 
 
 def _cast_through_cache(weight: torch.Tensor) -> torch.Tensor:
-    """All uses of a weight share one cast, so that their gradients add up in half precision, as on CUDA."""
+    """Return the cast of `weight` from autocast's cache, so that its gradients add up in 16 bits, as on CUDA."""
     return torch.ops.aten._convolution.deprecated(weight, weight, None, [], [], [], False, [], 0, False, False, False)
 
 
@@ -147,7 +147,7 @@ def _banned(op: OpOverload, original: Kernel, keys: Any, *args: Any, **kwargs: A
 
 
 def _through_fp16(value: Any) -> Any:
-    """Round to fp16 and widen again, which rounds the gradient on its way back too."""
+    """Round to fp16 and upcast again, which rounds the gradient in backward too."""
     if isinstance(value, list):
         return [_through_fp16(item) for item in value]
     return value.half().float() if is_castable(value) else value

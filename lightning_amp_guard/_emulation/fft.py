@@ -24,6 +24,7 @@ def install(overrides: Overrides) -> None:
 
 
 def _like_cufft(op: OpOverload, original: Kernel, keys: Any, signal: torch.Tensor, *args: Any) -> torch.Tensor:
+    """Return a half FFT computed in fp32, or raise as cuFFT does if a length is no power of two."""
     if signal.dtype not in _WIDER:
         # Inside a dispatch mode torch ignores lazy conjugation, on which `hfft` and its kin rely.
         with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Conjugate, False):
@@ -40,7 +41,7 @@ def _like_cufft(op: OpOverload, original: Kernel, keys: Any, signal: torch.Tenso
 
 
 def _lengths(op: OpOverload, signal: torch.Tensor, args: tuple[Any, ...], result: torch.Tensor) -> list[int]:
-    """The length of the transform along each of its dimensions."""
+    """Return the length of the transform along each of its dimensions."""
     parameters = op._schema.arguments[1:]
     given = {p.name: p.default_value for p in parameters} | {p.name: a for p, a in zip(parameters, args, strict=False)}
     sizes = _as_list(given.get("n", given.get("s")))

@@ -1,4 +1,4 @@
-"""Half-precision CPU kernels that widen their inputs, compute in fp32 and round once, as CUDA's do.
+"""Half-precision CPU kernels that upcast their inputs, compute in fp32 and round once, as CUDA's do.
 
 They sit at the `CPU` dispatch key, below autograd and below dispatch modes, so both see only the half tensors.
 
@@ -105,7 +105,7 @@ def _widened(
 
 
 def _widened_into(functional: Any, op: OpOverload, original: Kernel, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    """For the in-place and `out=` forms of `functional`."""
+    """Compute an in-place or `out=` op with `functional` in fp32, and copy the result into its 16-bit target."""
     target = kwargs.get("out", args[0])
     if _shared_half_dtype(args) != target.dtype:
         return original(keys, *args, **kwargs)
@@ -120,13 +120,14 @@ def _widened_into(functional: Any, op: OpOverload, original: Kernel, keys: Any, 
 
 
 def _unscale(op: OpOverload, kernel: Kernel, keys: Any, gradients: list[torch.Tensor], *args: Any) -> Any:
+    """Unscale as `GradScaler`'s op does, but raise on bf16 gradients, as on CUDA."""
     if any(gradient.dtype == torch.bfloat16 for gradient in gradients):
         raise NotImplementedError("\"_amp_foreach_non_finite_check_and_unscale_cuda\" not implemented for 'BFloat16'")
     return kernel(keys, gradients, *args)
 
 
 def _batch_norm(op: OpOverload, original: Kernel, keys: Any, x: torch.Tensor, *args: Any) -> Any:
-    """The CPU kernel saves its statistics in half unless a parameter is fp32. CUDA always saves them in fp32."""
+    """Run batch norm with its saved statistics in fp32, as CUDA does. The CPU's are half unless a parameter is fp32."""
     weight, bias, running_mean, running_var, training, *options = args
     if x.dtype not in HALF or any(tensor is not None and tensor.dtype != x.dtype for tensor in args[:4]):
         return original(keys, x, *args)

@@ -5,5 +5,5 @@ warn, `charts.py` what to show, and `board.py` writes it. `monitoring.py` passes
 `extremes.py` keeps the worst that was seen, for the run's report.
 They see a run only as a `RunView`, and never a Trainer.
 
-It may import `_incident`, `_plan` and `_utils`.
+It may import `_incident`, `_plan`, `_ops` and `_utils`.
 """

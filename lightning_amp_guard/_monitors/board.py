@@ -85,7 +85,7 @@ class FolderWriter(Writer):
 
 
 class Board:
-    """The destinations of a run. Only the one process that `speaks` writes to them."""
+    """Writes to all of a run's loggers. It does nothing unless this is the rank that `speaks`."""
 
     def __init__(self, writers: Sequence[Writer], warnings: Once, *, speaks: bool) -> None:
         self.speaks = speaks

@@ -64,7 +64,7 @@ class _Curves:
     """For each module, its path in the few characters that every logger accepts."""
 
     def admit(self, path: str, *, urgent: bool) -> None:
-        """Give a module a chart if one is free. Half of them are held back for the `urgent` modules."""
+        """Give a module a chart, up to `2 * top_k` charts in all, or `4 * top_k` if it is `urgent`."""
         if path in self.tags or len(self.tags) >= self.top_k * (4 if urgent else 2):
             return
         plain = re.sub(r"[^A-Za-z0-9_.-]", "_", path)[-150:] or self.root
@@ -186,6 +186,7 @@ def _worst(exposed: Collection[Range], headroom_tag: str, underflow_tag: str) ->
 
 
 def _cell(activation: Range) -> float:
+    """Return the heat map's cell for an output: its bits of headroom, `NON_FINITE`, or `WIDE` if not in fp16."""
     if not activation.finite:
         return NON_FINITE
     return round(activation.headroom, 2) if activation.exposed else WIDE

@@ -29,7 +29,7 @@ class Underflow(NamedTuple):
 
 @dataclass
 class Extremes:
-    """It holds a few numbers for each module, however long the run. Checkpoints do not hold it."""
+    """The worst values of a run. It holds a few numbers for each module, and is not saved in checkpoints."""
 
     samples: int = 0
     audits: int = 0

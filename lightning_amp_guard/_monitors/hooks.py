@@ -22,7 +22,7 @@ from lightning_amp_guard._utils.tree import tensors_in
 
 
 class RangeHooks:
-    """Hooks on every module that can bear one. Module `i` fills channel `2 * i`, and its gradient the channel after.
+    """Forward hooks on each module where one changes nothing. Module `i` fills channel `2 * i`, its gradient the next.
 
     Args:
         exposed: As for `RangeRecorder`.
@@ -85,7 +85,7 @@ class RangeHooks:
             self.error = self.error or error
 
     def _record(self, channel: int, tensor: Tensor) -> None:
-        # Ours are no ops for an audit, nor for selective checkpointing, which pairs ops by counting them.
+        # Hide these ops from an audit, and from selective checkpointing, which pairs ops by counting them.
         mode = current_mode()
         hides = isinstance(mode, OpMode) or type(mode).__module__ == "torch.utils.checkpoint"
         with no_modes() if hides else contextlib.nullcontext():

@@ -33,7 +33,7 @@ def harmless(method: _Method) -> _Method:
 
 
 class Monitoring:
-    """Hears what a guard does. Each front end has a subclass, which says where the logs go and records the incidents.
+    """Gets a guard's events. Each front end has a subclass, which says where the logs go and records the incidents.
 
     All ranks get the `on_` calls, but not always at the same time, so none of those may make a collective.
     """
@@ -42,7 +42,7 @@ class Monitoring:
         self._ranges = ranges
         self._scales = scales
         self._counting = scales
-        """Those that follow the loss scale of the batch at hand."""
+        """Those that follow the loss scale of the current batch."""
         self._step = 0
         self._warnings = Once()
 
@@ -51,7 +51,7 @@ class Monitoring:
         raise NotImplementedError
 
     def folder(self) -> str | None:
-        """Return the folder for the incident log and the report, if there is one. It is no collective."""
+        """Return the folder for the incident log and the report, if there is one. Not a collective."""
         raise NotImplementedError
 
     def extremes(self) -> Extremes:
@@ -66,33 +66,33 @@ class Monitoring:
                 self._sample(ranges.begin)
 
     def after_batch(self) -> None:
-        """End the samples, if there are any, and then it is a collective. Call it after each training batch."""
+        """End the samples. Call it after each training batch, on all ranks: on a sampled step it is a collective."""
         for ranges in self._ranges:
             if ranges.hooks is not None:
                 self._sample(ranges.end)
 
     @harmless
     def on_update(self, update: Update) -> None:
-        """An optimizer step was applied or skipped."""
+        """Count an optimizer step that was applied or skipped, and log the loss scale if that is due."""
         for scales in self._counting:
             scales.note(self.view, self._step, update)
         self._step += 1  # Under manual optimization a batch can have several updates, and each is a step.
 
     def on_replay(self) -> None:
-        """The step at hand is about to be audited or run again, so a sample of it is dropped."""
+        """Drop any sample of the current step, which is about to be audited or run again."""
         for ranges in self._ranges:
             ranges.unhook()
 
     @harmless
     def on_audit(self, errors: Mapping[str, float], peaks: Mapping[str, float], step: int, seconds: float) -> None:
-        """An audit has measured how far each module's results lie from fp32's, and how large they are."""
+        """Chart an audit's relative `errors` from fp32, by module, and keep them and the `peaks` for the report."""
         for ranges in self._ranges:
             ranges.extremes.add_audit(errors, peaks, step, seconds)
             ranges.errors.add(self.view().board, errors, step)
 
     @harmless
     def on_incident(self, incident: Incident, batch: Any) -> None:
-        """There is a new incident, with the batch that provoked it if there is one."""
+        """Mark a repair of training in the charts. `batch` provoked the incident, and is there for subclasses."""
         if incident.repaired and incident.stage == "train":
             for ranges in self._ranges:
                 ranges.mark_repair(incident)

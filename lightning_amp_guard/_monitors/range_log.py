@@ -46,7 +46,7 @@ class RangeLog:
         self.compiled: Sequence[nn.Module] = ()
         """As for `RangeHooks`."""
         self.hooks: RangeHooks | None = None
-        """Those of the sample that is under way."""
+        """The hooks of the sample in progress."""
         self._earlier: Sample | None = None
         self._step = 0
         # Step 0 is when a compiled function gets traced, and it should find no hooks on the modules that it calls.
@@ -61,7 +61,7 @@ class RangeLog:
         self.extremes = Extremes()
 
     def begin(self, view: RunView) -> None:
-        """Hook the model if a sample is due. Call it before a training batch if one is, or if there is a `request`."""
+        """Hook the model if a sample is due. Call it before a training batch at step `due`, or with a `request`."""
         # A checkpoint can fall between a request and the step in which the guard acts on it.
         request, self.request = self.request, {}
         if request and self._resumed and view.advisor is not None:
@@ -99,13 +99,13 @@ class RangeLog:
             self.if_blind = ""
 
     def unhook(self) -> None:
-        """Give up a sample that is under way. It stays due, so the next batch gives it."""
+        """Drop the sample in progress, if any. It stays due, so the next batch is sampled."""
         if self.hooks is not None:
             self.hooks.remove()
             self.hooks = None
 
     def stop_recording(self) -> None:
-        """Keep what a sample that is under way has seen so far, and show it no more. `end` still has to follow."""
+        """Remove the hooks of the sample in progress, but keep what they recorded. `end` still has to follow."""
         if self.hooks is not None:
             self.hooks.remove()
 
@@ -179,7 +179,7 @@ class RangeLog:
 
 
 def _origins(peaks: Mapping[str, float], modules: Mapping[str, nn.Module]) -> dict[str, float]:
-    """Leave out the modules whose output may be large only because another's is. A later sample tells if not."""
+    """Return `peaks` without the modules that may only pass on another's large output. A later sample tells if not."""
     enclosing = {outer for path in peaks for outer in ancestors_of(path)}
     inner = {path: peak for path, peak in peaks.items() if path not in enclosing}
     weighted = {path for path in inner if next(modules[path].parameters(), None) is not None}

@@ -296,6 +296,6 @@ def _underflow_shares(counts: np.ndarray, scale_bits: int) -> np.ndarray:
     """Return for each row the share of values too small for fp16, once they are scaled by `2**scale_bits`."""
     small = counts[:, : SMALLEST_NORMAL_EXPONENT - scale_bits - LOWEST_EXPONENT].sum(1)
     nonzero = counts[:, :EXPONENTS].sum(1)
-    # In fp16, a value that underflowed looks like one of ReLU's zeros. The company it keeps tells them apart.
+    # In fp16, a value that underflowed looks like one of ReLU's zeros. Count zeros only if most others are tiny.
     flushed = np.where(2 * small > nonzero, counts[:, ZEROS], 0)
     return (small + flushed) / np.maximum(nonzero + flushed, 1)

@@ -1,4 +1,4 @@
-"""The story of a loss scale: its charts, and whether it has collapsed."""
+"""The history of a loss scale: its charts, and whether it has collapsed."""
 
 from __future__ import annotations
 

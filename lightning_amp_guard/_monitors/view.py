@@ -14,7 +14,7 @@ from lightning_amp_guard._monitors.recorder import AllReduce
 
 
 class Advisor(NamedTuple):
-    """What samples can ask of a guard. Every rank must make the same calls."""
+    """What a monitor can ask the guard to do. Every rank must make the same calls."""
 
     audit_soon: Callable[[], None]
     request_promotion: Callable[[Mapping[str, float]], None]

@@ -17,7 +17,7 @@ _HEADS = -3
 
 
 class UngroupQueries(Rewrite):
-    """Gives each head its own keys and values. The one fused kernel that CUDA has for fp32 takes no grouped queries."""
+    """Repeats keys and values for each query head, since CUDA's fused fp32 attention does not support `enable_gqa`."""
 
     def on_enter(self, stack: contextlib.ExitStack) -> None:
         stack.enter_context(ahead_of_modes(["scaled_dot_product_attention.default"], _attend))

@@ -74,6 +74,7 @@ class UpcastAndFindCasts(Upcast):
         return super().handle(op, proceed)
 
     def _note(self, op: Op) -> None:
+        """Record a cast to 16 bits in `casts`, and a matmul in the user's autocast block in `blocks`."""
         module, source = self._locator.running(op.frame)
         if source is None:
             return

@@ -67,7 +67,7 @@ class OpInfo:
         waits = Tag.data_dependent_output in tags or (Tag.dynamic_output_shape in tags and name != "index")
         once_only = any(part in name for part in _ONCE_ONLY) and "with_logits" not in name
         self.repeatable = func.namespace == "aten" and not (draws or waits or once_only or self.misreads_fp32)
-        """It is among the ops that may run twice. Ask `Op.can_run_twice`, which also looks at dropout."""
+        """It is among the ops that may run twice. Ask `Op.can_run_twice`, which also checks for dropout."""
 
 
 info_of = functools.cache(OpInfo)

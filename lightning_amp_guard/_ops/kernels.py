@@ -1,4 +1,4 @@
-"""Noticing code that reads and writes tensors where no dispatch mode can see it. The manual calls that a kernel.
+"""Detecting code that reads and writes tensors where no dispatch mode can see it. The manual calls that a kernel.
 
 It is code that takes a tensor's pointer or reads its bytes as another dtype, a `forward` or `backward` that makes an
 array of one, and a custom `autograd.Function` that allocates one. An op outside ATen is a kernel too, but is seen.
@@ -44,7 +44,7 @@ class KernelObserver(Observer):
     """An observer that is also told of the tensors that kernels get."""
 
     def exposed(self, tensors: list[Tensor], launch: Launch) -> None:
-        """Look at dense tensors that a kernel is about to read, or to write to."""
+        """Run before a kernel gets these dense tensors, which it may read or write to."""
 
     def on_enter(self, stack: contextlib.ExitStack) -> None:
         stack.enter_context(_overrides.applied())
@@ -62,7 +62,7 @@ class KernelObserver(Observer):
         return output
 
     def expose(self, tensors: list[Tensor], launch: Launch) -> None:
-        """Call `exposed`, with the care that `before` and `after` get."""
+        """Call `exposed` with dispatch modes off, and pass its exception to `failed`, as for `before` and `after`."""
         if self.paused or self.error is not None:
             return
         try:
@@ -74,7 +74,10 @@ class KernelObserver(Observer):
 
 
 def _launch_at(start: FrameType) -> Launch:
-    """Return the launch that a frame is part of. A Function that merely runs modules, as a checkpoint, is none."""
+    """Return the `Launch` for a kernel that is called from the frame `start`.
+
+    A custom Function that only runs modules, as a checkpoint does, does not count as the kernel.
+    """
     method = None
     for frame in frames_of_step(start):
         if frame.f_code is CALL_MODULE:
@@ -124,6 +127,7 @@ class _Override:
 
 
 def _observers() -> list[KernelObserver]:
+    """Return the kernel observers in this thread's active modes."""
     modes = [mode for mode in mode_stack() if isinstance(mode, OpMode) and not (mode.paused or mode.met_compiled_code)]
     return [handler for mode in modes for handler in mode.handlers if isinstance(handler, KernelObserver)]
 

@@ -40,7 +40,7 @@ class _Pausable:
     paused = False
 
     def pause(self, paused: bool = True) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which this gets no ops. With False, one that interrupts such a pause."""
+        """Return a context in which this gets no ops. `pause(False)` lifts an enclosing pause."""
         return patched(self, paused=paused)
 
 
@@ -59,7 +59,7 @@ class Rewrite(_Pausable):
         raise NotImplementedError
 
     def on_enter(self, stack: contextlib.ExitStack) -> None:
-        """Its mode is being entered. What it puts on `stack` is closed when the mode is left."""
+        """Run when the mode is entered. What it puts on `stack` is closed when the mode exits."""
 
 
 class Observer(Rewrite):
@@ -69,20 +69,20 @@ class Observer(Rewrite):
     """What first went wrong in an `optional` observer's own code. It gets no op after that."""
 
     def before(self, op: Op) -> Any:
-        """Look at an op that is about to run. Return a note for `after`, or None if that need not be called."""
+        """Run before the op. Return any note to be passed to `after`, or None to skip `after`."""
 
     def after(self, op: Op, output: Any, note: Any) -> None:
-        """Look at what the op has returned."""
+        """Run after the op, with its output and the note from `before`."""
 
     def raised(self, error: Exception, note: Any) -> None:
-        """Look at the exception of the op, which then goes on up."""
+        """Run if the op raises, with the note from `before`. The exception then propagates."""
 
     def free_memory(self, op: Op) -> bool:
         """Return whether this has released memory for an op that ran out. It is then run again, with no `after`."""
         return False
 
     def failed(self, error: Exception) -> None:
-        """Deal with an exception from this observer's own code."""
+        """Handle an exception from this observer's own code: store it in `error` if `optional`, or else raise it."""
         if not self.optional:
             raise error
         self.error = error.with_traceback(None)
@@ -105,6 +105,7 @@ class Observer(Rewrite):
         return proceed(op)
 
     def _call(self, method: Callable[..., Any], op: Op, *args: Any) -> Any:
+        """Return `method(op, *args)`, hidden from other dispatch modes. If that raises, call `failed`."""
         try:
             # As a rule there is no other mode to hide from. And only its own class can read a subclass.
             if not mode_count() or op.has_subclass:
@@ -136,8 +137,8 @@ class OpMode(_Pausable, TorchDispatchMode):
 
     Args:
         handlers: Rewrites and observers. None stands for one that is not needed.
-        below_others: Get each op after all other modes, and never be in the way of one. A user's hook may enter a FLOP
-            counter, for another hook to leave.
+        below_others: Go to the bottom of the mode stack, so that other modes can exit in any order with this one. One
+            of the user's hooks may enter a FLOP counter, and another exit it.
         until_compiled: Stop for good at the first op of compiled code, whose kernels write behind any mode's back.
     """
 
@@ -199,7 +200,7 @@ class OpMode(_Pausable, TorchDispatchMode):
             pop_mode()
 
     def after_autograd(self, callback: Callable[..., None], *args: Any) -> None:
-        """Call `callback` once the op at hand has its `grad_fn`: ahead of the next op, or when the mode is left."""
+        """Call `callback` once the current op's output has its `grad_fn`: before the next op, or on exit."""
         self._pending.append(functools.partial(callback, *args))
 
     def _run_pending(self) -> None:
@@ -209,7 +210,7 @@ class OpMode(_Pausable, TorchDispatchMode):
 
 
 def handlers_of(mode: object) -> list[Rewrite]:
-    """Return the handlers of a dispatch mode, which are none unless it is ours."""
+    """Return the handlers of an `OpMode`, and an empty list for any other mode."""
     return mode.handlers if isinstance(mode, OpMode) else []
 
 

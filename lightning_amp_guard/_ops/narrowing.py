@@ -33,12 +33,12 @@ class Narrowing:
     """Those results are scaled down and rounded too, so that kernels get the same small values in any dtype."""
 
     def in_dtype(self, half: torch.dtype) -> Narrowing:
-        """Return the same with `half` for all 16 bits."""
+        """Return a copy in which every 16-bit dtype is `half`."""
         return replace(self, half=half, makers=dict.fromkeys(self.makers, half))
 
 
 class Narrow(Rewrite):
-    """Casts the results of the `makers`. It goes after the `Upcast`."""
+    """Casts the outputs of the ops in `Narrowing.makers` back to 16 bits. List it after the `Upcast`."""
 
     takes_subclasses = False
     needs_decomposition = True

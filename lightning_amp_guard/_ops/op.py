@@ -1,4 +1,4 @@
-"""One call of an op, and the one way to make it in fp32."""
+"""One call of an op, and `Op.in_fp32`, the only code that upcasts an op's arguments."""
 
 from __future__ import annotations
 

@@ -86,7 +86,10 @@ class Locator:
         return next_node_number() - 1 not in self._nodes
 
     def running(self, frame: FrameType | None) -> tuple[str | None, str | None]:
-        """Return the innermost module and user's line, looking no further out than the step or the backward pass."""
+        """Return the path of the innermost module around `frame`, and the user's `file:line`. Either may be None.
+
+        The search stops at the step's `boundary`, or at the start of a backward pass.
+        """
         return self._innermost(zip(_outwards(frame), itertools.repeat(None)))
 
     def raising(self, error: BaseException) -> tuple[str | None, str | None]:
@@ -103,7 +106,10 @@ class Locator:
         return site
 
     def _innermost(self, frames: Iterable[tuple[FrameType, int | None]]) -> tuple[str | None, str | None]:
-        """A frame that is running comes with no line, since that is slow to work out."""
+        """Return the first module path and the first user's `file:line` in `frames`, which begin with the innermost.
+
+        Each frame comes with its line number, or with None if it is running: `f_lineno` is slow, so it is read lazily.
+        """
         module = source = None
         for frame, line in frames:
             code = frame.f_code
@@ -132,7 +138,7 @@ def raised_in_backward(error: BaseException) -> bool:
 
 
 def _is_hook(frame: FrameType | None) -> bool:
-    """Return whether a module's method makes an op here for a backward pass. A recomputation turns grad mode on."""
+    """Return whether `frame` runs in a backward hook, as opposed to a checkpoint's recomputation in grad mode."""
     return not torch.is_grad_enabled() and _runs_in_backward(_outwards(frame))
 
 
@@ -149,7 +155,7 @@ def _runs_in_backward(frames: Iterable[FrameType]) -> bool:
 def in_compiled_code(frame: FrameType | None) -> bool:
     """Return whether `frame` runs inside a compiled function.
 
-    It looks no further out than a backward pass, which on a GPU runs in a thread of its own anyway.
+    The search stops at the start of a backward pass, which on a GPU runs in a thread of its own anyway.
     """
     while frame is not None and (code := frame.f_code) is not RUN_BACKWARD:
         if code.co_name == COMPILE_WRAPPER and enters_compiled_code(frame):  # The first test only saves a call.
@@ -159,7 +165,7 @@ def in_compiled_code(frame: FrameType | None) -> bool:
 
 
 def users_code(frame: FrameType | None) -> set[CodeType]:
-    """Return the user's code that is running, looking no further out than the step or the backward pass."""
+    """Return the code objects of the user's frames among `frames_of_step(frame)`."""
     return {outer.f_code for outer in frames_of_step(frame) if is_users_frame(outer)}
 
 

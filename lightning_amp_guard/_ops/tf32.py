@@ -66,6 +66,10 @@ class WithoutTF32(Rewrite):
     """Runs ops with TF32 off, and their backward passes too, even if those come after the mode has been left."""
 
     def handle(self, op: Op, proceed: Proceed) -> Any:
+        """Return the output of `op` with TF32 off, and hook its autograd node to do the same in backward.
+
+        It applies to every op that the mode gets, and does nothing where torch's settings keep fp32 exact anyway.
+        """
         tensors = op.tensors
         if op.func.is_view or not tensors or not (_tf32_off.users or rounds_fp32(tensors[0].device)):
             return proceed(op)
@@ -87,10 +91,12 @@ def _disable_tf32_in_backward(outputs: list[Tensor]) -> None:
 
 
 def _enter(_: Any) -> None:
+    """Enter a `WithoutTF32` mode, as the pre-hook of an autograd node."""
     # If the node raises, autograd drops the mode with the rest of the thread's state.
     OpMode(WithoutTF32()).__enter__()
 
 
 def _leave(*_: Any) -> None:
+    """Exit the mode that `_enter` entered, as the hook of the same node."""
     if has_only(mode := current_mode(), WithoutTF32):
         mode.__exit__()

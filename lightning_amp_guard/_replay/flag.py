@@ -10,7 +10,7 @@ _threads: set[int] = set()
 
 
 def is_replaying() -> bool:
-    """Whether the guard is running your code for a diagnosis, whose results it will throw away.
+    """Return whether the guard is running your code for a diagnosis, whose results it will throw away.
 
     Test it around side effects that the guard cannot undo, such as a call to a server.
     """
@@ -19,6 +19,7 @@ def is_replaying() -> bool:
 
 @contextlib.contextmanager
 def replaying() -> Iterator[None]:
+    """Make `is_replaying()` true in the calling thread. It may nest."""
     added = {threading.get_ident()} - _threads
     _threads.update(added)
     try:

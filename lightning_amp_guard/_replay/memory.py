@@ -20,7 +20,7 @@ from lightning_amp_guard._utils.torch_private import no_dispatch
 
 
 class ReplayMemory:
-    """Holds the real step's gradients while replays run, and moves what it can to the host once memory `is_short`."""
+    """Holds the real step's gradients while replays run, and offloads what it can once a replay runs out of memory."""
 
     def __init__(self, model: nn.Module) -> None:
         self.is_short = False
@@ -36,10 +36,11 @@ class ReplayMemory:
             weight.grad = None if gradient is None else gradient.to(weight.device)
 
     def watch(self, outcome: Outcome) -> None:
+        """Keep a weak reference to `outcome`, so that `free` can offload its tensors."""
         self._outcomes.append(weakref.ref(outcome))
 
     def free(self) -> None:
-        """Call when a replay has run out of memory."""
+        """Offload earlier outcomes and the real gradients, and set `is_short`. Call it after running out of memory."""
         self.is_short = True
         gc.collect()
         for outcome in filter(None, (reference() for reference in self._outcomes)):
@@ -58,7 +59,10 @@ class ReplayMemory:
         return [torch.empty_like(weight) for weight in self._moved]
 
     def copy(self, tensor: Tensor) -> Tensor:
-        """A copy in at least fp32, for an outcome."""
+        """Return a dense copy for an outcome, with floats in at least fp32. For a DTensor it is a collective.
+
+        The copy goes to the host, within the budget, if memory `is_short` or the tensor was sharded.
+        """
         tensor = tensor.detach()
         dtype = torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
         sharded = hasattr(tensor, "full_tensor")  # The whole of it was never meant to fit on one device.
@@ -67,7 +71,7 @@ class ReplayMemory:
         return tensor.to(dtype, copy=True) if moved is None else moved
 
     def offloading(self, resident: Iterable[Tensor], tracer: Tracer | None) -> contextlib.AbstractContextManager[None]:
-        """Keep on the host what autograd saves, as far as the budget goes. `resident` tensors stay in any case."""
+        """Return a context that offloads saved tensors, within the budget, except weights, buffers and `resident`."""
         tensors = map(local, (*self._model.parameters(), *self._model.buffers(), *resident))
         offloader = _Offloader({tensor.untyped_storage() for tensor in tensors if is_dense(tensor)}, tracer)
         return torch.autograd.graph.saved_tensors_hooks(offloader.pack, offloader.unpack)
@@ -90,11 +94,14 @@ def reserve_optimizer_memory(optimizers: Sequence[Optimizer]) -> list[Tensor]:
 
 
 def _off_device(tensor: Tensor) -> Tensor:
+    """Return `tensor` on the host if the budget allows, and otherwise as it is."""
     moved = None if tensor.is_cpu else to_host(tensor)
     return tensor if moved is None else moved
 
 
 class _Offloaded(NamedTuple):
+    """A saved tensor whose storage is on the host, with the `as_strided` arguments and the tracer's record of it."""
+
     storage: Tensor
     device: torch.device
     view: tuple[Any, ...]
@@ -102,7 +109,7 @@ class _Offloaded(NamedTuple):
 
 
 class _Offloader:
-    """Unlike torch's `save_on_cpu`, it keeps to a budget, leaves weights alone, and sends each storage once."""
+    """Saved-tensor hooks like `save_on_cpu` that keep to a budget, skip `resident` storages, and copy each once."""
 
     def __init__(self, resident: set[Any], tracer: Tracer | None) -> None:
         self._resident = resident
@@ -119,6 +126,7 @@ class _Offloader:
         return _Offloaded(copy, tensor.device, view, self._tracer and self._tracer.stored(tensor))
 
     def _send(self, tensor: Tensor) -> Tensor | None:
+        """Return a host copy of the tensor's whole storage, reusing one that is current. None if it does not fit."""
         storage, state = tensor.untyped_storage(), (tensor._version, tensor.dtype)
         sent_in, sent = self._sent.get(tensor) or (None, None)
         copy = sent() if sent is not None and sent_in == state else None

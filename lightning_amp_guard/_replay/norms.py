@@ -18,7 +18,7 @@ Pair = tuple[Tensor | None, Tensor]
 
 
 def relative(groups: Sequence[tuple[Mapping[str, Tensor], Mapping[str, Tensor]]]) -> list[float]:
-    """How far each group of tensors lies from the one that it is wanted to be, as a share of that one's size.
+    """Return `norm(got - wanted) / norm(wanted)` for each `(got, wanted)`, taken over all tensors of the pair.
 
     For integers it is the share that differ. What is missing counts as zero, and masks are left out.
     """
@@ -35,13 +35,13 @@ def relative(groups: Sequence[tuple[Mapping[str, Tensor], Mapping[str, Tensor]]]
 
 
 def typical(tensors: Sequence[Tensor]) -> list[float]:
-    """The root mean square of each tensor."""
+    """Return the root mean square of each tensor."""
     sums = _squares([(tensor, tensor) for tensor in tensors])
     return [math.sqrt(size / max(tensor.numel(), 1)) for tensor, (_, size) in zip(tensors, sums, strict=True)]
 
 
 def _squares(pairs: Sequence[Pair]) -> list[list[float]]:
-    """For each pair, the squared norms of the difference and of the second."""
+    """Return for each `(got, wanted)` the squared norms of `got - wanted` and of `wanted`, in fp64 where needed."""
     sums = _summed(pairs, _norms)
     # Squares leave fp32's range long before the values do, and a second tensor that is so large may hold a mask.
     odd = [index for index, (gap, size) in enumerate(sums) if not (1e-12 < size < CERTAIN**2 and gap < 1e36)]
@@ -51,6 +51,7 @@ def _squares(pairs: Sequence[Pair]) -> list[list[float]]:
 
 
 def _summed(pairs: Sequence[Pair], norms: Callable[[Tensor, Tensor], Tensor]) -> list[list[float]]:
+    """Return for each pair the squares of its two `norms`, computed in chunks and fetched together."""
     parts = []
     for index, (got, wanted) in enumerate(pairs):
         if got is None or got.shape != wanted.shape:
@@ -64,6 +65,7 @@ def _summed(pairs: Sequence[Pair], norms: Callable[[Tensor, Tensor], Tensor]) ->
 
 
 def _on_device_or_host(norms: Callable[[Tensor, Tensor], Tensor], got: Tensor, wanted: Tensor) -> Tensor:
+    """Return `norms(got, wanted)`, computed on the host if the devices differ or the device is out of memory."""
     if got.device == wanted.device:
         try:
             return norms(got, wanted)
@@ -84,6 +86,7 @@ def _norms_in_fp64(got: Tensor, wanted: Tensor) -> Tensor:
 
 
 def _mismatches(got: Tensor, wanted: Tensor) -> Tensor:
+    """Return the square roots of the unequal and the total count, which `_summed` squares as it does norms."""
     count = (got != wanted).sum()
     return torch.stack([count, torch.full_like(count, wanted.numel())]).sqrt()
 

@@ -61,6 +61,7 @@ class Outcome:
 
     @property
     def symptom(self) -> Symptom | None:
+        """How the replay failed, or None if it did not."""
         if self.error is not None:
             return "exception"
         if not all(map(math.isfinite, self.losses)):
@@ -73,12 +74,12 @@ class Outcome:
 
 
 def result_error(got: Outcome, wanted: Outcome) -> float:
-    """The relative distance between the gradients, or outputs, of two replays."""
+    """Return the relative distance between the gradients, or the outputs, of two replays."""
     return _errors(got, wanted)[0]
 
 
 def _errors(got: Outcome, wanted: Outcome) -> tuple[float, float]:
-    """The distance in results, and in buffers."""
+    """Return the largest relative distance among the results of two replays, and that among their buffers."""
     if len(got.results) != len(wanted.results):
         return math.inf, 0.0
     results = list(zip(got.results, wanted.results, strict=True))
@@ -87,24 +88,28 @@ def _errors(got: Outcome, wanted: Outcome) -> tuple[float, float]:
 
 
 def loss_error(got: Outcome, wanted: Outcome) -> float:
+    """Return the relative distance between the losses of two replays, or 0 if those of `wanted` are all zero."""
     size = sum(map(abs, wanted.losses))
     return sum(abs(a - b) for a, b in zip(got.losses, wanted.losses, strict=False)) / size if size else 0.0
 
 
 def is_noise(wanted: Outcome) -> bool:
-    """Whether the loss is too small, beside the gradients, to be more than what is left of terms that cancel."""
+    """Return whether the loss is so small beside the gradients that it is only the rounding of terms that cancel."""
     return sum(map(abs, wanted.losses)) < _NOISE * largest(wanted)
 
 
 def distance(got: Outcome, wanted: Outcome, *, loss: bool = True) -> float:
-    """The largest relative distance in gradients, buffers or the `loss`."""
+    """Return the largest relative distance between two replays in results, buffers and, if `loss`, losses."""
     results, buffers = _errors(got, wanted)
-    # One near-tie that falls the other way moves a whole row of a codebook, so buffers get more slack.
+    # One near-tie that flips moves a whole row of a codebook, so buffers get more slack.
     return max(results, loss_error(got, wanted) if loss else 0.0, _BUFFER_WEIGHT * buffers)
 
 
 def worst_part(got: Outcome, wanted: Outcome) -> tuple[str, float]:
-    """Return the plainest part in which two replays differ, and the relative distance there."""
+    """Return a phrase for the part in which two replays differ most, such as "its loss", and the distance there.
+
+    Single gradients and `effects` are compared only if the results as a whole and the loss are within 25%.
+    """
     results = "its gradients" if wanted.losses else "its outputs"
     if got.symptom is not None:
         return results, math.inf
@@ -123,5 +128,5 @@ def worst_part(got: Outcome, wanted: Outcome) -> tuple[str, float]:
 
 
 def largest(outcome: Outcome) -> float:
-    """The largest typical size among the results."""
+    """Return the largest root mean square among the results, or 0 if there are none."""
     return max(typical([values for group in outcome.results for values in group.values()]), default=0.0)

@@ -16,13 +16,13 @@ from lightning_amp_guard._utils.tree import copy_tree, tensors_in
 
 
 def rows_in(arguments: tuple[Any, ...]) -> int:
-    """The length that all tensors of a batch share. It is 1 if they share none, so that there is no way to cut it."""
+    """Return the size of dimension 0 that all tensors of a batch share, or 1 if they differ and it cannot be cut."""
     lengths = {len(t) if is_dense(t) else 1 for t in tensors_in(arguments, objects=True) if t.ndim}
     return max(lengths.pop(), 1) if len(lengths) == 1 else 1
 
 
 def cut(arguments: tuple[Any, ...], pieces: int) -> Iterator[tuple[tuple[Any, ...], float]]:
-    """The arguments for at most so many pieces, each with its share of the rows."""
+    """Split the batch along dimension 0 into at most `pieces`. Yield each one's arguments and share of the rows."""
     rows, tensors = rows_in(arguments), list(tensors_in(arguments, objects=True))
     pieces = min(pieces, rows)
     if pieces == 1:
@@ -56,7 +56,7 @@ _FROM_THE_END = ("index", "index_put", "index_put_", "_index_put_impl_", "index_
 
 
 def _indices(name: str, named: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:
-    """The integer indices among an op's arguments, each with the size of what it points into."""
+    """Yield the index tensors among an op's arguments, each with the size of the dimension that it indexes."""
     values = named.get("self")
     if name == "embedding":
         yield named["indices"], len(named["weight"])

@@ -55,7 +55,7 @@ class Recorder:
     casts: torch.dtype | None = None
     """The dtype for ops that refuse their inputs in a backward pass."""
     share: float = 1.0
-    """The part of its batch that the call at hand has, by which its loss is weighted."""
+    """The part of its batch that the current call has, by which its loss is weighted."""
     until_backward: list[Tensor] = field(default_factory=list)
     """Memory that a real step would hold through its forward pass."""
     kept: list[Tensor] = field(default_factory=list)
@@ -84,7 +84,10 @@ class Recorder:
             run(loss * scale)
 
     def check_gradients(self, parameters: Iterable[Tensor], part: int) -> bool:
-        """Whether the gradients are finite so far. If not, `part` is marked as bad."""
+        """Return whether the gradients are finite on every rank that replays. If this rank's are not, mark `part` bad.
+
+        It is a collective if ranks replay together.
+        """
         with self._unobserved():
             gradients = gradients_of(parameters)
             peaks = [peak for (peak,) in read_all([torch.linalg.vector_norm(g, math.inf) for g in gradients])]
@@ -141,7 +144,7 @@ class Recorder:
                     self._add_effect(phrase, self.copy(tensor))
 
     def _add_effect(self, phrase: str, values: Tensor) -> None:
-        while phrase in self.outcome.effects:  # Trailing spaces keep equal phrases apart, and readers strip them.
+        while phrase in self.outcome.effects:  # Spaces keep equal phrases apart, and `worst_part` strips them.
             phrase += " "
         self.outcome.effects[phrase] = values
 
@@ -175,7 +178,10 @@ class Recorder:
             self.outcome.buffers = list(by_module.values())
 
     def _blame_owner(self, slot: Slot) -> None:
-        """BatchNorm's kernels do not declare that they write to its statistics, so no trace leads there."""
+        """If nothing is blamed yet, blame an op of the module that owns the non-finite `slot`.
+
+        BatchNorm's kernels do not declare that they write to its statistics, so no trace leads there.
+        """
         trace = self.outcome.trace
         sites = [site for site in trace.sites if site.module == parent_of(slot.name) and site.phase == "forward"]
         if sites and not trace.blamed:
@@ -189,6 +195,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:
+        """Run the recorder's own ops without grad mode, the reference's upcast, the tracer or the shadows."""
         with torch.no_grad(), upcasting(active=False), contextlib.ExitStack() as stack:
             for observer in filter(None, (self.tracer, self.shadows)):
                 stack.enter_context(observer.pause())

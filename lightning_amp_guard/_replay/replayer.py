@@ -63,17 +63,18 @@ class _Request(NamedTuple):
     plan: Plan
     scale: float
     trace: bool = False
+    """Fill the outcome's `trace`."""
     compare: bool = True
     """The outcome holds values, and randomness does not depend on dtype. Without it, the step draws just what it drew
     the first time."""
     alter: Alteration | None = None
     """Changes the weights as ops see them."""
     screen: Screen | None = None
-    """With one, the replay has shadows."""
+    """If given, the replay has shadows, and this selects the outcome's `suspects`."""
     reference: Narrowing | None = None
-    """With one, undo all other casts to 16 bits."""
+    """If given, the replay is the reference: it runs in fp32, except for what this keeps in 16 bits."""
     as_real: bool = False
-    """Save no memory. The replay may end in a MemoryError."""
+    """Use memory as a real step would, with no offloading and no retry. The outcome's error may be a MemoryError."""
     casts: torch.dtype | None = None
     """The dtype for ops that refuse their inputs in a backward pass."""
     lean: bool = False
@@ -156,7 +157,7 @@ class Replayer:
         release_cached_memory(self.window.device)
 
     def carry_out(self, procedure: Callable[[Replayer], T]) -> T:
-        """The result of `procedure`. It starts over on smaller pieces of the batch whenever those are too large."""
+        """Return `procedure(self)`. If a replay in it runs out of memory, start over with the batch in more pieces."""
         while True:
             try:
                 return procedure(self)
@@ -171,7 +172,7 @@ class Replayer:
             self.pieces = min(2 * self.pieces, rows)
 
     def bad_values(self) -> int:
-        """How many values in the batches are not finite."""
+        """Return how many values in the batches are not finite, on all ranks that replay."""
         return self.window.bad_values()
 
     def reproduces_exception(self, outcome: Outcome) -> bool:
@@ -179,7 +180,7 @@ class Replayer:
         return self._real_failure is None or self._real_failure.recurs_as(outcome.failure)
 
     def on_all_ranks(self, holds: bool) -> bool:
-        """Whether something `holds` in each process that takes part in these replays."""
+        """Return whether `holds` is true on every rank that replays. A collective if `is_collective`."""
         return holds
 
     def run(
@@ -195,7 +196,15 @@ class Replayer:
         as_real: bool = False,
         casts: torch.dtype | None = None,
     ) -> Outcome:
-        """Replay under `plan` at the loss scale `scale`. `_Request` says what the options mean."""
+        """Replay the window under `plan` at the loss scale `scale`, undo its effects, and return its outcome.
+
+        `_Request` documents the options. The step's own exception is returned in `Outcome.error`, once a second run has
+        raised it too; one that does not recur is raised. A replay that runs out of memory is retried with offloading.
+        If `is_collective`, the other ranks replay too.
+
+        Raises:
+            ReplayError: The step cannot be replayed, does not fit in memory, or is past the `deadline`.
+        """
         request = _Request(plan, scale, trace, compare, alter, screen, reference, as_real, casts)
         if time.monotonic() > self.deadline:
             raise ReplayError("the other ranks would time out while they wait; raise the process group's timeout")
@@ -222,18 +231,19 @@ class Replayer:
         self._recurring.append(failure)
 
     def rehearse(self, plan: Plan, scale: float, before: Plan, casts: torch.dtype | None) -> Outcome | None:
-        """The whole step under `plan`, with the memory that it will have from now on. None if that is too little.
+        """Replay the whole batch under `plan` with a real step's memory use. Return the outcome, or None if it OOMs.
 
         `before` is the plan that the run has now.
         """
         outcome = self.run(plan, scale, compare=False, as_real=True, casts=casts)
         estimated = is_out_of_memory(outcome.error) and self.optimizers
         if estimated and is_out_of_memory(self.run(before, scale, compare=False, as_real=True).error):
-            self.optimizers = ()  # They must be leaner than they look, or the run would not fit as it is.
+            self.optimizers = ()  # Their state must be smaller than estimated, or the run would not fit as it is.
             return self.rehearse(plan, scale, before, casts)
         return None if is_out_of_memory(outcome.error) else outcome
 
     def _with_less_memory(self, request: _Request) -> Outcome:
+        """Retry with offloading, then with weights upcast op by op. Return the first outcome that fits, or raise."""
         retries = [] if self.offloading else [request]
         if request.plan and not request.reference and any(weight.dtype in HALF for weight in self.model.parameters()):
             retries.append(request._replace(lean=True))
@@ -249,6 +259,10 @@ class Replayer:
         raise kind("a replay ran out of memory, even with as much on the host as that has room for")
 
     def _attempt(self, request: _Request) -> Outcome:
+        """Run one replay, restore the state from before it, and return its outcome.
+
+        Running out of memory does not raise: the outcome is then empty, and its `error` is a `MemoryError`.
+        """
         if self.offloading:
             gc.collect()
         try:
@@ -269,6 +283,10 @@ class Replayer:
         return outcome
 
     def _replay(self, request: _Request) -> Outcome:
+        """Rewind the window, run the step under the plan and the requested handlers, and return the outcome.
+
+        It leaves the replay's writes in place, for `_attempt` to undo.
+        """
         window, model, plan, memory = self.window, self.model, request.plan, self._memory
         offloading = memory.is_short and not request.as_real
         tracer = Tracer(model, deferred=window.device.type != "cpu" and not memory.is_short) if request.trace else None
@@ -342,7 +360,11 @@ class Replayer:
         return outcome
 
     def _check_undo(self, rewound: Snapshot) -> None:
-        """What this replay changed, the real step changed too. If the window holds no copy, that change stands."""
+        """Record in `window.lost` what this replay wrote that the window has no copy of.
+
+        The real step wrote it too, and that write cannot be undone. `rewound` is a snapshot from just before the
+        replay.
+        """
         window = self.window
         spoiled = ["the batch" for batch in window.batches if batch.is_spoiled]
         escaped = out_of_reach(rewound, window.start, self._now, window.keep)
@@ -351,7 +373,8 @@ class Replayer:
         window.lost = list(dict.fromkeys([*window.lost, *describe(escaped), *spoiled, *drawn]))
 
     def _run_step(self, calls: Calls, recorder: Recorder, mode: OpMode) -> None:
-        # It is silenced because the step has had its say once.
+        """Run the step eagerly under `mode`, and store its exception, if any, in the recorder's outcome."""
+        # The real step has already printed and warned.
         with silenced(), uncompiled(), replaying(), contextlib.ExitStack() as stack:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if torch.is_anomaly_enabled():  # It would raise at the very NaN that is being traced.
@@ -369,6 +392,7 @@ class Replayer:
 
 
 def _cut(calls: Calls, pieces: int, recorder: Recorder) -> Calls:
+    """Yield each call's arguments in pieces, and tell the recorder the share of the batch that each has."""
     for arguments in calls:
         for piece, share in cut(arguments, pieces):
             recorder.share = share
@@ -376,6 +400,7 @@ def _cut(calls: Calls, pieces: int, recorder: Recorder) -> Calls:
 
 
 def _with_other_draws(calls: Calls, redraws: int, device: torch.device) -> Calls:
+    """Yield each call's arguments after advancing the default generators, so that the step draws other numbers."""
     for arguments in calls:
         with no_dispatch():
             for place in [*{device, torch.device("cpu")}] * redraws:
@@ -384,6 +409,7 @@ def _with_other_draws(calls: Calls, redraws: int, device: torch.device) -> Calls
 
 
 def _labelled(calls: Calls, tracer: Tracer) -> Calls:
+    """Yield each call's arguments, with their tensors labelled as data. The tracer does not see them being fetched."""
     while True:
         with tracer.pause(), upcasting(active=False):
             arguments = next(calls, None)

@@ -46,7 +46,7 @@ def make_folder(folder: str) -> tuple[Any, str]:
 
 
 def _strict(value: Any) -> Any:
-    """Return NaN and inf as words, which JSON lacks numbers for, and any other value as it is."""
+    """Return NaN and inf as the strings "NaN" and "Infinity", since JSON lacks them, and other values as they are."""
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 

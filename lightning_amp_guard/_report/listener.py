@@ -17,7 +17,7 @@ _LONGEST_GAP = 60.0
 
 
 class ProgressLog:
-    """Says nothing for a few seconds, and then logs ever more rarely. Call it before each replay, outside it."""
+    """Logs the progress of a diagnosis, after a few seconds and then ever more rarely. Call it before each replay."""
 
     def __init__(self) -> None:
         self._start = time.monotonic()

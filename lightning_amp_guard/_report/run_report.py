@@ -59,7 +59,7 @@ class RunReport:
                 self.extremes.add_peak(Seen(one.magnitude, one.module, one.step))
 
     def publish(self, folder: str | None) -> str:
-        """Write the report to TensorBoard and below `folder`. Return the words on it for the console."""
+        """Write the report to TensorBoard and below `folder`. Return a console line with the advice and the file."""
         out, advice = self.view.board, self._advice()
         text, words = self._markdown(advice), f"next run: {advice.choice}"
         out.markdown(board.REPORT, text, self.view.step)
@@ -94,6 +94,7 @@ class RunReport:
         return "\n\n".join(parts) + "\n"
 
     def _watching(self) -> Iterator[str]:
+        """Yield the sentences on which checks ran, and how often."""
         view, extremes = self.view, self.extremes
         if view.handle is not None:
             yield "The guard checked each update."
@@ -109,6 +110,7 @@ class RunReport:
             yield f"The worst error that an audit saw was {worst.value:.2%}, in {self._place(worst)}."
 
     def _edges(self) -> Iterator[str]:
+        """Yield the lines on the modules that came closest to overflow and to underflow in fp16."""
         extremes = self.extremes
         if not extremes.peaks and not extremes.non_finite:
             yield "No range was measured. That takes `ActivationRangeMonitor`, two steps, and modules that it can see."
@@ -146,6 +148,7 @@ class RunReport:
         return {peak for peak in near - sources if any(0.5 <= peak.value / other.value <= 2 for other in sources)}
 
     def _repairs(self) -> Iterator[str]:
+        """Yield the sentences on the incidents, the final plan, and the time that the guard took."""
         view = self.view
         for incident in view.incidents[:_MOST_ENTRIES]:
             times = f", {incident.count} times" if incident.count > 1 else ""
@@ -167,7 +170,7 @@ class RunReport:
         )
 
     def _advice(self) -> Advice:
-        """Weigh fp16's range against bf16's rounding."""
+        """Return the dtype for the next run, weighing fp16's range against bf16's rounding."""
         peaks = self.extremes.largest()
         too_narrow, too_coarse = list(self._against_fp16()), list(self._against_bf16())
         if not (peaks or too_narrow):
@@ -195,6 +198,7 @@ class RunReport:
         return Advice(choice, reasons)
 
     def _against_fp16(self) -> Iterator[str]:
+        """Yield the evidence that fp16's range is too narrow for this model."""
         extremes = self.extremes
         faults = [one for one in self._precision_faults() if one.dtype == "fp16" and one.cause != "rounding"]
         if faults:
@@ -213,6 +217,7 @@ class RunReport:
             yield f"The gradients of {self._name(underflows[0].path)} are too small for fp16."
 
     def _against_bf16(self) -> Iterator[str]:
+        """Yield the evidence that bf16 has too few digits for this model."""
         faults = [one for one in self._precision_faults() if one.dtype == "bf16" or one.cause == "rounding"]
         if faults:
             yield f"bf16 lacks the digits: {_code(faults[0].headline)}."

@@ -67,14 +67,17 @@ class Vocabulary(NamedTuple):
     handle: str = ""
     """The expression that gives the object with `plan` and `incidents`."""
     stock: str = ""
-    """The unguarded way to train in fp16."""
+    """What mixed precision without the guard is called."""
 
     def in_bf16(self) -> Vocabulary:
         return self._replace(constructor=f"{self.constructor}dtype=torch.bfloat16, ", stock="plain bf16 autocast")
 
 
 class Tally(NamedTuple):
-    """How many parts of a step waited for the verdict, had been applied before it, and were left out."""
+    """How many parts of a step were pending, were applied before the failure, and were left out.
+
+    A part is a micro-batch or, under manual optimization, an optimizer step.
+    """
 
     parts: int
     applied: int
@@ -95,7 +98,10 @@ class Wording:
     def repaired(
         self, fault: PrecisionFault, before: Plan, done: str, skipped: int, *, step: int, stage: str
     ) -> Incident:
-        """Return the incident of a repair. `done` says what happens to the step, but for `skipped` updates in it."""
+        """Return the incident of a repair to the plan `before`.
+
+        `done` says what happened to the step, and `skipped` how many of its optimizer steps could not be redone.
+        """
         repair, training = fault.repair, stage == "train"
         assert repair is not None
         change = change_made(repair, before, self._dtype, self.words.root)
@@ -110,7 +116,11 @@ class Wording:
         return self.incident(fault, action_of(repair, before), lines, plan=before, step=step, stage=stage)
 
     def proposed(self, fault: Fault, before: Plan, *, training: bool, stage: str) -> Incident:
-        """Return the incident of a fault that `diagnose` has found, with the repair that a replay has proved."""
+        """Return the incident of a fault that `diagnose` has found. Its action is always "reported".
+
+        It describes the change from the plan `before` that a replay has verified or, for a precision fault with none,
+        why.
+        """
         lines = []
         if repair := repair_of(fault):
             change = change_made(repair, before, self._dtype, self.words.root)
@@ -146,6 +156,7 @@ class Wording:
         return self.incident(fault, action, lines, plan=plan, step=step, stage=stage)
 
     def _why_no_repair(self, fault: PrecisionFault) -> list[str]:
+        """Return the lines that say why a precision fault has no repair."""
         if fault.too_large is not None:
             return [
                 f"the step agrees with fp32 under plan={encode(fault.too_large)}, but then runs out of memory",
@@ -204,7 +215,7 @@ class Wording:
         )
 
     def observed(self, finding: Observation, handling: Handling | None, *, step: int, stage: str) -> Incident:
-        """Return the incident of a fault that needed no replay. It has a `handling` if its action is not taken."""
+        """Return the incident of a fault that needed no replay. A `handling` replaces the finding's own action."""
         action, outcome = finding.action, finding.done
         if handling is not None:
             action, done, undone = _SENTENCES[handling]
@@ -224,6 +235,7 @@ class Wording:
         )
 
     def _type_of(self, path: str) -> str | None:
+        """Return the class name of the module at `path`, or None if the user has no module there."""
         module = dict(named_modules(self._model)).get(path)
         return None if module is None or not (path or self.words.root_is_module) else type(module).__name__
 

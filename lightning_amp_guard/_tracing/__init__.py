@@ -2,5 +2,5 @@
 
 `tracer` finds where a non-finite value arose in a replay. `shadows` compares each op with its fp32 result, and
 `suspects` says which differences matter. `stalls` finds updates that 16 bits round away. None changes what an op
-computes, or runs a step. This folder may import `_plan`, `_ops` and `_utils`.
+computes, or runs a step. This folder may import `_rollback`, `_plan`, `_ops` and `_utils`.
 """

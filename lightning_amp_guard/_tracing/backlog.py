@@ -1,4 +1,4 @@
-"""Working with numbers that are on the device, without waiting for each."""
+"""Batching reads from the device, so that the host does not wait for each."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Backlog:
         self._work: list[Callable[[], None]] = []
 
     def ask(self, compute: Callable[[], Sequence[Tensor]]) -> Answer:
-        """The values of the vectors that `compute` gives. Only the work that is added next may call the result."""
+        """Return a function that gives the vectors from `compute` as lists. Only the next `add`'s work may call it."""
         if not self.deferred:
             return functools.cache(lambda: [vector.tolist() for vector in compute()])
         answer: list[list[float]] = []
@@ -47,7 +47,7 @@ class Backlog:
             self.flush()
 
     def flush(self) -> None:
-        """Wait for the answers, and do the work in its order."""
+        """Fetch all answers, in one transfer from each device, and run the pending work in order."""
         questions, self._questions = self._questions, []
         values = iter(read_all([vector for vectors, _ in questions for vector in vectors]))
         for vectors, answer in questions:

@@ -20,7 +20,7 @@ _TINY = 2.0**-18  # fp16 has six bits left here
 
 @dataclass
 class Stored:
-    """One storage. Its `facts` are the lineage's, and may lag behind the rest, which is the tracer's."""
+    """What is known of one storage. `Lineage` fills `facts`, perhaps later. The tracer fills the rest at once."""
 
     facts: ValueStats | None = None
     role: Kind = "constant"
@@ -37,6 +37,8 @@ class Stored:
 
 
 class Operand(NamedTuple):
+    """One input or output of an op."""
+
     stored: Stored
     dtype: torch.dtype
     whole: bool
@@ -45,7 +47,7 @@ class Operand(NamedTuple):
 
 
 class Written(NamedTuple):
-    """What an op gave."""
+    """The outputs of an op, and what was measured of them."""
 
     outputs: list[Operand]
     sample: Answer
@@ -75,6 +77,7 @@ class Lineage:
         self._trace = trace
 
     def read(self, call: TracedOp, inputs: list[Operand]) -> None:
+        """Add the stats of `inputs` to `call`, and record non-finite values that go into a choice or a comparison."""
         call.inputs += [self._facts_of(operand, call) for operand in inputs]
         if call.site.op in _SELECTING or call.site.op in _COMPARING:
             events = (event for facts in call.inputs for event in facts.events)
@@ -82,9 +85,11 @@ class Lineage:
             self._trace.swallowed = merge_events([self._trace.swallowed, fresh])
 
     def raised(self, call: TracedOp) -> None:
+        """Store the events behind the op's exception in `call.behind_error`."""
         call.behind_error = merge_events([*(facts.events for facts in call.inputs), [self._event("raised", call)]])
 
     def wrote(self, call: TracedOp, written: Written) -> None:
+        """Store the stats and events of each output, and update those of the op's site."""
         trace, site, inputs = self._trace, call.site, call.inputs
         stats = trace.sites.setdefault(site, SiteStats(call.order, feeders=feeders_of(inputs)))
         input_peak = max((facts.peak for facts in inputs), default=0.0)
@@ -113,6 +118,7 @@ class Lineage:
                     event.consumer = event.consumer or site.op
 
     def _facts_of(self, operand: Operand, call: TracedOp) -> ValueStats:
+        """Return the stats of an input. A non-finite value that no op wrote gets an event of its storage's `role`."""
         stored = operand.stored
         if stored.facts is None:
             facts = worst_of(operand.extremes()) or ValueStats()
@@ -128,7 +134,7 @@ class Lineage:
         return stored.facts
 
     def _follow(self, call: TracedOp, written: Written, output: Operand) -> ValueStats:
-        """What is known of one output, and where that comes from."""
+        """Return the stats of one output, with the events behind its non-finite values. It records underflows too."""
         result, inputs = worst_of(output.extremes()) or ValueStats(), call.inputs
         half = output.dtype if output.dtype in HALF else None
         events = self._explain(call, written, result, half=bool(half)) if result.bad else ()
@@ -146,7 +152,7 @@ class Lineage:
         return result._replace(events=events, feeder=feeder, half=half, lost_at=lost_at)
 
     def _explain(self, call: TracedOp, written: Written, result: ValueStats, *, half: bool) -> tuple[Event, ...]:
-        """The events behind a non-finite result."""
+        """Return the events behind a non-finite output: those of the inputs, or a new one if those were finite."""
         inherited = [facts.events for facts in call.inputs]
         came_in = frozenset().union(*(facts.bad for facts in call.inputs))
         if came_in:
@@ -177,6 +183,7 @@ class Lineage:
         return (event,)
 
     def _event(self, kind: Kind, call: TracedOp) -> Event:
+        """Append an event at `call` to the trace, and return it."""
         peak = max((facts.peak for facts in call.inputs), default=None)
         event = Event(kind, call.site, call.order, input_magnitude=peak, feeders=feeders_of(call.inputs))
         event.dtype = next((facts.half for facts in call.inputs if facts.half), None)
@@ -185,6 +192,7 @@ class Lineage:
 
 
 def _store(output: Operand, facts: ValueStats) -> None:
+    """Store the stats of an output. Those of a slice are merged with the rest of its storage."""
     rest = None if output.whole else output.stored.facts
     if rest is not None:
         low, high = min(rest.low, facts.low), max(rest.high, facts.high)
@@ -198,7 +206,7 @@ def _lost_at(inputs: list[ValueStats]) -> Site | None:
 
 
 def _rounded_onto_edge(written: Written, result: ValueStats, lost_before: bool) -> bool:
-    """Whether an op's extremes are exactly 0 or 1 only in 16 bits, as with `clamp(max=1 - 1e-7)` or `+ 1e-10`.
+    """Return whether an op's extremes are exactly 0 or 1 only in 16 bits, as with `clamp(max=1 - 1e-7)` or `+ 1e-10`.
 
     An op that hands on an edge that was `lost_before`, as `1 - p` does, leaves the blame where it is.
     """

@@ -53,7 +53,7 @@ class Samples:
         self._regrets: list[Tensor] = []
 
     def add(self, got: Tensor, wanted: Tensor, *, with_peak: bool = False) -> int:
-        """Returns the index of the pair."""
+        """Sample a tensor and its shadow. Return the index of their `Comparison` in the first list from `read`."""
         if self._block is None or self._used == len(self._block):
             self._summarize()
             rows = min(max(3 * self._count, _FIRST_BLOCK), _LARGEST_BLOCK)  # A small model gets small blocks.
@@ -75,10 +75,11 @@ class Samples:
         return self._count - 1
 
     def add_choice(self, scores: Tensor, got: Tensor, wanted: Tensor, dim: int | None, *, ordered: bool) -> int:
-        """Note how much worse, by the shadow's `scores`, the real picks are than the shadow's. Returns the index.
+        """Record the regret of the indices `got`: how much worse they score than `wanted`, by the shadow's `scores`.
 
-        It is measured in spreads of the scores, so a near-tie that fell the other way counts for almost nothing.
-        If they are `ordered`, each pick is held against the shadow's for the same place.
+        It is in mean absolute deviations of the scores, so a near-tie that flips counts for almost nothing. If the
+        indices are `ordered`, each is compared with the shadow's at the same place. Return the regret's index in the
+        second list from `read`.
         """
         if dim is None:
             scores, got, wanted, dim = scores.reshape(-1), got.reshape(1), wanted.reshape(1), 0
@@ -96,13 +97,13 @@ class Samples:
         return len(self._regrets) - 1
 
     def add_test(self, got: Tensor, wanted: Tensor) -> int:
-        """Note how many answers of a comparison are wrong, as a share of the rarer answer. Returns the index."""
+        """Record how many booleans differ, over the count of the rarer value. Return that regret's index."""
         trues, wrong = torch.stack([wanted.sum(), (got != wanted).sum()]).to(self._device)
         self._regrets.append((wrong / torch.minimum(trues, got.numel() - trues).clamp(min=_FEW_ANSWERS)).reshape(1))
         return len(self._regrets) - 1
 
     def read(self) -> tuple[list[Comparison], list[float]]:
-        """All pairs and all choices so far, in one transfer."""
+        """Return all comparisons and all regrets so far, in one transfer."""
         self._summarize()
         parts = [*(summary.reshape(-1) for summary in self._summaries), *self._regrets]
         values = torch.cat(parts).tolist() if parts else []
@@ -110,7 +111,7 @@ class Samples:
         return [Comparison(*values[start : start + width]) for start in range(0, end, width)], values[end:]
 
     def move_to_host(self) -> None:
-        """Call when the device has run out of memory. From then on each pair costs a wait."""
+        """Offload the samples, after the device has run out of memory. From then on each `add` waits for it."""
         self._device = torch.device("cpu")
         with torch.inference_mode(False):
             self._block = None if self._block is None else self._block.cpu()
@@ -124,6 +125,7 @@ class Samples:
             self._summarize_block()
 
     def _summarize_block(self) -> None:
+        """Reduce each row of the current block to the fields of a `Comparison`, and free the block."""
         if self._block is None:
             return
         got, wanted, extremes = self._block[: self._used].split([SAMPLE, SAMPLE, 4], 1)

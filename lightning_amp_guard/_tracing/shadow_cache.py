@@ -99,6 +99,7 @@ def _drop(queue: dict[weakref.ref[StorageRecord], int], reference: weakref.ref[S
 
 
 def _laid_out_like(got: Tensor, want: Tensor) -> Tensor:
+    """Return `want` with the strides of `got`."""
     if want.stride() == got.stride():
         return want
     return torch.empty_strided(got.shape, got.stride(), dtype=torch.float32, device=got.device).copy_(want)

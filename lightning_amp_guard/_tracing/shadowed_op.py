@@ -62,7 +62,7 @@ class ShadowedOp:
 
     @property
     def gets_shadow(self) -> bool:
-        """Whether 16 bits have a part in it, and it can run once more in fp32."""
+        """Whether a 16-bit tensor or a shadow goes into the op, and it can run a second time in fp32."""
         op, info = self.op, self.op.info
         if not (self._involved and self._all_dense and op.can_run_twice):
             return False
@@ -88,11 +88,12 @@ class ShadowedOp:
         return self.feeders[0] if self.feeders else None
 
     def takes_shadow(self, record: StorageRecord) -> bool:
+        """Return whether the fp32 run reads the shadow of this input, and not its real values."""
         return record in self.shadowed.values()
 
     @property
     def is_fair_test(self) -> bool:
-        """Whether it is in the forward pass, and does not hold a shadow against a value that has lost its own."""
+        """Whether the op is in the forward pass, and does not compare a shadow with an input whose shadow is gone."""
         lost = any(record.result and not self.takes_shadow(record) for record in self.inputs)
         return self.site.phase == "forward" and not (lost and self.shadowed)
 

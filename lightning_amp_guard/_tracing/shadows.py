@@ -60,7 +60,10 @@ _DIFFER_UNDER_MODES = (
 
 
 class Shadows(KernelObserver):
-    """Enter its mode around any number of stretches of a step, and `read` it when the step is over."""
+    """Runs each op a second time in fp32, and compares the outputs on the device.
+
+    Enter its mode around one or more parts of a step, and call `read` when the step is over.
+    """
 
     takes_subclasses = False
     needs_decomposition = True
@@ -74,7 +77,7 @@ class Shadows(KernelObserver):
         self.before_write: Callable[[Tensor], None] | None = None
         """Is told of each tensor that an op is about to write to."""
         self.goes_on = False
-        """Whether the stretch at hand is not a step's last, so that its shadows are kept for the next."""
+        """Whether the mode will be entered again for this step, so that shadows are kept when it exits."""
         self._locator = Locator(named_modules(model))
         self._samples = Samples(device)
         self._results: list[Result] = []
@@ -84,10 +87,11 @@ class Shadows(KernelObserver):
         """The results that have left as Python numbers, by each integer that they may be rounded to."""
 
     def mark_scale(self, scale: Tensor) -> None:
-        """Say that what descends from this tensor is multiplied by the loss scale."""
+        """Mark `scale` as the loss scale, so that every tensor computed from it counts as scaled."""
         self._records[scale] = StorageRecord(scaled=True)
 
     def is_scaled(self, tensor: Tensor) -> bool:
+        """Return whether `tensor` has been computed from the loss scale."""
         record = self._records.get(tensor) if is_dense(tensor) else None
         return record is not None and record.scaled
 
@@ -155,6 +159,7 @@ class Shadows(KernelObserver):
             self._cache.forget(tensor.untyped_storage(), self._records.get(tensor))
 
     def _note_integers(self, arguments: Iterable[Any]) -> None:
+        """Mark each result that left by `item()` and that an op now gets, rounded, as an integer argument."""
         for value in arguments:
             if isinstance(value, (list, tuple)):
                 self._note_integers(value)
@@ -162,6 +167,7 @@ class Shadows(KernelObserver):
                 self._numbers[value].comes_back = True
 
     def _run_shadow(self, op: Op, call: ShadowedOp) -> None:
+        """Run the op in fp32 on the shadows of its inputs, and store the output in `call.wanted` unless it raises."""
         shadow = op.in_fp32(on_copies=True, read=call.shadow_of)
         if op.info.name == "_to_copy" and shadow.args[0].dtype == shadow.kwargs.get("dtype") == torch.float32:
             call.wanted = shadow.args[0]  # So that no weight is copied.
@@ -184,7 +190,7 @@ class Shadows(KernelObserver):
         return True
 
     def failed(self, error: Exception) -> None:
-        """Drop all shadows. A lack of memory costs no more than that."""
+        """Drop all shadows. Any error but running out of memory also stops this observer."""
         self._cache.clear()
         if not is_out_of_memory(error):
             super().failed(error)

@@ -1,4 +1,8 @@
-"""Seeing whether an update of 16-bit state rounds away, by doing it once more in fp32 on a corner of each tensor."""
+"""Detecting updates of 16-bit state that round away, by repeating them in fp32 on a small corner of each tensor.
+
+A corner is the first thousand or so elements. Each op is also run on a corner of state that is nudged up a little: how
+much of the nudge survives gives the rate at which an average forgets.
+"""
 
 from __future__ import annotations
 
@@ -137,7 +141,7 @@ class StallObserver(Observer):
         return losses
 
     def _write_to(self, tensor: Tensor, name: str, view: Any) -> _Write | None:
-        """Return how `tensor` has come from that view of the state, or None if it has not, or is unchanged."""
+        """Return the update from that view of the state to `tensor`. None if it is unchanged, or not made from it."""
         corner, old = self._get(tensor), self._start.get(name, {}).get(view)
         if not isinstance(corner, _Corner) or name not in corner.nudged or old is None:
             return None
@@ -172,6 +176,7 @@ class StallObserver(Observer):
         self._note_part(name, object(), _Write(old, exact, nudged, exact.to(state.dtype)))
 
     def _run_on_corners(self, op: Op) -> _Expected:
+        """Run an elementwise op in fp32 on the corners of its inputs. Return the output's shape and corner."""
         tensors = op.tensors
         if not all(map(is_dense, tensors)):
             return None, None
@@ -215,10 +220,12 @@ class StallObserver(Observer):
         return names.get(_view(tensor), next(iter(names.values()))) if names else None
 
     def _get(self, tensor: Tensor) -> _Corner | str | None:
+        """Return the tensor's corner, or the name of its state if no corner has been cut yet, or None."""
         views = self._corners.get(tensor) if is_dense(tensor) else None
         return (views or {}).get(_view(tensor)) or self._name_of(tensor)
 
     def _set(self, tensor: Tensor, corner: _Corner | str | None) -> None:
+        """Store the corner of this view. None drops those of all views of the storage."""
         views = self._corners.setdefault(tensor, {})
         if corner is None:
             views.clear()

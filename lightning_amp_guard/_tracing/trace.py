@@ -28,7 +28,7 @@ class Event:
     - `constant`: it was asked for inf, as masks do.
     - `raised`: it raised an exception.
     - `drift`: its result is the first that lies far from the fp32 replay's.
-    - `lossy`: its result looks right, but lacks digits that its `victim` needs.
+    - `lossy`: its result is close to fp32's, but lacks digits that its `victim` needs.
     - `tie`: it picks among, compares, or makes integers of values that 16 bits cannot tell apart.
     """
 

@@ -60,14 +60,14 @@ class Tracer(KernelObserver):
         self._order = 0
         self._recurrent = {path: False for path, module in named_modules(model) if isinstance(module, nn.RNNBase)}
         self._kernel: TracedOp | None = None
-        """The kernels that the module at hand has called. They count as one op, which reads all that they have got."""
+        """The kernels that the current module has called. They count as one op, which reads all that they have got."""
         self.label(model.parameters(), "weight")
         for weight in model.parameters():
             if not holds_numbers(weight) and not has_own_dispatch(weight) and is_plain(weight):
                 self._storages[weight] = Stored(ValueStats(), measured=True)  # Its views are plain tensors.
 
     def label(self, tensors: Iterable[Tensor], role: Kind) -> None:
-        """Say what a non-finite value in these tensors would mean."""
+        """Record that a non-finite value found in these tensors is an event of the kind `role`."""
         for tensor in filter(is_measurable, (as_real(local(tensor)) for tensor in tensors)):
             self.stored(tensor).role = role
 
@@ -76,10 +76,11 @@ class Tracer(KernelObserver):
         return self._storages.setdefault(tensor, Stored())
 
     def inherit(self, copy: Tensor, history: Stored) -> None:
+        """Give the storage of `copy` the record that `stored` returned for its original."""
         self._storages[copy] = history
 
     def note_upcast(self, tensor: Tensor, copy: Tensor) -> None:
-        """Follow a result of the step into a copy that no op has made."""
+        """Give the fp32 `copy`, which no observed op has made, the record of `tensor`, if the step made that."""
         if self.paused or not is_measurable(tensor):
             return
         stored = self.stored(tensor)
@@ -89,12 +90,12 @@ class Tracer(KernelObserver):
                 self.inherit(copy, stored)
 
     def catch_up(self) -> None:
-        """Bring the trace up to date."""
+        """Wait for the pending measurements, and bring the trace up to date."""
         with no_dispatch():
             self._backlog.flush()
 
     def blame(self, tensor: Tensor) -> None:
-        """Note that `tensor` is part of the failure."""
+        """Add the events behind the non-finite values of `tensor` to `trace.blamed`."""
         tensor = as_real(local(tensor))
         if not is_measurable(tensor):
             return
@@ -104,6 +105,7 @@ class Tracer(KernelObserver):
             self.trace.blamed = merge_events([self.trace.blamed, facts.events])
 
     def blame_error(self, error: BaseException) -> None:
+        """Set `trace.blamed` to where `error` was raised and, if an op raised it, to the events behind its inputs."""
         if self._raised is not None and self._raised[0] is error:
             self.catch_up()
             self.trace.blamed = self._raised[1].behind_error
@@ -163,6 +165,7 @@ class Tracer(KernelObserver):
                 stored.kernel = self._kernel
 
     def _note_kernel(self, site: Site, tensors: list[Tensor]) -> None:
+        """Record in `trace.kernels` the dtypes that a kernel gets, and which ops made its 16-bit inputs."""
         for tensor in tensors:
             if tensor.is_floating_point() and is_dense(tensor):
                 kernel, maker = self.trace.kernels.setdefault(site.module, Kernel(site)), self.stored(tensor).maker
@@ -230,7 +233,7 @@ class Tracer(KernelObserver):
         self._backlog.add(self._lineage.wrote, call, result)
 
     def _ask_for_sample(self, site: Site, tensor: Tensor) -> Answer:
-        """Return what will give a sample of `tensor`, if that is the first result of a forward site."""
+        """Return an `Answer` with a sample of `tensor` if it is a forward site's first output, else `no_answer`."""
         if site.phase != "forward" or site in self._sampled:
             return no_answer
         self._sampled.add(site)
@@ -250,11 +253,12 @@ class Tracer(KernelObserver):
         return flops
 
     def _feeder_of(self, args: Any) -> str | None:
+        """Return the module that last wrote the first 16-bit tensor in `args`, or None."""
         halves = (tensor for tensor in tensors_in(args) if tensor.dtype in HALF and is_measurable(tensor))
         return next((self.stored(tensor).writer for tensor in halves), None)
 
     def _ignore_values(self, tensors: Iterable[Tensor]) -> None:
-        """Say that the values in these tensors mean nothing."""
+        """Treat these tensors as finite without measuring them, since they are uninitialized or padding."""
         for tensor in filter(is_measurable, tensors):
             self._storages[tensor] = Stored(ValueStats(), self.stored(tensor).role, measured=True)
 

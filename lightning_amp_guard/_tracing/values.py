@@ -28,6 +28,7 @@ class ValueStats(NamedTuple):
     low: float = 0.0
     high: float = 0.0
     bad: frozenset[str] = frozenset()
+    """Which of "nan", "inf" and "-inf" occur."""
     events: tuple[Event, ...] = ()
     feeder: str | None = None
     half: torch.dtype | None = None
@@ -44,9 +45,10 @@ class ValueStats(NamedTuple):
 
 
 def extremes(tensor: Tensor, *, wait: bool) -> Tensor:
-    """The least and the largest finite value, and then some that are NaN, inf or -inf if any of the tensor's is.
+    """Return a vector of the least and the largest finite value, followed by any NaN, inf or -inf in `tensor`.
 
-    If it may `wait` for the device, a finite tensor takes one pass, and no tensor takes much memory.
+    Finite values may follow too. If it may `wait` for the device, a finite tensor takes one pass, and no tensor takes
+    much memory.
     """
     tensor = tensor.detach()
     plain = torch.aminmax(tensor)
@@ -63,7 +65,7 @@ def extremes(tensor: Tensor, *, wait: bool) -> Tensor:
 
 
 def worst_of(measured: list[list[float]]) -> ValueStats | None:
-    """From the `extremes` of some tensors, what is known of the one that is furthest gone."""
+    """Return the stats of the worst tensor, given the `extremes` of each: non-finite first, then by magnitude."""
     results = [
         ValueStats(low, high, frozenset(str(value) for value in rest if not math.isfinite(value)))
         for low, high, *rest in measured
@@ -87,12 +89,13 @@ def extremes_in_fp32(op: Op, *, wait: bool) -> list[Tensor]:
 
 
 def feeders_of(facts: list[ValueStats]) -> tuple[str, ...]:
+    """Return the modules that last computed these values in 16 bits: those of the 16-bit ones, if there are any."""
     nearest = [fact for fact in facts if fact.half] or facts
     return tuple(dict.fromkeys(fact.feeder for fact in nearest if fact.feeder is not None))
 
 
 def merge_events(groups: Iterable[Iterable[Event]]) -> tuple[Event, ...]:
-    """The events of all groups, cut to the earliest few. Masks are the first to go."""
+    """Return the earliest few distinct events of all groups. Those of masks are dropped first."""
     events = {event for group in groups for event in group}
     ranked = sorted(events, key=lambda event: (event.kind == "constant" or event.masklike, event.order))
     return tuple(ranked[:_MOST_EVENTS])

@@ -11,7 +11,7 @@ NUMBER = (int, float)
 
 
 class MisuseError(ValueError):
-    """The guard was called in a way that it cannot serve. This is no failure of the step, so nothing is diagnosed."""
+    """The guard was called with something unsupported. The step has not failed, so nothing is diagnosed."""
 
 
 def check(
@@ -37,6 +37,7 @@ def non_negative(name: str, value: float) -> float:
 
 
 def check_version(version: object, newest: int, what: str) -> None:
+    """Raise unless `version` is a format version from 1 to `newest`. `what` names the stored thing in the message."""
     if type(version) is not int or version < 1:
         raise ValueError(f'{what} has no valid "version" (found {version!r}). The current version is {newest}.')
     if version > newest:

@@ -41,22 +41,23 @@ def is_interrupt(error: BaseException) -> bool:
 
 
 def raise_if_interrupt(error: BaseException) -> None:
+    """Raise `error` again if it came from a signal handler, or has been marked by `as_interrupt`."""
     if is_interrupt(error):
         raise error
 
 
 def as_interrupt(error: Exception) -> Exception:
-    """Mark an exception that did not recur when its code ran again, so that no `except` of ours ends it."""
+    """Return `error`, marked so that no `except` of ours handles it. It is for one that did not recur in a replay."""
     add_note(error, _ONE_OFF)
     return error
 
 
 @contextlib.contextmanager
 def deferring_signals() -> Iterator[None]:
-    """A context at whose end the handlers of requests to stop or to save are run.
+    """Delay the user's handlers of SIGTERM and similar signals until the context exits.
 
-    Inside it they would find the state of a replay, and what they stored would be rolled back. Timers and Python's
-    own handler of Ctrl-C act at once, as does a signal that comes a second time.
+    Inside it they would find the state of a replay, and what they stored would be rolled back. Timers and Python's own
+    handler of Ctrl-C act at once, as does a signal that comes a second time.
     """
     waiting: set[int] = set()
 
@@ -82,7 +83,7 @@ def add_note(error: BaseException, note: str) -> None:
 
 
 class Failure(NamedTuple):
-    """What an exception is known by when its code runs again. Unlike its traceback, this holds no activations."""
+    """An exception's type and line, to tell whether it recurs. Unlike a traceback, this holds no activations."""
 
     kind: type[BaseException]
     line: tuple[str, int] | None

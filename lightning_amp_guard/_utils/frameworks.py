@@ -18,6 +18,7 @@ WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
 
 
 def is_framework(module_name: str | None) -> bool:
+    """Return whether the Python module of this name belongs to one of `PACKAGES`."""
     return (module_name or "").partition(".")[0] in PACKAGES
 
 

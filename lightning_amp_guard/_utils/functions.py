@@ -1,4 +1,4 @@
-"""Looking into the user's functions."""
+"""Inspecting the user's functions: which variables they can reach, and whose code they are."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from lightning_amp_guard._utils.frameworks import is_framework
 
 
 def captured(function: Any) -> Iterator[tuple[str, Any]]:
-    """The names and values that a function may read besides its arguments. `inspect.getclosurevars` is far slower."""
+    """Yield the name and value of a function's defaults, globals and closure variables, and a partial's arguments.
+
+    It unwraps methods and decorators, and skips a framework's function. `inspect.getclosurevars` is far slower.
+    """
     if isinstance(function, functools.partial):
         yield from ((f"args[{index}]", value) for index, value in enumerate(function.args))
         yield from function.keywords.items()
@@ -43,14 +46,14 @@ def variables_of(function: Any) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> frozenset[str]:
-    """The globals that a function and those inside it read or write."""
+    """Return the names of the globals that a function, or one nested in it, reads or writes."""
     own = {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname.endswith("_GLOBAL")}
     return frozenset(own).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
 @functools.cache
 def is_installed(module_name: str | None) -> bool:
-    """Whether a module is a framework's, or lies in Python's own folders or among its installed packages."""
+    """Return whether a module is a framework's, or lies in the standard library or in site-packages."""
     file = getattr(sys.modules.get(module_name or ""), "__file__", None)
     if file is None:
         installed = module_name in sys.modules and module_name != "__main__"

@@ -32,6 +32,7 @@ _RANKS_ON_NODE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
+    """Return whether `error` reports a failed allocation, on the host or on a device."""
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
     # The host allocator, CUDA itself, cuBLAS and cuDNN have no class for it. These are the words of their C++ code.
@@ -40,6 +41,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:
+    """Return the bytes that the values of `tensors` take on this rank."""
     return sum(values.numel() * values.element_size() for values in map(local, tensors))
 
 
@@ -49,7 +51,7 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def free_memory(device: torch.device) -> float:
-    """The bytes that a GPU has left, beside the most that this process has needed of it."""
+    """Return the bytes that a GPU has left at this process's peak usage. For other devices, `host_budget()`."""
     if device.type != "cuda":
         return host_budget()
     free, _ = torch.cuda.mem_get_info(device)
@@ -57,28 +59,31 @@ def free_memory(device: torch.device) -> float:
 
 
 def release_cached_memory(device: torch.device) -> None:
-    """Call after replays, whose fp32 blocks would otherwise fragment the allocator's pool for the real steps."""
+    """Empty CUDA's cache. Call it after replays, whose fp32 blocks would fragment the pool for the real steps."""
     if device.type == "cuda":
         gc.collect()
         torch.cuda.empty_cache()
 
 
 class _Account:
+    """The bytes that the live copies from `to_host` take, and the most that they may."""
+
     held = 0
     limit = math.inf
 
 
 def host_budget() -> float:
-    """The bytes that this process may still take: its part of what was free when it last held nothing."""
+    """Return the bytes that `to_host` may still allocate. The limit is measured anew whenever no copy is alive."""
     if not _Account.held:
         _Account.limit = _SHARE * _free() / _ranks_on_node()
     return _Account.limit - _Account.held
 
 
 def to_host(tensor: Tensor, dtype: torch.dtype | None = None, *, background: bool = False) -> Tensor | None:
-    """A copy in host memory, which counts against the budget while it lives. None if it exceeds what is left.
+    """Return a CPU copy that counts against `host_budget` while it lives, or None if it does not fit.
 
-    In the `background` it goes to pinned memory and nothing waits, so that only the device may read it.
+    With `background`, a CUDA tensor is copied to pinned memory with `non_blocking=True`. Do not read that copy on the
+    host: only copy it back to the device.
     """
     dtype = dtype or tensor.dtype
     pinned = background and tensor.is_cuda and tensor.layout == torch.strided
@@ -98,11 +103,12 @@ def _charge(size: int) -> None:
 
 
 def _free() -> float:
+    """Return the bytes of host memory that are available, within the limits of any cgroup."""
     return min([1024 * _number(_ROOT / "proc/meminfo", "MemAvailable:", math.inf), *_left_in_cgroups()])
 
 
 def _left_in_cgroups() -> Iterator[float]:
-    """What each group around this process has left. A container sees its own at the mount, whatever its path."""
+    """Yield the bytes left in each cgroup of this process. A container sees its own at the mount, whatever its path."""
     for controllers, path in re.findall(r"^\d+:(.*?):/(.*)$", _text(_ROOT / "proc/self/cgroup"), re.MULTILINE):
         for mount, limits, usage, cache in filter(None, map(_CGROUPS.get, controllers.split(","))):
             for group in (_ROOT / mount / inner for inner in (Path(path), *Path(path).parents)):
@@ -111,6 +117,7 @@ def _left_in_cgroups() -> Iterator[float]:
 
 
 def _ranks_on_node() -> int:
+    """Return how many ranks share this machine's memory, or an estimate. Not a collective."""
     for name in _RANKS_ON_NODE:
         if counts := re.findall(r"(?:^|,)([1-9]\d*)", os.environ.get(name, "")):  # Slurm writes "4(x2),3".
             return max(map(int, counts))
@@ -120,6 +127,7 @@ def _ranks_on_node() -> int:
 
 
 def _number(file: Path, label: str, default: float) -> float:
+    """Return the integer after `label` at the start of a line of `file`, or `default`."""
     found = re.search(rf"^{label}\s*(\d+)", _text(file), re.MULTILINE)
     return int(found[1]) if found else default
 

@@ -66,7 +66,7 @@ class SharedPatch:
 
 
 class _ByThread:
-    """Stands in for an object, which it is to every thread that has no replacement of its own."""
+    """A proxy that forwards to the calling thread's replacement, or to the original if that thread has none."""
 
     def __init__(self, original: Any) -> None:
         vars(self).update(_original=original, _replacements={})
@@ -86,7 +86,7 @@ class _ByThread:
 
 @contextlib.contextmanager
 def in_this_thread(owner: object, name: str, replacement: Any) -> Iterator[Any]:
-    """Have this thread find `replacement` under `owner.name`. Yields what it found there before."""
+    """Replace `owner.name` with `replacement` for the calling thread only. Yields the previous value."""
     thread = threading.get_ident()
     with _lock:
         proxy = getattr(owner, name)
@@ -106,13 +106,13 @@ def in_this_thread(owner: object, name: str, replacement: Any) -> Iterator[Any]:
 
 
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """`torch.compiler.set_stance("force_eager")`."""
+    """Return a context like `torch.compiler.set_stance("force_eager")`, for the calling thread only."""
     return in_this_thread(*eager_stance())
 
 
 @dataclasses.dataclass(eq=False)
 class _FromThread:
-    """Takes the place of a warning filter's pattern."""
+    """Takes the place of a warning filter's regex, and matches every warning that `thread` issues."""
 
     thread: int
     pattern = "in a replay"
@@ -123,7 +123,7 @@ class _FromThread:
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    """Drop what is printed, and all warnings."""
+    """Drop what the calling thread prints, and all its warnings."""
     ignore, filters = ("ignore", _FromThread(threading.get_ident()), Warning, None, 0), warnings.filters
     filters.insert(0, ignore)  # type: ignore[attr-defined]
     try:

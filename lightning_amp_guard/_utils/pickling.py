@@ -32,6 +32,7 @@ class PickledAsState:
     """Takes the package's own attributes out of an earlier pickle, and leaves those of a subclass."""
 
     def _options_and_state(self) -> _migrations.Upgraded:
+        """Return the constructor's arguments, and the state for `_rebuild` to load."""
         raise NotImplementedError
 
     def _rebuild(self, options: dict[str, Any], state: dict[str, Any]) -> None:
@@ -52,7 +53,7 @@ class PickledAsState:
         vars(self).update(self._added(added))
 
     def _added(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        """Those that this object lacks, apart from the methods that a run has switched off."""
+        """Return the `attributes` that this object lacks, except for the methods that a run has set to None."""
         return {
             name: value
             for name, value in attributes.items()

@@ -26,12 +26,13 @@ class Once(set[Hashable]):
     """The topics that the user has been told of."""
 
     def is_new(self, topic: Hashable) -> bool:
-        """True the first time that it is asked of `topic`."""
+        """Remember `topic`, and return whether this is the first time."""
         new = topic not in self
         self.add(topic)
         return new
 
     def warn(self, topic: Hashable, message: str) -> None:
+        """Issue a warning, unless there has been one on `topic`."""
         if self.is_new(topic):
             warnings.warn(f"amp-guard: {message}", stacklevel=3)
 

@@ -43,7 +43,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether `tensor` is a dense array of real values, as opposed to a lazy, meta, nested or quantized one.
+    """Return whether `tensor` is a strided one with values, as opposed to a lazy, meta, nested or quantized one.
 
     The zero tangents of forward-mode autograd have no memory either.
     """
@@ -56,7 +56,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether `tensor` is of torch's own class, and its values lie in its storage."""
+    """Return whether `tensor` is a plain `Tensor` or `Parameter`, not a subclass, and has a storage."""
     return type(tensor) in _DENSE and is_plain(tensor) and has_storage(tensor)
 
 
@@ -71,7 +71,7 @@ def fills(tensor: Tensor) -> bool:
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """A complex tensor's parts, for reading; any other tensor as it is."""
+    """Return a detached `view_as_real` of a complex tensor, for reading, and any other tensor as it is."""
     return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() and is_plain(tensor) else tensor
 
 
@@ -101,6 +101,7 @@ def inner_tensors(tensor: Tensor) -> list[Tensor]:
 
 
 def all_finite(tensor: Tensor) -> bool:
+    """Return whether `tensor` holds no NaN or inf. It waits for the device."""
     return not non_finite([tensor])[0]
 
 
@@ -120,7 +121,7 @@ def non_finite(values: Sequence[Any], masks: Sequence[bool] = ()) -> list[bool]:
 
 
 def clone_all(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
-    """Detached copies by `id`, made with one dispatch for each device and dtype."""
+    """Return a detached copy of each tensor by its `id`, made with one foreach op for each device and dtype."""
     if len(tensors) <= _FEW:
         return {id(tensor): (tensor.detach() if tensor.requires_grad else tensor).clone() for tensor in tensors}
     copies: dict[int, Tensor] = {}
@@ -137,6 +138,7 @@ def clone_all(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
 
 
 def weights_of(*optimizers: Optimizer) -> list[Tensor]:
+    """Return the parameters in all param groups of the optimizers."""
     return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
 
 
@@ -159,7 +161,7 @@ def found_inf_in(gradients: Iterable[Tensor]) -> list[Tensor]:
 
 
 def as_scalar(loss: Tensor) -> Tensor:
-    """A loss that is not a single number, as `backward(gradient=...)` allows, is watched by its sum."""
+    """Return the detached loss, summed in fp32 if it has several elements, as `backward(gradient=...)` allows."""
     return loss.detach() if loss.numel() == 1 else loss.detach().sum(dtype=torch.float32)
 
 
@@ -183,7 +185,7 @@ def read_all(tensors: Sequence[Tensor]) -> list[list[float]]:
 
 
 def hold(conditions: Sequence[Tensor]) -> list[bool]:
-    """Whether each of these one-element tensors is true, in one transfer from each device."""
+    """Return each of these one-element tensors as a bool, fetched in one transfer from each device."""
     return [bool(value) for (value,) in read_all(conditions)]
 
 

@@ -114,7 +114,7 @@ def run_kernel(func: Any, key: torch.DispatchKey, args: Any, kwargs: Any) -> Any
 
 @contextlib.contextmanager
 def as_for_caller(func: Any) -> Iterator[None]:
-    """Inside a dispatch mode, have the ops that `func` is made of meet autocast and all else that torch turns off.
+    """Inside a dispatch mode, turn autocast and the other dispatch keys above the mode back on for the ops in `func`.
 
     It is right only for an op that the caller has made directly, and not as a part of one that autocast knows.
     """
@@ -130,6 +130,7 @@ def as_for_caller(func: Any) -> Iterator[None]:
 
 
 def _passes(name: str, key: Any) -> bool:
+    """Return whether the op has no kernel at the dispatch `key`, or only a fallthrough."""
     return not has_kernel(name, key) or torch._C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, key)
 
 
@@ -193,7 +194,7 @@ def in_autograd_grad() -> bool:
 
 
 def in_func_transform() -> bool:
-    """Return whether `torch.func` is at work, under which nothing may be written to a tensor that outlives it."""
+    """Return whether a `torch.func` transform is active, under which no tensor that outlives it may be written to."""
     return torch._C._are_functorch_transforms_active()
 
 

@@ -23,7 +23,7 @@ _DEEPEST = 8  # Also what ends a walk through a cycle.
 
 
 def tensors_in(tree: Any, *, objects: bool = False, _depth: int = 0) -> Iterator[Tensor]:
-    """The tensors in sequences, mappings and dataclasses; with `objects`, in the attributes of other objects too."""
+    """Yield the tensors in sequences, mappings and dataclasses, and with `objects` in other objects' attributes."""
     if isinstance(tree, Tensor):
         yield tree
     elif type(tree) not in INERT and _depth < _DEEPEST:
@@ -36,7 +36,7 @@ def tensors_in(tree: Any, *, objects: bool = False, _depth: int = 0) -> Iterator
 
 
 def numbers_in(tree: Any, _depth: int = 0) -> Iterator[Tensor]:
-    """The tensors in what a step returns or logs, and its floats, NumPy arrays and lists of numbers as tensors."""
+    """Yield the tensors in `tree`, and its floats, NumPy arrays and lists of numbers converted to tensors."""
     if isinstance(tree, Tensor):
         yield tree
     elif isinstance(tree, (float, np.floating)) or (isinstance(tree, np.ndarray) and tree.dtype.kind in "fi"):
@@ -53,7 +53,7 @@ def numbers_in(tree: Any, _depth: int = 0) -> Iterator[Tensor]:
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any, *, objects: bool = False) -> Any:
-    """Replace each distinct tensor once.
+    """Return `tree` with each tensor replaced by `function(tensor)`, which is called once for each distinct one.
 
     A container is rebuilt only if a tensor in it changed, so that a callee's edits still reach its caller.
     """
@@ -93,6 +93,7 @@ def once(function: Callable[[Tensor], Tensor], tensor: Tensor, seen: list[Any]) 
 
 
 def _children(tree: Any, objects: bool) -> Mapping[Any, Any] | None:
+    """Return the items or attributes of a container by key, or None for a leaf."""
     if isinstance(tree, (list, tuple)):
         return dict(enumerate(tree))
     if isinstance(tree, Mapping):
@@ -105,6 +106,7 @@ def _children(tree: Any, objects: bool) -> Mapping[Any, Any] | None:
 
 
 def _rebuild(tree: Any, children: dict[Any, Any]) -> Any:
+    """Return a new container of the type of `tree` that holds `children`."""
     if type(tree) is dict:
         return children
     if isinstance(tree, (list, tuple)):

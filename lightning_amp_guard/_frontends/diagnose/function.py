@@ -85,7 +85,7 @@ class UserFunction:
         return patched(self, _replay=replay)
 
     def _call(self, call: Call) -> Any:
-        """Return the function's output or, if that holds a loss, make its backward pass."""
+        """Call the function. If its output holds a loss, run backward and return None. Otherwise return the output."""
         model, replay = self.model, self._replay
         # A method is looked up now, so that it is the one that the plan covers.
         function = getattr(model, self.method) if self.method and inspect.ismethod(self.function) else self.function
@@ -108,7 +108,7 @@ class UserFunction:
 
 
 def expression_for(model: nn.Module | Mapping[str, nn.Module]) -> str | None:
-    """Return how the code that has called `diagnose` can spell the module at which paths start, if it can."""
+    """Return Python source for the root module, in the variables of the code that called `diagnose`, or None."""
     variable = _variable_for(model, "model")
     if isinstance(model, Mapping):
         parts = {key: expression_for(module) for key, module in model.items()}
@@ -126,6 +126,7 @@ def expression_for(model: nn.Module | Mapping[str, nn.Module]) -> str | None:
 
 
 def _variable_for(value: object, preferred: str) -> str | None:
+    """Return the name of a variable that holds `value` in the caller of `diagnose`, `preferred` if that does."""
     names = [name for name, held in _users_scope().items() if held is value]
     return min(names, key=lambda name: (name != preferred, name.startswith("_")), default=None)
 
@@ -145,7 +146,7 @@ def has_forward(module: nn.Module) -> bool:
 
 
 def _loss_in(output: Any) -> Tensor | None:
-    """Return the number with a gradient, if there is one: the output itself, its entry `"loss"`, or its first."""
+    """Return the loss: the output, its entry `"loss"` or its first item, if that has one element and requires grad."""
     if isinstance(output, Mapping):
         output = output.get("loss")
     elif isinstance(output, (tuple, list)):
@@ -154,7 +155,7 @@ def _loss_in(output: Any) -> Tensor | None:
 
 
 def refuse_update(*_: Any) -> None:
-    """Raise in a replay. It is a hook that runs before the step of any optimizer."""
+    """Raise if an optimizer steps inside a replay. It is a global optimizer pre-hook."""
     if is_replaying():
         raise MisuseError("The function steps an optimizer, and diagnose trains nothing. Have it return the loss.")
 
@@ -172,7 +173,7 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def harmless_backward(model: nn.Module) -> Iterator[None]:
-    """Have backward passes free no graph of the caller's, and leave no gradient on tensors outside the model."""
+    """Run backward passes with `retain_graph=True`, and restore `.grad` of the leaves outside the model on exit."""
     own = set(map(id, model.parameters()))
     others: dict[int, tuple[Tensor, Tensor | None]] = {}
     original: Callable[..., None]

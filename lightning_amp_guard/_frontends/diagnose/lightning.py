@@ -52,15 +52,16 @@ def default_step(model: Any) -> Any:
 
 
 def start_hooks(given: UserFunction) -> list[str]:
-    """Return the module's own hooks that precede a first batch. If it has a Trainer, that has run them."""
+    """Return the hooks before a first batch that the module overrides. None are left if a Trainer has run them."""
     _, _, *starts = _STEPS[_step_name(given) or "training_step"]
     return [] if _has_trainer(given.model) else _overridden(given.model, ["setup", "configure_model", *starts])
 
 
 def connect(stack: contextlib.ExitStack, given: UserFunction, hooks: list[str]) -> None:
-    """Until `stack` closes, have a step method or any other function of the module find it as in a run.
+    """Set the LightningModule up as a Trainer would for this step, until `stack` closes.
 
-    If it has no Trainer it gets one that never runs, and `hooks` are called. `given` gets the `step` for all that.
+    A module with no Trainer gets one that never runs, and its `hooks` are called. This updates `given` in place: its
+    `step`, `around`, `arguments`, and the words for the report.
     """
     model, device, dtype, name = given.model, given.device, given.options.dtype, _step_name(given)
     if name is not None:
@@ -171,10 +172,12 @@ def _arguments_for(given: UserFunction, batch: Any) -> tuple[Any, ...]:
 
 
 def _overridden(model: nn.Module, names: Iterable[str]) -> list[str]:
+    """Return those of the methods `names` that the user's class defines."""
     return [name for name in names if getattr(model, name) and not is_framework(getattr(type(model), name).__module__)]
 
 
 def _has_trainer(model: Any) -> bool:
+    """Return whether the module is attached to a Trainer. Raise if Fabric has set it up."""
     if model.fabric is not None:
         raise MisuseError("This module has been set up by Fabric. Call diagnose before fabric.setup.")
     try:

@@ -144,6 +144,7 @@ class FaultSearch:
         )
 
     def _notes(self) -> Iterator[str]:
+        """Yield the report's extra lines on a sound step."""
         if self._sound and self._integers:
             unequal, total = self._integers
             some = f"{unequal} of its {total} integer outputs differ from" if unequal else "its integer outputs equal"
@@ -153,7 +154,7 @@ class FaultSearch:
 
     @contextlib.contextmanager
     def _trainable_in_fp32(self) -> Iterator[list[str]]:
-        """For a step with a loss scale, widen the modules that train half weights. Yields their paths."""
+        """Upcast the modules that train 16-bit weights, if the step has a loss and a loss scale. Yields their paths."""
         found = modules_training_in(self._model, HALF)
         if found and self._settings.has_scale:
             # Only running the step shows whether it has a loss.
@@ -195,7 +196,7 @@ class FaultSearch:
             return undiagnosed(symptom, error)
 
     def _raise(self) -> NoReturn:
-        """Raise for a step whose last replay has shown that it has a bug, or is not what `diagnose` takes."""
+        """Raise the last replay's exception: a `MisuseError` as it is, and any other as the cause of a `StepError`."""
         error, frames = self._raised
         if isinstance(error, MisuseError):
             raise error
@@ -221,7 +222,7 @@ class FaultSearch:
         return outcome
 
     def _audit(self, replayer: Replayer) -> Fault | None:
-        """Return a fault that stays finite. If there is none, keep what was measured."""
+        """Replay with shadows, and return a fault that leaves all values finite. If none, store `_sound`."""
         settings = self._settings
         self._switches = Switches(self._model, settings.plan, settings.dtype)
         self._watching = self._switches.watching
@@ -239,7 +240,7 @@ class FaultSearch:
         return None
 
     def _replay(self, procedure: Callable[[Replayer], T], raised: Exception | None = None) -> T:
-        """Run `procedure` on replays of the step, and leave the batch and the model as they were."""
+        """Return `procedure(replayer)` for a replayer of the step. The batch and the model are left as they were."""
         given, model = self._given, self._model
         window = Window(self._state, given.device, full=True)
 

@@ -20,7 +20,7 @@ from lightning_amp_guard._utils.tree import tensors_in
 
 
 class Switches:
-    """Watches one replay under `plan`, in a run whose autocast has `dtype`."""
+    """Records in one replay which methods run in another dtype than their caller. `dtype` is that of autocast."""
 
     def __init__(self, model: nn.Module, plan: Plan, dtype: torch.dtype) -> None:
         self._model, self._plan = model, plan
@@ -33,7 +33,7 @@ class Switches:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Enter it while the plan is attached."""
+        """Wrap the methods that the plan covers, to record their calls. Enter it while the plan is attached."""
         with contextlib.ExitStack() as stack:
             for path, module in named_modules(self._model):
                 if (dtype := dtype_at(self._plan, path)) is not None:
