@@ -64,7 +64,7 @@ class _Curves:
     """For each module, its path in the few characters that every logger accepts."""
 
     def admit(self, path: str, *, urgent: bool) -> None:
-        """Give a module a chart if one is free. Half of them are held back for the `urgent` modules."""
+        """Give a module a chart, up to `2 * top_k` charts in all, or `4 * top_k` if it is `urgent`."""
         if path in self.tags or len(self.tags) >= self.top_k * (4 if urgent else 2):
             return
         plain = re.sub(r"[^A-Za-z0-9_.-]", "_", path)[-150:] or self.root
@@ -186,6 +186,7 @@ def _worst(exposed: Collection[Range], headroom_tag: str, underflow_tag: str) ->
 
 
 def _cell(activation: Range) -> float:
+    """Return the heat map's cell for an output: its bits of headroom, `NON_FINITE`, or `WIDE` if not in fp16."""
     if not activation.finite:
         return NON_FINITE
     return round(activation.headroom, 2) if activation.exposed else WIDE
@@ -218,7 +219,7 @@ class HeatMap:
         if len(self.steps) > MOST_COLUMNS:
             self._merge_closest_columns()
 
-    def mark(self, step: int, path: str | None, moved: Iterable[str] = ()) -> None:
+    def mark(self, step: int, path: str | None, moved: Iterable[str]) -> None:
         """Note a repair at `step` of a fault in the module `path`, whose plan names the `moved` modules."""
         self.moved = list(moved)[: MOST_ROWS // 4]
         self.marks = [*self.marks, (step, path)][-MOST_MARKS:]
@@ -335,7 +336,9 @@ def _label(path: str) -> str:
 
 
 def _color(bits: float | None) -> _Color:
-    if bits is None or math.isinf(bits):
-        return _UNSEEN_COLOR if bits is None else _WIDE_COLOR if bits == WIDE else _NON_FINITE_COLOR
+    if bits is None:
+        return _UNSEEN_COLOR
+    if math.isinf(bits):
+        return _WIDE_COLOR if bits == WIDE else _NON_FINITE_COLOR
     red, green, blue = (round(np.interp(bits, list(_STOPS), levels)) for levels in np.transpose([*_STOPS.values()]))
     return red, green, blue

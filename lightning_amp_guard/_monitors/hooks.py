@@ -22,7 +22,7 @@ from lightning_amp_guard._utils.tree import tensors_in
 
 
 class RangeHooks:
-    """Hooks on every module that can bear one. Module `i` fills channel `2 * i`, and its gradient the channel after.
+    """Forward hooks on each module where one changes nothing. Module `i` fills channel `2 * i`, its gradient the next.
 
     Args:
         exposed: As for `RangeRecorder`.
@@ -85,7 +85,7 @@ class RangeHooks:
             self.error = self.error or error
 
     def _record(self, channel: int, tensor: Tensor) -> None:
-        # Ours are no ops for an audit, nor for selective checkpointing, which pairs ops by counting them.
+        # Hide these ops from an audit, and from selective checkpointing, which pairs ops by counting them.
         mode = current_mode()
         hides = isinstance(mode, OpMode) or type(mode).__module__ == "torch.utils.checkpoint"
         with no_modes() if hides else contextlib.nullcontext():
@@ -96,9 +96,10 @@ class RangeHooks:
         if in_func_transform():
             return False
         base = tensor if tensor._base is None else tensor._base
-        known = self._seen.get(id(base))
-        if known is not None and known[0]() is base and known[1] == version(tensor) and known[2] >= base.numel():
-            return False
+        if id(base) in self._seen:
+            reference, seen_version, seen_size = self._seen[id(base)]
+            if reference() is base and seen_version == version(tensor) and seen_size >= base.numel():
+                return False
         self._seen[id(base)] = (weakref.ref(base), version(tensor), tensor.numel())
         return True
 

@@ -15,7 +15,7 @@ from lightning_amp_guard._incident import Incident, figure, listing, module_name
 from lightning_amp_guard._monitors.charts import ErrorCharts, RangeCharts
 from lightning_amp_guard._monitors.extremes import Extremes
 from lightning_amp_guard._monitors.hooks import RangeHooks
-from lightning_amp_guard._monitors.recorder import ModuleRange, Range, RangeMetric, Sample, blank, read_sample
+from lightning_amp_guard._monitors.recorder import ModuleRange, Range, Sample, blank, read_sample, reduce_summary
 from lightning_amp_guard._monitors.view import Advisor, RunView
 from lightning_amp_guard._plan.paths import ancestors_of
 from lightning_amp_guard._utils.checks import check_version
@@ -46,8 +46,7 @@ class RangeLog:
         self.compiled: Sequence[nn.Module] = ()
         """As for `RangeHooks`."""
         self.hooks: RangeHooks | None = None
-        """Those of the sample that is under way."""
-        self._metric: RangeMetric | None = None
+        """The hooks of the sample in progress."""
         self._earlier: Sample | None = None
         self._step = 0
         # Step 0 is when a compiled function gets traced, and it should find no hooks on the modules that it calls.
@@ -62,7 +61,7 @@ class RangeLog:
         self.extremes = Extremes()
 
     def begin(self, view: RunView) -> None:
-        """Hook the model if a sample is due. Call it before a training batch if one is, or if there is a `request`."""
+        """Hook the model if a sample is due. Call it before a training batch at step `due`, or with a `request`."""
         # A checkpoint can fall between a request and the step in which the guard acts on it.
         request, self.request = self.request, {}
         if request and self._resumed and view.advisor is not None:
@@ -79,7 +78,10 @@ class RangeLog:
         hooks, step, every = self.hooks, self._step, self.every_n_steps
         assert hooks is not None
         self.unhook()
-        self.due = (step // every + 1) * every if every else step + min(max(step // 2, 1), LONGEST_DEFAULT_INTERVAL)
+        if every:
+            self.due = (step // every + 1) * every
+        else:
+            self.due = step + min(max(step // 2, 1), LONGEST_DEFAULT_INTERVAL)
         in_bf16 = {hooks.paths[channel // 2] for channel in hooks.recorder.channels_in(torch.bfloat16)}
         sample = self._collect(hooks, view)
         self.ranges, self._earlier = sample.modules, sample
@@ -97,13 +99,13 @@ class RangeLog:
             self.if_blind = ""
 
     def unhook(self) -> None:
-        """Give up a sample that is under way. It stays due, so the next batch gives it."""
+        """Drop the sample in progress, if any. It stays due, so the next batch is sampled."""
         if self.hooks is not None:
             self.hooks.remove()
             self.hooks = None
 
     def stop_recording(self) -> None:
-        """Keep what a sample that is under way has seen so far, and show it no more. `end` still has to follow."""
+        """Remove the hooks of the sample in progress, but keep what they recorded. `end` still has to follow."""
         if self.hooks is not None:
             self.hooks.remove()
 
@@ -115,7 +117,7 @@ class RangeLog:
     def finish(self, view: RunView) -> None:
         """Remove the hooks and write the charts that are still pending."""
         self.unhook()
-        self._metric = self._earlier = None
+        self._earlier = None
         self._charts.draw(view.board, view.step)
         self.errors.finish(view.board, view.step)
 
@@ -137,21 +139,16 @@ class RangeLog:
 
     def _collect(self, hooks: RangeHooks, view: RunView) -> Sample:
         """Return what the hooks recorded, reduced over all ranks. A collective."""
-        channels = 2 * len(hooks.paths)
         try:
-            summary = hooks.recorder.summarize(view.device)
+            highs, counts = hooks.recorder.summarize(view.device)
         except Exception as error:
             raise_if_interrupt(error)
+            hooks.error = error
             # The other ranks are about to wait for this one.
-            hooks.error, summary = error, blank(channels, view.device)
-        if self._metric is None or len(self._metric.highs) != channels:
-            self._metric = RangeMetric(channels, view.device, view.all_reduce)
-        self._metric.reset()
-        self._metric.update(*summary)
+            highs, counts = blank(2 * len(hooks.paths), view.device)
+        table = reduce_summary(highs, counts, view.all_reduce)
         scaled = view.exposed == (torch.float16,)
-        return read_sample(
-            self._metric.compute(), hooks.paths, scaled=scaled, earlier=self._earlier, detailed=hooks.detailed
-        )
+        return read_sample(table, hooks.paths, scaled=scaled, earlier=self._earlier, detailed=hooks.detailed)
 
     def _suspect(self, paths: set[str], advisor: Advisor | None) -> None:
         """Ask for an audit if an output is newly non-finite. It may be an overflow that something later hides."""
@@ -182,7 +179,7 @@ class RangeLog:
 
 
 def _origins(peaks: Mapping[str, float], modules: Mapping[str, nn.Module]) -> dict[str, float]:
-    """Leave out the modules whose output may be large only because another's is. A later sample tells if not."""
+    """Return `peaks` without the modules that may only pass on another's large output. A later sample tells if not."""
     enclosing = {outer for path in peaks for outer in ancestors_of(path)}
     inner = {path: peak for path, peak in peaks.items() if path not in enclosing}
     weighted = {path for path in inner if next(modules[path].parameters(), None) is not None}

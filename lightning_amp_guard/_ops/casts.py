@@ -61,7 +61,8 @@ class UpcastAndFindCasts(Upcast):
             return increment()
 
         def exit_autocast() -> int:
-            del self._entered[max(len(self._entered) - 1, 1) :]
+            if len(self._entered) > 1:
+                self._entered.pop()
             return decrement()
 
         increment = stack.enter_context(in_this_thread(torch, "autocast_increment_nesting", enter_autocast))
@@ -73,6 +74,7 @@ class UpcastAndFindCasts(Upcast):
         return super().handle(op, proceed)
 
     def _note(self, op: Op) -> None:
+        """Record a cast to 16 bits in `casts`, and a matmul in the user's autocast block in `blocks`."""
         module, source = self._locator.running(op.frame)
         if source is None:
             return

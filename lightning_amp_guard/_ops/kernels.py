@@ -1,4 +1,4 @@
-"""Noticing code that reads and writes tensors where no dispatch mode can see it. The manual calls that a kernel.
+"""Detecting code that reads and writes tensors where no dispatch mode can see it. The manual calls that a kernel.
 
 It is code that takes a tensor's pointer or reads its bytes as another dtype, a `forward` or `backward` that makes an
 array of one, and a custom `autograd.Function` that allocates one. An op outside ATen is a kernel too, but is seen.
@@ -9,8 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
-from collections.abc import Iterator
 from types import FrameType, MethodType
 from typing import Any, NamedTuple
 from unittest import mock
@@ -23,6 +21,7 @@ from lightning_amp_guard._ops.op import Op, tensors_of
 from lightning_amp_guard._ops.sites import frames_of_step
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.frameworks import is_framework, is_users_frame
+from lightning_amp_guard._utils.patches import SharedPatch
 from lightning_amp_guard._utils.tensors import is_dense
 from lightning_amp_guard._utils.torch_private import CALL_MODULE, function_called_in, mode_stack, no_dispatch
 
@@ -45,10 +44,10 @@ class KernelObserver(Observer):
     """An observer that is also told of the tensors that kernels get."""
 
     def exposed(self, tensors: list[Tensor], launch: Launch) -> None:
-        """Look at dense tensors that a kernel is about to read, or to write to."""
+        """Run before a kernel gets these dense tensors, which it may read or write to."""
 
     def on_enter(self, stack: contextlib.ExitStack) -> None:
-        stack.enter_context(_pointers.watched())
+        stack.enter_context(_overrides.applied())
 
     def handle(self, op: Op, proceed: Proceed) -> Any:
         output = super().handle(op, proceed)
@@ -63,7 +62,7 @@ class KernelObserver(Observer):
         return output
 
     def expose(self, tensors: list[Tensor], launch: Launch) -> None:
-        """Call `exposed`, with the care that `before` and `after` get."""
+        """Call `exposed` with dispatch modes off, and pass its exception to `failed`, as for `before` and `after`."""
         if self.paused or self.error is not None:
             return
         try:
@@ -75,7 +74,10 @@ class KernelObserver(Observer):
 
 
 def _launch_at(start: FrameType) -> Launch:
-    """Return the launch that a frame is part of. A Function that merely runs modules, as a checkpoint, is none."""
+    """Return the `Launch` for a kernel that is called from the frame `start`.
+
+    A custom Function that only runs modules, as a checkpoint does, does not count as the kernel.
+    """
     method = None
     for frame in frames_of_step(start):
         if frame.f_code is CALL_MODULE:
@@ -117,38 +119,23 @@ class _Override:
         for observer in _observers():
             launch = _launch_at(frame)
             # Outside the model an array is as a rule only read, for a metric or a plot.
-            if is_users_frame(frame) if self._original is _DATA_PTR else launch.frame.f_code.co_name in _PASSES:
+            in_model = launch.frame.f_code.co_name in _PASSES
+            is_kernel = is_users_frame(frame) if self._original is _DATA_PTR else in_model
+            if is_kernel:
                 observer.expose([tensor], launch)
         return self._original(tensor, **options)
 
 
 def _observers() -> list[KernelObserver]:
+    """Return the kernel observers in this thread's active modes."""
     modes = [mode for mode in mode_stack() if isinstance(mode, OpMode) and not (mode.paused or mode.met_compiled_code)]
     return [handler for mode in modes for handler in mode.handlers if isinstance(handler, KernelObserver)]
 
 
-class _Pointers:
-    """Overrides the methods that hand out a tensor's memory, for as long as any thread has an observer."""
-
-    def __init__(self) -> None:
-        self._users = 0
-        self._lock = threading.Lock()
-        self._installed = contextlib.ExitStack()
-
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        try:
-            with self._lock:
-                self._users += 1
-                if self._users == 1:
-                    for name in ("data_ptr", "numpy", "__dlpack__"):
-                        self._installed.enter_context(mock.patch.object(Tensor, name, _Override(name)))
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._installed.close()
+def _override_methods(undo: contextlib.ExitStack) -> None:
+    """Override the methods that hand out a tensor's memory, until `undo` closes."""
+    for name in ("data_ptr", "numpy", "__dlpack__"):
+        undo.enter_context(mock.patch.object(Tensor, name, _Override(name)))
 
 
-_pointers = _Pointers()
+_overrides = SharedPatch(_override_methods)

@@ -33,12 +33,12 @@ class Narrowing:
     """Those results are scaled down and rounded too, so that kernels get the same small values in any dtype."""
 
     def in_dtype(self, half: torch.dtype) -> Narrowing:
-        """Return the same with `half` for all 16 bits."""
+        """Return a copy in which every 16-bit dtype is `half`."""
         return replace(self, half=half, makers=dict.fromkeys(self.makers, half))
 
 
 class Narrow(Rewrite):
-    """Casts the results of the `makers`. It goes after the `Upcast`."""
+    """Casts the outputs of the ops in `Narrowing.makers` back to 16 bits. List it after the `Upcast`."""
 
     takes_subclasses = False
     needs_decomposition = True
@@ -48,7 +48,8 @@ class Narrow(Rewrite):
         self._narrowing = narrowing
 
     def handle(self, op: Op, proceed: Proceed) -> Any:
-        dtype = self._narrowing.makers.get(self._locator.locate(op, lambda: None, scaled=False))
+        site = self._locator.locate(op.frame, op.info.name, lambda: None, scaled=False)
+        dtype = self._narrowing.makers.get(site)
         if dtype is None or op.info.aliases or op.info.written:
             return proceed(op)
         if op.info.allocates:

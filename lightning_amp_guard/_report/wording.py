@@ -67,14 +67,17 @@ class Vocabulary(NamedTuple):
     handle: str = ""
     """The expression that gives the object with `plan` and `incidents`."""
     stock: str = ""
-    """The unguarded way to train in fp16."""
+    """What mixed precision without the guard is called."""
 
     def in_bf16(self) -> Vocabulary:
         return self._replace(constructor=f"{self.constructor}dtype=torch.bfloat16, ", stock="plain bf16 autocast")
 
 
 class Tally(NamedTuple):
-    """How many parts of a step waited for the verdict, had been applied before it, and were left out."""
+    """How many parts of a step were pending, were applied before the failure, and were left out.
+
+    A part is a micro-batch or, under manual optimization, an optimizer step.
+    """
 
     parts: int
     applied: int
@@ -95,7 +98,10 @@ class Wording:
     def repaired(
         self, fault: PrecisionFault, before: Plan, done: str, skipped: int, *, step: int, stage: str
     ) -> Incident:
-        """Return the incident of a repair. `done` says what happens to the step, but for `skipped` updates in it."""
+        """Return the incident of a repair to the plan `before`.
+
+        `done` says what happened to the step, and `skipped` how many of its optimizer steps could not be redone.
+        """
         repair, training = fault.repair, stage == "train"
         assert repair is not None
         change = change_made(repair, before, self._dtype, self.words.root)
@@ -110,7 +116,11 @@ class Wording:
         return self.incident(fault, action_of(repair, before), lines, plan=before, step=step, stage=stage)
 
     def proposed(self, fault: Fault, before: Plan, *, training: bool, stage: str) -> Incident:
-        """Return the incident of a fault that `diagnose` has found, with the repair that a replay has proved."""
+        """Return the incident of a fault that `diagnose` has found. Its action is always "reported".
+
+        It describes the change from the plan `before` that a replay has verified or, for a precision fault with none,
+        why.
+        """
         lines = []
         if repair := repair_of(fault):
             change = change_made(repair, before, self._dtype, self.words.root)
@@ -125,9 +135,11 @@ class Wording:
     ) -> Incident:
         """Return the incident of a fault that stays, with the repair that was not adopted or why there is none."""
         lines = []
-        if (repair := repair_of(fault)) and repair.casts:
+        repair = repair_of(fault)
+        if repair and repair.casts:
             lines.append(f"a replay agrees with fp32 if that op's inputs are cast to {repair.casts}")
-            lines += [f"that also takes {self.words.constructor}plan={encode(repair.plan)})"] if repair.plan else []
+            if repair.plan:
+                lines.append(f"that also takes {self.words.constructor}plan={encode(repair.plan)})")
         elif repair:
             scale = f", init_scale=2.0**{round(math.log2(repair.scale))}" if repair.needs_scale else ""
             lines.append(f"a replay agrees with fp32 under {self.words.constructor}plan={encode(repair.plan)}{scale})")
@@ -137,12 +149,14 @@ class Wording:
         elif isinstance(fault, PrecisionFault):
             lines += self._why_no_repair(fault)
         action, done, undone = _SENTENCES[handling]
-        done = done if fault.lost else done + undone
+        if not fault.lost:
+            done += undone
         steps = counted(tally.parts + tally.applied, "optimizer step")
         lines.append(done.format(**tally._asdict(), steps=steps, stock=self.words.stock))
         return self.incident(fault, action, lines, plan=plan, step=step, stage=stage)
 
     def _why_no_repair(self, fault: PrecisionFault) -> list[str]:
+        """Return the lines that say why a precision fault has no repair."""
         if fault.too_large is not None:
             return [
                 f"the step agrees with fp32 under plan={encode(fault.too_large)}, but then runs out of memory",
@@ -160,7 +174,8 @@ class Wording:
         half = "fp16" if in_fp16 else "bf16"
         lines = [what_happened(origin, fault, half, root)] if origin else []
         lines += fault.notes
-        lines += [f"it arose {on_ranks(fault.arose_on)}"] if fault.arose_on else []
+        if fault.arose_on:
+            lines.append(f"it arose {on_ranks(fault.arose_on)}")
         for path, ranks in fault.elsewhere:
             lines.append(f"{'the step' if path is None else module_name(path, root)} failed too, {on_ranks(ranks)}")
         if repair:
@@ -200,7 +215,7 @@ class Wording:
         )
 
     def observed(self, finding: Observation, handling: Handling | None, *, step: int, stage: str) -> Incident:
-        """Return the incident of a fault that needed no replay. It has a `handling` if its action is not taken."""
+        """Return the incident of a fault that needed no replay. A `handling` replaces the finding's own action."""
         action, outcome = finding.action, finding.done
         if handling is not None:
             action, done, undone = _SENTENCES[handling]
@@ -220,6 +235,7 @@ class Wording:
         )
 
     def _type_of(self, path: str) -> str | None:
+        """Return the class name of the module at `path`, or None if the user has no module there."""
         module = dict(named_modules(self._model)).get(path)
         return None if module is None or not (path or self.words.root_is_module) else type(module).__name__
 

@@ -1,4 +1,4 @@
-"""Working with numbers that are on the device, without waiting for each."""
+"""Batching reads from the device, so that the host does not wait for each."""
 
 from __future__ import annotations
 
@@ -11,8 +11,14 @@ from torch import Tensor
 from lightning_amp_guard._utils.tensors import read_all
 
 Answer = Callable[[], list[list[float]]]
+"""Returns the values of the vectors that `Backlog.ask` was given, on the host."""
 _LONGEST = 4096
-"""CUDA's allocator gives each of the waiting vectors 512 bytes."""
+"""The most questions that may wait. CUDA's allocator gives each of their vectors 512 bytes."""
+
+
+def no_answer() -> list[list[float]]:
+    """Return no vectors. It is the `Answer` for what was not measured."""
+    return []
 
 
 class Backlog:
@@ -27,7 +33,7 @@ class Backlog:
         self._work: list[Callable[[], None]] = []
 
     def ask(self, compute: Callable[[], Sequence[Tensor]]) -> Answer:
-        """The values of the vectors that `compute` gives. Only the work that is added next may call the result."""
+        """Return a function that gives the vectors from `compute` as lists. Only the next `add`'s work may call it."""
         if not self.deferred:
             return functools.cache(lambda: [vector.tolist() for vector in compute()])
         answer: list[list[float]] = []
@@ -38,10 +44,10 @@ class Backlog:
         """Have `work` called with `args` once the questions so far have their answers."""
         self._work.append(functools.partial(work, *args))
         if not self.deferred or len(self._questions) >= _LONGEST:
-            self.clear()
+            self.flush()
 
-    def clear(self) -> None:
-        """Wait for the answers, and do the work in its order."""
+    def flush(self) -> None:
+        """Fetch all answers, in one transfer from each device, and run the pending work in order."""
         questions, self._questions = self._questions, []
         values = iter(read_all([vector for vectors, _ in questions for vector in vectors]))
         for vectors, answer in questions:

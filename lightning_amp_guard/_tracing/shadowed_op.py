@@ -57,11 +57,12 @@ class ShadowedOp:
         self._involved = bool(self.shadowed) or op.kwargs.get("dtype") in HALF or not self.dtypes.isdisjoint(HALF)
         if self.depth > _REACH:
             # What has been through no matmul, such as the cast of a weight, is a start already.
-            self.shadowed, self.depth = {key: record for key, record in self.shadowed.items() if not record.depth}, 1
+            self.shadowed = {key: record for key, record in self.shadowed.items() if not record.depth}
+            self.depth = 1
 
     @property
     def gets_shadow(self) -> bool:
-        """Whether 16 bits have a part in it, and it can run once more in fp32."""
+        """Whether a 16-bit tensor or a shadow goes into the op, and it can run a second time in fp32."""
         op, info = self.op, self.op.info
         if not (self._involved and self._all_dense and op.can_run_twice):
             return False
@@ -69,7 +70,8 @@ class ShadowedOp:
             return False
         if info.foreach or info.has_out_argument:  # Only what an op returns is compared.
             return False
-        if self.tensors and (device := op.kwargs.get("device")) is not None and device != self.tensors[0].device:
+        device = op.kwargs.get("device")
+        if self.tensors and device is not None and device != self.tensors[0].device:
             return False
         if op.info.name == "copy_" and len({tensor.device for tensor in self.tensors}) > 1:
             return False  # The copy may still be in flight when its result would be read.
@@ -81,12 +83,17 @@ class ShadowedOp:
         record = self.shadowed.get(id(tensor))
         return record.shadow_of(tensor) if record is not None and tensor.dtype in _COMPARED else tensor
 
+    def first_feeder(self) -> str | None:
+        """Return the module that last computed one of its inputs in 16 bits, or None."""
+        return self.feeders[0] if self.feeders else None
+
     def takes_shadow(self, record: StorageRecord) -> bool:
+        """Return whether the fp32 run reads the shadow of this input, and not its real values."""
         return record in self.shadowed.values()
 
     @property
     def is_fair_test(self) -> bool:
-        """Whether it is in the forward pass, and does not hold a shadow against a value that has lost its own."""
+        """Whether the op is in the forward pass, and does not compare a shadow with an input whose shadow is gone."""
         lost = any(record.result and not self.takes_shadow(record) for record in self.inputs)
         return self.site.phase == "forward" and not (lost and self.shadowed)
 

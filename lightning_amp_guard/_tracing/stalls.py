@@ -1,4 +1,8 @@
-"""Seeing whether an update of 16-bit state rounds away, by doing it once more in fp32 on a corner of each tensor."""
+"""Detecting updates of 16-bit state that round away, by repeating them in fp32 on a small corner of each tensor.
+
+A corner is the first thousand or so elements. Each op is also run on a corner of state that is nudged up a little: how
+much of the nudge survives gives the rate at which an average forgets.
+"""
 
 from __future__ import annotations
 
@@ -107,7 +111,8 @@ class StallObserver(Observer):
             if not is_dense(tensor):
                 continue
             self._set(tensor, corner if shape in (None, tensor.shape) and tensor.is_floating_point() else None)
-            if (name := self._name_of(tensor)) and (view := _view(tensor)) != self._views[name]:
+            name, view = self._name_of(tensor), _view(tensor)
+            if name and view != self._views[name]:
                 self._note_part(name, view, self._write_to(tensor, name, view))
                 self._set(tensor, None)  # The corners of its other views are stale.
                 self._set(tensor, corner)
@@ -120,7 +125,9 @@ class StallObserver(Observer):
         with no_dispatch(), torch.no_grad():
             for name, tensor in state.items():
                 whole = self._write_to(tensor, name, self._views.get(name))
-                if parts := [write.norms() for write in ([whole] if whole else self._parts.get(name, {}).values())]:
+                writes = [whole] if whole else self._parts.get(name, {}).values()
+                parts = [write.norms() for write in writes]
+                if parts:
                     rows[name] = [functools.reduce(torch.hypot, norms) for norms in zip(*parts, strict=True)]
             values = iter(read([norm for row in rows.values() for norm in row], device))
         losses = {}
@@ -134,7 +141,7 @@ class StallObserver(Observer):
         return losses
 
     def _write_to(self, tensor: Tensor, name: str, view: Any) -> _Write | None:
-        """Return how `tensor` has come from that view of the state, or None if it has not, or is unchanged."""
+        """Return the update from that view of the state to `tensor`. None if it is unchanged, or not made from it."""
         corner, old = self._get(tensor), self._start.get(name, {}).get(view)
         if not isinstance(corner, _Corner) or name not in corner.nudged or old is None:
             return None
@@ -150,7 +157,8 @@ class StallObserver(Observer):
     def _note_scatter(self, op: Op) -> None:
         """Measure a write to chosen places of a state, as if it had been made elementwise on what they hold."""
         state, source, named = op.args[0], op.tensors[-1], op.named
-        if not (name := self._name_of(state)) or not (is_dense(source) and source.is_floating_point()):
+        name = self._name_of(state)
+        if not (name and is_dense(source) and source.is_floating_point()):
             return
         try:
             held = _SCATTERS[op.info.name.rstrip("_")](*op.args)
@@ -168,6 +176,7 @@ class StallObserver(Observer):
         self._note_part(name, object(), _Write(old, exact, nudged, exact.to(state.dtype)))
 
     def _run_on_corners(self, op: Op) -> _Expected:
+        """Run an elementwise op in fp32 on the corners of its inputs. Return the output's shape and corner."""
         tensors = op.tensors
         if not all(map(is_dense, tensors)):
             return None, None
@@ -194,13 +203,15 @@ class StallObserver(Observer):
         """Return the corner of a tensor that descends from the state. That of a state is cut on its first use."""
         corner = self._get(tensor)
         if isinstance(corner, str):
-            name, start, self.has_followed = corner, _cut_corner(tensor).float(), True
+            name, start = corner, _cut_corner(tensor).float()
+            self.has_followed = True
             if self._name_of(tensor):
                 starts, view = self._start.setdefault(name, {}), _view(tensor)
                 if len(starts) > _MOST_PARTS and view not in starts and view != self._views[name]:
                     return None
                 starts[view] = start
-            self._set(tensor, corner := _Corner(start, {name: start * (1 + _NUDGE)}))
+            corner = _Corner(start, {name: start * (1 + _NUDGE)})
+            self._set(tensor, corner)
         return corner
 
     def _name_of(self, tensor: Tensor) -> str | None:
@@ -209,10 +220,12 @@ class StallObserver(Observer):
         return names.get(_view(tensor), next(iter(names.values()))) if names else None
 
     def _get(self, tensor: Tensor) -> _Corner | str | None:
+        """Return the tensor's corner, or the name of its state if no corner has been cut yet, or None."""
         views = self._corners.get(tensor) if is_dense(tensor) else None
         return (views or {}).get(_view(tensor)) or self._name_of(tensor)
 
     def _set(self, tensor: Tensor, corner: _Corner | str | None) -> None:
+        """Store the corner of this view. None drops those of all views of the storage."""
         views = self._corners.setdefault(tensor, {})
         if corner is None:
             views.clear()

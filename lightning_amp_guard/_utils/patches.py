@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_amp_guard._utils.errors import ignoring
@@ -34,8 +34,39 @@ def patched(owner: object, **replacements: Any) -> Iterator[None]:
         attributes.update(before)
 
 
+class SharedPatch:
+    """A process-wide patch that is installed when its first user enters, and removed when the last one leaves.
+
+    `install` makes the changes, and pushes what undoes them on the stack that it is given.
+    """
+
+    def __init__(self, install: Callable[[contextlib.ExitStack], None]) -> None:
+        self.users = 0
+        self._install = install
+        self._lock = threading.Lock()
+        self._undo: contextlib.ExitStack | None = None
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Return a context in which the patch is installed. Uses may nest, or overlap across threads."""
+        try:
+            with self._lock:
+                self.users += 1
+                if self._undo is None:
+                    with contextlib.ExitStack() as stack:
+                        self._install(stack)
+                        self._undo = stack.pop_all()
+            yield
+        finally:
+            with self._lock:
+                self.users -= 1
+                if not self.users and self._undo is not None:
+                    undo, self._undo = self._undo, None
+                    undo.close()
+
+
 class _ByThread:
-    """Stands in for an object, which it is to every thread that has no replacement of its own."""
+    """A proxy that forwards to the calling thread's replacement, or to the original if that thread has none."""
 
     def __init__(self, original: Any) -> None:
         vars(self).update(_original=original, _replacements={})
@@ -55,7 +86,7 @@ class _ByThread:
 
 @contextlib.contextmanager
 def in_this_thread(owner: object, name: str, replacement: Any) -> Iterator[Any]:
-    """Have this thread find `replacement` under `owner.name`. Yields what it found there before."""
+    """Replace `owner.name` with `replacement` for the calling thread only. Yields the previous value."""
     thread = threading.get_ident()
     with _lock:
         proxy = getattr(owner, name)
@@ -75,13 +106,13 @@ def in_this_thread(owner: object, name: str, replacement: Any) -> Iterator[Any]:
 
 
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """`torch.compiler.set_stance("force_eager")`."""
+    """Return a context like `torch.compiler.set_stance("force_eager")`, for the calling thread only."""
     return in_this_thread(*eager_stance())
 
 
 @dataclasses.dataclass(eq=False)
 class _FromThread:
-    """Takes the place of a warning filter's pattern."""
+    """Takes the place of a warning filter's regex, and matches every warning that `thread` issues."""
 
     thread: int
     pattern = "in a replay"
@@ -92,7 +123,7 @@ class _FromThread:
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    """Drop what is printed, and all warnings."""
+    """Drop what the calling thread prints, and all its warnings."""
     ignore, filters = ("ignore", _FromThread(threading.get_ident()), Warning, None, 0), warnings.filters
     filters.insert(0, ignore)  # type: ignore[attr-defined]
     try:

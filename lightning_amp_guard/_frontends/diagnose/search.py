@@ -66,7 +66,8 @@ class FaultSearch:
     """Searches the step for a fault, and again under each repair that it finds, since one fault can hide another."""
 
     def __init__(self, given: UserFunction, ranks: Ranks) -> None:
-        self._given, self._model, self._ranks, options = given, given.model, ranks, given.options
+        self._given, self._model, self._ranks = given, given.model, ranks
+        options = given.options
         pins, forbidden = options.resolve(self._model)
         self._settings = options.settings(pins, options.first_scale, forbidden, given.device, Screen(_ADAMS_EPS))
         self._wording = Wording(self._model, given.vocabulary, options.dtype, limited=bool(forbidden))
@@ -143,6 +144,7 @@ class FaultSearch:
         )
 
     def _notes(self) -> Iterator[str]:
+        """Yield the report's extra lines on a sound step."""
         if self._sound and self._integers:
             unequal, total = self._integers
             some = f"{unequal} of its {total} integer outputs differ from" if unequal else "its integer outputs equal"
@@ -152,12 +154,14 @@ class FaultSearch:
 
     @contextlib.contextmanager
     def _trainable_in_fp32(self) -> Iterator[list[str]]:
-        """For a step with a loss scale, widen the modules that train half weights. Yields their paths."""
+        """Upcast the modules that train 16-bit weights, if the step has a loss and a loss scale. Yields their paths."""
         found = modules_training_in(self._model, HALF)
         if found and self._settings.has_scale:
             # Only running the step shows whether it has a loss.
             self._replay(lambda replayer: Reference(replayer, self._settings, raised=True))
-        weights, found = WidenedWeights(), found if self._trains else {}
+        if not self._trains:
+            found = {}
+        weights = WidenedWeights()
         gradients = [(weight, weight.grad) for module in found.values() for weight in module.parameters(recurse=False)]
         for module in found.values():
             weights.add(module, own_tensors(module))
@@ -171,7 +175,8 @@ class FaultSearch:
 
     def _find_fault(self) -> Fault | None:
         """Return the first fault of the step under the plan so far, or None if it is sound."""
-        self._sound, first = None, self._replay(self._settle_scale)
+        self._sound = None
+        first = self._replay(self._settle_scale)
         symptom = first.symptom
         if isinstance(first.error, MisuseError):
             self._raise()
@@ -191,7 +196,7 @@ class FaultSearch:
             return undiagnosed(symptom, error)
 
     def _raise(self) -> NoReturn:
-        """Raise for a step whose last replay has shown that it has a bug, or is not what `diagnose` takes."""
+        """Raise the last replay's exception: a `MisuseError` as it is, and any other as the cause of a `StepError`."""
         error, frames = self._raised
         if isinstance(error, MisuseError):
             raise error
@@ -217,7 +222,7 @@ class FaultSearch:
         return outcome
 
     def _audit(self, replayer: Replayer) -> Fault | None:
-        """Return a fault that stays finite. If there is none, keep what was measured."""
+        """Replay with shadows, and return a fault that leaves all values finite. If none, store `_sound`."""
         settings = self._settings
         self._switches = Switches(self._model, settings.plan, settings.dtype)
         self._watching = self._switches.watching
@@ -235,7 +240,7 @@ class FaultSearch:
         return None
 
     def _replay(self, procedure: Callable[[Replayer], T], raised: Exception | None = None) -> T:
-        """Run `procedure` on replays of the step, and leave the batch and the model as they were."""
+        """Return `procedure(replayer)` for a replayer of the step. The batch and the model are left as they were."""
         given, model = self._given, self._model
         window = Window(self._state, given.device, full=True)
 
@@ -276,10 +281,14 @@ def _unequal_integers(got: Outcome, wanted: Outcome) -> tuple[int, int] | None:
     """Return how many of the integer outputs, such as tokens or classes, differ, and how many there are."""
     unequal = total = 0
     for name, values in wanted.effects.items():
-        if not (values.is_floating_point() or values.is_complex()):
-            ours, total = got.effects.get(name), total + values.numel()
-            alike = ours is not None and ours.shape == values.shape
-            unequal += int((values.cpu() != ours.cpu()).sum()) if ours is not None and alike else values.numel()
+        if values.is_floating_point() or values.is_complex():
+            continue
+        total += values.numel()
+        ours = got.effects.get(name)
+        if ours is None or ours.shape != values.shape:
+            unequal += values.numel()
+        else:
+            unequal += int((values.cpu() != ours.cpu()).sum())
     return (unequal, total) if total else None
 
 
