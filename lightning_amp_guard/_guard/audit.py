@@ -66,7 +66,7 @@ class Audit:
         return self._mode.pause()
 
     def read(self, kept: Iterable[Tensor], ranked: Iterable[Tensor] = ()) -> None:
-        """Fetch what the shadows have shown so far. The arguments are those of `Shadows.read`."""
+        """Set `reading` to what the shadows have shown so far, or to None. The arguments are as for `Shadows.read`."""
         shadows, self.reading = self._shadows, None
         if shadows is None:
             return

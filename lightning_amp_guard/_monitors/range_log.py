@@ -15,7 +15,7 @@ from lightning_amp_guard._incident import Incident, figure, listing, module_name
 from lightning_amp_guard._monitors.charts import ErrorCharts, RangeCharts
 from lightning_amp_guard._monitors.extremes import Extremes
 from lightning_amp_guard._monitors.hooks import RangeHooks
-from lightning_amp_guard._monitors.recorder import ModuleRange, Range, Sample, blank, read_sample, reduce_summary
+from lightning_amp_guard._monitors.recorder import ModuleRange, Range, RangeMetric, Sample, blank, read_sample
 from lightning_amp_guard._monitors.view import Advisor, RunView
 from lightning_amp_guard._plan.paths import ancestors_of
 from lightning_amp_guard._utils.checks import check_version
@@ -47,6 +47,7 @@ class RangeLog:
         """As for `RangeHooks`."""
         self.hooks: RangeHooks | None = None
         """The hooks of the sample in progress."""
+        self._metric: RangeMetric | None = None
         self._earlier: Sample | None = None
         self._step = 0
         # Step 0 is when a compiled function gets traced, and it should find no hooks on the modules that it calls.
@@ -117,7 +118,7 @@ class RangeLog:
     def finish(self, view: RunView) -> None:
         """Remove the hooks and write the charts that are still pending."""
         self.unhook()
-        self._earlier = None
+        self._metric = self._earlier = None
         self._charts.draw(view.board, view.step)
         self.errors.finish(view.board, view.step)
 
@@ -139,16 +140,21 @@ class RangeLog:
 
     def _collect(self, hooks: RangeHooks, view: RunView) -> Sample:
         """Return what the hooks recorded, reduced over all ranks. A collective."""
+        channels = 2 * len(hooks.paths)
         try:
-            highs, counts = hooks.recorder.summarize(view.device)
+            summary = hooks.recorder.summarize(view.device)
         except Exception as error:
             raise_if_interrupt(error)
-            hooks.error = error
             # The other ranks are about to wait for this one.
-            highs, counts = blank(2 * len(hooks.paths), view.device)
-        table = reduce_summary(highs, counts, view.all_reduce)
+            hooks.error, summary = error, blank(channels, view.device)
+        if self._metric is None or len(self._metric.highs) != channels:
+            self._metric = RangeMetric(channels, view.device, view.all_reduce)
+        self._metric.reset()
+        self._metric.update(*summary)
         scaled = view.exposed == (torch.float16,)
-        return read_sample(table, hooks.paths, scaled=scaled, earlier=self._earlier, detailed=hooks.detailed)
+        return read_sample(
+            self._metric.compute(), hooks.paths, scaled=scaled, earlier=self._earlier, detailed=hooks.detailed
+        )
 
     def _suspect(self, paths: set[str], advisor: Advisor | None) -> None:
         """Ask for an audit if an output is newly non-finite. It may be an overflow that something later hides."""

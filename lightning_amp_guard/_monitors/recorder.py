@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torchmetrics import Metric
 
 from lightning_amp_guard._utils.formats import FP16
 from lightning_amp_guard._utils.tensors import as_real, in_memory_order, local, sample
@@ -233,11 +233,30 @@ class Sample:
         return self.counts[self.channels[path] + gradient, :EXPONENTS].tolist()
 
 
-def reduce_summary(highs: Tensor, counts: Tensor, all_reduce: AllReduce) -> Tensor:
-    """Return what `RangeRecorder.summarize` gave on all ranks, as one table on the device. A collective."""
-    if dist.is_available() and dist.is_initialized():
-        highs, counts = all_reduce(highs, dist.ReduceOp.MAX), all_reduce(counts, dist.ReduceOp.SUM)
-    return torch.cat([highs, counts.float()], 1)
+class RangeMetric(Metric):
+    """Accumulates what `RangeRecorder.summarize` returns. `compute()`, a collective, gives one table."""
+
+    full_state_update = False
+    highs: Tensor
+    counts: Tensor
+
+    def __init__(self, channels: int, device: torch.device, all_reduce: AllReduce) -> None:
+        def sync(state: Tensor, **_: Any) -> list[Tensor]:
+            # The default would gather every rank's state, and first read their shapes back to the host.
+            operations = torch.distributed.ReduceOp
+            return [all_reduce(state, operations.MAX if state.is_floating_point() else operations.SUM)]
+
+        super().__init__(dist_sync_fn=sync, compute_with_cache=False)
+        highs, counts = blank(channels, device)
+        self.add_state("highs", highs, dist_reduce_fx="max")
+        self.add_state("counts", counts, dist_reduce_fx="sum")
+
+    def update(self, highs: Tensor, counts: Tensor) -> None:
+        self.highs = torch.maximum(self.highs, highs)
+        self.counts = self.counts + counts
+
+    def compute(self) -> Tensor:
+        return torch.cat([self.highs, self.counts.float()], 1)
 
 
 def detailed_after(earlier: Sample | None, paths: Sequence[str]) -> list[bool]:
@@ -258,7 +277,7 @@ def detailed_after(earlier: Sample | None, paths: Sequence[str]) -> list[bool]:
 def read_sample(
     table: Tensor, paths: Sequence[str], *, scaled: bool, earlier: Sample | None = None, detailed: Sequence[bool] = ()
 ) -> Sample:
-    """Return the `Sample` in a table from `reduce_summary`. `scaled` says whether the run has a loss scale.
+    """Bring `RangeMetric.compute()` to the host. `scaled` says whether the run has a loss scale.
 
     For a module that was not `detailed`, all but its output's extremes stay as they were in the `earlier` sample.
     """

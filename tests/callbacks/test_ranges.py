@@ -12,14 +12,16 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lightning_amp_guard._distributed.group import Group
 from lightning_amp_guard._monitors.hooks import RangeHooks
-from lightning_amp_guard._monitors.recorder import LOWEST_EXPONENT, RangeRecorder, read_sample, reduce_summary
+from lightning_amp_guard._monitors.recorder import LOWEST_EXPONENT, RangeMetric, RangeRecorder, read_sample
 
 CPU = torch.device("cpu")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def read(recorder, paths, scaled=True):
-    return read_sample(reduce_summary(*recorder.summarize(CPU), Group().all_reduce), paths, scaled=scaled)
+    metric = RangeMetric(2 * len(paths), CPU, Group().all_reduce)
+    metric.update(*recorder.summarize(CPU))
+    return read_sample(metric.compute(), paths, scaled=scaled)
 
 
 def sample_of(*tensors, gradient=None, exposed=FLOATS, scaled=True):
@@ -204,6 +206,7 @@ def test_a_frozen_transformer_keeps_its_fused_kernel():
         assert torch.equal(outputs[0], model(noise(2, 5, 16)))
 
 
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")  # torchmetrics copies its defaults.
 def test_stays_on_the_device(monkeypatch):
     """Fake tensors raise on any read by the host, and on any mixing of devices."""
     cuda = torch.device("cuda", 0)
@@ -214,4 +217,6 @@ def test_stays_on_the_device(monkeypatch):
         recorder.record(0, torch.ones(9, 99, device=cuda, dtype=torch.float16))
         recorder.record(1, torch.ones(9, 99, device=cuda))
         recorder.record(1, torch.ones(9, 99))
-        assert reduce_summary(*recorder.summarize(cuda), Group().all_reduce).device == cuda
+        metric = RangeMetric(2, cuda, Group().all_reduce)
+        metric.update(*recorder.summarize(cuda))
+        assert metric.compute().device == cuda

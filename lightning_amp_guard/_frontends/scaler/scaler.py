@@ -181,7 +181,7 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
         return state | {CHECKPOINT_KEY: self._parts.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load such a state, or a `GradScaler`'s. Call it before loading the model and the optimizer."""
+        """Load what `state_dict` returned, or a `GradScaler`'s state. Call it before loading the model's."""
         if not self._enabled:
             return
         if not state_dict:
