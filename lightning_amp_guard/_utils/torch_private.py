@@ -60,6 +60,8 @@ RUN_BACKWARD = _engine_run_backward.__code__
 CAST = torch.ops.aten._to_copy.default
 CALL_MODULE = torch.nn.Module._call_impl.__code__
 """The code of the frame around a module's `forward` and its hooks."""
+WRAPPED_CALL = torch.nn.Module._wrapped_call_impl
+"""The function that is `nn.Module.__call__`."""
 COMPILE_WRAPPER = "compile_wrapper"
 _FIRST_KEY = "PythonTLSSnapshot"
 """The dispatch key that sees an op first, and only while a dispatch mode is on."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -12,13 +13,16 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_amp_guard._utils.torch_private import (
+    WRAPPED_CALL,
     DeviceContext,
     function_modes,
     in_func_transform,
     set_function_modes,
 )
 
-_module_call, _increment_nesting = nn.Module.__call__, torch.autocast_increment_nesting
+_increment_nesting = torch.autocast_increment_nesting
+_module_call = types.FunctionType(WRAPPED_CALL.__code__, WRAPPED_CALL.__globals__)
+"""A copy of `nn.Module.__call__` that `_patch` leaves alone."""
 _active: list[Interception] = []
 """Of those of one thread, only the last gets blocks and torch functions."""
 _pauses: list[set[Interception]] = []
@@ -76,11 +80,12 @@ class Interception(TorchFunctionMode):
             modes.insert(sum(isinstance(mode, DeviceContext) for mode in modes), self)
         set_function_modes(modes)
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _passes():
             return function(*args, **kwargs or {})
         # Torch has taken this mode off the stack already.
         _pauses.append(set())
+        _patch()
         try:
             return self.handler.on_function(function, args, kwargs or {})
         finally:
@@ -94,6 +99,7 @@ def paused() -> Iterator[None]:
     modes = function_modes()
     set_function_modes([mode for mode in modes if not isinstance(mode, Interception)])
     _pauses.append(listening := {mode for mode in modes if isinstance(mode, Interception)})
+    _patch()
     try:
         yield
     finally:
@@ -109,10 +115,12 @@ def _passes() -> bool:
 
 
 def _patch() -> None:
-    """Give `nn.Module` the `__call__` that is wanted now. A change is slow, since Python visits every subclass."""
-    wanted = _call_module if _active and not _pauses else _module_call
-    if nn.Module.__call__ is not wanted:
-        nn.Module.__call__ = wanted  # type: ignore[method-assign]
+    """Give `nn.Module.__call__` the code that is wanted now.
+
+    Assigning another function would take a millisecond, since Python then visits every subclass.
+    """
+    wanted = _hand_over if _active and not _pauses else _module_call
+    WRAPPED_CALL.__kwdefaults__, WRAPPED_CALL.__code__ = _hand_over.__kwdefaults__, wanted.__code__
 
 
 def _in_this_thread() -> list[Interception]:
@@ -129,12 +137,11 @@ def _enter_autocast() -> int:
 
 
 def _call_module(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():  # torch.compile keeps the `__call__` that it found.
+    if _passes():
         return _module_call(self, *args, **kwargs)
-    interceptions = [] if _passes() else _in_this_thread()
+    interceptions = _in_this_thread()
     taking = next((one for one in interceptions if one.handler.takes(self)), None)
     if taking is None:
-        _patch()  # The first call in a pause makes way for those inside it.
         return _module_call(self, *args, **kwargs)
     if taking is not interceptions[0]:  # The process trains several models, each with a scaler of its own.
         taking.lead()
@@ -142,3 +149,7 @@ def _call_module(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return _call_module(self, *args, **kwargs)
     with paused():
         return taking.handler.on_module(self, args, kwargs)
+
+
+def _hand_over(self: nn.Module, *args: Any, _handler: Callable[..., Any] = _call_module, **kwargs: Any) -> Any:
+    return _handler(self, *args, **kwargs)  # This code runs with torch's globals, so it can name none of ours.

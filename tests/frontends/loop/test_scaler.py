@@ -155,6 +155,14 @@ def test_a_loops_habits_change_nothing_and_do_not_hinder_a_repair(habit):
     assert is_finite(model)
 
 
+@pytest.mark.filterwarnings("ignore:.*a step is not guarded")
+def test_a_compiled_function_that_calls_modules_stays_one_graph():
+    (model := Regressor()).stem.register_forward_hook(lambda module, args, output: 2 * output)
+    _, losses = guarded(model, batches(3), torch.compile(mse, backend="eager", fullgraph=True))
+    torch.compiler.reset()
+    assert len(losses) == 3 and all(map(math.isfinite, losses))
+
+
 def test_a_model_may_be_compiled_after_the_scaler_is_built():
     with GuardedScaler(model := Regressor(), **OPTIONS) as scaler:
         train(torch.compile(model, backend="eager"), scaler, batches(4, hot=[3]))
@@ -398,8 +406,8 @@ def test_an_optimizer_with_weights_outside_the_model_is_refused():
 
 
 def test_a_scaler_that_is_dropped_leaves_torch_as_it_was():
-    call, increment, model = nn.Module.__call__, torch.autocast_increment_nesting, Regressor()
+    call, increment, model = nn.Module.__call__.__code__, torch.autocast_increment_nesting, Regressor()
     train(model, GuardedScaler(model, **OPTIONS), batches(2))
     gc.collect()
-    assert (nn.Module.__call__, torch.autocast_increment_nesting) == (call, increment)
+    assert (nn.Module.__call__.__code__, torch.autocast_increment_nesting) == (call, increment)
     assert not torch.overrides.has_torch_function((torch.ones(1),))
