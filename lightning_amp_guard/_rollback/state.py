@@ -272,7 +272,8 @@ class ModelState:
         """
         changed: dict[Node, bool] = {}
         for change in deep.diff(keep):
-            if with_hooks and change.kind is TENSOR and change.old is None and is_large(change.holder):
+            unannounced = change.kind is TENSOR and change.old is None and id(change.holder) not in self.written
+            if with_hooks and unannounced and is_large(change.holder):
                 # To redo a window exactly, such a tensor would have to be copied after each of its calls.
                 self.written_by_hooks.add(change.path)
             elif change.node is not None:

@@ -103,7 +103,9 @@ class Window:
 
     def pause(self) -> None:
         """Note that a call has ended and another will follow. What hooks change until then, `rewind` repeats."""
-        self._note_writes()  # Before any hook runs.
+        if self.full and len(self) == 1:  # No hook has run yet, so all that has changed is the step's doing.
+            self.state.learn(self.start, self.keep)
+        self._note_writes()
         self.batches[-1].offload()
         self._by_storage, self._indexed = {}, len(self.batches)
         known = self.state.targets()
