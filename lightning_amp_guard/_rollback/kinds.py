@@ -43,6 +43,7 @@ _OPAQUE = (*_LIVE, logging.Logger, DataLoader, DistributedDataParallel)
 _OPAQUE_TORCH = ("torch.distributed.", "torch._", "torch.fx.", "torch.jit.")
 _OPAQUE_PACKAGES = ("lightning_amp_guard.", "multiprocessing.", *_OPAQUE_TORCH)
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_HOOK_TABLES = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _WRAPPED = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords")
 
 
@@ -215,6 +216,17 @@ def _write_trainable(weights: list[Tensor], flags: list[bool]) -> None:
             weight.requires_grad = flag
 
 
+def _read_hooks(weights: Callable[[], Iterable[Tensor]]) -> list[tuple[Any, dict[int, Any]]]:
+    return [(table, dict(table)) for weight in weights() for table in _HOOK_TABLES(weight) if table]
+
+
+def _write_hooks(weights: Callable[[], Iterable[Tensor]], saved: list[tuple[Any, dict[int, Any]]]) -> None:
+    for table, _ in _read_hooks(weights):
+        table.clear()
+    for table, hooks in saved:
+        table.update(hooks)
+
+
 def _keyed(read: Callable[[Any], Any], assign: Callable[..., None] = _nothing, *, named: bool = True) -> Kind:
     return Kind(read, _same_entries, assign=assign, keyed=True, named=named)
 
@@ -252,6 +264,8 @@ GRADIENTS = Kind(lambda weights: [weight.grad for weight in weights], same_items
 """Which tensor each of a list of weights has as its gradient."""
 TRAINABLE = Kind(lambda weights: list(map(_REQUIRES_GRAD, weights)), write=_write_trainable)
 """Which of a list of weights require gradients."""
+HOOKS = Kind(_read_hooks, write=_write_hooks)
+"""The hooks on the weights that a function returns."""
 
 STATE_DICT = Kind(
     read=lambda owner: copy.deepcopy(owner.state_dict()),

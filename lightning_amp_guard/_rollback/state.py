@@ -58,6 +58,7 @@ class ModelState:
         """The places of the containers that have been seen to hold an iterator."""
         self.too_large: set[str] = set()
         """The labels of the roots that lead to more objects than a walk takes in."""
+        self._hooks = Node(model.parameters, kinds.HOOKS, "the hooks on the weights")
         self._python_modules: dict[str, Any] = {}
         self._written_slots: set[str] = set()
         self._learned: dict[Pattern, bool] = {}
@@ -225,7 +226,7 @@ class ModelState:
             targets.watched = large
             return Snapshot(targets)
         nodes = _gradients_of(self.model) if gradients else []
-        targets.deepen([*self.reachable(for_replay=for_replay), *nodes])
+        targets.deepen([*self.reachable(for_replay=for_replay), *nodes, self._hooks])
         # A slot may have been learned since the window began, and a replay has to show that its write has escaped.
         slots = [slot for slot, _ in self._constants] + [s for s in self.slots if for_replay and is_large(s.tensor)]
         large += [slot.tensor for slot in slots if slot.tensor is not None]
@@ -276,7 +277,7 @@ class ModelState:
             if with_hooks and unannounced and is_large(change.holder):
                 # To redo a window exactly, such a tensor would have to be copied after each of its calls.
                 self.written_by_hooks.add(change.path)
-            elif change.node is not None:
+            elif change.node is not None and change.node is not self._hooks:
                 changed[change.node] = not (change.is_append and type(change.holder) is list)
         names = {node.path for node in changed if node.kind is TENSOR}
         names |= {node.path_to(key) for node in changed if node.key == "_buffers" for key in node.value}

@@ -65,9 +65,10 @@ def test_a_hook_that_a_failing_step_registers_is_there_once(front_end, step, exa
         def training_step(self, batch, batch_idx):
             if batch_idx == step:
                 self.head.register_forward_hook(lambda module, args, output: 0.5 * output)
+                self.head.weight.register_hook(lambda gradient: gradient)
             return super().training_step(batch, batch_idx)
 
     model = Hooking()
     incident = front_end.train(model, batches(STEPS, hot=[step]), OPTIONS).incident
-    assert len(model.head._forward_hooks) == 1
+    assert len(model.head._forward_hooks) == len(model.head.weight._backward_hooks) == 1
     assert ("could not put back head._forward_hooks" in str(incident)) != exact
