@@ -269,7 +269,7 @@ class ManualTraining(Training):
         self._hold_if_needed(optimizer, health)
         applies, scale = health.gradients_finite and not self._holding, updates.scale
         if applies and self.window is not None:
-            self.window.keep.update(map(id, weights_of(optimizer)))
+            self.window.before_update(weights_of(optimizer))
         self.updating, self.overflows.skipped = True, not health.gradients_finite
         try:
             if update is not None and not self._tries_clipping:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_amp_guard._rollback.changes import Change, overwritten
@@ -12,7 +13,7 @@ from lightning_amp_guard._rollback.kinds import ABSENT, DICT, GENERATOR, LOCKED,
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot
 from lightning_amp_guard._utils.frameworks import BOOKKEEPING
-from lightning_amp_guard._utils.tensors import non_finite
+from lightning_amp_guard._utils.tensors import local, non_finite
 from lightning_amp_guard._utils.tree import tensors_in
 
 
@@ -72,8 +73,12 @@ def out_of_reach(rewound: Snapshot, start: Snapshot, failed: Snapshot, keep: Col
         _, kind, saved = failed.objects.get(id(change.holder), (None, None, {}))
         return change.is_assignment and kind is change.kind and saved.get(change.key, ABSENT) is not change.old
 
-    changes = [change for change in rewound.diff(keep) if change.node and id(change.holder) not in keep]
-    changes = [change for change in changes if not (_can_undo(start, change) or was_put_back(change))]
+    def has_escaped(change: Change) -> bool:
+        if id(change.holder) in keep:  # To clamp an updated weight a second time changes nothing.
+            return change.old is not None and not torch.equal(local(change.old), local(change.holder))
+        return not (_can_undo(start, change) or was_put_back(change))
+
+    changes = [change for change in rewound.diff(keep) if change.node and has_escaped(change)]
     return [c._replace(old=failed.copy_of(c.holder)) if c.kind is TENSOR else c for c in changes]
 
 

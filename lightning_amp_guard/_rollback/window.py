@@ -101,6 +101,15 @@ class Window:
         """Forget all but the first `count` calls, which are at least one."""
         del self.batches[count:], self._gaps[count - 1 :]
 
+    def before_update(self, weights: Sequence[Tensor]) -> None:
+        """Note that the step is about to update these weights, which neither going back nor a redo's end may undo."""
+        ids = set(map(id, weights))
+        self.keep |= ids
+        for change in self.escaped:
+            if id(change.holder) in ids:
+                change.revert()
+        self.escaped = [change for change in self.escaped if id(change.holder) not in ids]
+
     def pause(self) -> None:
         """Note that a call has ended and another will follow. What hooks change until then, `rewind` repeats."""
         if self.full and len(self) == 1:  # No hook has run yet, so all that has changed is the step's doing.

@@ -123,6 +123,22 @@ def test_an_update_that_needs_weights_from_before_an_earlier_one_is_skipped(stal
     assert count_updates(trainer) == [(8, 0), updates]
 
 
+@pytest.mark.parametrize(("net", "write"), [(0, "mul_"), (0, "clamp_max_"), (1, "mul_")])
+def test_a_redo_neither_repeats_a_write_to_a_weight_nor_takes_back_an_update(net, write):
+    class Model(Gan):
+        def training_step(self, batch, batch_idx):
+            x, real = batch
+            self.descend(self.optimizers()[0], lambda: self.critic(real).mean())
+            if batch_idx == 6:
+                getattr((self.critic, self.generator)[net][0].weight.data, write)(0.5)
+            self.descend(self.optimizers()[1], lambda: F.mse_loss(self.generator(8 * x), real))
+
+    trainer = fit(Model(), batches(7, hot=[6]), SCALE)
+    given = fit(Model(), batches(7, hot=[6]), SCALE | {"plan": trainer.precision_plugin.plan})
+    torch.testing.assert_close(trainer.model.state_dict(), given.model.state_dict(), rtol=0, atol=2e-3)
+    assert ("not exact" in str(only_incident(trainer))) == (write == "mul_")
+
+
 def test_a_second_derivative_that_overflows_at_any_scale_is_repaired():
     trainer = fit(*start_of(wgan_gradient_penalty, 8), SCALE)
     assert (only_incident(trainer).module, only_incident(trainer).phase) == ("critic.3", "backward")
