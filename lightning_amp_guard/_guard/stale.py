@@ -25,15 +25,20 @@ class StaleValues(Observer):
         self._applied = applied
         self._number = 0
         self._marked = ByStorage[bool]()
+        self._floats: set[float] = set()
+        """Such values that have left their tensors, as through `.item()`. Arithmetic in Python loses the trail."""
         self._mark(weights_of(*applied.values()))
 
     def before(self, op: Op) -> bool | None:
         # What an op only keeps up to date, such as a norm's statistics, does not go into its result.
         written = set(map(id, op.written))
-        return self._any_marked(tensor for tensor in op.tensors if id(tensor) not in written) or None
+        has_float = any(type(value) is float and value in self._floats for value in op.named.values())
+        return has_float or self._any_marked(tensor for tensor in op.tensors if id(tensor) not in written) or None
 
     def after(self, op: Op, output: Any, note: Any) -> None:
-        if not op.info.moves_no_values:
+        if type(output) is float and not output.is_integer():  # A whole number may as well be a constant.
+            self._floats.add(output)
+        elif not op.info.moves_no_values:
             self._mark(tensors_of(output if type(output) is tuple else [output]))
 
     def on_update(self, optimizer: Optimizer) -> None:

@@ -105,12 +105,13 @@ def test_a_fault_after_an_applied_step_repeats_no_update():
     assert trainer.optimizers[1].param_groups[0]["lr"] == pytest.approx(1e-2 * 0.9**8)
 
 
-@pytest.mark.parametrize(("stale", "updates"), [(True, (7, 1)), (False, (8, 0))], ids=["before the move", "after it"])
+@pytest.mark.parametrize(("stale", "updates"), [("tensor", (7, 1)), ("float", (7, 1)), (None, (8, 0))])
 def test_an_update_that_needs_weights_from_before_an_earlier_one_is_skipped(stale, updates):
     class Model(Gan):
         def training_step(self, batch, batch_idx):
             x, real = batch
             early = self.critic(real).detach()
+            early = early[0].item() if stale == "float" else early
             self.descend(self.optimizers()[0], lambda: self.critic_loss(x, real))
             weight = early if stale else self.critic(real).detach()
             self.descend(self.optimizers()[1], lambda: (weight * self.extra(self.generator(x))).mean())
@@ -119,7 +120,7 @@ def test_an_update_that_needs_weights_from_before_an_earlier_one_is_skipped(stal
     model.critic.insert(1, nn.BatchNorm1d(16))
     model.extra = Apply(lambda x: x * 1e7 / 1e7)
     trainer = fit(model, options=SCALE)
-    assert ("skipped 1 optimizer step of this batch" in str(only_incident(trainer))) == stale
+    assert ("skipped 1 optimizer step of this batch" in str(only_incident(trainer))) == bool(stale)
     assert count_updates(trainer) == [(8, 0), updates]
 
 
