@@ -6,6 +6,7 @@ recorded: for the whole window if nothing but `next` can be done with them, and 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +63,7 @@ class Rewindable:
                 stop = end.args
             after = torch.get_rng_state()
             self._draws.append(draw := _Draw(item, stop, None if torch.equal(before, after) else after))
+            self._on_item(item)
         self._seek(self._position + 1)
         if draw.stop is not None:
             raise StopIteration(*draw.stop)
@@ -98,9 +100,13 @@ class Rewindable:
 
 
 class Recorded:
-    """The `Rewindable`s of one window. Every place that holds the same iterator gets the same one."""
+    """The `Rewindable`s of one window. Every place that holds the same iterator gets the same one.
 
-    def __init__(self) -> None:
+    `on_item` is given each new item before the step gets it.
+    """
+
+    def __init__(self, on_item: Callable[[Any], None]) -> None:
+        self._on_item = on_item
         self.iterators: dict[int, Rewindable] = {}
         self.late: dict[str, Rewindable] = {}
         """Those that were not recorded while the real step ran, by name."""
@@ -110,7 +116,7 @@ class Recorded:
         """Return the recorder of `iterator`. A new one is listed in `late` if it is given a name."""
         known = iterator if type(iterator) is Rewindable else Rewindable(iterator)
         rewindable = self.iterators.setdefault(id(known._source), known)
-        vars(rewindable)["_recording"] = True
+        vars(rewindable).update(_recording=True, _on_item=self._on_item)
         if late_name is not None and rewindable is known and known is not iterator:
             self.late[late_name] = rewindable
         return rewindable

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -22,6 +23,7 @@ from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.targets import Targets
 from lightning_amp_guard._utils.formats import CERTAIN, is_mask
 from lightning_amp_guard._utils.tensors import as_real, is_measurable, non_finite, read
+from lightning_amp_guard._utils.torch_private import no_modes
 
 
 class _Gap(NamedTuple):
@@ -76,7 +78,9 @@ class Window:
         self._paused: Snapshot | None = None
         self._has_noted_writes = self.full
         self.start = self.state.snapshot(self.device, deep=self.full)
-        self.recorded = Recorded()
+        self._drawn: list[Batch] = []
+        """The items that the calls have drawn from iterators, which they may edit as they do a batch."""
+        self.recorded = Recorded(functools.partial(_keep_item, self._drawn, self.full or self.state.edits_batches))
         if self.state.iterator_holders:
             self._record_iterators(late=False)
 
@@ -139,6 +143,8 @@ class Window:
         """Have later windows copy what these calls changed. Call it before updating weights that are not in `keep`."""
         for batch in self.batches:
             self.state.edits_batches |= batch.is_spoiled
+        for item in self._drawn:
+            self.state.edits_batches |= bool(item.snapshot.bumped())
         if self.full:
             self.state.learn(self.start, self.keep, with_hooks=len(self) > 1 and not self.one_stream)
         self._note_writes()
@@ -238,6 +244,8 @@ class Window:
 
     def rewind(self) -> Iterator[tuple[Any, ...]]:
         """Go back to the start, then yield the arguments of each call, with the state as that call found it."""
+        for item in reversed(self._drawn):
+            item.snapshot.restore(keep=self.keep)
         self.start.restore(keep=self.keep)
         self.recorded.rewind()
         if self.after_rewind is not None:
@@ -250,3 +258,8 @@ class Window:
                 yield batch.fresh()
             if generators is not None:
                 generators.restore()
+
+
+def _keep_item(drawn: list[Batch], edited: bool, item: Any) -> None:
+    with no_modes():
+        drawn.append(Batch((item,), edited=edited))

@@ -124,6 +124,18 @@ def test_a_generator_takes_what_is_sent_and_is_the_same_under_two_names(front_en
     assert front_end.train(model, batches(5, hot=[3])).incident.repaired and model.total == 10
 
 
+@in_turn("hot", [0, 3])
+def test_a_redo_gets_an_item_as_it_was_before_the_step_edited_it(front_end, hot):
+    class Editing(Regressor):
+        def training_step(self, batch, batch_idx):
+            self.total += next(self.extras).pop("weight").mul_(2).item()
+            return super().training_step(batch, batch_idx)
+
+    model = Editing()
+    model.total, model.extras = 0.0, ({"weight": torch.ones(())} for _ in range(COUNT))
+    assert front_end.train(model, batches(5, hot=[hot])).incident.repaired and model.total == 10
+
+
 def test_a_loader_that_runs_out_in_the_failing_step_starts_over_once(front_end):
     class Cycling(Drawing):
         def training_step(self, batch, batch_idx):
