@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.nn import Parameter
 
-from lightning_amp_guard._rollback.kinds import DICT, ITERATOR, POSITION, SEQUENCE, TENSOR, Kind, kind_of
+from lightning_amp_guard._rollback.kinds import DICT, FUNCTION, ITERATOR, POSITION, SEQUENCE, TENSOR, Kind, kind_of
 from lightning_amp_guard._utils.tree import INERT
 
 Pattern = tuple[Any, ...]
@@ -83,7 +83,7 @@ def discover(
         if is_bare or (type(value) is OrderedDict and not value) or (enter and not enter(node)):
             continue
         children = node.kind.children(value)
-        if node.kind is TENSOR or (node.kind in (DICT, SEQUENCE) and getattr(value, "__dict__", None)):
+        if node.kind is TENSOR or (node.kind in (DICT, SEQUENCE, FUNCTION) and getattr(value, "__dict__", None)):
             children = itertools.chain([("__dict__", vars(value))], children)  # It has attributes too.
         named = node.kind is not DICT or node.parent is None or len(value) <= _FEW_KEYS
         for key, child in children:

@@ -334,6 +334,7 @@ def _kind_of_type(cls: Any) -> Kind | None:
         (dict, DICT),
         ((list, deque, set), SEQUENCE),
         ((tuple, frozenset), TUPLE),
+        (threading.local, OBJECT),
         (type, CLASS),
         (types.ModuleType, MODULE),
         (types.FunctionType, FUNCTION),

@@ -304,8 +304,10 @@ def _layout(tensors: list[Tensor]) -> tuple[list[int], list[int]]:
 
 
 def _is_data(node: Node) -> bool:
-    """Return whether an object in a Python module is worth a copy: no function, and no array of a data set's size."""
-    return node.kind is not kinds.FUNCTION and (node.kind is not ARRAY or node.value.nbytes < _MOST_MODULE_BYTES)
+    """Return whether an object in a Python module is worth a copy. An array of a data set's size is not."""
+    if node.kind is kinds.FUNCTION:  # Its globals are the module's, and every method that calls `super` has a closure.
+        return bool(vars(node.value) or set(node.value.__code__.co_freevars) - {"__class__"})
+    return node.kind is not ARRAY or node.value.nbytes < _MOST_MODULE_BYTES
 
 
 def _gradients_of(model: nn.Module) -> list[Node]:

@@ -61,12 +61,32 @@ def object_with_a_lock(model, tmp_path, request):
     return lambda: model.pool.items.append(0.5), lambda: len(model.pool.items)
 
 
+def thread_local(model, tmp_path, request):
+    local = model.local = threading.local()
+    local.total = 0.0
+    return lambda: setattr(local, "total", local.total + 1), lambda: local.total
+
+
+TALLIES = """
+def counter(count=0.0):
+    def add(step):
+        nonlocal count
+        return (count := count + step)
+    return add
+def add(step=1):
+    global COUNT
+    COUNT, add.calls = COUNT + step, add.calls + step
+    return max(COUNT, add.calls, in_a_closure(step))
+COUNT, add.calls, in_a_closure = 0.0, 0.0, counter()
+"""
+
+
 def python_module(model, tmp_path, request):
     module = sys.modules["tallies"] = types.ModuleType("tallies")
     module.__file__ = str(tmp_path / "tallies.py")
-    exec("COUNT = 0.0\ndef add():\n    global COUNT\n    COUNT += 1", vars(module))
+    exec(TALLIES, vars(module))
     request.addfinalizer(lambda: sys.modules.pop("tallies", None))
-    return lambda: sys.modules["tallies"].add(), lambda: sys.modules["tallies"].COUNT
+    return lambda: sys.modules["tallies"].add(), lambda: sys.modules["tallies"].add(0)
 
 
 def file_opened_by_the_step(model, tmp_path, request):
@@ -144,6 +164,7 @@ COUNTS = [
     file_in_memory,
     event_file,
     log_file,
+    thread_local,
 ]
 
 
