@@ -22,8 +22,8 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_amp_guard import is_replaying
-from tests.front_ends import in_turn
-from tests.models import BATCH, Apply, Regressor, batches, fit, is_finite
+from tests.front_ends import in_turn, through
+from tests.models import BATCH, Apply, Regressor, assert_identical, batches, fit, is_finite
 
 STEPS, FAULTY, OPTIONS = 9, 7, {"init_scale": 256}
 
@@ -357,3 +357,18 @@ def test_a_buffer_that_a_kernel_writes_is_put_back(front_end, window):
     model.register_buffer("table", torch.zeros(50_000))
     incident = front_end.train(model, batches(STEPS, hot=[FAULTY]), OPTIONS, accumulate=window).incident
     assert is_finite(model) and "not exact" not in str(incident)
+
+
+@through("scaler")  # The others clear the gradients themselves.
+def test_gradients_stay_in_the_flat_buffer_that_the_loop_clears(front_end):
+    class Flat(torch.optim.SGD):
+        def zero_grad(self):
+            flat.zero_()
+
+    model = Regressor(optimizer=Flat)
+    flat = torch.zeros(len(weights := list(model.parameters())), 128)
+    for weight, row in zip(weights, flat, strict=True):
+        weight.grad = row[: weight.numel()].view_as(weight)
+    run = front_end.train(model, batches(4, hot=[1]), OPTIONS)
+    usual = front_end.train(Regressor(optimizer=torch.optim.SGD), batches(4, hot=[1]), OPTIONS)
+    assert_identical(run.weights, usual.weights)
