@@ -87,15 +87,19 @@ def of_whole_dict(change: Change, deep: Snapshot) -> Change:
     return change._replace(old=deep.objects[id(change.holder)][2], key=ABSENT) if change.kind is DICT else change
 
 
+def were_spoiled(changes: Sequence[Change]) -> list[bool]:
+    """Return for each change whether its `old` values are not finite."""
+    return non_finite([overwritten(change) if change.in_place else change.old for change in changes])
+
+
 def describe(changes: Sequence[Change]) -> list[str]:
     """Return a phrase for each object that `changes` are about, which says if their `old` values are not finite."""
     phrases: dict[int, str] = {}
-    spoiled = non_finite([overwritten(change) if change.in_place else change.old for change in changes])
-    for change, is_spoiled in zip(changes, spoiled, strict=True):
+    for change, is_spoiled in zip(changes, were_spoiled(changes), strict=True):
         assert change.node is not None
         # The keys of a dict are data, and the next step will have others.
         path = change.path if change.kind.named or not change.node.parent else change.node.path
-        phrases.setdefault(id(change.holder), f"{path} (left with NaN or inf)" if is_spoiled else path)
+        phrases.setdefault(id(change.holder), f"{path} (given NaN or inf by the failed run)" if is_spoiled else path)
     return list(phrases.values())
 
 

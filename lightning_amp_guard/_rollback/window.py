@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._rollback.changes import Change, assign_all, repeating
-from lightning_amp_guard._rollback.effects import only_counts
+from lightning_amp_guard._rollback.effects import only_counts, were_spoiled
 from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.iterators import Recorded, Rewindable, is_plain_iterator
 from lightning_amp_guard._rollback.kinds import GENERATOR, ITERATOR, POSITION, TENSOR, WRAPPER, WRITER, kind_of
@@ -231,8 +231,10 @@ class Window:
             with dropping_appends(self.files, self.appended) if self.appended else contextlib.nullcontext():
                 yield
         finally:
-            for change in self.escaped:
-                change.revert()
+            # The redo may have written over the NaN of the failed run.
+            for change, is_spoiled in zip(self.escaped, were_spoiled(self.escaped), strict=True):
+                if not is_spoiled or non_finite([change.current if change.is_assignment else change.holder])[0]:
+                    change.revert()
         if first:
             redone = {(id(change.holder), change.key) for change in self.start.diff(self.keep, by_value=True)}
             # What the redo has put under a number, such as a hook under its handle's, may have had another at first.

@@ -72,3 +72,17 @@ def test_a_hook_that_a_failing_step_registers_is_there_once(front_end, step, exa
     incident = front_end.train(model, batches(STEPS, hot=[step]), OPTIONS).incident
     assert len(model.head._forward_hooks) == len(model.head.weight._backward_hooks) == 1
     assert ("could not put back head._forward_hooks" in str(incident)) != exact
+
+
+def test_a_redo_may_write_over_the_nan_of_the_failed_run(front_end):
+    class Queueing(Regressor):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            if batch_idx == 6:
+                self.bank[0] = loss.detach()
+            return loss
+
+    model = Queueing()
+    model.bank = torch.zeros(100_000)
+    assert "bank" in str(front_end.train(model, batches(STEPS, hot=[6]), OPTIONS).incident)
+    assert model.bank[0] > 0
