@@ -125,12 +125,16 @@ class Leftovers:
         They are still taken back if a hook raises on them, or carries one on, as one that acts only now and then may.
         """
         if self.calls[-1].updates_since:
-            if not self.are_watched and self.are_carried_on():
-                self.undo()
-                self.convict()
+            if not self.are_watched:
+                self.convict_if_carried_on()
             self.are_watched = False
             if not any(map(_remains, self._poisoned())):
                 self.calls = []
+
+    def convict_if_carried_on(self) -> None:
+        if self.are_carried_on():
+            self.undo()
+            self.convict()
 
     def are_carried_on(self) -> bool:
         """Return whether one has been overwritten since by another value that is not finite, as a running mean is."""

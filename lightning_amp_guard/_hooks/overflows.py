@@ -90,9 +90,12 @@ class Overflows:
         try:
             with contextlib.ExitStack() as stack:
                 self._holder = call, stack
-                return call.proceed()
+                value = call.proceed()
         finally:
             self._holder = self._since_overflow = None
+        if self.leftovers.are_watched and not self.skipped:  # Such a hook cannot be called again as a trial.
+            self.leftovers.convict_if_carried_on()
+        return value
 
     def after_own_pass(self) -> None:
         """The hook of `around_update` has asked for a backward pass, whose gradients it gets unchecked."""
@@ -104,12 +107,19 @@ class Overflows:
             stack.callback(self._after_holder)
             stack.enter_context(watching(before))
 
+    def after_skip(self) -> None:
+        """Call when an update has been skipped, whose gradients the hook of `around_update` may go on to read."""
+        if self._routine:
+            self.after_own_pass()
+
     def before_pass(self) -> None:
         """Undo what the hook of `around_update` has made of an overflow, so that the step meets sound weights."""
-        before = self._since_overflow
-        if self._holder is not None and before is not None and (bad := poisoned(changes_since(before))):
+        if self._holder is None or (before := self._since_overflow) is None:
+            return
+        hook, changes = self._holder[0].hook, changes_since(before)
+        if (bad := poisoned(changes)) and not (self.skipped and self.leftovers.admit(hook, changes, bad)):
             before.restore()
-            self._harm[self._holder[0].hook] = _paths(bad), None
+            self._harm[hook] = _paths(bad), None
 
     def _after_holder(self) -> None:
         self.before_pass()

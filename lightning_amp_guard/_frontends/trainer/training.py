@@ -174,6 +174,7 @@ class TrainerTraining:
         if self._skipped:
             # This spares the user torch's warning that the scheduler stepped before the optimizer.
             optimizer._opt_called = True  # type: ignore[attr-defined]
+            self.training.overflows.after_skip()
         return results[0]
 
     def _makes_no_update(self, optimizer: Optimizer) -> bool:

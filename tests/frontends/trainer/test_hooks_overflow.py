@@ -49,6 +49,20 @@ def test_a_statistic_leaves_out_the_steps_that_overflowed(hook, model):
     assert not trainer.precision_plugin.plan
 
 
+def test_a_statistic_may_be_taken_after_the_update_in_optimizer_step():
+    class Measuring(Plain):
+        total = 0.0
+
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            optimizer.step(closure)
+            self.total += norm_of(self).item()
+
+    stock = outcome(fit_plain(Measuring(), scaler=torch.amp.GradScaler("cpu", **TOO_HIGH)))
+    trainer = fit(Measuring(), options=TOO_HIGH)
+    assert_identical(outcome(trainer), stock)
+    assert 0 < trainer.model.total < math.inf
+
+
 def test_a_clipper_with_a_history_trains_as_one_that_checks():
     class AutoClip(Plain):
         def __init__(self, checks):
