@@ -122,8 +122,9 @@ class OptimizerSteps:
         self._blamed = False
 
     def are_watched(self, optimizers: Sequence[Optimizer]) -> bool:
-        """Return whether `watch` has yet to hear of any of these, or has to before each update of some optimizer."""
-        return any(one not in self._known for one in optimizers) or any(one.remedy for one in self._known.values())
+        """Return whether any of these has yet to make an update, or `watch` has to hear of each of some optimizer."""
+        unchecked = any(one not in self._known or self._known[one].bad_at_start is None for one in optimizers)
+        return unchecked or any(one.remedy for one in self._known.values())
 
     def watch(self, optimizer: Optimizer, ranks: Ranks, *, audited: bool) -> None:
         """Get around the optimizer's next update, if there is a reason to. Call it on all ranks."""

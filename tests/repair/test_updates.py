@@ -12,7 +12,7 @@ from torch.optim import ASGD, LBFGS, SGD, AdamW, Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard import AmpGuardError
-from tests.front_ends import in_turn
+from tests.front_ends import in_turn, through
 from tests.models import BF16, assert_identical, fit, is_finite, only_incident
 
 X = torch.randn(32, 16, generator=torch.Generator().manual_seed(0))
@@ -247,6 +247,12 @@ def test_a_first_update_that_overflows_is_made_again_in_fp32(front_end, options)
     run.save("run.ckpt")
     run = front_end.train(model := Net(by_rule(normalized_in_half)), repeated(6), options, resume="run.ckpt", epochs=2)
     assert len(run.incidents) == 1 and is_finite(model)
+
+
+@through("hugging_face")  # Accelerate replaces `step` around each update.
+def test_the_first_update_is_checked_after_skipped_ones_too(front_end):
+    run = front_end.train(model := Net(by_rule(normalized_in_half)), repeated(12), {"init_scale": 2.0**24})
+    assert run.updates[1] > 1 and run.incident.repaired and is_finite(model)
 
 
 @in_turn("bad_step", [1, 4])
