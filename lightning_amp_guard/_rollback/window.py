@@ -22,8 +22,11 @@ from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.targets import Targets
 from lightning_amp_guard._utils.formats import CERTAIN, is_mask
+from lightning_amp_guard._utils.memory import bytes_of
 from lightning_amp_guard._utils.tensors import as_real, is_measurable, non_finite, read
 from lightning_amp_guard._utils.torch_private import no_modes
+
+_MOST_SPARE_BYTES = 1 << 24
 
 
 class _Gap(NamedTuple):
@@ -78,6 +81,12 @@ class Window:
         self._paused: Snapshot | None = None
         self._has_noted_writes = self.full
         self.start = self.state.snapshot(self.device, deep=self.full)
+        self._spare: list[Tensor] = []
+        """Large tensors that are copied in case the first call writes to them by a kernel, which no op announces."""
+        if self.full and bytes_of(self.start.targets.summed) <= _MOST_SPARE_BYTES:
+            self._spare = [tensor for tensor in self.start.targets.summed if id(tensor) not in self.start.copies]
+            for tensor in self._spare:
+                self.start.copy_now(tensor)
         self._drawn: list[Batch] = []
         """The items that the calls have drawn from iterators, which they may edit as they do a batch."""
         self.recorded = Recorded(functools.partial(_keep_item, self._drawn, self.full or self.state.edits_batches))
@@ -118,6 +127,8 @@ class Window:
         """Note that a call has ended and another will follow. What hooks change until then, `rewind` repeats."""
         if self.full and len(self) == 1:  # No hook has run yet, so all that has changed is the step's doing.
             self.state.learn(self.start, self.keep)
+            for key in set(map(id, self._spare)).difference(self.state.written):
+                self.start.copies.pop(key, None)
         self._note_writes()
         self.batches[-1].offload()
         self._by_storage, self._indexed = {}, len(self.batches)

@@ -351,11 +351,11 @@ def test_a_request_to_save_waits_for_the_repair(front_end, request):
     assert saves == [(False, True)]
 
 
-@in_turn("window", [1, 3])
-def test_a_buffer_that_a_kernel_writes_is_put_back(front_end, window):
+@in_turn(("window", "hot"), [(1, 0), (3, 0), (3, FAULTY)])
+def test_a_buffer_that_a_kernel_writes_is_put_back(front_end, window, hot):
     model = Regressor(Apply(lambda x: (model.table.numpy().__iadd__(x.detach().mean().item()), x)[1]))
     model.register_buffer("table", torch.zeros(50_000))
-    incident = front_end.train(model, batches(STEPS, hot=[FAULTY]), OPTIONS, accumulate=window).incident
+    incident = front_end.train(model, batches(STEPS, hot=[hot]), OPTIONS, accumulate=window).incident
     assert is_finite(model) and "not exact" not in str(incident)
 
 
