@@ -82,9 +82,10 @@ class Window:
         self._has_noted_writes = self.full
         self.start = self.state.snapshot(self.device, deep=self.full)
         self._spare: list[Tensor] = []
-        """Large tensors that are copied in case the first call writes to them by a kernel, which no op announces."""
-        if self.full and bytes_of(self.start.targets.summed) <= _MOST_SPARE_BYTES:
-            self._spare = [tensor for tensor in self.start.targets.summed if id(tensor) not in self.start.copies]
+        """Large buffers that are copied in case the first call writes to them by a kernel, which no op announces."""
+        if self.full:
+            buffers = [t for t in self.start.targets.summed if type(t) is Tensor and id(t) not in self.start.copies]
+            self._spare = buffers if bytes_of(buffers) <= _MOST_SPARE_BYTES else []
             for tensor in self._spare:
                 self.start.copy_now(tensor)
         self._drawn: list[Batch] = []
