@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_amp_guard._rollback.changes import Change, overwritten
@@ -12,7 +13,7 @@ from lightning_amp_guard._rollback.kinds import ABSENT, DICT, GENERATOR, LOCKED,
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot
 from lightning_amp_guard._utils.frameworks import BOOKKEEPING
-from lightning_amp_guard._utils.tensors import non_finite
+from lightning_amp_guard._utils.tensors import local, non_finite
 from lightning_amp_guard._utils.tree import tensors_in
 
 
@@ -72,8 +73,12 @@ def out_of_reach(rewound: Snapshot, start: Snapshot, failed: Snapshot, keep: Col
         _, kind, saved = failed.objects.get(id(change.holder), (None, None, {}))
         return change.is_assignment and kind is change.kind and saved.get(change.key, ABSENT) is not change.old
 
-    changes = [change for change in rewound.diff(keep) if change.node and id(change.holder) not in keep]
-    changes = [change for change in changes if not (_can_undo(start, change) or was_put_back(change))]
+    def has_escaped(change: Change) -> bool:
+        if id(change.holder) in keep:  # To clamp an updated weight a second time changes nothing.
+            return change.old is not None and not torch.equal(local(change.old), local(change.holder))
+        return not (_can_undo(start, change) or was_put_back(change))
+
+    changes = [change for change in rewound.diff(keep) if change.node and has_escaped(change)]
     return [c._replace(old=failed.copy_of(c.holder)) if c.kind is TENSOR else c for c in changes]
 
 
@@ -82,15 +87,19 @@ def of_whole_dict(change: Change, deep: Snapshot) -> Change:
     return change._replace(old=deep.objects[id(change.holder)][2], key=ABSENT) if change.kind is DICT else change
 
 
+def were_spoiled(changes: Sequence[Change]) -> list[bool]:
+    """Return for each change whether its `old` values are not finite."""
+    return non_finite([overwritten(change) if change.in_place else change.old for change in changes])
+
+
 def describe(changes: Sequence[Change]) -> list[str]:
     """Return a phrase for each object that `changes` are about, which says if their `old` values are not finite."""
     phrases: dict[int, str] = {}
-    spoiled = non_finite([overwritten(change) if change.in_place else change.old for change in changes])
-    for change, is_spoiled in zip(changes, spoiled, strict=True):
+    for change, is_spoiled in zip(changes, were_spoiled(changes), strict=True):
         assert change.node is not None
         # The keys of a dict are data, and the next step will have others.
         path = change.path if change.kind.named or not change.node.parent else change.node.path
-        phrases.setdefault(id(change.holder), f"{path} (left with NaN or inf)" if is_spoiled else path)
+        phrases.setdefault(id(change.holder), f"{path} (given NaN or inf by the failed run)" if is_spoiled else path)
     return list(phrases.values())
 
 

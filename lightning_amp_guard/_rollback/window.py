@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._rollback.changes import Change, assign_all, repeating
-from lightning_amp_guard._rollback.effects import only_counts
+from lightning_amp_guard._rollback.effects import only_counts, were_spoiled
 from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.iterators import Recorded, Rewindable, is_plain_iterator
 from lightning_amp_guard._rollback.kinds import GENERATOR, ITERATOR, POSITION, TENSOR, WRAPPER, WRITER, kind_of
@@ -21,7 +22,11 @@ from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.targets import Targets
 from lightning_amp_guard._utils.formats import CERTAIN, is_mask
+from lightning_amp_guard._utils.memory import bytes_of
 from lightning_amp_guard._utils.tensors import as_real, is_measurable, non_finite, read
+from lightning_amp_guard._utils.torch_private import no_modes
+
+_MOST_SPARE_BYTES = 1 << 24
 
 
 class _Gap(NamedTuple):
@@ -76,7 +81,16 @@ class Window:
         self._paused: Snapshot | None = None
         self._has_noted_writes = self.full
         self.start = self.state.snapshot(self.device, deep=self.full)
-        self.recorded = Recorded()
+        self._spare: list[Tensor] = []
+        """Large buffers that are copied in case the first call writes to them by a kernel, which no op announces."""
+        if self.full:
+            buffers = [t for t in self.start.targets.summed if type(t) is Tensor and id(t) not in self.start.copies]
+            self._spare = buffers if bytes_of(buffers) <= _MOST_SPARE_BYTES else []
+            for tensor in self._spare:
+                self.start.copy_now(tensor)
+        self._drawn: list[Batch] = []
+        """The items that the calls have drawn from iterators, which they may edit as they do a batch."""
+        self.recorded = Recorded(functools.partial(_keep_item, self._drawn, self.full or self.state.edits_batches))
         if self.state.iterator_holders:
             self._record_iterators(late=False)
 
@@ -101,9 +115,22 @@ class Window:
         """Forget all but the first `count` calls, which are at least one."""
         del self.batches[count:], self._gaps[count - 1 :]
 
+    def before_update(self, weights: Sequence[Tensor]) -> None:
+        """Note that the step is about to update these weights, which neither going back nor a redo's end may undo."""
+        ids = set(map(id, weights))
+        self.keep |= ids
+        for change in self.escaped:
+            if id(change.holder) in ids:
+                change.revert()
+        self.escaped = [change for change in self.escaped if id(change.holder) not in ids]
+
     def pause(self) -> None:
         """Note that a call has ended and another will follow. What hooks change until then, `rewind` repeats."""
-        self._note_writes()  # Before any hook runs.
+        if self.full and len(self) == 1:  # No hook has run yet, so all that has changed is the step's doing.
+            self.state.learn(self.start, self.keep)
+            for key in set(map(id, self._spare)).difference(self.state.written):
+                self.start.copies.pop(key, None)
+        self._note_writes()
         self.batches[-1].offload()
         self._by_storage, self._indexed = {}, len(self.batches)
         known = self.state.targets()
@@ -128,6 +155,8 @@ class Window:
         """Have later windows copy what these calls changed. Call it before updating weights that are not in `keep`."""
         for batch in self.batches:
             self.state.edits_batches |= batch.is_spoiled
+        for item in self._drawn:
+            self.state.edits_batches |= bool(item.snapshot.bumped())
         if self.full:
             self.state.learn(self.start, self.keep, with_hooks=len(self) > 1 and not self.one_stream)
         self._note_writes()
@@ -214,8 +243,10 @@ class Window:
             with dropping_appends(self.files, self.appended) if self.appended else contextlib.nullcontext():
                 yield
         finally:
-            for change in self.escaped:
-                change.revert()
+            # The redo may have written over the NaN of the failed run.
+            for change, is_spoiled in zip(self.escaped, were_spoiled(self.escaped), strict=True):
+                if not is_spoiled or non_finite([change.current if change.is_assignment else change.holder])[0]:
+                    change.revert()
         if first:
             redone = {(id(change.holder), change.key) for change in self.start.diff(self.keep, by_value=True)}
             # What the redo has put under a number, such as a hook under its handle's, may have had another at first.
@@ -227,6 +258,8 @@ class Window:
 
     def rewind(self) -> Iterator[tuple[Any, ...]]:
         """Go back to the start, then yield the arguments of each call, with the state as that call found it."""
+        for item in reversed(self._drawn):
+            item.snapshot.restore(keep=self.keep)
         self.start.restore(keep=self.keep)
         self.recorded.rewind()
         if self.after_rewind is not None:
@@ -239,3 +272,8 @@ class Window:
                 yield batch.fresh()
             if generators is not None:
                 generators.restore()
+
+
+def _keep_item(drawn: list[Batch], edited: bool, item: Any) -> None:
+    with no_modes():
+        drawn.append(Batch((item,), edited=edited))

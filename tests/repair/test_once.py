@@ -22,8 +22,8 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_amp_guard import is_replaying
-from tests.front_ends import in_turn
-from tests.models import BATCH, Apply, Regressor, batches, fit, is_finite
+from tests.front_ends import in_turn, through
+from tests.models import BATCH, Apply, Regressor, assert_identical, batches, fit, is_finite
 
 STEPS, FAULTY, OPTIONS = 9, 7, {"init_scale": 256}
 
@@ -61,12 +61,32 @@ def object_with_a_lock(model, tmp_path, request):
     return lambda: model.pool.items.append(0.5), lambda: len(model.pool.items)
 
 
+def thread_local(model, tmp_path, request):
+    local = model.local = threading.local()
+    local.total = 0.0
+    return lambda: setattr(local, "total", local.total + 1), lambda: local.total
+
+
+TALLIES = """
+def counter(count=0.0):
+    def add(step):
+        nonlocal count
+        return (count := count + step)
+    return add
+def add(step=1):
+    global COUNT
+    COUNT, add.calls = COUNT + step, add.calls + step
+    return max(COUNT, add.calls, in_a_closure(step))
+COUNT, add.calls, in_a_closure = 0.0, 0.0, counter()
+"""
+
+
 def python_module(model, tmp_path, request):
     module = sys.modules["tallies"] = types.ModuleType("tallies")
     module.__file__ = str(tmp_path / "tallies.py")
-    exec("COUNT = 0.0\ndef add():\n    global COUNT\n    COUNT += 1", vars(module))
+    exec(TALLIES, vars(module))
     request.addfinalizer(lambda: sys.modules.pop("tallies", None))
-    return lambda: sys.modules["tallies"].add(), lambda: sys.modules["tallies"].COUNT
+    return lambda: sys.modules["tallies"].add(), lambda: sys.modules["tallies"].add(0)
 
 
 def file_opened_by_the_step(model, tmp_path, request):
@@ -144,6 +164,7 @@ COUNTS = [
     file_in_memory,
     event_file,
     log_file,
+    thread_local,
 ]
 
 
@@ -328,3 +349,26 @@ def test_a_request_to_save_waits_for_the_repair(front_end, request):
     request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
     assert front_end.train(model, batches(hot=[3]), OPTIONS).incident.repaired
     assert saves == [(False, True)]
+
+
+@in_turn(("window", "hot"), [(1, 0), (3, 0), (3, FAULTY)])
+def test_a_buffer_that_a_kernel_writes_is_put_back(front_end, window, hot):
+    model = Regressor(Apply(lambda x: (model.table.numpy().__iadd__(x.detach().mean().item()), x)[1]))
+    model.register_buffer("table", torch.zeros(50_000))
+    incident = front_end.train(model, batches(STEPS, hot=[hot]), OPTIONS, accumulate=window).incident
+    assert is_finite(model) and "not exact" not in str(incident)
+
+
+@through("scaler")  # The others clear the gradients themselves.
+def test_gradients_stay_in_the_flat_buffer_that_the_loop_clears(front_end):
+    class Flat(torch.optim.SGD):
+        def zero_grad(self):
+            flat.zero_()
+
+    model = Regressor(optimizer=Flat)
+    flat = torch.zeros(len(weights := list(model.parameters())), 128)
+    for weight, row in zip(weights, flat, strict=True):
+        weight.grad = row[: weight.numel()].view_as(weight)
+    run = front_end.train(model, batches(4, hot=[1]), OPTIONS)
+    usual = front_end.train(Regressor(optimizer=torch.optim.SGD), batches(4, hot=[1]), OPTIONS)
+    assert_identical(run.weights, usual.weights)
