@@ -119,7 +119,8 @@ def _fails_in_fp32(fp32: Outcome, bad_values: int, runaway: tuple[float, float] 
     fault = OtherFault(
         cause="model", origin=origin, fp32_symptom=fp32.symptom, bad_parts=bad_parts, any_gradient=fp32.any_gradient
     )
-    if bad_values and (origin is None or origin.kind in ("data", "raised")):
+    # To the tracer, a tensor that the step makes from an array is a constant.
+    if bad_values and (origin is None or origin.kind in ("data", "raised", "constant")):
         values = "1 value in the batch is" if bad_values == 1 else f"{bad_values} values in the batch are"
         return replace(fault, cause="data", notes=(f"{values} NaN or inf; check the data pipeline", *notes))
     if runaway:

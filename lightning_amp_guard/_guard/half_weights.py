@@ -22,7 +22,7 @@ from lightning_amp_guard._rollback.discover import discover
 from lightning_amp_guard._rollback.kinds import TENSOR
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.formats import HALF
-from lightning_amp_guard._utils.tensors import weights_of
+from lightning_amp_guard._utils.tensors import state_of, weights_of
 
 
 class HalfWeights:
@@ -123,7 +123,7 @@ class HalfWeights:
 
 def _widen_state(optimizer: Optimizer, widened: Sequence[Tensor]) -> None:
     """Store in fp32 what an optimizer, and any that it wraps, keeps for these weights."""
-    held: list[Any] = [optimizer.state.get(weight) for weight in widened]
+    held: list[Any] = [state_of(optimizer).get(weight) for weight in widened]
     for value in vars(optimizer).values():
         if isinstance(value, Optimizer):
             _widen_state(value, widened)

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard._replay.outcome import Outcome
 from lightning_amp_guard._tracing.tracer import Tracer
+from lightning_amp_guard._utils.formats import at_least_fp32
 from lightning_amp_guard._utils.memory import bytes_of, to_host
-from lightning_amp_guard._utils.tensors import ByStorage, is_dense, local
+from lightning_amp_guard._utils.tensors import ByStorage, is_dense, local, state_of
 from lightning_amp_guard._utils.torch_private import no_dispatch
 
 
@@ -64,7 +65,7 @@ class ReplayMemory:
         The copy goes to the host, within the budget, if memory `is_short` or the tensor was sharded.
         """
         tensor = tensor.detach()
-        dtype = torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
+        dtype = at_least_fp32(tensor.dtype) if tensor.is_floating_point() else tensor.dtype
         sharded = hasattr(tensor, "full_tensor")  # The whole of it was never meant to fit on one device.
         tensor = (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).to_dense()
         moved = to_host(tensor, dtype) if (self.is_short or sharded) and not tensor.is_cpu else None
@@ -88,7 +89,7 @@ def reserve_optimizer_memory(optimizers: Sequence[Optimizer]) -> list[Tensor]:
             if "alpha" in group or "lr_decay" in group:  # RMSprop, Adagrad
                 copies += 1
             for weight in group["params"]:
-                if copies and weight.requires_grad and not weight.is_cpu and not optimizer.state.get(weight):
+                if copies and weight.requires_grad and not weight.is_cpu and not state_of(optimizer).get(weight):
                     sizes[weight] = copies * bytes_of([weight])
     return [torch.empty(size, dtype=torch.uint8, device=weight.device) for weight, size in sizes.items()]
 

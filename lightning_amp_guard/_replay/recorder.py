@@ -25,6 +25,7 @@ from lightning_amp_guard._tracing.metrics import collected_tensors, computed_met
 from lightning_amp_guard._tracing.shadows import Shadows
 from lightning_amp_guard._tracing.trace import Event
 from lightning_amp_guard._tracing.tracer import Tracer
+from lightning_amp_guard._utils.formats import at_least_fp32
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import (
     gradients_of,
@@ -159,7 +160,7 @@ class Recorder:
                 if self.keep_values and is_plain(new) and holds_numbers(new):
                     change = self.copy(new)
                     if old is not None and local(old).shape == new.shape:
-                        change = change.to(torch.promote_types(change.dtype, torch.float32))
+                        change = change.to(at_least_fp32(change.dtype))
                         change -= local(old).to(change)
                     self._add_effect(f"what it wrote to {name}", change)
             poisoned = poisoned_slots(start, slots)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -45,8 +46,13 @@ class Batch:
         return self._was_spoiled or (bool(bumped) and not self.snapshot.copies.keys() >= set(map(id, bumped)))
 
     def originals(self) -> list[Tensor]:
-        """Return the values that the tensors had before the call."""
-        return [self.snapshot.copy_of(tensor, tensor) for tensor in self.tensors]
+        """Return the values that the tensors had before the call, and as tensors those of the arrays of floats."""
+        arrays = [
+            torch.from_numpy(np.frombuffer(saved, array.dtype).astype(np.float64))
+            for array, kind, saved in self.snapshot.objects.values()
+            if kind is ARRAY and array.dtype.kind == "f"
+        ]
+        return [self.snapshot.copy_of(tensor, tensor) for tensor in self.tensors] + arrays
 
     def offload(self) -> None:
         """Swap the caller's objects for copies on the host, since the loop is about to let go of them.

@@ -198,8 +198,9 @@ class Window:
         return self.batches[index].arguments
 
     def bad_values(self) -> int:
-        """Return how many values in the batches are not finite."""
-        tensors = filter(is_measurable, (as_real(tensor) for batch in self.batches for tensor in batch.originals()))
+        """Return how many values in the batches are not finite, with those of the items that the calls have drawn."""
+        originals = (tensor for batch in (*self.batches, *self._drawn) for tensor in batch.originals())
+        tensors = filter(is_measurable, map(as_real, originals))
         return int(sum(read([(~tensor.isfinite()).sum() for tensor in tensors], self.device)))
 
     def largest_value(self) -> float:

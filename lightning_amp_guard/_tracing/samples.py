@@ -14,6 +14,8 @@ from lightning_amp_guard._utils.tensors import in_memory_order, sample, sample_s
 SAMPLE = 256
 _FIRST_BLOCK = 16
 _LARGEST_BLOCK = 128
+_LARGEST_ON_HOST = 24
+"""Torch hands a larger one to OpenMP, which hangs in a forked process whose parent has used it."""
 _WIDTH = 2 * SAMPLE + 4
 _PICKED_ROWS = 64
 _FEW_ANSWERS = 16
@@ -56,7 +58,8 @@ class Samples:
         """Sample a tensor and its shadow. Return the index of their `Comparison` in the first list from `read`."""
         if self._block is None or self._used == len(self._block):
             self._summarize()
-            rows = min(max(3 * self._count, _FIRST_BLOCK), _LARGEST_BLOCK)  # A small model gets small blocks.
+            most = _LARGEST_ON_HOST if self._device.type == "cpu" else _LARGEST_BLOCK
+            rows = min(max(3 * self._count, _FIRST_BLOCK), most)  # A small model gets small blocks.
             with torch.inference_mode(False):
                 self._block = torch.zeros(rows, _WIDTH, dtype=torch.float32, device=self._device)
         place, start = self._block.as_strided, self._used * _WIDTH

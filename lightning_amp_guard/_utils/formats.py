@@ -34,6 +34,11 @@ FORMATS = {entry.dtype: entry for entry in (FP16, BF16, FP32)}
 HALF = (torch.float16, torch.bfloat16)
 
 
+def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    """Return `torch.promote_types(dtype, torch.float32)`, also for float8, which that refuses."""
+    return torch.float32 if dtype.itemsize == 1 else torch.promote_types(dtype, torch.float32)
+
+
 LIKELY = -FP16.largest / 2
 """Low enough for a mask that was written for fp16. Use it where a real value that is taken for one costs little, as
 when it drops out of a sample."""

@@ -10,7 +10,7 @@ import itertools
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -140,6 +140,11 @@ def clone_all(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
 def weights_of(*optimizers: Optimizer) -> list[Tensor]:
     """Return the parameters in all param groups of the optimizers."""
     return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
+
+
+def state_of(optimizer: Optimizer) -> Mapping[Tensor, Any]:
+    """Return the optimizer's state. A wrapper with only `param_groups` and `step` shows none."""
+    return getattr(optimizer, "state", {})
 
 
 def gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:

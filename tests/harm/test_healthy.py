@@ -1,5 +1,8 @@
 """A healthy run equals stock mixed precision bit for bit."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -190,3 +193,18 @@ def test_a_hook_that_multiplies_by_a_constant_is_no_suspect(front_end):
     model = Plain()
     model.net[2].register_full_backward_hook(lambda _, inputs, outputs: (0.01 * inputs[0],))
     assert front_end.train(model, options=SOUND).dismissed == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_a_small_model_s_audits_start_no_threads_on_which_a_fork_would_hang():
+    code = """if True:
+        import os, torch, lightning_amp_guard
+        torch.set_num_threads(2)
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with lightning_amp_guard.AmpGuard(model, init_scale=256) as guard:
+            threads = os.listdir("/proc/self/task")
+            guard.backward(lambda x: model(x).square().mean(), *torch.randn(32, 8, 4), optimizer=optimizer)
+            assert os.listdir("/proc/self/task") == threads
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -99,3 +99,8 @@ def test_in_a_hook_a_half_part_with_a_plan_keeps_its_own_fp32():
     hook = LambdaCallback(on_train_epoch_end=lambda *_: outputs.append(model.stem(signal)))
     fit(model, batches(2), {"plan": ["stem.0"]}, callbacks=[hook])
     torch.testing.assert_close(outputs, [wanted.half()], rtol=0.01, atol=1e-3)
+
+
+def test_a_buffer_in_float8_does_not_hinder_a_repair(front_end):
+    (model := Regressor()).register_buffer("table", torch.ones(4).to(torch.float8_e4m3fn))
+    assert front_end.train(model, batches(3, hot=[2])).incident.repaired

@@ -1,5 +1,6 @@
 """Faults that are not about precision, and steps that cannot be replayed."""
 
+import collections
 import itertools
 import logging
 import queue
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, Subset
 
 from benchmarks.scoreboard.programs import learning_rate_divergence
-from lightning_amp_guard import AmpGuardError
+from lightning_amp_guard import AmpGuard, AmpGuardError
 from tests.front_ends import Automatic, in_turn, usually_through
 from tests.models import BATCH, Apply, Regressor, batches, is_finite
 
@@ -52,6 +53,19 @@ def test_a_redo_of_an_epochs_last_window_updates_where_the_first_run_did(front_e
     run = front_end.train(Regressor(), batches(3, hot=[2]), accumulate=3)
     given = front_end.train(Regressor(), batches(3, hot=[2]), {"plan": run.plan}, accumulate=3)
     torch.testing.assert_close(run.weights, given.weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("pack", [lambda batch: [part.numpy() for part in batch], collections.deque, iter])
+def test_bad_data_is_named_whatever_holds_it(pack):
+    def loss_of(batch):
+        x, y = map(torch.as_tensor, batch)
+        return F.mse_loss(model(x), y) / 8
+
+    optimizer = torch.optim.SGD((model := Regressor()).parameters(), 0.1)
+    with AmpGuard(model) as guard:
+        assert (
+            guard.backward(loss_of, pack(next(iter(batches(1, nan=[0])))), optimizer=optimizer).incident.cause == "data"
+        )
 
 
 class Ignoring(Regressor):

@@ -69,7 +69,7 @@ class Optimizers:
                 known.hook.remove()
 
     def _check(self, optimizer: Optimizer) -> _Known:
-        if not isinstance(optimizer, Optimizer):
+        if not hasattr(optimizer, "param_groups"):  # GradScaler asks no more of a wrapper, such as a scheduled one.
             raise TypeError(f"optimizer= must be a torch.optim.Optimizer, or a list of them, got {optimizer!r:.80}.")
         weights, known = weights_of(optimizer), self.known.get(optimizer) or _Known()
         if known.waiting and any(weight.grad is not None and weight.grad.any() for weight in weights):

@@ -144,7 +144,7 @@ class _AroundLoop(OuterState):
 
     def distant_roots(self) -> Mapping[str, Any]:
         return {
-            f"optimizers[{index}].{name}": getattr(optimizer, name)
+            f"optimizers[{index}].{name}": getattr(optimizer, name, None)
             for index, optimizer in enumerate(self._known)
             for name in ("param_groups", "state")
         }

@@ -24,7 +24,7 @@ from lightning_amp_guard._ops.sites import boundary
 from lightning_amp_guard._ops.upcast import with_casts
 from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._run.decision import StepReport
-from lightning_amp_guard._utils.tensors import all_finite, non_finite, weights_of
+from lightning_amp_guard._utils.tensors import all_finite, non_finite, state_of, weights_of
 from lightning_amp_guard._utils.tree import tensors_in
 
 _ABOUT_THE_TENSOR = ("__get__", "__set__", "_register_hook", "retain_grad", "requires_grad_")
@@ -173,7 +173,7 @@ class TapedSteps:
         self._guard.resume_training()
         others = [weight for weight in self._gradients.weights if id(weight) not in taken]
         self._optimizer.param_groups = [*optimizer.param_groups, {"params": others}]
-        self._optimizer.state = optimizer.state
+        self._optimizer.state = state_of(optimizer)
         try:
             with paused():
                 applies = self._guard.commit(optimizer, update=update)

@@ -251,6 +251,30 @@ def test_what_the_loop_does_beside_its_torch_calls_happens_once():
     assert scaler.incidents[0].repaired and model.seen == 8 * 16 and is_finite(model)
 
 
+class Scheduled:
+    """A wrapper with no more of an optimizer than `GradScaler` asks for."""
+
+    def __init__(self, inner):
+        self.param_groups, self.step, self.zero_grad = inner.param_groups, inner.step, inner.zero_grad
+
+
+def test_an_optimizer_need_not_be_one_of_torchs():
+    def run(wrap):
+        optimizer = wrap(torch.optim.SGD((model := Regressor()).parameters(), 0.1))
+        with GuardedScaler(model, **OPTIONS) as scaler:
+            for x, y in batches(4, hot=[2]):
+                optimizer.zero_grad()
+                with torch.autocast("cpu", torch.float16):
+                    loss = mse(model, x, y)
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        assert scaler.plan
+        return model.state_dict()
+
+    torch.testing.assert_close(run(Scheduled), run(lambda optimizer: optimizer), rtol=0, atol=0)
+
+
 def test_bad_data_is_skipped_and_named():
     scaler, _ = guarded(model := Regressor(), batches(nan=[3]))
     assert [(incident.cause, incident.action) for incident in scaler.incidents] == [("data", "skipped")]
