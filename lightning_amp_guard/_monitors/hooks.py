@@ -15,7 +15,7 @@ from lightning_amp_guard._monitors.recorder import RangeRecorder, Sample, detail
 from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._plan.paths import clean_path, compiles_children, is_call_compiled
 from lightning_amp_guard._utils.errors import raise_if_interrupt
-from lightning_amp_guard._utils.patches import uncompiled
+from lightning_amp_guard._utils.patches import Temporary, uncompiled
 from lightning_amp_guard._utils.tensors import version
 from lightning_amp_guard._utils.torch_private import current_mode, in_func_transform, no_modes
 from lightning_amp_guard._utils.tree import tensors_in
@@ -104,7 +104,7 @@ class RangeHooks:
         return True
 
 
-class _Hook:
+class _Hook(Temporary):
     def __init__(self, hooks: RangeHooks, channel: int) -> None:
         self._hooks = hooks
         self._channel = channel

@@ -34,6 +34,7 @@ from lightning_amp_guard._plan.regions import is_ours
 from lightning_amp_guard._rollback.iterators import Rewindable, is_iterator, is_plain_iterator
 from lightning_amp_guard._utils import frameworks
 from lightning_amp_guard._utils.functions import is_installed, variables_of
+from lightning_amp_guard._utils.patches import Temporary
 
 ABSENT = object()
 """Stands for the value of a key that is not there."""
@@ -93,9 +94,13 @@ class Kind:
 
 
 def changed_keys(now: dict[Any, Any], saved: dict[Any, Any]) -> list[Any]:
-    """Return the keys under which two dicts hold different objects. What a plan has put there does not count."""
+    """Return the keys under which two dicts hold different objects. What the guard has put there does not count."""
     pairs = ((key, now.get(key, ABSENT), saved.get(key, ABSENT)) for key in {**saved, **now})
-    return [key for key, new, old in pairs if new is not old and not (is_ours(new) or is_ours(old))]
+    return [key for key, new, old in pairs if new is not old and not (_is_the_guards(new) or _is_the_guards(old))]
+
+
+def _is_the_guards(value: Any) -> bool:
+    return is_ours(value) or isinstance(value, Temporary)
 
 
 def same_items(now: list[Any], saved: list[Any]) -> bool:

@@ -136,3 +136,7 @@ def silenced() -> Iterator[None]:
     finally:
         with ignoring(ValueError):  # The step has reset the filters.
             filters.remove(ignore)  # type: ignore[attr-defined]
+
+
+class Temporary:
+    """The base of a hook that the guard puts on a model and takes off itself, so that no rollback may bring it back."""

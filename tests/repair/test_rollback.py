@@ -267,3 +267,15 @@ def test_a_step_that_adds_a_parameter_group_and_fails_adds_it_once(front_end):
     run = front_end.train(model, batches(STEPS, hot=[6]), OPTIONS)
     assert run.incident.repaired
     assert (len(run.optimizer.param_groups), run.updates) == (2, (STEPS, 0))
+
+
+class AddsHook(Regressor):
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 5:
+            self.head.register_forward_hook(lambda module, args, output: output / 2)
+        return super().training_step(batch, batch_idx)
+
+
+def test_a_redo_brings_back_no_hook_of_a_monitor(front_end):
+    run = front_end.train(AddsHook(), batches(hot=[5]), accumulate=2)
+    assert run.incident.repaired and len(run.model.head._forward_hooks) == 1
