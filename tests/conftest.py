@@ -8,24 +8,28 @@ import torch
 from tests.front_ends import FRONT_ENDS, USUAL
 
 torch.set_num_threads(1)
+_TEST_FILES = pytest.StashKey()
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "fails_on(*front_ends, reason): a known fault of the product on these")
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
     # Each diagnosis takes a snapshot of all the user's Python modules, so a test is spared the other test files.
-    for name in [name for name in sys.modules if name.startswith("tests.") and ".test_" in name]:
-        del sys.modules[name]
+    names = [name for name in sys.modules if name.startswith("tests.") and ".test_" in name]
+    session.stash[_TEST_FILES] = {name: sys.modules.pop(name) for name in names}
     gc.freeze()  # Otherwise every full collection walks all that torch and Lightning have imported.
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _own_file_is_imported(request):
-    sys.modules[request.module.__name__] = request.module
-    yield
-    del sys.modules[request.module.__name__]
+def _own_files_are_imported(request):
+    names = {request.module.__name__, *(getattr(value, "__module__", None) for value in vars(request.module).values())}
+    hidden = request.session.stash[_TEST_FILES]
+    with pytest.MonkeyPatch.context() as patch:
+        for name in names & hidden.keys():
+            patch.setitem(sys.modules, name, hidden[name])
+        yield
 
 
 @pytest.fixture(params=USUAL)

@@ -18,6 +18,7 @@ from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.memory import is_out_of_memory
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.torch_private import (
+    DYNAMO_ENTERS_MODES,
     OpOverload,
     TorchDispatchMode,
     as_for_caller,
@@ -190,6 +191,9 @@ class OpMode(_Pausable, TorchDispatchMode):
         for handler in reversed(handlers):
             proceed = functools.partial(handler.handle, proceed=proceed)
         return proceed(op)
+
+    if DYNAMO_ENTERS_MODES:
+        __torch_dispatch__ = torch.compiler.disable(__torch_dispatch__)
 
     def decompose(self, op: Op, key: DispatchKey) -> Any:
         """Return the output of the op's composite kernel for `key`. The handlers get the ops that it is made of."""

@@ -83,7 +83,8 @@ def dropping_appends(held: Iterable[Any], limits: Mapping[str, float] | None = N
                     drop_records(handler)
         real_add_event = stack.enter_context(in_this_thread(FileWriter, "add_event", add_event))
         real_open = stack.enter_context(in_this_thread(builtins, "open", open_file))
-        stack.enter_context(in_this_thread(io, "open", open_file))
+        for owner in (io, Path):  # Python 3.10's `Path` has a reference of its own to `io.open`.
+            stack.enter_context(in_this_thread(owner, "open", open_file))
         yield dropped
 
 

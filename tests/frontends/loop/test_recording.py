@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import pickle
+import warnings
 import weakref
 
 import pytest
@@ -111,7 +112,8 @@ def differentiates(model):
 
 
 def traces(model):
-    with pytest.warns((DeprecationWarning, FutureWarning)):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It is deprecated.
         torch.jit.trace(model.head, torch.ones(16), check_trace=False)
 
 
