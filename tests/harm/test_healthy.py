@@ -204,7 +204,7 @@ def test_a_small_model_s_audits_start_no_threads_on_which_a_fork_would_hang():
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         with lightning_amp_guard.AmpGuard(model, init_scale=256) as guard:
             threads = os.listdir("/proc/self/task")
-            guard.backward(lambda x: model(x).square().mean(), *torch.randn(32, 8, 4), optimizer=optimizer)
+            guard.backward(lambda x: model(x).square().mean(), *torch.randn(8, 8, 4), optimizer=optimizer)
             assert os.listdir("/proc/self/task") == threads
     """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -52,6 +52,7 @@ class Interception(TorchFunctionMode):
     def __init__(self, handler: Handler, stack: contextlib.ExitStack) -> None:
         super().__init__()
         self.handler, self.thread = handler, threading.get_ident()
+        WRAPPED_CALL.__globals__["_intercepted_call"] = _intercepted_call
         self.lead()
         torch.autocast_increment_nesting = _enter_autocast
         stack.callback(self._close)
@@ -119,8 +120,7 @@ def _patch() -> None:
 
     Assigning another function would take a millisecond, since Python then visits every subclass.
     """
-    wanted = _hand_over if _active and not _pauses else _module_call
-    WRAPPED_CALL.__kwdefaults__, WRAPPED_CALL.__code__ = _hand_over.__kwdefaults__, wanted.__code__
+    WRAPPED_CALL.__code__ = (_hand_over if _active and not _pauses else _module_call).__code__
 
 
 def _in_this_thread() -> list[Interception]:
@@ -136,7 +136,7 @@ def _enter_autocast() -> int:
     return depth
 
 
-def _call_module(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _intercepted_call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if _passes():
         return _module_call(self, *args, **kwargs)
     interceptions = _in_this_thread()
@@ -146,10 +146,11 @@ def _call_module(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if taking is not interceptions[0]:  # The process trains several models, each with a scaler of its own.
         taking.lead()
         taking.handler.on_block()
-        return _call_module(self, *args, **kwargs)
+        return _intercepted_call(self, *args, **kwargs)
     with paused():
         return taking.handler.on_module(self, args, kwargs)
 
 
-def _hand_over(self: nn.Module, *args: Any, _handler: Callable[..., Any] = _call_module, **kwargs: Any) -> Any:
-    return _handler(self, *args, **kwargs)  # This code runs with torch's globals, so it can name none of ours.
+def _hand_over(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """The code for `nn.Module.__call__`. It runs with torch's globals, and Dynamo needs it to keep the signature."""
+    return _intercepted_call(self, *args, **kwargs)

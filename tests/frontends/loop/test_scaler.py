@@ -158,9 +158,12 @@ def test_a_loops_habits_change_nothing_and_do_not_hinder_a_repair(habit):
 @pytest.mark.filterwarnings("ignore:.*a step is not guarded")
 def test_a_compiled_function_that_calls_modules_stays_one_graph():
     (model := Regressor()).stem.register_forward_hook(lambda module, args, output: 2 * output)
-    _, losses = guarded(model, batches(3), torch.compile(mse, backend="eager", fullgraph=True))
+    compiled, batch = torch.compile(mse, backend="eager", fullgraph=True), next(iter(batches(1)))
+    before = compiled(model, *batch)
+    _, losses = guarded(model, batches(3), compiled)
+    after = compiled(model, *batch)
     torch.compiler.reset()
-    assert len(losses) == 3 and all(map(math.isfinite, losses))
+    assert len(losses) == 3 and all(map(math.isfinite, [before.item(), *losses, after.item()]))
 
 
 def test_a_model_may_be_compiled_after_the_scaler_is_built():
