@@ -201,6 +201,7 @@ def test_a_small_model_s_audits_start_no_threads_on_which_a_fork_would_hang():
         import os, torch, lightning_amp_guard
         torch.set_num_threads(2)
         model = torch.nn.Linear(4, 1)
+        model(torch.ones(4)).backward()  # In a CUDA build, this starts a thread.
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         with lightning_amp_guard.AmpGuard(model, init_scale=256) as guard:
             threads = os.listdir("/proc/self/task")
