@@ -88,10 +88,12 @@ class Audit:
     def clipping_code(self) -> set[CodeType | None]:
         return set() if self._shadows is None else self._shadows.clipping_code
 
-    def tell_errors(self) -> None:
+    def tell_errors(self, *, repaired: bool) -> None:
+        """Hand the reading to the monitors. The peaks of a step that is then `repaired` may stem from its fault."""
         if self.reading is not None:
             seconds = time.monotonic() - self._run.replay_seconds - self._began
-            self._run.listener.on_audit(self.reading.errors(), self.reading.peaks(), self._run.now, seconds)
+            peaks = {} if repaired else self.reading.peaks()
+            self._run.listener.on_audit(self.reading.errors(), peaks, self._run.now, seconds)
 
     def suspects(self, scale: float = 1.0) -> tuple[Suspect, ...]:
         if self.reading is None or not self._run.options.audit:

@@ -158,11 +158,11 @@ class Auditor:
         peaks = list(map(finite_peak, gradients_of(weights_of(*self._step.optimizers()))))
         return max(read(peaks, self._run.device), default=0.0) * scale < limit
 
-    def end_audit(self) -> None:
+    def end_audit(self, *, repaired: bool = False) -> None:
         audit, self.audit = self.audit, None
         if audit is not None:
             self.clipping_code |= audit.clipping_code
-            audit.tell_errors()
+            audit.tell_errors(repaired=repaired)
 
     def after_window(self) -> None:
         """Move the schedule on."""

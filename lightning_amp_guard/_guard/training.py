@@ -353,7 +353,7 @@ class Training(Runner):
             self._back_offs += 1
             self.updates.set_scale(self.updates.scale.for_redo(self._back_offs))
         self.losses, self.readings, self.left_out = [], [], decision.without
-        self.auditor.end_audit()
+        self.auditor.end_audit(repaired=decision.repair is not None)
         self.half_weights.before_redo(self.ranks)
         with contextlib.nullcontext() if decision.without is None else window.keeping_progress(self._must_advance):
             self._reset_gradients()

@@ -208,3 +208,19 @@ def test_the_detector_names_the_stage_of_a_bad_metric():
     early, late = (str(warning.message) for warning in caught if "amp-guard" in str(warning.message))
     assert "'early' ended epoch 0" in early and "bf16 outputs" in early
     assert "'late' ended epoch 0 (validation)" in late and "guarded-bf16" in late
+
+
+def test_values_that_only_the_failed_run_had_bring_no_advice():
+    def nearest(x):
+        """All distances overflow, so that the first row is chosen."""
+        rows = torch.tensor([[3e4] * 8, [1.0] * 8])
+        return x + rows[(x[:, :1] + torch.tensor([900.0, 300.0]).to(x.dtype)).mul(x[:, :1] + 300).argmin(1)]
+
+    model = around(nearest)
+    model[2].weight.data.fill_(0.2)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with AmpGuard(model, log_dir=".", init_scale=64) as guard:
+        for x in torch.randn(4, 16, 8):
+            guard.backward(lambda x: model(x).float().square().mean(), x, optimizer=optimizer)
+            optimizer.step()
+    assert list(guard.plan) == ["1"] and "keep this module in fp32" not in written()
