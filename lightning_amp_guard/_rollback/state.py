@@ -306,7 +306,8 @@ def _layout(tensors: list[Tensor]) -> tuple[list[int], list[int]]:
 def _is_data(node: Node) -> bool:
     """Return whether an object in a Python module is worth a copy. An array of a data set's size is not."""
     if node.kind is kinds.FUNCTION:  # Its globals are the module's, and every method that calls `super` has a closure.
-        return bool(vars(node.value) or set(node.value.__code__.co_freevars) - {"__class__"})
+        has_container = any(kind_of(value) in (DICT, SEQUENCE) for value in node.value.__defaults__ or ())
+        return bool(has_container or vars(node.value) or set(node.value.__code__.co_freevars) - {"__class__"})
     return node.kind is not ARRAY or node.value.nbytes < _MOST_MODULE_BYTES
 
 

@@ -29,16 +29,16 @@ def captured(function: Any) -> Iterator[tuple[str, Any]]:
     function = inspect.unwrap(getattr(function, "__func__", function))
     function = getattr(function, "__func__", function)
     if inspect.isfunction(function) and not is_framework(function.__module__):
-        code, defaults = function.__code__, function.__defaults__ or ()
-        yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
         yield from variables_of(function).items()
 
 
 def variables_of(function: Any) -> dict[str, Any]:
-    """Return the globals that a function names, and the variables in its closure."""
-    scope = function.__globals__
-    variables = {name: scope[name] for name in _names_in(function.__code__) if name in scope}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+    """Return the globals that a function names, the defaults of its arguments, and the variables in its closure."""
+    scope, code = function.__globals__, function.__code__
+    arguments, defaults = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
+    variables = dict(zip(reversed(arguments), reversed(defaults), strict=False))
+    variables |= {name: scope[name] for name in _names_in(code) if name in scope}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with ignoring(ValueError):  # It is not assigned yet.
             variables[name] = cell.cell_contents
     return variables

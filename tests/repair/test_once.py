@@ -73,10 +73,13 @@ def counter(count=0.0):
         nonlocal count
         return (count := count + step)
     return add
+def in_a_default(step, count=[0.0]):
+    count[0] += step
+    return count[0]
 def add(step=1):
     global COUNT
     COUNT, add.calls = COUNT + step, add.calls + step
-    return max(COUNT, add.calls, in_a_closure(step))
+    return max(COUNT, add.calls, in_a_closure(step), in_a_default(step))
 COUNT, add.calls, in_a_closure = 0.0, 0.0, counter()
 """
 
