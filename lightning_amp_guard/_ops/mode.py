@@ -18,11 +18,11 @@ from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.memory import is_out_of_memory
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.torch_private import (
-    DYNAMO_ENTERS_MODES,
     OpOverload,
     TorchDispatchMode,
     as_for_caller,
     has_kernel,
+    hidden_from_dynamo,
     mode_count,
     mode_stack,
     no_dispatch,
@@ -169,6 +169,7 @@ class OpMode(_Pausable, TorchDispatchMode):
         self._stack.close()
         self._run_pending()
 
+    @hidden_from_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._pending:
@@ -191,9 +192,6 @@ class OpMode(_Pausable, TorchDispatchMode):
         for handler in reversed(handlers):
             proceed = functools.partial(handler.handle, proceed=proceed)
         return proceed(op)
-
-    if DYNAMO_ENTERS_MODES:
-        __torch_dispatch__ = torch.compiler.disable(__torch_dispatch__)
 
     def decompose(self, op: Op, key: DispatchKey) -> Any:
         """Return the output of the op's composite kernel for `key`. The handlers get the ops that it is made of."""

@@ -62,14 +62,17 @@ CALL_MODULE = torch.nn.Module._call_impl.__code__
 """The code of the frame around a module's `forward` and its hooks."""
 WRAPPED_CALL = torch.nn.Module._wrapped_call_impl
 """The function that is `nn.Module.__call__`."""
-DYNAMO_ENTERS_MODES = not hasattr(TorchDispatchMode, "_should_skip_dynamo")
-"""Whether Dynamo would compile a mode's `__torch_dispatch__` after a graph break, as in torch 2.9."""
 COMPILE_WRAPPER = "compile_wrapper"
 _FIRST_KEY = "PythonTLSSnapshot"
 """The dispatch key that sees an op first, and only while a dispatch mode is on."""
 _AHEAD_OF_MODES = threading.Lock()
 CONVERT_TENSORS = "_apply"
 """The method that `.half()`, `.to()` and their like call on every module."""
+
+
+def hidden_from_dynamo(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a dispatch mode's method such that Dynamo does not compile it. After torch 2.9, torch sees to that."""
+    return method if hasattr(TorchDispatchMode, "_should_skip_dynamo") else torch.compiler.disable(method)
 
 
 def set_mode_stack(modes: list[Any]) -> None:
