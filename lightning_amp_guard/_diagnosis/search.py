@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from lightning_amp_guard._plan import STRICT, Plan
-from lightning_amp_guard._plan.paths import dtype_at, is_within, named_modules, parent_of
+from lightning_amp_guard._plan.paths import ancestors_of, dtype_at, is_within, named_modules, parent_of
 
 Modules = frozenset[str]
 
@@ -54,7 +54,7 @@ class ModuleTree:
             idle = path not in flops and not isinstance(modules.get(parent_of(path)), nn.MultiheadAttention)
             matrices = not isinstance(module, nn.Embedding) and any(p.ndim > 1 for p in module.parameters(False))
             if flops.get(path) or (idle and matrices):
-                heavy.update(_with_ancestors(path))
+                heavy.update([path, *ancestors_of(path)])
         return cls(tuple(modules), flops, frozenset(heavy), base, forbidden, half=half)
 
     def promotable(self, paths: Iterable[str]) -> frozenset[str]:
@@ -102,13 +102,6 @@ class ModuleTree:
             return None
         dtypes = {self.blocks.get(inner) for inner in self.flops if self.flops[inner] and is_within(inner, path)}
         return dtypes.pop() if len(dtypes) == 1 else None
-
-
-def _with_ancestors(path: str) -> Iterable[str]:
-    while path:
-        yield path
-        path = parent_of(path)
-    yield ""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from lightning_amp_guard._report.observations import clipped_scaled
 from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
+from lightning_amp_guard._utils.formats import at_least_fp32
 from lightning_amp_guard._utils.tensors import gradients_of, is_dense, is_measurable, read, weights_of
 from lightning_amp_guard._utils.torch_private import in_autograd_grad
 
@@ -242,7 +243,7 @@ def _is_plain(gradient: Any) -> bool:
 
 
 def _wide(gradient: Tensor) -> Tensor:
-    return gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+    return gradient.to(at_least_fp32(gradient.dtype))
 
 
 def _peak(gradient: Tensor) -> Tensor:
