@@ -138,8 +138,8 @@ class Diagnoser:
         run.replays_made += count
         if not isinstance(result, Fault):
             return result
-        notes = (*result.notes, *messages.beyond_rollback(window.appended or (), run.state.too_large))
-        return replace(result, replays=count, lost=tuple(window.lost), notes=notes)
+        beyond = messages.beyond_rollback(window.appended or (), run.state.too_large, run.state.repeated)
+        return replace(result, replays=count, lost=tuple(window.lost), notes=(*result.notes, *beyond))
 
     def _reproduce_losses(self, replayer: Replayer) -> None:
         """Raise ReplayError unless a replay of a recording gives each loss that was finite in the real step."""

@@ -27,6 +27,7 @@ from lightning_amp_guard._plan.paths import clean_path
 from lightning_amp_guard._report import observations
 from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.health import non_finite_weights
+from lightning_amp_guard._rollback.outputs import holding_outputs
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import ignoring, raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
@@ -195,7 +196,7 @@ class OptimizerSteps:
             return result
         saved.restore()
         origin = FirstNonFinite()
-        with dropping_appends(saved.files):
+        with holding_outputs(saved.files, run.state.repeated):
             self._attempt(call, known, origin, trial=True)
             saved.restore()
             remedy = next((one for one in _REMEDIES if self._is_cured_by(one, call, known, saved)), None)

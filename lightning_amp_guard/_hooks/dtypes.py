@@ -18,6 +18,7 @@ from lightning_amp_guard._ops.sites import Locator
 from lightning_amp_guard._plan.casting import Casting
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._report import observations
+from lightning_amp_guard._rollback.outputs import holding_outputs
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
@@ -112,6 +113,7 @@ class MixedDtypes:
         try:
             with OpMode(LocalCollectives()) if obstacle else contextlib.nullcontext(), casting, repeating:
                 repeating.enter_context(silenced())
+                repeating.enter_context(holding_outputs(start.targets.files, self._run.state.repeated))
                 return Result.of(call, start), casting.refused, obstacle
         finally:
             if not has_caught_up:

@@ -19,8 +19,8 @@ from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
 from lightning_amp_guard._ops.sites import short_path
 from lightning_amp_guard._plan.casting import Casting
 from lightning_amp_guard._replay.flag import replaying
-from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.outer import OuterState
+from lightning_amp_guard._rollback.outputs import holding_outputs
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._run.run import Run
@@ -184,7 +184,7 @@ class HookCall:
             with (
                 silenced(),
                 self.hook.muted(),
-                dropping_appends(now.targets.files),
+                holding_outputs(now.targets.files, self.run.state.repeated),
                 replaying(),
                 watching(now),
                 OpMode(LocalCollectives()),

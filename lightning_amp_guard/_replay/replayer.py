@@ -30,7 +30,7 @@ from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.pieces import CheckedIndices, cut, rows_in
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._rollback.effects import describe, of_whole_dict, out_of_reach
-from lightning_amp_guard._rollback.files import dropping_appends
+from lightning_amp_guard._rollback.outputs import holding_outputs
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot
 from lightning_amp_guard._rollback.window import Window
@@ -335,7 +335,7 @@ class Replayer:
             resident = (tensor for batch in window.batches for tensor in batch.tensors)
             with (
                 memory.offloading(resident, tracer) if offloading else contextlib.nullcontext(),
-                dropping_appends(window.files) as appended,
+                holding_outputs(window.files, window.state.repeated if rewound else None) as appended,
             ):
                 self._run_step(_labelled(calls, tracer) if tracer else calls, recorder, mode)
             ballast.clear()

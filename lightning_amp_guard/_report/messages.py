@@ -67,9 +67,13 @@ def summary(
     return "\n  ".join(lines)
 
 
-def beyond_rollback(files: Collection[str], too_large: Collection[str]) -> Iterator[str]:
-    """Yield the lines on the files that a step has appended to, and on the roots that were too large to walk."""
+def beyond_rollback(
+    files: Collection[str] = (), too_large: Collection[str] = (), repeated: Collection[str] = ()
+) -> Iterator[str]:
+    """Yield the lines on the files that a step has appended to, what was too large to save, and `repeated` calls."""
+    if repeated:
+        yield f"replays repeated {listing(sorted(repeated))}, which no rollback can undo; see is_replaying()"
     if files:
         yield f"what the step had already appended to {listing(map(short_path, sorted(files)))} stays there"
     if too_large:
-        yield f"{listing(sorted(too_large))} holds too many objects to check them all for what the step changes"
+        yield f"{listing(sorted(too_large))} holds too much to check it all for what the step changes"

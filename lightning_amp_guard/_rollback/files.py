@@ -67,9 +67,13 @@ def dropping_appends(held: Iterable[Any], limits: Mapping[str, float] | None = N
         if not drops(writer.get_logdir()):
             real_add_event(writer, *args, **kwargs)
 
-    def drop_records(handler: logging.FileHandler) -> None:
+    def drop_records(handler: logging.Handler) -> None:
         def passes(record: logging.LogRecord) -> bool:
-            return record.name.startswith("lightning_amp_guard") or not drops(handler.baseFilename)
+            if record.name.startswith("lightning_amp_guard"):
+                return True
+            if isinstance(handler, logging.FileHandler):
+                return not drops(handler.baseFilename)
+            return limits is not None or threading.get_ident() != thread
 
         handler.addFilter(passes)
         stack.callback(handler.removeFilter, passes)
@@ -79,8 +83,7 @@ def dropping_appends(held: Iterable[Any], limits: Mapping[str, float] | None = N
             mute(file)
         for logger in (logging.root, *logging.root.manager.loggerDict.copy().values()):
             for handler in getattr(logger, "handlers", ()):
-                if isinstance(handler, logging.FileHandler):
-                    drop_records(handler)
+                drop_records(handler)
         real_add_event = stack.enter_context(in_this_thread(FileWriter, "add_event", add_event))
         real_open = stack.enter_context(in_this_thread(builtins, "open", open_file))
         for owner in (io, Path):  # Python 3.10's `Path` has a reference of its own to `io.open`.

@@ -244,6 +244,8 @@ ITERATOR = Kind()
 """One that cannot go back, so that a window has to record its items."""
 FILE = Kind()
 """A text file that is open for writing."""
+UNSAVED = Kind()
+"""An array that is too large to copy, or is in a file that other processes may write to."""
 
 SEQUENCE = Kind(list, same_items, _write_sequence, _assign_item)
 LONG_LIST = Kind(len, write=_truncate)
@@ -296,7 +298,9 @@ def kind_of(value: Any) -> Kind | None:
         )
         return kind if is_output else ITERATOR
     if kind is ARRAY:
-        return kind if value.flags.writeable and not value.dtype.hasobject else None
+        if not value.flags.writeable or value.dtype.hasobject:
+            return None
+        return UNSAVED if isinstance(value, np.memmap) else kind
     if kind is CLASS:
         return None if frameworks.is_framework(value.__module__) or is_installed(value.__module__) else kind
     if kind is FUNCTION and is_installed(value.__globals__.get("__name__")):
@@ -334,7 +338,7 @@ def _kind_of_type(cls: Any) -> Kind | None:
         (io.TextIOWrapper, FILE),
         ((io.StringIO, io.BytesIO), STREAM),
         (type(csv.writer(io.StringIO())), WRITER),
-        ((np.memmap, *_OPAQUE, *frameworks.OUT_OF_REACH), out_of_reach),
+        ((*_OPAQUE, *frameworks.OUT_OF_REACH), out_of_reach),
         (np.ndarray, ARRAY),
         (dict, DICT),
         ((list, deque, set), SEQUENCE),

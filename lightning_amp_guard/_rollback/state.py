@@ -57,7 +57,9 @@ class ModelState:
         self.iterator_holders: dict[Pattern, None] = {}
         """The places of the containers that have been seen to hold an iterator."""
         self.too_large: set[str] = set()
-        """The labels of the roots that lead to more objects than a walk takes in."""
+        """The names of the arrays that no snapshot saves, and of roots with more objects than a walk takes in."""
+        self.repeated: set[str] = set()
+        """The calls whose effects have happened again, and for good, when the user's code was run again."""
         self._hooks = Node(model.parameters, kinds.HOOKS, "the hooks on the weights")
         self._python_modules: dict[str, Any] = {}
         self._written_slots: set[str] = set()
@@ -227,6 +229,7 @@ class ModelState:
             return Snapshot(targets)
         nodes = _gradients_of(self.model) if gradients else []
         targets.deepen([*self.reachable(for_replay=for_replay), *nodes, self._hooks])
+        self.too_large.update(node.path for node in targets.nodes.values() if node.kind is kinds.UNSAVED)
         # A slot may have been learned since the window began, and a replay has to show that its write has escaped.
         slots = [slot for slot, _ in self._constants] + [s for s in self.slots if for_replay and is_large(s.tensor)]
         large += [slot.tensor for slot in slots if slot.tensor is not None]
@@ -257,7 +260,10 @@ class ModelState:
             # The spaces keep their labels apart from those of classes, and from the paths of the model's modules.
             modules = sys.modules.copy().items()
             self._python_modules = {f"{name}  ": module for name, module in modules if not is_installed(name)}
-            nodes += filter(_is_data, walk(self._python_modules, enter=_is_data, limit=_MOST_REPLAY_OBJECTS))
+            for node in filter(_is_data, walk(self._python_modules, enter=_is_data, limit=_MOST_REPLAY_OBJECTS)):
+                if node.kind is ARRAY and node.value.nbytes >= _MOST_MODULE_BYTES:  # Most likely it is the data set.
+                    node.kind = kinds.UNSAVED
+                nodes.append(node)
         return nodes
 
     def holders_of_iterators(self) -> Iterator[Any]:
@@ -304,11 +310,11 @@ def _layout(tensors: list[Tensor]) -> tuple[list[int], list[int]]:
 
 
 def _is_data(node: Node) -> bool:
-    """Return whether an object in a Python module is worth a copy. An array of a data set's size is not."""
+    """Return whether an object in a Python module may hold state."""
     if node.kind is kinds.FUNCTION:  # Its globals are the module's, and every method that calls `super` has a closure.
         has_container = any(kind_of(value) in (DICT, SEQUENCE) for value in node.value.__defaults__ or ())
         return bool(has_container or vars(node.value) or set(node.value.__code__.co_freevars) - {"__class__"})
-    return node.kind is not ARRAY or node.value.nbytes < _MOST_MODULE_BYTES
+    return True
 
 
 def _gradients_of(model: nn.Module) -> list[Node]:

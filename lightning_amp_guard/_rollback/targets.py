@@ -19,6 +19,7 @@ from lightning_amp_guard._rollback.kinds import (
     SEQUENCE,
     TENSOR,
     TUPLE,
+    UNSAVED,
     WRAPPER,
     WRITER,
     Kind,
@@ -90,7 +91,7 @@ class Targets:
         if kind is TENSOR:
             if value.is_leaf and is_plain(value):
                 self.tensors[id(value)] = value
-        elif kind is not None and kind not in (TUPLE, WRAPPER, WRITER, ITERATOR, FILE):
+        elif kind is not None and kind not in (TUPLE, WRAPPER, WRITER, ITERATOR, FILE, UNSAVED):
             self.objects[id(value)] = value, kind
 
     def add_if_cheap(self, value: Any, kind: Kind | None) -> None:
@@ -121,6 +122,8 @@ class Targets:
             elif node.value.nbytes <= budget:
                 budget -= node.value.nbytes
                 self.add(node.value, ARRAY)
+            else:
+                node.kind = UNSAVED
 
 
 def is_large(tensor: Tensor | None) -> bool:

@@ -159,5 +159,6 @@ class Run:
             )
             outlook = report.publish(self.listener.folder())
             lines.append(outlook if eventful else f"amp-guard: {report.headline()}; {outlook}")
+        lines += messages.beyond_rollback(repeated=self.state.repeated)
         if lines:
             log.warning("%s", "\n  ".join(lines))
