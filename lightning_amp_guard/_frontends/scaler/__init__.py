@@ -2,5 +2,6 @@
 
 `interception.py` sees the loop's calls, `recorder.py` picks those of a micro-batch, `tape.py` keeps and plays them, and
 `steps.py` sends the tapes to the guard as a step. `gradients.py` and `settings.py` watch what the loop changes between
-its calls. They import `loop/` and the lower layers, and not Lightning.
+its calls, and `leaks.py` what a module hands it on the side.
+They import `loop/` and the lower layers, and not Lightning.
 """

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,11 +17,13 @@ from lightning_amp_guard._frontends.loop.parts import LoopParts
 from lightning_amp_guard._frontends.loop.steps import as_root, call_under_plan
 from lightning_amp_guard._frontends.scaler.gradients import GradientWatch
 from lightning_amp_guard._frontends.scaler.interception import paused
+from lightning_amp_guard._frontends.scaler.leaks import LEAK, Leaks
 from lightning_amp_guard._frontends.scaler.settings import Settings, SettingsWatch
 from lightning_amp_guard._frontends.scaler.tape import USE_AMP_GUARD, Entry, Tape
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._ops.sites import boundary
 from lightning_amp_guard._ops.upcast import with_casts
+from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._run.decision import StepReport
 from lightning_amp_guard._utils.tensors import all_finite, non_finite, state_of, weights_of
@@ -225,7 +227,8 @@ class TapedSteps:
         if tape.flaw is not None:
             self._give_up(tape.flaw)
         if window is not None:
-            window.batches[-1], window.is_partial = Batch((inputs,), edited=tape.writes), True
+            window.batches[-1] = Batch((inputs,), edited=tape.writes)
+            window.is_partial = window.is_unchecked = True
 
     def _check_gradients(self) -> None:
         if self._gradients.have_changed():
@@ -252,6 +255,8 @@ class TapedSteps:
             self._run.model.zero_grad()
         with contextlib.ExitStack() as undo:
             play = functools.partial(self._play_entry, self._settings.found[position], undo)
+            if replay is not None and self.training.diagnoser.checks_recording:
+                play = functools.partial(_refusing_leaks, play, tape, call.arguments[0])
             output, loss = tape.play(call.arguments[0], play, for_real=replay is None)
         if replay is None:
             self._output = output
@@ -286,6 +291,20 @@ class TapedSteps:
     def _evaluate(self, call: Call) -> Any:
         args, kwargs, module = call.arguments
         return call_under_plan(self._guard.plan, self._run.device, self._run.options.dtype, module, *args, **kwargs)
+
+
+def _refusing_leaks(
+    play: Callable[..., Any], tape: Tape, inputs: Sequence[Tensor], entry: Entry, args: Any, kwargs: Any
+) -> Any:
+    """Return what `play` gives for an entry. Raise if that hands a later call a value on the side."""
+    if not entry.may_leak:
+        return play(entry, args, kwargs)
+    later = tape.entries[tape.entries.index(entry) + 1 :]
+    with Leaks(inputs[entry.inputs_seen :], [one.arguments for one in later]) as leaks:
+        output = play(entry, args, kwargs)
+    if leaks.found:
+        raise ReplayError(f"{LEAK}. {USE_AMP_GUARD}")
+    return output
 
 
 def _stand_in_for_loss(output: Tensor) -> Tensor:

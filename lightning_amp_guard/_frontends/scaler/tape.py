@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import dataclasses
 import functools
-import math
 import sys
 import types
 from collections.abc import Callable, Collection, Sequence
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_amp_guard._frontends.scaler.leaks import TO_PYTHON
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.tensors import version
@@ -45,8 +45,15 @@ class Entry:
     """The user's file and line."""
     autocast: torch.dtype | None
     grad_enabled: bool
+    inputs_seen: int
+    """How many of the tape's inputs this call and the earlier ones take."""
     outputs: list[Tensor]
     """The placeholders of the tensors that it gave."""
+
+    @property
+    def may_leak(self) -> bool:
+        """Whether it can hand the loop a value that the tape does not follow."""
+        return isinstance(self.function, nn.Module) or _name_of(self.function) in TO_PYTHON
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Make the call again, from the user's line."""
@@ -112,11 +119,9 @@ class Tape:
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         placeholder = functools.partial(self._placeholder, copy=self.edited or _writes(function))
         arguments = map_tensors(placeholder, (args, kwargs), objects=True)
-        if self.has_failed and any(type(arg) is float and not math.isfinite(arg) for arg in (*args, *kwargs.values())):
-            self.flaw = USED_NON_FINITE
         if function is Tensor.register_hook:  # A check for clipping has its own for a while.
             function = _register_hook
-        return Entry(function, arguments, _users_line(), autocast, torch.is_grad_enabled(), [])
+        return Entry(function, arguments, _users_line(), autocast, torch.is_grad_enabled(), len(self._slots), [])
 
     def _placeholder(self, tensor: Tensor, *, copy: bool) -> Tensor:
         if id(tensor) in self.own:
@@ -148,7 +153,7 @@ class Tape:
             self.flaw = OTHER_GRAPH
         if name in _QUESTIONS or isinstance(output, torch.Size):
             self.entries.append(dataclasses.replace(entry, function=_expecting(entry.function, output)))
-        elif outputs or isinstance(entry.function, nn.Module) or _writes(entry.function) or "register_" in name:
+        elif outputs or entry.may_leak or _writes(entry.function) or "register_" in name:
             self.entries.append(entry)
         for tensor in outputs:
             entry.outputs.append(placeholder := self._name(tensor, has_graph=tensor.grad_fn is not None))

@@ -23,12 +23,13 @@ ONE, HALF = torch.tensor(1.0), torch.tensor(0.5)
 class Gain(nn.Module):
     def __init__(self):
         super().__init__()
-        self.gain, self.adapts = ONE, False
+        self.gain, self.adapts, self.measures = ONE, False, False
 
     def forward(self, x):
         if self.adapts:
             self.gain = float(self.gain) / (1 + x.nan_to_num().abs().mean().item())
         self.last = x * self.gain
+        self.peak = self.last.detach().abs().max().item() if self.measures else None
         return self.last
 
 
@@ -107,6 +108,18 @@ def hooking(*calls):
     return loss_of
 
 
+def taking(take):
+    """Returns a loss with a term that `take` makes of the middle module and of what a hook on that has kept."""
+
+    def loss_of(model, x, y):
+        kept, model.middle.measures = [], True
+        with model.middle.register_forward_hook(lambda *call: kept.append(call[2].detach())):
+            output = model(x)
+        return error(output, y) * take(model.middle, kept.pop())
+
+    return loss_of
+
+
 def differentiates(model):
     grad(lambda x: model.head(x).float().sum())(torch.ones(16))
 
@@ -128,6 +141,7 @@ REPAIRED = {
     "eval() for one call": setting("drop.training", False),
     "a float for the first call": setting("drop.p", 0.5, (True, False)),
     "a float that the module computes": setting("middle.adapts", True, (True, True)),
+    "a number that is handed out and not used": taking(lambda middle, kept: 0.25),
     "a hook for the first call": hooking(True, False),
     "a hook for later calls": hooking(False, True, True, False),
 }
@@ -148,6 +162,8 @@ REFUSED = {
     "torch.func": lambda model, x, y: vmap(lambda row: row.float().square().mean())(model(x)).mean(),
     "'bias'": lambda model, x, y: error(functional_call(model, {"head.bias": model.head.bias + 1}, x), y),
     "'gain'": setting("middle.gain", HALF),
+    "a number": taking(lambda middle, kept: 1 / (1 + middle.peak)),
+    "a detached tensor": taking(lambda middle, kept: 1 / (1 + kept.float().abs().mean())),
 }
 
 
@@ -158,6 +174,16 @@ def test_such_a_loop_equals_stock_when_healthy_and_is_not_redone(reason, loss_of
     (incident,) = scaler.incidents
     assert (incident.module, incident.action, loss.isnan()) == ("stem", "skipped", True)
     assert reason in str(incident) and "AmpGuard" in str(incident)
+
+
+def test_a_number_that_was_read_from_a_wrong_but_finite_output_is_not_used_again():
+    class Cancelling(Gain):
+        def forward(self, x):
+            return (x + 3000) - 3000
+
+    with GuardedScaler(model := Regressor(Cancelling()), **SCALE) as scaler:
+        update(model, scaler, reading(lambda output: output.float().abs().mean().item()), *batches(1))
+    assert not scaler.plan and "a number read from a tensor" in str(*scaler.incidents)
 
 
 def test_what_a_module_keeps_of_a_call_goes_with_the_model():
