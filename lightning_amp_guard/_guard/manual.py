@@ -74,8 +74,8 @@ class ManualTraining(Training):
         self._parts: dict[int, _Part] = {}
         self._commits = self._backwards = 0
         self._most_backwards = 1
-        self._stale: list[set[int]] = []
-        """For each replay of the batch, the numbers of the updates that a redo would get wrong."""
+        self._stale: list[StaleValues] = []
+        """For each replay of the batch, what knows the updates that a redo would get wrong."""
         self._given_up: set[int] = set()
         """Those that the redo after a repair leaves out."""
         self._unstepped: list[Optimizer] = []
@@ -128,15 +128,15 @@ class ManualTraining(Training):
     @contextlib.contextmanager
     def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
         applied = {number: part.optimizer for number, part in self._parts.items() if part.update.applied}
-        values = StaleValues(applied)
+        values = StaleValues(applied, self._stale)
         with super()._replaying(window, scale) as replay, OpMode(values if applied else None):
             replay.on_update = values.on_update
             yield replay
-        self._stale.append(values.stale)
+        self._stale.append(values)
 
     def _updates_given_up(self) -> int:
         # Autocast may keep copies of the weights, which the reference is without.
-        own = set.intersection(*self._stale) if self._stale else set()
+        own = set.intersection(*(values.stale for values in self._stale)) if self._stale else set()
         self._given_up = own.union(*self.peers.gather(own))
         return len(self._given_up)
 

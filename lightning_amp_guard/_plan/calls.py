@@ -126,10 +126,17 @@ class _Widened:
 
 
 def _upcast(tensor: Tensor) -> Tensor:
-    if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+    """Return `tensor` in fp32, with the attributes that other code has set on it or will set."""
+    if torch.compiler.is_compiling():
+        return tensor.float()
+    if torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.no_grad():  # So that it counts the writes to it.
-            return tensor.float()
-    return tensor.float()
+            wide = tensor.float()
+    else:
+        wide = tensor.float()
+    if type(tensor) is Tensor:
+        wide.__dict__ = tensor.__dict__
+    return wide
 
 
 def _values_of(tensor: Tensor) -> Tensor | None:

@@ -50,6 +50,18 @@ def test_an_overflow_under_forward_mode_autograd_is_repaired(front_end):
     assert (run.incident.module, run.updates) == ("middle", (2, 0))
 
 
+def test_a_promoted_module_shares_the_attributes_of_its_argument():
+    def counts(x):
+        x.visits += 1
+        return x
+
+    model, x = nn.Sequential(Apply(counts)), torch.ones(2).half()
+    x.visits = 1
+    Plan({"0": "float32"}).apply(model)
+    with torch.autocast("cpu", torch.float16):
+        assert (model(x).dtype, x.visits) == (torch.float32, 2)
+
+
 def test_below_gives_the_plan_of_a_part():
     plan = Plan({"net": "fp32", "net.body": "fp16", "net2.head": "fp32"})
     assert plan.below("net") == Plan({"": "fp32", "body": "fp16"})

@@ -105,23 +105,35 @@ def test_a_fault_after_an_applied_step_repeats_no_update():
     assert trainer.optimizers[1].param_groups[0]["lr"] == pytest.approx(1e-2 * 0.9**8)
 
 
-@pytest.mark.parametrize(("stale", "updates"), [("tensor", (7, 1)), ("float", (7, 1)), (None, (8, 0))])
-def test_an_update_that_needs_weights_from_before_an_earlier_one_is_skipped(stale, updates):
+FROM_OLD_WEIGHTS = {
+    "tensor": lambda early: early,
+    "float": lambda early: early[0].item(),
+    "arithmetic": lambda early: 1 / (1 + abs(early.float().mean().item())),
+    "only read": lambda early: early[0].item() and 3**-0.5,
+    "not used": lambda early: 1,
+}
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda x: x * 1e7 / 1e7, lambda x: x.masked_fill(x > 1e3, -1e9)], ids=["inf", "raises"]
+)
+@pytest.mark.parametrize("use", FROM_OLD_WEIGHTS)
+def test_an_update_that_needs_weights_from_before_an_earlier_one_is_skipped(use, fault):
     class Model(Gan):
         def training_step(self, batch, batch_idx):
             x, real = batch
-            early = self.critic(real).detach()
-            early = early[0].item() if stale == "float" else early
+            early = FROM_OLD_WEIGHTS[use](self.critic(real).detach())
             self.descend(self.optimizers()[0], lambda: self.critic_loss(x, real))
-            weight = early if stale else self.critic(real).detach()
+            weight = early * self.critic(real).detach()
             self.descend(self.optimizers()[1], lambda: (weight * self.extra(self.generator(x))).mean())
 
     model = Model()
     model.critic.insert(1, nn.BatchNorm1d(16))
-    model.extra = Apply(lambda x: x * 1e7 / 1e7)
-    trainer = fit(model, options=SCALE)
-    assert ("skipped 1 optimizer step of this batch" in str(only_incident(trainer))) == bool(stale)
-    assert count_updates(trainer) == [(8, 0), updates]
+    model.extra = Apply(fault)
+    trainer = fit(model, batches(2), SCALE)
+    is_stale = use not in ("only read", "not used")
+    assert ("skipped 1 optimizer step of this batch" in str(only_incident(trainer))) == is_stale
+    assert count_updates(trainer) == [(2, 0), (1, 1) if is_stale else (2, 0)]
 
 
 @pytest.mark.parametrize(("net", "write"), [(0, "mul_"), (0, "clamp_max_"), (1, "mul_")])
