@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from collections import defaultdict
@@ -14,9 +15,11 @@ from torch import Tag, Tensor
 from lightning_amp_guard._ops.mode import Observer, Proceed, Rewrite
 from lightning_amp_guard._ops.op import Op, tensors_of
 from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.patches import in_this_thread
 from lightning_amp_guard._utils.tensors import ByStorage, is_dense, read_all, sample
 from lightning_amp_guard._utils.torch_private import no_dispatch
 
+_FINFO = torch.finfo
 _SAMPLE = 1024
 _PIECE = 1 << 20
 """The most values that are upcast at a time."""
@@ -203,6 +206,14 @@ class ExactWrites(Rewrite):
         self._carries = {_address(weight): carry for weight, carry in weights}
         self._sources, self._seed = sources, seed
         self._generators: dict[torch.device, torch.Generator] = {}
+
+    def on_enter(self, stack: contextlib.ExitStack) -> None:
+        """Have an optimizer that asks for bf16's epsilon get that of fp32. bf16's exceeds most gradients."""
+
+        def finfo(dtype: torch.dtype = torch.float32) -> Any:
+            return _FINFO(torch.float32 if dtype == torch.bfloat16 else dtype)
+
+        stack.enter_context(in_this_thread(torch, "finfo", finfo))
 
     def handle(self, op: Op, proceed: Proceed) -> Any:
         targets = _targets(op)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import nn
-from torch.optim import ASGD, LBFGS, SGD, AdamW, Optimizer
+from torch.optim import ASGD, LBFGS, SGD, Adafactor, AdamW, Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_amp_guard import AmpGuardError
@@ -124,6 +124,7 @@ LOSSY = {
     "SGD": functools.partial(SGD, lr=2e-4, momentum=0.9),
     "averaged": functools.partial(ASGD, lr=2e-3, foreach=True),
     "Lookahead": Lookahead,
+    "Adafactor": functools.partial(Adafactor, lr=2e-4),
     "through fp32": by_rule(through_fp32),
 }
 
