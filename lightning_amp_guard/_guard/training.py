@@ -150,10 +150,11 @@ class Training(Runner):
 
     def watching(self, *, goes_on: bool = False) -> contextlib.AbstractContextManager[Any]:
         """Return the context for the user's code in a real call: the check for clipping, and `Audit.watching`."""
-        stack, audit = contextlib.ExitStack(), self.auditor.audit
+        if (audit := self.auditor.audit) is None:
+            return self.clipping.watching()
+        stack = contextlib.ExitStack()
         stack.enter_context(self.clipping.watching())
-        if audit is not None:
-            stack.enter_context(audit.watching(self.window, goes_on=goes_on))
+        stack.enter_context(audit.watching(self.window, goes_on=goes_on))
         return stack
 
     def _run_watched(self, call: Call) -> Any:

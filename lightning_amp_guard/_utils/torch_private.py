@@ -85,15 +85,15 @@ def set_mode_stack(modes: list[Any]) -> None:
 
 def function_modes() -> list[Any]:
     """Return this thread's function modes. The last is the first to see each call."""
-    return torch.overrides._get_current_function_mode_stack()
+    return list(map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack())))
 
 
 def set_function_modes(modes: list[Any]) -> None:
     """Replace this thread's function modes, without entering or leaving any."""
-    for _ in function_modes():
-        torch.overrides._pop_mode()
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
     for mode in modes:
-        torch.overrides._push_mode(mode)
+        torch._C._push_on_torch_function_stack(mode)
 
 
 def no_modes() -> AbstractContextManager[Any]:

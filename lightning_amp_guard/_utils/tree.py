@@ -75,10 +75,11 @@ def _map(function: Callable[[Tensor], Tensor], tree: Any, objects: bool, always_
     # An object that holds no tensor, such as a tokenizer or an enum member, is not ours to copy.
     if always_copy and not isinstance(tree, (list, tuple, Mapping)) and not list(tensors_in(tree, objects=True)):
         return tree
-    mapped = {key: _map(function, child, objects, always_copy, depth + 1) for key, child in children.items()}
-    if not always_copy and all(mapped[key] is child for key, child in children.items()):
-        return tree
-    return _rebuild(tree, mapped)
+    mapped, is_new = {}, always_copy
+    for key, child in children.items():
+        mapped[key] = child if type(child) in INERT else _map(function, child, objects, always_copy, depth + 1)
+        is_new = is_new or mapped[key] is not child
+    return _rebuild(tree, mapped) if is_new else tree
 
 
 def once(function: Callable[[Tensor], Tensor], tensor: Tensor, seen: list[Any]) -> Tensor:

@@ -46,4 +46,4 @@ class GradientWatch:
 
 
 def _gradients_of(weights: Iterable[Tensor]) -> set[_Gradient]:
-    return {(id(weight), id(weight.grad), version(weight.grad)) for weight in weights if weight.grad is not None}
+    return {(id(weight), id(grad), version(grad)) for weight in weights if (grad := weight.grad) is not None}

@@ -27,17 +27,18 @@ class Settings(NamedTuple):
     others: list[_Table]
     """The tables that no snapshot restores: those of hooks, and of torch's own layers."""
     before: dict[int, _Table]
-    after: dict[int, _Table]
     """Copies of the `others`, by `id`."""
+    written: set[tuple[int, Any]]
+    """The entries of those that calls are known to write themselves, as weight norm does, by `id` and key."""
 
     def apply(self, undo: contextlib.ExitStack) -> None:
         """Set them again until `undo` closes. Raise if one is a tensor, which may stem from the run that failed."""
         assigned = list(self.assigned)
         for table in self.others:
-            before, after = self.before.get(id(table), {}), self.after.get(id(table), {})
+            before = self.before.get(id(table), {})
             for key in changed_keys(table, before):
-                if after.get(key, ABSENT) is (value := before.get(key, ABSENT)):  # Otherwise the call writes it.
-                    assigned.append((table, key, value))
+                if (id(table), key) not in self.written:
+                    assigned.append((table, key, before.get(key, ABSENT)))
         for table, key, value in assigned:
             change = Change(table, DICT, table.get(key, ABSENT), value, None, key)
             if change.old is value or _is_ours(change.old) or _is_ours(value):
@@ -58,9 +59,15 @@ class SettingsWatch:
         self._tables: dict[nn.Module, tuple[list[_Table], list[_Table]]] = {}
         self._left: dict[int, _Table] = {}
         """A copy of each of the holders as the last call has left it, by `id`."""
+        self._written: set[tuple[int, Any]] = set()
+        self._learns = True
 
-    def begin(self, position: int, holders: Mapping[int, _Table]) -> None:
-        """Begin a micro-batch. The window's snapshot puts the `holders` of state back as they are now."""
+    def begin(self, position: int, holders: Mapping[int, _Table], *, learns: bool) -> None:
+        """Begin a micro-batch. The window's snapshot puts the `holders` of state back as they are now.
+
+        Only one that `learns` looks for what the calls themselves write to the other tables.
+        """
+        self._learns = learns
         if holders is not self._holders:  # The model has been scanned, and may have new parts.
             self._holders, self._tables = holders, {}
         self.found[position:] = [{}]
@@ -78,7 +85,10 @@ class SettingsWatch:
             yield
         finally:
             self._left |= _copies(holders)
-            self.found[-1][entry] = Settings(assigned, others, before, _copies(others))
+            self.found[-1][entry] = Settings(assigned, others, before, self._written)
+            if self._learns:
+                for table in others:
+                    self._written.update((id(table), key) for key in changed_keys(table, before.get(id(table), {})))
 
     def _tables_of(self, module: nn.Module) -> tuple[list[_Table], list[_Table]]:
         """Return the holders among the tables of its parts, and the others. A replay changes DDP's, to bypass it."""

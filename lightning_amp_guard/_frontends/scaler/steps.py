@@ -90,7 +90,7 @@ class TapedSteps:
         training.auditor.before_batch(tensors_in(arguments, objects=True))
         if training.auditor.due:
             self._scan()
-        self._settings.begin(len(self.tapes), self._run.state.holders)
+        self._settings.begin(len(self.tapes), self._run.state.holders, learns=training.auditor.learns)
         return Tape(self._own, self._device, edited=self._run.state.edits_batches, learns=training.auditor.learns)
 
     def call(self, tape: Tape, function: Any, args: Any, kwargs: Any) -> Any:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import builtins
 import dataclasses
 import functools
+import itertools
 import sys
 import types
+import weakref
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_amp_guard._frontends.scaler.leaks import TO_PYTHON
 from lightning_amp_guard._replay.outcome import ReplayError
@@ -60,6 +61,14 @@ class Entry:
         return _at(self.line)(self.function, args, kwargs)
 
 
+class _Known(NamedTuple):
+    """A tensor that is on a tape."""
+
+    tensor: weakref.ref[Tensor]
+    placeholder: Tensor
+    has_graph: bool
+
+
 class Tape:
     """The outermost module calls of a forward pass, and the torch calls between them.
 
@@ -90,26 +99,36 @@ class Tape:
         self._slots: list[Tensor] = []
         self._watched: list[tuple[Tensor, int | None]] = []
         """The tensors from outside that no call is expected to write to, with their versions."""
-        self._known: WeakIdKeyDictionary = WeakIdKeyDictionary()
-        """For each tensor that the loop still holds, its placeholder and whether it had a gradient."""
+        self._known: dict[int, _Known] = {}
+        """By `id`, which a tensor that has gone may have left to another."""
+        self._numbers = itertools.count()
         self.latest: dict[int, Tensor] = {}
         """After a redo, the new value for each placeholder."""
 
     def knows(self, tree: Any) -> bool:
         """Return whether any tensor in `tree` is on the tape."""
-        return any(tensor in self._known for tensor in tensors_in(tree, objects=True))
+        return any(map(self._find, tensors_in(tree, objects=True)))
+
+    def _find(self, tensor: Tensor) -> _Known | None:
+        known = self._known.get(id(tensor))
+        return known if known is not None and known.tensor() is tensor else None
+
+    def _held(self) -> list[tuple[Tensor, _Known]]:
+        """Return the tensors on the tape that the loop still holds."""
+        return [(tensor, known) for known in self._known.values() if (tensor := known.tensor()) is not None]
 
     def results(self) -> list[Tensor]:
         """Return what the loop still holds of the modules' outputs that have a gradient, and of its latest loss."""
         names = [name for entry in self.entries if isinstance(entry.function, nn.Module) for name in entry.outputs]
         wanted = set(map(id, [*names, self.loss]))
-        return [tensor for tensor, (name, has_graph) in self._known.items() if has_graph and id(name) in wanted]
+        return [tensor for tensor, known in self._held() if known.has_graph and id(known.placeholder) in wanted]
 
     def current(self, tree: Any) -> Any:
         """Return `tree` with the tensors of a redo in the places of those that it has replaced."""
 
         def latest(tensor: Tensor) -> Tensor:
-            return self.latest.get(id(self._known.get(tensor, (None,))[0]), tensor)
+            known = self._find(tensor)
+            return tensor if known is None else self.latest.get(id(known.placeholder), tensor)
 
         return map_tensors(latest, tree, objects=True) if self.latest else tree
 
@@ -126,8 +145,9 @@ class Tape:
     def _placeholder(self, tensor: Tensor, *, copy: bool) -> Tensor:
         if id(tensor) in self.own:
             return tensor
-        if tensor not in self._known:
-            self._slots.append(self._name(tensor, has_graph=False))
+        if (known := self._find(tensor)) is None:
+            known = self._name(tensor, has_graph=False)
+            self._slots.append(known.placeholder)
             kept = tensor if tensor.grad_fn is None else tensor.detach()
             self.inputs.append(_copy(kept) if copy or self._learns else kept)
             self.writes |= copy
@@ -138,13 +158,12 @@ class Tape:
             if self._extra_bytes > _MOST_EXTRA_BYTES:
                 self.flaw = "its autocast block takes in too many tensors to keep"
                 self.release()
-        placeholder, had_graph = self._known[tensor]
-        self._meets_other_graph |= tensor.grad_fn is not None and not had_graph
-        return placeholder
+        self._meets_other_graph |= not known.has_graph and tensor.grad_fn is not None
+        return known.placeholder
 
-    def _name(self, tensor: Tensor, *, has_graph: bool) -> Tensor:
-        self._known[tensor] = (placeholder := torch.empty(0, device="meta")), has_graph
-        return placeholder
+    def _name(self, tensor: Tensor, *, has_graph: bool) -> _Known:
+        self._known[id(tensor)] = known = _Known(weakref.ref(tensor), _placeholder(next(self._numbers)), has_graph)
+        return known
 
     def add(self, entry: Entry, output: Any) -> None:
         """Append the call that was begun last, which has given `output`, unless it only asked for something."""
@@ -156,7 +175,8 @@ class Tape:
         elif outputs or entry.may_leak or _writes(entry.function) or "register_" in name:
             self.entries.append(entry)
         for tensor in outputs:
-            entry.outputs.append(placeholder := self._name(tensor, has_graph=tensor.grad_fn is not None))
+            placeholder = self._name(tensor, has_graph=tensor.grad_fn is not None).placeholder
+            entry.outputs.append(placeholder)
             if tensor.requires_grad and tensor.numel() == 1:
                 self.loss = placeholder
 
@@ -187,7 +207,7 @@ class Tape:
             raise ReplayError(self.flaw)
         leaves = (_copy(tensor) if tensor.requires_grad else tensor for tensor in inputs)
         values = dict(zip(map(id, self._slots), leaves, strict=True))
-        held = {id(name): tensor for tensor, (name, _) in self._known.items()} if for_real else {}
+        held = {id(known.placeholder): tensor for tensor, known in self._held()} if for_real else {}
         last_use = {id(t): entry for entry in self.entries for t in tensors_in(entry.arguments, objects=True)}
         output = None
         for entry in self.entries:
@@ -202,6 +222,12 @@ class Tape:
                 if last_use[id(placeholder)] is entry and placeholder is not self.loss:
                     values.pop(id(placeholder), None)
         return output, values.get(id(self.loss))
+
+
+@functools.lru_cache(maxsize=1024)
+def _placeholder(number: int) -> Tensor:
+    """Return a tensor that only stands for another. Each tape counts from 0, so most need no new one."""
+    return torch.empty(0, device="meta")
 
 
 def _name_of(function: Any) -> str:

@@ -186,6 +186,15 @@ def test_a_number_that_was_read_from_a_wrong_but_finite_output_is_not_used_again
     assert not scaler.plan and "a number read from a tensor" in str(*scaler.incidents)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm` is deprecated")
+def test_what_a_hook_of_torchs_sets_on_a_layer_is_not_taken_for_the_loops_doing():
+    nn.utils.weight_norm((model := Regressor(Gain())).head)
+    with GuardedScaler(model, **SCALE) as scaler:
+        for batch in batches(7, hot=[6]):
+            update(model, scaler, lambda model, x, y: plain(model, x, y) + plain(model, x / 2, y), batch)
+    assert list(scaler.plan) == ["stem"]
+
+
 def test_what_a_module_keeps_of_a_call_goes_with_the_model():
     model, (x, _) = Regressor(Gain()), next(iter(batches(1)))
     with GuardedScaler(model, audit=False), torch.autocast("cpu", torch.float16):
