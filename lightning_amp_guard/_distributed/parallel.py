@@ -40,6 +40,11 @@ class Parallel:
         """Return whether DDP's `join()` has been used. A rank that has joined answers only DDP's own collectives."""
         return any(map(Replicated.has_join, self._replicas.values()))
 
+    def may_reduce_by_hand(self) -> bool:
+        """Return whether there are other ranks, and no wrapper says which gradients they share."""
+        has_group = not self.wrappers and torch.distributed.is_available() and torch.distributed.is_initialized()
+        return has_group and torch.distributed.get_world_size() > 1
+
     def ranks_of(self, reducing: Sequence[DistributedDataParallel]) -> Ranks:
         """Return the processes, for a step whose gradients these wrappers reduce."""
         parts = [self._replicas[ddp] for ddp in reducing]

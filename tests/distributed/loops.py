@@ -289,6 +289,26 @@ def check_a_guarded_scaler_stands_down_under_join_and_needs_the_wrapper():
         DistributedDataParallel(bare)(None)
 
 
+def check_a_guarded_scaler_equals_grad_scaler_where_the_loop_reduces_by_hand():
+    def train(model, scaler):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+        for batch in batches(nan=[(1, 1)]):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = _loss(model)(batch)
+            scaler.scale(loss).backward()
+            for weight in model.parameters():
+                torch.distributed.all_reduce(weight.grad)
+            scaler.step(optimizer)
+            scaler.update()
+        return dict(model.named_parameters()), scaler.get_scale()
+
+    with GuardedScaler(model := Net(), init_scale=SCALE) as scaler, pytest.warns(UserWarning, match="Wrap the model"):
+        ours = train(model, scaler)
+    with cuda_numerics():
+        assert_identical(ours, train(Net(), torch.amp.GradScaler("cpu", SCALE)))
+
+
 def check_ranks_with_different_numbers_of_micro_batches_leave_out_a_bad_one():
     loader = list(batches())
     if rank():

@@ -33,7 +33,7 @@ class LoopRecorder:
         self.steps = TapedSteps(parts)
         self.has_trained = False
         """Whether a call of the model has been put on a tape."""
-        self._parts, self._on_block, self._device = parts, on_block, parts.run.device.type
+        self._on_block, self._device = on_block, parts.run.device.type
         self._open: Callable[[], Tape | None] = lambda: None
         """Gives the tape that is being recorded, which lives only as long as its graph or its other outputs."""
         self._starting: Tape | None = None
@@ -112,7 +112,7 @@ class LoopRecorder:
         tape, in_block = self._open(), torch.is_autocast_enabled(self._device)
         self._starting = self._starting if in_block else None
         if tape is None or ((self._new_block or not in_block) and not tape.knows(arguments)):
-            if not torch.is_grad_enabled() or self._parts.parallel.may_be_uneven():
+            if not torch.is_grad_enabled() or self.steps.why_unguarded():
                 return None
             if in_block:
                 self._end_tape()

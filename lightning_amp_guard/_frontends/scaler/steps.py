@@ -69,6 +69,14 @@ class TapedSteps:
         self._own = {id(tensor): tensor for tensor in (*weights, *model.buffers())}  # No other tensor gets their ids.
         self._optimizer.param_groups = [{"params": weights}]
 
+    def why_unguarded(self) -> str | None:
+        """Return why the scaler has to do just what `GradScaler` does, if so. Otherwise the ranks could part."""
+        if self._parts.parallel.may_be_uneven():
+            return "a rank that has left under DDP's join() could take no part in a diagnosis"
+        if self._parts.parallel.may_reduce_by_hand():
+            return "a repair would not reach the other ranks. Wrap the model in DDP, and pass the wrapper"
+        return None
+
     def between_windows(self) -> None:
         """Do what the ranks must do together before a window. Call it on all ranks, when no update is under way."""
         if self.training.step.opens_alone and not self._parts.parallel.may_be_uneven():
@@ -133,9 +141,7 @@ class TapedSteps:
         """Return `loss` times the scale, and give up on its window for this reason."""
         self._give_up(reason)
         if not self.tapes:
-            why = self.training.diagnoser.flaw
-            if self._parts.parallel.may_be_uneven():
-                why = "a rank that has left under DDP's join() could take no part in a diagnosis"
+            why = self.why_unguarded() or self.training.diagnoser.flaw
             self._run.warnings.warn("tape", f"a step is not guarded, since {why}.")
         return self.training.scaler.scale(loss) if self._run.options.dtype is torch.float16 else loss
 
