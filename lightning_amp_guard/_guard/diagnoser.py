@@ -27,9 +27,10 @@ from lightning_amp_guard._guard.step import Replay, Step
 from lightning_amp_guard._hooks.leftovers import Leftovers
 from lightning_amp_guard._ops.sites import Site
 from lightning_amp_guard._plan import Plan
+from lightning_amp_guard._replay.calls import Calls
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._replay.recorder import Recorder
-from lightning_amp_guard._replay.replayer import Calls, Replayer
+from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._report import messages
 from lightning_amp_guard._report.listener import ProgressLog, log
 from lightning_amp_guard._rollback.changes import Change, assign_all

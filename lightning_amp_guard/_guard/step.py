@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard._distributed.ranks import SOLO, Ranks
 from lightning_amp_guard._incident import Incident
+from lightning_amp_guard._replay.calls import Calls
 from lightning_amp_guard._replay.recorder import Recorder
-from lightning_amp_guard._replay.replayer import Calls
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._run.guard_state import SHARED
 from lightning_amp_guard._utils.tensors import weights_of

@@ -7,8 +7,8 @@ import gc
 import math
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -19,15 +19,15 @@ from lightning_amp_guard._ops.casts import UpcastAndFindCasts
 from lightning_amp_guard._ops.draws import DrawInFp32
 from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
 from lightning_amp_guard._ops.narrowing import Narrow, Narrowing
-from lightning_amp_guard._ops.upcast import upcasting
 from lightning_amp_guard._ops.weights import Alteration, upcast_on_read
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._plan.regions import Regions
+from lightning_amp_guard._replay.calls import Calls, in_pieces, labelled, with_other_draws
 from lightning_amp_guard._replay.flag import replaying
 from lightning_amp_guard._replay.memory import ReplayMemory, reserve_optimizer_memory
 from lightning_amp_guard._replay.outcome import Outcome, ReplayError
-from lightning_amp_guard._replay.pieces import CheckedIndices, cut, rows_in
+from lightning_amp_guard._replay.pieces import CheckedIndices, rows_in
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._rollback.effects import describe, of_whole_dict, out_of_reach
 from lightning_amp_guard._rollback.outputs import holding_outputs
@@ -47,12 +47,8 @@ from lightning_amp_guard._utils.memory import (
     release_cached_memory,
 )
 from lightning_amp_guard._utils.patches import silenced, uncompiled
-from lightning_amp_guard._utils.torch_private import no_dispatch
-from lightning_amp_guard._utils.tree import tensors_in
 
 T = TypeVar("T")
-_DRAWS_APART = 4099
-Calls = Iterator[tuple[Any, ...]]
 Replay = Callable[[Calls, Recorder], None]
 """Runs the user's step once for each tuple of arguments, under autocast, and reports to the recorder."""
 
@@ -298,16 +294,16 @@ class Replayer:
         nn.Module.zero_grad(model)
         calls = window.rewind()
         if self.redraws:
-            calls = _with_other_draws(calls, self.redraws, window.device)
+            calls = with_other_draws(calls, self.redraws, window.device)
         for slot in self.carried:
             self._now.restore_slot(slot)
         rewound = None
         reference = request.reference
         if bool(reference) not in self._checked:
             rewound = window.state.snapshot(window.device, deep=True, for_replay=True)
-        in_pieces = self.pieces > 1 and (request.compare or request.reference)
-        if in_pieces:
-            calls = _cut(calls, self.pieces, recorder)
+        is_cut = self.pieces > 1 and (request.compare or request.reference)
+        if is_cut:
+            calls = in_pieces(calls, self.pieces, recorder)
         # A candidate that runs beside this ballast will fit as a real step too.
         proves_fit = request.as_real or (request.compare and not (request.reference or offloading))
         ballast = []
@@ -330,14 +326,14 @@ class Replayer:
                 tracer,
                 BeforeWrite(*(snapshot.before_write for snapshot in (self._now, rewound) if snapshot)),
                 DrawInFp32(model) if request.compare else None,
-                CheckedIndices() if in_pieces else None,
+                CheckedIndices() if is_cut else None,
             )
             resident = (tensor for batch in window.batches for tensor in batch.tensors)
             with (
                 memory.offloading(resident, tracer) if offloading else contextlib.nullcontext(),
                 holding_outputs(window.files, window.state.repeated if rewound else None) as appended,
             ):
-                self._run_step(_labelled(calls, tracer) if tracer else calls, recorder, mode)
+                self._run_step(labelled(calls, tracer) if tracer else calls, recorder, mode)
             ballast.clear()
             self.after_run()
             if is_out_of_memory(outcome.error):
@@ -389,31 +385,3 @@ class Replayer:
                 recorder.outcome.failure = Failure.of(error)
                 # The frames hold the activations. They stay if the step raises the very object that will go up.
                 recorder.outcome.error = error if error is self._raised else error.with_traceback(None)
-
-
-def _cut(calls: Calls, pieces: int, recorder: Recorder) -> Calls:
-    """Yield each call's arguments in pieces, and tell the recorder the share of the batch that each has."""
-    for arguments in calls:
-        for piece, share in cut(arguments, pieces):
-            recorder.share = share
-            yield piece
-
-
-def _with_other_draws(calls: Calls, redraws: int, device: torch.device) -> Calls:
-    """Yield each call's arguments after advancing the default generators, so that the step draws other numbers."""
-    for arguments in calls:
-        with no_dispatch():
-            for place in [*{device, torch.device("cpu")}] * redraws:
-                torch.rand(_DRAWS_APART, device=place)
-        yield arguments
-
-
-def _labelled(calls: Calls, tracer: Tracer) -> Calls:
-    """Yield each call's arguments, with their tensors labelled as data. The tracer does not see them being fetched."""
-    while True:
-        with tracer.pause(), upcasting(active=False):
-            arguments = next(calls, None)
-            if arguments is None:
-                return
-            tracer.label(tensors_in(arguments, objects=True), "data")
-        yield arguments

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch.nn import Parameter
 
-from lightning_amp_guard._rollback.kinds import DICT, FUNCTION, ITERATOR, POSITION, SEQUENCE, TENSOR, Kind, kind_of
+from lightning_amp_guard._rollback.classify import kind_of
+from lightning_amp_guard._rollback.kinds import DICT, FUNCTION, ITERATOR, POSITION, SEQUENCE, TENSOR, Kind
 from lightning_amp_guard._utils.tree import INERT
 
 Pattern = tuple[Any, ...]

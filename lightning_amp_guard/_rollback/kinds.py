@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
-import array
 import copy
-import csv
 import functools
 import gc
 import inspect
-import io
-import logging
 import operator
 import pickle
-import queue
 import random
-import socket
-import sys
-import threading
-import traceback
 import types
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -27,22 +18,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
 
 from lightning_amp_guard._plan.regions import is_ours
-from lightning_amp_guard._rollback.iterators import Rewindable, is_iterator, is_plain_iterator
-from lightning_amp_guard._utils import frameworks
-from lightning_amp_guard._utils.functions import is_installed, variables_of
+from lightning_amp_guard._rollback.iterators import Rewindable
+from lightning_amp_guard._utils.functions import variables_of
 from lightning_amp_guard._utils.patches import Temporary
 
 ABSENT = object()
 """Stands for the value of a key that is not there."""
-_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
-_LIVE = (*_LOCKS, threading.Thread, socket.socket, io.IOBase)
-_OPAQUE = (*_LIVE, logging.Logger, DataLoader, DistributedDataParallel)
-_OPAQUE_TORCH = ("torch.distributed.", "torch._", "torch.fx.", "torch.jit.")
-_OPAQUE_PACKAGES = ("lightning_amp_guard.", "multiprocessing.", *_OPAQUE_TORCH)
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _HOOK_TABLES = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _WRAPPED = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords")
@@ -128,9 +111,10 @@ def _assign_item(value: Any, key: Any, entry: Any) -> None:
         value[key] = entry
 
 
-def _read_object(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return what an object has in its `__dict__` and its slots."""
     entries = dict(getattr(value, "__dict__", ()))
-    for name, slot in _slots(type(value)).items():  # type: ignore[arg-type]
+    for name, slot in slots_of(type(value)).items():  # type: ignore[arg-type]
         try:  # noqa: SIM105
             entries[name] = slot.__get__(value)
         except AttributeError:
@@ -139,7 +123,7 @@ def _read_object(value: Any) -> dict[str, Any]:
 
 
 def _assign_attribute(value: Any, key: str, entry: Any) -> None:
-    slot = _slots(type(value)).get(key)  # type: ignore[arg-type]
+    slot = slots_of(type(value)).get(key)  # type: ignore[arg-type]
     if slot is None:
         _assign_item(vars(value), key, entry)
     elif entry is ABSENT:
@@ -251,7 +235,7 @@ SEQUENCE = Kind(list, same_items, _write_sequence, _assign_item)
 LONG_LIST = Kind(len, write=_truncate)
 """A list that is taken only to grow, so that its length is all there is to save."""
 DICT = _keyed(_read_dict, _assign_item, named=False)
-OBJECT = _keyed(_read_object, _assign_attribute)
+OBJECT = _keyed(attributes_of, _assign_attribute)
 CLASS = _keyed(_read_namespace, _assign_in_namespace)
 MODULE = _keyed(_read_namespace, _assign_in_namespace)
 FUNCTION = _keyed(variables_of, _assign_variable)
@@ -280,84 +264,8 @@ STATE_DICT = Kind(
 )
 
 
-def kind_of(value: Any) -> Kind | None:
-    """Return the kind of `value`, or None if it cannot change or is out of reach, as a library's queue is."""
-    kind = _kind_of_type(type(value))  # type: ignore[arg-type]
-    if kind is OBJECT:
-        if is_iterator(value) and _hides_its_position(value):
-            return ITERATOR
-        if not any(isinstance(entry, _LIVE) for entry in getattr(value, "__dict__", {}).values()):
-            return kind
-        return None if is_installed(type(value).__module__) else _unless_shared(kind)
-    if kind is MODULE:
-        return _unless_shared(kind) if type(value) is types.ModuleType and not is_installed(value.__name__) else None
-    if kind is FILE:
-        is_output = type(value.buffer) in (io.BufferedWriter, io.BufferedRandom) and value not in (
-            sys.__stdout__,
-            sys.__stderr__,
-        )
-        return kind if is_output else ITERATOR
-    if kind is ARRAY:
-        if not value.flags.writeable or value.dtype.hasobject:
-            return None
-        return UNSAVED if isinstance(value, np.memmap) else kind
-    if kind is CLASS:
-        return None if frameworks.is_framework(value.__module__) or is_installed(value.__module__) else kind
-    if kind is FUNCTION and is_installed(value.__globals__.get("__name__")):
-        return WRAPPER if hasattr(value, "__wrapped__") else None
-    return None if kind is WRAPPER and is_ours(value) else kind
-
-
-def _unless_shared(kind: Kind) -> Kind:
-    """Return `kind`, or `LOCKED` while another thread runs the user's code."""
-    frames = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
-    stacks = (outer for frame in frames for outer, _ in traceback.walk_stack(frame))
-    return kind if all(is_installed(frame.f_globals.get("__name__")) for frame in stacks) else LOCKED
-
-
-def _hides_its_position(iterator: Any) -> bool:
-    """Return whether an iterator draws on what no snapshot can hold: compiled code, a file, a thread or a queue."""
-    if is_plain_iterator(iterator) or not inspect.isfunction(type(iterator).__next__):
-        return True
-    members = _read_object(iterator).values()
-    inner = (entry for member in members for entry in getattr(member, "__dict__", {}).values())
-    # No recorder can take the place of an iterator in a tuple, or behind a bound method.
-    fixed = (member if type(member) is tuple else [getattr(member, "__self__", None)] for member in members)
-    is_live = any(isinstance(entry, (*_LIVE, queue.SimpleQueue)) for entry in (*members, *inner))
-    return is_live or any(entry is not iterator and is_iterator(entry) for entries in fixed for entry in entries)
-
-
 @functools.lru_cache(maxsize=4096)
-def _kind_of_type(cls: Any) -> Kind | None:
-    out_of_reach = ITERATOR if hasattr(cls, "__next__") else None
-    table: list[tuple[Any, Kind | None]] = [
-        (Tensor, TENSOR),
-        (Rewindable, POSITION),
-        ((torch.Generator, random.Random, np.random.Generator, np.random.RandomState), GENERATOR),
-        ((bytearray, array.array), BYTES),
-        (io.TextIOWrapper, FILE),
-        ((io.StringIO, io.BytesIO), STREAM),
-        (type(csv.writer(io.StringIO())), WRITER),
-        ((*_OPAQUE, *frameworks.OUT_OF_REACH), out_of_reach),
-        (np.ndarray, ARRAY),
-        (dict, DICT),
-        ((list, deque, set), SEQUENCE),
-        ((tuple, frozenset), TUPLE),
-        (threading.local, OBJECT),
-        (type, CLASS),
-        (types.ModuleType, MODULE),
-        (types.FunctionType, FUNCTION),
-        ((types.MethodType, functools.partial), WRAPPER),
-    ]
-    for classes, kind in table:
-        if issubclass(cls, classes):
-            return kind
-    has_state = any("__dict__" in vars(base) for base in cls.__mro__) or _slots(cls)
-    return OBJECT if has_state and not f"{cls.__module__}.".startswith(_OPAQUE_PACKAGES) else out_of_reach
-
-
-@functools.lru_cache(maxsize=4096)
-def _slots(cls: type) -> dict[str, Any]:
+def slots_of(cls: type) -> dict[str, Any]:
     """Return the descriptors of the `__slots__` of a class and its bases, by name."""
     members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return {name: member for name, member in members if inspect.ismemberdescriptor(member)}

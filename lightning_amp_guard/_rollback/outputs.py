@@ -14,8 +14,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lightning_amp_guard._ops.sites import frames_of_step, short_path
+from lightning_amp_guard._rollback.classify import kind_of
 from lightning_amp_guard._rollback.files import dropping_appends
-from lightning_amp_guard._rollback.kinds import FILE, kind_of
+from lightning_amp_guard._rollback.kinds import FILE
 from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.functions import is_installed
 

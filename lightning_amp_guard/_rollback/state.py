@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._rollback import kinds
+from lightning_amp_guard._rollback.classify import kind_of
 from lightning_amp_guard._rollback.discover import MOST_OBJECTS, Node, Pattern, discover, follow
 from lightning_amp_guard._rollback.generators import global_generators
 from lightning_amp_guard._rollback.iterators import is_iterator
-from lightning_amp_guard._rollback.kinds import ARRAY, DICT, GENERATOR, OBJECT, SEQUENCE, TENSOR, Kind, kind_of
+from lightning_amp_guard._rollback.kinds import ARRAY, DICT, GENERATOR, OBJECT, SEQUENCE, TENSOR, Kind
 from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot, Targets, group_of, is_large

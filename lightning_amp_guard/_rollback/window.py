@@ -14,10 +14,11 @@ from torch import Tensor
 
 from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._rollback.changes import Change, assign_all, repeating
+from lightning_amp_guard._rollback.classify import kind_of
 from lightning_amp_guard._rollback.effects import only_counts, were_spoiled
 from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.iterators import Recorded, Rewindable, is_plain_iterator
-from lightning_amp_guard._rollback.kinds import GENERATOR, ITERATOR, POSITION, TENSOR, WRAPPER, WRITER, kind_of
+from lightning_amp_guard._rollback.kinds import GENERATOR, ITERATOR, POSITION, TENSOR, WRAPPER, WRITER
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.targets import Targets

@@ -74,7 +74,7 @@ class Run:
         """Return the context for the whole run, in which a CPU computes as CUDA would if the options say so."""
         if self.device.type != "cpu" or not self.options.emulate_cuda:
             return contextlib.nullcontext()
-        if self.prints:
+        if self.prints and self.warnings.is_new("emulating"):
             log.warning(messages.EMULATING)
         return cuda_numerics()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -68,8 +68,10 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
         if enabled:
             self._open(settings)
 
-    def _open(self, options: Options) -> None:
+    def _open(self, options: Options, told: Iterable[Hashable] = ()) -> None:
+        """Build the guard, which will not say again what the user has been `told`."""
         self._parts = parts = LoopParts(self._backend, options, VOCABULARY)
+        parts.run.warnings.update(told)
         parts.open(self._log_dir)
         alive = weakref.WeakMethod(self._follow_autocast)  # The scaler closes when the user lets go of it.
         self._recorder = LoopRecorder(parts, lambda: (follow := alive()) and follow())
@@ -81,7 +83,7 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
         run = self._parts.run
         if not self._recorder.has_trained and (dtype := torch.get_autocast_dtype(run.device.type)) != run.options.dtype:
             state, close = self._parts.state_dict(), self._close
-            self._open(dataclasses.replace(run.options, dtype=dtype))
+            self._open(dataclasses.replace(run.options, dtype=dtype), run.warnings)
             close()
             self._parts.load_state_dict(state)
             self._recorder.on_block()

@@ -217,11 +217,12 @@ def test_a_backward_pass_inside_the_block_does_not_undo_a_promotion():
 
 
 @pytest.mark.parametrize(("given", "dtype"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
-def test_the_dtype_is_that_of_the_loop_whatever_is_given(given, dtype):
+def test_the_dtype_is_that_of_the_loop_whatever_is_given(given, dtype, caplog):
     with GuardedScaler(model := Regressor(Gain()), **SCALE, dtype=given) as scaler:
         result = update(model, scaler, plain, *batches(1), dtype)
     assert_identical(result, stock(plain, dtype=dtype))
     assert scaler.get_scale() == (1024 if dtype == torch.float16 else 1)
+    assert caplog.text.count("as it would on CUDA") == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
