@@ -103,7 +103,7 @@ class PrecisionFault(Fault):
     too_large: Plan | None = None
     """A plan that agrees with fp32, under which the step does not fit in memory."""
     unverified: str | None = None
-    """If only shadows have seen the fault, why no replay has."""
+    """Why no replay has confirmed the fault, if none has."""
 
 
 @dataclass(frozen=True, kw_only=True)

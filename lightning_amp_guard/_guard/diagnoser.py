@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from lightning_amp_guard._diagnosis.audit import confirm
 from lightning_amp_guard._diagnosis.failure import diagnose, undiagnosed
@@ -67,8 +67,8 @@ class Diagnoser:
         """That of the window at hand, counted from 1."""
         self.flaw: str | None = None
         """Why the window at hand cannot be replayed, if the front end knows that its recording is not the step."""
-        self.checks_recording = False
-        """Whether the replay that is running is to show that such a recording is the step. It has the run's plan."""
+        self.review: Callable[[Replayer, Fault], Fault] = lambda _, fault: fault
+        """Gets each fault that replays have found, and may run more, to see what a redo would get wrong."""
         self._run, self._step, self._peers, self._replaying = run, step, peers, replaying
         self._training = step.stage == "train"
         self._unrepaired: dict[tuple[Plan, Symptom], tuple[Fault, int]] = {}
@@ -122,12 +122,10 @@ class Diagnoser:
             replayer.before_run = ProgressLog() if run.prints else None
             # Where ranks replay together, ballast that ran one of them out of memory would hang the others.
             replayer.optimizers = () if replayer.is_collective else step.optimizers()
-            if window.is_unchecked and not run.compiled:  # There every audit is a replay, and most find nothing.
-                self._check_recording(replayer)
+            if window.losses and not run.compiled:  # A compiler draws and rounds in its own way.
+                self._reproduce_losses(replayer)
             result = procedure(replayer)
-            if window.is_unchecked and isinstance(result, Fault):
-                self._check_recording(replayer)
-            return result
+            return cast(T, self.review(replayer, result)) if isinstance(result, Fault) else result
 
         began = time.monotonic()
         try:
@@ -147,17 +145,16 @@ class Diagnoser:
         beyond = messages.beyond_rollback(window.appended or (), run.state.too_large, run.state.repeated)
         return replace(result, replays=count, lost=tuple(window.lost), notes=(*result.notes, *beyond))
 
-    def _check_recording(self, replayer: Replayer) -> None:
+    def _reproduce_losses(self, replayer: Replayer) -> None:
         """Raise ReplayError unless a replay of a recording gives each loss that was finite in the real step."""
-        real = {} if self._run.compiled else replayer.window.losses  # A compiler draws and rounds in its own way.
-        wanted = {position: float(loss.sum()) for position, loss in real.items()}
+        wanted = {position: float(loss.sum()) for position, loss in replayer.window.losses.items()}
         wanted = {position: loss for position, loss in wanted.items() if math.isfinite(loss)}
-        with patched(self, checks_recording=True):
+        if not replayer.on_all_ranks(not wanted):
             got = enumerate(replayer.run(self.plan, 1.0, compare=False).losses)
-        same = all(math.isclose(loss, wanted[i], rel_tol=_SAME_LOSS) for i, loss in got if i in wanted)
-        if not replayer.on_all_ranks(same):
-            raise ReplayError(_ANOTHER_LOSS)
-        replayer.window.is_unchecked, replayer.window.losses = False, {}
+            same = all(math.isclose(loss, wanted[i], rel_tol=_SAME_LOSS) for i, loss in got if i in wanted)
+            if not replayer.on_all_ranks(same):
+                raise ReplayError(_ANOTHER_LOSS)
+        replayer.window.losses = {}
 
     def diagnose(self, window: Window | None, report: StepReport, *, repair: bool) -> tuple[StepReport, Finding]:
         """Return the report as the ranks see it, and the finding on it. A collective of `peers`."""

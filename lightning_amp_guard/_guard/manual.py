@@ -16,17 +16,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amp_guard._diagnosis.finding import Observation
+from lightning_amp_guard._diagnosis.finding import Fault, Observation, repair_of
 from lightning_amp_guard._distributed.ranks import SOLO
 from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._guard.half_weights import HalfWeights
-from lightning_amp_guard._guard.stale import StaleValues
+from lightning_amp_guard._guard.stale import AS_THEY_ARE, MOVED, EarlierWeights, differing_updates
 from lightning_amp_guard._guard.step import Call, Replay, Step
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.overflows import gradients_overflowed
 from lightning_amp_guard._monitors.scale_log import Update
 from lightning_amp_guard._ops.mode import OpMode
+from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._report.observations import overflow_reached
 from lightning_amp_guard._report.wording import Tally
 from lightning_amp_guard._rollback.changes import poisoned
@@ -39,6 +40,7 @@ from lightning_amp_guard._run.decision import APPLY, Apply, Skip, StepReport
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
+from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import weights_of
 from lightning_amp_guard._utils.tree import tensors_in
 
@@ -74,8 +76,10 @@ class ManualTraining(Training):
         self._parts: dict[int, _Part] = {}
         self._commits = self._backwards = 0
         self._most_backwards = 1
-        self._stale: list[StaleValues] = []
-        """For each replay of the batch, what knows the updates that a redo would get wrong."""
+        self.diagnoser.review = self._find_stale
+        self._earlier_weights: EarlierWeights | None = None
+        self._stale: set[int] = set()
+        """The numbers of the batch's updates that a redo would get wrong on this rank."""
         self._given_up: set[int] = set()
         """Those that the redo after a repair leaves out."""
         self._unstepped: list[Optimizer] = []
@@ -112,7 +116,7 @@ class ManualTraining(Training):
         # Ranks must open their windows together, even if one of them has failed to record its own.
         first |= len(self.outputs) >= LONGEST_WINDOW or self.ranks.knows_all(self.window is None)
         self._parts, self.readings, self._harm, self._tried_scale = {}, [], None, math.inf
-        self._stale, self._given_up = [], set()
+        self._stale, self._given_up = set(), set()
         return super().call(calls, first=first)
 
     def _open(self, calls: Sequence[tuple[Any, ...]], **how: Any) -> None:
@@ -127,17 +131,25 @@ class ManualTraining(Training):
 
     @contextlib.contextmanager
     def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
-        applied = {number: part.optimizer for number, part in self._parts.items() if part.update.applied}
-        values = StaleValues(applied, self._stale)
-        with super()._replaying(window, scale) as replay, OpMode(values if applied else None):
-            replay.on_update = values.on_update
+        weights = self._earlier_weights
+        with super()._replaying(window, scale) as replay, OpMode(*weights.rewrites.values() if weights else ()):
+            if weights is not None:
+                replay.on_update = weights.on_update
             yield replay
-        self._stale.append(values)
+
+    def _find_stale(self, replayer: Replayer, fault: Fault) -> Fault:
+        """Note which updates depend on weights as they were before another, if `fault` has a repair. Return it."""
+        applied = {number: part.optimizer for number, part in self._parts.items() if part.update.applied}
+        if applied and (repair := repair_of(fault)) is not None:
+            outcomes = []
+            for alteration in (MOVED, AS_THEY_ARE):
+                with patched(self, _earlier_weights=EarlierWeights(applied, alteration)):
+                    outcomes.append(replayer.run(repair.plan, repair.scale, casts=repair.casts))
+            self._stale |= differing_updates(*outcomes) - applied.keys()
+        return fault
 
     def _updates_given_up(self) -> int:
-        # Autocast may keep copies of the weights, which the reference is without.
-        own = set.intersection(*(values.stale for values in self._stale)) if self._stale else set()
-        self._given_up = own.union(*self.peers.gather(own))
+        self._given_up = self._stale.union(*self.peers.gather(self._stale))
         return len(self._given_up)
 
     def _after_calls(self, report: StepReport) -> None:

@@ -85,7 +85,7 @@ class Replay:
         self.logged: list[Any] = []
         """Fills with the values that the step logs."""
         self.recorder: Recorder
-        self.on_update: Callable[[Optimizer], Any] = _nothing
+        self.on_update: Callable[[], Any] = _nothing
         self._step, self._start, self._on_gradients = step, start, on_gradients
         self.position = 0
         """That of the call at hand in the window."""
@@ -149,7 +149,7 @@ class Replay:
         self._on_gradients(())
         self._end_part(weights_of(optimizer))
         self.recorder.keep_gradients(weights_of(optimizer))
-        self.on_update(optimizer)
+        self.on_update()
         self._updated = True
         self._unstepped = [other for other in self._unstepped if other is not optimizer]
         self._on_gradients(self._unstepped)

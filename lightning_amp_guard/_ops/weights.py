@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_amp_guard._ops.mode import Proceed, Rewrite
 from lightning_amp_guard._ops.op import Op
@@ -54,9 +54,9 @@ class Alteration(NamedTuple):
     factor: float = 1.0
     noise: float = 0.0
 
-    def rewrite(self, model: nn.Module) -> Rewrite:
-        """Return a rewrite under which ops read the model's weights so altered."""
-        return ReplaceWeights(model.parameters(), self._alter, skip=_needs_true_weights)
+    def rewrite(self, weights: Iterable[Tensor]) -> Rewrite:
+        """Return a rewrite under which ops read these weights so altered."""
+        return ReplaceWeights(weights, self._alter, skip=_needs_true_weights)
 
     def _alter(self, weight: Tensor) -> Tensor:
         if weight.dtype not in HALF or weight.ndim < 2:

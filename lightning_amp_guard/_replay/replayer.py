@@ -317,7 +317,7 @@ class Replayer:
         with Regions(model, plan, plan.strict, by_op=bool(reference), lean=request.lean) as regions:
             # Observers see the weights and dtypes that an op runs on, but a draw as the step asked for it.
             mode = OpMode(
-                request.alter.rewrite(model) if request.alter else None,
+                request.alter.rewrite(model.parameters()) if request.alter else None,
                 upcast_on_read(regions.left_in_half) if request.lean else None,
                 upcast,
                 Narrow(named_modules(model), reference) if reference and reference.makers else None,

@@ -76,4 +76,4 @@ def beyond_rollback(
     if files:
         yield f"what the step had already appended to {listing(map(short_path, sorted(files)))} stays there"
     if too_large:
-        yield f"{listing(sorted(too_large))} holds too much to check it all for what the step changes"
+        yield f"what the step changes in {listing(sorted(too_large))} is unchecked: that is too large, or a mapped file"

@@ -28,6 +28,7 @@ from lightning_amp_guard._plan.regions import is_ours
 from lightning_amp_guard._rollback.iterators import Rewindable, is_iterator, is_plain_iterator
 from lightning_amp_guard._rollback.kinds import (
     ARRAY,
+    BINARY_FILE,
     BYTES,
     CLASS,
     DICT,
@@ -77,6 +78,8 @@ def kind_of(value: Any) -> Kind | None:
             sys.__stderr__,
         )
         return kind if is_output else ITERATOR
+    if kind is BINARY_FILE:
+        return kind if not value.closed and value.seekable() and value.fileno() > 2 else None
     if kind is ARRAY:
         if not value.flags.writeable or value.dtype.hasobject:
             return None
@@ -116,6 +119,7 @@ def _kind_of_type(cls: Any) -> Kind | None:
         ((torch.Generator, random.Random, np.random.Generator, np.random.RandomState), GENERATOR),
         ((bytearray, array.array), BYTES),
         (io.TextIOWrapper, FILE),
+        (io.BufferedWriter, BINARY_FILE),
         ((io.StringIO, io.BytesIO), STREAM),
         (type(csv.writer(io.StringIO())), WRITER),
         ((*_OPAQUE, *frameworks.OUT_OF_REACH), out_of_reach),

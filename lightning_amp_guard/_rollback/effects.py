@@ -9,7 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from lightning_amp_guard._rollback.changes import Change, overwritten
-from lightning_amp_guard._rollback.kinds import ABSENT, DICT, GENERATOR, LOCKED, LONG_LIST, POSITION, SEQUENCE, TENSOR
+from lightning_amp_guard._rollback.kinds import (
+    ABSENT,
+    BINARY_FILE,
+    DICT,
+    GENERATOR,
+    LOCKED,
+    LONG_LIST,
+    POSITION,
+    SEQUENCE,
+    TENSOR,
+)
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot
 from lightning_amp_guard._utils.frameworks import BOOKKEEPING
@@ -114,4 +124,4 @@ def _can_undo(start: Snapshot, change: Change) -> bool:
     if change.kind is POSITION or id(change.holder) in start.copies:  # A window rewinds its iterators itself.
         return True
     _, kind, _ = start.objects.get(id(change.holder), (None, None, None))
-    return change.is_append if kind is LONG_LIST else kind not in (None, LOCKED)
+    return change.is_append if kind is LONG_LIST else kind not in (None, LOCKED, BINARY_FILE)

@@ -249,6 +249,8 @@ ARRAY = Kind(operator.methodcaller("tobytes"), write=_write_array)
 BYTES = Kind(copy.copy, lambda now, saved: bytes(now) == bytes(saved), _write_bytes)
 LOCKED = Kind(_read_locked, lambda now, saved: same_items(now[0], saved[0]) and now[1] == saved[1])
 """An object or a Python module of the user's that other threads may be writing to. A change is only noticed."""
+BINARY_FILE = Kind(lambda file: None if file.closed else file.tell())
+"""One that is open for writing. Leaving out some writes could corrupt it, so they too are only noticed."""
 GENERATOR = Kind(_read_generator, _same_generator_state, _write_generator)
 POSITION = Kind(operator.attrgetter("_position"), write=Rewindable._seek)
 GRADIENTS = Kind(lambda weights: [weight.grad for weight in weights], same_items, _write_gradients)

@@ -20,8 +20,10 @@ from lightning_amp_guard._rollback.kinds import FILE
 from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.functions import is_installed
 
-_VERBS = ("write", "send", "put", "execute", "tofile", "setvalue", "system", "fork", "posix_spawn", "get")
+_VERBS = ("send", "put", "execute", "get")
 """What the names of such calls begin with, in any library."""
+_IN_C = (*_VERBS, "write", "tofile", "system", "fork", "posix_spawn")
+_IN_PYTHON = (*_VERBS, "setvalue", "__setitem__")
 _TAKE_AN_ITEM = ("Queue.get", "Queue.get_nowait")
 
 
@@ -35,9 +37,9 @@ def holding_outputs(files: Iterable[Any], repeated: set[str] | None) -> Iterator
 
     def profile(frame: types.FrameType, event: str, function: Any) -> None:
         code = frame.f_code
-        if event == "c_call" and function.__name__.startswith(_VERBS):
+        if event == "c_call" and function.__name__.startswith(_IN_C):
             owner, method = function.__self__, function.__name__
-        elif event == "call" and code.co_name.startswith(_VERBS) and code.co_varnames[:1] == ("self",):
+        elif event == "call" and code.co_name.startswith(_IN_PYTHON) and code.co_varnames[:1] == ("self",):
             owner, method = frame.f_locals.get("self"), code.co_name
         else:
             return
@@ -63,6 +65,8 @@ def _output(owner: Any, method: str) -> str | None:
     name = f"{owner.__name__ if is_module else type(owner).__name__}.{method}"
     if method.startswith("get"):
         is_output = name.endswith(_TAKE_AN_ITEM)
+    elif method == "__setitem__":
+        is_output = hasattr(type(owner), "close")  # It stands for a file, as a shelf does.
     elif is_module:
         is_output = owner.__name__ in (os.name, "_posixsubprocess")
     elif (path := _path_of(owner)) is not None:
@@ -70,7 +74,7 @@ def _output(owner: Any, method: str) -> str | None:
     else:
         is_ours = type(owner).__module__.startswith("lightning_amp_guard.")
         is_output = not is_ours and (method == "tofile" or kind_of(owner) in (None, FILE))
-    return name if is_output else None
+    return (method if name.startswith("pybind11") else name) if is_output else None
 
 
 def _path_of(owner: Any) -> str | None:

@@ -60,10 +60,8 @@ class Window:
         """The names of what the step has been seen to change, and going back does not restore."""
         self.is_partial = False
         """Whether the calls repeat only a part of what the user's code did, as a recording of its torch calls does."""
-        self.is_unchecked = False
-        """Whether a replay has yet to show that such a recording does what the step did."""
         self.losses: dict[int, Tensor] = {}
-        """The real losses that it must give, by position."""
+        """For such calls, by position, the real losses that a replay has yet to reproduce."""
         self.retains_graph = False
         """Whether the loss depends on a graph from before the window, which backward must then not free."""
         self.also_tell: Callable[[Tensor], None] | None = None

@@ -2,8 +2,10 @@
 
 import logging
 import multiprocessing
+import pickle
 import queue
 import re
+import shelve
 import socket
 import sqlite3
 import subprocess
@@ -69,7 +71,19 @@ def file_that_is_overwritten(model, tmp_path, request):
     return lambda: (tmp_path / "latest").write_text("."), "TextIOWrapper.write"
 
 
+def shelf(model, tmp_path, request):
+    items = shelve.open(str(tmp_path / "shelf"))  # noqa: SIM115
+    request.addfinalizer(items.close)
+    return lambda: items.update(steps=1), "DbfilenameShelf.__setitem__"
+
+
+def saved_tensor(model, tmp_path, request):
+    return lambda: torch.save(torch.ones(1), tmp_path / "tensor"), "write_record"
+
+
 OUTPUTS = [
+    shelf,
+    saved_tensor,
     simple_queue,
     queue_with_a_lock,
     queue_that_is_drawn_from,
@@ -113,6 +127,13 @@ def test_what_is_undone_or_dropped_is_not_named(front_end, tmp_path, request):
     assert not any(re.search(r"repeated (?!SimpleQueue.put at \S+runs.py:\d+,)", line) for line in details)
 
 
+def test_a_binary_file_that_compiled_code_writes_to_is_named(front_end, tmp_path):
+    model = Acting()
+    with (tmp_path / "rows").open("wb") as model.file:
+        model.effects = [lambda: pickle.dump(1, model.file)]
+        assert "could not put back file" in str(front_end.train(model, batches(2, hot=[1]), OPTIONS).incident)
+
+
 def test_a_replay_reaches_no_log_handler(front_end, caplog):
     model = Acting()
     model.effects = [lambda: logging.getLogger("the user's").warning("a step")]
@@ -140,7 +161,7 @@ def test_an_array_that_is_not_saved_is_named(front_end, is_mapped, tmp_path, mon
     module.__file__ = str(tmp_path / "tables.py")
     module.visits = np.memmap(tmp_path / "visits", mode="w+", shape=4) if is_mapped else np.zeros(1 << 22)
     monkeypatch.setitem(sys.modules, "tables", module)
-    assert "tables.visits holds too much" in str(front_end.train(Regressor(), batches(2, hot=[1]), OPTIONS).incident)
+    assert "in tables.visits is unchecked" in str(front_end.train(Regressor(), batches(2, hot=[1]), OPTIONS).incident)
 
 
 @pytest.mark.parametrize("is_file", [True, False])

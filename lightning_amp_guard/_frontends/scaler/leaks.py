@@ -1,66 +1,148 @@
 """Finding values that reach a loop's later calls other than as the output of an earlier one.
 
-A module can hand out a detached tensor through an attribute or a hook, and any code can read a number. To the tape that
-is a constant, so a redo would use what the failed run has computed.
+A module can hand out a detached tensor through an attribute or a hook, and any code can read a number. To a tape that
+is a constant, so a redo would use what the failed run has computed. That matters if a repair changes the value.
 """
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_amp_guard._utils.tensors import is_dense
+from lightning_amp_guard._frontends.scaler.tape import TO_PYTHON, USE_AMP_GUARD, Entry, Tape
+from lightning_amp_guard._utils.tensors import as_real, is_dense
 from lightning_amp_guard._utils.torch_private import no_modes
-from lightning_amp_guard._utils.tree import numbers_in, tensors_in
+from lightning_amp_guard._utils.tree import tensors_in
 
-LEAK = "its loss may depend on a number read from a tensor, or on a detached tensor from a hook or an attribute"
-TO_PYTHON = ("item", "tolist", "numpy", "__array__", "__float__")
+_SAME = 1e-3
+_CHANGED = 0.1
 _TYPED_DIGITS = 4
+_TENSOR = "its loss depends on a detached tensor from a hook, an attribute or an earlier micro-batch"
+_NUMBER = "its loss seems to depend on a number that was read from a tensor"
+DOUBT = "a number read from a tensor comes out otherwise now, and anything that Python made of it was not redone"
+
+
+class _Read(NamedTuple):
+    values: Tensor
+    as_array: bool
 
 
 class Leaks(TorchFunctionMode):
-    """Watches one call of a tape, in a replay that computes what the real step did.
+    """Notes what may leave the calls of one replay on the side.
 
-    Args:
-        tensors: The tape's inputs that only later calls take.
-        arguments: Those of the later calls.
+    `inputs` has those of each of the `tapes`.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], arguments: Sequence[Any]) -> None:
+    def __init__(self, tapes: Sequence[Tape], inputs: Sequence[Sequence[Tensor]]) -> None:
         super().__init__()
-        self.found = False
-        self._tensors = [tensor for tensor in tensors if is_dense(tensor) and not tensor.requires_grad]
-        with no_modes():
-            numbers = [one for one in numbers_in(arguments) if one.dtype == torch.float64 and not one.is_meta]
-            self._floats = {value for one in numbers for value in one.flatten().tolist()}
+        self._tapes, self._inputs = tapes, inputs
+        self._reads: dict[Entry, list[_Read]] = defaultdict(list)
+        self._nearest: dict[int, float] = defaultdict(lambda: math.inf)
+        """For each tensor from outside, by `id`, how near any result has come to it before the loop took it in."""
+
+    def watching(self, position: int, entry: Entry) -> Leaks:
+        """Return the context in which to play `entry` of the tape at this position."""
+        own, *others = self._inputs[position:]
+        later = [own[entry.inputs_seen :], self._tapes[position].aside, *others]
+        self._entry, self._awaited = entry, [tensor for some in later for tensor in some if is_dense(tensor)]
+        return self
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = function(*args, **kwargs or {})
-        # What is made from no tensor, as a mask of ones is, does not depend on the precision.
-        if not self.found and (inputs := list(filter(is_dense, tensors_in((args, kwargs))))):
-            with no_modes():
-                if getattr(function, "__name__", "") in TO_PYTHON:
-                    self.found = inputs[0].is_floating_point() and self._may_come_back(inputs[0])
-                else:
-                    self.found = any(map(self._comes_back, filter(is_dense, tensors_in(output))))
+        output, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
+        with no_modes():
+            if name in TO_PYTHON and is_dense(args[0]):
+                self._reads[self._entry].append(_Read(args[0].detach().cpu().clone(), name in ("numpy", "__array__")))
+            for result in filter(is_dense, tensors_in(output)):
+                for tensor in self._awaited:
+                    if _layout(tensor) == _layout(result):
+                        self._nearest[id(tensor)] = min(self._nearest[id(tensor)], _distance(result, tensor))
         return output
 
-    def _may_come_back(self, values: Tensor) -> bool:
-        """Return whether a later call takes one of these values, or a float that may have been computed from them."""
-        return any(not _looks_typed(value) or bool((values == value).any()) for value in self._floats)
+    @property
+    def found(self) -> bool:
+        """Whether any value has been read, or has been one that the loop took in later."""
+        return bool(self._reads) or min(self._nearest.values(), default=math.inf) <= _SAME
 
-    def _comes_back(self, result: Tensor) -> bool:
-        """Return whether a later call takes a tensor with these values, which is not the very one that it has read."""
-        alike = (one for one in self._tensors if (one.shape, one.dtype) == (result.shape, result.dtype))
-        others = (one.to(result.device) for one in alike if one.data_ptr() != result.data_ptr())
-        return any(torch.allclose(result, other, rtol=1e-3, atol=0, equal_nan=True) for other in others)
+    def compare(self, repaired: Leaks) -> str | None:
+        """Return why a redo would be wrong, if a later call takes a value that is another in the `repaired` replay.
+
+        What Python has made of a number cannot be followed. Where that only leaves a doubt, return `DOUBT`.
+        """
+        if any(distance <= _SAME and repaired._nearest[key] > _CHANGED for key, distance in self._nearest.items()):
+            return f"{_TENSOR}. {USE_AMP_GUARD}"
+        in_doubt = False
+        for tape in self._tapes:
+            for position, entry in enumerate(tape.entries, 1):
+                later = tape.entries[position:]
+                for read in _changed(self._reads[entry], repaired._reads[entry]) if later else ():
+                    if _comes_back(read, entry, later):
+                        return f"{_NUMBER}. {USE_AMP_GUARD}"
+                    in_doubt |= any(map(_numbers_of, later))
+        return DOUBT if in_doubt else None
 
 
-def _looks_typed(value: float) -> bool:
-    """Return whether a float is short, as a weight of the loss is. Arithmetic on inf gives 0."""
-    return math.isfinite(value) and value != 0 and float(f"{value:.{_TYPED_DIGITS}g}") == value
+def _changed(reads: Sequence[_Read], others: Sequence[_Read]) -> Iterator[_Read]:
+    """Yield those of one call's reads that have other values in another replay."""
+    for index, read in enumerate(reads):
+        is_alike = index < len(others) and _layout(others[index].values) == _layout(read.values)
+        if not is_alike or _distance(others[index].values, read.values) > _CHANGED:
+            yield read
+
+
+def _comes_back(read: _Read, entry: Entry, later: Sequence[Entry]) -> bool:
+    """Return whether any of the `later` calls takes what looks like a result of this read.
+
+    That is a tensor after an array, a float that no one would type, or a factor within 1 of a count.
+    """
+    if read.as_array and later[-1].inputs_seen > entry.inputs_seen:
+        return True
+    for call in later:
+        may_be_count = not read.values.is_floating_point() and ("div" in call.name or "mul" in call.name)
+        for number in _numbers_of(call):
+            if not _looks_typed(number) or (may_be_count and _is_about(number, read.values)):
+                return True
+    return False
+
+
+def _numbers_of(entry: Entry) -> list[float]:
+    """Return the numbers among a call's arguments, also in lists, apart from the defaults that torch fills in."""
+    args, kwargs = entry.arguments
+    parameters = inspect.signature(entry.function).parameters if inspect.isfunction(entry.function) else {}
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    given = [*args, *(value for name, value in kwargs.items() if not _is_number(value) or value != defaults.get(name))]
+    items = (item for value in given for item in (value if isinstance(value, (list, tuple)) else [value]))
+    return list(filter(_is_number, items))
+
+
+def _looks_typed(number: float) -> bool:
+    """Return whether a number is an int or a short float, as a weight of the loss is. Arithmetic on inf gives 0.0."""
+    return type(number) is int or (0 < abs(number) < math.inf and float(f"{number:.{_TYPED_DIGITS}g}") == number)
+
+
+def _is_about(number: float, counts: Tensor) -> bool:
+    """Return whether `number` is one of `counts`, or that as code keeps it from 0: by adding 1 or a little."""
+    return abs(number - round(number)) <= _SAME and bool(((counts.long() - round(number)).abs() <= 1).any())
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is int or isinstance(value, float)
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    """Return what a tensor has in common with one of the same values in another precision."""
+    return tensor.shape, tensor.is_floating_point(), tensor.is_complex()
+
+
+def _distance(got: Tensor, wanted: Tensor) -> float:
+    """Return the relative distance between two tensors of one shape. It is inf unless the same values are finite."""
+    got, wanted = (as_real(tensor.detach()).to(wanted.device).float() for tensor in (got, wanted))
+    if not got.isfinite().equal(wanted.isfinite()):
+        return math.inf
+    difference, size = (float(values.nan_to_num(0.0, 0.0, 0.0).double().norm()) for values in (got - wanted, wanted))
+    return difference / size if size else math.inf if difference else 0.0

@@ -119,7 +119,9 @@ class LoopRecorder:
                 self._starting = tape = self.steps.begin(arguments)
                 self._open = weakref.ref(tape)
             elif not (is_module or any(tensor.requires_grad for tensor in tensors_in(arguments))):
-                return None  # Such as loading the next batch.
+                if tape is not None:  # It may be loading the next batch, or taking what a module has handed out.
+                    tape.aside.extend(tensors_in(arguments))
+                return None
         if tape is not None:
             self._new_block = False
         return tape

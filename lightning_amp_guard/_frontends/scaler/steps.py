@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,19 +14,24 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_amp_guard._diagnosis.finding import Fault, PrecisionFault, repair_of
+from lightning_amp_guard._diagnosis.origin import cause_of, precision_origin
 from lightning_amp_guard._frontends.loop.parts import LoopParts
 from lightning_amp_guard._frontends.loop.steps import as_root, call_under_plan
 from lightning_amp_guard._frontends.scaler.gradients import GradientWatch
 from lightning_amp_guard._frontends.scaler.interception import paused
-from lightning_amp_guard._frontends.scaler.leaks import LEAK, Leaks
-from lightning_amp_guard._frontends.scaler.settings import Settings, SettingsWatch
+from lightning_amp_guard._frontends.scaler.leaks import DOUBT, Leaks
+from lightning_amp_guard._frontends.scaler.settings import SettingsWatch
 from lightning_amp_guard._frontends.scaler.tape import USE_AMP_GUARD, Entry, Tape
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._ops.sites import boundary
 from lightning_amp_guard._ops.upcast import with_casts
+from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._replay.outcome import ReplayError
+from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._run.decision import StepReport
+from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import all_finite, non_finite, state_of, weights_of
 from lightning_amp_guard._utils.tree import tensors_in
 
@@ -55,6 +61,8 @@ class TapedSteps:
         self.tapes: list[Tape] = []
         """Those of the window that have had their backward pass."""
         self._gradients, self._settings = GradientWatch(), SettingsWatch()
+        self._leaks: Leaks | None = None
+        self.training.diagnoser.review = self._check_for_leaks
         self._output: Any = None
         """That of the last call of a redo."""
         parts.around.stepping = parts.optimizers.known
@@ -233,8 +241,7 @@ class TapedSteps:
         if tape.flaw is not None:
             self._give_up(tape.flaw)
         if window is not None:
-            window.batches[-1] = Batch((inputs,), edited=tape.writes)
-            window.is_partial = window.is_unchecked = True
+            window.batches[-1], window.is_partial = Batch((inputs,), edited=tape.writes), True
 
     def _check_gradients(self) -> None:
         if self._gradients.have_changed():
@@ -248,6 +255,7 @@ class TapedSteps:
     def _forget_window(self) -> None:
         for tape in self.tapes:
             tape.latest.clear()
+            tape.aside.clear()
         self.tapes, self._output, self.training.diagnoser.flaw = [], None, None
         self._settings.found.clear()
 
@@ -260,9 +268,7 @@ class TapedSteps:
         if tape.discards:
             self._run.model.zero_grad()
         with contextlib.ExitStack() as undo:
-            play = functools.partial(self._play_entry, self._settings.found[position], undo)
-            if replay is not None and self.training.diagnoser.checks_recording:
-                play = functools.partial(_refusing_leaks, play, tape, call.arguments[0])
+            play = functools.partial(self._play_entry, position, undo)
             output, loss = tape.play(call.arguments[0], play, for_real=replay is None)
         if replay is None:
             self._output = output
@@ -274,15 +280,34 @@ class TapedSteps:
                 self._backward_again(loss)
 
     @boundary
-    def _play_entry(
-        self, settings: dict[Entry, Settings], undo: contextlib.ExitStack, entry: Entry, args: Any, kwargs: Any
-    ) -> Any:
-        if entry in settings:
-            settings[entry].apply(undo)
+    def _play_entry(self, position: int, undo: contextlib.ExitStack, entry: Entry, args: Any, kwargs: Any) -> Any:
+        if (settings := self._settings.found[position].get(entry)) is not None:
+            settings.apply(undo)
         dtype = entry.autocast or self._run.options.dtype
         with torch.set_grad_enabled(entry.grad_enabled), torch.autocast(self._device, dtype, bool(entry.autocast)):
-            call = entry if entry.function == self._backward_again else self._under_plan(entry.function, entry)
-            return call(*args, **kwargs)
+            if entry.function == self._backward_again:
+                return entry(*args, **kwargs)
+            with self._leaks.watching(position, entry) if self._leaks else contextlib.nullcontext():
+                return self._under_plan(entry.function, entry)(*args, **kwargs)
+
+    def _check_for_leaks(self, replayer: Replayer, fault: Fault) -> Fault:
+        """Return the fault, unverified if its repair or else fp32 changes a value that the tapes take for constant."""
+        inputs = [batch.arguments[0] for batch in replayer.window.batches]
+        before, after, repair = Leaks(self.tapes, inputs), Leaks(self.tapes, inputs), repair_of(fault)
+        with patched(self, _leaks=before):
+            failing = replayer.run(self.training.diagnoser.plan, 1.0, compare=False, trace=not repair)
+        if replayer.on_all_ranks(not before.found):
+            return fault
+        with patched(self, _leaks=after):
+            plan = repair.plan if repair else Plan({"": torch.float32})
+            mended = replayer.run(plan, 1.0, compare=False, trace=not repair)
+        reason = before.compare(after)
+        if reason is None or reason is DOUBT:
+            return dataclasses.replace(fault, notes=(*fault.notes, reason)) if reason and repair else fault
+        origin = fault.origin if repair else precision_origin(failing.trace, mended.trace)
+        if origin is None:
+            raise ReplayError(reason)
+        return PrecisionFault(cause=cause_of(origin), origin=origin, unverified=reason)
 
     def _backward_again(self, loss: Tensor) -> None:
         with torch.autocast(self._device, enabled=False):
@@ -297,20 +322,6 @@ class TapedSteps:
     def _evaluate(self, call: Call) -> Any:
         args, kwargs, module = call.arguments
         return call_under_plan(self._guard.plan, self._run.device, self._run.options.dtype, module, *args, **kwargs)
-
-
-def _refusing_leaks(
-    play: Callable[..., Any], tape: Tape, inputs: Sequence[Tensor], entry: Entry, args: Any, kwargs: Any
-) -> Any:
-    """Return what `play` gives for an entry. Raise if that hands a later call a value on the side."""
-    if not entry.may_leak:
-        return play(entry, args, kwargs)
-    later = tape.entries[tape.entries.index(entry) + 1 :]
-    with Leaks(inputs[entry.inputs_seen :], [one.arguments for one in later]) as leaks:
-        output = play(entry, args, kwargs)
-    if leaks.found:
-        raise ReplayError(f"{LEAK}. {USE_AMP_GUARD}")
-    return output
 
 
 def _stand_in_for_loss(output: Tensor) -> Tensor:

@@ -9,13 +9,13 @@ import itertools
 import sys
 import types
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._frontends.scaler.leaks import TO_PYTHON
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.tensors import version
@@ -27,6 +27,7 @@ OTHER_GRAPH = (
 )
 USED_NON_FINITE = "the loop has read a value that is not finite, and may have used it"
 USE_AMP_GUARD = "AmpGuard, which is handed the function, can repair such a step"
+TO_PYTHON = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__")
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _QUESTIONS = {"__bool__", "__len__", "numel", "size"}
 """The calls whose answers steer the loop, so that they must come out the same."""
@@ -52,9 +53,9 @@ class Entry:
     """The placeholders of the tensors that it gave."""
 
     @property
-    def may_leak(self) -> bool:
-        """Whether it can hand the loop a value that the tape does not follow."""
-        return isinstance(self.function, nn.Module) or _name_of(self.function) in TO_PYTHON
+    def name(self) -> str:
+        """That of its torch function, or "" for a module."""
+        return _name_of(self.function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Make the call again, from the user's line."""
@@ -81,6 +82,8 @@ class Tape:
         self.entries: list[Entry] = []
         self.inputs: list[Tensor] = []
         """The tensors from outside."""
+        self.aside: deque[Tensor] = deque(maxlen=_USUAL_INPUTS)
+        """The latest tensors that have gone into calls which are not on it, such as those that load the next batch."""
         self.flaw: str | None = None
         """Why playing it would not do what the loop did, if that is known."""
         self.has_failed = False
@@ -167,12 +170,12 @@ class Tape:
 
     def add(self, entry: Entry, output: Any) -> None:
         """Append the call that was begun last, which has given `output`, unless it only asked for something."""
-        outputs, name = list(tensors_in(output, objects=True)), _name_of(entry.function)
+        outputs, name = list(tensors_in(output, objects=True)), entry.name
         if self._meets_other_graph and any(tensor.grad_fn is not None for tensor in outputs):
             self.flaw = OTHER_GRAPH
         if name in _QUESTIONS or isinstance(output, torch.Size):
             self.entries.append(dataclasses.replace(entry, function=_expecting(entry.function, output)))
-        elif outputs or entry.may_leak or _writes(entry.function) or "register_" in name:
+        elif outputs or name in ("", *TO_PYTHON) or _writes(entry.function) or "register_" in name:
             self.entries.append(entry)
         for tensor in outputs:
             placeholder = self._name(tensor, has_graph=tensor.grad_fn is not None).placeholder

@@ -18,6 +18,7 @@ from tests.models import Regressor, assert_identical, batches
 
 SCALE = {"init_scale": 1024.0}
 ONE, HALF = torch.tensor(1.0), torch.tensor(0.5)
+HOT, _ = next(iter(batches(1, hot=[0])))
 
 
 class Gain(nn.Module):
@@ -29,7 +30,8 @@ class Gain(nn.Module):
         if self.adapts:
             self.gain = float(self.gain) / (1 + x.nan_to_num().abs().mean().item())
         self.last = x * self.gain
-        self.peak = self.last.detach().abs().max().item() if self.measures else None
+        if self.measures:
+            self.peak, self.count = self.last.detach().abs().max().item(), int(self.last.isfinite().sum())
         return self.last
 
 
@@ -108,13 +110,18 @@ def hooking(*calls):
     return loss_of
 
 
+def measured(model):
+    model.middle.measures = True
+    return model
+
+
 def taking(take):
     """Returns a loss with a term that `take` makes of the middle module and of what a hook on that has kept."""
 
     def loss_of(model, x, y):
-        kept, model.middle.measures = [], True
+        kept = []
         with model.middle.register_forward_hook(lambda *call: kept.append(call[2].detach())):
-            output = model(x)
+            output = measured(model)(x)
         return error(output, y) * take(model.middle, kept.pop())
 
     return loss_of
@@ -142,6 +149,8 @@ REPAIRED = {
     "a float for the first call": setting("drop.p", 0.5, (True, False)),
     "a float that the module computes": setting("middle.adapts", True, (True, True)),
     "a number that is handed out and not used": taking(lambda middle, kept: 0.25),
+    "a hook that reads a number": lambda model, x, y: F.cross_entropy(measured(model)(x), y.argmax(1)) / 8,
+    "a copy of the input": lambda model, x, y: error(model(x.clone()), y) + 0 * HOT.sum(),
     "a hook for the first call": hooking(True, False),
     "a hook for later calls": hooking(False, True, True, False),
 }
@@ -162,7 +171,9 @@ REFUSED = {
     "torch.func": lambda model, x, y: vmap(lambda row: row.float().square().mean())(model(x)).mean(),
     "'bias'": lambda model, x, y: error(functional_call(model, {"head.bias": model.head.bias + 1}, x), y),
     "'gain'": setting("middle.gain", HALF),
-    "a number": taking(lambda middle, kept: 1 / (1 + middle.peak)),
+    "seems": taking(lambda middle, kept: 1 / (1 + middle.peak)),
+    "a number that": taking(lambda middle, kept: middle.count),
+    "from a hook": taking(in_fp32(lambda middle, kept: 1 / (1 + kept.float().abs().mean()))),
     "a detached tensor": taking(lambda middle, kept: 1 / (1 + kept.float().abs().mean())),
 }
 
@@ -179,11 +190,11 @@ def test_such_a_loop_equals_stock_when_healthy_and_is_not_redone(reason, loss_of
 def test_a_number_that_was_read_from_a_wrong_but_finite_output_is_not_used_again():
     class Cancelling(Gain):
         def forward(self, x):
-            return (x + 3000) - 3000
+            return (x + 30_000) - 30_000
 
     with GuardedScaler(model := Regressor(Cancelling()), **SCALE) as scaler:
         update(model, scaler, reading(lambda output: output.float().abs().mean().item()), *batches(1))
-    assert not scaler.plan and "a number read from a tensor" in str(*scaler.incidents)
+    assert not scaler.plan and "a number that was read from a tensor" in str(*scaler.incidents)
 
 
 @pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm` is deprecated")
@@ -193,6 +204,24 @@ def test_what_a_hook_of_torchs_sets_on_a_layer_is_not_taken_for_the_loops_doing(
         for batch in batches(7, hot=[6]):
             update(model, scaler, lambda model, x, y: plain(model, x, y) + plain(model, x / 2, y), batch)
     assert list(scaler.plan) == ["stem"]
+
+
+def test_a_number_that_may_have_gone_anywhere_is_named():
+    scaler, _ = guarded(taking(lambda middle, kept: 0.25), hot=[0])
+    assert scaler.plan and "anything that Python made of it was not redone" in str(*scaler.incidents)
+
+
+def test_a_state_that_one_micro_batch_hands_to_the_next_is_not_taken_for_bad_data():
+    model, state = Regressor(Gain()), torch.zeros(())
+    with GuardedScaler(model, **SCALE) as scaler:
+        for x, y in batches(2, hot=[0]):
+            with torch.autocast("cpu", torch.float16):
+                loss = error(output := model(x) + state, y)
+            scaler.scale(loss).backward()
+            state = output.detach()
+        scaler.step(torch.optim.SGD(model.parameters()))
+    (incident,) = scaler.incidents
+    assert incident.cause == "overflow" and "an earlier micro-batch" in str(incident)
 
 
 def test_what_a_module_keeps_of_a_call_goes_with_the_model():

@@ -108,7 +108,9 @@ def test_a_fault_after_an_applied_step_repeats_no_update():
 FROM_OLD_WEIGHTS = {
     "tensor": lambda early: early,
     "float": lambda early: early[0].item(),
-    "arithmetic": lambda early: 1 / (1 + abs(early.float().mean().item())),
+    "arithmetic": lambda early: early.float().std().item() ** -2,
+    "a new tensor": lambda early: torch.tensor(early[0].item()),
+    "an array": lambda early: round(float(early.float().numpy()[0, 0]), 3),
     "only read": lambda early: early[0].item() and 3**-0.5,
     "not used": lambda early: 1,
 }
