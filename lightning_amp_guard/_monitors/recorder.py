@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_amp_guard._utils.formats import FP16
+from lightning_amp_guard._utils.formats import CERTAIN, FP16, is_mask
 from lightning_amp_guard._utils.tensors import as_real, in_memory_order, local, sample
 
 SMALLEST_NORMAL_EXPONENT = -14
@@ -139,7 +139,7 @@ def _add(rows: Tensor, facts: Tensor, highs: Tensor, counts: Tensor) -> None:
     """Add the sketches in `rows` to `highs` and `counts`, in place."""
     channel, exposed, length, half = facts.unbind(1)
     sizes = rows.abs().nan_to_num(0.0, 0.0)
-    masks = _is_mask(rows, sizes)
+    masks = _masks_in(rows, sizes)
     sizes = sizes.masked_fill(masks, 0.0)
     peaks = sizes.amax(1)
     # Masks are made of -inf, so only NaN and +inf tell of a failure. Either shows in the maximum.
@@ -155,11 +155,11 @@ def _add(rows: Tensor, facts: Tensor, highs: Tensor, counts: Tensor) -> None:
     counts.view(-1).scatter_add_(0, channel * counts.shape[1] + ZEROS, zeros.int())
 
 
-def _is_mask(values: Tensor, sizes: Tensor) -> Tensor:
+def _masks_in(values: Tensor, sizes: Tensor) -> Tensor:
     """Return which finite values were put there to be ignored. Each row is the sketch of one tensor.
 
     A mask is one huge number, far from everything else. Scores are often added to it, so it need not be exact.
-    The fixed limits of `is_mask` will not do here: they would hide the activations that are about to overflow.
+    `is_mask` alone will not do here: at `LIKELY` it would hide the activations that are about to overflow.
     """
     top = sizes.amax(1, keepdim=True)
     at_top = sizes >= 0.98 * top
@@ -171,8 +171,8 @@ def _is_mask(values: Tensor, sizes: Tensor) -> Tensor:
     lowest = at_top & (values < 0)
     plateau = _sampled_columns(lowest).sum(1, keepdim=True) >= 8
     negative = (written | plateau) & apart & lowest
-    # These need no gap. A tensor that has really grown past -1e9 has large positive values too.
-    negative |= (values == -FP16.largest) | ((values <= -0.99e9) & (_maximum(values) < 1e6))
+    # These need no gap. A tensor that has really grown that far has large positive values too.
+    negative |= (values == -FP16.largest) | (is_mask(values, CERTAIN) & (_maximum(values) < 1e6))
     # The search for a minimum is masked with finfo.max.
     largest = (top == FP16.largest) | (top >= torch.finfo(torch.bfloat16).max)
     return negative | (largest & apart & (values == top))

@@ -3,7 +3,7 @@
 A mask is a negative number so large that a softmax or a maximum ignores its place: -inf, -1e9 or `finfo.min`. It may
 overflow to -inf, and what is added to it is lost, but neither does harm. NaN and +inf are never masks.
 
-`_monitors/recorder.py` has a test of its own, since it must chart a mask of -1e4 apart from an activation of -6e4.
+Above `CERTAIN`, the range monitor also looks for a gap, since it must tell a mask of -1e4 from an activation of -6e4.
 """
 
 from __future__ import annotations
