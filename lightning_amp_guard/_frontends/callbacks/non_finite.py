@@ -24,6 +24,7 @@ from lightning_amp_guard._monitors.monitoring import harmless
 from lightning_amp_guard._report.incident_log import IncidentLog, save_batch
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._report.wording import Wording
+from lightning_amp_guard._run.decision import Raise, decide_observed
 from lightning_amp_guard._utils import checks
 from lightning_amp_guard._utils.errors import ignoring, is_interrupt
 from lightning_amp_guard._utils.pickling import PickledAsState, public
@@ -72,6 +73,11 @@ class NonFiniteDetector(PickledAsState, Monitor):
         self._shared_folder: str | None = None
         self._log = IncidentLog()
 
+    @property
+    def _stops(self) -> bool:
+        """Whether a fault that has not been repaired ends the run."""
+        return isinstance(decide_observed("optional", self.on_fault), Raise)
+
     def _options_and_state(self) -> _migrations.Upgraded:
         return {"on_fault": self.on_fault, "save_batch": self.save_batch}, {"incidents": self.incidents}
 
@@ -108,7 +114,7 @@ class NonFiniteDetector(PickledAsState, Monitor):
         if not found:
             return
         fault, batch = found
-        incident = self._incident(trainer, fault, "raised" if self.on_fault == "raise" else "reported")
+        incident = self._incident(trainer, fault, "raised" if self._stops else "reported")
         if any(replace(incident, step=0).headline == replace(other, step=0).headline for other in self._found()):
             return
         self.incidents.append(incident)
@@ -142,7 +148,7 @@ class NonFiniteDetector(PickledAsState, Monitor):
         self._explained |= (incident.op or "").endswith("_epoch_end()") and incident.cause == "overflow"
         if not incident.repaired:
             self._explained |= incident.action == "reported"
-            if self.on_fault == "raise":
+            if self._stops:
                 raise AmpGuardError(incident)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
