@@ -57,7 +57,6 @@ Diagnose = Callable[[Symptom, "Ranks | None"], Finding]
 _SHARE_OF_TIMEOUT = 0.4
 """How long a rank may replay alone. One step can take two diagnoses, and the last replay of each has to end."""
 _WORST_FIRST: tuple[Symptom, ...] = ("exception", "loss", "buffer", "gradient", "output")
-NEEDS_ALL_SHARDS = "the model is sharded, and one rank alone cannot run it"
 
 
 class Ranks(Group):
@@ -67,6 +66,9 @@ class Ranks(Group):
     """The exception that waits for the verdict of all ranks."""
     repeating = False
     """Whether a step is running again through a part that the other ranks have left behind."""
+    may_take_other_paths = False
+    """Whether the user's code may do on this rank what it does not on another, such as set an attribute or call the
+    model. The guard then judges only what all ranks have, and makes collectives only where all are sure to come."""
 
     def __init__(
         self, wrapper: Wrapper | None = None, device: torch.device | None = None, process_group: Any = None
@@ -162,7 +164,7 @@ class Ranks(Group):
         Unless they are all ranks, this one answers the step's collectives itself.
         """
         if peers.size < self.shards.size:
-            raise ReplayError(NEEDS_ALL_SHARDS)
+            raise ReplayError("the model is sharded, and one rank alone cannot run it")
 
         def replay(calls: Calls, recorder: Recorder) -> None:
             # Entered here, inside the tracer, which then follows bad values through the answers.
@@ -186,6 +188,8 @@ SOLO = Ranks()
 
 class SeveralRanks(Ranks):
     """Two processes or more. `Ranks` says what each method does."""
+
+    may_take_other_paths = True
 
     def __init__(self, wrapper: Wrapper | None, device: torch.device, process_group: Any) -> None:
         super().__init__(wrapper, device, process_group)

@@ -192,6 +192,12 @@ class Replicated(Wrapper):
             self._learning_graph = True
 
 
+class Foreign(Wrapper):
+    """A wrapper whose state is not known here, such as DeepSpeed's. No rank is taken to hold the whole model."""
+
+    sharded = True
+
+
 class Sharded(Wrapper):
     """FSDP2, and tensor parallelism."""
 

@@ -52,7 +52,7 @@ class Run:
         pins, self.forbidden = options.resolve(self.model)
         self.guard_state.pin(pins)
         # An attribute may differ from rank to rank in any way, so several could not agree on its health.
-        self.state = ModelState(self.model, self.around, watch_attributes=self.ranks.size == 1)
+        self.state = ModelState(self.model, self.around, watch_attributes=not self.ranks.may_take_other_paths)
         self.prints = self.ranks.rank == 0
         """Whether this process is the one that talks to the user."""
         self.guard_state.limit(Limits(self.forbidden, options.bf16_allowed(self.device), options.dtype))

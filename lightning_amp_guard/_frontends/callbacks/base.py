@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_amp_guard._distributed.ranks import Ranks
+from lightning_amp_guard._distributed.wrappers import Foreign
 from lightning_amp_guard._frontends.loggers import board_of, folder_of
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._monitors.monitoring import Monitoring, harmless
@@ -177,7 +179,8 @@ class Monitors(Monitoring):
 
 def ranks_of(trainer: Trainer) -> Ranks:
     """Return a Trainer's processes, for a monitor, which leaves the model's wrapper alone."""
-    return Ranks.of(trainer.world_size, trainer.strategy.root_device)
+    wrapper = None if isinstance(trainer.model, DistributedDataParallel) else Foreign()
+    return Ranks.of(trainer.world_size, trainer.strategy.root_device, wrapper)
 
 
 def view_of(trainer: Trainer) -> RunView:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_amp_guard._diagnosis.failure import diagnose, undiagnosed
@@ -22,7 +21,7 @@ from lightning_amp_guard._diagnosis.finding import (
     Settings,
     Undiagnosed,
 )
-from lightning_amp_guard._distributed.ranks import NEEDS_ALL_SHARDS
+from lightning_amp_guard._distributed.ranks import SOLO
 from lightning_amp_guard._frontends import private
 from lightning_amp_guard._frontends.callbacks.base import Monitors, ranks_of
 from lightning_amp_guard._frontends.outer_state import AroundModule
@@ -141,14 +140,12 @@ class StockWatch:
         try:
             if step.unreplayable:
                 raise ReplayError(step.unreplayable)
-            if ranks.size > 1 and not isinstance(self._trainer.model, DistributedDataParallel):
-                raise ReplayError(NEEDS_ALL_SHARDS)
             Monitors(model).stop_recording()
             settings = Settings(plan=Plan(), scale=scale, min_scale=2.0**-24)
             procedure = functools.partial(
                 diagnose, settings=settings, symptom=symptom, runaway=self._trend.runaway(), repair=False
             )
-            finding, replays = ranks.replay(window, Replay(step, window.start), procedure, ranks.shards, raised)
+            finding, replays = ranks.replay(window, Replay(step, window.start), procedure, SOLO, raised)
             return replace(finding, replays=replays) if isinstance(finding, Fault) else finding
         except ReplayError as error:
             return ScaleTooHigh() if is_routine else undiagnosed(symptom, error)

@@ -46,7 +46,7 @@ class TapedSteps:
             reducing,
             optimizers=lambda: [self._optimizer],
             # Nothing tells a step from a forward pass that one rank makes for itself.
-            opens_alone=parts.parallel.ranks.size > 1,
+            opens_alone=parts.parallel.ranks.may_take_other_paths,
             stand_in=None,
         )
         self._evaluation = Step(self._evaluate, self.training.step.muted, "run", parts.parallel.ranks)
