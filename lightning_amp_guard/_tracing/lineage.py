@@ -66,12 +66,11 @@ class TracedOp:
     site: Site
     order: int
     inputs: list[ValueStats] = field(default_factory=list)
-    behind_error: tuple[Event, ...] = ()
     carries_scale: bool = False
 
 
 class Lineage:
-    """Fills a trace. For each op in turn call `read`, and then `wrote` or `raised`."""
+    """Fills a trace. For each op in turn call `read`, and then `wrote` unless it has raised."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -84,9 +83,9 @@ class Lineage:
             fresh = [event for event in events if event.kind in ("overflow", "singular") and not event.masklike]
             self._trace.swallowed = merge_events([self._trace.swallowed, fresh])
 
-    def raised(self, call: TracedOp) -> None:
-        """Store the events behind the op's exception in `call.behind_error`."""
-        call.behind_error = merge_events([*(facts.events for facts in call.inputs), [self._event("raised", call)]])
+    def behind_error(self, call: TracedOp) -> tuple[Event, ...]:
+        """Return an event for the exception of an op that has been `read`, with the events behind its inputs."""
+        return merge_events([*(facts.events for facts in call.inputs), [self._event("raised", call)]])
 
     def wrote(self, call: TracedOp, written: Written) -> None:
         """Store the stats and events of each output, and update those of the op's site."""

@@ -108,7 +108,7 @@ class Tracer(KernelObserver):
         """Set `trace.blamed` to where `error` was raised and, if an op raised it, to the events behind its inputs."""
         if self._raised is not None and self._raised[0] is error:
             self.catch_up()
-            self.trace.blamed = self._raised[1].behind_error
+            self.trace.blamed = self._lineage.behind_error(self._raised[1])
             return
         module, source = self._locator.raising(error)
         site, last = Site(module or "", source, None, "forward"), self._locator.last
@@ -191,7 +191,6 @@ class Tracer(KernelObserver):
             self._raised = error, call
             if call.site not in self.trace.refusals:
                 self.trace.refusals.append(call.site)
-            self._backlog.add(self._lineage.raised, call)
 
     def after(self, op: Op, output: Any, call: TracedOp) -> None:
         if op.info.allocates:
