@@ -47,7 +47,6 @@ class RangeLog:
         """As for `RangeHooks`."""
         self.hooks: RangeHooks | None = None
         """The hooks of the sample in progress."""
-        self._metric: RangeMetric | None = None
         self._earlier: Sample | None = None
         self._step = 0
         # Step 0 is when a compiled function gets traced, and it should find no hooks on the modules that it calls.
@@ -118,7 +117,7 @@ class RangeLog:
     def finish(self, view: RunView) -> None:
         """Remove the hooks and write the charts that are still pending."""
         self.unhook()
-        self._metric = self._earlier = None
+        self._earlier = None
         self._charts.draw(view.board, view.step)
         self.errors.finish(view.board, view.step)
 
@@ -147,14 +146,10 @@ class RangeLog:
             raise_if_interrupt(error)
             # The other ranks are about to wait for this one.
             hooks.error, summary = error, blank(channels, view.device)
-        if self._metric is None or len(self._metric.highs) != channels:
-            self._metric = RangeMetric(channels, view.device, view.all_reduce)
-        self._metric.reset()
-        self._metric.update(*summary)
+        metric = RangeMetric(channels, view.device, view.all_reduce)
+        metric.update(*summary)
         scaled = view.exposed == (torch.float16,)
-        return read_sample(
-            self._metric.compute(), hooks.paths, scaled=scaled, earlier=self._earlier, detailed=hooks.detailed
-        )
+        return read_sample(metric.compute(), hooks.paths, scaled=scaled, earlier=self._earlier, detailed=hooks.detailed)
 
     def _suspect(self, paths: set[str], advisor: Advisor | None) -> None:
         """Ask for an audit if an output is newly non-finite. It may be an overflow that something later hides."""
