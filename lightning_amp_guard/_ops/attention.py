@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_amp_guard._ops.mode import Proceed, Rewrite, handlers_of
-from lightning_amp_guard._ops.op import Op
+from lightning_amp_guard._ops.mode import Rewrite, handlers_of
 from lightning_amp_guard._utils.torch_private import ahead_of_modes, mode_stack
 
 _HEADS = -3
@@ -20,10 +19,8 @@ class UngroupQueries(Rewrite):
     """Repeats keys and values for each query head, since CUDA's fused fp32 attention does not support `enable_gqa`."""
 
     def on_enter(self, stack: contextlib.ExitStack) -> None:
+        # Torch has chosen the kernel before a mode sees any op.
         stack.enter_context(ahead_of_modes(["scaled_dot_product_attention.default"], _attend))
-
-    def handle(self, op: Op, proceed: Proceed) -> Any:
-        return proceed(op)  # Torch has chosen the kernel before a mode sees any op.
 
 
 def _attend(

@@ -19,11 +19,10 @@ from torch import Tensor
 from lightning_amp_guard._ops.mode import Observer, OpMode, Proceed
 from lightning_amp_guard._ops.op import Op, tensors_of
 from lightning_amp_guard._ops.sites import frames_of_step
-from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.frameworks import is_framework, is_users_frame
 from lightning_amp_guard._utils.patches import SharedPatch
 from lightning_amp_guard._utils.tensors import is_dense
-from lightning_amp_guard._utils.torch_private import CALL_MODULE, function_called_in, mode_stack, no_dispatch
+from lightning_amp_guard._utils.torch_private import CALL_MODULE, function_called_in, mode_stack
 
 _DATA_PTR = Tensor.data_ptr
 _UNNAMED = "a kernel"
@@ -63,14 +62,8 @@ class KernelObserver(Observer):
 
     def expose(self, tensors: list[Tensor], launch: Launch) -> None:
         """Call `exposed` with dispatch modes off, and pass its exception to `failed`, as for `before` and `after`."""
-        if self.paused or self.error is not None:
-            return
-        try:
-            with no_dispatch():
-                self.exposed(list(filter(is_dense, tensors)), launch)
-        except Exception as error:
-            raise_if_interrupt(error)
-            self.failed(error)
+        if not self.paused and self.error is None:
+            self._call(self.exposed, list(filter(is_dense, tensors)), launch)
 
 
 def _launch_at(start: FrameType) -> Launch:

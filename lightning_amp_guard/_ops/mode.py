@@ -57,7 +57,7 @@ class Rewrite(_Pausable):
 
     def handle(self, op: Op, proceed: Proceed) -> Any:
         """Return the output of `op`: as a rule, that of `proceed` on it or on a changed op."""
-        raise NotImplementedError
+        return proceed(op)
 
     def on_enter(self, stack: contextlib.ExitStack) -> None:
         """Run when the mode is entered. What it puts on `stack` is closed when the mode exits."""
@@ -78,7 +78,7 @@ class Observer(Rewrite):
     def raised(self, error: Exception, note: Any) -> None:
         """Run if the op raises, with the note from `before`. The exception then propagates."""
 
-    def free_memory(self, op: Op) -> bool:
+    def free_memory(self) -> bool:
         """Return whether this has released memory for an op that ran out. It is then run again, with no `after`."""
         return False
 
@@ -91,28 +91,28 @@ class Observer(Rewrite):
     def handle(self, op: Op, proceed: Proceed) -> Any:
         if self.error is not None:
             return proceed(op)
-        note = self._call(self.before, op)
+        note = self._call(self.before, op, has_subclass=op.has_subclass)
         try:
             output = proceed(op)
         except Exception as error:
-            if not (is_out_of_memory(error) and self._call(self.free_memory, op)):
+            if not (is_out_of_memory(error) and self._call(self.free_memory)):
                 self.raised(error, note)
                 raise
         else:
             if note is not None:
-                self._call(self.after, op, output, note)
+                self._call(self.after, op, output, note, has_subclass=op.has_subclass)
             return output
         del note  # It may hold tensors, as the traceback did until the `except` ended.
         return proceed(op)
 
-    def _call(self, method: Callable[..., Any], op: Op, *args: Any) -> Any:
-        """Return `method(op, *args)`, hidden from other dispatch modes. If that raises, call `failed`."""
+    def _call(self, method: Callable[..., Any], *args: Any, has_subclass: bool = False) -> Any:
+        """Return `method(*args)`, hidden from other dispatch modes. If that raises, call `failed`."""
         try:
             # As a rule there is no other mode to hide from. And only its own class can read a subclass.
-            if not mode_count() or op.has_subclass:
-                return method(op, *args)
+            if not mode_count() or has_subclass:
+                return method(*args)
             with no_dispatch():
-                return method(op, *args)
+                return method(*args)
         except Exception as error:
             raise_if_interrupt(error)
             self.failed(error)

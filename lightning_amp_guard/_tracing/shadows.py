@@ -184,7 +184,7 @@ class Shadows(KernelObserver):
     def raised(self, error: Exception, call: ShadowedOp | None) -> None:
         self.dtype_error = id(error) if call is not None and call.wanted is not None else None
 
-    def free_memory(self, op: Op) -> bool:
+    def free_memory(self) -> bool:
         self._cache.clear()
         self._samples.move_to_host()
         return True
