@@ -4,7 +4,7 @@ import pytest
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
-from lightning_amp_guard import ActivationRangeMonitor, AmpGuardError
+from lightning_amp_guard import ActivationRangeMonitor, AmpGuardError, NonFiniteDetector
 from tests.distributed.support import (
     AUDITED,
     Evaluated,
@@ -80,6 +80,12 @@ def check_bad_data_on_one_shard():
     trainer = _fit(ShardedNet(), batches(nan=[(1, 3)]))
     assert [incident.cause for incident in agreed(trainer)] == ["data"]
     assert updates(trainer) == [(5, 1)]
+
+
+def check_the_detector_alone_does_not_replay_a_sharded_model():
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    with pytest.warns(match="the model is sharded, and one rank alone cannot run it"):
+        fit_plain(ShardedNet(), batches(3, nan=[(0, 2), (1, 2)]), strategy=strategy, callbacks=[NonFiniteDetector()])
 
 
 def check_a_dtype_error_on_all_shards():
