@@ -1,6 +1,9 @@
 import gc
+import inspect
 import logging
+import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +11,9 @@ import torch
 from tests.front_ends import FRONT_ENDS, USUAL
 
 torch.set_num_threads(1)
-_TEST_FILES = pytest.StashKey()
+_HIDDEN = pytest.StashKey()
+_FOLDERS_APART = ("tests.suspects.", "tests.emulation.", "tests.distributed.", "benchmarks.", "example_projects.")
+"""Like test files, the files here are in `sys.modules` only for the tests that use them."""
 
 
 def pytest_configure(config):
@@ -16,19 +21,41 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish(session):
-    # Each diagnosis takes a snapshot of all the user's Python modules, so a test is spared the other test files.
-    names = [name for name in sys.modules if name.startswith("tests.") and ".test_" in name]
-    session.stash[_TEST_FILES] = {name: sys.modules.pop(name) for name in names}
-    gc.freeze()  # Otherwise every full collection walks all that torch and Lightning have imported.
+    # Each replay takes a snapshot of all the user's Python modules, so a test is spared those that it does not use.
+    names = [name for name, module in sys.modules.items() if _is_hidden(name, module)]
+    session.stash[_HIDDEN] = {name: sys.modules.pop(name) for name in names}
+
+
+def _is_hidden(name, module):
+    if name.startswith("tests.") and ".test_" in name:
+        return True
+    return name.startswith(_FOLDERS_APART) and not hasattr(module, "__path__")
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _own_files_are_imported(request):
-    names = {request.module.__name__, *(getattr(value, "__module__", None) for value in vars(request.module).values())}
-    hidden = request.session.stash[_TEST_FILES]
+    """The test file, and the hidden files that its names lead to."""
+    hidden, names = dict(request.session.stash[_HIDDEN]), [request.module.__name__]
     with pytest.MonkeyPatch.context() as patch:
-        for name in names & hidden.keys():
-            patch.setitem(sys.modules, name, hidden[name])
+        for name in names:  # The list grows meanwhile.
+            if module := hidden.pop(name, None):
+                patch.setitem(sys.modules, name, module)
+                for value in vars(module).values():
+                    names.append(value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Otherwise every full collection walks all that has been imported, compiled and reported so far."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _processes_start_quickly():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), prepend=os.pathsep)
         yield
 
 
