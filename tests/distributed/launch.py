@@ -6,43 +6,27 @@ many share one launch. Each rank leaves its result in `FOLDER/<scenario>/rank<N>
 
 import datetime
 import faulthandler
+import gc
 import importlib
 import logging
 import os
-import signal
-import subprocess
 import sys
 import time
 import traceback
 import warnings
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.processes import python
+
 SECONDS_FOR_A_SCENARIO = 90
 
 
 def run(folder, module, *arguments, timeout=900):
     """Run a module as a script, and return its exit code and its output. Leaves no process behind."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "TMPDIR": str(folder)}
-    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    command = [sys.executable, "-m", f"tests.distributed.{module}", str(folder), *arguments]
-    log = Path(folder) / "output.txt"
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command, cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
-        )
-    try:
-        code = process.wait(timeout)
-    except subprocess.TimeoutExpired:
-        code = "timed out"
-    finally:
-        if process.poll() != 0:
-            try:  # noqa: SIM105
-                os.killpg(process.pid, signal.SIGKILL)
-            except ProcessLookupError:
-                pass
-            process.wait()
-    return code, log.read_text()
+    environment = {"TMPDIR": str(folder), "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = ["-m", f"tests.distributed.{module}", folder, *arguments]
+    result = python(*command, cwd=folder, environment=environment, timeout=timeout)
+    return result.returncode, result.stderr + result.stdout
 
 
 def be_strict_and_quiet():
@@ -95,6 +79,7 @@ def main(folder, size, *selections):
 
     scenarios = [scenario for selection in selections for scenario in scenarios_in(selection)]
     assert scenarios
+    gc.freeze()  # Or each rank would copy the whole heap by walking it.
     context = multiprocessing.get_context("fork")
     ranks = [context.Process(target=_rank, args=(rank, int(size), folder, scenarios)) for rank in range(int(size))]
     for process in ranks:

@@ -6,8 +6,9 @@ import sys
 import pytest
 
 from tests.distributed.launch import run, scenarios_in
+from tests.processes import shares_the_server
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the ranks are forked")
+pytestmark = [shares_the_server, pytest.mark.skipif(sys.platform == "win32", reason="the ranks are forked")]
 
 
 # Hugging Face comes last, since it leaves the ranks in the environment.
@@ -17,7 +18,7 @@ MODULES = {
     3: ("three",),
 }
 SCENARIOS = [
-    pytest.param(size, name, id=name, marks=pytest.mark.xdist_group(f"{size} ranks"))
+    pytest.param(size, name, id=name)
     for size, modules in MODULES.items()
     for module in modules
     for name, _ in scenarios_in(module)

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 import threading
 from contextlib import ExitStack
 
@@ -8,6 +6,7 @@ import torch
 from torch import nn
 
 from lightning_amp_guard._emulation import cuda_numerics, fft
+from tests.processes import python, shares_the_server
 
 
 def is_emulating():
@@ -98,6 +97,7 @@ def test_fp32_is_bit_identical():
     torch.testing.assert_close(got, results(), rtol=0, atol=0)
 
 
+@shares_the_server
 def test_the_import_changes_nothing_and_the_first_entry_is_silent():
     # The dispatcher warns about replaced kernels once a process, so only a fresh one can tell.
     script = """
@@ -108,5 +108,5 @@ warnings.simplefilter("error")
 with cuda_numerics():
     pass
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    result = python("-c", script)
     assert (result.returncode, result.stderr) == (0, "")

@@ -1,6 +1,5 @@
 """Each example fails in stock mixed precision and recovers under the guard, in the way that its README describes."""
 
-import os
 import re
 import shlex
 import subprocess
@@ -20,6 +19,7 @@ from example_projects.vqvae import loop as vqvae_loop
 from example_projects.vqvae import train as vqvae
 from example_projects.wgan_gp import loop as wgan_gp_loop
 from example_projects.wgan_gp import train as wgan_gp
+from tests.processes import python, shares_the_server
 
 
 def collapse():
@@ -118,15 +118,10 @@ def test_bert_qa_loses_most_updates_in_stock_fp16(run):
     assert skipped_updates(run(bert_qa, "16-mixed", 10, "--devices", "1")) > 5
 
 
+@shares_the_server
 def test_bert_qa_recovers_on_two_processes(tmp_path):
     # Lightning starts the second process from the command line, so this one has to run as a script.
-    script = subprocess.run(
-        [sys.executable, bert_qa.__file__, "--steps", "10", "--output", tmp_path],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    script = python(bert_qa.__file__, "--steps", "10", "--output", tmp_path, timeout=300)
     assert script.returncode == 0, script.stderr
     assert "fp16 overflow in pointer" in script.stderr
     assert script.stdout.endswith("skipped updates 0\n")

@@ -1,6 +1,5 @@
 """A healthy run equals stock mixed precision bit for bit."""
 
-import subprocess
 import sys
 
 import pytest
@@ -12,6 +11,7 @@ from tests.harm.support import assert_equals_stock
 from tests.hooks import SOUND, TOO_HIGH, Plain, on_activations
 from tests.layers import MIDDLES, SecondLoader
 from tests.models import BF16, Apply, Regressor, assert_identical, batches
+from tests.processes import python, shares_the_server
 
 CALLS = []
 
@@ -195,6 +195,7 @@ def test_a_hook_that_multiplies_by_a_constant_is_no_suspect(front_end):
     assert front_end.train(model, options=SOUND).dismissed == 0
 
 
+@shares_the_server
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
 def test_a_small_model_s_audits_start_no_threads_on_which_a_fork_would_hang():
     code = """if True:
@@ -207,5 +208,8 @@ def test_a_small_model_s_audits_start_no_threads_on_which_a_fork_would_hang():
             threads = os.listdir("/proc/self/task")
             guard.backward(lambda x: model(x).square().mean(), *torch.randn(8, 8, 4), optimizer=optimizer)
             assert os.listdir("/proc/self/task") == threads
+        torch.ones(2**20).sum()
+        assert os.listdir("/proc/self/task") != threads  # So they would have been seen.
     """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    result = python("-c", code)
+    assert result.returncode == 0, result.stderr

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import subprocess
 import sys
 
 import lightning as L
@@ -19,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from lightning_amp_guard import GuardedPrecision, LossScaleMonitor, cuda_numerics
 from tests.models import QUIET, Evaluated, Regressor, batches, count_updates, fit, guarded, is_finite, only_incident
+from tests.processes import python, shares_the_server
 
 STEM = {"stem": torch.float32}
 
@@ -173,6 +173,7 @@ def test_a_missing_private_api_gets_a_clear_message(monkeypatch):
         L.Trainer(precision="guarded16")
 
 
+@shares_the_server
 def test_the_import_breaks_nothing_when_a_private_api_is_missing():
     script = """
 import logging
@@ -187,6 +188,7 @@ try:
 except RuntimeError as error:
     print(error)
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    result = python("-c", script)
+    assert result.returncode == 0, result.stderr
     assert "guarded16 relies on" in result.stdout
     assert "GPU available" not in result.stderr
