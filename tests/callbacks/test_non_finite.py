@@ -18,13 +18,18 @@ from tests.models import Apply, Regressor, assert_identical, batches, fit, fit_p
         (Regressor, {"hot": [3, 5]}, "16-mixed", (3, "overflow", "stem", "forward", "addmm")),
         (
             lambda: Regressor(Apply(lambda x: x + (x * 0 + 1e-10).sqrt())),
-            {},
+            {"steps": 3},
             "16-mixed",
             (0, "underflow", "middle", "backward", "div"),
         ),
         (Regressor, {"nan": [7]}, "bf16-mixed", (7, "data", "stem", "forward", "addmm")),
         (Regressor, {"nan": [7]}, "32-true", (7, "data", "stem", "forward", "addmm")),
-        (lambda: Gan(Apply(lambda x: x * 1e6 * 0 + x)), {}, "16-mixed", (0, "overflow", "critic.1", "forward", "mul")),
+        (
+            lambda: Gan(Apply(lambda x: x * 1e6 * 0 + x)),
+            {"steps": 3},
+            "16-mixed",
+            (0, "overflow", "critic.1", "forward", "mul"),
+        ),
     ],
 )
 def test_it_names_the_fault_once_and_changes_nothing(build, loader, precision, found):

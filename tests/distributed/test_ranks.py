@@ -11,10 +11,11 @@ from tests.processes import shares_the_server
 pytestmark = [shares_the_server, pytest.mark.skipif(sys.platform == "win32", reason="the ranks are forked")]
 
 
-# Hugging Face comes last, since it leaves the ranks in the environment.
+# Each device mesh leaves threads that poll, so sharding comes late. Hugging Face comes last, since it leaves the ranks
+# in the environment.
 MODULES = {
     1: ("one",),
-    2: ("training", "errors", "evaluation", "sharded", "gathered", "loops", "hooks", "updates", "hugging_face"),
+    2: ("training", "errors", "evaluation", "loops", "hooks", "updates", "sharded", "gathered", "hugging_face"),
     3: ("three",),
 }
 SCENARIOS = [

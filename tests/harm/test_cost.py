@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.front_ends import in_turn, usually_through
 from tests.models import BATCH, Regressor, batches
 
-QUIET_STEP = 50  # Neither audited nor sampled.
+QUIET_STEP = 11  # Neither audited nor sampled.
 
 
 class Ops(TorchDispatchMode):
@@ -133,7 +133,7 @@ def test_an_overflow_costs_three_replays(front_end):
     assert front_end.train(Regressor(), batches(4, hot=[3])).incident.replays == 3
 
 
-@in_turn("size", [50, 500])
+@in_turn("size", [500, 100, 50, 50, 50, 50])
 def test_replays_do_not_grow_with_the_model(front_end, size):
     model = Regressor(nn.Sequential(*(nn.Identity() if index % 2 else nn.LayerNorm(16) for index in range(size))))
     assert front_end.train(model, batches(1, hot=[0])).incident.replays == 3

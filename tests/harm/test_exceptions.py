@@ -74,10 +74,10 @@ def train(front_end, size, act=lambda: None):
 @contextlib.contextmanager
 def signal_at(number):
     """Send SIGALRM as the package makes its call of a C function with this number. Yields their count."""
-    calls = itertools.count()
+    calls, package = itertools.count(), str(PACKAGE)
 
     def profile(frame, event, _):
-        if event == "c_call" and frame.f_code.co_filename.startswith(str(PACKAGE)) and next(calls) == number:
+        if event == "c_call" and frame.f_code.co_filename.startswith(package) and next(calls) == number:
             signal.raise_signal(signal.SIGALRM)
 
     sys.setprofile(profile)

@@ -88,27 +88,35 @@ def test_a_bad_loss_with_finite_gradients_keeps_its_update(front_end):
     assert not front_end.has_trainer or run.logged["loss"].isfinite()
 
 
-def assert_stops(front_end, model, loader, cause, module):
+def assert_stops(front_end, model, loader, cause, module, options):
     with pytest.raises(AmpGuardError, match="stopped learning") as raised:
-        front_end.train(model, loader)
+        front_end.train(model, loader, options)
     assert (raised.value.incident.cause, raised.value.incident.module) == (cause, module)
     assert is_finite(model)
     assert not front_end.latest.plan
 
 
-@in_turn(
-    ("model", "loader", "cause", "module"),
-    [
-        (lambda: Regressor(Apply(lambda x: x + (x - x).sqrt())), lambda: batches(40), "model", "middle"),
-        (Regressor, lambda: batches(50, nan=range(5, 50)), "data", "stem"),
-    ],
-)
+DEAD_ENDS = {
+    "singularity": (lambda: Regressor(Apply(lambda x: x + (x - x).sqrt())), lambda: batches(40), "model", "middle"),
+    "bad data": (Regressor, lambda: batches(50, nan=range(5, 50)), "data", "stem"),
+}
+IMPATIENT = {"patience": 5}
+"""Each lost update is diagnosed, which takes time."""
+
+
+@in_turn(("model", "loader", "cause", "module"), DEAD_ENDS)
 def test_a_run_that_has_stopped_learning_ends_with_the_diagnosis(front_end, model, loader, cause, module):
-    assert_stops(front_end, model(), loader(), cause, module)
+    assert_stops(front_end, model(), loader(), cause, module, IMPATIENT)
+
+
+@usually_through("loop")
+@pytest.mark.parametrize(("model", "loader", "cause", "module"), DEAD_ENDS.values(), ids=DEAD_ENDS)
+def test_it_does_so_by_default(front_end, model, loader, cause, module):
+    assert_stops(front_end, model(), loader(), cause, module, {})
 
 
 def test_so_does_one_whose_every_loss_is_nan(front_end):
-    assert_stops(front_end, Ignoring(range(40)), batches(40), "model", "")
+    assert_stops(front_end, Ignoring(range(40)), batches(40), "model", "", IMPATIENT)
 
 
 def test_patience_says_how_soon(front_end):

@@ -22,7 +22,7 @@ FAULTS = {
     "hidden overflow": (rms_norm, {}),
     "lost digits": (lambda x: (x + 3e4) - 3e4, {}),
     "bad data": (None, {"nan": [3]}),
-    "singularity": (lambda x: x + (x - x).sqrt(), {}),
+    "singularity": (lambda x: x + (x - x).sqrt(), {"steps": 3}),  # Each step is diagnosed.
 }
 
 
