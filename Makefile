@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The libraries of the recipes hold back others, so they get an environment of their own.
 RECIPES := $(VENV)-recipes
 
-.PHONY: demo docs test test-pretrained test-recipes test-cuda bench scoreboard
+.PHONY: demo docs types test test-device test-pretrained test-recipes test-cuda bench scoreboard
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -26,12 +26,20 @@ demo: $(VENV)/installed
 docs: $(VENV)/installed
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
 
-test: docs
+types: $(VENV)/installed
+	$(BIN)/mypy
+
+# The tests start some twenty processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+test: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(MAKE) --no-print-directory --jobs 2 test-device types docs
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
-	$(BIN)/pytest --numprocesses 2 tests/device
+
+test-device: $(VENV)/installed
+	$(BIN)/pytest tests/device
 
 test-pretrained: $(VENV)/installed-pretrained
 	$(BIN)/pytest -m pretrained
