@@ -1,7 +1,5 @@
 """Repairs on a card that the run nearly fills, and what they may ask of the host."""
 
-import gc
-
 import lightning as L
 import pytest
 import torch
@@ -14,14 +12,6 @@ from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._utils import memory
 from tests.models import Apply, count_updates, only_incident
-
-
-@pytest.fixture(autouse=True)
-def _quick_collections():
-    """These tests collect garbage often, which need not walk through all of torch each time."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture
