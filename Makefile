@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The libraries of the recipes hold back others, so they get an environment of their own.
 RECIPES := $(VENV)-recipes
 
-.PHONY: demo docs types test test-device test-pretrained test-recipes test-cuda bench scoreboard
+.PHONY: demo docs types test test-cpu test-device test-pretrained test-recipes test-cuda bench scoreboard
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -35,7 +35,9 @@ unexport PYTHONDONTWRITEBYTECODE
 test: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(MAKE) --no-print-directory --jobs 2 test-device types docs
+	$(MAKE) --no-print-directory --jobs 2 test-cpu types docs test-device
+
+test-cpu: $(VENV)/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-device: $(VENV)/installed
