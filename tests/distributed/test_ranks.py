@@ -6,18 +6,20 @@ import sys
 import pytest
 
 from tests.distributed.launch import run, scenarios_in
+from tests.processes import shares_the_server
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the ranks are forked")
+pytestmark = [shares_the_server, pytest.mark.skipif(sys.platform == "win32", reason="the ranks are forked")]
 
 
-# Hugging Face comes last, since it leaves the ranks in the environment.
+# Each device mesh leaves threads that poll, so sharding comes late. Hugging Face comes last, since it leaves the ranks
+# in the environment.
 MODULES = {
     1: ("one",),
-    2: ("training", "errors", "evaluation", "sharded", "gathered", "loops", "hooks", "updates", "hugging_face"),
+    2: ("training", "errors", "evaluation", "loops", "hooks", "updates", "sharded", "gathered", "hugging_face"),
     3: ("three",),
 }
 SCENARIOS = [
-    pytest.param(size, name, id=name, marks=pytest.mark.xdist_group(f"{size} ranks"))
+    pytest.param(size, name, id=name)
     for size, modules in MODULES.items()
     for module in modules
     for name, _ in scenarios_in(module)
