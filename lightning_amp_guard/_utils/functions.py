@@ -15,6 +15,8 @@ from typing import Any
 from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.frameworks import is_framework
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
 
 def captured(function: Any) -> Iterator[tuple[str, Any]]:
     """Yield the name and value of a function's defaults, globals and closure variables, and a partial's arguments.
@@ -58,5 +60,5 @@ def is_installed(module_name: str | None) -> bool:
     if file is None:
         installed = module_name in sys.modules and module_name != "__main__"
     else:
-        installed = file.startswith(sysconfig.get_path("stdlib")) or f"-packages{os.sep}" in file
+        installed = file.startswith(_STANDARD_LIBRARY) or f"-packages{os.sep}" in file
     return installed or is_framework(module_name)

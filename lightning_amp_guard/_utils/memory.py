@@ -134,5 +134,5 @@ def _number(file: Path, label: str, default: float) -> float:
 
 def _text(file: Path) -> str:
     with ignoring(OSError):
-        return file.read_text()
+        return file.read_text() if os.access(file, os.R_OK) else ""  # Most are missing, and `ignoring` is slow.
     return ""
