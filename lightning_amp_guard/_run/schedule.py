@@ -60,7 +60,7 @@ class Schedule:
     def is_record(self, batch: Iterable[Tensor]) -> bool:
         """Return whether a batch is far larger or longer than any before that this was true of."""
         shapes = [tensor.shape for tensor in batch if not tensor.is_nested]
-        if shapes == self._shapes:
+        if not shapes or shapes == self._shapes:
             return False
         self._shapes, shapes = shapes, list(filter(None, shapes))
         size, length = sum(shape.numel() for shape in shapes), max(map(max, shapes), default=0)

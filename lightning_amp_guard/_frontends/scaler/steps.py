@@ -102,7 +102,7 @@ class TapedSteps:
         else:
             training.keep_calls(len(self.tapes))
             training.pause()
-        self._guard.train(training.step, ((),), first=is_first)  # The inputs are known only at the backward pass.
+        self._guard.train(training.step, (), first=is_first)  # The inputs are known only at the backward pass.
         training.auditor.before_batch(tensors_in(arguments, objects=True))
         if training.auditor.due:
             self._scan()
