@@ -30,7 +30,7 @@ from lightning_amp_guard._replay.outcome import Outcome, ReplayError
 from lightning_amp_guard._replay.pieces import CheckedIndices, rows_in
 from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._rollback.effects import describe, of_whole_dict, out_of_reach
-from lightning_amp_guard._rollback.outputs import holding_outputs
+from lightning_amp_guard._rollback.outputs import SkipOps, holding_outputs
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot
 from lightning_amp_guard._rollback.window import Window
@@ -317,6 +317,7 @@ class Replayer:
         with Regions(model, plan, plan.strict, by_op=bool(reference), lean=request.lean) as regions:
             # Observers see the weights and dtypes that an op runs on, but a draw as the step asked for it.
             mode = OpMode(
+                SkipOps() if rewound else None,
                 request.alter.rewrite(model.parameters()) if request.alter else None,
                 upcast_on_read(regions.left_in_half) if request.lean else None,
                 upcast,

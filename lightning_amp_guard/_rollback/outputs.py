@@ -6,6 +6,7 @@ No snapshot can take that back. Nor can it be dropped as an append is, since the
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import sys
@@ -13,10 +14,13 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from lightning_amp_guard._ops.mode import Proceed, Rewrite
+from lightning_amp_guard._ops.op import Op
 from lightning_amp_guard._ops.sites import frames_of_step, short_path
 from lightning_amp_guard._rollback.classify import kind_of
 from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.kinds import FILE
+from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.functions import is_installed
 
@@ -33,30 +37,48 @@ def holding_outputs(files: Iterable[Any], repeated: set[str] | None) -> Iterator
 
     That takes a look at every Python call, so it is slow, and it gives way to a profiler.
     """
-    calls: dict[str, tuple[str, str | None]] = {}
-
-    def profile(frame: types.FrameType, event: str, function: Any) -> None:
-        code = frame.f_code
-        if event == "c_call" and function.__name__.startswith(_IN_C):
-            owner, method = function.__self__, function.__name__
-        elif event == "call" and code.co_name.startswith(_IN_PYTHON) and code.co_varnames[:1] == ("self",):
-            owner, method = frame.f_locals.get("self"), code.co_name
-        else:
-            return
-        if (call := _output(owner, method)) and (source := _source_of(frame)):
-            # Of the calls that one line leads to, the outermost is the one that the user knows.
-            calls.setdefault(source, (call, _path_of(owner)))
-
     with dropping_appends(files) as dropped:
         if repeated is None or sys.getprofile() is not None:
             yield dropped
             return
-        sys.setprofile(profile)
+        calls: dict[str, tuple[str, str | None]] = {}
+        sys.setprofile(functools.partial(_note_call, calls))
         try:
             yield dropped
         finally:
             sys.setprofile(None)
             repeated.update(f"{call} at {source}" for source, (call, path) in calls.items() if path not in dropped)
+
+
+class SkipOps(Rewrite):
+    """Keeps `holding_outputs` from looking into the handlers after it, which make most of a replay's Python calls."""
+
+    optional = True
+
+    def handle(self, op: Op, proceed: Proceed) -> Any:
+        profile = sys.getprofile()
+        if getattr(profile, "func", None) is not _note_call:
+            return proceed(op)
+        sys.setprofile(None)
+        try:
+            return proceed(op)
+        finally:
+            sys.setprofile(profile)
+
+
+def _note_call(calls: dict[str, tuple[str, str | None]], frame: types.FrameType, event: str, function: Any) -> None:
+    """A profile function, which adds the name of each output and the path of any file to `calls`, by line."""
+    code = frame.f_code
+    if event == "c_call" and function.__name__.startswith(_IN_C):
+        owner, method = function.__self__, function.__name__
+    elif event == "call" and code.co_name.startswith(_IN_PYTHON) and code.co_varnames[:1] == ("self",):
+        owner, method = frame.f_locals.get("self"), code.co_name
+    else:
+        return
+    with ignoring(Exception):  # It would come out of the user's call.
+        if (call := _output(owner, method)) and (source := _source_of(frame)):
+            # Of the calls that one line leads to, the outermost is the one that the user knows.
+            calls.setdefault(source, (call, _path_of(owner)))
 
 
 def _output(owner: Any, method: str) -> str | None:

@@ -1,5 +1,6 @@
 """An effect that replays repeat, and that nothing can undo, is named with its line. No other is."""
 
+import io
 import logging
 import multiprocessing
 import pickle
@@ -139,6 +140,18 @@ def test_a_replay_reaches_no_log_handler(front_end, caplog):
     model.effects = [lambda: logging.getLogger("the user's").warning("a step")]
     front_end.train(model, batches(2, hot=[1]), OPTIONS)
     assert caplog.messages.count("a step") == 3  # As with what it prints, the redo is heard.
+
+
+def test_an_object_that_cannot_be_looked_at_does_not_end_the_run(front_end):
+    class Nameless(io.RawIOBase):
+        name = property(lambda self: 1 / 0)
+
+        def send(self):
+            pass
+
+    model = Acting()
+    model.effects = [Nameless().send]
+    assert front_end.train(model, batches(2, hot=[1]), OPTIONS).incident.repaired
 
 
 def test_a_profiler_stays_in_place(front_end):

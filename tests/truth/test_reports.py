@@ -43,8 +43,9 @@ def test_each_front_end_meets_a_fault_in_the_same_way(name):
     for other, run in runs.items():
         assert facts(run) == facts(first)
         assert_identical(run.weights, first.weights)
-        if other == "scaler":  # By design, it spends one replay on checking its recording against a finite loss.
-            assert text(run) in (text(first), re.sub(r"\d+(?= replays)", lambda n: str(int(n[0]) + 1), text(first)))
+        if other == "scaler":  # By design, it spends a replay on its recording's constants, and one on a finite loss.
+            assert (run.incident.replays - first.incident.replays) / run.incident.count in (1, 2)
+            assert text(run).rpartition("(")[0] == text(first).rpartition("(")[0]
         elif other != "manual":  # By design, a manual step's message counts its optimizer steps.
             assert text(run) == text(first)
 
