@@ -38,6 +38,8 @@ def holding_outputs(files: Iterable[Any], repeated: set[str] | None) -> Iterator
     That takes a look at every Python call, so it is slow, and it gives way to a profiler.
     """
     with dropping_appends(files) as dropped:
+        if repeated is not None and sys.getprofile() is not None:
+            repeated.add("whatever the step sends elsewhere (unseen under a profiler)")
         if repeated is None or sys.getprofile() is not None:
             yield dropped
             return

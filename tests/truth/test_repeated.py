@@ -162,7 +162,8 @@ def test_a_profiler_stays_in_place(front_end):
         sys.setprofile(profile if batch_idx == 1 else None)
 
     try:
-        assert front_end.train(Regressor(), batches(2, hot=[1]), OPTIONS, before_batch=start).incident.repaired
+        incident = front_end.train(Regressor(), batches(2, hot=[1]), OPTIONS, before_batch=start).incident
+        assert incident.repaired and "unseen under a profiler" in str(incident)
         assert sys.getprofile() is profile
     finally:
         sys.setprofile(None)
