@@ -13,6 +13,9 @@ from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.tree import tensors_in
 
+_IN_REDO = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
+"""The hooks that a redo calls again."""
+
 
 class AroundModule(OuterState):
     def __init__(self, model: LightningModule, stateful: Sequence[Any] = (), *, with_logs: bool = True) -> None:
@@ -42,7 +45,8 @@ class AroundModule(OuterState):
             roots |= {f"optimizers[{index}].param_groups": optimizer.param_groups, f"optimizers[{index}].state": state}
         for index, config in enumerate(self._trainer.lr_scheduler_configs):
             roots[f"schedulers[{index}]"] = config.scheduler
-        return roots | {label: one for label, one in self._callbacks().items() if _runs_inside_steps(one)}
+        hooks = _IN_REDO if self._model.automatic_optimization else (*_IN_REDO, "on_before_optimizer_step")
+        return roots | {label: one for label, one in self._callbacks().items() if _overrides(one, hooks)}
 
     def replay_roots(self) -> Mapping[str, Any]:
         trainer: Any = self._trainer
@@ -59,7 +63,5 @@ class AroundModule(OuterState):
     managed = optimizers
 
 
-def _runs_inside_steps(callback: Any) -> bool:
-    """Return whether a redo calls any of the callback's own hooks again."""
-    hooks = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
+def _overrides(callback: Any, hooks: Sequence[str]) -> bool:
     return not all(is_framework(getattr(type(callback), name).__module__) for name in hooks)

@@ -56,6 +56,8 @@ class _Part(NamedTuple):
     health: Health
     scale: LossScale
     """The loss scale as the call found it."""
+    moved: Sequence[Tensor] = ()
+    """The weights that it has updated."""
 
 
 class ManualTraining(Training):
@@ -139,7 +141,7 @@ class ManualTraining(Training):
 
     def _find_stale(self, replayer: Replayer, fault: Fault) -> Fault:
         """Note which updates depend on weights as they were before another, if `fault` has a repair. Return it."""
-        applied = {number: part.optimizer for number, part in self._parts.items() if part.update.applied}
+        applied = {number: part.moved for number, part in self._parts.items() if part.update.applied}
         if applied and (repair := repair_of(fault)) is not None:
             outcomes = []
             for alteration in (MOVED, AS_THEY_ARE):
@@ -177,7 +179,7 @@ class ManualTraining(Training):
             if suspect and self.diagnoser.is_sound_without(self.window, leftovers, SOLO):
                 leftovers.undo()
                 leftovers.convict()
-        for _, update, _, _ in self._parts.values():
+        for update in (part.update for part in self._parts.values()):
             if verdict.stalled and not update.applied:  # Its back-off has been taken back.
                 update = update._replace(scale_before=self.scaler.value, scale_after=self.scaler.value)
             spared = update.applied and type(verdict) is Skip  # The fault was that of another update.
@@ -272,6 +274,8 @@ class ManualTraining(Training):
         health = self.read(optimizer)
         number, self._commits = self._commits, self._commits + 1
         if self._inside and number in self._parts and (self._parts[number].update.applied or ranks.repeating):
+            if not ranks.repeating:
+                self._call_update(update, False, health)  # What the hooks before it did has been rolled back.
             return False
         if self._inside and number in self._given_up:
             scale = updates.scale
@@ -282,12 +286,8 @@ class ManualTraining(Training):
         applies, scale = health.gradients_finite and not self._holding, updates.scale
         if applies and self.window is not None:
             self.window.before_update(weights_of(optimizer))
-        self.updating, self.overflows.skipped = True, not health.gradients_finite
-        try:
-            if update is not None and not self._tries_clipping:
-                update(applies)
-        finally:
-            self.updating = False
+        moved = [weight for weight in weights_of(optimizer) if weight.grad is not None] if applies else []
+        self._call_update(None if self._tries_clipping else update, applies, health)
         others = weights_of(*(other for other in self.step.optimizers() if other is not optimizer))
         if applies:
             updates.grow_scale(others)
@@ -295,12 +295,20 @@ class ManualTraining(Training):
             updates.set_scale(scale.after_overflow(), others)
         outcome = Update(self._index(optimizer), applies, scale.value, updates.scale.value)
         if self._inside:
-            self._parts[number] = _Part(optimizer, outcome, health, scale)
+            self._parts[number] = _Part(optimizer, outcome, health, scale, moved)
         else:  # Stepped from a hook, where there is nothing to replay.
             self.readings = []
             self.after_hooks(APPLY, skipped=not applies)
             updates.count(outcome, None, self.fault)
         return applies
+
+    def _call_update(self, update: Callable[[bool], Any] | None, applies: bool, health: Health) -> None:
+        self.updating, self.overflows.skipped = True, not health.gradients_finite
+        try:
+            if update is not None:
+                update(applies)
+        finally:
+            self.updating = False
 
     def _hold_if_needed(self, optimizer: Optimizer, health: Health) -> None:
         if not self._inside:

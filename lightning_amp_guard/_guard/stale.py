@@ -7,29 +7,32 @@ until their update. That shows a dependence by any path, also one through Python
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch.optim import Optimizer
+from torch import Tensor
 
 from lightning_amp_guard._ops.weights import Alteration
 from lightning_amp_guard._replay.norms import relative
 from lightning_amp_guard._replay.outcome import Outcome
-from lightning_amp_guard._utils.tensors import weights_of
 
 AS_THEY_ARE, MOVED = Alteration(), Alteration(factor=1.05, noise=0.05)
-_SAME = 0.01
+_SAME = 0.025
+"""Gradients that move half as far as the weights, or less, as through a norm's statistics, count as independent."""
 
 
 class EarlierWeights:
-    """The `rewrites` for one replay, which alter each optimizer's weights until its last update that went through.
+    """The `rewrites` for one replay, which alter each weight until its last update that went through.
 
-    `applied` has the optimizers of those updates, by their number in the step.
+    `applied` has the weights of those updates, by their number in the step.
     """
 
-    def __init__(self, applied: Mapping[int, Optimizer], alteration: Alteration) -> None:
-        last = {optimizer: number for number, optimizer in sorted(applied.items())}
-        self.rewrites = {number: alteration.rewrite(weights_of(optimizer)) for optimizer, number in last.items()}
+    def __init__(self, applied: Mapping[int, Sequence[Tensor]], alteration: Alteration) -> None:
+        last = {id(weight): number for number in sorted(applied) for weight in applied[number]}
+        self.rewrites = {
+            number: alteration.rewrite(weight for weight in weights if last[id(weight)] == number)
+            for number, weights in applied.items()
+        }
         self._numbers = itertools.count()
 
     def on_update(self) -> None:

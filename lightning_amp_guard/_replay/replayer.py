@@ -353,6 +353,8 @@ class Replayer:
             if not request.reference and window.appended is None:
                 # The real step has written as much. Only if it raised has a redo more to add.
                 window.appended = appended if outcome.error else dict.fromkeys(appended, math.inf)
+            if window.is_partial:
+                window.replayed |= {(id(change.holder), change.key) for change in rewound.diff(window.keep)}
             window.state.learn(rewound, window.keep)
         return outcome
 

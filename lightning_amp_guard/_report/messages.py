@@ -72,7 +72,7 @@ def beyond_rollback(
 ) -> Iterator[str]:
     """Yield the lines on the files that a step has appended to, what was too large to save, and `repeated` calls."""
     if repeated:
-        yield f"replays repeated {listing(sorted(repeated))}, which no rollback can undo; see is_replaying()"
+        yield f"replays repeated {listing(sorted(repeated))}, which the rollback does not undo; see is_replaying()"
     if files:
         yield f"what the step had already appended to {listing(map(short_path, sorted(files)))} stays there"
     if too_large:

@@ -59,7 +59,10 @@ class Window:
         self.lost: list[str] = []
         """The names of what the step has been seen to change, and going back does not restore."""
         self.is_partial = False
-        """Whether the calls repeat only a part of what the user's code did, as a recording of its torch calls does."""
+        """Whether the calls repeat only a part of what the user's code did, as a recording of its torch calls does,
+        or a step of which an update has gone through with its hooks. A redo keeps what the rest has changed."""
+        self.replayed: set[tuple[int, Any]] = set()
+        """For such calls, what replays have been seen to change, by the `id` of the holder and the key."""
         self.losses: dict[int, Tensor] = {}
         """For such calls, by position, the real losses that a replay has yet to reproduce."""
         self.retains_graph = False
@@ -120,6 +123,7 @@ class Window:
         """Note that the step is about to update these weights, which neither going back nor a redo's end may undo."""
         ids = set(map(id, weights))
         self.keep |= ids
+        self.is_partial = True
         for change in self.escaped:
             if id(change.holder) in ids:
                 change.revert()
@@ -240,6 +244,7 @@ class Window:
     def redoing(self) -> Iterator[None]:
         """A context for a redo. What the real run has done for good stays, and the redo does not do it again."""
         first = self.start.diff(self.keep, by_value=True) if self.is_partial else []
+        first = [change for change in first if (id(change.holder), change.key) not in self.replayed]
         first = [change._replace(new=change.new.clone()) if change.kind is TENSOR else change for change in first]
         try:
             with dropping_appends(self.files, self.appended) if self.appended else contextlib.nullcontext():

@@ -23,8 +23,8 @@ from lightning_amp_guard._utils.tree import tensors_in
 _SAME = 1e-3
 _CHANGED = 0.1
 _TYPED_DIGITS = 4
-_TENSOR = "its loss depends on a detached tensor from a hook, an attribute or an earlier micro-batch"
-_NUMBER = "its loss seems to depend on a number that was read from a tensor"
+_TENSOR = "its loss may depend on a detached tensor from a hook, an attribute or an earlier micro-batch"
+_NUMBER = "its loss may depend on a number that was read from a tensor"
 DOUBT = "a number read from a tensor comes out otherwise now, and anything that Python made of it was not redone"
 
 
@@ -49,7 +49,9 @@ class Leaks(TorchFunctionMode):
     def watching(self, position: int, entry: Entry) -> Leaks:
         """Return the context in which to play `entry` of the tape at this position."""
         own, *others = self._inputs[position:]
-        later = [own[entry.inputs_seen :], self._tapes[position].aside, *others]
+        carried = [tensor for inputs in others for tensor in inputs if tensor.is_floating_point()]  # As a state is.
+        # What a torch function of the loop's gives is on the tape, and can only be carried to a later one.
+        later = [carried] if entry.name else [carried, own[entry.inputs_seen :], self._tapes[position].aside]
         self._entry, self._awaited = entry, [tensor for some in later for tensor in some if is_dense(tensor)]
         return self
 
@@ -98,14 +100,17 @@ def _changed(reads: Sequence[_Read], others: Sequence[_Read]) -> Iterator[_Read]
 def _comes_back(read: _Read, entry: Entry, later: Sequence[Entry]) -> bool:
     """Return whether any of the `later` calls takes what looks like a result of this read.
 
-    That is a tensor after an array, a float that no one would type, or a factor within 1 of a count.
+    That is a tensor after an array, a float that no one would type, or a factor that is the count.
     """
     if read.as_array and later[-1].inputs_seen > entry.inputs_seen:
         return True
+    is_count = not read.values.is_floating_point()
+    if is_count and read.values.numel() > 1:  # Such as the sizes for a split, of which some are near any small number.
+        return False
     for call in later:
-        may_be_count = not read.values.is_floating_point() and ("div" in call.name or "mul" in call.name)
+        may_be_count = is_count and ("div" in call.name or "mul" in call.name)
         for number in _numbers_of(call):
-            if not _looks_typed(number) or (may_be_count and _is_about(number, read.values)):
+            if not _looks_typed(number) or (may_be_count and _is_about(number, int(read.values))):
                 return True
     return False
 
@@ -125,9 +130,9 @@ def _looks_typed(number: float) -> bool:
     return type(number) is int or (0 < abs(number) < math.inf and float(f"{number:.{_TYPED_DIGITS}g}") == number)
 
 
-def _is_about(number: float, counts: Tensor) -> bool:
-    """Return whether `number` is one of `counts`, or that as code keeps it from 0: by adding 1 or a little."""
-    return abs(number - round(number)) <= _SAME and bool(((counts.long() - round(number)).abs() <= 1).any())
+def _is_about(number: float, count: int) -> bool:
+    """Return whether `number` is `count`, or that as code keeps it from 0: by adding 1 or a little."""
+    return -_SAME <= number - count <= _SAME or number == count + 1
 
 
 def _is_number(value: Any) -> bool:

@@ -115,6 +115,11 @@ def measured(model):
     return model
 
 
+def reading_sizes(model):
+    model.middle.register_forward_hook(lambda *call: call[2].isfinite().sum(0).tolist() and None)
+    return model
+
+
 def taking(take):
     """Returns a loss with a term that `take` makes of the middle module and of what a hook on that has kept."""
 
@@ -150,6 +155,7 @@ REPAIRED = {
     "a float that the module computes": setting("middle.adapts", True, (True, True)),
     "a number that is handed out and not used": taking(lambda middle, kept: 0.25),
     "a hook that reads a number": lambda model, x, y: F.cross_entropy(measured(model)(x), y.argmax(1)) / 8,
+    "a hook that reads sizes": lambda model, x, y: plain(reading_sizes(model), x, y) * (1 / 3) / 1,
     "a copy of the input": lambda model, x, y: error(model(x.clone()), y) + 0 * HOT.sum(),
     "a hook for the first call": hooking(True, False),
     "a hook for later calls": hooking(False, True, True, False),
@@ -171,7 +177,7 @@ REFUSED = {
     "torch.func": lambda model, x, y: vmap(lambda row: row.float().square().mean())(model(x)).mean(),
     "'bias'": lambda model, x, y: error(functional_call(model, {"head.bias": model.head.bias + 1}, x), y),
     "'gain'": setting("middle.gain", HALF),
-    "seems": taking(lambda middle, kept: 1 / (1 + middle.peak)),
+    "may depend on a number": taking(lambda middle, kept: 1 / (1 + middle.peak)),
     "a number that": taking(lambda middle, kept: middle.count),
     "from a hook": taking(in_fp32(lambda middle, kept: 1 / (1 + kept.float().abs().mean()))),
     "a detached tensor": taking(lambda middle, kept: 1 / (1 + kept.float().abs().mean())),

@@ -105,6 +105,40 @@ def test_a_fault_after_an_applied_step_repeats_no_update():
     assert trainer.optimizers[1].param_groups[0]["lr"] == pytest.approx(1e-2 * 0.9**8)
 
 
+@pytest.mark.parametrize("hot", [4, 6], ids=["audited", "plain"])
+def test_what_the_hooks_of_an_applied_update_did_is_there_once_after_a_redo(hot):
+    class Counting(L.Callback):
+        calls = 0
+
+        def on_before_optimizer_step(self, *_):
+            self.calls += 1
+
+    class Model(Gan):
+        calls = steps = failures = 0
+
+        def training_step(self, batch, batch_idx):
+            x, real = batch
+            self.descend(self.optimizers()[0], lambda: self.critic(real).mean())
+            self.descend(self.optimizers()[1], lambda: F.mse_loss(self.generator(8 * x), real))
+            self.failures += not self.generator(8 * x).isfinite().all()
+
+        def on_before_optimizer_step(self, optimizer):
+            self.calls += 1
+
+        def after_step(self, *_):
+            self.steps += 1
+            self.average.data.add_(1)
+
+        def on_train_start(self):
+            self.trainer.optimizers[0].register_step_post_hook(self.after_step)
+
+    model, callback = Model(in_generator=Apply(torch.square)), Counting()
+    model.generator.insert(2, Apply(torch.sin))
+    model.register_buffer("average", torch.zeros(()))
+    assert only_incident(fit(model, batches(7, hot=[hot]), SCALE, callbacks=[callback])).repaired
+    assert (model.steps, model.average.item(), model.calls, callback.calls, model.failures) == (7, 7, 14, 14, 0)
+
+
 FROM_OLD_WEIGHTS = {
     "tensor": lambda early: early,
     "float": lambda early: early[0].item(),
