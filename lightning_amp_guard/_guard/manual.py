@@ -32,6 +32,7 @@ from lightning_amp_guard._report.observations import overflow_reached
 from lightning_amp_guard._report.wording import Tally
 from lightning_amp_guard._rollback.changes import poisoned
 from lightning_amp_guard._rollback.effects import changes_since
+from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.gradients import PendingGradients
 from lightning_amp_guard._rollback.health import Health, Symptom
 from lightning_amp_guard._rollback.snapshot import Snapshot
@@ -84,6 +85,8 @@ class ManualTraining(Training):
         """The numbers of the batch's updates that a redo would get wrong on this rank."""
         self._given_up: set[int] = set()
         """Those that the redo after a repair leaves out."""
+        self._hooked: set[int] = set()
+        """The numbers of the batch's updates whose hooks have run."""
         self._unstepped: list[Optimizer] = []
         self._inside = False
         self._holding = False
@@ -118,7 +121,7 @@ class ManualTraining(Training):
         # Ranks must open their windows together, even if one of them has failed to record its own.
         first |= len(self.outputs) >= LONGEST_WINDOW or self.ranks.knows_all(self.window is None)
         self._parts, self.readings, self._harm, self._tried_scale = {}, [], None, math.inf
-        self._stale, self._given_up = set(), set()
+        self._stale, self._given_up, self._hooked = set(), set(), set()
         return super().call(calls, first=first)
 
     def _open(self, calls: Sequence[tuple[Any, ...]], **how: Any) -> None:
@@ -274,8 +277,8 @@ class ManualTraining(Training):
         health = self.read(optimizer)
         number, self._commits = self._commits, self._commits + 1
         if self._inside and number in self._parts and (self._parts[number].update.applied or ranks.repeating):
-            if not ranks.repeating:
-                self._call_update(update, False, health)  # What the hooks before it did has been rolled back.
+            if not ranks.repeating:  # What the hooks before it did has been rolled back.
+                self._call_update(update, False, health, again=optimizer)
             return False
         if self._inside and number in self._given_up:
             scale = updates.scale
@@ -287,7 +290,10 @@ class ManualTraining(Training):
         if applies and self.window is not None:
             self.window.before_update(weights_of(optimizer))
         moved = [weight for weight in weights_of(optimizer) if weight.grad is not None] if applies else []
-        self._call_update(None if self._tries_clipping else update, applies, health)
+        again = optimizer if self._inside and number in self._hooked else None
+        if not self._tries_clipping:
+            self._hooked.add(number)
+            self._call_update(update, applies, health, again=again)
         others = weights_of(*(other for other in self.step.optimizers() if other is not optimizer))
         if applies:
             updates.grow_scale(others)
@@ -302,11 +308,19 @@ class ManualTraining(Training):
             updates.count(outcome, None, self.fault)
         return applies
 
-    def _call_update(self, update: Callable[[bool], Any] | None, applies: bool, health: Health) -> None:
+    def _call_update(
+        self, update: Callable[[bool], Any] | None, applies: bool, health: Health, *, again: Optimizer | None
+    ) -> None:
+        """Have the front end update. If it calls the hooks before an optimizer's step `again`, they append nothing."""
         self.updating, self.overflows.skipped = True, not health.gradients_finite
         try:
-            if update is not None:
-                update(applies)
+            with contextlib.ExitStack() as stack:
+                if again is not None and self.window is not None and "_optimizer_step_pre_hooks" in vars(again):
+                    dropping = stack.enter_context(contextlib.ExitStack())
+                    dropping.enter_context(dropping_appends(self.window.files))
+                    stack.enter_context(again.register_step_pre_hook(lambda *_: dropping.close()))
+                if update is not None:
+                    update(applies)
         finally:
             self.updating = False
 

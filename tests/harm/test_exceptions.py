@@ -76,8 +76,10 @@ def signal_at(number):
     """Send SIGALRM as the package makes its call of a C function with this number. Yields their count."""
     calls, package = itertools.count(), str(PACKAGE)
 
-    def profile(frame, event, _):
-        if event == "c_call" and frame.f_code.co_filename.startswith(package) and next(calls) == number:
+    def profile(frame, event, function):
+        # Python runs no handler between the end of a `with` block and a lock's `__exit__`, which would stay held.
+        is_open = event == "c_call" and function.__name__ != "__exit__"
+        if is_open and frame.f_code.co_filename.startswith(package) and next(calls) == number:
             signal.raise_signal(signal.SIGALRM)
 
     sys.setprofile(profile)

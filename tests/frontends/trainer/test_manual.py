@@ -106,7 +106,7 @@ def test_a_fault_after_an_applied_step_repeats_no_update():
 
 
 @pytest.mark.parametrize("hot", [4, 6], ids=["audited", "plain"])
-def test_what_the_hooks_of_an_applied_update_did_is_there_once_after_a_redo(hot):
+def test_what_the_hooks_of_an_applied_update_did_is_there_once_after_a_redo(hot, tmp_path):
     class Counting(L.Callback):
         calls = 0
 
@@ -124,6 +124,8 @@ def test_what_the_hooks_of_an_applied_update_did_is_there_once_after_a_redo(hot)
 
         def on_before_optimizer_step(self, optimizer):
             self.calls += 1
+            with (tmp_path / "rows").open("a") as file:
+                file.write(".")
 
         def after_step(self, *_):
             self.steps += 1
@@ -137,6 +139,7 @@ def test_what_the_hooks_of_an_applied_update_did_is_there_once_after_a_redo(hot)
     model.register_buffer("average", torch.zeros(()))
     assert only_incident(fit(model, batches(7, hot=[hot]), SCALE, callbacks=[callback])).repaired
     assert (model.steps, model.average.item(), model.calls, callback.calls, model.failures) == (7, 7, 14, 14, 0)
+    assert (tmp_path / "rows").read_text() == 14 * "."
 
 
 FROM_OLD_WEIGHTS = {
