@@ -155,9 +155,9 @@ def _runs_in_backward(frames: Iterable[FrameType]) -> bool:
 def in_compiled_code(frame: FrameType | None) -> bool:
     """Return whether `frame` runs inside a compiled function.
 
-    The search stops at the start of a backward pass, which on a GPU runs in a thread of its own anyway.
+    The search stops at the step's `boundary`, or at the start of a backward pass.
     """
-    while frame is not None and (code := frame.f_code) is not RUN_BACKWARD:
+    while frame is not None and id(code := frame.f_code) not in _boundaries:
         if code.co_name == COMPILE_WRAPPER and enters_compiled_code(frame):  # The first test only saves a call.
             return True
         frame = frame.f_back

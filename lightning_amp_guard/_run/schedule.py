@@ -1,6 +1,6 @@
 """The one schedule: which steps are audited, and so get all the other checks that a plain step cannot afford.
 
-Beside the powers of two, these steps are audited:
+Beside the steps that are due, these are audited:
 
 - one whose batch is much larger or longer than any before;
 - the one after an overflow, a steep fall of the loss scale, or a sample of ranges that is not finite;
@@ -21,8 +21,8 @@ from lightning_amp_guard._utils.repeats import next_due
 STORED = ("step", "next_step", "scale", "retried")
 """The fields that go into a checkpoint."""
 
-_OFF_BEAT = (19, 37, 70, 135)
-"""With the powers of two, these meet every place in a cycle of eight batches."""
+_EARLY = (1, 2, 4, 8, 16, 19, 37, 70, 135)
+"""The steps that are due after the first, and before only powers of two are. They meet all of a cycle of 8 batches."""
 
 _SCALE_DROP = 64
 _RECORD = 1.5
@@ -31,7 +31,7 @@ _MOST_EXTRA = 32
 
 @dataclass
 class Schedule:
-    """Steps 0, 1, 2, 4, 8 and so on are due on all ranks, and so is a step whose loss scale has fallen far.
+    """A step is due on all ranks each time that the run has about doubled, and when the loss scale has fallen far.
 
     A rank adds extra audits of its own, for faults that only some batches have.
     """
@@ -73,8 +73,8 @@ class Schedule:
         """Choose the next step that is due. After an audit that was not `conclusive`, that is the very next, once."""
         self.retried = not (conclusive or self.retried)
         if not self.retried:
-            off_beat = (step for step in _OFF_BEAT if step > self.step)
-            self.next_step, self.scale = min([next_due(self.step, self.longest_gap), *off_beat]), scale
+            early = (step for step in _EARLY if step > self.step)
+            self.next_step, self.scale = next(early, next_due(self.step, self.longest_gap)), scale
 
     def after_step(self, *, jumped: bool = False, anomalous: bool = False, audited: bool = False) -> None:
         """Count a step. After an anomalous one, audit up to 32 steps, until the anomaly recurs.
@@ -83,7 +83,7 @@ class Schedule:
         """
         self.step += 1
         if jumped:
-            anomalous |= self.step <= _OFF_BEAT[-1] or self.step - self._last_jump <= _MOST_EXTRA
+            anomalous |= self.step <= _EARLY[-1] or self.step - self._last_jump <= _MOST_EXTRA
             self._last_jump = self.step
         if self.extra:
             self.extra, self._spent = self.extra - 1, self._spent + 1
