@@ -20,13 +20,12 @@ from lightning_amp_guard._diagnosis.finding import Fault, Observation, repair_of
 from lightning_amp_guard._distributed.ranks import SOLO
 from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._guard.half_weights import HalfWeights
-from lightning_amp_guard._guard.stale import AS_THEY_ARE, MOVED, EarlierWeights, differing_updates
+from lightning_amp_guard._guard.stale import StaleUpdates
 from lightning_amp_guard._guard.step import Call, Replay, Step
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.overflows import gradients_overflowed
 from lightning_amp_guard._monitors.scale_log import Update
-from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._report.observations import overflow_reached
 from lightning_amp_guard._report.wording import Tally
@@ -41,7 +40,6 @@ from lightning_amp_guard._run.decision import APPLY, Apply, Skip, StepReport
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
-from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import weights_of
 from lightning_amp_guard._utils.tree import tensors_in
 
@@ -80,7 +78,7 @@ class ManualTraining(Training):
         self._commits = self._backwards = 0
         self._most_backwards = 1
         self.diagnoser.review = self._find_stale
-        self._earlier_weights: EarlierWeights | None = None
+        self._stale_updates = StaleUpdates(run.state)
         self._stale: set[int] = set()
         """The numbers of the batch's updates that a redo would get wrong on this rank."""
         self._given_up: set[int] = set()
@@ -136,21 +134,14 @@ class ManualTraining(Training):
 
     @contextlib.contextmanager
     def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
-        weights = self._earlier_weights
-        with super()._replaying(window, scale) as replay, OpMode(*weights.rewrites.values() if weights else ()):
-            if weights is not None:
-                replay.on_update = weights.on_update
+        with super()._replaying(window, scale) as replay, self._stale_updates.altering(replay):
             yield replay
 
     def _find_stale(self, replayer: Replayer, fault: Fault) -> Fault:
         """Note which updates depend on weights as they were before another, if `fault` has a repair. Return it."""
         applied = {number: part.moved for number, part in self._parts.items() if part.update.applied}
         if applied and (repair := repair_of(fault)) is not None:
-            outcomes = []
-            for alteration in (MOVED, AS_THEY_ARE):
-                with patched(self, _earlier_weights=EarlierWeights(applied, alteration)):
-                    outcomes.append(replayer.run(repair.plan, repair.scale, casts=repair.casts))
-            self._stale |= differing_updates(*outcomes) - applied.keys()
+            self._stale |= self._stale_updates.find(replayer, repair, applied)
         return fault
 
     def _updates_given_up(self) -> int:

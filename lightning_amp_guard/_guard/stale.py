@@ -6,43 +6,77 @@ until their update. That shows a dependence by any path, also one through Python
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from lightning_amp_guard._diagnosis.finding import Repair
+from lightning_amp_guard._guard.step import Replay
+from lightning_amp_guard._ops.mode import OpMode
 from lightning_amp_guard._ops.weights import Alteration
 from lightning_amp_guard._replay.norms import relative
-from lightning_amp_guard._replay.outcome import Outcome
+from lightning_amp_guard._replay.replayer import Replayer
+from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._rollback.state import ModelState
+from lightning_amp_guard._rollback.targets import Targets
+from lightning_amp_guard._utils.patches import patched
+from lightning_amp_guard._utils.torch_private import no_modes
 
-AS_THEY_ARE, MOVED = Alteration(), Alteration(factor=1.05, noise=0.05)
+_AS_THEY_ARE, _MOVED = Alteration(), Alteration(factor=1.05, noise=0.05)
 _SAME = 0.025
-"""Gradients that move half as far as the weights, or less, as through a norm's statistics, count as independent."""
+"""Gradients that move half as far as the weights, or less, count as independent."""
 
 
-class EarlierWeights:
-    """The `rewrites` for one replay, which alter each weight until its last update that went through.
+class StaleUpdates:
+    """Runs the two replays. Updates are known by their number in the step."""
 
-    `applied` has the weights of those updates, by their number in the step.
-    """
+    def __init__(self, state: ModelState) -> None:
+        self._state = state
+        self._alteration: Alteration | None = None
+        self._applied: Mapping[int, Sequence[Tensor]] = {}
+        self._statistics: dict[int, Snapshot] = {}
+        """The norms' running statistics at each update of the first replay. The second goes on from the same, since
+        one update moves such an average by next to nothing."""
 
-    def __init__(self, applied: Mapping[int, Sequence[Tensor]], alteration: Alteration) -> None:
-        last = {id(weight): number for number in sorted(applied) for weight in applied[number]}
-        self.rewrites = {
-            number: alteration.rewrite(weight for weight in weights if last[id(weight)] == number)
-            for number, weights in applied.items()
+    def find(self, replayer: Replayer, repair: Repair, applied: Mapping[int, Sequence[Tensor]]) -> set[int]:
+        """Return the updates whose gradients depend on weights as they were before the `applied` ones moved them."""
+        outcomes = []
+        with patched(self, _applied=applied, _statistics={}):
+            for alteration in (_AS_THEY_ARE, _MOVED):
+                with patched(self, _alteration=alteration):
+                    outcomes.append(replayer.run(repair.plan, repair.scale, casts=repair.casts).results)
+        wanted, moved = outcomes
+        errors = relative(list(zip(moved, wanted, strict=False)))
+        same = {number for number, error in enumerate(errors) if error <= _SAME}
+        return set(range(len(wanted))) - same - applied.keys()
+
+    @contextlib.contextmanager
+    def altering(self, replay: Replay) -> Iterator[None]:
+        """A context for any replay. In those of `find`, it alters each weight until its last applied update."""
+        if self._alteration is None:
+            yield
+            return
+        last = {id(weight): number for number in sorted(self._applied) for weight in self._applied[number]}
+        rewrites = {
+            number: self._alteration.rewrite(weight for weight in weights if last[id(weight)] == number)
+            for number, weights in self._applied.items()
         }
-        self._numbers = itertools.count()
+        numbers = itertools.count()
 
-    def on_update(self) -> None:
-        """Call where the step updates weights."""
-        torch.clear_autocast_cache()  # Its copies of the old weights are nothing that the step has asked for.
-        if (rewrite := self.rewrites.get(next(self._numbers))) is not None:
-            rewrite.paused = True
+        def on_update() -> None:
+            torch.clear_autocast_cache()  # Its copies of the old weights are nothing that the step has asked for.
+            if (number := next(numbers)) in rewrites:
+                rewrites[number].paused = True
+                with no_modes():
+                    self._statistics.setdefault(number, self._save_statistics()).restore()
 
+        replay.on_update = on_update
+        with OpMode(*rewrites.values()):
+            yield
 
-def differing_updates(moved: Outcome, wanted: Outcome) -> set[int]:
-    """Return the numbers of the updates of `wanted` that have other gradients in `moved`, or that it did not reach."""
-    errors = relative(list(zip(moved.results, wanted.results, strict=False)))
-    return set(range(len(wanted.results))) - {number for number, error in enumerate(errors) if error <= _SAME}
+    def _save_statistics(self) -> Snapshot:
+        tensors = [slot.tensor for slot in self._state.slots if slot.builtin and slot.key.startswith("running_")]
+        return Snapshot(Targets(tensors={id(tensor): tensor for tensor in tensors if tensor is not None}))

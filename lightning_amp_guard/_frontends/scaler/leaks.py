@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import inspect
 import math
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -46,24 +47,29 @@ class Leaks(TorchFunctionMode):
         self._nearest: dict[int, float] = defaultdict(lambda: math.inf)
         """For each tensor from outside, by `id`, how near any result has come to it before the loop took it in."""
 
-    def watching(self, position: int, entry: Entry) -> Leaks:
-        """Return the context in which to play `entry` of the tape at this position."""
+    def run(self, position: int, entry: Entry, call: Callable[[], Any]) -> Any:
+        """Return the output of `call`, which plays `entry` of the tape at this position."""
+        self._entry, self._results = entry, list[weakref.ref[Tensor]]()
+        with self:
+            output = call()
         own, *others = self._inputs[position:]
         carried = [tensor for inputs in others for tensor in inputs if tensor.is_floating_point()]  # As a state is.
-        # What a torch function of the loop's gives is on the tape, and can only be carried to a later one.
-        later = [carried] if entry.name else [carried, own[entry.inputs_seen :], self._tapes[position].aside]
-        self._entry, self._awaited = entry, [tensor for some in later for tensor in some if is_dense(tensor)]
-        return self
+        later = [*carried, *own[entry.inputs_seen :], *self._tapes[position].aside]
+        returned = set(map(id, tensors_in(output, objects=True)))
+        # Only what outlives the call can leave it. Its output is on the tape, and can only be carried to a later one.
+        for result in {id(result): result for ref in self._results if (result := ref()) is not None}.values():
+            for tensor in filter(is_dense, carried if id(result) in returned else later):
+                if _layout(tensor) == _layout(result):
+                    with no_modes():
+                        self._nearest[id(tensor)] = min(self._nearest[id(tensor)], _distance(result, tensor))
+        return output
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
         with no_modes():
             if name in TO_PYTHON and is_dense(args[0]):
                 self._reads[self._entry].append(_Read(args[0].detach().cpu().clone(), name in ("numpy", "__array__")))
-            for result in filter(is_dense, tensors_in(output)):
-                for tensor in self._awaited:
-                    if _layout(tensor) == _layout(result):
-                        self._nearest[id(tensor)] = min(self._nearest[id(tensor)], _distance(result, tensor))
+            self._results += map(weakref.ref, filter(is_dense, tensors_in(output)))
         return output
 
     @property

@@ -287,8 +287,8 @@ class TapedSteps:
         with torch.set_grad_enabled(entry.grad_enabled), torch.autocast(self._device, dtype, bool(entry.autocast)):
             if entry.function == self._backward_again:
                 return entry(*args, **kwargs)
-            with self._leaks.watching(position, entry) if self._leaks else contextlib.nullcontext():
-                return self._under_plan(entry.function, entry)(*args, **kwargs)
+            call = functools.partial(self._under_plan(entry.function, entry), *args, **kwargs)
+            return self._leaks.run(position, entry, call) if self._leaks else call()
 
     def _check_for_leaks(self, replayer: Replayer, fault: Fault) -> Fault:
         """Return the fault, unverified if its repair or else fp32 changes a value that the tapes take for constant."""

@@ -230,6 +230,22 @@ def test_a_state_that_one_micro_batch_hands_to_the_next_is_not_taken_for_bad_dat
     assert incident.cause == "overflow" and "an earlier micro-batch" in str(incident)
 
 
+@pytest.mark.parametrize("returned", [True, False])
+def test_labels_that_a_result_inside_the_model_happens_to_equal_are_not_taken_for_it(returned):
+    class Classifier(Regressor):
+        def forward(self, x):
+            output = super().forward(x)
+            guesses = output.isfinite().all(-1).long()
+            return output, guesses if returned else None
+
+    model, (x, y) = Classifier(Gain()), next(iter(batches(1, hot=[0])))
+    with torch.autocast("cpu", torch.float16), cuda_numerics():
+        labels = Regressor.forward(model, x).isfinite().all(-1).long()
+    with GuardedScaler(model, **SCALE) as scaler:
+        update(model, scaler, lambda model, x, y: error(model(x)[0], y) + labels.float().mean(), (x, y))
+    assert list(scaler.plan) == ["stem"]
+
+
 def test_what_a_module_keeps_of_a_call_goes_with_the_model():
     model, (x, _) = Regressor(Gain()), next(iter(batches(1)))
     with GuardedScaler(model, audit=False), torch.autocast("cpu", torch.float16):

@@ -175,6 +175,22 @@ def test_an_update_that_needs_weights_from_before_an_earlier_one_is_skipped(use,
     assert count_updates(trainer) == [(2, 0), (1, 1) if is_stale else (2, 0)]
 
 
+def test_running_statistics_from_before_an_update_cost_no_later_one():
+    class Model(Gan):
+        def training_step(self, batch, batch_idx):
+            x, real = batch
+            self.critic.train()
+            self.descend(self.optimizers()[0], lambda: self.critic_loss(x, real))
+            self.critic.eval()
+            self.descend(self.optimizers()[1], lambda: self.critic(self.extra(self.generator(x))).mean())
+
+    model = Model()
+    model.critic.insert(1, nn.BatchNorm1d(16, momentum=0.5))
+    model.extra = Apply(lambda x: x * 1e7 / 1e7)
+    trainer = fit(model, batches(2), SCALE)
+    assert only_incident(trainer).repaired and count_updates(trainer) == [(2, 0), (2, 0)]
+
+
 @pytest.mark.parametrize(("net", "write"), [(0, "mul_"), (0, "clamp_max_"), (1, "mul_")])
 def test_a_redo_neither_repeats_a_write_to_a_weight_nor_takes_back_an_update(net, write):
     class Model(Gan):
