@@ -63,6 +63,11 @@ class Guard:
         self._switch_to(training, trains=True)
         return training.call(calls, first=first)
 
+    def begin(self, *, first: bool) -> None:
+        """As `train`, for a call of the last step that the front end makes itself, and whose arguments come later."""
+        self._switch_to(self.training, trains=True)
+        self.training.begin([()], first=first)
+
     def resume_training(self) -> None:
         """Go back to the open window, if an evaluation step has run since its last call."""
         if self._current is not self.training:

@@ -82,7 +82,7 @@ class HalfWeights:
             self._lost.scan()
         self.stalls.before_window(step.optimizers(), step.ranks, audited=audited)
         has_halves = self._frozen or self._lost.weights or self._unconverted or self._told is not None
-        self.pending = bool(has_halves) or self.steps.are_watched(step.optimizers())
+        self.pending = bool(has_halves) or self.steps.are_watched()
 
     def before_redo(self, ranks: Ranks) -> None:
         """Call on all ranks, with the plan attached. It may be a collective."""
@@ -110,7 +110,8 @@ class HalfWeights:
         self._told = []
 
     def before_update(self, optimizers: Sequence[Optimizer]) -> None:
-        """Call when the gradients for these optimizers are there, and before they are unscaled."""
+        """Call before these optimizers' gradients are unscaled, if anything is `pending` or any of them is new."""
+        self.pending = True
         self.check()
         for optimizer in optimizers:
             if self._unconverted and (

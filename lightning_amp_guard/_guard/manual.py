@@ -41,6 +41,7 @@ from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.tensors import weights_of
+from lightning_amp_guard._utils.torch_private import step_post_hooks
 from lightning_amp_guard._utils.tree import tensors_in
 
 LONGEST_WINDOW = 128
@@ -306,7 +307,7 @@ class ManualTraining(Training):
         self.updating, self.overflows.skipped = True, not health.gradients_finite
         try:
             with contextlib.ExitStack() as stack:
-                if again is not None and self.window is not None and "_optimizer_step_pre_hooks" in vars(again):
+                if again is not None and self.window is not None and step_post_hooks(again) is not None:
                     dropping = stack.enter_context(contextlib.ExitStack())
                     dropping.enter_context(dropping_appends(self.window.files))
                     stack.enter_context(again.register_step_pre_hook(lambda *_: dropping.close()))

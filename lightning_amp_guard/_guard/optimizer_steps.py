@@ -122,10 +122,13 @@ class OptimizerSteps:
         self._known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
         self._blamed = False
 
-    def are_watched(self, optimizers: Sequence[Optimizer]) -> bool:
-        """Return whether any of these has yet to make an update, or `watch` has to hear of each of some optimizer."""
-        unchecked = any(one not in self._known or self._known[one].bad_at_start is None for one in optimizers)
-        return unchecked or any(one.remedy for one in self._known.values())
+    def are_known(self, optimizers: Sequence[Optimizer]) -> bool:
+        """Return whether `watch` has been called for all of these."""
+        return all(map(self._known.__contains__, optimizers))
+
+    def are_watched(self) -> bool:
+        """Return whether `watch` has to hear of each update, as some optimizer has a remedy or has yet to make one."""
+        return any(one.remedy or one.bad_at_start is None for one in self._known.values())
 
     def watch(self, optimizer: Optimizer, ranks: Ranks, *, audited: bool) -> None:
         """Get around the optimizer's next update, if there is a reason to. Call it on all ranks."""

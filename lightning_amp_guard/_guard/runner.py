@@ -204,7 +204,8 @@ class Runner(abc.ABC):
             self.undo(only_damage=False)
             raise AmpGuardError(self._report(finding, "stopped", batch))
         errors = self.peers.errors(error)
-        if handling is None and error is not None and len(errors) == self.peers.size:
+        if handling is None and not self.peers.any(error is None):
+            assert error is not None
             raise error
         incident = self._report(finding, handling or "all ranks stop", batch)
         if handling == "stopped":

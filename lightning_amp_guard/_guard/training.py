@@ -60,14 +60,20 @@ class Training(Runner):
 
     def call(self, calls: Sequence[tuple[Any, ...]], *, first: bool) -> list[Any]:
         """As `Guard.train`."""
+        calls, outputs = self.begin(calls, first=first), self.outputs
+        self._after_calls(self.attempt(self._run_calls, calls, len(outputs) - len(calls)))
+        return outputs
+
+    def begin(self, calls: Sequence[tuple[Any, ...]], *, first: bool) -> Sequence[tuple[Any, ...]]:
+        """Record calls that are about to be made, and return the arguments to make them with."""
         if self.overflows.leftovers.calls:
             self.overflows.leftovers.before_batch()
         if first or not self.outputs:
             self._open(calls, one_stream=len(calls) > 1)
         else:
             self.window = self.window and self.record(self.window, *calls)
-        window, outputs, start = self.window, self.outputs, len(self.outputs)
-        outputs += [None] * len(calls)
+        window, start = self.window, len(self.outputs)
+        self.outputs += [None] * len(calls)
         if window is not None and not self.step.unreplayable:
             calls = []
             for batch in window.batches[start:]:
@@ -75,8 +81,7 @@ class Training(Runner):
                 self.graphs.find(batch, in_modules=not start)
                 self.auditor.before_batch(batch.tensors)
         self._repaired, self._back_offs = False, 0
-        self._after_calls(self.attempt(self._run_calls, calls, start))
-        return outputs
+        return calls
 
     def _open(self, calls: Sequence[tuple[Any, ...]], **how: Any) -> None:
         """Start a window with these calls, which is made `how`. Call it on all ranks."""
@@ -236,7 +241,7 @@ class Training(Runner):
         scaler, found_inf = self.scaler, []
         if self._signal is not None:
             self._signal.stop()
-        if self.half_weights.pending:
+        if self.half_weights.pending or not self.half_weights.steps.are_known(optimizers):
             self.half_weights.before_update(optimizers)
         for optimizer in optimizers:
             found_inf += scaler.unscale(optimizer)

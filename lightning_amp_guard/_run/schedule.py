@@ -21,7 +21,7 @@ from lightning_amp_guard._utils.repeats import next_due
 STORED = ("step", "next_step", "scale", "retried")
 """The fields that go into a checkpoint."""
 
-_EARLY = (1, 2, 4, 8, 16, 19, 37, 70, 135)
+_EARLY = (1, 2, 4, 8, 19, 37, 70, 135)
 """The steps that are due after the first, and before only powers of two are. They meet all of a cycle of 8 batches."""
 
 _SCALE_DROP = 64

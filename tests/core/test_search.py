@@ -97,8 +97,8 @@ def test_audits_thin_out_but_never_stop():
             audited.append(step)
             schedule.after_due_step(1024.0)
         schedule.after_step()
-    assert audited == [0, 1, 2, 4, 8, 16, 19, 37, 70, 135, 256, 512, 1024, 2048, 4096, 8192, 12288, 16384]
-    assert {step % 8 for step in audited[:10]} == set(range(8))
+    assert audited == [0, 1, 2, 4, 8, 19, 37, 70, 135, 256, 512, 1024, 2048, 4096, 8192, 12288, 16384]
+    assert {step % 8 for step in audited[:9]} == set(range(8))
     assert schedule.is_due(16.0)
 
 

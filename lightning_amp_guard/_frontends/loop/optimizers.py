@@ -15,6 +15,7 @@ from lightning_amp_guard._incident import counted
 from lightning_amp_guard._plan.paths import clean_path
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.tensors import weights_of
+from lightning_amp_guard._utils.torch_private import step_post_hooks
 
 
 @dataclass
@@ -80,7 +81,7 @@ class Optimizers:
             )
         if not known.weights or known.weights != len(weights):
             self.admit(optimizer)
-            if known.hook is None and "_optimizer_step_pre_hooks" in vars(optimizer):
+            if known.hook is None and step_post_hooks(optimizer) is not None:
                 known.hook = optimizer.register_step_pre_hook(known.on_step)
             known.weights, self.known[optimizer] = len(weights), known
         return known

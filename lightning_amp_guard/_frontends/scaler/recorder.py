@@ -14,13 +14,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_amp_guard._frontends.loop.parts import LoopParts
 from lightning_amp_guard._frontends.scaler.interception import Interception, paused
 from lightning_amp_guard._frontends.scaler.steps import TapedSteps
-from lightning_amp_guard._frontends.scaler.tape import OTHER_GRAPH, USED_NON_FINITE, Tape
+from lightning_amp_guard._frontends.scaler.tape import OTHER_GRAPH, TO_PYTHON, USED_NON_FINITE, Tape
 from lightning_amp_guard._plan.paths import unwrapped
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.tensors import all_finite
 from lightning_amp_guard._utils.tree import tensors_in
 
-_READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__format__", "isfinite", "isnan", "isinf"}
+_READS = {*TO_PYTHON, "__bool__", "__format__", "isfinite", "isnan", "isinf"}
 """The calls with which a loop reads or tests a value, which waits for the device."""
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 _SEVERAL_PASSES = "one forward pass has several backward passes"
@@ -65,27 +65,31 @@ class LoopRecorder:
             self._interception.listen(torch.is_grad_enabled() or self._open() is not None)
 
     def on_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if (tape := self._tape_for((args, kwargs), is_module=True)) is not None:
+        given = list(tensors_in((*args, *kwargs.values()), objects=True))
+        if (tape := self._tape_for(given, is_module=True)) is not None:
             self.has_trained = True
             self._interception.listen()  # One block may be around several updates.
-            return self._record(tape, module, args, kwargs)
+            return self._keep_alive(tape, self.steps.call(tape, module, args, kwargs), given)
         if torch.is_grad_enabled() or not torch.is_autocast_enabled(self._device):
             return module(*args, **kwargs)
         return self.steps.evaluate(module, args, kwargs, within_batch=self._open() is not None)
 
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if (tape := self._tape_for((args, kwargs))) is None:
+        given = list(tensors_in((*args, *kwargs.values()), objects=True))
+        if (tape := self._tape_for(given)) is None:
             return function(*args, **kwargs)
-        if self._scaled is not None and any(t is self._scaled[0]() for t in tensors_in((args, kwargs))):
+        if self._scaled is not None and id(self._scaled[0]()) in map(id, given):
             if function in _BACKWARD:
-                return self._backward(tape, self._scaled[1], function, args, kwargs)
+                if kwargs.get("create_graph") or len(given) > 1:
+                    tape.flaw = "its backward pass has several losses, or options"
+                return self._backward(tape, self._scaled[1], lambda: function(*args, **kwargs))
             tape.flaw = "the scaled loss is used for more than its backward pass"
         elif function in _BACKWARD:
             tape.flaw = _SEVERAL_PASSES
-        reads = getattr(function, "__name__", "") in _READS and tape.knows(args[:1])
+        reads = getattr(function, "__name__", "") in _READS and tape.knows(tensors_in(args[:1]))
         if reads:
             self.steps.before_read(tape, args[0])
-        output = self._record(tape, function, args, kwargs)
+        output = self._keep_alive(tape, self.steps.call(tape, function, args, kwargs), given)
         if reads and args[0].numel() > 1 and not isinstance(output, Tensor) and not all_finite(args[0]):
             tape.flaw = USED_NON_FINITE
         return output
@@ -93,7 +97,7 @@ class LoopRecorder:
     def scale(self, loss: Tensor) -> Tensor:
         """Return `loss` times the scale."""
         tape = self._open()
-        if tape is None or not tape.knows(loss):
+        if tape is None or not tape.knows([loss]):
             return self.steps.scale_unrecorded(
                 loss, _SEVERAL_PASSES if tape is None and self.steps.tapes else OTHER_GRAPH
             )
@@ -107,20 +111,20 @@ class LoopRecorder:
         self._end_tape()
         self._new_block = False
 
-    def _tape_for(self, arguments: Any, *, is_module: bool = False) -> Tape | None:
-        """Return the tape on which a call belongs. The first of a block starts one, unless it goes on with the last."""
+    def _tape_for(self, given: list[Tensor], *, is_module: bool = False) -> Tape | None:
+        """Return the tape for a call on these tensors. A block's first starts one, unless it goes on with the last."""
         tape, in_block = self._open(), torch.is_autocast_enabled(self._device)
         self._starting = self._starting if in_block else None
-        if tape is None or ((self._new_block or not in_block) and not tape.knows(arguments)):
+        if tape is None or ((self._new_block or not in_block) and not tape.knows(given)):
             if not torch.is_grad_enabled() or self.steps.why_unguarded():
                 return None
             if in_block:
                 self._end_tape()
-                self._starting = tape = self.steps.begin(arguments)
+                self._starting = tape = self.steps.begin(given)
                 self._open = weakref.ref(tape)
-            elif not (is_module or any(tensor.requires_grad for tensor in tensors_in(arguments))):
+            elif not (is_module or any(tensor.requires_grad for tensor in given)):
                 if tape is not None:  # It may be loading the next batch, or taking what a module has handed out.
-                    tape.aside.extend(tensors_in(arguments))
+                    tape.aside.extend(given)
                 return None
         if tape is not None:
             self._new_block = False
@@ -130,20 +134,17 @@ class LoopRecorder:
         self._open, self._starting, self._scaled = lambda: None, None, None
         self._holders.clear()
 
-    def _record(self, tape: Tape, function: Any, args: Any, kwargs: Any) -> Any:
-        """Make a call as a part of the tape, and have what it gives keep the tape alive."""
-        output = self.steps.call(tape, function, args, kwargs)
+    def _keep_alive(self, tape: Tape, output: Any, given: list[Tensor]) -> Any:
+        """Have what a call has made of the `given` tensors keep the tape alive, and return it."""
         for tensor in tensors_in(output, objects=True):
             if tensor.grad_fn is not None:
                 tensor.grad_fn.metadata[Tape], self._starting = tape, None  # type: ignore[index]
-            elif not any(tensor is given for given in tensors_in((args, kwargs))) and id(tensor) not in tape.own:
+            elif id(tensor) not in map(id, given) and id(tensor) not in tape.own:
                 self._holders[tensor], self._starting = tape, None
         return output
 
-    def _backward(self, tape: Tape, loss: Tensor, function: Any, args: Any, kwargs: Any) -> None:
-        """Make the backward pass that ends a micro-batch."""
-        if kwargs.get("create_graph") or len(list(tensors_in((args, kwargs)))) > 1:
-            tape.flaw = "its backward pass has several losses, or options"
+    def _backward(self, tape: Tape, loss: Tensor, run: Callable[[], Any]) -> None:
+        """Have `run` make the backward pass that ends a micro-batch."""
         self._end_tape()
         with paused():
-            self.steps.backward(tape, loss, lambda: function(*args, **kwargs))
+            self.steps.backward(tape, loss, run)

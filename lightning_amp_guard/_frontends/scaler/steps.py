@@ -90,7 +90,7 @@ class TapedSteps:
         if self.training.step.opens_alone and not self._parts.parallel.may_be_uneven():
             self.training.prepare()
 
-    def begin(self, arguments: Any) -> Tape:
+    def begin(self, tensors: list[Tensor]) -> Tape:
         """Begin a micro-batch, and unless there are earlier ones, a window. It makes no collective."""
         training = self.training
         if len(self.tapes) > _MOST_DISCARDED and self._gradients.are_cleared():
@@ -102,8 +102,8 @@ class TapedSteps:
         else:
             training.keep_calls(len(self.tapes))
             training.pause()
-        self._guard.train(training.step, (), first=is_first)  # The inputs are known only at the backward pass.
-        training.auditor.before_batch(tensors_in(arguments, objects=True))
+        self._guard.begin(first=is_first)
+        training.auditor.before_batch(tensors)
         if training.auditor.due:
             self._scan()
         self._settings.begin(len(self.tapes), self._run.state.holders, learns=training.auditor.learns)
@@ -260,10 +260,8 @@ class TapedSteps:
         self._settings.found.clear()
 
     def _play(self, call: Call) -> None:
-        """Play one micro-batch, in a replay or a redo. The first time, the loop itself makes the calls."""
+        """Play one micro-batch, in a replay or a redo."""
         replay = self.training.replay
-        if replay is None and not call.is_redo:
-            return
         tape = self.tapes[position := call.position if replay is None else replay.position]
         if tape.discards:
             self._run.model.zero_grad()

@@ -10,7 +10,7 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.tensors import version
-from lightning_amp_guard._utils.tree import map_tensors, tensors_in
+from lightning_amp_guard._utils.tree import INERT, map_tensors, tensors_in
 
 OTHER_GRAPH = (
     "its loss depends on a graph that was not recorded: from outside its autocast block, from a compiled function, "
@@ -108,9 +108,9 @@ class Tape:
         self.latest: dict[int, Tensor] = {}
         """After a redo, the new value for each placeholder."""
 
-    def knows(self, tree: Any) -> bool:
-        """Return whether any tensor in `tree` is on the tape."""
-        return any(map(self._find, tensors_in(tree, objects=True)))
+    def knows(self, tensors: Iterable[Tensor]) -> bool:
+        """Return whether any of these is on the tape."""
+        return any(map(self._find, tensors))
 
     def _find(self, tensor: Tensor) -> _Known | None:
         known = self._known.get(id(tensor))
@@ -139,13 +139,21 @@ class Tape:
         """Return the entry for a call that is about to be made."""
         device, self._meets_other_graph = self._device, False
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        placeholder = functools.partial(self._placeholder, copy=self.edited or _writes(function))
-        arguments = map_tensors(placeholder, (args, kwargs), objects=True)
+        convert = functools.partial(self._with_placeholders, self.edited or _writes(function))
+        arguments = tuple(map(convert, args)), dict(zip(kwargs, map(convert, kwargs.values()), strict=True))
         if function is Tensor.register_hook:  # A check for clipping has its own for a while.
             function = _register_hook
         return Entry(function, arguments, _users_line(), autocast, torch.is_grad_enabled(), len(self._slots), [])
 
-    def _placeholder(self, tensor: Tensor, *, copy: bool) -> Tensor:
+    def _with_placeholders(self, copy: bool, value: Any) -> Any:
+        """Return an argument with placeholders for its tensors. Those from outside are kept, or with `copy` copied."""
+        if isinstance(value, Tensor):
+            return self._placeholder(copy, value)
+        if type(value) in INERT:
+            return value
+        return map_tensors(functools.partial(self._placeholder, copy), value, objects=True)
+
+    def _placeholder(self, copy: bool, tensor: Tensor) -> Tensor:
         if id(tensor) in self.own:
             return tensor
         if (known := self._find(tensor)) is None:

@@ -257,7 +257,7 @@ def _ranks_of(model: LightningModule) -> Ranks:
     """Return the processes of the run, with whatever wrapper reduces their gradients."""
     trainer = model.trainer
     wrapped, size, device = trainer.strategy.model, trainer.world_size, trainer.strategy.root_device
-    if isinstance(wrapped, DistributedDataParallel) and size > 1:
+    if isinstance(wrapped, DistributedDataParallel):
         return Ranks.of(size, device, Replicated(wrapped, size, lambda: private.restart_static_graph(trainer)))
     return Ranks.of(size, device, Sharded(model) if is_sharded(model) else None)
 
