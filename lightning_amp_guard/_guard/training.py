@@ -47,6 +47,9 @@ class Training(Runner):
         self.outputs: list[Any] = []
         """One for each call of the window. It is empty between two windows."""
         self.losses: list[Tensor] = []
+        self.is_overwritten: Callable[[], bool] = bool
+        """Returns whether the front end has seen a write to what the window read, so that no redo can be exact."""
+        self._gives_up = False
         self._health = HealthCheck(run.state, run.device)
         self._signal = step.ranks.failure_signal(self._health)
         self._committing: Sequence[Optimizer] = ()
@@ -90,6 +93,7 @@ class Training(Runner):
         if self.window is not None:
             self.release_window()
         self.outputs, self.losses, self.readings, self.left_out = [], [], [], None
+        self._gives_up = False
         if half_weights.pending:
             half_weights.check()
         auditor.before_window(calls[0], how)
@@ -212,7 +216,7 @@ class Training(Runner):
         report, scale = self._read_window(), self.scaler.value
         verdict = self.settle(report)
         self.close()
-        applies = type(verdict) is Apply
+        applies = type(verdict) is Apply and not self._gives_up
         self.overflows.skipped = not applies
         if update is not None:
             update(applies)
@@ -319,10 +323,15 @@ class Training(Runner):
         leftovers.convict()
         return True
 
+    def _updates_given_up(self) -> int:
+        self._gives_up = self.peers.any(self.is_overwritten())
+        return int(self._gives_up)
+
     def adopt(self, fault: PrecisionFault, batch: Any, done: str, skipped: int = 0) -> None:
         assert fault.repair is not None
         self.run.guard_state.half_flop_share = fault.repair.half_flop_share
         self.run.guard_state.casts = fault.repair.casts or self.run.guard_state.casts
+        done = "tried that on the step" if self._gives_up else done
         super().adopt(fault, batch, self.updates.scale_for(fault.repair) + done, skipped)
         self.updates.set_scale(self.updates.scale)  # A switch to bf16 has dropped it.
 

@@ -109,7 +109,7 @@ class Wording:
         lines += families(repair, before, dict(named_modules(self._model)))
         if skipped:
             steps = counted(skipped, "optimizer step")
-            lines.append(f"skipped {steps} of this batch, whose gradients need weights that an earlier one had moved")
+            lines.append(f"skipped {steps} of this batch, whose gradients need values that had been overwritten")
         if repair.half_flop_share < _LITTLE:
             lines.append("so little stays in 16 bits that plain fp32 is likely the better choice")
         lines.append(f"{done}; {agreement(repair.error, training=training)}")

@@ -46,7 +46,7 @@ def variables_of(function: Any) -> dict[str, Any]:
     return variables
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.cache
 def _names_in(code: types.CodeType) -> frozenset[str]:
     """Return the names of the globals that a function, or one nested in it, reads or writes."""
     own = {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname.endswith("_GLOBAL")}

@@ -39,7 +39,7 @@ class TrainerGuard(Closing):
         self._guard_state, self._scaler = parts.run.guard_state, CommittedScaler(parts)
         self._steps: TrainingSteps | None = None
         self._evaluations: dict[str, Step] = {}
-        self._stage = "validate"
+        self._stage, self._evaluated = "validate", trainer.model
         self._forwards: dict[str, Any] = {}
         self._own_training_step = trainer.training_step
         self._monitors.open(self._run, [], None, trainer.args.output_dir)
@@ -159,7 +159,7 @@ class TrainerGuard(Closing):
             method = lambda *args, **kwargs: step(self._evaluated, *args, **kwargs)  # noqa: E731
             fields = fields_of_step(self._guard, self._trainer, method, parallel)
             self._evaluations[stage] = Step(**fields, stage=stage, ranks=self._run.ranks)
-        self._evaluated: nn.Module = model
+        self._evaluated = model
         self._run.now = self._trainer.state.global_step
         return self._guard.evaluate(self._evaluations[stage], (*args, kwargs))
 

@@ -1,10 +1,15 @@
-"""Deciding which of a loop's calls make up a micro-batch, and putting them on its tape."""
+"""Deciding which of a loop's calls make up a micro-batch, and putting them on its tape.
+
+A tape opens with the first call in an autocast block. It takes every call in that block, and later ones that need
+gradients or take its tensors. The backward pass of its scaled loss closes it and adds it to the window. A tape whose
+loss is never scaled is dropped.
+"""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +28,17 @@ from lightning_amp_guard._utils.tree import tensors_in
 _READS = {*TO_PYTHON, "__bool__", "__format__", "isfinite", "isnan", "isinf"}
 """The calls with which a loop reads or tests a value, which waits for the device."""
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
+_LINEAR = {"div", "mul", "mean", "sum", "__truediv__", "__mul__", "__rmul__"}
+"""With no other tensor, these do to the scaled loss what they do to the loss."""
+_USES_SCALED_LOSS = "the scaled loss is used for other things than one backward pass"
 _SEVERAL_PASSES = "one forward pass has several backward passes"
+
+
+class _Scaled(NamedTuple):
+    """A scaled loss that awaits its backward pass."""
+
+    tensor: weakref.ref[Tensor]
+    loss: Tensor
 
 
 class LoopRecorder:
@@ -41,8 +56,7 @@ class LoopRecorder:
         self._holders: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """Gives the open tape for each of its outputs that has no graph, such as a generator's detached samples."""
         self._new_block = False
-        self._scaled: tuple[weakref.ref[Tensor], Tensor] | None = None
-        """The scaled loss that awaits its backward pass, and the loss."""
+        self._scaled: _Scaled | None = None
         self._interception = Interception(self, parts.stack)
 
     def takes(self, module: nn.Module) -> bool:
@@ -76,22 +90,46 @@ class LoopRecorder:
 
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         given = list(tensors_in((*args, *kwargs.values()), objects=True))
+        reads = getattr(function, "__name__", "") in _READS
+        if (over := self._tape_behind(function, given)) is not None:
+            if reads:
+                self.steps.before_late_read(over)
+            output = self.steps.writes.call(function, args, kwargs)
+            over.add_afterwards(function, args, kwargs, given, output)
+            return output
         if (tape := self._tape_for(given)) is None:
-            return function(*args, **kwargs)
-        if self._scaled is not None and id(self._scaled[0]()) in map(id, given):
-            if function in _BACKWARD:
-                if kwargs.get("create_graph") or len(given) > 1:
-                    tape.flaw = "its backward pass has several losses, or options"
-                return self._backward(tape, self._scaled[1], lambda: function(*args, **kwargs))
-            tape.flaw = "the scaled loss is used for more than its backward pass"
-        elif function in _BACKWARD:
+            return self.steps.writes.call(function, args, kwargs) if self.steps.tapes else function(*args, **kwargs)
+        if self._scaled is not None and (function in _BACKWARD or id(self._scaled.tensor()) in map(id, given)):
+            return self._on_scaled_loss(tape, self._scaled, function, args, kwargs, given)
+        if function in _BACKWARD:
             tape.flaw = _SEVERAL_PASSES
-        reads = getattr(function, "__name__", "") in _READS and tape.knows(tensors_in(args[:1]))
+        reads = reads and tape.knows(tensors_in(args[:1]))
         if reads:
             self.steps.before_read(tape, args[0])
         output = self._keep_alive(tape, self.steps.call(tape, function, args, kwargs), given)
         if reads and args[0].numel() > 1 and not isinstance(output, Tensor) and not all_finite(args[0]):
             tape.flaw = USED_NON_FINITE
+        return output
+
+    def _on_scaled_loss(
+        self, tape: Tape, scaled: _Scaled, function: Any, args: Any, kwargs: Any, given: list[Tensor]
+    ) -> Any:
+        """Make a call that takes the scaled loss, or the backward pass that ends the micro-batch."""
+        takes_only_that = len(given) == 1 and given[0] is scaled.tensor()
+        if function in _BACKWARD:
+            if kwargs.get("create_graph") or not takes_only_that:
+                tape.flaw = tape.flaw or "its backward pass has several losses, or options"
+            return self._end_tape(lambda: function(*args, **kwargs))
+        name = getattr(function, "__name__", "")
+        if name in _READS or name == "detach":
+            return function(*args, **kwargs)
+        if takes_only_that and name in _LINEAR and args and args[0] is given[0]:
+            output = function(*args, **kwargs)
+            loss = self.steps.call(tape, function, (scaled.loss, *args[1:]), kwargs)
+            self._scaled = _Scaled(weakref.ref(output), self._keep_alive(tape, loss, given))
+            return output
+        output = self._keep_alive(tape, self.steps.call(tape, function, args, kwargs), given)
+        tape.flaw = _USES_SCALED_LOSS
         return output
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -101,8 +139,8 @@ class LoopRecorder:
             return self.steps.scale_unrecorded(
                 loss, _SEVERAL_PASSES if tape is None and self.steps.tapes else OTHER_GRAPH
             )
-        scaled = self.steps.scale(tape.current(loss))
-        self._scaled = weakref.ref(scaled), loss
+        scaled = self.steps.scale(loss)
+        self._scaled = _Scaled(weakref.ref(scaled), loss)
         return scaled
 
     def stop(self) -> None:
@@ -110,6 +148,13 @@ class LoopRecorder:
         self._interception.listen(False)
         self._end_tape()
         self._new_block = False
+
+    def _tape_behind(self, function: Any, given: list[Tensor]) -> Tape | None:
+        """Return the tape that has had its backward pass, if a call takes a result of it and starts no other."""
+        if not self.steps.tapes or self._open() is not None or not (tape := self.steps.tapes[-1]).has_given(given):
+            return None
+        in_block = torch.is_autocast_enabled(self._device)
+        return None if in_block and (self._new_block or not tape.can_follow(function, given)) else tape
 
     def _tape_for(self, given: list[Tensor], *, is_module: bool = False) -> Tape | None:
         """Return the tape for a call on these tensors. A block's first starts one, unless it goes on with the last."""
@@ -130,9 +175,16 @@ class LoopRecorder:
             self._new_block = False
         return tape
 
-    def _end_tape(self) -> None:
+    def _end_tape(self, backward: Callable[[], Any] | None = None) -> None:
+        """Close the open tape. If its loss was scaled it joins the window, with or without its `backward` pass."""
+        tape, scaled = self._open(), self._scaled
         self._open, self._starting, self._scaled = lambda: None, None, None
         self._holders.clear()
+        if tape is not None and scaled is not None:
+            if backward is None:  # It may have made gradients in some other way.
+                tape.flaw = tape.flaw or _USES_SCALED_LOSS
+            with paused():
+                self.steps.backward(tape, scaled.loss, backward or (lambda: None))
 
     def _keep_alive(self, tape: Tape, output: Any, given: list[Tensor]) -> Any:
         """Have what a call has made of the `given` tensors keep the tape alive, and return it."""
@@ -142,9 +194,3 @@ class LoopRecorder:
             elif id(tensor) not in map(id, given) and id(tensor) not in tape.own:
                 self._holders[tensor], self._starting = tape, None
         return output
-
-    def _backward(self, tape: Tape, loss: Tensor, run: Callable[[], Any]) -> None:
-        """Have `run` make the backward pass that ends a micro-batch."""
-        self._end_tape()
-        with paused():
-            self.steps.backward(tape, loss, run)

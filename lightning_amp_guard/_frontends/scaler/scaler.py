@@ -92,6 +92,16 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
     def _loss_scale(self) -> LossScale:
         return self._guard_state.progress[SHARED].scale
 
+    @property
+    def _scale(self) -> Tensor | None:
+        """`GradScaler`'s private attribute, which loops read to log the scale, and assign to put a floor under it."""
+        return self._steps.training.scaler.tensor if self._enabled else None
+
+    @_scale.setter
+    def _scale(self, scale: Tensor | None) -> None:
+        if scale is not None and self._enabled:
+            self._steps.training.updates.set_scale(self._loss_scale._replace(value=float(scale)))
+
     def scale(self, outputs: Any) -> Any:
         """Return a loss, or each of several, times the loss scale."""
         if not self._enabled:

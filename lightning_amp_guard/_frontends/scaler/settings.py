@@ -17,12 +17,14 @@ from lightning_amp_guard._utils.tree import tensors_in
 
 _TABLES = ("__dict__", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks")
 _Table = dict[Any, Any]
+_Assignment = tuple[_Table, Any, Any]
+"""A table, a key, and its value or `ABSENT`."""
 
 
 class Settings(NamedTuple):
     """What one call of a module found in the tables of its parts."""
 
-    assigned: list[tuple[_Table, Any, Any]]
+    assigned: list[_Assignment]
     """Where the modules keep state: each key that the loop has assigned since the last call, with its value."""
     others: list[_Table]
     """The tables that no snapshot restores: those of hooks, and of torch's own layers."""
@@ -40,13 +42,8 @@ class Settings(NamedTuple):
                 if (id(table), key) not in self.written:
                     assigned.append((table, key, before.get(key, ABSENT)))
         for table, key, value in assigned:
-            change = Change(table, DICT, table.get(key, ABSENT), value, None, key)
-            if change.old is value or _is_ours(change.old) or _is_ours(value):
-                continue
-            if list(tensors_in(value)):
+            if _assign(table, key, value, undo) and list(tensors_in(value)):
                 raise ReplayError(f"the loop has put another tensor in a module's {key!r} for a call. {USE_AMP_GUARD}")
-            DICT.assign(table, key, value)
-            undo.callback(change.undo)
 
 
 class SettingsWatch:
@@ -55,6 +52,8 @@ class SettingsWatch:
     def __init__(self) -> None:
         self.found: list[dict[Entry, Settings]] = []
         """For each micro-batch of the window. A tape must not hold them, as they may hold a graph that holds it."""
+        self._earlier: list[list[_Assignment]] = []
+        """For each micro-batch, what the loop has assigned in the window before it, and still holds."""
         self._holders: Mapping[int, _Table] = {}
         self._tables: dict[nn.Module, tuple[list[_Table], list[_Table]]] = {}
         self._left: dict[int, _Table] = {}
@@ -63,24 +62,34 @@ class SettingsWatch:
         self._learns = True
 
     def begin(self, position: int, holders: Mapping[int, _Table], *, learns: bool) -> None:
-        """Begin a micro-batch. The window's snapshot puts the `holders` of state back as they are now.
+        """Begin a micro-batch. The window's snapshot puts the `holders` of state back as the first has found them.
 
         Only one that `learns` looks for what the calls themselves write to the other tables.
         """
         self._learns = learns
         if holders is not self._holders:  # The model has been scanned, and may have new parts.
             self._holders, self._tables = holders, {}
-        self.found[position:] = [{}]
+        earlier = []
+        if position:
+            in_calls = (one for settings in self.found[position - 1].values() for one in settings.assigned)
+            earlier = [*self._earlier[position - 1], *in_calls, *self._assigned(holders.values())]
+            earlier = [(table, key, value) for table, key, value in earlier if table.get(key, ABSENT) is value]
+        self.found[position:], self._earlier[position:] = [{}], [earlier]
         self._left = _copies(holders.values())
+
+    def apply_earlier(self, position: int, undo: contextlib.ExitStack) -> None:
+        """Set again, until `undo` closes, what the loop had set between the window's start and this micro-batch."""
+        for assignment in self._earlier[position]:
+            _assign(*assignment, undo)
+
+    def clear(self) -> None:
+        self.found, self._earlier = [], []
 
     @contextlib.contextmanager
     def noting(self, entry: Entry, module: nn.Module) -> Iterator[None]:
         """A context for the real call of `module` that `entry` stands for."""
         holders, others = self._tables_of(module)
-        assigned, before = [], _copies(others)
-        for table in filter(None, holders):
-            if not DICT.equal(table, left := self._left.get(id(table), {})):
-                assigned += [(table, key, table.get(key, ABSENT)) for key in changed_keys(table, left)]
+        assigned, before = self._assigned(holders), _copies(others)
         try:
             yield
         finally:
@@ -89,6 +98,14 @@ class SettingsWatch:
             if self._learns:
                 for table in others:
                     self._written.update((id(table), key) for key in changed_keys(table, before.get(id(table), {})))
+
+    def _assigned(self, holders: Iterable[_Table]) -> list[_Assignment]:
+        """Return what has been assigned in these since the last call of a module."""
+        assigned = []
+        for table in filter(None, holders):
+            if not DICT.equal(table, left := self._left.get(id(table), {})):
+                assigned += [(table, key, table.get(key, ABSENT)) for key in changed_keys(table, left)]
+        return assigned
 
     def _tables_of(self, module: nn.Module) -> tuple[list[_Table], list[_Table]]:
         """Return the holders among the tables of its parts, and the others. A replay changes DDP's, to bypass it."""
@@ -99,6 +116,16 @@ class SettingsWatch:
                 if isinstance(table, dict):  # Those of a ScriptModule are not.
                     (holders if id(table) in self._holders else others).append(table)
         return self._tables[module]
+
+
+def _assign(table: _Table, key: Any, value: Any, undo: contextlib.ExitStack) -> bool:
+    """Give an entry this value until `undo` closes, unless it has that or is the guard's. Return whether it changed."""
+    change = Change(table, DICT, table.get(key, ABSENT), value, None, key)
+    if change.old is value or _is_ours(change.old) or _is_ours(value):
+        return False
+    DICT.assign(table, key, value)
+    undo.callback(change.undo)
+    return True
 
 
 def _copies(tables: Iterable[_Table]) -> dict[int, _Table]:

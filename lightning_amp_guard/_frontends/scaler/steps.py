@@ -1,10 +1,8 @@
-"""The tapes of a loop's micro-batches, as a step for the guard."""
+"""Telling the guard of a loop's micro-batches while the loop makes their calls."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
 import itertools
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -14,43 +12,35 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_amp_guard._diagnosis.finding import Fault, PrecisionFault, repair_of
-from lightning_amp_guard._diagnosis.origin import cause_of, precision_origin
 from lightning_amp_guard._frontends.loop.parts import LoopParts
-from lightning_amp_guard._frontends.loop.steps import as_root, call_under_plan
+from lightning_amp_guard._frontends.loop.steps import call_under_plan
 from lightning_amp_guard._frontends.scaler.gradients import GradientWatch
 from lightning_amp_guard._frontends.scaler.interception import paused
-from lightning_amp_guard._frontends.scaler.leaks import DOUBT, Leaks
-from lightning_amp_guard._frontends.scaler.settings import SettingsWatch
-from lightning_amp_guard._frontends.scaler.tape import USE_AMP_GUARD, Entry, Tape
+from lightning_amp_guard._frontends.scaler.player import Player, stand_in_for_loss
+from lightning_amp_guard._frontends.scaler.tape import USE_AMP_GUARD, Tape
+from lightning_amp_guard._frontends.scaler.writes import WriteWatch
 from lightning_amp_guard._guard.step import Call, Step
-from lightning_amp_guard._ops.sites import boundary
 from lightning_amp_guard._ops.upcast import with_casts
-from lightning_amp_guard._plan import Plan
-from lightning_amp_guard._replay.outcome import ReplayError
-from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._run.decision import StepReport
-from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import all_finite, non_finite, state_of, weights_of
-from lightning_amp_guard._utils.tree import tensors_in
 
-_ABOUT_THE_TENSOR = ("__get__", "__set__", "_register_hook", "retain_grad", "requires_grad_")
-"""The calls that need the very tensor that they are given, and not a copy in fp32."""
 _MOST_DISCARDED = 16
 """After this many backward passes whose gradients are discarded, the loop is taken not to be training."""
 
 
 class TapedSteps:
-    """Makes a loop's calls while the guard records and audits its window, and plays their tapes for it."""
+    """Makes a loop's calls while the guard records and audits its window."""
 
     def __init__(self, parts: LoopParts) -> None:
         self._parts, self._run, self._guard, self._device = parts, parts.run, parts.guard, parts.run.device.type
         self._optimizer: Any = SimpleNamespace(param_groups=[], state={})
         """Stands for the optimizers, which are not known before `unscale_`."""
+        self._player, self._gradients, self.writes = Player(parts.guard), GradientWatch(), WriteWatch(parts.run.model)
+        self.tapes = self._player.tapes
         reducing = parts.parallel.reducing(list(parts.run.model.parameters()))
         self.training = parts.add_step(
-            self._play,
+            self._player.play,
             reducing,
             optimizers=lambda: [self._optimizer],
             # Nothing tells a step from a forward pass that one rank makes for itself.
@@ -58,13 +48,7 @@ class TapedSteps:
             stand_in=None,
         )
         self._evaluation = Step(self._evaluate, self.training.step.muted, "run", parts.parallel.ranks)
-        self.tapes: list[Tape] = []
-        """Those of the window that have had their backward pass."""
-        self._gradients, self._settings = GradientWatch(), SettingsWatch()
-        self._leaks: Leaks | None = None
-        self.training.diagnoser.review = self._check_for_leaks
-        self._output: Any = None
-        """That of the last call of a redo."""
+        self.training.diagnoser.review, self.training.is_overwritten = self._player.review, self.writes.reach_model
         parts.around.stepping = parts.optimizers.known
         self._scan()
         self.between_windows()
@@ -106,18 +90,19 @@ class TapedSteps:
         training.auditor.before_batch(tensors)
         if training.auditor.due:
             self._scan()
-        self._settings.begin(len(self.tapes), self._run.state.holders, learns=training.auditor.learns)
+        self._player.settings.begin(len(self.tapes), self._run.state.holders, learns=training.auditor.learns)
         return Tape(self._own, self._device, edited=self._run.state.edits_batches, learns=training.auditor.learns)
 
     def call(self, tape: Tape, function: Any, args: Any, kwargs: Any) -> Any:
         """Make a call under the plan, and add it to the tape. One that raises is repaired if it can be."""
         self._guard.resume_training()
         entry = tape.begin(function, args, kwargs)
-        args, kwargs = tape.current((args, kwargs))
-        noting = self._settings.noting(entry, function) if isinstance(function, nn.Module) else contextlib.nullcontext()
+        new_args, new_kwargs = self._player.redone.current((args, kwargs))
+        is_module = isinstance(function, nn.Module)
+        noting = self._player.settings.noting(entry, function) if is_module else contextlib.nullcontext()
         try:
             with noting, self.training.watching(goes_on=True):
-                output = self._under_plan(entry.function, entry.function)(*args, **kwargs)
+                output = self._player.under_plan(entry.function, entry.function)(*new_args, **new_kwargs)
         except Exception as error:
             # Python itself probes a tensor with calls that raise AttributeError.
             if isinstance(error, AttributeError) or self.training.ranks.is_final(error):
@@ -127,8 +112,8 @@ class TapedSteps:
                 self._settle(tape, StepReport("exception", error=error))
             finally:
                 tape.entries.pop()
-            output, self._output = self._output, None
-        tape.add(entry, output)
+            output, self._player.output = self._player.output, None
+        tape.add(entry, args, output)
         return output
 
     def evaluate(self, module: nn.Module, args: Any, kwargs: Any, *, within_batch: bool) -> Any:
@@ -143,7 +128,7 @@ class TapedSteps:
     def scale(self, loss: Tensor) -> Tensor:
         """Return the loss of the open tape times the scale."""
         with paused(), self.training.watching(goes_on=True):
-            return self._guard.backward(loss, lambda scaled: scaled)
+            return self._guard.backward(self._player.redone.current(loss), lambda scaled: scaled)
 
     def scale_unrecorded(self, loss: Tensor, reason: str) -> Tensor:
         """Return `loss` times the scale, and give up on its window for this reason."""
@@ -160,7 +145,7 @@ class TapedSteps:
             self._gradients.before_first_backward()
         if self._gradients.waiting:
             tape.flaw = "one optimizer accumulates gradients across the steps of another"
-        tape.end(self._backward_again, loss)
+        tape.end(self._player.backward, loss)
         self._hand_over(tape)
         tape.release()
         if self.training.window is not None:
@@ -207,17 +192,30 @@ class TapedSteps:
         self._guard.resume_training()
         results = [tensor] if tensor.is_floating_point() and tensor.numel() == 1 else tape.results()
         bad = list(itertools.compress(results, non_finite(results, masks=[True] * len(results))))
-        if not bad or tape.has_failed:
+        if not bad or tape.is_settled:
             return
         loss = min(bad, key=Tensor.numel)
         if loss.numel() > 1:
             with torch.enable_grad():
-                loss = self.call(tape, _stand_in_for_loss, (loss,), {})
+                loss = self.call(tape, stand_in_for_loss, (loss,), {})
         self.training.losses.append(loss.detach())
         report = self.training.read_without_update(1)
         self.training.losses.pop()
         self._settle(tape, report._replace(kind="state"))
-        tape.has_failed = not all_finite(loss)
+        tape.is_settled = not all_finite(loss)
+
+    def before_late_read(self, tape: Tape) -> None:
+        """As `before_read`, for the last micro-batch once it has had its backward pass.
+
+        A fault with no repair is left to the update.
+        """
+        is_bad, tape.is_settled = not (tape.is_settled or all_finite(self.training.losses[-1])), True
+        if is_bad:
+            self._guard.resume_training()
+            self._check_gradients()
+            with paused():
+                self.training.settle(self.training.read_without_update(1))
+            self._gradients.after_backward()
 
     def _settle(self, tape: Tape, report: StepReport) -> None:
         """Have a micro-batch that has failed before its backward pass diagnosed, and redone as far as it had got."""
@@ -253,76 +251,10 @@ class TapedSteps:
         diagnoser.flaw = diagnoser.flaw or f"{reason}. {USE_AMP_GUARD}"
 
     def _forget_window(self) -> None:
-        for tape in self.tapes:
-            tape.latest.clear()
-            tape.aside.clear()
-        self.tapes, self._output, self.training.diagnoser.flaw = [], None, None
-        self._settings.found.clear()
-
-    def _play(self, call: Call) -> None:
-        """Play one micro-batch, in a replay or a redo."""
-        replay = self.training.replay
-        tape = self.tapes[position := call.position if replay is None else replay.position]
-        if tape.discards:
-            self._run.model.zero_grad()
-        with contextlib.ExitStack() as undo:
-            play = functools.partial(self._play_entry, position, undo)
-            output, loss = tape.play(call.arguments[0], play, for_real=replay is None)
-        if replay is None:
-            self._output = output
-        elif (last := tape.entries[-1]).function != self._backward_again:
-            # The real run has got no further. If its last call raised, that call's output is what there is to verify.
-            results = [] if last.outputs else [t for t in tensors_in(output, objects=True) if t.requires_grad]
-            loss = _stand_in_for_loss(min(results, key=Tensor.numel)) if results else loss
-            if loss is not None:
-                self._backward_again(loss)
-
-    @boundary
-    def _play_entry(self, position: int, undo: contextlib.ExitStack, entry: Entry, args: Any, kwargs: Any) -> Any:
-        if (settings := self._settings.found[position].get(entry)) is not None:
-            settings.apply(undo)
-        dtype = entry.autocast or self._run.options.dtype
-        with torch.set_grad_enabled(entry.grad_enabled), torch.autocast(self._device, dtype, bool(entry.autocast)):
-            if entry.function == self._backward_again:
-                return entry(*args, **kwargs)
-            call = functools.partial(self._under_plan(entry.function, entry), *args, **kwargs)
-            return self._leaks.run(position, entry, call) if self._leaks else call()
-
-    def _check_for_leaks(self, replayer: Replayer, fault: Fault) -> Fault:
-        """Return the fault, unverified if its repair or else fp32 changes a value that the tapes take for constant."""
-        inputs = [batch.arguments[0] for batch in replayer.window.batches]
-        before, after, repair = Leaks(self.tapes, inputs), Leaks(self.tapes, inputs), repair_of(fault)
-        with patched(self, _leaks=before):
-            failing = replayer.run(self.training.diagnoser.plan, 1.0, compare=False, trace=not repair)
-        if replayer.on_all_ranks(not before.found):
-            return fault
-        with patched(self, _leaks=after):
-            plan = repair.plan if repair else Plan({"": torch.float32})
-            mended = replayer.run(plan, 1.0, compare=False, trace=not repair)
-        reason = before.compare(after)
-        if reason is None or reason is DOUBT:
-            return dataclasses.replace(fault, notes=(*fault.notes, reason)) if reason and repair else fault
-        origin = fault.origin if repair else precision_origin(failing.trace, mended.trace)
-        if origin is None:
-            raise ReplayError(reason)
-        return PrecisionFault(cause=cause_of(origin), origin=origin, unverified=reason)
-
-    def _backward_again(self, loss: Tensor) -> None:
-        with torch.autocast(self._device, enabled=False):
-            self._guard.backward(loss)
-
-    def _under_plan(self, function: Any, call: Callable[..., Any]) -> Callable[..., Any]:
-        """Return what makes a `call` of `function`. The loop's own code follows the plan's entry for the root."""
-        if torch.is_autocast_enabled(self._device) and getattr(function, "__name__", "") not in _ABOUT_THE_TENSOR:
-            return as_root(self._guard.plan, call)
-        return call
+        self._player.clear()
+        self.writes.clear()
+        self.training.diagnoser.flaw = None
 
     def _evaluate(self, call: Call) -> Any:
         args, kwargs, module = call.arguments
         return call_under_plan(self._guard.plan, self._run.device, self._run.options.dtype, module, *args, **kwargs)
-
-
-def _stand_in_for_loss(output: Tensor) -> Tensor:
-    """Return a number by whose gradients a repair can be verified. Under a norm, those of a plain mean would be 0."""
-    values = output.float().flatten()
-    return (values.masked_fill(values.isneginf(), 0.0) * torch.arange(len(values), device=values.device).cos()).mean()

@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_amp_guard._frontends.scaler.redone import Redone
 from lightning_amp_guard._replay.outcome import ReplayError
+from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.tensors import version
 from lightning_amp_guard._utils.tree import INERT, map_tensors, tensors_in
@@ -68,6 +70,9 @@ class _Known(NamedTuple):
     tensor: weakref.ref[Tensor]
     placeholder: Tensor
     has_graph: bool
+    """Whether its graph, if it has one, is that of recorded calls."""
+    is_result: bool
+    """Whether a recorded call gave it. Otherwise it came from outside."""
 
 
 class Tape:
@@ -80,14 +85,18 @@ class Tape:
 
     def __init__(self, own: Collection[int], device: str, *, edited: bool, learns: bool) -> None:
         self.entries: list[Entry] = []
+        self.afterwards: list[Entry] = []
+        """The calls after the backward pass that have made tensors of the tape's own, as `detach` does."""
+        self.taken_at: tuple[str, int] | None = None
+        """The first line after the backward pass that has put a result together with a tensor from elsewhere."""
         self.inputs: list[Tensor] = []
         """The tensors from outside."""
         self.aside: deque[Tensor] = deque(maxlen=_USUAL_INPUTS)
         """The latest tensors that have gone into calls which are not on it, such as those that load the next batch."""
         self.flaw: str | None = None
         """Why playing it would not do what the loop did, if that is known."""
-        self.has_failed = False
-        """Whether the loop has read from it while it was not finite, with no repair to be had by then."""
+        self.is_settled = False
+        """Whether a read needs no check: it has failed with no repair to be had, or been checked after backward."""
         self.edited = edited
         self.writes = False
         """Whether playing it may write to its inputs."""
@@ -105,12 +114,14 @@ class Tape:
         self._known: dict[int, _Known] = {}
         """By `id`, which a tensor that has gone may have left to another."""
         self._numbers = itertools.count()
-        self.latest: dict[int, Tensor] = {}
-        """After a redo, the new value for each placeholder."""
 
     def knows(self, tensors: Iterable[Tensor]) -> bool:
         """Return whether any of these is on the tape."""
         return any(map(self._find, tensors))
+
+    def has_given(self, tensors: Iterable[Tensor]) -> bool:
+        """Return whether any of these is the result of a recorded call."""
+        return any(known.is_result for known in map(self._find, tensors) if known)
 
     def _find(self, tensor: Tensor) -> _Known | None:
         known = self._known.get(id(tensor))
@@ -126,20 +137,11 @@ class Tape:
         wanted = set(map(id, [*names, self.loss]))
         return [tensor for tensor, known in self._held() if known.has_graph and id(known.placeholder) in wanted]
 
-    def current(self, tree: Any) -> Any:
-        """Return `tree` with the tensors of a redo in the places of those that it has replaced."""
-
-        def latest(tensor: Tensor) -> Tensor:
-            known = self._find(tensor)
-            return tensor if known is None else self.latest.get(id(known.placeholder), tensor)
-
-        return map_tensors(latest, tree, objects=True) if self.latest else tree
-
     def begin(self, function: Any, args: Any, kwargs: Any) -> Entry:
         """Return the entry for a call that is about to be made."""
         device, self._meets_other_graph = self._device, False
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        convert = functools.partial(self._with_placeholders, self.edited or _writes(function))
+        convert = functools.partial(self._with_placeholders, self.edited or writes(function))
         arguments = tuple(map(convert, args)), dict(zip(kwargs, map(convert, kwargs.values()), strict=True))
         if function is Tensor.register_hook:  # A check for clipping has its own for a while.
             function = _register_hook
@@ -157,7 +159,7 @@ class Tape:
         if id(tensor) in self.own:
             return tensor
         if (known := self._find(tensor)) is None:
-            known = self._name(tensor, has_graph=False)
+            known = self._name(tensor, is_result=False)
             self._slots.append(known.placeholder)
             kept = tensor if tensor.grad_fn is None else tensor.detach()
             self.inputs.append(_copy(kept) if copy or self._learns else kept)
@@ -172,24 +174,49 @@ class Tape:
         self._meets_other_graph |= not known.has_graph and tensor.grad_fn is not None
         return known.placeholder
 
-    def _name(self, tensor: Tensor, *, has_graph: bool) -> _Known:
-        self._known[id(tensor)] = known = _Known(weakref.ref(tensor), _placeholder(next(self._numbers)), has_graph)
+    def _name(self, tensor: Tensor, *, is_result: bool) -> _Known:
+        has_graph = is_result and tensor.grad_fn is not None
+        known = _Known(weakref.ref(tensor), _placeholder(next(self._numbers)), has_graph, is_result)
+        self._known[id(tensor)] = known
         return known
 
-    def add(self, entry: Entry, output: Any) -> None:
+    def add(self, entry: Entry, args: Any, output: Any) -> None:
         """Append the call that was begun last, which has given `output`, unless it only asked for something."""
-        outputs, name = list(tensors_in(output, objects=True)), entry.name
+        outputs, name, in_place = list(tensors_in(output, objects=True)), entry.name, writes(entry.function)
         if self._meets_other_graph and any(tensor.grad_fn is not None for tensor in outputs):
             self.flaw = OTHER_GRAPH
+        elif in_place and not self._meets_other_graph:
+            self._note_graphs(args[:1])
         if name in _QUESTIONS or isinstance(output, torch.Size):
             self.entries.append(dataclasses.replace(entry, function=_expecting(entry.function, output)))
-        elif outputs or name in ("", *TO_PYTHON) or _writes(entry.function) or "register_" in name:
+        elif outputs or name in ("", *TO_PYTHON) or in_place or "register_" in name:
             self.entries.append(entry)
         for tensor in outputs:
-            placeholder = self._name(tensor, has_graph=tensor.grad_fn is not None).placeholder
-            entry.outputs.append(placeholder)
+            entry.outputs.append(self._name(tensor, is_result=True).placeholder)
             if tensor.requires_grad and tensor.numel() == 1:
-                self.loss = placeholder
+                self.loss = entry.outputs[-1]
+
+    def _note_graphs(self, written: Any) -> None:
+        """A write gives its graph to the tensor that is written to, and to any of which that is a view."""
+        for target in tensors_in(written):
+            for tensor in (target, target._base):
+                if tensor is not None and (known := self._find(tensor)) is not None:
+                    self._known[id(tensor)] = known._replace(has_graph=tensor.grad_fn is not None)
+
+    def can_follow(self, function: Any, given: Sequence[Tensor]) -> bool:
+        """Return whether a call after the backward pass takes only the tape's tensors, and writes to no input."""
+        return all(map(self._find, given)) and self.has_given(given[:1] if writes(function) else given)
+
+    def add_afterwards(self, function: Any, args: Any, kwargs: Any, given: Sequence[Tensor], output: Any) -> None:
+        """Note a call that has taken a result after the backward pass."""
+        outputs = list(tensors_in(output, objects=True))
+        if not (outputs or writes(function)):
+            return
+        if self.can_follow(function, given):
+            self.afterwards.append(entry := self.begin(function, args, kwargs))
+            entry.outputs += [self._name(tensor, is_result=True).placeholder for tensor in outputs]
+        else:
+            self.taken_at = self.taken_at or _users_line()
 
     def end(self, backward: Callable[[Tensor], None], loss: Tensor) -> None:
         """Append the backward pass."""
@@ -209,29 +236,44 @@ class Tape:
         """Let go of the tensors from outside. The loop may keep its loss, and with that the tape."""
         self.inputs, self._watched = [], []
 
-    def play(self, inputs: Sequence[Tensor], run: Callable[..., Any], *, for_real: bool) -> tuple[Any, Tensor | None]:
+    def play(
+        self, inputs: Sequence[Tensor], run: Callable[..., Any], *, afterwards: bool, redone: Redone | None
+    ) -> tuple[Any, Tensor | None]:
         """Make the calls again through `run(entry, args, kwargs)`. Return the output of the last one, and the loss.
 
-        If it is `for_real`, the tensors that the loop still holds get the new values.
+        Args:
+            afterwards: Make those after the backward pass too.
+            redone: In a redo, what gives the new values to the tensors that the loop still holds.
         """
         if self.flaw is not None:
             raise ReplayError(self.flaw)
+        if self.writes:  # That may give an input a graph, which no snapshot takes off again.
+            inputs = [tensor if tensor.requires_grad else tensor.detach() for tensor in inputs]
         leaves = (_copy(tensor) if tensor.requires_grad else tensor for tensor in inputs)
         values = dict(zip(map(id, self._slots), leaves, strict=True))
-        held = {id(known.placeholder): tensor for tensor, known in self._held()} if for_real else {}
-        last_use = {id(t): entry for entry in self.entries for t in tensors_in(entry.arguments, objects=True)}
-        output = None
-        for entry in self.entries:
+        held = {id(known.placeholder): tensor for tensor, known in self._held()}
+        later = self.afterwards if afterwards else []
+        last_use = {id(t): entry for entry in self.entries + later for t in tensors_in(entry.arguments, objects=True)}
+
+        def play_entry(entry: Entry) -> Any:
             args, kwargs = map_tensors(lambda t: values.get(id(t), t), entry.arguments, objects=True)
             output = run(entry, args, kwargs)
             for placeholder, tensor in zip(entry.outputs, tensors_in(output, objects=True), strict=False):
-                if id(placeholder) in held:
-                    held[id(placeholder)].data, self.latest[id(placeholder)] = tensor.detach(), tensor
+                if redone is not None and id(placeholder) in held:
+                    redone.replace(held[id(placeholder)], tensor)
                 if id(placeholder) in last_use or placeholder is self.loss:
                     values[id(placeholder)] = tensor
             for placeholder in tensors_in(entry.arguments, objects=True):
                 if last_use[id(placeholder)] is entry and placeholder is not self.loss:
                     values.pop(id(placeholder), None)
+            return output
+
+        output = None
+        for entry in self.entries:
+            output = play_entry(entry)
+        with ignoring(Exception):  # The gradients do not depend on these.
+            for entry in later:
+                play_entry(entry)
         return output, values.get(id(self.loss))
 
 
@@ -245,7 +287,7 @@ def _name_of(function: Any) -> str:
     return "" if isinstance(function, nn.Module) else getattr(function, "__name__", "")
 
 
-def _writes(function: Any) -> bool:
+def writes(function: Any) -> bool:
     """Return whether a torch function works in place."""
     name = _name_of(function)
     return name in _WRITES or (name.endswith("_") and not name.endswith("__"))

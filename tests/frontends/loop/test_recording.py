@@ -7,6 +7,7 @@ import pickle
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -142,7 +143,23 @@ def traces(model):
         torch.jit.trace(model.head, torch.ones(16), check_trace=False)
 
 
+def filling(fill, make=torch.zeros):
+    def loss_of(model, x, y):
+        fill(outputs := make((2, *y.shape)), model, x)
+        return error(outputs.sum(0), y)
+
+    return loss_of
+
+
+def by_index(outputs, model, x):
+    for position in range(2):
+        outputs[position] = model(x / (1 + position))
+
+
 REPAIRED = {
+    "assigns into a new tensor": filling(by_index),
+    "copies into a view of one": filling(lambda outputs, model, x: outputs[1].copy_(model(x))),
+    "assigns into a tensor from outside": filling(by_index, lambda shape: torch.from_numpy(np.zeros(shape, "f"))),
     "reads one value": reading(lambda output: output[0, 0].abs().item()),
     "reads an array": reading(lambda output: float(output.detach().abs().numpy().max())),
     "reads labels": reading(lambda output: sum(output.argmax(1).tolist())),
