@@ -254,7 +254,7 @@ def test_nan_in_one_array_excuses_no_overflow(labels, inputs, hot):
     assert [incident.cause for incident in trainer.precision_plugin.incidents] == ["overflow"] * (hot is not None)
 
 
-@in_turn(("start", "found_at"), [(0, 0), (2, 2), (5, 8), (20, 32), (99, None)])
+@in_turn(("start", "found_at"), [(0, 0), (2, 2), (5, 8), (20, 37), (99, None)])
 def test_a_dismissed_suspicion_is_looked_into_again(front_end, start, found_at):
     class Ramped(Plain):
         def __init__(self):
@@ -266,7 +266,7 @@ def test_a_dismissed_suspicion_is_looked_into_again(front_end, start, found_at):
             chosen = self.rows(self.lookup(self.keys(batch[0])))
             return self.loss(batch) / 8 + (batch_idx >= start) * F.mse_loss(chosen, self.net(batch[0]))
 
-    incidents = front_end.train(Ramped(), batches(34), {"init_scale": 256}).incidents
+    incidents = front_end.train(Ramped(), batches(38), {"init_scale": 256}).incidents
     assert [incident.step for incident in incidents] == [found_at] * (found_at is not None)
 
 

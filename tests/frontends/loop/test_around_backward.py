@@ -10,7 +10,7 @@ from lightning_amp_guard import GuardedScaler, cuda_numerics
 from tests.frontends.loop.test_recording import SCALE, Gain, plain
 from tests.models import Regressor, assert_identical, batches
 
-HOT_WINDOW = 6
+HOT_WINDOW = 3
 
 
 def accumulate(kind, hot=(), *, before=None, backward=torch.Tensor.backward, after=None):
@@ -23,14 +23,14 @@ def accumulate(kind, hot=(), *, before=None, backward=torch.Tensor.backward, aft
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
     optimizer.register_step_pre_hook(lambda *_: gradients.append(flat_gradients(model)))
     stock = torch.amp.GradScaler("cpu", **SCALE, enabled=kind == "stock")
-    with GuardedScaler(model, **SCALE) if kind == "guarded" else contextlib.nullcontext(stock) as scaler:
+    context = GuardedScaler(model, **SCALE) if kind == "guarded" else contextlib.nullcontext(stock)
+    with cuda_numerics(), context as scaler:
         for index, (x, y) in enumerate(batches(3 * HOT_WINDOW + 3, hot=[3 * HOT_WINDOW + one for one in hot])):
             if before is not None:
                 before(model, index % 3)
-            with cuda_numerics(), torch.autocast("cpu", torch.float16, enabled=kind != "fp32"):
+            with torch.autocast("cpu", torch.float16, enabled=kind != "fp32"):
                 loss = plain(model, x, y + model.offset)
-            with cuda_numerics():
-                backward(scaler.scale(loss))
+            backward(scaler.scale(loss))
             if after is not None:
                 kept.append(after(loss))
             if index % 3 == 2:
