@@ -49,6 +49,8 @@ _LEAST_GRADIENT = 1e-8
 """Below this a gradient is lost in any healthy fp16 run, and an optimizer with a smaller `eps` only follows noise."""
 _SAME_LOSS = 0.01
 """How far two runs of one step may differ, with kernels that are not deterministic."""
+_EXPIRY = 1.8
+"""How many times as long a run must get for a dismissed suspect to count again, which it has by the next due audit."""
 _ANOTHER_LOSS = "its recording gives another loss. AmpGuard, which is handed the function, needs no recording"
 
 
@@ -219,7 +221,7 @@ class Diagnoser:
             # A wrong value that does no harm now may do so later, as under a loss weight that is ramped up.
             # Rounding in the gradients alone is judged by its size, since any fit that converges ends in it.
             expires = isinstance(finding, Harmless) and not suspect.only_gradients
-            self._dismissed[suspect.event.site] = suspect.size, 2 * self.number - 1 if expires else math.inf
+            self._dismissed[suspect.event.site] = suspect.size, _EXPIRY * self.number - 1 if expires else math.inf
         run.guard_state.dismissed += expected and isinstance(finding, Harmless)
         return finding
 
