@@ -162,7 +162,7 @@ class Runner(abc.ABC):
                 return decision  # type: ignore[return-value]
             assert self.window is not None
             self.diagnoser.find_effects(self.window)
-            with self.window.redoing():
+            with self.window.redoing(raised=report.symptom == "exception"):
                 report = self.attempt(self._redo, self.window, decision if type(decision) is Redo else Redo())
 
     def _prepare_redo(self, report: StepReport, finding: Finding | None, decision: Redo) -> None:

@@ -47,8 +47,8 @@ class Training(Runner):
         self.outputs: list[Any] = []
         """One for each call of the window. It is empty between two windows."""
         self.losses: list[Tensor] = []
-        self.is_overwritten: Callable[[], bool] = bool
-        """Returns whether the front end has seen a write to what the window read, so that no redo can be exact."""
+        self.is_overwritten = False
+        """Whether the front end has found that what the window read has changed for good, so that no redo is exact."""
         self._gives_up = False
         self._health = HealthCheck(run.state, run.device)
         self._signal = step.ranks.failure_signal(self._health)
@@ -93,7 +93,7 @@ class Training(Runner):
         if self.window is not None:
             self.release_window()
         self.outputs, self.losses, self.readings, self.left_out = [], [], [], None
-        self._gives_up = False
+        self.is_overwritten = self._gives_up = False
         if half_weights.pending:
             half_weights.check()
         auditor.before_window(calls[0], how)
@@ -309,7 +309,8 @@ class Training(Runner):
             return report._replace(needs_redo=True), finding
         if isinstance(finding, Fault) and finding.cause in ("model", "unknown") and not self.step.may_diverge():
             self.half_weights.steps.check_weights(self.ranks)
-        return report._replace(repaired=self._repaired and updates.scale.value > updates.scale.minimum), finding
+        repaired = self._repaired and not self.peers.any(not self.can_redo)
+        return report._replace(repaired=repaired and updates.scale.value > updates.scale.minimum), finding
 
     def _is_due_to_leftovers(self) -> bool:
         """Return whether the step fails only on what an earlier overflow has left, which a redo will be without."""
@@ -324,14 +325,14 @@ class Training(Runner):
         return True
 
     def _updates_given_up(self) -> int:
-        self._gives_up = self.peers.any(self.is_overwritten())
+        self._gives_up |= self.peers.any(self.is_overwritten)
         return int(self._gives_up)
 
     def adopt(self, fault: PrecisionFault, batch: Any, done: str, skipped: int = 0) -> None:
         assert fault.repair is not None
         self.run.guard_state.half_flop_share = fault.repair.half_flop_share
         self.run.guard_state.casts = fault.repair.casts or self.run.guard_state.casts
-        done = "tried that on the step" if self._gives_up else done
+        done = "checked that in a replay" if self._gives_up else done
         super().adopt(fault, batch, self.updates.scale_for(fault.repair) + done, skipped)
         self.updates.set_scale(self.updates.scale)  # A switch to bf16 has dropped it.
 

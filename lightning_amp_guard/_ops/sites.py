@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
@@ -26,6 +27,7 @@ from lightning_amp_guard._utils.torch_private import (
 
 F = TypeVar("F", bound=Callable[..., Any])
 Phase = Literal["forward", "backward"]
+_USE_LOCALS = {"locals", "vars", "exec", "eval", "f_locals"}
 _boundaries = {id(RUN_BACKWARD)}
 """By `id`, since the hash of a code object is worked out anew each time."""
 
@@ -117,7 +119,7 @@ class Locator:
                 break
             _, users, owner = self._codes.get(id(code)) or self._describe(frame)
             if module is None and owner is not None:
-                module = self._paths.get(id(frame.f_locals.get(owner)))
+                module = self._paths.get(id(_argument(frame, owner)))
             if source is None and users:
                 source = f"{short_path(code.co_filename)}:{line or frame.f_lineno}"
             if module is not None and source is not None:
@@ -130,6 +132,19 @@ class Locator:
         may_have_module = code.co_argcount and (users or code.co_varnames[0] == "self")
         self._codes[id(code)] = code, users, code.co_varnames[0] if may_have_module else None
         return self._codes[id(code)]
+
+
+def _argument(frame: FrameType, name: str) -> Any:
+    """Return an argument of a running function.
+
+    Before Python 3.13 `f_locals` is a copy, which the frame keeps. In a training loop it would hold one step's tensors
+    for good, so it is emptied unless the function uses it itself, through `locals()` or `exec`.
+    """
+    values = frame.f_locals
+    value = values.get(name)
+    if type(values) is dict and _USE_LOCALS.isdisjoint(frame.f_code.co_names) and sys.gettrace() is None:
+        values.clear()
+    return value
 
 
 def raised_in_backward(error: BaseException) -> bool:

@@ -241,8 +241,12 @@ class Window:
         assign_all(counters)
 
     @contextlib.contextmanager
-    def redoing(self) -> Iterator[None]:
-        """A context for a redo. What the real run has done for good stays, and the redo does not do it again."""
+    def redoing(self, *, raised: bool) -> Iterator[None]:
+        """A context for a redo. What the real run has done for good stays, and the redo does not do it again.
+
+        Unless that run has `raised`, it has drawn all the random numbers that a partial redo does, and maybe more.
+        """
+        progress = self.progress() if self.is_partial and not raised else None
         first = self.start.diff(self.keep, by_value=True) if self.is_partial else []
         first = [change for change in first if (id(change.holder), change.key) not in self.replayed]
         first = [change._replace(new=change.new.clone()) if change.kind is TENSOR else change for change in first]
@@ -254,6 +258,8 @@ class Window:
             for change, is_spoiled in zip(self.escaped, were_spoiled(self.escaped), strict=True):
                 if not is_spoiled or non_finite([change.current if change.is_assignment else change.holder])[0]:
                     change.revert()
+        if progress is not None:
+            progress.restore()
         if first:
             redone = {(id(change.holder), change.key) for change in self.start.diff(self.keep, by_value=True)}
             # What the redo has put under a number, such as a hook under its handle's, may have had another at first.

@@ -53,7 +53,7 @@ class Scaler:
     def set(self, value: float, pending: Iterable[Tensor] = ()) -> None:
         """The gradients of the `pending` weights carry the old scale, and are brought along."""
         if value != self.value:
-            self.tensor.fill_(value)
+            self.tensor.data.fill_(value)  # A loss that awaits its backward pass has saved the tensor.
             _multiply(pending, value / self.value)
             self.value = value
 

@@ -43,6 +43,10 @@ class Leaks(TorchFunctionMode):
     def __init__(self, tapes: Sequence[Tape], inputs: Sequence[Sequence[Tensor]]) -> None:
         super().__init__()
         self._tapes, self._inputs = tapes, inputs
+        self._idle = {id(t) for tape, some in zip(tapes, inputs, strict=True) for t in tape.idle_among(some)}
+        """The inputs on which no gradient depends."""
+        self.taken: set[int] = set()
+        """The `id` of each tensor that a torch function has taken."""
         self._reads: dict[Entry, list[_Read]] = defaultdict(list)
         self._nearest: dict[int, float] = defaultdict(lambda: math.inf)
         """For each tensor from outside, by `id`, how near any result has come to it before the loop took it in."""
@@ -59,13 +63,14 @@ class Leaks(TorchFunctionMode):
         # Only what outlives the call can leave it. Its output is on the tape, and can only be carried to a later one.
         for result in {id(result): result for ref in self._results if (result := ref()) is not None}.values():
             for tensor in filter(is_dense, carried if id(result) in returned else later):
-                if _layout(tensor) == _layout(result):
+                if _layout(tensor) == _layout(result) and id(tensor) not in self._idle:
                     with no_modes():
                         self._nearest[id(tensor)] = min(self._nearest[id(tensor)], _distance(result, tensor))
         return output
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
+        self.taken.update(map(id, tensors_in((args, kwargs))))
         with no_modes():
             if name in TO_PYTHON and is_dense(args[0]):
                 self._reads[self._entry].append(_Read(args[0].detach().cpu().clone(), name in ("numpy", "__array__")))

@@ -18,6 +18,7 @@ from lightning_amp_guard._frontends.scaler.leaks import DOUBT, Leaks
 from lightning_amp_guard._frontends.scaler.redone import Redone
 from lightning_amp_guard._frontends.scaler.settings import SettingsWatch
 from lightning_amp_guard._frontends.scaler.tape import Entry, Tape
+from lightning_amp_guard._frontends.scaler.writes import WriteWatch
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.step import Call
 from lightning_amp_guard._ops.sites import boundary, short_path
@@ -37,7 +38,7 @@ class Player:
     def __init__(self, guard: Guard) -> None:
         self.tapes: list[Tape] = []
         """Those that have had their backward pass."""
-        self.settings, self.redone = SettingsWatch(), Redone()
+        self.settings, self.writes, self.redone = SettingsWatch(), WriteWatch(), Redone()
         self.output: Any = None
         """That of the last call of a redo."""
         self._guard, self._run, self._device = guard, guard.run, guard.run.device.type
@@ -49,6 +50,7 @@ class Player:
             tape.aside.clear()
         self.tapes.clear()
         self.settings.clear()
+        self.writes.clear()
         self.redone.after_window()
         self.output = None
 
@@ -60,8 +62,8 @@ class Player:
             self._run.model.zero_grad()
         with contextlib.ExitStack() as undo:
             self.settings.apply_earlier(position, undo)
-            play, redone = functools.partial(self._play_entry, position, undo), None if replay else self.redone
-            output, loss = tape.play(call.arguments[0], play, afterwards=bool(redone or self._leaks), redone=redone)
+            play, replace = functools.partial(self._play_entry, position, undo), None if replay else self._replace
+            output, loss = tape.play(call.arguments[0], play, afterwards=bool(replace or self._leaks), replace=replace)
         if replay is None:
             self.output = output
         elif (last := tape.entries[-1]).function != self.backward:
@@ -70,6 +72,10 @@ class Player:
             loss = stand_in_for_loss(min(results, key=Tensor.numel)) if results else loss
             if loss is not None:
                 self.backward(loss)
+
+    def _replace(self, old: Tensor, new: Tensor) -> None:
+        if old not in self.writes:  # The loop has made something else of it, such as a running sum.
+            self.redone.replace(old, new)
 
     @boundary
     def _play_entry(self, position: int, undo: contextlib.ExitStack, entry: Entry, args: Any, kwargs: Any) -> Any:
@@ -84,13 +90,16 @@ class Player:
 
     def review(self, replayer: Replayer, fault: Fault) -> Fault:
         """Return the fault, unverified if its repair or else fp32 changes a value that the tapes take for constant."""
-        inputs = [batch.arguments[0] for batch in replayer.window.batches]
+        batches = enumerate(replayer.window.batches)
+        inputs = [[*batch.arguments[0], *self.settings.earlier_tensors(position)] for position, batch in batches]
         before, after, repair = Leaks(self.tapes, inputs), Leaks(self.tapes, inputs), repair_of(fault)
         if repair and (line := next((tape.taken_at for tape in self.tapes if tape.taken_at), None)):
             note = f"what the loop had made of the failed results at {short_path(line[0])}:{line[1]} was not redone"
             fault = dataclasses.replace(fault, notes=(*fault.notes, note))
         with patched(self, _leaks=before):
             failing = replayer.run(self._guard.training.diagnoser.plan, 1.0, compare=False, trace=not repair)
+        own = (*self._run.model.parameters(), *self._run.model.buffers())
+        self._guard.training.is_overwritten = any(id(t) in before.taken and t in self.writes for t in own)
         if replayer.on_all_ranks(not before.found):
             return fault
         with patched(self, _leaks=after):
@@ -104,10 +113,10 @@ class Player:
             raise ReplayError(reason)
         return PrecisionFault(cause=cause_of(origin), origin=origin, unverified=reason)
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
         """Make the backward pass with which a tape ends."""
         with torch.autocast(self._device, enabled=False):
-            self._guard.backward(loss)
+            self._guard.backward(loss, functools.partial(Tensor.backward, retain_graph=retain_graph))
 
     def under_plan(self, function: Any, call: Callable[..., Any]) -> Callable[..., Any]:
         """Return what makes a `call` of `function`. The loop's own code follows the plan's entry for the root."""

@@ -7,6 +7,7 @@ loss is never scaled is dropped.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -28,7 +29,12 @@ from lightning_amp_guard._utils.tree import tensors_in
 _READS = {*TO_PYTHON, "__bool__", "__format__", "isfinite", "isnan", "isinf"}
 """The calls with which a loop reads or tests a value, which waits for the device."""
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
-_LINEAR = {"div", "mul", "mean", "sum", "__truediv__", "__mul__", "__rmul__"}
+_LINEAR: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(["div", "div_", "__truediv__", "__itruediv__"], Tensor.div),
+    **dict.fromkeys(["mul", "mul_", "__mul__", "__imul__", "__rmul__"], Tensor.mul),
+    "mean": Tensor.mean,
+    "sum": Tensor.sum,
+}
 """With no other tensor, these do to the scaled loss what they do to the loss."""
 _USES_SCALED_LOSS = "the scaled loss is used for other things than one backward pass"
 _SEVERAL_PASSES = "one forward pass has several backward passes"
@@ -56,7 +62,8 @@ class LoopRecorder:
         self._holders: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """Gives the open tape for each of its outputs that has no graph, such as a generator's detached samples."""
         self._new_block = False
-        self._scaled: _Scaled | None = None
+        self._scaled: list[_Scaled] = []
+        """Those of the open tape, the newest first."""
         self._interception = Interception(self, parts.stack)
 
     def takes(self, module: nn.Module) -> bool:
@@ -83,7 +90,7 @@ class LoopRecorder:
         if (tape := self._tape_for(given, is_module=True)) is not None:
             self.has_trained = True
             self._interception.listen()  # One block may be around several updates.
-            return self._keep_alive(tape, self.steps.call(tape, module, args, kwargs), given)
+            return self._record(tape, module, args, kwargs, given)
         if torch.is_grad_enabled() or not torch.is_autocast_enabled(self._device):
             return module(*args, **kwargs)
         return self.steps.evaluate(module, args, kwargs, within_batch=self._open() is not None)
@@ -94,43 +101,65 @@ class LoopRecorder:
         if (over := self._tape_behind(function, given)) is not None:
             if reads:
                 self.steps.before_late_read(over)
-            output = self.steps.writes.call(function, args, kwargs)
-            over.add_afterwards(function, args, kwargs, given, output)
+            follows = over.can_follow(function, given)
+            output = self.steps.writes.call(function, args, kwargs, () if follows else given)
+            over.add_afterwards(function, args, kwargs, output, follows=follows)
             return output
         if (tape := self._tape_for(given)) is None:
-            return self.steps.writes.call(function, args, kwargs) if self.steps.tapes else function(*args, **kwargs)
-        if self._scaled is not None and (function in _BACKWARD or id(self._scaled.tensor()) in map(id, given)):
-            return self._on_scaled_loss(tape, self._scaled, function, args, kwargs, given)
+            return self.steps.writes.call(function, args, kwargs, given if self.steps.tapes else ())
+        scaled = next((one for one in self._scaled if id(one.tensor()) in map(id, given)), None)
+        if function in _BACKWARD and self._scaled:
+            return self._backward(tape, scaled, function, args, kwargs, given)
+        if scaled is not None:
+            return self._on_scaled_loss(tape, scaled.loss, function, args, kwargs, given)
         if function in _BACKWARD:
             tape.flaw = _SEVERAL_PASSES
         reads = reads and tape.knows(tensors_in(args[:1]))
         if reads:
-            self.steps.before_read(tape, args[0])
-        output = self._keep_alive(tape, self.steps.call(tape, function, args, kwargs), given)
+            self._before_read(tape, args[0])
+        output = self._record(tape, function, args, kwargs, given)
         if reads and args[0].numel() > 1 and not isinstance(output, Tensor) and not all_finite(args[0]):
             tape.flaw = USED_NON_FINITE
         return output
 
+    def _before_read(self, tape: Tape, tensor: Tensor) -> None:
+        """As `TapedSteps.before_read`. The losses that a repair replaces are scaled anew."""
+        redone = self.steps.redone
+        losses = [redone.current(scaled.loss) for scaled in self._scaled]
+        self.steps.before_read(tape, tensor)
+        for scaled, loss in zip(self._scaled, losses, strict=True):
+            if redone.current(scaled.loss) is not loss and (old := scaled.tensor()) is not None:
+                redone.replace(old, self.steps.scale(scaled.loss))
+
     def _on_scaled_loss(
-        self, tape: Tape, scaled: _Scaled, function: Any, args: Any, kwargs: Any, given: list[Tensor]
+        self, tape: Tape, loss: Tensor, function: Any, args: Any, kwargs: Any, given: list[Tensor]
     ) -> Any:
-        """Make a call that takes the scaled loss, or the backward pass that ends the micro-batch."""
-        takes_only_that = len(given) == 1 and given[0] is scaled.tensor()
-        if function in _BACKWARD:
-            if kwargs.get("create_graph") or not takes_only_that:
-                tape.flaw = tape.flaw or "its backward pass has several losses, or options"
-            return self._end_tape(lambda: function(*args, **kwargs))
+        """Make a call that takes the scaled `loss`, other than its backward pass."""
         name = getattr(function, "__name__", "")
+        if name in _READS:
+            self._before_read(tape, loss)
         if name in _READS or name == "detach":
             return function(*args, **kwargs)
-        if takes_only_that and name in _LINEAR and args and args[0] is given[0]:
-            output = function(*args, **kwargs)
-            loss = self.steps.call(tape, function, (scaled.loss, *args[1:]), kwargs)
-            self._scaled = _Scaled(weakref.ref(output), self._keep_alive(tape, loss, given))
+        if name not in _LINEAR or len(given) > 1 or not args or args[0] is not given[0]:
+            output = self._record(tape, function, args, kwargs, given)
+            tape.flaw = _USES_SCALED_LOSS
             return output
-        output = self._keep_alive(tape, self.steps.call(tape, function, args, kwargs), given)
-        tape.flaw = _USES_SCALED_LOSS
+        output = function(*self.steps.redone.current(args), **kwargs)
+        loss = self._record(tape, _LINEAR[name], (loss, *args[1:]), kwargs, given)
+        self._scaled.insert(0, _Scaled(weakref.ref(output), loss))
         return output
+
+    def _backward(
+        self, tape: Tape, scaled: _Scaled | None, function: Any, args: Any, kwargs: Any, given: list[Tensor]
+    ) -> None:
+        """Make the backward pass that ends a micro-batch."""
+        if scaled is None or len(given) > 1 or kwargs.get("create_graph"):
+            tape.flaw = tape.flaw or "its backward pass has several losses, or options"
+        loss, self._scaled = (scaled or self._scaled[0]).loss, []
+        self._end_tape()
+        with paused():
+            run = functools.partial(function, *self.steps.redone.current(args), **kwargs)
+            self.steps.backward(tape, loss, run, retain_graph=bool(kwargs.get("retain_graph")))
 
     def scale(self, loss: Tensor) -> Tensor:
         """Return `loss` times the scale."""
@@ -140,7 +169,7 @@ class LoopRecorder:
                 loss, _SEVERAL_PASSES if tape is None and self.steps.tapes else OTHER_GRAPH
             )
         scaled = self.steps.scale(loss)
-        self._scaled = _Scaled(weakref.ref(scaled), loss)
+        self._scaled.insert(0, _Scaled(weakref.ref(scaled), loss))
         return scaled
 
     def stop(self) -> None:
@@ -175,19 +204,17 @@ class LoopRecorder:
             self._new_block = False
         return tape
 
-    def _end_tape(self, backward: Callable[[], Any] | None = None) -> None:
-        """Close the open tape. If its loss was scaled it joins the window, with or without its `backward` pass."""
+    def _end_tape(self) -> None:
         tape, scaled = self._open(), self._scaled
-        self._open, self._starting, self._scaled = lambda: None, None, None
+        self._open, self._starting, self._scaled = lambda: None, None, []
         self._holders.clear()
-        if tape is not None and scaled is not None:
-            if backward is None:  # It may have made gradients in some other way.
-                tape.flaw = tape.flaw or _USES_SCALED_LOSS
+        if tape is not None and scaled:
             with paused():
-                self.steps.backward(tape, scaled.loss, backward or (lambda: None))
+                self.steps.without_backward(tape, scaled[0].loss, _USES_SCALED_LOSS)
 
-    def _keep_alive(self, tape: Tape, output: Any, given: list[Tensor]) -> Any:
-        """Have what a call has made of the `given` tensors keep the tape alive, and return it."""
+    def _record(self, tape: Tape, function: Any, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
+        """Make a call on the `given` tensors as a part of the tape, and have what it makes keep the tape alive."""
+        output = self.steps.call(tape, function, args, kwargs)
         for tensor in tensors_in(output, objects=True):
             if tensor.grad_fn is not None:
                 tensor.grad_fn.metadata[Tape], self._starting = tape, None  # type: ignore[index]

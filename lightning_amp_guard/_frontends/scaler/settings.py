@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_amp_guard._frontends.scaler.tape import USE_AMP_GUARD, Entry
@@ -52,8 +52,10 @@ class SettingsWatch:
     def __init__(self) -> None:
         self.found: list[dict[Entry, Settings]] = []
         """For each micro-batch of the window. A tape must not hold them, as they may hold a graph that holds it."""
+        self._in_window: dict[tuple[int, Any], _Assignment] = {}
+        """The loop's latest assignment to each entry of the holders since the window began, by `id` and key."""
         self._earlier: list[list[_Assignment]] = []
-        """For each micro-batch, what the loop has assigned in the window before it, and still holds."""
+        """For each micro-batch, those of them that still held when it began."""
         self._holders: Mapping[int, _Table] = {}
         self._tables: dict[nn.Module, tuple[list[_Table], list[_Table]]] = {}
         self._left: dict[int, _Table] = {}
@@ -69,11 +71,12 @@ class SettingsWatch:
         self._learns = learns
         if holders is not self._holders:  # The model has been scanned, and may have new parts.
             self._holders, self._tables = holders, {}
-        earlier = []
         if position:
-            in_calls = (one for settings in self.found[position - 1].values() for one in settings.assigned)
-            earlier = [*self._earlier[position - 1], *in_calls, *self._assigned(holders.values())]
-            earlier = [(table, key, value) for table, key, value in earlier if table.get(key, ABSENT) is value]
+            self._assigned(holders.values())
+        else:
+            self._in_window = {}
+        in_window = self._in_window.values()
+        earlier = [(table, key, value) for table, key, value in in_window if table.get(key, ABSENT) is value]
         self.found[position:], self._earlier[position:] = [{}], [earlier]
         self._left = _copies(holders.values())
 
@@ -82,8 +85,12 @@ class SettingsWatch:
         for assignment in self._earlier[position]:
             _assign(*assignment, undo)
 
+    def earlier_tensors(self, position: int) -> list[Tensor]:
+        """Return the tensors among those values, which may stem from an earlier micro-batch."""
+        return list(tensors_in([value for _, _, value in self._earlier[position]]))
+
     def clear(self) -> None:
-        self.found, self._earlier = [], []
+        self.found, self._earlier, self._in_window = [], [], {}
 
     @contextlib.contextmanager
     def noting(self, entry: Entry, module: nn.Module) -> Iterator[None]:
@@ -100,11 +107,12 @@ class SettingsWatch:
                     self._written.update((id(table), key) for key in changed_keys(table, before.get(id(table), {})))
 
     def _assigned(self, holders: Iterable[_Table]) -> list[_Assignment]:
-        """Return what has been assigned in these since the last call of a module."""
+        """Note and return what has been assigned in these since the last call of a module."""
         assigned = []
         for table in filter(None, holders):
             if not DICT.equal(table, left := self._left.get(id(table), {})):
                 assigned += [(table, key, table.get(key, ABSENT)) for key in changed_keys(table, left)]
+        self._in_window.update(((id(table), key), (table, key, value)) for table, key, value in assigned)
         return assigned
 
     def _tables_of(self, module: nn.Module) -> tuple[list[_Table], list[_Table]]:

@@ -18,7 +18,6 @@ from lightning_amp_guard._frontends.scaler.gradients import GradientWatch
 from lightning_amp_guard._frontends.scaler.interception import paused
 from lightning_amp_guard._frontends.scaler.player import Player, stand_in_for_loss
 from lightning_amp_guard._frontends.scaler.tape import USE_AMP_GUARD, Tape
-from lightning_amp_guard._frontends.scaler.writes import WriteWatch
 from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._ops.upcast import with_casts
 from lightning_amp_guard._rollback.batches import Batch
@@ -36,8 +35,8 @@ class TapedSteps:
         self._parts, self._run, self._guard, self._device = parts, parts.run, parts.guard, parts.run.device.type
         self._optimizer: Any = SimpleNamespace(param_groups=[], state={})
         """Stands for the optimizers, which are not known before `unscale_`."""
-        self._player, self._gradients, self.writes = Player(parts.guard), GradientWatch(), WriteWatch(parts.run.model)
-        self.tapes = self._player.tapes
+        self._player, self._gradients = Player(parts.guard), GradientWatch()
+        self.tapes, self.writes, self.redone = self._player.tapes, self._player.writes, self._player.redone
         reducing = parts.parallel.reducing(list(parts.run.model.parameters()))
         self.training = parts.add_step(
             self._player.play,
@@ -48,7 +47,7 @@ class TapedSteps:
             stand_in=None,
         )
         self._evaluation = Step(self._evaluate, self.training.step.muted, "run", parts.parallel.ranks)
-        self.training.diagnoser.review, self.training.is_overwritten = self._player.review, self.writes.reach_model
+        self.training.diagnoser.review = self._player.review
         parts.around.stepping = parts.optimizers.known
         self._scan()
         self.between_windows()
@@ -97,7 +96,7 @@ class TapedSteps:
         """Make a call under the plan, and add it to the tape. One that raises is repaired if it can be."""
         self._guard.resume_training()
         entry = tape.begin(function, args, kwargs)
-        new_args, new_kwargs = self._player.redone.current((args, kwargs))
+        new_args, new_kwargs = self.redone.current((args, kwargs))
         is_module = isinstance(function, nn.Module)
         noting = self._player.settings.noting(entry, function) if is_module else contextlib.nullcontext()
         try:
@@ -109,7 +108,7 @@ class TapedSteps:
                 raise
             tape.entries.append(entry)
             try:
-                self._settle(tape, StepReport("exception", error=error))
+                self._settle_unfinished(tape, StepReport("exception", error=error))
             finally:
                 tape.entries.pop()
             output, self._player.output = self._player.output, None
@@ -128,7 +127,7 @@ class TapedSteps:
     def scale(self, loss: Tensor) -> Tensor:
         """Return the loss of the open tape times the scale."""
         with paused(), self.training.watching(goes_on=True):
-            return self._guard.backward(self._player.redone.current(loss), lambda scaled: scaled)
+            return self._guard.backward(self.redone.current(loss), lambda scaled: scaled)
 
     def scale_unrecorded(self, loss: Tensor, reason: str) -> Tensor:
         """Return `loss` times the scale, and give up on its window for this reason."""
@@ -136,16 +135,25 @@ class TapedSteps:
         if not self.tapes:
             why = self.why_unguarded() or self.training.diagnoser.flaw
             self._run.warnings.warn("tape", f"a step is not guarded, since {why}.")
+        loss = self.redone.current(loss)
         return self.training.scaler.scale(loss) if self._run.options.dtype is torch.float16 else loss
 
-    def backward(self, tape: Tape, loss: Tensor, run: Callable[[], Any]) -> None:
+    def without_backward(self, tape: Tape, loss: Tensor, reason: str) -> None:
+        """End a tape whose scaled loss has had no backward pass. If it has made gradients all the same, it counts."""
+        if not self._gradients.are_cleared() and self._gradients.have_changed():
+            tape.flaw = tape.flaw or reason
+            self.backward(tape, loss, lambda: None)
+        else:
+            del self.training.losses[len(self.tapes) :]
+
+    def backward(self, tape: Tape, loss: Tensor, run: Callable[[], Any], *, retain_graph: bool = False) -> None:
         """End the tape with the backward pass of `loss`, which `run` makes."""
         self._guard.resume_training()
         if not self.tapes:
             self._gradients.before_first_backward()
         if self._gradients.waiting:
             tape.flaw = "one optimizer accumulates gradients across the steps of another"
-        tape.end(self._player.backward, loss)
+        tape.end(self._player.backward, loss, retain_graph=retain_graph)
         self._hand_over(tape)
         tape.release()
         if self.training.window is not None:
@@ -201,7 +209,7 @@ class TapedSteps:
         self.training.losses.append(loss.detach())
         report = self.training.read_without_update(1)
         self.training.losses.pop()
-        self._settle(tape, report._replace(kind="state"))
+        self._settle_unfinished(tape, report._replace(kind="state"))
         tape.is_settled = not all_finite(loss)
 
     def before_late_read(self, tape: Tape) -> None:
@@ -209,22 +217,27 @@ class TapedSteps:
 
         A fault with no repair is left to the update.
         """
-        is_bad, tape.is_settled = not (tape.is_settled or all_finite(self.training.losses[-1])), True
-        if is_bad:
+        if tape.is_settled:
+            return
+        tape.is_settled = True
+        if any(non_finite(self.training.losses[-1:])):
             self._guard.resume_training()
             self._check_gradients()
-            with paused():
-                self.training.settle(self.training.read_without_update(1))
-            self._gradients.after_backward()
+            self._settle(self.training.read_without_update(1))
 
-    def _settle(self, tape: Tape, report: StepReport) -> None:
+    def _settle_unfinished(self, tape: Tape, report: StepReport) -> None:
         """Have a micro-batch that has failed before its backward pass diagnosed, and redone as far as it had got."""
         self._hand_over(tape)
         try:
-            with paused():
-                self.training.settle(report)
+            self._settle(report)
         finally:
             self.tapes.pop()
+
+    def _settle(self, report: StepReport) -> None:
+        try:
+            with paused(), torch.inference_mode(False):
+                self.training.settle(report)
+        finally:
             self._gradients.after_backward()
 
     def _hand_over(self, tape: Tape) -> None:
@@ -252,7 +265,6 @@ class TapedSteps:
 
     def _forget_window(self) -> None:
         self._player.clear()
-        self.writes.clear()
         self.training.diagnoser.flaw = None
 
     def _evaluate(self, call: Call) -> Any:

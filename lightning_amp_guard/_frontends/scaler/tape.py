@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._frontends.scaler.redone import Redone
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.frameworks import is_users_frame
@@ -29,6 +28,7 @@ OTHER_GRAPH = (
 )
 USED_NON_FINITE = "the loop has read a value that is not finite, and may have used it"
 USE_AMP_GUARD = "AmpGuard, which is handed the function, can repair such a step"
+Replace = Callable[[Tensor, Tensor], None]
 TO_PYTHON = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__")
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _QUESTIONS = {"__bool__", "__len__", "numel", "size"}
@@ -61,7 +61,22 @@ class Entry:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Make the call again, from the user's line."""
-        return _at(self.line)(self.function, args, kwargs)
+        kwargs = {name: _rewound(value) for name, value in kwargs.items()}
+        return _at(self.line)(self.function, tuple(map(_rewound, args)), kwargs)
+
+
+class _GeneratorState:
+    """Stands for a generator among a call's arguments. The loop's own stays as far as the loop has taken it."""
+
+    __slots__ = ("device", "state")
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self.device, self.state = generator.device, generator.get_state()
+
+
+def _rewound(value: Any) -> Any:
+    """Return a new generator for a `_GeneratorState`, and any other argument as it is."""
+    return torch.Generator(value.device).set_state(value.state) if type(value) is _GeneratorState else value
 
 
 class _Known(NamedTuple):
@@ -141,7 +156,7 @@ class Tape:
         """Return the entry for a call that is about to be made."""
         device, self._meets_other_graph = self._device, False
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        convert = functools.partial(self._with_placeholders, self.edited or writes(function))
+        convert = functools.partial(self._with_placeholders, self.edited or _writes(function))
         arguments = tuple(map(convert, args)), dict(zip(kwargs, map(convert, kwargs.values()), strict=True))
         if function is Tensor.register_hook:  # A check for clipping has its own for a while.
             function = _register_hook
@@ -153,6 +168,8 @@ class Tape:
             return self._placeholder(copy, value)
         if type(value) in INERT:
             return value
+        if isinstance(value, torch.Generator):
+            return _GeneratorState(value)
         return map_tensors(functools.partial(self._placeholder, copy), value, objects=True)
 
     def _placeholder(self, copy: bool, tensor: Tensor) -> Tensor:
@@ -182,7 +199,7 @@ class Tape:
 
     def add(self, entry: Entry, args: Any, output: Any) -> None:
         """Append the call that was begun last, which has given `output`, unless it only asked for something."""
-        outputs, name, in_place = list(tensors_in(output, objects=True)), entry.name, writes(entry.function)
+        outputs, name, in_place = list(tensors_in(output, objects=True)), entry.name, _writes(entry.function)
         if self._meets_other_graph and any(tensor.grad_fn is not None for tensor in outputs):
             self.flaw = OTHER_GRAPH
         elif in_place and not self._meets_other_graph:
@@ -204,23 +221,27 @@ class Tape:
                     self._known[id(tensor)] = known._replace(has_graph=tensor.grad_fn is not None)
 
     def can_follow(self, function: Any, given: Sequence[Tensor]) -> bool:
-        """Return whether a call after the backward pass takes only the tape's tensors, and writes to no input."""
-        return all(map(self._find, given)) and self.has_given(given[:1] if writes(function) else given)
+        """Return whether a call after the backward pass can be made again.
 
-    def add_afterwards(self, function: Any, args: Any, kwargs: Any, given: Sequence[Tensor], output: Any) -> None:
-        """Note a call that has taken a result after the backward pass."""
+        It must take only the tape's tensors, write to no input, and draw no random numbers.
+        """
+        targets = given[:1] if _writes(function) else given
+        return all(map(self._find, given)) and self.has_given(targets) and not _draws(_name_of(function))
+
+    def add_afterwards(self, function: Any, args: Any, kwargs: Any, output: Any, *, follows: bool) -> None:
+        """Note a call that has taken a result after the backward pass, and that the tape `follows` or cannot."""
         outputs = list(tensors_in(output, objects=True))
-        if not (outputs or writes(function)):
+        if not (outputs or _writes(function)):
             return
-        if self.can_follow(function, given):
+        if follows:
             self.afterwards.append(entry := self.begin(function, args, kwargs))
             entry.outputs += [self._name(tensor, is_result=True).placeholder for tensor in outputs]
         else:
             self.taken_at = self.taken_at or _users_line()
 
-    def end(self, backward: Callable[[Tensor], None], loss: Tensor) -> None:
+    def end(self, backward: Callable[..., None], loss: Tensor, *, retain_graph: bool) -> None:
         """Append the backward pass."""
-        self.entries.append(self.begin(backward, (loss,), {}))
+        self.entries.append(self.begin(backward, (loss, retain_graph), {}))
         if self._meets_other_graph:
             self.flaw = OTHER_GRAPH
 
@@ -232,18 +253,33 @@ class Tape:
                 self.flaw = "a module has written to its input, for the first time"
         return list(self.inputs)
 
+    def idle_among(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return those of its `inputs` that cannot affect the gradients, such as a running sum for a log."""
+        return [tensor for slot, tensor in zip(self._slots, inputs, strict=False) if not self._steers(slot)]
+
+    def _steers(self, slot: Tensor) -> bool:
+        reached = {id(slot)}
+        for entry in self.entries:
+            taken = [id(tensor) in reached for tensor in tensors_in(entry.arguments, objects=True)]
+            if any(taken):
+                # The backward pass and a read have no outputs. A write may reach a view that other calls take.
+                if not (entry.name and entry.outputs) or (_writes(entry.function) and not taken[0]):
+                    return True
+                reached.update(map(id, entry.outputs))
+        return False
+
     def release(self) -> None:
         """Let go of the tensors from outside. The loop may keep its loss, and with that the tape."""
         self.inputs, self._watched = [], []
 
     def play(
-        self, inputs: Sequence[Tensor], run: Callable[..., Any], *, afterwards: bool, redone: Redone | None
+        self, inputs: Sequence[Tensor], run: Callable[..., Any], *, afterwards: bool, replace: Replace | None
     ) -> tuple[Any, Tensor | None]:
         """Make the calls again through `run(entry, args, kwargs)`. Return the output of the last one, and the loss.
 
         Args:
             afterwards: Make those after the backward pass too.
-            redone: In a redo, what gives the new values to the tensors that the loop still holds.
+            replace: In a redo, gets each tensor that the loop still holds, and its new one.
         """
         if self.flaw is not None:
             raise ReplayError(self.flaw)
@@ -259,8 +295,8 @@ class Tape:
             args, kwargs = map_tensors(lambda t: values.get(id(t), t), entry.arguments, objects=True)
             output = run(entry, args, kwargs)
             for placeholder, tensor in zip(entry.outputs, tensors_in(output, objects=True), strict=False):
-                if redone is not None and id(placeholder) in held:
-                    redone.replace(held[id(placeholder)], tensor)
+                if replace is not None and id(placeholder) in held:
+                    replace(held[id(placeholder)], tensor)
                 if id(placeholder) in last_use or placeholder is self.loss:
                     values[id(placeholder)] = tensor
             for placeholder in tensors_in(entry.arguments, objects=True):
@@ -287,10 +323,18 @@ def _name_of(function: Any) -> str:
     return "" if isinstance(function, nn.Module) else getattr(function, "__name__", "")
 
 
-def writes(function: Any) -> bool:
+def _writes(function: Any) -> bool:
     """Return whether a torch function works in place."""
     name = _name_of(function)
     return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+
+
+@functools.cache
+def _draws(name: str) -> bool:
+    """Return whether torch's op of this name takes random numbers."""
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if hasattr(packet, "overloads") else ()
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in overloads)
 
 
 def _register_hook(tensor: Tensor, hook: Any) -> Any:

@@ -1,40 +1,33 @@
-"""Noticing what a loop writes to the model between the micro-batches of a window, as adversarial training does."""
+"""Noticing what a loop writes to within a window by calls that no replay repeats, as adversarial training does."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_amp_guard._frontends.scaler.tape import writes
 from lightning_amp_guard._rollback.changes import address
-from lightning_amp_guard._utils.tensors import is_dense, version
-from lightning_amp_guard._utils.tree import tensors_in
+from lightning_amp_guard._utils.tensors import ByStorage, is_dense, version
 
 
 class WriteWatch:
     """Goes by storage, since a write through `.data` moves no version counter of the weight's."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._storages: set[int] = set()
+    def __init__(self) -> None:
+        self._written = ByStorage[bool]()
 
-    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """Make a call that no replay will repeat, and note what it writes to."""
-        targets = filter(is_dense, tensors_in(args[:1])) if writes(function) else ()
-        before = [(tensor, version(tensor), address(tensor)) for tensor in targets]
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any, given: Iterable[Tensor]) -> Any:
+        """Make a call, and note which of the `given` tensors it writes to."""
+        before = [(tensor, version(tensor), address(tensor)) for tensor in filter(is_dense, given)]
         output = function(*args, **kwargs)
-        self._storages.update(_storage_of(t) for t, count, at in before if (version(t), address(t)) != (count, at))
+        for tensor, count, at in before:
+            if (version(tensor), address(tensor)) != (count, at):
+                self._written[tensor] = True
         return output
 
-    def reach_model(self) -> bool:
-        """Return whether a trained weight or a buffer has been written to since `clear`."""
-        tensors = [*(weight for weight in self._model.parameters() if weight.requires_grad), *self._model.buffers()]
-        return not self._storages.isdisjoint(map(_storage_of, filter(is_dense, tensors)))
+    def __contains__(self, tensor: Tensor) -> bool:
+        return is_dense(tensor) and bool(self._written.get(tensor))
 
     def clear(self) -> None:
-        self._storages.clear()
-
-
-def _storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+        self._written.clear()

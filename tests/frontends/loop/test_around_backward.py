@@ -1,6 +1,8 @@
 """What a loop under `GuardedScaler` does with its scaled loss, and between its backward passes and the update."""
 
 import contextlib
+import itertools
+import weakref
 
 import pytest
 import torch
@@ -13,13 +15,14 @@ from tests.models import Regressor, assert_identical, batches
 HOT_WINDOW = 3
 
 
-def accumulate(kind, hot=(), *, before=None, backward=torch.Tensor.backward, after=None):
+def accumulate(kind, hot=(), *, before=None, backward=torch.Tensor.backward, after=None, between=None):
     """Runs windows of three micro-batches. Returns the scaler, the updates' gradients, and what `after` has given.
 
     The weights never move, so that each window can be compared with fp32 by itself.
     """
     model, gradients, kept = Regressor(Gain()), [], []
     model.register_buffer("offset", torch.zeros(()))
+    model.register_buffer("unread", torch.zeros(()))
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
     optimizer.register_step_pre_hook(lambda *_: gradients.append(flat_gradients(model)))
     stock = torch.amp.GradScaler("cpu", **SCALE, enabled=kind == "stock")
@@ -30,7 +33,10 @@ def accumulate(kind, hot=(), *, before=None, backward=torch.Tensor.backward, aft
                 before(model, index % 3)
             with torch.autocast("cpu", torch.float16, enabled=kind != "fp32"):
                 loss = plain(model, x, y + model.offset)
-            backward(scaler.scale(loss))
+            scaled = scaler.scale(loss)
+            if between is not None:
+                kept.append(between(loss))
+            backward(scaled)
             if after is not None:
                 kept.append(after(loss))
             if index % 3 == 2:
@@ -52,7 +58,21 @@ def setting_a_tensor(model, position):
     model.middle.gain = torch.tensor(1 / (1 + position))
 
 
+def setting_gain_and_calling(model, position):
+    if position != 2:
+        setting_gain(model, position)
+    with torch.autocast("cpu", torch.float16):
+        model.head(torch.ones(16))
+
+
 REPAIRED = {
+    "divides it in place": {"backward": lambda scaled: scaled.div_(3).backward()},
+    "logs a quotient": {"backward": lambda scaled: (scaled / 1024, scaled.backward())},
+    "reads before the backward pass": {"between": lambda loss: loss.item()},
+    "reads in inference mode": {"after": torch.inference_mode()(lambda loss: loss.item())},
+    "draws between the passes": {"after": lambda loss: torch.rand(()) + torch.rand_like(loss.float())},
+    "writes to a buffer that nothing reads": {"before": lambda model, position: model.unread.add_(1)},
+    "makes a call that it does not use": {"before": setting_gain_and_calling},
     "divides the scaled loss": {"backward": lambda scaled: (scaled / 3).backward()},
     "takes its mean": {"backward": lambda scaled: (0.5 * scaled.mean()).backward()},
     "logs it": {"backward": lambda scaled: (scaled.detach(), scaled.item(), scaled.backward())},
@@ -107,6 +127,7 @@ def test_so_is_one_behind_gradients_that_the_loop_assigns():
 
 WRITES = {
     "a buffer": lambda model, position: model.offset.fill_(position),
+    "by out=": lambda model, position: torch.add(model.offset, position - 1, out=model.offset),
     "a weight": lambda model, position: model.head.bias.data.add_((0.0, 1.0, -1.0)[position]),
     "other memory": lambda model, position: setattr(model.head.bias, "data", model.head.bias.data + position - 1),
 }
@@ -124,6 +145,91 @@ def test_a_sum_that_keeps_the_failed_loss_is_named():
     total = torch.zeros(())
     scaler, gradients, _ = accumulate("guarded", [1], after=lambda loss: total.add_(loss.detach()))
     assert len(gradients) == HOT_WINDOW + 1 and "had made of the failed results at " in str(*scaler.incidents)
+
+
+def test_a_sum_that_begins_as_a_loss_is_not_set_back_to_that():
+    totals = []
+
+    def add(loss):
+        if len(totals) % 3:
+            totals.append(totals[-1].add_(loss.detach()))
+        else:
+            totals.append(loss.detach().clone())
+
+    accumulate("guarded", [2], after=add)
+    assert totals[-1].isnan()
+
+
+def windows_of(step, count=4, hot=(3,), parts=1):
+    """Calls `step` for each micro-batch, and returns the scaler and the gradients of each update."""
+    model, gradients = Regressor(Gain()), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    optimizer.register_step_pre_hook(lambda *_: gradients.append(flat_gradients(model)))
+    with GuardedScaler(model, **SCALE) as scaler:
+        for index, (x, y) in enumerate(batches(count * parts, hot=hot), 1):
+            with torch.autocast("cpu", torch.float16):
+                loss = plain(model, x, y)
+            if step(scaler, loss, model) != "continue" and not index % parts:
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+    return scaler, gradients
+
+
+def test_a_sum_from_before_the_backward_pass_hinders_no_repair():
+    total = torch.zeros(())
+
+    def step(scaler, loss, model):
+        total.add_(loss.detach())
+        scaler.scale(loss).backward()
+
+    scaler, gradients = windows_of(step, hot=[6], parts=2)
+    assert len(gradients) == 4 and list(scaler.plan) == ["stem"]
+
+
+def test_a_tensor_that_one_micro_batch_sets_for_the_next_is_not_blamed_on_the_model():
+    def step(scaler, loss, model):
+        scaler.scale(loss).backward()
+        model.middle.gain = (loss.detach() + 1).reciprocal()
+
+    (incident,) = windows_of(step, hot=[6], parts=2)[0].incidents
+    assert (incident.cause, incident.action) == ("overflow", "skipped") and "an earlier micro-batch" in str(incident)
+
+
+def test_a_scaled_loss_that_is_given_up_hinders_no_later_repair():
+    calls = itertools.count()
+
+    def step(scaler, loss, model):
+        scaled = scaler.scale(loss)
+        return "continue" if next(calls) == 2 else scaled.backward()
+
+    scaler, gradients = windows_of(step)
+    assert len(gradients) == 3 and list(scaler.plan) == ["stem"]
+
+
+def test_a_retained_graph_serves_a_second_pass_after_a_repair():
+    def step(scaler, loss, model):
+        scaler.scale(loss).backward(retain_graph=True)
+        loss.item()
+        scaler.scale(loss).backward()
+
+    twice, once = windows_of(step)[1], windows_of(lambda scaler, loss, model: scaler.scale(loss).backward())[1]
+    assert len(twice) == 4 and torch.equal(twice[-1], 2 * once[-1])
+
+
+def test_an_audit_keeps_nothing_in_the_frame_of_the_loop():
+    def train(model):
+        with torch.autocast("cpu", torch.float16):
+            output = model(torch.ones(2, 4))
+            loss = output.float().mean()
+        scaler.scale(loss).backward()
+        scaler.step(torch.optim.SGD(model.parameters()))
+        kept = weakref.ref(output)
+        del output, loss
+        return kept()
+
+    with GuardedScaler(model := nn.Linear(4, 4), **SCALE) as scaler:
+        assert train(model) is None
 
 
 def test_a_bad_batch_that_is_read_after_its_backward_pass_costs_only_itself():

@@ -160,6 +160,9 @@ REPAIRED = {
     "assigns into a new tensor": filling(by_index),
     "copies into a view of one": filling(lambda outputs, model, x: outputs[1].copy_(model(x))),
     "assigns into a tensor from outside": filling(by_index, lambda shape: torch.from_numpy(np.zeros(shape, "f"))),
+    "draws from its own generator": lambda model, x, y: plain(
+        model, x, y + torch.randn(y.shape, generator=torch.Generator().manual_seed(0))
+    ),
     "reads one value": reading(lambda output: output[0, 0].abs().item()),
     "reads an array": reading(lambda output: float(output.detach().abs().numpy().max())),
     "reads labels": reading(lambda output: sum(output.argmax(1).tolist())),
