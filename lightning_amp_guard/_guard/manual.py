@@ -46,6 +46,10 @@ from lightning_amp_guard._utils.tree import tensors_in
 
 LONGEST_WINDOW = 128
 """The most batches that are kept while no optimizer steps."""
+_BY_HAND = (
+    "training_step moves the weights with no call of self.optimizers().step(), so nothing checks the gradients before "
+    "they are applied, and in fp16 they still carry the loss scale. Make the update in the optimizer's step()."
+)
 
 
 class _Part(NamedTuple):
@@ -159,7 +163,8 @@ class ManualTraining(Training):
         if self._parts:
             self._after_updates(verdict)
         # A graph that is carried to a later batch's backward pass is part of the window.
-        if self._parts or self.ranks.knows_all(not self.losses and not any(self.graphs.in_modules())):
+        is_over = not (self._parts or self.losses or any(self.graphs.in_modules())) or self._updates_by_hand()
+        if self._parts or self.ranks.knows_all(is_over):
             self.close()
         else:
             self.pause()
@@ -337,7 +342,8 @@ class ManualTraining(Training):
         if self._tries_clipping:
             return StepReport(needs_redo=True)
         if not self._parts:
-            return self.read_without_update(self._backwards)
+            report = self.read_without_update(self._backwards)
+            return report._replace(kind="state") if self._updates_by_hand() else report
         earlier = len(self.outputs) - 1
         waiting = {number for number, part in self._parts.items() if not part.update.applied} - self._given_up
         failed = {earlier + number: self._parts[number] for number in sorted(waiting)}
@@ -363,6 +369,18 @@ class ManualTraining(Training):
             scale=next((part.scale for part in failed.values()), None),
         )
         return self.judged(report)
+
+    def _updates_by_hand(self) -> bool:
+        """Return whether the step has never called an optimizer's `step`, and yet moves all of its weights. Say so."""
+        if self._parts or self.updates.progress.counts or not self._backwards:
+            return False
+        trained = ([weight for weight in weights_of(one) if weight.requires_grad] for one in self.step.optimizers())
+        written, is_full = self.run.state.written, len(self.outputs) >= LONGEST_WINDOW
+        # Gradients that remain may be accumulating for an update, until the window is full.
+        by_hand = any(some and all(id(w) in written and (is_full or w.grad is None) for w in some) for some in trained)
+        if by_hand:
+            self.run.warnings.warn("by hand", _BY_HAND)
+        return by_hand
 
     def _keep_applied(self, window: Window) -> None:
         """Going back must leave the state of an optimizer that has stepped."""

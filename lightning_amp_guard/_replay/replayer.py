@@ -131,8 +131,8 @@ class Replayer:
         self._now = window.state.snapshot(window.device, deep=True, for_replay=True)
         window.record_all_iterators()
         self._progress = window.progress()
-        for tensor, _, _ in window.start.copies.values():
-            self._now.copy_now(tensor)
+        for copy in window.start.copies.values():
+            self._now.copy_now(copy.tensor)
         # No op announces a kernel's writes. They go to buffers above all, and a GPU has no memory for weights twice.
         large = self._now.targets.summed
         self._copy_if_it_fits([tensor for tensor in large if not isinstance(tensor, nn.Parameter)])
@@ -367,6 +367,8 @@ class Replayer:
         window = self.window
         spoiled = ["the batch" for batch in window.batches if batch.is_spoiled]
         escaped = out_of_reach(rewound, window.start, self._now, window.keep)
+        # A data set that a step can reach may hold the very objects of the batch.
+        escaped = [c for c in escaped if not any(id(c.holder) in batch.snapshot.objects for batch in window.batches)]
         window.escaped = [of_whole_dict(change, rewound) for change in escaped]
         drawn = [f"what it drew from {name}" for name in window.recorded.drawn_late()]
         window.lost = list(dict.fromkeys([*window.lost, *describe(escaped), *spoiled, *drawn]))

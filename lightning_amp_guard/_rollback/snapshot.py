@@ -27,6 +27,13 @@ class _Copy(NamedTuple):
     values: Tensor
     address: int
     """Where the tensor had its values when they were copied."""
+    was_leaf: bool
+
+    def restore(self) -> None:
+        """Give the tensor these values, and take off any graph that a write has given it."""
+        restore_tensor(self.tensor, self.values, self.address)
+        if self.was_leaf and not self.tensor.is_leaf and self.tensor._base is None:
+            self.tensor.detach_()
 
 
 class Snapshot:
@@ -49,7 +56,7 @@ class Snapshot:
         if targets.tensors:
             tensors = [inner for tensor in targets.tensors.values() for inner in inner_tensors(tensor)]
             clones = clone_all(tensors)
-            self._alone = [_Copy(tensor, clones[id(tensor)], address(tensor)) for tensor in tensors]
+            self._alone = [_Copy(tensor, clones[id(tensor)], address(tensor), tensor.is_leaf) for tensor in tensors]
         if targets.nodes:
             self.is_deep, self._aliases = True, {id(t): (t.data, t.requires_grad) for t in targets.watched}
             self._sums = list(map(_checksum, targets.summed))
@@ -72,7 +79,7 @@ class Snapshot:
         for group, (flat, shapes, addresses) in zip(self.targets.groups, self._groups, strict=True):
             with no_dispatch():
                 parts = map(Tensor.view, flat.detach().split(list(map(math.prod, shapes))), shapes)
-                copies += map(_Copy, group, parts, addresses)
+                copies += map(_Copy, group, parts, addresses, itertools.repeat(flat.is_leaf))
         return {id(copy.tensor): copy for copy in copies}
 
     @functools.cached_property
@@ -99,7 +106,7 @@ class Snapshot:
         """Copy a tensor whose values are still as they were, unless there is a copy of it."""
         if id(tensor) not in self.copies:
             data = self._data_of(tensor).detach()
-            self.copies[id(tensor)] = _Copy(tensor, local(data).clone(), address(data))
+            self.copies[id(tensor)] = _Copy(tensor, local(data).clone(), address(data), tensor.is_leaf)
 
     def _data_of(self, tensor: Tensor) -> Tensor:
         """Return a tensor with the memory that `tensor` had, even if its `.data` has been assigned since."""
@@ -123,7 +130,7 @@ class Snapshot:
         if by_value:
             for tensor in filter(self._was_reassigned, tensors):
                 self.copy_now(tensor)
-            tensors = [t for t, old, _ in self.copies.values() if not torch.equal(local(t), local(old))]
+            tensors = [t for t, old, *_ in self.copies.values() if not torch.equal(local(t), local(old))]
         nodes = self.targets.nodes
         return changes + [Change(t, TENSOR, self.copy_of(t), t, nodes.get(id(t))) for t in tensors]
 
@@ -177,7 +184,7 @@ class Snapshot:
                 kind.restore(value, saved)
         for key, copy in self.copies.items():
             if key not in keep:
-                restore_tensor(*copy)
+                copy.restore()
         for (value, kind), saved in zip(self.targets.opaque, self._states[len(self.targets.objects) :], strict=True):
             kind.write(value, saved)
 
@@ -205,7 +212,7 @@ class Snapshot:
         if slot.attribute or id(tensor) in self.copies:
             slot.holder[slot.key] = tensor
         if id(tensor) in self.copies:
-            restore_tensor(*self.copies[id(tensor)])
+            self.copies[id(tensor)].restore()
 
 
 def _checksum(tensor: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ _MOST_USED = 8
 _MOST_UNUSED = 32
 _PART = 16
 """A write to a slice is followed if that is at least this part of its tensor, all of which is then copied."""
+_MOST_PATCHES = 4
+"""A shadow outlasts this many smaller writes, as to a diagonal."""
 
 
 @dataclass(eq=False)
@@ -33,6 +35,8 @@ class StorageRecord:
     """Laid out as the storage is, from the shadow's own offset on."""
     depth: int = 0
     """How many matmuls the shadow has been through since it started from real values."""
+    patches: int = 0
+    """How many small writes it has been through."""
 
     def shadow_of(self, view: Tensor) -> Tensor:
         """Return the shadow of any view of the storage, or else the view itself."""
@@ -58,12 +62,15 @@ class ShadowCache:
         self._unused: dict[weakref.ref[StorageRecord], int] = {}
         """Both give the size of each shadow, the oldest first."""
 
-    def add(self, record: StorageRecord, got: Tensor, want: Tensor, *, in_place: bool) -> None:
-        """Hold `want` as the shadow of `got`, if that is all or much of its storage."""
+    def add(self, record: StorageRecord, got: Tensor, want: Tensor, before: StorageRecord | None) -> None:
+        """Hold `want` as the shadow of `got`. For an op in place, `before` is what was known of the storage."""
         if fills(got) and not got.storage_offset():
             record.shadow = _laid_out_like(got, want)
-        elif in_place and _PART * got.nbytes >= got.untyped_storage().nbytes():
-            record.shadow = _storage_around(got, want)
+        elif before is not None and _PART * got.nbytes >= got.untyped_storage().nbytes():
+            record.shadow = _storage_around(got, want, before)
+        elif before is not None and before.shadow is not None and before.patches < _MOST_PATCHES:
+            record.shadow = _storage_around(got, want, before)
+            record.result, record.patches = before.result, before.patches + 1
         else:
             return
         (self._used if record.scaled else self._unused)[weakref.ref(record)] = record.shadow.nbytes
@@ -105,8 +112,9 @@ def _laid_out_like(got: Tensor, want: Tensor) -> Tensor:
     return torch.empty_strided(got.shape, got.stride(), dtype=torch.float32, device=got.device).copy_(want)
 
 
-def _storage_around(got: Tensor, want: Tensor) -> Tensor:
-    """Return the storage of `got` in fp32, with `want` in its place."""
-    whole = got.as_strided([got.untyped_storage().nbytes() // got.itemsize], [1], 0).to(torch.float32, copy=True)
+def _storage_around(got: Tensor, want: Tensor, before: StorageRecord) -> Tensor:
+    """Return the storage of `got` in fp32, or the shadow that it had `before`, with `want` in its place."""
+    whole = got.as_strided([got.untyped_storage().nbytes() // got.itemsize], [1], 0)
+    whole = before.shadow_of(whole).to(torch.float32, copy=True)
     whole.as_strided(got.shape, got.stride(), got.storage_offset()).copy_(want)
     return whole

@@ -27,6 +27,8 @@ class ShadowedOp:
     """Set by whoever locates the op, which takes `feeders` and `scaled`."""
     wanted: Any = None
     """What the op has made of the shadows."""
+    overwritten: StorageRecord | None = None
+    """For an op in place, a copy of the record that its target had."""
     scores: Tensor | None = None
     """For an op that chooses, the fp32 values that it chooses among."""
 

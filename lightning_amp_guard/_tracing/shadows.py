@@ -6,6 +6,7 @@ The user's code runs once, and the real values are only read. The idea is that o
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import weakref
 from collections.abc import Callable, Iterable
@@ -149,6 +150,8 @@ class Shadows(KernelObserver):
             self._run_shadow(op, call)
         elif op.info.name == _ITEM and call.shadowed:
             call.wanted = call.shadow_of(call.tensors[0])
+        if written:
+            call.overwritten = copy.copy(self._records.get(written[0])) or StorageRecord()
         for tensor in written:
             self._cache.forget(tensor.untyped_storage(), self._records.get(tensor))
         return None if op.info.moves_no_values else call
@@ -214,7 +217,7 @@ class Shadows(KernelObserver):
             if record.result is not None:
                 compared = got.dtype != torch.bool  # A few answers, as to isfinite, can steer the whole step.
                 if got.is_floating_point():
-                    self._cache.add(record, got, want, in_place=bool(info.written))
+                    self._cache.add(record, got, want, call.overwritten)
             elif want is None:
                 # Through dropout, say, a wrong tensor is still the same wrong tensor.
                 alike = index == 0 and call.inputs and got.shape == call.tensors[0].shape and got.is_floating_point()

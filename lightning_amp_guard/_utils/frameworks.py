@@ -23,4 +23,5 @@ def is_framework(module_name: str | None) -> bool:
 
 
 def is_users_frame(frame: FrameType) -> bool:
-    return not is_framework(frame.f_globals.get("__name__"))
+    """Return whether `frame` is neither a framework's, nor one by which a tensor subclass passes a call on."""
+    return not is_framework(frame.f_globals.get("__name__")) and frame.f_code.co_name != "__torch_function__"

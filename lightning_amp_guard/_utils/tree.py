@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ def tensors_in(tree: Any, *, objects: bool = False, _depth: int = 0) -> Iterator
     if isinstance(tree, Tensor):
         yield tree
     elif type(tree) not in INERT and _depth < _DEEPEST:
-        children = tree if type(tree) in _SEQUENCES else (_children(tree, objects) or {}).values()
+        children = tree if type(tree) in _SEQUENCES else _values(tree, objects)
         for child in children:
             if isinstance(child, Tensor):
                 yield child
@@ -42,7 +42,7 @@ def numbers_in(tree: Any, _depth: int = 0) -> Iterator[Tensor]:
     elif isinstance(tree, (float, np.floating)) or (isinstance(tree, np.ndarray) and tree.dtype.kind in "fi"):
         yield torch.tensor(np.array(tree))
     elif type(tree) not in INERT and _depth < _DEEPEST:
-        children = tree if type(tree) in _SEQUENCES else list((_children(tree, False) or {}).values())
+        children = tree if type(tree) in _SEQUENCES else list(_values(tree, False))
         if len(children) > _FEW and all(type(child) is float for child in children):
             yield torch.tensor(children, dtype=torch.float64)
         elif children and all(type(child) is int and abs(child) < 1 << 63 for child in children):
@@ -104,6 +104,11 @@ def _children(tree: Any, objects: bool) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(tree):
         return {field.name: getattr(tree, field.name, None) for field in dataclasses.fields(tree)}
     return getattr(tree, "__dict__", None) if objects and not callable(tree) else None
+
+
+def _values(tree: Any, objects: bool) -> Iterable[Any]:
+    children = _children(tree, objects)
+    return () if children is None else children.values()  # A mapping of tensors may have no truth value.
 
 
 def _rebuild(tree: Any, children: dict[Any, Any]) -> Any:

@@ -59,7 +59,14 @@ def used_much_later(x):
     return shifted - 8192 + other
 
 
+def with_a_diagonal_filled(x):
+    shifted = x.repeat(4, 2) + 8192
+    shifted.diagonal().fill_(8192)
+    return (shifted - 8192)[: len(x), : x.shape[1]]
+
+
 ROUNDINGS = {
+    "a small write in between": with_a_diagonal_filled,
     "a threshold": lambda x: x * (x + 8192 > 8192.5),
     "ties for the maximum": lambda x: 4 * ((y := x + 8192) == y.amax(1, keepdim=True)).to(x.dtype) + x / 4,
     "a list of results": stack_of_twelve,

@@ -283,8 +283,6 @@ class Tape:
         """
         if self.flaw is not None:
             raise ReplayError(self.flaw)
-        if self.writes:  # That may give an input a graph, which no snapshot takes off again.
-            inputs = [tensor if tensor.requires_grad else tensor.detach() for tensor in inputs]
         leaves = (_copy(tensor) if tensor.requires_grad else tensor for tensor in inputs)
         values = dict(zip(map(id, self._slots), leaves, strict=True))
         held = {id(known.placeholder): tensor for tensor, known in self._held()}

@@ -175,6 +175,20 @@ def test_an_update_that_needs_weights_from_before_an_earlier_one_is_skipped(use,
     assert count_updates(trainer) == [(2, 0), (1, 1) if is_stale else (2, 0)]
 
 
+def test_an_update_that_goes_past_the_optimizer_is_named_and_so_is_its_bad_batch():
+    class Model(Gan):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.critic(batch[1] * (torch.nan if batch_idx == 4 else 1)).mean() / 256)
+            with torch.no_grad():
+                for weight in self.critic.parameters():
+                    weight -= 1e-3 * weight.grad
+            self.zero_grad()
+
+    with pytest.warns(UserWarning, match=r"moves the weights with no call of self.optimizers\(\).step"):
+        trainer = fit(model := Model(), batches(6), SCALE)
+    assert only_incident(trainer).count == 1 and all(weight.isfinite().all() for weight in model.parameters())
+
+
 def test_running_statistics_from_before_an_update_cost_no_later_one():
     class Model(Gan):
         def training_step(self, batch, batch_idx):
