@@ -107,13 +107,14 @@ class Window:
             self.escaped, self.appended = [], None
             changes, self._paused = self._paused.diff() if self._paused else [], None
             changes = [c._replace(new=c.new.detach().clone()) if c.kind is TENSOR else c for c in changes]
-            generators = None
-            if not self.one_stream:  # The data loader may have drawn random numbers since the last call.
-                generators = Snapshot(Targets(opaque=self.state.ambient(self.device)))
-            self._gaps.append(_Gap(generators, changes))
+            # The data loader may have drawn random numbers since the last call.
+            self._gaps.append(_Gap(None if self.one_stream else self._global_generators(), changes))
         if ITERATOR in map(kind_of, arguments):
             arguments = tuple(self.recorded.of(value) if is_plain_iterator(value) else value for value in arguments)
         self.batches.append(Batch(arguments, edited=self.state.edits_batches))
+
+    def _global_generators(self) -> Snapshot:
+        return Snapshot(Targets(opaque=self.state.ambient(self.device)))
 
     def keep_calls(self, count: int) -> None:
         """Forget all but the first `count` calls, which are at least one."""
@@ -246,7 +247,7 @@ class Window:
 
         Unless that run has `raised`, it has drawn all the random numbers that a partial redo does, and maybe more.
         """
-        progress = self.progress() if self.is_partial and not raised else None
+        generators = self._global_generators() if self.is_partial and not raised else None
         first = self.start.diff(self.keep, by_value=True) if self.is_partial else []
         first = [change for change in first if (id(change.holder), change.key) not in self.replayed]
         first = [change._replace(new=change.new.clone()) if change.kind is TENSOR else change for change in first]
@@ -258,8 +259,8 @@ class Window:
             for change, is_spoiled in zip(self.escaped, were_spoiled(self.escaped), strict=True):
                 if not is_spoiled or non_finite([change.current if change.is_assignment else change.holder])[0]:
                     change.revert()
-        if progress is not None:
-            progress.restore()
+        if generators is not None:
+            generators.restore()
         if first:
             redone = {(id(change.holder), change.key) for change in self.start.diff(self.keep, by_value=True)}
             # What the redo has put under a number, such as a hook under its handle's, may have had another at first.
