@@ -48,11 +48,12 @@ class Kinds:
 
     def __init__(self, model: Classifier) -> None:
         self.seen: list[str] = []
-        first = model.net[0]
+        # Through a builtin method the guard cannot reach the list, which it would save in each step as the model's.
+        first, append = model.net[0], self.seen.append
 
         def note(*_: Any) -> None:
             audited = _get_current_dispatch_mode() is not None
-            self.seen.append("audited" if audited else "sampled" if first._forward_hooks else "plain")
+            append("audited" if audited else "sampled" if first._forward_hooks else "plain")
 
         model.net.register_forward_pre_hook(note)
 

@@ -27,7 +27,7 @@ from lightning_amp_guard._rollback.changes import Change
 from lightning_amp_guard._rollback.graphs import EarlierGraphs
 from lightning_amp_guard._rollback.health import Health, HealthCheck
 from lightning_amp_guard._rollback.window import Window
-from lightning_amp_guard._run.decision import CLEAN, Apply, Redo, Skip, StepReport
+from lightning_amp_guard._run.decision import APPLY, CLEAN, Apply, Redo, Skip, StepReport
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.tensors import as_scalar, fills, is_dense, weights_of
@@ -185,7 +185,7 @@ class Training(Runner):
 
     def _check(self) -> StepReport:
         """Return what is known of the window once its calls so far are over. Call it on all ranks."""
-        return self._read_window() if self._committing else CLEAN
+        return self._report_on(self._read_window(self._committing)) if self._committing else CLEAN
 
     def _after_calls(self, report: StepReport) -> None:
         if report is not CLEAN:
@@ -212,10 +212,8 @@ class Training(Runner):
 
     def commit(self, optimizers: Sequence[Optimizer], update: Callable[[bool], Any] | None) -> bool:
         """As `Guard.commit`."""
-        self._committing = optimizers
-        report, scale = self._read_window(), self.scaler.value
-        verdict = self.settle(report)
-        self.close()
+        health, scale = self._read_window(optimizers), self.scaler.value
+        verdict = self._settle_window(health)
         applies = type(verdict) is Apply and not self._gives_up
         self.overflows.skipped = not applies
         if update is not None:
@@ -228,10 +226,18 @@ class Training(Runner):
 
     def check_again(self, optimizer: Optimizer) -> bool:
         """As `commit`, for a closure that `optimizer` calls again within one update. A collective."""
-        self._committing = [optimizer]
-        verdict = self.settle(self._read_window())
+        return type(self._settle_window(self._read_window([optimizer]))) is Apply
+
+    def _settle_window(self, health: Health) -> Apply | Skip:
+        """Return whether to apply the gradients that have just been read, and close the window. As `settle`."""
+        if health.symptom is None and self.left_out is None and not (self.auditor.audit or self.clipping.checking):
+            verdict: Apply | Skip = APPLY  # A plain step ends here.
+            self.learn()
+            self.updates.progress.trend.note(health.loss)
+        else:
+            verdict = self.settle(self._report_on(health))
         self.close()
-        return type(verdict) is Apply
+        return verdict
 
     def after_hooks(self, verdict: Apply | Skip, *, skipped: bool) -> None:
         """Call on all ranks, when an update has been made or `skipped` and the hooks before it have run."""
@@ -265,9 +271,12 @@ class Training(Runner):
         self.readings.append(health)
         return health
 
-    def _read_window(self) -> StepReport:
-        self.readings = []
-        health = self.read(*self._committing)
+    def _read_window(self, optimizers: Sequence[Optimizer]) -> Health:
+        """As `read`, for the update that ends the window."""
+        self._committing, self.readings = optimizers, []
+        return self.read(*optimizers)
+
+    def _report_on(self, health: Health) -> StepReport:
         if health.symptom is None and self.left_out is None:
             return self.judged(StepReport(loss=health.loss))
         report = StepReport(
@@ -342,8 +351,8 @@ class Training(Runner):
             self.updates.set_scale(self.updates.scale.after_overflow())
         if verdict.handling is not None:
             super()._conclude(report, finding, verdict)
-        elif report.loss is not None:
-            self.run.guard_state.progress[self.step.optimizer_key].trend.note(report.loss)
+        else:
+            self.updates.progress.trend.note(report.loss)
         if backs_off and verdict.handling is None:
             self._undo_overflow()
         return self._wants_redo(verdict)

@@ -59,11 +59,14 @@ _LIVE = (*_LOCKS, threading.Thread, socket.socket, io.IOBase)
 _OPAQUE = (*_LIVE, logging.Logger, DataLoader, DistributedDataParallel)
 _OPAQUE_TORCH = ("torch.distributed.", "torch._", "torch.fx.", "torch.jit.")
 _OPAQUE_PACKAGES = ("lightning_amp_guard.", "multiprocessing.", *_OPAQUE_TORCH)
+_BY_TYPE_ALONE = {TENSOR, DICT, SEQUENCE, TUPLE, None}
 
 
 def kind_of(value: Any) -> Kind | None:
     """Return the kind of `value`, or None if it cannot change or is out of reach, as a library's queue is."""
     kind = _kind_of_type(type(value))  # type: ignore[arg-type]
+    if kind in _BY_TYPE_ALONE:
+        return kind
     if kind is OBJECT:
         if is_iterator(value) and _hides_its_position(value):
             return ITERATOR

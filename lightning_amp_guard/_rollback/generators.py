@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,37 +17,42 @@ import torch
 
 from lightning_amp_guard._rollback.kinds import Kind
 
-_MT19937_BYTES = 625 * 4
-"""Its words and its position among them."""
 _PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
 _PYTHON_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
-"""What the C base class of `random.Random` adds to an object: the same words and position."""
+"""What the C base class of `random.Random` adds to an object: its words, and its position among them."""
+_PYTHON_WORDS = (ctypes.c_char * _PYTHON_BYTES).from_address(id(_PYTHON) + object.__basicsize__)
+_latest: dict[Callable[[], Any], tuple[Any, Any]] = {}
+"""For each function that gives a generator's state, the bytes at its last call and what it gave then."""
 
 
-@functools.lru_cache(maxsize=1)
-def _python_state_with(_words: bytes, _next_gauss: float | None) -> Any:
-    return random.getstate()
-
-
-@functools.lru_cache(maxsize=1)
-def _numpy_state_with(_words: bytes) -> Any:
-    return np.random.get_state(legacy=False)
+def _state(get_state: Callable[[], Any], words: Any) -> Any:
+    """Return `get_state()`, which is called only if the generator's `words` have changed."""
+    latest = _latest.get(get_state)
+    if latest is None or latest[0] != words:
+        latest = _latest[get_state] = words, get_state()
+    return latest[1]
 
 
 def _read_python(_: Any) -> Any:
-    """Return `random.getstate()`."""
-    words = ctypes.string_at(id(_PYTHON) + object.__basicsize__, _PYTHON_BYTES)
-    return _python_state_with(words, _PYTHON.gauss_next)
+    return _state(random.getstate, (_PYTHON_WORDS.raw, _PYTHON.gauss_next))
+
+
+@functools.lru_cache(maxsize=1)
+def _words_of(bits: np.random.MT19937) -> Any:
+    """Return a view of its 624 words and its position among them."""
+    return (ctypes.c_char * (625 * 4)).from_address(bits.ctypes.state_address)
+
+
+_numpy_state = functools.partial(np.random.get_state, legacy=False)
 
 
 def _read_numpy(_: Any) -> Any:
-    """Return `np.random.get_state()`."""
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is np.random.MT19937:
-        state = _numpy_state_with(ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES))
+        state = _state(_numpy_state, _words_of(bits).raw)
         if not state["has_gauss"]:  # Drawing a normal number that was put by moves no word.
             return state
-    return np.random.get_state(legacy=False)
+    return _numpy_state()
 
 
 _ON_HOST: list[tuple[Any, Kind]] = [

@@ -115,7 +115,9 @@ class Snapshot:
     def bumped(self) -> list[Tensor]:
         """Return the watched tensors whose version counter has moved. This is the part of `diff` that costs least."""
         watched = self.targets.watched
-        return list(itertools.compress(watched, map(operator.ne, map(version, watched), self._versions)))
+        if (versions := list(map(version, watched))) == self._versions:
+            return []
+        return [tensor for tensor, now, old in zip(watched, versions, self._versions, strict=True) if now != old]
 
     def diff(self, keep: Collection[int] = (), *, by_value: bool = False) -> list[Change]:
         """Return what has changed since: first the objects, then the tensors.

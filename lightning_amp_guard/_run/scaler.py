@@ -48,7 +48,8 @@ class Scaler:
 
     def scale(self, loss: Tensor) -> Tensor:
         """Return `loss` times the scale, as `GradScaler.scale` does."""
-        return loss * self.tensor.to(loss.device, non_blocking=True)
+        scale = self.tensor
+        return loss * (scale if scale.device == loss.device else scale.to(loss.device, non_blocking=True))
 
     def set(self, value: float, pending: Iterable[Tensor] = ()) -> None:
         """The gradients of the `pending` weights carry the old scale, and are brought along."""

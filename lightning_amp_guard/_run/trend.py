@@ -24,9 +24,9 @@ class LossTrend:
     def __init__(self, first: float | None = None, latest: Iterable[float] = ()) -> None:
         self.first, self.latest = first, list(latest)
 
-    def note(self, loss: float) -> None:
-        """Add the loss of a step, if it is finite."""
-        if math.isfinite(loss):
+    def note(self, loss: float | None) -> None:
+        """Add the loss of a step, if it has a finite one."""
+        if loss is not None and math.isfinite(loss):
             self.first = loss if self.first is None else self.first
             self.latest.append(loss)
             del self.latest[:-_MEMORY]

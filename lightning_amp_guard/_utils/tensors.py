@@ -196,8 +196,7 @@ def hold(conditions: Sequence[Tensor]) -> list[bool]:
 
 def stack_on(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
     """Return one-element tensors as one vector on `device`. It does not wait."""
-    flat = [value if value.ndim == 0 else value.reshape(()) for value in scalars]
-    return torch.stack([value if value.device == device else value.to(device) for value in flat])
+    return torch.stack([one if one.ndim == 0 and one.device == device else one.reshape(()).to(device) for one in scalars])
 
 
 def sample(tensor: Tensor, count: int) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -139,7 +140,7 @@ class _AroundLoop(OuterState):
         return self.stepping
 
     def roots(self) -> Mapping[str, Any]:
-        inner = getattr(self.function, "func", self.function)
+        inner = self.function.func if isinstance(self.function, functools.partial) else self.function
         return {f"{getattr(inner, '__qualname__', type(inner).__name__)}()": self.function}
 
     def distant_roots(self) -> Mapping[str, Any]:
