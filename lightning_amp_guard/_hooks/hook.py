@@ -48,6 +48,8 @@ class Hook:
         self.function: Callable[..., Any] = getattr(self.owner, self.method)
         self.name = f"{type(self.owner).__name__}.{self.method}()"
         self.calls = 0
+        self.is_watched = True
+        """Whether the call at hand is one of the few that are watched closely."""
         self.needs_casts = False
 
     @classmethod
@@ -56,11 +58,6 @@ class Hook:
         name = getattr(function, "__name__" if inspect.isbuiltin(function) else "__qualname__", type(function).__name__)
         hook.name = f"{name.replace('.<locals>', '')}()"
         return hook
-
-    @property
-    def is_watched(self) -> bool:
-        """Whether the call at hand is one of the few that are watched closely."""
-        return is_due(self.calls, LONGEST_GAP)
 
     @property
     def source(self) -> str | None:
@@ -129,7 +126,9 @@ class HookCall:
 
     def __call__(self) -> Any:
         """Return what the user's code gives, with casts if it is known to need them."""
-        with Casting() if self.hook.needs_casts else _AS_IT_IS:
+        if not self.hook.needs_casts:
+            return self.without_casts()
+        with Casting():
             return self.without_casts()
 
     def without_casts(self) -> Any:
@@ -222,8 +221,10 @@ class Wrapper:
         self._run, self._hook, self._layers = run, hook, layers
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._hook.calls += 1
-        return HookCall(self._run, self._hook, args, kwargs, self._layers.copy()).proceed()
+        hook = self._hook
+        hook.calls += 1
+        hook.is_watched = is_due(hook.calls, LONGEST_GAP)
+        return HookCall(self._run, hook, args, kwargs, self._layers.copy()).proceed()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ([self.__wrapped__], 0)

@@ -34,7 +34,7 @@ class LossScale(NamedTuple):
 
     def after_update(self) -> LossScale:
         if self.clean_steps + 1 < self.growth_interval:
-            return LossScale(*self[:5], clean_steps=self.clean_steps + 1)
+            return LossScale(*self[:5], self.clean_steps + 1)
         grown = self.value * self.growth_factor
         value = _as_float32(grown) if grown <= FP32.largest else self.value
         return self._replace(value=value, clean_steps=0, helps_down_to=None)

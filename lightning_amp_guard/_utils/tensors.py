@@ -196,7 +196,9 @@ def hold(conditions: Sequence[Tensor]) -> list[bool]:
 
 def stack_on(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
     """Return one-element tensors as one vector on `device`. It does not wait."""
-    return torch.stack([one if one.ndim == 0 and one.device == device else one.reshape(()).to(device) for one in scalars])
+    return torch.stack(
+        [one if one.ndim == 0 and one.device == device else one.reshape(()).to(device) for one in scalars]
+    )
 
 
 def sample(tensor: Tensor, count: int) -> Tensor:

@@ -58,7 +58,8 @@ def attach_hooks(stack: contextlib.ExitStack, model: LightningModule, guard: Gua
         with patched(strategy, optimizer_step=suspended(StallObserver)(strategy.optimizer_step)):
             return call.proceed()
 
-    if any(hook.method in _EPOCH_ENDS for hook in overridden):
+    with_epoch_ends = {id(hook.owner) for hook in overridden if hook.method in _EPOCH_ENDS}
+    if with_epoch_ends:
         stack.enter_context(patched(strategy, batch_to_device=batch_to_device))
     for hook in overridden:
         method = hook.method
@@ -66,7 +67,7 @@ def attach_hooks(stack: contextlib.ExitStack, model: LightningModule, guard: Gua
         if method in _EPOCH_ENDS:
             handed_on.add(hook)
             layers.append(partial(handed_on.run, logged=partial(private.logged_in, trainer, method)))
-        elif method in _BATCH_ENDS:
+        elif method in _BATCH_ENDS and id(hook.owner) in with_epoch_ends:
             layers.append(partial(handed_on.upcast_outputs, index=0 if hook.owner is model else 2))
         elif method == "optimizer_step":
             layers.append(around_update)
