@@ -8,6 +8,7 @@ import functools
 import gc
 import itertools
 import logging
+import queue
 import statistics
 import tempfile
 import warnings
@@ -47,15 +48,18 @@ class Kinds:
     """Notes whether each step was plain, sampled by the range monitor, or audited."""
 
     def __init__(self, model: Classifier) -> None:
-        self.seen: list[str] = []
-        # Through a builtin method the guard cannot reach the list, which it would save in each step as the model's.
-        first, append = model.net[0], self.seen.append
+        # The guard would take a list for the model's state, and save it in each step.
+        self._seen: queue.SimpleQueue[str] = queue.SimpleQueue()
+        first, seen = model.net[0], self._seen
 
         def note(*_: Any) -> None:
             audited = _get_current_dispatch_mode() is not None
-            append("audited" if audited else "sampled" if first._forward_hooks else "plain")
+            seen.put("audited" if audited else "sampled" if first._forward_hooks else "plain")
 
         model.net.register_forward_pre_hook(note)
+
+    def seen(self) -> list[str]:
+        return [self._seen.get() for _ in range(self._seen.qsize())]
 
 
 class Anomaly(L.Callback):
@@ -124,7 +128,7 @@ def measure(
     runs, kinds = {}, {}
     for arm, count in steps.items():
         turns, (model, batches) = Turns(device, workload.steps_a_turn), workload.build()
-        kinds[arm] = Kinds(model).seen
+        kinds[arm] = Kinds(model)
         if arm == PEERS[1]:
             DebugUnderflowOverflow(model.net)
         if arm in LOOPS:
@@ -138,7 +142,7 @@ def measure(
             trainer = trainer_for(arm, workload.audit, count, device, folder, turns)
             runs[arm] = turns, functools.partial(trainer.fit, model, batches)
     interleave(list(runs.values()))
-    return {arm: turns.seconds for arm, (turns, _) in runs.items()}, kinds
+    return {arm: turns.seconds for arm, (turns, _) in runs.items()}, {arm: one.seen() for arm, one in kinds.items()}
 
 
 def spread(values: list[float], digits: int = 3) -> str:

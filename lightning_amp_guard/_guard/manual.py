@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from lightning_amp_guard._diagnosis.finding import Fault, Observation, repair_of
 from lightning_amp_guard._distributed.ranks import SOLO
 from lightning_amp_guard._distributed.rescue import is_final
+from lightning_amp_guard._guard.direct_steps import DirectSteps
 from lightning_amp_guard._guard.half_weights import HalfWeights
 from lightning_amp_guard._guard.stale import StaleUpdates
 from lightning_amp_guard._guard.step import Call, Replay, Step
@@ -40,7 +41,7 @@ from lightning_amp_guard._run.decision import APPLY, Apply, Skip, StepReport
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
-from lightning_amp_guard._utils.tensors import weights_of
+from lightning_amp_guard._utils.tensors import optimizers_in, weights_of
 from lightning_amp_guard._utils.torch_private import step_post_hooks
 from lightning_amp_guard._utils.tree import tensors_in
 
@@ -78,6 +79,7 @@ class ManualTraining(Training):
         self.updating = False
         """Whether the hooks before an update are running, which see unscaled gradients."""
         self.clipping.add(self.own_code)
+        self.direct_steps = DirectSteps(self, self.own_code, lambda: self.updating)
         self._pending = PendingGradients()
         self._parts: dict[int, _Part] = {}
         self._commits = self._backwards = 0
@@ -218,7 +220,7 @@ class ManualTraining(Training):
             if self.auditor.audit is None:
                 self.auditor.audit_soon()
         self.clipping.end()
-        with contextlib.ExitStack() as stack:
+        with self.direct_steps.around_backward(), contextlib.ExitStack() as stack:
             if self._before_bad_batch is not None and not self._commits:
                 self._leave_out(stack, self._before_bad_batch)
             result = super().backward(loss, run)
@@ -258,6 +260,7 @@ class ManualTraining(Training):
             yield
             if found_inf:
                 scaler.rescale(weights_of(optimizer), found_inf)
+        self.direct_steps.note_gradients(optimizer)
 
     def commit(self, optimizers: Sequence[Optimizer], update: Callable[[bool], Any] | None) -> bool:
         """As `Guard.commit`. An update that is not sound is held back, and the verdict comes when the call ends."""
@@ -265,7 +268,7 @@ class ManualTraining(Training):
         self.clipping.end()
         with self.auditor.pause():
             applied = self._commit(optimizer, update)
-        self._hand_over([other for other in self._unstepped if other is not optimizer])
+        self._hand_over([other for other in self._unstepped if optimizer not in optimizers_in(other)])
         self.ranks.after_optimizer_step()
         return applied
 
@@ -291,7 +294,8 @@ class ManualTraining(Training):
         if not self._tries_clipping:
             self._hooked.add(number)
             self._call_update(update, applies, health, again=again)
-        others = weights_of(*(other for other in self.step.optimizers() if other is not optimizer))
+        own = set(map(id, weights_of(optimizer)))
+        others = [weight for weight in weights_of(*self.step.optimizers()) if id(weight) not in own]
         if applies:
             updates.grow_scale(others)
         elif not self._holding and self.left_out is None:
@@ -334,7 +338,7 @@ class ManualTraining(Training):
 
     def _index(self, optimizer: Optimizer) -> int:
         optimizers = self.step.optimizers()
-        return next((index for index, other in enumerate(optimizers) if other is optimizer), len(optimizers))
+        return next((index for index, one in enumerate(optimizers) if optimizer in optimizers_in(one)), len(optimizers))
 
     def _check(self) -> StepReport:
         """Return what the updates of the batch have shown. Call it on all ranks."""

@@ -32,7 +32,7 @@ from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import ignoring, raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.frameworks import is_framework
-from lightning_amp_guard._utils.tensors import version, weights_of
+from lightning_amp_guard._utils.tensors import gradient_versions, weights_of
 from lightning_amp_guard._utils.torch_private import no_modes
 
 _REMEDIES: tuple[type[Upcast], ...] = (UpcastBetweenMatmuls, Upcast)
@@ -41,6 +41,28 @@ _REMEDIES: tuple[type[Upcast], ...] = (UpcastBetweenMatmuls, Upcast)
 
 def name_of(optimizer: Optimizer) -> str:
     return f"{type(optimizer).__name__}.step()"
+
+
+def shadow_step(optimizer: Optimizer, around: Callable[..., Any], watcher: object = None) -> Callable[[], None]:
+    """Have uncompiled calls of `optimizer.step` go to `around(step, *args, **kwargs)`. Return what ends that.
+
+    The new method keeps `watcher` as an attribute.
+    """
+    step, attributes = optimizer.step, vars(optimizer)
+    before = attributes.get("step")  # A scheduler has put one there.
+
+    @functools.wraps(getattr(step, "__func__", step))
+    def shadow(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return step(*args, **kwargs) if torch.compiler.is_compiling() else around(step, *args, **kwargs)
+
+    def remove() -> None:
+        if attributes.get("step") is method:
+            del attributes["step"]
+            attributes.update({"step": before} if before else {})
+
+    shadow.watcher = watcher  # type: ignore[attr-defined]
+    attributes["step"] = method = types.MethodType(shadow, optimizer)
+    return remove
 
 
 @dataclass
@@ -99,7 +121,7 @@ class _Call:
         return starting_with(self._losses[:1], functools.partial(self._evaluate, closure))
 
     def _evaluate(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        before = self._gradients()
+        before = gradient_versions(weights_of(self.optimizer))
         if self._mode is not None:
             self._mode.__exit__()
         try:
@@ -107,11 +129,8 @@ class _Call:
         finally:
             if self._mode is not None:
                 self._mode.__enter__()
-        self.repeatable &= len(self._losses) == 1 and self._gradients() == before
+        self.repeatable &= len(self._losses) == 1 and gradient_versions(weights_of(self.optimizer)) == before
         return self._losses[-1]
-
-    def _gradients(self) -> list[tuple[int, int | None]]:
-        return [(id(weight.grad), version(weight.grad)) for weight in weights_of(self.optimizer)]
 
 
 class OptimizerSteps:
@@ -143,8 +162,16 @@ class OptimizerSteps:
         if (known := self._known.get(optimizer)) is None:
             return
         needed = known.bad_at_start is None or known.remedy or known.measures or self._lost.rewrites
-        if needed and getattr(optimizer.step, "watcher", None) is not self:
-            self._shadow_step(optimizer, known)
+        if not needed or getattr(optimizer.step, "watcher", None) is self:
+            return
+
+        def watched(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if not (args or kwargs or gradient_versions(weights_of(optimizer))):
+                return step()  # The update has been skipped.
+            remove()
+            return self._update(_Call(optimizer, step, args, kwargs), known)
+
+        remove = shadow_step(optimizer, watched, watcher=self)
 
     def _earlier_remedy(self, optimizer: Optimizer) -> type[Upcast] | None:
         """Return what the updates of such an optimizer ran under in the run that this one resumes."""
@@ -152,24 +179,6 @@ class OptimizerSteps:
             if incident.op == name_of(optimizer) and incident.repaired:
                 return UpcastBetweenMatmuls if incident.half_flop_share else Upcast
         return None
-
-    def _shadow_step(self, optimizer: Optimizer, known: _Known) -> None:
-        step, attributes = optimizer.step, vars(optimizer)
-        before = attributes.get("step")  # A scheduler has put one there.
-
-        @functools.wraps(getattr(step, "__func__", step))
-        def watched(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return step(*args, **kwargs)
-            if not (args or kwargs or any(weight.grad is not None for weight in weights_of(optimizer))):
-                return step()  # The update has been skipped.
-            if attributes.get("step") is method:
-                del attributes["step"]
-                attributes.update({"step": before} if before else {})
-            return self._update(_Call(optimizer, step, args, kwargs), known)
-
-        watched.watcher = self  # type: ignore[attr-defined]
-        attributes["step"] = method = types.MethodType(watched, optimizer)
 
     def _update(self, call: _Call, known: _Known) -> Any:
         if known.bad_at_start is None:

@@ -17,6 +17,7 @@ from lightning_amp_guard._plan.promotions import Promotion
 from lightning_amp_guard._report import messages, wording
 from lightning_amp_guard._report.listener import log
 from lightning_amp_guard._report.wording import Handling
+from lightning_amp_guard._rollback.gradients import OtherGradients
 from lightning_amp_guard._rollback.health import Health
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import APPLY, MOST_REDOS, Apply, Decision, Raise, Redo, Skip, StepReport, decide
@@ -43,6 +44,7 @@ class Runner(abc.ABC):
         """What the checks of the gradients have shown, in the latest real run of the batch."""
         self.left_out: frozenset[int] | None = None
         """In the redo that saves what it can of a window with no repair, the parts that it does without."""
+        self._others = OtherGradients(step.optimizers)
 
     @abc.abstractmethod
     def _redo(self, window: Window, decision: Redo) -> StepReport:
@@ -77,7 +79,7 @@ class Runner(abc.ABC):
     @contextlib.contextmanager
     def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
         """A context for one replay of `window` at this loss scale."""
-        self.replay = Replay(self.step, window.start, self._on_gradients)
+        self.replay = Replay(self.step, window.start, self._others, self._on_gradients)
         try:
             yield self.replay
         finally:

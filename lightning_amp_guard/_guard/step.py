@@ -16,6 +16,7 @@ from lightning_amp_guard._distributed.ranks import SOLO, Ranks
 from lightning_amp_guard._incident import Incident
 from lightning_amp_guard._replay.calls import Calls
 from lightning_amp_guard._replay.recorder import Recorder
+from lightning_amp_guard._rollback.gradients import OtherGradients
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._run.guard_state import SHARED
 from lightning_amp_guard._utils.tensors import weights_of
@@ -76,17 +77,23 @@ class Replay:
 
     Args:
         start: The snapshot that the window began with, which shows what an evaluation step has stored.
+        others: Knows the gradients that the window began with, of leaves that no optimizer has.
         on_gradients: Is told whenever it changes which optimizers' fresh gradients a manual step's own code has.
     """
 
     def __init__(
-        self, step: Step, start: Snapshot, on_gradients: Callable[[Sequence[Optimizer]], Any] = _nothing
+        self,
+        step: Step,
+        start: Snapshot,
+        others: OtherGradients | None = None,
+        on_gradients: Callable[[Sequence[Optimizer]], Any] = _nothing,
     ) -> None:
         self.logged: list[Any] = []
         """Fills with the values that the step logs."""
         self.recorder: Recorder
         self.on_update: Callable[[], Any] = _nothing
         self._step, self._start, self._on_gradients = step, start, on_gradients
+        self._others = others or OtherGradients(step.optimizers)
         self.position = 0
         """That of the call at hand in the window."""
         self._part = 0
@@ -96,15 +103,8 @@ class Replay:
     def __call__(self, calls: Calls, recorder: Recorder) -> None:
         self.recorder, self._part, self._updated = recorder, 0, False
         try:
-            if self._step.stage != "train":
-                outputs = [self._call(arguments) for arguments in calls]
-                if self._step.stage == "diagnose" and recorder.outcome.losses:  # It has turned out to train.
-                    recorder.check_gradients(recorder.model.parameters(), 0)
-                    recorder.keep_gradients(recorder.model.parameters())
-                    return
-                recorder.keep_outputs([outputs, self.logged], self._start)
-            else:
-                self._train(calls)
+            with self._others.replaying():
+                (self._train if self._step.stage == "train" else self._evaluate)(calls)
         finally:
             self._on_gradients(())
             del self.recorder, self.logged[:]
@@ -112,6 +112,14 @@ class Replay:
     def _call(self, arguments: tuple[Any, ...]) -> Any:
         with self._step.muted(self):
             return self._step.call(Call(arguments))
+
+    def _evaluate(self, calls: Calls) -> None:
+        recorder, outputs = self.recorder, [self._call(arguments) for arguments in calls]
+        if self._step.stage == "diagnose" and recorder.outcome.losses:  # It has turned out to train.
+            recorder.check_gradients(recorder.model.parameters(), 0)
+            recorder.keep_gradients(recorder.model.parameters())
+        else:
+            recorder.keep_outputs([outputs, self.logged], self._start)
 
     def _train(self, calls: Calls) -> None:
         """Record a window. Each call that only accumulates gradients is one part of it, and so is each update."""
@@ -139,6 +147,7 @@ class Replay:
     def backward(self, loss: Tensor, run: Callable[[Tensor], Any]) -> Tensor:
         """Scale `loss` and have `run` make its backward pass. Return the loss, unscaled and detached."""
         self._on_gradients(())
+        self._others.find(loss)
         self.recorder.backward(loss, run)
         self._unstepped = list(self._step.optimizers())
         self._on_gradients(self._unstepped)

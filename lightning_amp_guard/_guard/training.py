@@ -104,6 +104,8 @@ class Training(Runner):
             self.graphs.rescan()
         if self._signal is not None:
             self._signal.start()
+        if self._others.are_known:
+            self._others.save()
         self.window = self.record(None, calls[0], full=auditor.learns, **how)
         for arguments in calls[1:]:
             self.window = self.window and self.record(self.window, arguments)
@@ -195,8 +197,9 @@ class Training(Runner):
         """As `Guard.backward`."""
         audit, self.overflows.skipped = self.auditor.audit, False
         self.losses.append(as_scalar(loss))
-        if audit is not None and audit.descends_from_scale(loss):
-            self.scaler.reaches_loss = True
+        if audit is not None:
+            self.scaler.reaches_loss |= audit.descends_from_scale(loss)
+            self._others.find(loss)
         if self.graphs.nodes and self.window is not None:
             self.window.retains_graph |= self.graphs.reach(loss)
         if self._signal is not None and (self.left_out is None or self.ranks.raised is not None):
@@ -382,6 +385,7 @@ class Training(Runner):
         self.half_weights.before_redo(self.ranks)
         with contextlib.nullcontext() if decision.without is None else window.keeping_progress(self._must_advance):
             self._reset_gradients()
+            self._others.restore()
             return self._run_calls(window.rewind(), 0, is_redo=True)
 
     def _must_advance(self, counters: Sequence[Change]) -> bool:
@@ -405,6 +409,7 @@ class Training(Runner):
         elif self.window is not None:
             with self.step.undoing(), self.window.keeping_progress(self._must_advance):
                 list(self.window.rewind())
+                self._others.restore()
 
     def _restore(self, health: Health) -> None:
         """Put back what had turned non-finite."""

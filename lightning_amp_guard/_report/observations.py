@@ -83,6 +83,15 @@ def clipped_scaled(code: Code, shrink: float, scale: float, *, redone: bool, ins
     return _fault_in(code, "underflow", "reported", found, done, advice)
 
 
+def stepped_directly(code: Code, step: str, scale: float) -> Observation:
+    """Return the finding for a call of an optimizer's `step` on scaled gradients."""
+    found = f"it calls {step} past Lightning, on gradients that carry the loss scale of {figure(scale)}"
+    done = "from now on they are unscaled and checked before that call"
+    return _fault_in(
+        code, "overflow", "rescaled", found, done, "to do without this, call self.optimizers().step()", once=True
+    )
+
+
 def mixed_dtypes(code: Code, source: str | None, error: Exception, dtype: str, obstacle: str | None) -> Observation:
     """Return the finding for a hook that raised on a 16-bit tensor. An `obstacle` says why it is not repaired."""
     where = f"at {source}" if source else "in it"

@@ -38,7 +38,9 @@ from lightning_amp_guard._rollback.kinds import (
     ITERATOR,
     LOCKED,
     MODULE,
+    MOST_OBJECTS,
     OBJECT,
+    OBJECT_ARRAY,
     POSITION,
     SEQUENCE,
     STREAM,
@@ -84,8 +86,10 @@ def kind_of(value: Any) -> Kind | None:
     if kind is BINARY_FILE:
         return kind if not value.closed and value.seekable() and value.fileno() > 2 else None
     if kind is ARRAY:
-        if not value.flags.writeable or value.dtype.hasobject:
+        if not value.flags.writeable:
             return None
+        if value.dtype.hasobject:
+            return OBJECT_ARRAY if value.dtype == object and value.size <= MOST_OBJECTS else UNSAVED
         return UNSAVED if isinstance(value, np.memmap) else kind
     if kind is CLASS:
         return None if frameworks.is_framework(value.__module__) or is_installed(value.__module__) else kind
@@ -119,7 +123,10 @@ def _kind_of_type(cls: Any) -> Kind | None:
     table: list[tuple[Any, Kind | None]] = [
         (Tensor, TENSOR),
         (Rewindable, POSITION),
-        ((torch.Generator, random.Random, np.random.Generator, np.random.RandomState), GENERATOR),
+        (
+            (torch.Generator, random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState),
+            GENERATOR,
+        ),
         ((bytearray, array.array), BYTES),
         (io.TextIOWrapper, FILE),
         (io.BufferedWriter, BINARY_FILE),
@@ -134,7 +141,7 @@ def _kind_of_type(cls: Any) -> Kind | None:
         (type, CLASS),
         (types.ModuleType, MODULE),
         (types.FunctionType, FUNCTION),
-        ((types.MethodType, functools.partial), WRAPPER),
+        ((types.MethodType, types.BuiltinMethodType, functools.partial), WRAPPER),
     ]
     for classes, kind in table:
         if issubclass(cls, classes):

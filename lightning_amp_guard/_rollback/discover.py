@@ -11,13 +11,12 @@ from typing import Any
 from torch.nn import Parameter
 
 from lightning_amp_guard._rollback.classify import kind_of
-from lightning_amp_guard._rollback.kinds import DICT, FUNCTION, ITERATOR, POSITION, SEQUENCE, TENSOR, Kind
+from lightning_amp_guard._rollback.kinds import DICT, FUNCTION, ITERATOR, MOST_OBJECTS, POSITION, SEQUENCE, TENSOR, Kind
 from lightning_amp_guard._utils.tree import INERT
 
 Pattern = tuple[Any, ...]
 """The keys that lead to a place. `ANY` among them stands for every key of a container."""
 ANY = ...
-MOST_OBJECTS = 200_000
 _FEW_KEYS = 32
 _TABLES = ("_buffers", "_parameters", "_modules", "__dict__")
 """The dicts whose entries the user's code reads as attributes of their owner."""

@@ -26,6 +26,8 @@ from lightning_amp_guard._utils.patches import Temporary
 
 ABSENT = object()
 """Stands for the value of a key that is not there."""
+MOST_OBJECTS = 200_000
+"""How many a walk looks at."""
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _HOOK_TABLES = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _WRAPPED = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords")
@@ -180,7 +182,7 @@ def _read_locked(value: Any) -> tuple[list[Any], list[int]]:
 def _read_generator(source: Any) -> Any:
     if isinstance(source, random.Random):
         return None if isinstance(source, random.SystemRandom) else source.getstate()
-    return source.bit_generator.state if isinstance(source, np.random.Generator) else source.get_state()
+    return source.get_state() if hasattr(source, "get_state") else getattr(source, "bit_generator", source).state
 
 
 def _same_generator_state(now: Any, saved: Any) -> bool:
@@ -188,10 +190,12 @@ def _same_generator_state(now: Any, saved: Any) -> bool:
 
 
 def _write_generator(source: Any, state: Any) -> None:
-    if isinstance(source, np.random.Generator):
-        source.bit_generator.state = state
+    if isinstance(source, random.Random):
+        source.setstate(state)
+    elif hasattr(source, "set_state"):
+        source.set_state(state)
     else:
-        (source.setstate if hasattr(source, "setstate") else source.set_state)(state)
+        getattr(source, "bit_generator", source).state = state
 
 
 def _write_gradients(weights: list[Tensor], gradients: list[Tensor | None]) -> None:
@@ -245,6 +249,9 @@ WRITER = _keyed(lambda value: dict(enumerate(getattr(held, "__self__", None) for
 """A `csv.writer`, which only leads to its file."""
 STREAM = Kind(lambda stream: None if stream.closed else (stream.getvalue(), stream.tell()), write=_write_stream)
 """A file in memory."""
+OBJECT_ARRAY = _keyed(
+    lambda array: dict(enumerate(array.flat)), lambda array, *item: _assign_item(array.flat, *item), named=False
+)
 ARRAY = Kind(operator.methodcaller("tobytes"), write=_write_array)
 BYTES = Kind(copy.copy, lambda now, saved: bytes(now) == bytes(saved), _write_bytes)
 LOCKED = Kind(_read_locked, lambda now, saved: same_items(now[0], saved[0]) and now[1] == saved[1])

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._rollback import kinds
 from lightning_amp_guard._rollback.classify import kind_of
-from lightning_amp_guard._rollback.discover import MOST_OBJECTS, Node, Pattern, discover, follow
+from lightning_amp_guard._rollback.discover import Node, Pattern, discover, follow
 from lightning_amp_guard._rollback.generators import global_generators
 from lightning_amp_guard._rollback.iterators import is_iterator
 from lightning_amp_guard._rollback.kinds import ARRAY, DICT, GENERATOR, OBJECT, SEQUENCE, TENSOR, Kind
@@ -247,7 +247,7 @@ class ModelState:
         around = self.around
         skip = set(map(id, [*self.model.modules(), *around.managed(), *around.stateful]))
         roots = {**self._roots, **around.roots(), **around.distant_roots()}
-        limit = MOST_OBJECTS + _OBJECTS_PER_MODULE * len(roots)
+        limit = kinds.MOST_OBJECTS + _OBJECTS_PER_MODULE * len(roots)
         walk = functools.partial(discover, skip=skip, on_limit=lambda node: self.too_large.add(node.pattern[0].strip()))
         nodes = walk(roots, enter=lambda node: node.kind is not kinds.MODULE, limit=limit)
         for node in nodes:

@@ -82,6 +82,11 @@ class Scaler:
         """A context in which users' code finds a scale of 1. Unlike `set`, it is safe inside a backward pass."""
         return patched(self.grad_scaler, _scale=torch.ones_like(self.tensor))
 
+    @property
+    def is_driven(self) -> bool:
+        """Whether the user has called `unscale_` or `step` for any optimizer, and that has had no update since."""
+        return any(state["found_inf_per_device"] for state in self.grad_scaler._per_optimizer_states.values())
+
     def has_unscaled(self, optimizer: Optimizer) -> bool:
         """Whether the user has called `unscale_` for this optimizer since its last update."""
         return bool(self.grad_scaler._per_optimizer_states.get(id(optimizer), {}).get("found_inf_per_device"))

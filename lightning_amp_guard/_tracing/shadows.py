@@ -47,6 +47,12 @@ _MAKE_INTEGERS = ("_to_copy", "bucketize", "searchsorted")
 _ITEM = "_local_scalar_dense"
 _EXITS = (_ITEM, "multinomial")
 """What these read counts as a result, since it goes on as a number, by `item`, or as a draw."""
+_FP32_LIMITS = {
+    limit(torch.finfo(dtype)): limit(torch.finfo(torch.float32))
+    for limit in (lambda info: info.eps, lambda info: 1 - info.eps, lambda info: info.tiny)
+    for dtype in HALF
+}
+"""Code that takes a bound or an offset from `torch.finfo` of a 16-bit dtype would take these in fp32."""
 _DIFFER_UNDER_MODES = (
     *("linalg_svdvals.default", "linalg_eigvalsh.default", "linalg_lstsq.default", "linalg_pinv.atol_rtol_tensor"),
     *(
@@ -172,6 +178,8 @@ class Shadows(KernelObserver):
     def _run_shadow(self, op: Op, call: ShadowedOp) -> None:
         """Run the op in fp32 on the shadows of its inputs, and store the output in `call.wanted` unless it raises."""
         shadow = op.in_fp32(on_copies=True, read=call.shadow_of)
+        if op.info.is_clamp_or_norm or op.info.name in ("add", "add_"):
+            shadow = shadow.map_arguments(lambda number: _FP32_LIMITS.get(number, number), float)
         if op.info.name == "_to_copy" and shadow.args[0].dtype == shadow.kwargs.get("dtype") == torch.float32:
             call.wanted = shadow.args[0]  # So that no weight is copied.
             return

@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.tensors import local
@@ -42,7 +43,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:
     """Return the bytes that the values of `tensors` take on this rank."""
-    return sum(values.numel() * values.element_size() for values in map(local, tensors))
+    return sum(values.numel() * values.element_size() for values in map(local, tensors) if not is_lazy(values))
 
 
 def has_native_bf16(device: torch.device) -> bool:

@@ -33,6 +33,8 @@ _FEW = 3
 
 
 T = TypeVar("T")
+GradientVersion = tuple[int, int, int | None]
+"""The `id` of a weight, that of its gradient, and the gradient's version."""
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -142,6 +144,11 @@ def weights_of(*optimizers: Optimizer) -> list[Tensor]:
     return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
 
 
+def optimizers_in(optimizer: Optimizer) -> list[Optimizer]:
+    """Return `optimizer` and those that it wraps."""
+    return [optimizer, *(value for value in vars(optimizer).values() if isinstance(value, Optimizer))]
+
+
 def state_of(optimizer: Optimizer) -> Mapping[Tensor, Any]:
     """Return the optimizer's state. A wrapper with only `param_groups` and `step` shows none."""
     return getattr(optimizer, "state", {})
@@ -151,6 +158,11 @@ def gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
     """Return this rank's gradients of `weights` as real numbers, leaving out those that cannot be measured."""
     gradients = (as_real(local(weight.grad.detach())) for weight in weights if weight.grad is not None)
     return list(filter(is_measurable, gradients))
+
+
+def gradient_versions(weights: Iterable[Tensor]) -> set[GradientVersion]:
+    """Return what tells the gradients of `weights` from any that are written to or replaced later. It does not wait."""
+    return {(id(weight), id(grad), version(grad)) for weight in weights if (grad := weight.grad) is not None}
 
 
 def found_inf_in(gradients: Iterable[Tensor]) -> list[Tensor]:

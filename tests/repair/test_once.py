@@ -67,6 +67,25 @@ def thread_local(model, tmp_path, request):
     return lambda: setattr(local, "total", local.total + 1), lambda: local.total
 
 
+def array_of_objects(model, tmp_path, request):
+    model.memory = np.empty(4 * STEPS, object)
+
+    def count():
+        return sum(entry is not None for entry in model.memory)
+
+    return lambda: model.memory.put(count(), {"reward": 1.0}), count
+
+
+def bound_method(model, tmp_path, request):
+    append = [].append
+    return lambda: append(1.0), lambda: len(append.__self__)
+
+
+def bit_generator(model, tmp_path, request):
+    model.bits, words = np.random.PCG64(0), np.random.PCG64(0).random_raw(9 * STEPS).tolist()
+    return lambda: model.bits.random_raw(), lambda: words.index(model.bits.random_raw())
+
+
 TALLIES = """
 def counter(count=0.0):
     def add(step):
@@ -168,6 +187,9 @@ COUNTS = [
     event_file,
     log_file,
     thread_local,
+    array_of_objects,
+    bound_method,
+    bit_generator,
 ]
 
 

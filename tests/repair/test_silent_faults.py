@@ -71,6 +71,8 @@ ROUNDINGS = {
     "ties for the maximum": lambda x: 4 * ((y := x + 8192) == y.amax(1, keepdim=True)).to(x.dtype) + x / 4,
     "a list of results": stack_of_twelve,
     "a result that is used much later": used_much_later,
+    "a bound from finfo": lambda x: (x - 8).sigmoid().clamp_min(torch.finfo(x.dtype).eps).log() + 8,
+    "an offset from finfo": lambda x: ((x - 12).exp() + torch.finfo(x.dtype).tiny).log() + 12,
 }
 
 

@@ -6,10 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from torch import Tensor
 
-from lightning_amp_guard._utils.tensors import version
-
-_Gradient = tuple[int, int, int | None]
-"""The `id` of a weight, that of its gradient, and the gradient's version."""
+from lightning_amp_guard._utils.tensors import GradientVersion, gradient_versions
 
 
 class GradientWatch:
@@ -17,24 +14,24 @@ class GradientWatch:
 
     def __init__(self) -> None:
         self.weights: Sequence[Tensor] = []
-        self.waiting: set[_Gradient] = set()
+        self.waiting: set[GradientVersion] = set()
         """The gradients that an earlier window has left to another optimizer, which a redo would lose."""
-        self._found: set[_Gradient] = set()
-        self._left: set[_Gradient] = set()
+        self._found: set[GradientVersion] = set()
+        self._left: set[GradientVersion] = set()
 
     def are_cleared(self) -> bool:
         return all(weight.grad is None for weight in self.weights)
 
     def have_changed(self) -> bool:
         """Return whether any has been written to or replaced since `after_backward`."""
-        return _gradients_of(self.weights) != self._left
+        return gradient_versions(self.weights) != self._left
 
     def before_first_backward(self) -> None:
-        self._found = _gradients_of(self.weights)
+        self._found = gradient_versions(self.weights)
         self.waiting &= self._found
 
     def after_backward(self) -> None:
-        self._left = _gradients_of(self.weights)
+        self._left = gradient_versions(self.weights)
 
     def take(self, taken: Collection[int]) -> None:
         """Note that an optimizer takes the gradients of the weights with these ids."""
@@ -42,8 +39,4 @@ class GradientWatch:
 
     def leave(self, others: Iterable[Tensor]) -> None:
         """Note that a window is over, and that what it has given these weights is for another optimizer."""
-        self.waiting |= _gradients_of(others) - self._found
-
-
-def _gradients_of(weights: Iterable[Tensor]) -> set[_Gradient]:
-    return {(id(weight), id(grad), version(grad)) for weight in weights if (grad := weight.grad) is not None}
+        self.waiting |= gradient_versions(others) - self._found

@@ -66,7 +66,8 @@ class TrainerTraining:
         stack.callback(self.training.release_window)
         stack.enter_context(patched(strategy, backward=self._send_backward))
         monitors.drive(stack)
-        if manual:
+        if isinstance(self.training, ManualTraining):
+            self.training.direct_steps.watch(stack)
             stack.enter_context(patched(strategy, training_step=self._run_manual))
         else:
             stack.enter_context(private.intercept_closures(trainer, self))

@@ -1,0 +1,127 @@
+"""Manual steps that call an optimizer's `step` past Lightning."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.hooks import SOUND, TOO_HIGH, Manual, assert_like_fp32
+from tests.models import BF16, Apply, assert_identical, batches, count_updates, fit, fit_plain, only_incident, outcome
+
+
+class Bare(Manual):
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.between(self)
+        self.trainer.optimizers[0].step()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.5)
+
+
+class Sam(torch.optim.Optimizer):
+    def __init__(self, weights):
+        super().__init__(weights, {})
+        self.base = torch.optim.SGD(self.param_groups, lr=0.02, momentum=0.5)
+        self.weights = self.param_groups[0]["params"]
+
+    @torch.no_grad()
+    def first_step(self):
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in self.weights])
+        for weight in self.weights:
+            self.state[weight]["old"] = weight.clone()
+            weight.add_(0.05 * weight.grad / norm)
+        torch.clear_autocast_cache()
+        self.zero_grad()
+
+    def second_step(self):
+        for weight in self.weights:
+            weight.data = self.state[weight]["old"]
+        self.base.step()
+        self.zero_grad()
+
+
+class Sharp(Manual):
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        self.optimizers().first_step()
+        self.manual_backward(self.loss(batch))
+        self.optimizers().second_step()
+
+    def configure_optimizers(self):
+        return Sam(self.parameters())
+
+
+def clipping():
+    return Bare(lambda model: model.clip_gradients(model.optimizers(), 0.5))
+
+
+@pytest.mark.parametrize("build", [Bare, Sharp, clipping])
+def test_the_update_gets_true_gradients(build):
+    trainer = fit(build(), options=SOUND)
+    assert "calls SGD.step() past Lightning" in str(only_incident(trainer))
+    assert count_updates(trainer) == [(8, 0)]
+    assert "step" not in vars(trainer.optimizers[0])
+    assert_like_fp32(trainer, build())
+
+
+@pytest.mark.parametrize("build", [Bare, Sharp])
+@pytest.mark.parametrize(("options", "bad"), [(TOO_HIGH, []), (SOUND, [0]), (SOUND, [3]), (BF16, [3])])
+def test_an_overflow_or_a_bad_batch_reaches_no_momentum(build, options, bad):
+    trainer = fit(build(), batches(nan=bad), options)
+    ((applied, skipped),), optimizer = count_updates(trainer), trainer.optimizers[0]
+    assert applied + skipped == 8 and (skipped == 1 if bad else applied > 1)
+    assert all(
+        state["momentum_buffer"].isfinite().all() for state in getattr(optimizer, "base", optimizer).state.values()
+    )
+    assert "model" not in [incident.cause for incident in trainer.precision_plugin.incidents]
+
+
+@pytest.mark.parametrize("build", [Bare, Sharp])
+def test_a_fault_is_repaired(build):
+    def faulty():
+        model = build()
+        model.net = nn.Sequential(*model.net, Apply(lambda x: x * 1e7 / 1e7))
+        return model
+
+    trainer = fit(faulty(), options=SOUND)
+    assert list(trainer.precision_plugin.plan) == ["net.3"]
+    assert count_updates(trainer) == [(8, 0)]
+    assert_like_fp32(trainer, faulty())
+
+
+class Unscaled(Manual):
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.loss(batch).backward()
+        self.trainer.optimizers[0].step()
+
+
+class WithScaler(Manual):
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.trainer.scaler.step(self.trainer.optimizers[0])
+        self.trainer.scaler.update()
+
+
+def dividing():
+    return Bare(
+        lambda model: [weight.grad.data.div_(model.trainer.scaler.get_scale()) for weight in model.parameters()]
+    )
+
+
+@pytest.mark.parametrize("build", [Unscaled, WithScaler, dividing])
+def test_code_that_sees_to_the_scale_itself_runs_as_in_stock(build):
+    stock = outcome(fit_plain(build(), scaler=torch.amp.GradScaler("cpu", 256)))
+    trainer = fit(build(), options={"init_scale": 256})
+    assert_identical(outcome(trainer), stock)
+    assert not trainer.precision_plugin.incidents
+
+
+@pytest.mark.parametrize("build", [Bare, Sharp])
+def test_in_bf16_it_equals_stock(build):
+    stock = outcome(fit_plain(build(), precision="bf16-mixed"))
+    trainer = fit(build(), options=BF16)
+    assert_identical(outcome(trainer), stock)
+    assert not trainer.precision_plugin.incidents
