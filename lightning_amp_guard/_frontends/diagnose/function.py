@@ -15,7 +15,7 @@ from lightning_amp_guard._frontends.loop.steps import call_under_plan
 from lightning_amp_guard._guard.step import Call, Replay, Step
 from lightning_amp_guard._replay.flag import is_replaying
 from lightning_amp_guard._report.wording import Vocabulary
-from lightning_amp_guard._rollback.graphs import leaves
+from lightning_amp_guard._rollback.gradients import OtherGradients
 from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.checks import MisuseError
@@ -172,22 +172,15 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def harmless_backward(model: nn.Module) -> Iterator[None]:
-    """Run backward passes with `retain_graph=True`, and restore `.grad` of the leaves outside the model on exit."""
-    own = set(map(id, model.parameters()))
-    others: dict[int, tuple[Tensor, Tensor | None]] = {}
+def harmless_backward(others: OtherGradients) -> Iterator[None]:
+    """A context in which backward passes retain their graphs, and tell `others` of their leaves."""
     original: Callable[..., None]
 
     def backward(tensors: Any, grad_tensors: Any = None, retain_graph: Any = None, *args: Any, **kwargs: Any) -> None:
-        for leaf in (leaf for tensor in tensors_in(tensors) for leaf in leaves(tensor)):
-            if id(leaf) not in own and id(leaf) not in others:
-                others[id(leaf)], leaf.grad = (leaf, leaf.grad), None
+        for tensor in tensors_in(tensors):
+            others.find(tensor)
         # Checkpointing makes passes within a pass, on graphs of its own that should be freed at once.
         original(tensors, grad_tensors, retain_graph or current_node() is None, *args, **kwargs)
 
-    try:
-        with in_this_thread(torch.autograd, "backward", backward) as original:
-            yield
-    finally:
-        for leaf, gradient in others.values():
-            leaf.grad = gradient
+    with in_this_thread(torch.autograd, "backward", backward) as original:
+        yield

@@ -48,6 +48,7 @@ from lightning_amp_guard._report.listener import ProgressLog
 from lightning_amp_guard._report.observations import half_weights
 from lightning_amp_guard._report.recipe import Recipe
 from lightning_amp_guard._report.wording import Wording
+from lightning_amp_guard._rollback.gradients import OtherGradients
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import MOST_REDOS
@@ -242,14 +243,14 @@ class FaultSearch:
     def _replay(self, procedure: Callable[[Replayer], T], raised: Exception | None = None) -> T:
         """Return `procedure(replayer)` for a replayer of the step. The batch and the model are left as they were."""
         given, model = self._given, self._model
-        window = Window(self._state, given.device, full=True)
+        window, others = Window(self._state, given.device, full=True), OtherGradients(given.step.optimizers)
 
         def replay(calls: Calls, recorder: Recorder) -> None:
             # No real step has told the window what it writes to.
             mode = OpMode(BeforeWrite(window.start.before_write))
             try:
-                with mode, self._watching(), keeping_modes(model), harmless_backward(model):
-                    Replay(given.step, window.start)(calls, recorder)
+                with mode, self._watching(), keeping_modes(model), harmless_backward(others):
+                    Replay(given.step, window.start, others)(calls, recorder)
             except Exception as error:
                 self._raised = error, error.__traceback__
                 raise
