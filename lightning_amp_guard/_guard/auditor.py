@@ -55,7 +55,7 @@ class Auditor:
         """Decide whether all ranks audit the window that begins with this call. Call it on all ranks."""
         if self.near_limit:
             self._promote_early(arguments, how)
-        run, progress = self._run, self._run.guard_state.progress[self._step.optimizer_key]
+        run, progress = self._run, self._updates.progress
         self.audit, self._failed, self._anomalous, self._audited = None, False, False, False
         # While the scale is known to be too high, an audit could judge nothing.
         searching = progress.scale.helps_down_to is not None and progress.scale.backing_off_helps
@@ -69,8 +69,7 @@ class Auditor:
 
     def before_batch(self, batch: Iterable[Tensor]) -> None:
         """Audit an unusual batch on this rank, from here to the end of the window."""
-        run = self._run
-        schedule = run.guard_state.progress[self._step.optimizer_key].schedule
+        run, schedule = self._run, self._updates.progress.schedule
         unusual = schedule.is_record(batch) or (schedule.extra > 0 and not run.compiled)
         if unusual and self.audit is None and run.options.audit:
             everywhere = self._ranks.knows_all(unusual)
@@ -166,7 +165,7 @@ class Auditor:
 
     def after_window(self) -> None:
         """Move the schedule on."""
-        progress = self._run.guard_state.progress[self._step.optimizer_key]
+        progress = self._updates.progress
         if self._scheduled and not (self._failed and progress.scale.helps_down_to is not None):
             progress.schedule.after_due_step(progress.scale.value, conclusive=not self._failed)
         progress.schedule.after_step(jumped=progress.trend.is_odd(), anomalous=self._anomalous, audited=self._audited)

@@ -30,8 +30,6 @@ from lightning_amp_guard._monitors.scale_log import Update
 from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._report.observations import overflow_reached
 from lightning_amp_guard._report.wording import Tally
-from lightning_amp_guard._rollback.changes import poisoned
-from lightning_amp_guard._rollback.effects import changes_since
 from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.gradients import PendingGradients
 from lightning_amp_guard._rollback.health import Health, Symptom
@@ -86,10 +84,6 @@ class ManualTraining(Training):
         self._most_backwards = 1
         self.diagnoser.review = self._find_stale
         self._stale_updates = StaleUpdates(run.state)
-        self._stale: set[int] = set()
-        """The numbers of the batch's updates that a redo would get wrong on this rank."""
-        self._given_up: set[int] = set()
-        """Those that the redo after a repair leaves out."""
         self._hooked: set[int] = set()
         """The numbers of the batch's updates whose hooks have run."""
         self._unstepped: list[Optimizer] = []
@@ -126,7 +120,7 @@ class ManualTraining(Training):
         # Ranks must open their windows together, even if one of them has failed to record its own.
         first |= len(self.outputs) >= LONGEST_WINDOW or self.ranks.knows_all(self.window is None)
         self._parts, self.readings, self._harm, self._tried_scale = {}, [], None, math.inf
-        self._stale, self._given_up, self._hooked = set(), set(), set()
+        self.stale, self._given_up, self._hooked = set(), set(), set()
         return super().call(calls, first=first)
 
     def _open(self, calls: Sequence[tuple[Any, ...]], **how: Any) -> None:
@@ -148,12 +142,8 @@ class ManualTraining(Training):
         """Note which updates depend on weights as they were before another, if `fault` has a repair. Return it."""
         applied = {number: part.moved for number, part in self._parts.items() if part.update.applied}
         if applied and (repair := repair_of(fault)) is not None:
-            self._stale |= self._stale_updates.find(replayer, repair, applied)
+            self.stale |= self._stale_updates.find(replayer, repair, applied)
         return fault
-
-    def _updates_given_up(self) -> int:
-        self._given_up = self._stale.union(*self.peers.gather(self._stale))
-        return len(self._given_up)
 
     def _after_calls(self, report: StepReport) -> None:
         verdict = self.settle(report)
@@ -165,7 +155,7 @@ class ManualTraining(Training):
         if self._parts:
             self._after_updates(verdict)
         # A graph that is carried to a later batch's backward pass is part of the window.
-        is_over = not (self._parts or self.losses or any(self.graphs.in_modules())) or self._updates_by_hand()
+        is_over = not (self.losses or any(self.graphs.in_modules())) or (report.kind == "state" and self._backwards > 0)
         if self._parts or self.ranks.knows_all(is_over):
             self.close()
         else:
@@ -347,7 +337,10 @@ class ManualTraining(Training):
             return StepReport(needs_redo=True)
         if not self._parts:
             report = self.read_without_update(self._backwards)
-            return report._replace(kind="state") if self._updates_by_hand() else report
+            if not self._updates_by_hand():
+                return report
+            self.run.warnings.warn("by hand", _BY_HAND)
+            return report._replace(kind="state")
         earlier = len(self.outputs) - 1
         waiting = {number for number, part in self._parts.items() if not part.update.applied} - self._given_up
         failed = {earlier + number: self._parts[number] for number in sorted(waiting)}
@@ -375,16 +368,13 @@ class ManualTraining(Training):
         return self.judged(report)
 
     def _updates_by_hand(self) -> bool:
-        """Return whether the step has never called an optimizer's `step`, and yet moves all of its weights. Say so."""
-        if self._parts or self.updates.progress.counts or not self._backwards:
+        """Return whether the step has never called an optimizer's `step`, and yet moves all of its weights."""
+        if self.updates.progress.counts or not self._backwards:
             return False
         trained = ([weight for weight in weights_of(one) if weight.requires_grad] for one in self.step.optimizers())
         written, is_full = self.run.state.written, len(self.outputs) >= LONGEST_WINDOW
         # Gradients that remain may be accumulating for an update, until the window is full.
-        by_hand = any(some and all(id(w) in written and (is_full or w.grad is None) for w in some) for some in trained)
-        if by_hand:
-            self.run.warnings.warn("by hand", _BY_HAND)
-        return by_hand
+        return any(some and all(id(w) in written and (is_full or w.grad is None) for w in some) for some in trained)
 
     def _keep_applied(self, window: Window) -> None:
         """Going back must leave the state of an optimizer that has stepped."""
@@ -417,17 +407,10 @@ class ManualTraining(Training):
         met = max(part.scale.value for part in self._parts.values())
         if error is not None and not self.diagnoser.raises_again(window, error, met):
             raise error
-        names: list[str] = []
-        if window is not None:
-            with run.warnings.tolerating("looking at what a step changed", "an overflow may have spoiled it"):
-                # What hooks have stored, they have answered for themselves.
-                of_hooks = {(id(c.holder), c.key) for call in self.overflows.leftovers.calls for c in call.changes}
-                changes = [c for c in changes_since(window.start, window.keep) if (id(c.holder), c.key) not in of_hooks]
-                bad, redone = poisoned(changes), error or self._holding
-                if bad and (redone or not self.overflows.leftovers.admit(self.own_code, changes, bad)):
-                    names = [change.path for change in bad]
+        is_redone = bool(error or self._holding)
+        names = self.overflows.spoiled_in(window, self.own_code, is_redone=is_redone) if window else []
         # A loss that depends on the scale is not judged, and that of a step which moves weights along gradients does.
         unjudged = self.scaler.reaches_loss and any(part.health.loss is None for part in self._parts.values())
         moves_weights = unjudged and any(tensor.requires_grad for tensor in run.state.written.values())
-        harmed = names or error or self._holding or moves_weights
+        harmed = names or is_redone or moves_weights
         return overflow_reached(self.own_code, names, error, redone=True) if harmed else None

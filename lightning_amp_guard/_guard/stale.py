@@ -71,7 +71,10 @@ class StaleUpdates:
             if (number := next(numbers)) in rewrites:
                 rewrites[number].paused = True
                 with no_modes():
-                    self._statistics.setdefault(number, self._save_statistics()).restore()
+                    if number in self._statistics:
+                        self._statistics[number].restore()
+                    else:
+                        self._statistics[number] = self._save_statistics()
 
         replay.on_update = on_update
         with OpMode(*rewrites.values()):

@@ -47,9 +47,10 @@ class Training(Runner):
         self.outputs: list[Any] = []
         """One for each call of the window. It is empty between two windows."""
         self.losses: list[Tensor] = []
-        self.is_overwritten = False
-        """Whether the front end has found that what the window read has changed for good, so that no redo is exact."""
-        self._gives_up = False
+        self.stale: set[int] = set()
+        """The numbers of the updates that a redo would get wrong on this rank, as what they read has changed."""
+        self._given_up: set[int] = set()
+        """Those that the redo after a repair leaves out on all ranks."""
         self._health = HealthCheck(run.state, run.device)
         self._signal = step.ranks.failure_signal(self._health)
         self._committing: Sequence[Optimizer] = ()
@@ -93,7 +94,7 @@ class Training(Runner):
         if self.window is not None:
             self.release_window()
         self.outputs, self.losses, self.readings, self.left_out = [], [], [], None
-        self.is_overwritten = self._gives_up = False
+        self.stale, self._given_up = set(), set()
         if half_weights.pending:
             half_weights.check()
         auditor.before_window(calls[0], how)
@@ -217,7 +218,7 @@ class Training(Runner):
         """As `Guard.commit`."""
         health, scale = self._read_window(optimizers), self.scaler.value
         verdict = self._settle_window(health)
-        applies = type(verdict) is Apply and not self._gives_up
+        applies = type(verdict) is Apply and not self._given_up
         self.overflows.skipped = not applies
         if update is not None:
             update(applies)
@@ -264,7 +265,7 @@ class Training(Runner):
         )
         if health.scale != scaler.value:  # The user has set it.
             scaler.value = health.scale
-            self.updates.set_scale(self.updates.scale._replace(value=health.scale))
+            self.updates.set_value(health.scale)
         if scaler.reaches_loss and health.symptom == "loss" and not (health.gradients_finite or health.poisoned):
             health = health._replace(loss=None)  # A scale that is too high reaches the loss of such a step too.
         if self._signal is not None:
@@ -337,14 +338,14 @@ class Training(Runner):
         return True
 
     def _updates_given_up(self) -> int:
-        self._gives_up |= self.peers.any(self.is_overwritten)
-        return int(self._gives_up)
+        self._given_up = self.stale.union(*self.peers.gather(self.stale))
+        return len(self._given_up)
 
     def adopt(self, fault: PrecisionFault, batch: Any, done: str, skipped: int = 0) -> None:
         assert fault.repair is not None
         self.run.guard_state.half_flop_share = fault.repair.half_flop_share
         self.run.guard_state.casts = fault.repair.casts or self.run.guard_state.casts
-        done = "checked that in a replay" if self._gives_up else done
+        done = "checked that in a replay" if skipped and not self.step.manual else done
         super().adopt(fault, batch, self.updates.scale_for(fault.repair) + done, skipped)
         self.updates.set_scale(self.updates.scale)  # A switch to bf16 has dropped it.
 

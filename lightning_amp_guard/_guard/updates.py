@@ -28,21 +28,22 @@ class Updates:
 
     @property
     def scale(self) -> LossScale:
-        return self._run.guard_state.progress[self._step.optimizer_key].scale
+        return self.progress.scale
 
     def set_scale(self, scale: LossScale, pending: Sequence[Tensor] = ()) -> None:
         """Scale later losses by `scale`, and bring the scaled gradients of the `pending` weights along."""
-        self._run.guard_state.progress[self._step.optimizer_key].scale = scale
+        self.progress.scale = scale
         if scale.value != self._scaler.value:
             self._scaler.set(scale.value, pending)
 
+    def set_value(self, value: float) -> None:
+        """Take a loss scale that the user has chosen."""
+        self.set_scale(self.scale._replace(value=value))
+
     def grow_scale(self, pending: Sequence[Tensor] = ()) -> None:
         """Call after each sound update. Without fp16 in the plan there is nothing for the scale to follow."""
-        guard_state = self._run.guard_state
-        scale = guard_state.progress[self._step.optimizer_key].scale
-        self.set_scale(
-            scale.after_update() if guard_state.trains_in_fp16 else scale._replace(helps_down_to=None), pending
-        )
+        scale, grows = self.progress.scale, self._run.guard_state.trains_in_fp16
+        self.set_scale(scale.after_update() if grows else scale._replace(helps_down_to=None), pending)
 
     def move_scale(self, *, overflowed: bool) -> None:
         """Do what `GradScaler.update` does."""
@@ -62,8 +63,7 @@ class Updates:
 
     def count(self, update: Update, stalled: bool | None, fault: Incident | None) -> None:
         """Record an update, and raise if too many in a row have `stalled` on `fault`. Call it on all ranks."""
-        run, step = self._run, self._step
-        counts = run.guard_state.progress[step.optimizer_key].counts
+        run, step, counts = self._run, self._step, self.progress.counts
         while len(counts) <= update.optimizer:
             counts.append(UpdateCount())
         count = counts[update.optimizer]

@@ -21,6 +21,7 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._hooks.hook import AroundCalls, Hook, HookCall
 from lightning_amp_guard._hooks.leftovers import gradient_norms
 from lightning_amp_guard._hooks.tensor_hooks import Call, Gradients, TensorHooks
+from lightning_amp_guard._ops.info import BACKWARD
 from lightning_amp_guard._report.observations import clipped_scaled
 from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
@@ -34,7 +35,6 @@ _SHRINKS = 16
 _AGREES = 0.01
 _FEW = 8
 _SMALL = 1 << 20
-_BACKWARD = (Tensor.backward, torch.autograd.backward)
 _Peaks = dict[int, Tensor]
 
 
@@ -122,7 +122,7 @@ class Clipping:
             return call.proceed()
         try:
             if makes_backward:
-                with AroundCalls(_BACKWARD, before=self.end, after=lambda _: self.begin(call.hook, self._optimizers())):
+                with AroundCalls(BACKWARD, before=self.end, after=lambda _: self.begin(call.hook, self._optimizers())):
                     return call.proceed()
             self.begin(call.hook, self._optimizers())
             return call.proceed()

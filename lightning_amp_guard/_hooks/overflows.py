@@ -17,6 +17,7 @@ from lightning_amp_guard._report import observations
 from lightning_amp_guard._rollback.changes import Change, poisoned
 from lightning_amp_guard._rollback.effects import changes_since
 from lightning_amp_guard._rollback.snapshot import Snapshot
+from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, read
@@ -158,6 +159,16 @@ class Overflows:
                 return bad
             if self.skipped:
                 self._drop_logs(start, hook.method)
+        return []
+
+    def spoiled_in(self, window: Window, code: Hook, *, is_redone: bool) -> list[str]:
+        """Return where a step's own `code` has stored NaN or inf from an overflow, unless that may stay."""
+        with self._run.warnings.tolerating("looking at what a step changed", "an overflow may have spoiled it"):
+            # What hooks have stored, they have answered for themselves.
+            of_hooks = {(id(change.holder), change.key) for call in self.leftovers.calls for change in call.changes}
+            changes = [c for c in changes_since(window.start, window.keep) if (id(c.holder), c.key) not in of_hooks]
+            if (bad := poisoned(changes)) and (is_redone or not self.leftovers.admit(code, changes, bad)):
+                return [change.path for change in bad]
         return []
 
     def _is_due_to_overflow(self, call: HookCall, first: Result) -> bool:

@@ -5,13 +5,17 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch import Tag
+import torch
+from torch import Tag, Tensor
 from torch.utils.flop_counter import flop_registry
 
 from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.torch_private import schema_of
 from lightning_amp_guard._utils.tree import tensors_in
 
+BACKWARD = (Tensor.backward, torch.autograd.backward)
+"""The torch functions that give leaves their gradients."""
+_ASSIGNMENTS = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_"}
 _CONSTANTS = {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "zero_"}
 _FILLS = ("copy_", "fill_", "zero_")
@@ -71,6 +75,11 @@ class OpInfo:
 
 
 info_of = functools.cache(OpInfo)
+
+
+def works_in_place(name: str) -> bool:
+    """Return whether the torch function of this name writes to its first argument."""
+    return name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
 
 
 def count_flops(func: Any, args: Any, kwargs: Any, output: Any) -> int:

@@ -179,9 +179,9 @@ def in_compiled_code(frame: FrameType | None) -> bool:
     return False
 
 
-def users_code(frame: FrameType | None) -> set[CodeType]:
-    """Return the code objects of the user's frames among `frames_of_step(frame)`."""
-    return {outer.f_code for outer in frames_of_step(frame) if is_users_frame(outer)}
+def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield the user's frames among `frames_of_step(frame)`."""
+    return filter(is_users_frame, frames_of_step(frame))
 
 
 def frames_of_step(frame: FrameType | None) -> Iterator[FrameType]:

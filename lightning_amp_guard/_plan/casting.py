@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_amp_guard._ops.info import BACKWARD, works_in_place
 from lightning_amp_guard._utils.errors import ignoring, raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.memory import is_out_of_memory
 from lightning_amp_guard._utils.tree import map_tensors, tensors_in
 
-_ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_BACKWARD = (*BACKWARD, torch.autograd.grad)
 
 
 class Casting(TorchFunctionMode):
@@ -42,9 +42,8 @@ class Casting(TorchFunctionMode):
         except Exception as error:
             raise_if_interrupt(error)
             half = next((tensor.dtype for tensor in tensors_in((args, kwargs)) if tensor.dtype in HALF), None)
-            writes = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
             # What is written to has to stay the same tensor, so there the others take its dtype.
-            targets = {tensor.dtype for tensor in tensors_in(args[:1])} if writes else {torch.float32}
+            targets = {tensor.dtype for tensor in tensors_in(args[:1])} if works_in_place(name) else {torch.float32}
             if half is None or len(targets) != 1 or function in _BACKWARD or "out" in kwargs or is_out_of_memory(error):
                 raise
             (target,) = targets

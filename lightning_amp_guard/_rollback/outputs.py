@@ -16,12 +16,11 @@ from typing import Any
 
 from lightning_amp_guard._ops.mode import Proceed, Rewrite
 from lightning_amp_guard._ops.op import Op
-from lightning_amp_guard._ops.sites import frames_of_step, short_path
+from lightning_amp_guard._ops.sites import short_path, users_frames
 from lightning_amp_guard._rollback.classify import kind_of
 from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.kinds import FILE
 from lightning_amp_guard._utils.errors import ignoring
-from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.functions import is_installed
 
 _VERBS = ("send", "put", "execute", "get")
@@ -109,6 +108,6 @@ def _path_of(owner: Any) -> str | None:
 
 def _source_of(frame: types.FrameType) -> str | None:
     """Return the innermost `file:line` of the user's own that leads to `frame`, or else the outermost of a library."""
-    frames = [outer for outer in frames_of_step(frame) if is_users_frame(outer) and "__name__" in outer.f_globals]
+    frames = [outer for outer in users_frames(frame) if "__name__" in outer.f_globals]
     own = [outer for outer in frames if not is_installed(outer.f_globals["__name__"])] or frames[-1:]
     return f"{short_path(own[0].f_code.co_filename)}:{own[0].f_lineno}" if own else None

@@ -20,7 +20,7 @@ from lightning_amp_guard._ops.info import info_of
 from lightning_amp_guard._ops.kernels import KernelObserver, Launch
 from lightning_amp_guard._ops.mode import OpMode, Proceed, handlers_of
 from lightning_amp_guard._ops.op import Op, tensors_of
-from lightning_amp_guard._ops.sites import Locator, users_code
+from lightning_amp_guard._ops.sites import Locator, users_frames
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._tracing.results import Result
 from lightning_amp_guard._tracing.samples import Samples
@@ -151,7 +151,7 @@ class Shadows(KernelObserver):
         call = ShadowedOp(op, self._records)
         call.site = self._locator.locate(op.frame, op.info.name, call.first_feeder, scaled=call.scaled)
         if call.scaled and op.info.is_clamp_or_norm and current_node() is not None:
-            self.clipping_code.update(users_code(op.frame) or [None])
+            self.clipping_code.update([frame.f_code for frame in users_frames(op.frame)] or [None])
         if not op.info.moves_no_values and call.gets_shadow:
             self._run_shadow(op, call)
         elif op.info.name == _ITEM and call.shadowed:

@@ -14,10 +14,13 @@ from torch import Tensor
 from lightning_amp_guard._diagnosis.finding import Fault, PrecisionFault, repair_of
 from lightning_amp_guard._diagnosis.origin import cause_of, precision_origin
 from lightning_amp_guard._frontends.loop.steps import as_root
+from lightning_amp_guard._frontends.scaler.entry import (
+    Entry,
+)
 from lightning_amp_guard._frontends.scaler.leaks import DOUBT, Leaks
 from lightning_amp_guard._frontends.scaler.redone import Redone
 from lightning_amp_guard._frontends.scaler.settings import SettingsWatch
-from lightning_amp_guard._frontends.scaler.tape import Entry, Tape
+from lightning_amp_guard._frontends.scaler.tape import Tape
 from lightning_amp_guard._frontends.scaler.writes import WriteWatch
 from lightning_amp_guard._guard.guard import Guard
 from lightning_amp_guard._guard.step import Call
@@ -99,7 +102,8 @@ class Player:
         with patched(self, _leaks=before):
             failing = replayer.run(self._guard.training.diagnoser.plan, 1.0, compare=False, trace=not repair)
         own = (*self._run.model.parameters(), *self._run.model.buffers())
-        self._guard.training.is_overwritten = any(id(t) in before.taken and t in self.writes for t in own)
+        if any(id(tensor) in before.taken and tensor in self.writes for tensor in own):
+            self._guard.training.stale.add(0)
         if replayer.on_all_ranks(not before.found):
             return fault
         with patched(self, _leaks=after):

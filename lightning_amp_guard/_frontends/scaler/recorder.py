@@ -18,9 +18,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_amp_guard._frontends.loop.parts import LoopParts
+from lightning_amp_guard._frontends.scaler.entry import (
+    TO_PYTHON,
+)
 from lightning_amp_guard._frontends.scaler.interception import Interception, paused
 from lightning_amp_guard._frontends.scaler.steps import TapedSteps
-from lightning_amp_guard._frontends.scaler.tape import OTHER_GRAPH, TO_PYTHON, USED_NON_FINITE, Tape
+from lightning_amp_guard._frontends.scaler.tape import OTHER_GRAPH, USED_NON_FINITE, Tape
+from lightning_amp_guard._ops.info import BACKWARD
 from lightning_amp_guard._plan.paths import unwrapped
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.tensors import all_finite
@@ -28,7 +32,6 @@ from lightning_amp_guard._utils.tree import tensors_in
 
 _READS = {*TO_PYTHON, "__bool__", "__format__", "isfinite", "isnan", "isinf"}
 """The calls with which a loop reads or tests a value, which waits for the device."""
-_BACKWARD = (Tensor.backward, torch.autograd.backward)
 _LINEAR: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(["div", "div_", "__truediv__", "__itruediv__"], Tensor.div),
     **dict.fromkeys(["mul", "mul_", "__mul__", "__imul__", "__rmul__"], Tensor.mul),
@@ -108,11 +111,11 @@ class LoopRecorder:
         if (tape := self._tape_for(given)) is None:
             return self.steps.writes.call(function, args, kwargs, given if self.steps.tapes else ())
         scaled = next((one for one in self._scaled if id(one.tensor()) in map(id, given)), None)
-        if function in _BACKWARD and self._scaled:
+        if function in BACKWARD and self._scaled:
             return self._backward(tape, scaled, function, args, kwargs, given)
         if scaled is not None:
             return self._on_scaled_loss(tape, scaled.loss, function, args, kwargs, given)
-        if function in _BACKWARD:
+        if function in BACKWARD:
             tape.flaw = _SEVERAL_PASSES
         reads = reads and tape.knows(tensors_in(args[:1]))
         if reads:

@@ -100,7 +100,7 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
     @_scale.setter
     def _scale(self, scale: Tensor | None) -> None:
         if scale is not None and self._enabled:
-            self._steps.training.updates.set_scale(self._loss_scale._replace(value=float(scale)))
+            self._steps.training.updates.set_value(float(scale))
 
     def scale(self, outputs: Any) -> Any:
         """Return a loss, or each of several, times the loss scale."""
@@ -151,7 +151,7 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
             return
         updates = self._steps.training.updates
         if new_scale is not None:
-            updates.set_scale(self._loss_scale._replace(value=float(new_scale)))
+            updates.set_value(float(new_scale))
         elif not self._verdicts:
             raise MisuseError("update() has nothing to go by. Call step(optimizer) first.")
         elif self._overflowed or any(self._verdicts.values()):

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import builtins
 import dataclasses
 import functools
 import itertools
-import sys
-import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -16,9 +13,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_amp_guard._frontends.scaler.entry import (
+    TO_PYTHON,
+    Entry,
+    GeneratorState,
+    draws,
+    name_of,
+    users_line,
+    writes_in_place,
+)
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._utils.errors import ignoring
-from lightning_amp_guard._utils.frameworks import is_users_frame
 from lightning_amp_guard._utils.tensors import version
 from lightning_amp_guard._utils.tree import INERT, map_tensors, tensors_in
 
@@ -29,54 +34,11 @@ OTHER_GRAPH = (
 USED_NON_FINITE = "the loop has read a value that is not finite, and may have used it"
 USE_AMP_GUARD = "AmpGuard, which is handed the function, can repair such a step"
 Replace = Callable[[Tensor, Tensor], None]
-TO_PYTHON = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__")
-_WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _QUESTIONS = {"__bool__", "__len__", "numel", "size"}
 """The calls whose answers steer the loop, so that they must come out the same."""
 _USUAL_INPUTS = 16
 _MOST_EXTRA_BYTES = 2**27
 """What a tape keeps beyond its usual number of inputs. One block around a whole evaluation would keep all batches."""
-_CALL = compile("def call(function, args, kwargs): return function(*args, **kwargs)", "", "exec").co_consts[0]
-
-
-@dataclasses.dataclass(eq=False)
-class Entry:
-    """One call. In its arguments each tensor but the model's own is a placeholder."""
-
-    function: Callable[..., Any]
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    line: tuple[str, int]
-    """The user's file and line."""
-    autocast: torch.dtype | None
-    grad_enabled: bool
-    inputs_seen: int
-    """How many of the tape's inputs this call and the earlier ones take."""
-    outputs: list[Tensor]
-    """The placeholders of the tensors that it gave."""
-
-    @property
-    def name(self) -> str:
-        """That of its torch function, or "" for a module."""
-        return _name_of(self.function)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Make the call again, from the user's line."""
-        kwargs = {name: _rewound(value) for name, value in kwargs.items()}
-        return _at(self.line)(self.function, tuple(map(_rewound, args)), kwargs)
-
-
-class _GeneratorState:
-    """Stands for a generator among a call's arguments. The loop's own stays as far as the loop has taken it."""
-
-    __slots__ = ("device", "state")
-
-    def __init__(self, generator: torch.Generator) -> None:
-        self.device, self.state = generator.device, generator.get_state()
-
-
-def _rewound(value: Any) -> Any:
-    """Return a new generator for a `_GeneratorState`, and any other argument as it is."""
-    return torch.Generator(value.device).set_state(value.state) if type(value) is _GeneratorState else value
 
 
 class _Known(NamedTuple):
@@ -156,11 +118,11 @@ class Tape:
         """Return the entry for a call that is about to be made."""
         device, self._meets_other_graph = self._device, False
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        convert = functools.partial(self._with_placeholders, self.edited or _writes(function))
+        convert = functools.partial(self._with_placeholders, self.edited or writes_in_place(function))
         arguments = tuple(map(convert, args)), dict(zip(kwargs, map(convert, kwargs.values()), strict=True))
         if function is Tensor.register_hook:  # A check for clipping has its own for a while.
             function = _register_hook
-        return Entry(function, arguments, _users_line(), autocast, torch.is_grad_enabled(), len(self._slots), [])
+        return Entry(function, arguments, users_line(), autocast, torch.is_grad_enabled(), len(self._slots), [])
 
     def _with_placeholders(self, copy: bool, value: Any) -> Any:
         """Return an argument with placeholders for its tensors. Those from outside are kept, or with `copy` copied."""
@@ -169,7 +131,7 @@ class Tape:
         if type(value) in INERT:
             return value
         if isinstance(value, torch.Generator):
-            return _GeneratorState(value)
+            return GeneratorState(value)
         return map_tensors(functools.partial(self._placeholder, copy), value, objects=True)
 
     def _placeholder(self, copy: bool, tensor: Tensor) -> Tensor:
@@ -199,7 +161,7 @@ class Tape:
 
     def add(self, entry: Entry, args: Any, output: Any) -> None:
         """Append the call that was begun last, which has given `output`, unless it only asked for something."""
-        outputs, name, in_place = list(tensors_in(output, objects=True)), entry.name, _writes(entry.function)
+        outputs, name, in_place = list(tensors_in(output, objects=True)), entry.name, writes_in_place(entry.function)
         if self._meets_other_graph and any(tensor.grad_fn is not None for tensor in outputs):
             self.flaw = OTHER_GRAPH
         elif in_place and not self._meets_other_graph:
@@ -225,19 +187,19 @@ class Tape:
 
         It must take only the tape's tensors, write to no input, and draw no random numbers.
         """
-        targets = given[:1] if _writes(function) else given
-        return all(map(self._find, given)) and self.has_given(targets) and not _draws(_name_of(function))
+        targets = given[:1] if writes_in_place(function) else given
+        return all(map(self._find, given)) and self.has_given(targets) and not draws(name_of(function))
 
     def add_afterwards(self, function: Any, args: Any, kwargs: Any, output: Any, *, follows: bool) -> None:
         """Note a call that has taken a result after the backward pass, and that the tape `follows` or cannot."""
         outputs = list(tensors_in(output, objects=True))
-        if not (outputs or _writes(function)):
+        if not (outputs or writes_in_place(function)):
             return
         if follows:
             self.afterwards.append(entry := self.begin(function, args, kwargs))
             entry.outputs += [self._name(tensor, is_result=True).placeholder for tensor in outputs]
         else:
-            self.taken_at = self.taken_at or _users_line()
+            self.taken_at = self.taken_at or users_line()
 
     def end(self, backward: Callable[..., None], loss: Tensor, *, retain_graph: bool) -> None:
         """Append the backward pass."""
@@ -263,7 +225,7 @@ class Tape:
             taken = [id(tensor) in reached for tensor in tensors_in(entry.arguments, objects=True)]
             if any(taken):
                 # The backward pass and a read have no outputs. A write may reach a view that other calls take.
-                if not (entry.name and entry.outputs) or (_writes(entry.function) and not taken[0]):
+                if not (entry.name and entry.outputs) or (writes_in_place(entry.function) and not taken[0]):
                     return True
                 reached.update(map(id, entry.outputs))
         return False
@@ -317,24 +279,6 @@ def _placeholder(number: int) -> Tensor:
     return torch.empty(0, device="meta")
 
 
-def _name_of(function: Any) -> str:
-    return "" if isinstance(function, nn.Module) else getattr(function, "__name__", "")
-
-
-def _writes(function: Any) -> bool:
-    """Return whether a torch function works in place."""
-    name = _name_of(function)
-    return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-
-
-@functools.cache
-def _draws(name: str) -> bool:
-    """Return whether torch's op of this name takes random numbers."""
-    packet: Any = getattr(torch.ops.aten, name, None)
-    overloads = packet.overloads() if hasattr(packet, "overloads") else ()
-    return any(torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in overloads)
-
-
 def _register_hook(tensor: Tensor, hook: Any) -> Any:
     return tensor.register_hook(hook)
 
@@ -347,19 +291,5 @@ def _expecting(question: Callable[..., Any], answer: Any) -> Callable[..., None]
     return check
 
 
-def _users_line() -> tuple[str, int]:
-    frame = sys._getframe()
-    while frame.f_back is not None and not is_users_frame(frame):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
-
-
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-
-
-@functools.lru_cache(maxsize=1024)
-def _at(line: tuple[str, int]) -> Callable[..., Any]:
-    """Return a function that makes a call from a frame with this file and line, where the tracer will find them."""
-    code = _CALL.replace(co_filename=line[0], co_firstlineno=line[1])
-    return types.FunctionType(code, {"__name__": "the loop", "__builtins__": builtins})
