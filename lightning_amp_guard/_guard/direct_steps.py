@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -18,24 +19,37 @@ from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.leftovers import gradient_norms
 from lightning_amp_guard._report.observations import stepped_directly
-from lightning_amp_guard._utils.tensors import gradient_versions, optimizers_in, read_all, weights_of
+from lightning_amp_guard._utils.patches import patched
+from lightning_amp_guard._utils.tensors import gradient_versions, gradients_of, optimizers_in, read_all, weights_of
 
 
 class DirectSteps:
-    """Watches each optimizer until its first step. If that is a direct one, it and all later ones are committed."""
+    """Watches each optimizer until its first step. If that is a direct one, it and all later ones are committed.
+
+    `is_updating` returns whether the guard itself is making an update.
+    """
 
     def __init__(self, training: Training, own_code: Hook, is_updating: Callable[[], bool]) -> None:
         self._training, self._own_code, self._is_updating = training, own_code, is_updating
         self._shadows: dict[Optimizer, contextlib.ExitStack] = {}
         self._undecided: dict[Optimizer, list[Tensor]] = {}
         """For each optimizer that has yet to step, the norms of its gradients as the guard last left them."""
+        self._while_undecided = contextlib.ExitStack()
+        self._scale_was_read = False
 
     def watch(self, stack: contextlib.ExitStack) -> None:
         """Shadow `step` on the step's optimizers and those that they wrap, until `stack` closes at the latest."""
-        for owner in self._training.step.optimizers():
+        training, scaler = self._training, self._training.scaler.grad_scaler
+        if training.updates.scale.is_fixed and training.ranks.may_take_other_paths:
+            return  # There is no scale to take off, and a rank may step alone.
+        for owner in training.step.optimizers():
             self._shadows[owner], self._undecided[owner] = stack.enter_context(contextlib.ExitStack()), []
             for optimizer in optimizers_in(owner):
                 self._shadows[owner].callback(shadow_step(optimizer, functools.partial(self._step, owner, optimizer)))
+        stack.enter_context(self._while_undecided)
+        self._while_undecided.enter_context(patched(scaler, get_scale=functools.partial(self._read, scaler.get_scale)))
+        for table in (self._shadows, self._undecided):  # A shadow stays if a scheduler has wrapped it since.
+            stack.callback(table.clear)
 
     @contextlib.contextmanager
     def around_backward(self) -> Iterator[None]:
@@ -52,30 +66,40 @@ class DirectSteps:
             with self._training.auditor.pause():
                 self._undecided[owner] = gradient_norms(weights_of(owner))
 
+    def _read(self, get_scale: Callable[[], float]) -> float:
+        self._scale_was_read = True
+        return get_scale()
+
     def _step(self, owner: Optimizer, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        training, results = self._training, list[Any]([None])
-        is_checked = bool(self._is_updating() or args or kwargs or training.scaler.is_driven)
-        if (
-            owner in self._undecided
-            and training.replay is None
-            and (is_checked or gradient_versions(weights_of(owner)))
-        ):
-            self._decide(owner, optimizer, is_checked=is_checked)
-        if is_checked or owner in self._undecided or owner not in self._shadows:
+        training, result = self._training, None
+        has_closure = any(value is not None for value in (*args, *kwargs.values()))
+        is_direct = not (has_closure or self._is_updating() or training.scaler.is_driven)
+        if owner in self._undecided and training.replay is None and (not is_direct or gradients_of(weights_of(owner))):
+            self._decide(owner, optimizer, is_direct=is_direct)
+        if not is_direct or owner in self._undecided or owner not in self._shadows:
             return step(*args, **kwargs)
         if training.replay is not None:
             return training.replay.commit(optimizer)
-        training.commit([optimizer], lambda applies: results.append(optimizer.step() if applies else None))
-        return results[-1]
 
-    def _decide(self, owner: Optimizer, optimizer: Optimizer, *, is_checked: bool) -> None:
-        """Leave `owner` alone for good, unless its first step is unchecked and has gradients as the guard left them."""
+        def update(applies: bool) -> None:
+            nonlocal result
+            result = optimizer.step(*args, **kwargs) if applies else None
+
+        training.commit([optimizer], update)
+        return result
+
+    def _decide(self, owner: Optimizer, optimizer: Optimizer, *, is_direct: bool) -> None:
+        """Leave `owner` alone for good, unless its first step `is_direct` and no code can have seen to the scale."""
         training, left = self._training, self._undecided.pop(owner)
         with training.auditor.pause():
-            # As text, since NaN equals nothing.
-            is_direct = not is_checked and str(read_all(left)) == str(read_all(gradient_norms(weights_of(owner))))
-        if is_direct and not training.updates.scale.is_fixed:
-            finding = stepped_directly(self._own_code, name_of(optimizer), training.scaler.value)
-            is_direct = training.run.resolve(finding)
-        if not is_direct:
+            commits = is_direct and not self._scale_was_read and _are_equal(left, gradient_norms(weights_of(owner)))
+        if commits and not training.updates.scale.is_fixed:
+            commits = training.run.resolve(stepped_directly(self._own_code, name_of(optimizer), training.scaler.value))
+        if not commits:
             self._shadows.pop(owner).close()
+        if not self._undecided:
+            self._while_undecided.close()
+
+
+def _are_equal(norms: list[Tensor], others: list[Tensor]) -> bool:
+    return np.array_equal(read_all(norms), read_all(others), equal_nan=True)

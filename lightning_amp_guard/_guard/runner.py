@@ -44,7 +44,7 @@ class Runner(abc.ABC):
         """What the checks of the gradients have shown, in the latest real run of the batch."""
         self.left_out: frozenset[int] | None = None
         """In the redo that saves what it can of a window with no repair, the parts that it does without."""
-        self._others = OtherGradients(step.optimizers)
+        self.others = OtherGradients(step.optimizers)
 
     @abc.abstractmethod
     def _redo(self, window: Window, decision: Redo) -> StepReport:
@@ -79,7 +79,7 @@ class Runner(abc.ABC):
     @contextlib.contextmanager
     def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
         """A context for one replay of `window` at this loss scale."""
-        self.replay = Replay(self.step, window.start, self._others, self._on_gradients)
+        self.replay = Replay(self.step, window.start, self.others, self._on_gradients)
         try:
             yield self.replay
         finally:

@@ -105,8 +105,8 @@ class Training(Runner):
             self.graphs.rescan()
         if self._signal is not None:
             self._signal.start()
-        if self._others.are_known:
-            self._others.save()
+        if self.others.are_known:
+            self.others.save()
         self.window = self.record(None, calls[0], full=auditor.learns, **how)
         for arguments in calls[1:]:
             self.window = self.window and self.record(self.window, arguments)
@@ -200,7 +200,7 @@ class Training(Runner):
         self.losses.append(as_scalar(loss))
         if audit is not None:
             self.scaler.reaches_loss |= audit.descends_from_scale(loss)
-            self._others.find(loss)
+            self.others.find(loss)
         if self.graphs.nodes and self.window is not None:
             self.window.retains_graph |= self.graphs.reach(loss)
         if self._signal is not None and (self.left_out is None or self.ranks.raised is not None):
@@ -386,8 +386,9 @@ class Training(Runner):
         self.half_weights.before_redo(self.ranks)
         with contextlib.nullcontext() if decision.without is None else window.keeping_progress(self._must_advance):
             self._reset_gradients()
-            self._others.restore()
-            return self._run_calls(window.rewind(), 0, is_redo=True)
+            calls = window.rewind()
+            self.others.restore()
+            return self._run_calls(calls, 0, is_redo=True)
 
     def _must_advance(self, counters: Sequence[Change]) -> bool:
         """Return whether these counters lead past the fault: at once, or if it recurs, before patience runs out."""
@@ -410,7 +411,7 @@ class Training(Runner):
         elif self.window is not None:
             with self.step.undoing(), self.window.keeping_progress(self._must_advance):
                 list(self.window.rewind())
-                self._others.restore()
+                self.others.restore()
 
     def _restore(self, health: Health) -> None:
         """Put back what had turned non-finite."""

@@ -95,6 +95,8 @@ def kind_of(value: Any) -> Kind | None:
         return None if frameworks.is_framework(value.__module__) or is_installed(value.__module__) else kind
     if kind is FUNCTION and is_installed(value.__globals__.get("__name__")):
         return WRAPPER if hasattr(value, "__wrapped__") else None
+    if isinstance(value, types.BuiltinMethodType):  # Profilers and counters keep such methods of their own lists.
+        return kind if _kind_of_type(type(value.__self__)) is GENERATOR else None
     return None if kind is WRAPPER and is_ours(value) else kind
 
 

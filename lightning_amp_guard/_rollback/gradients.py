@@ -82,6 +82,7 @@ class OtherGradients:
 
     def save(self) -> None:
         """Call when a window opens, if any `are_known`."""
+        self.are_known = bool(self._leaves)
         small = {leaf: gradient for leaf, gradient in self._gradients().items() if not is_large(gradient)}
         copies = clone_all(list(small.values()))
         self._at_start = {leaf: copies[id(gradient)] for leaf, gradient in small.items()}
@@ -106,7 +107,8 @@ class OtherGradients:
 
     def _assign(self, gradients: dict[Tensor, Tensor]) -> None:
         for leaf in self._others(self._leaves.values()):  # An optimizer may have taken one since it was found.
-            leaf.grad = gradients.get(leaf)
+            gradient = gradients.get(leaf)
+            leaf.grad = gradient if gradient is not None and gradient.shape == leaf.shape else None
 
     def _others(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         own = set(map(id, weights_of(*self._optimizers())))

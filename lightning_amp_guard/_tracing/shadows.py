@@ -48,7 +48,7 @@ _ITEM = "_local_scalar_dense"
 _EXITS = (_ITEM, "multinomial")
 """What these read counts as a result, since it goes on as a number, by `item`, or as a draw."""
 _FP32_LIMITS = {
-    limit(torch.finfo(dtype)): limit(torch.finfo(torch.float32))
+    (dtype, limit(torch.finfo(dtype))): limit(torch.finfo(torch.float32))
     for limit in (lambda info: info.eps, lambda info: 1 - info.eps, lambda info: info.tiny)
     for dtype in HALF
 }
@@ -90,6 +90,8 @@ class Shadows(KernelObserver):
         self._results: list[Result] = []
         self._records = ByStorage[StorageRecord]()
         self._cache = ShadowCache()
+        self._half = torch.float16
+        """The 16-bit dtype that an op has last taken."""
         self._numbers: dict[int, Result] = {}
         """The results that have left as Python numbers, by each integer that they may be rounded to."""
 
@@ -178,8 +180,9 @@ class Shadows(KernelObserver):
     def _run_shadow(self, op: Op, call: ShadowedOp) -> None:
         """Run the op in fp32 on the shadows of its inputs, and store the output in `call.wanted` unless it raises."""
         shadow = op.in_fp32(on_copies=True, read=call.shadow_of)
+        self._half = next(iter(call.dtypes.intersection(HALF)), self._half)
         if op.info.is_clamp_or_norm or op.info.name in ("add", "add_"):
-            shadow = shadow.map_arguments(lambda number: _FP32_LIMITS.get(number, number), float)
+            shadow.args = [_FP32_LIMITS.get((self._half, x), x) if type(x) is float else x for x in shadow.args]
         if op.info.name == "_to_copy" and shadow.args[0].dtype == shadow.kwargs.get("dtype") == torch.float32:
             call.wanted = shadow.args[0]  # So that no weight is copied.
             return

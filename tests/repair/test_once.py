@@ -77,8 +77,9 @@ def array_of_objects(model, tmp_path, request):
 
 
 def bound_method(model, tmp_path, request):
-    append = [].append
-    return lambda: append(1.0), lambda: len(append.__self__)
+    draw, twin = random.Random(0).random, random.Random(0)
+    numbers = [twin.random() for _ in range(9 * STEPS)]
+    return lambda: draw(), lambda: numbers.index(draw())
 
 
 def bit_generator(model, tmp_path, request):

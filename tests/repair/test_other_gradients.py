@@ -1,8 +1,10 @@
 """Tensors that get gradients and are in none of the step's optimizers."""
 
+import pytest
 import torch
 from torch import nn
 
+from lightning_amp_guard import GuardedScaler
 from tests.front_ends import in_turn
 from tests.models import BATCH, Apply, Regressor, assert_identical, batches
 
@@ -57,3 +59,37 @@ def test_a_lazy_layer_that_has_not_run_does_not_prevent_a_repair(front_end):
     model.configure_optimizers = lambda: torch.optim.SGD([*model.stem.parameters(), *model.head.parameters()], 0.01)
     model.later = nn.LazyLinear(2)
     assert front_end.train(model, batches(3, hot=[1]), OPTIONS).incident.repaired
+
+
+@pytest.mark.parametrize("clears_late", [False, True])
+def test_a_leaf_that_a_loop_hands_to_the_model_gets_the_gradient_of_the_redo(clears_late):
+    def train(**options):
+        model, delta = Regressor(), torch.zeros(BATCH, 8, requires_grad=True)
+        optimizer = model.configure_optimizers()
+        with GuardedScaler(model, **OPTIONS, **options) as scaler:
+            for x, y in batches(4, hot=[3]):
+                optimizer.zero_grad()
+                delta.grad = delta.grad if clears_late else None
+                with torch.autocast("cpu", torch.float16):
+                    loss = (model(x + delta) - y).square().mean()
+                delta.grad = None
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        return scaler.plan, delta.grad
+
+    plan, got = train()
+    _, wanted = train(plan=plan)
+    assert plan and (got - wanted).norm() < 0.02 * wanted.norm()
+
+
+def test_a_leaf_that_the_step_resizes(front_end):
+    class Resizing(Perturbed):
+        def training_step(self, batch, batch_idx):
+            rows = BATCH if batch_idx < 3 else BATCH // 2
+            if rows != len(self.delta):
+                self.delta.grad, self.delta.data = None, torch.zeros(rows, 8)
+            return super().training_step([part[:rows] for part in batch], batch_idx)
+
+    run = front_end.train(Resizing(), batches(4, hot=[3]), OPTIONS)
+    assert run.incident.repaired and run.model.delta.grad.isfinite().all()

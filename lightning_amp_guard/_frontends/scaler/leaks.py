@@ -16,10 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_amp_guard._frontends.scaler.entry import (
-    TO_PYTHON,
-    Entry,
-)
+from lightning_amp_guard._frontends.scaler.entry import TO_PYTHON, Entry
 from lightning_amp_guard._frontends.scaler.tape import USE_AMP_GUARD, Tape
 from lightning_amp_guard._utils.tensors import as_real, is_dense
 from lightning_amp_guard._utils.torch_private import no_modes

@@ -14,9 +14,7 @@ from torch import Tensor
 from lightning_amp_guard._diagnosis.finding import Fault, PrecisionFault, repair_of
 from lightning_amp_guard._diagnosis.origin import cause_of, precision_origin
 from lightning_amp_guard._frontends.loop.steps import as_root
-from lightning_amp_guard._frontends.scaler.entry import (
-    Entry,
-)
+from lightning_amp_guard._frontends.scaler.entry import Entry
 from lightning_amp_guard._frontends.scaler.leaks import DOUBT, Leaks
 from lightning_amp_guard._frontends.scaler.redone import Redone
 from lightning_amp_guard._frontends.scaler.settings import SettingsWatch

@@ -18,9 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_amp_guard._frontends.loop.parts import LoopParts
-from lightning_amp_guard._frontends.scaler.entry import (
-    TO_PYTHON,
-)
+from lightning_amp_guard._frontends.scaler.entry import TO_PYTHON
 from lightning_amp_guard._frontends.scaler.interception import Interception, paused
 from lightning_amp_guard._frontends.scaler.steps import TapedSteps
 from lightning_amp_guard._frontends.scaler.tape import OTHER_GRAPH, USED_NON_FINITE, Tape

@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_amp_guard._frontends.scaler.entry import (
-    Entry,
-)
+from lightning_amp_guard._frontends.scaler.entry import Entry
 from lightning_amp_guard._frontends.scaler.tape import USE_AMP_GUARD
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._rollback.changes import Change

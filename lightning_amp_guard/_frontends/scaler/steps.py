@@ -151,6 +151,8 @@ class TapedSteps:
         self._guard.resume_training()
         if not self.tapes:
             self._gradients.before_first_backward()
+            if self.training.others.are_known:  # The loop may have cleared them since the forward pass.
+                self.training.others.save()
         if self._gradients.waiting:
             tape.flaw = "one optimizer accumulates gradients across the steps of another"
         tape.end(self._player.backward, loss, retain_graph=retain_graph)

@@ -245,9 +245,8 @@ class Tape:
         """
         if self.flaw is not None:
             raise ReplayError(self.flaw)
-        leaves = (_copy(tensor) if tensor.requires_grad else tensor for tensor in inputs)
-        values = dict(zip(map(id, self._slots), leaves, strict=True))
         held = {id(known.placeholder): tensor for tensor, known in self._held()}
+        values = {id(slot): _to_play(kept, held.get(id(slot))) for slot, kept in zip(self._slots, inputs, strict=True)}
         later = self.afterwards if afterwards else []
         last_use = {id(t): entry for entry in self.entries + later for t in tensors_in(entry.arguments, objects=True)}
 
@@ -289,6 +288,13 @@ def _expecting(question: Callable[..., Any], answer: Any) -> Callable[..., None]
             raise ReplayError(f"the loop has used a test or a size that comes out otherwise. {USE_AMP_GUARD}")
 
     return check
+
+
+def _to_play(kept: Tensor, own: Tensor | None) -> Tensor:
+    """Return the tensor for an input. A leaf that is still the loop's `own`, and unchanged, gets its gradient again."""
+    if not kept.requires_grad:
+        return kept
+    return own if own is not None and own.is_leaf and own.requires_grad and torch.equal(own, kept) else _copy(kept)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -106,12 +106,15 @@ class WithScaler(Manual):
 
 
 def dividing():
-    return Bare(
-        lambda model: [weight.grad.data.div_(model.trainer.scaler.get_scale()) for weight in model.parameters()]
-    )
+    return Bare(lambda model: [weight.grad.data.div_(256) for weight in model.parameters()])
 
 
-@pytest.mark.parametrize("build", [Unscaled, WithScaler, dividing])
+class Cancelling(Bare):
+    def loss(self, batch):
+        return super().loss(batch) / self.trainer.scaler.get_scale()
+
+
+@pytest.mark.parametrize("build", [Unscaled, WithScaler, dividing, Cancelling])
 def test_code_that_sees_to_the_scale_itself_runs_as_in_stock(build):
     stock = outcome(fit_plain(build(), scaler=torch.amp.GradScaler("cpu", 256)))
     trainer = fit(build(), options={"init_scale": 256})
@@ -125,3 +128,36 @@ def test_in_bf16_it_equals_stock(build):
     trainer = fit(build(), options=BF16)
     assert_identical(outcome(trainer), stock)
     assert not trainer.precision_plugin.incidents
+
+
+def test_a_scheduler_that_is_made_later_keeps_nothing_of_the_run():
+    class Scheduled(Bare):
+        def on_train_start(self):
+            self.scheduler = torch.optim.lr_scheduler.StepLR(self.trainer.optimizers[0], 100)
+
+    trainer = fit(model := Scheduled(), options=SOUND)
+    model.zero_grad()
+    model.net[0].bias.grad = torch.ones(16)
+    trainer.optimizers[0].step()
+    assert model.net[0].bias.grad.eq(1).all()
+
+
+@pytest.mark.parametrize("through_lightning", [True, False])
+def test_a_redo_leaves_out_the_batches_that_a_hook_has_applied(through_lightning):
+    class InHook(Manual):
+        def training_step(self, batch, batch_idx):
+            self.net[-1].function = (lambda x: x * 1e7 / 1e7) if batch_idx == 3 else torch.clone
+            self.manual_backward(self.loss(batch))
+
+        def on_train_batch_end(self, *_):
+            self.optimizers(through_lightning).step()
+            self.zero_grad()
+
+    def build():
+        model = InHook()
+        model.net.append(Apply(torch.clone))
+        return model
+
+    trainer = fit(build(), options=SOUND)
+    assert count_updates(trainer) == [(8, 0)]
+    assert_like_fp32(trainer, build())
