@@ -61,6 +61,7 @@ _LIVE = (*_LOCKS, threading.Thread, socket.socket, io.IOBase)
 _OPAQUE = (*_LIVE, logging.Logger, DataLoader, DistributedDataParallel)
 _OPAQUE_TORCH = ("torch.distributed.", "torch._", "torch.fx.", "torch.jit.")
 _OPAQUE_PACKAGES = ("lightning_amp_guard.", "multiprocessing.", *_OPAQUE_TORCH)
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState)
 _BY_TYPE_ALONE = {TENSOR, DICT, SEQUENCE, TUPLE, None}
 
 
@@ -95,8 +96,8 @@ def kind_of(value: Any) -> Kind | None:
         return None if frameworks.is_framework(value.__module__) or is_installed(value.__module__) else kind
     if kind is FUNCTION and is_installed(value.__globals__.get("__name__")):
         return WRAPPER if hasattr(value, "__wrapped__") else None
-    if isinstance(value, types.BuiltinMethodType):  # Profilers and counters keep such methods of their own lists.
-        return kind if _kind_of_type(type(value.__self__)) is GENERATOR else None
+    if isinstance(value, types.BuiltinMethodType):  # A list that is kept only so is often a probe's, and sees replays.
+        return kind if isinstance(value.__self__, _GENERATORS) else None
     return None if kind is WRAPPER and is_ours(value) else kind
 
 
@@ -125,10 +126,7 @@ def _kind_of_type(cls: Any) -> Kind | None:
     table: list[tuple[Any, Kind | None]] = [
         (Tensor, TENSOR),
         (Rewindable, POSITION),
-        (
-            (torch.Generator, random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState),
-            GENERATOR,
-        ),
+        (_GENERATORS, GENERATOR),
         ((bytearray, array.array), BYTES),
         (io.TextIOWrapper, FILE),
         (io.BufferedWriter, BINARY_FILE),
