@@ -295,7 +295,8 @@ class ManualTraining(Training):
             self._parts[number] = _Part(optimizer, outcome, health, scale, moved)
         else:  # Stepped from a hook, where there is nothing to replay.
             self.readings = []
-            self.close()
+            if self.outputs:  # A redo must not add these batches again.
+                self.close()
             self.after_hooks(APPLY, skipped=not applies)
             updates.count(outcome, None, self.fault)
         return applies

@@ -45,6 +45,7 @@ class Runner(abc.ABC):
         self.left_out: frozenset[int] | None = None
         """In the redo that saves what it can of a window with no repair, the parts that it does without."""
         self.others = OtherGradients(step.optimizers)
+        """The gradients of what a loss reaches besides the optimizers' weights."""
 
     @abc.abstractmethod
     def _redo(self, window: Window, decision: Redo) -> StepReport:
