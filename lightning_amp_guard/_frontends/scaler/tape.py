@@ -24,7 +24,7 @@ from lightning_amp_guard._frontends.scaler.entry import (
 )
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._utils.errors import ignoring
-from lightning_amp_guard._utils.tensors import version
+from lightning_amp_guard._utils.tensors import is_dense, version
 from lightning_amp_guard._utils.tree import INERT, map_tensors, tensors_in
 
 OTHER_GRAPH = (
@@ -294,7 +294,9 @@ def _to_play(kept: Tensor, own: Tensor | None) -> Tensor:
     """Return the tensor for an input. A leaf that is still the loop's `own`, and unchanged, gets its gradient again."""
     if not kept.requires_grad:
         return kept
-    return own if own is not None and own.is_leaf and own.requires_grad and torch.equal(own, kept) else _copy(kept)
+    if own is not None and is_dense(own) and own.is_leaf and own.requires_grad and torch.equal(own, kept):
+        return own
+    return _copy(kept)
 
 
 def _copy(tensor: Tensor) -> Tensor:
