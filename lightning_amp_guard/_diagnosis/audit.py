@@ -61,7 +61,7 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
     near_optimum = only_gradients and in_loss > _HARM and reference.is_sensitive
     if (near_optimum or on_the_whole_sound) and (not cheap or _CURE * left > error):
         return None
-    if (not cheap or left > _HARM) and reference.is_noise(half):
+    if (not cheap or left > _HARM) and reference.is_noise():
         return None
     if half.symptom not in (None, "output"):
         return repairer.fault(found)

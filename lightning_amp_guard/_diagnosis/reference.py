@@ -219,14 +219,10 @@ class Reference:
             self._measure_floor()
         return error > _TIMES_ANY_PART * self._floor_of_parts
 
-    def is_noise(self, got: Outcome) -> bool:
-        """Return whether a second fp32 replay, rounded otherwise, lies about as far off as `got` or wholly so.
-
-        That is so while a student equals its teacher, or where the step draws numbers that no rollback reaches.
-        """
+    def is_noise(self) -> bool:
+        """Return whether fp32's own rounding changes the results wholly, as when a student still equals its teacher."""
         nudged = self.run(alter=Alteration(noise=_NUDGE))
-        limit = min(max(result_error(got, self.outcome) / _TIMES_THE_FLOOR, _CLOSE), _WHOLLY)
-        return nudged.symptom is None and result_error(nudged, self.outcome) > limit
+        return nudged.symptom is None and result_error(nudged, self.outcome) > _WHOLLY
 
     def _measure_floor(self) -> None:
         """Replay with each weight nudged by one 16-bit rounding step, and store how far the results move."""
