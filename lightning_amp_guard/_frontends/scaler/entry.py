@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._ops.info import works_in_place
 from lightning_amp_guard._ops.sites import users_frames
 
 TO_PYTHON = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__")
@@ -64,11 +63,6 @@ def _rewound(value: Any) -> Any:
 def name_of(function: Any) -> str:
     """Return the name of a torch function, or "" for a module."""
     return "" if isinstance(function, nn.Module) else getattr(function, "__name__", "")
-
-
-def writes_in_place(function: Any) -> bool:
-    """Return whether a torch function works in place."""
-    return works_in_place(name_of(function))
 
 
 @functools.cache

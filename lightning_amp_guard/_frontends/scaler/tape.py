@@ -13,15 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._frontends.scaler.entry import (
-    TO_PYTHON,
-    Entry,
-    GeneratorState,
-    draws,
-    name_of,
-    users_line,
-    writes_in_place,
-)
+from lightning_amp_guard._frontends.scaler.entry import TO_PYTHON, Entry, GeneratorState, draws, name_of, users_line
+from lightning_amp_guard._ops.info import works_in_place
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.tensors import is_dense, version
@@ -118,7 +111,7 @@ class Tape:
         """Return the entry for a call that is about to be made."""
         device, self._meets_other_graph = self._device, False
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        convert = functools.partial(self._with_placeholders, self.edited or writes_in_place(function))
+        convert = functools.partial(self._with_placeholders, self.edited or works_in_place(name_of(function)))
         arguments = tuple(map(convert, args)), dict(zip(kwargs, map(convert, kwargs.values()), strict=True))
         if function is Tensor.register_hook:  # A check for clipping has its own for a while.
             function = _register_hook
@@ -161,7 +154,7 @@ class Tape:
 
     def add(self, entry: Entry, args: Any, output: Any) -> None:
         """Append the call that was begun last, which has given `output`, unless it only asked for something."""
-        outputs, name, in_place = list(tensors_in(output, objects=True)), entry.name, writes_in_place(entry.function)
+        outputs, name, in_place = list(tensors_in(output, objects=True)), entry.name, works_in_place(entry.name)
         if self._meets_other_graph and any(tensor.grad_fn is not None for tensor in outputs):
             self.flaw = OTHER_GRAPH
         elif in_place and not self._meets_other_graph:
@@ -187,13 +180,13 @@ class Tape:
 
         It must take only the tape's tensors, write to no input, and draw no random numbers.
         """
-        targets = given[:1] if writes_in_place(function) else given
+        targets = given[:1] if works_in_place(name_of(function)) else given
         return all(map(self._find, given)) and self.has_given(targets) and not draws(name_of(function))
 
     def add_afterwards(self, function: Any, args: Any, kwargs: Any, output: Any, *, follows: bool) -> None:
         """Note a call that has taken a result after the backward pass, and that the tape `follows` or cannot."""
         outputs = list(tensors_in(output, objects=True))
-        if not (outputs or writes_in_place(function)):
+        if not (outputs or works_in_place(name_of(function))):
             return
         if follows:
             self.afterwards.append(entry := self.begin(function, args, kwargs))
@@ -225,7 +218,7 @@ class Tape:
             taken = [id(tensor) in reached for tensor in tensors_in(entry.arguments, objects=True)]
             if any(taken):
                 # The backward pass and a read have no outputs. A write may reach a view that other calls take.
-                if not (entry.name and entry.outputs) or (writes_in_place(entry.function) and not taken[0]):
+                if not (entry.name and entry.outputs) or (works_in_place(entry.name) and not taken[0]):
                     return True
                 reached.update(map(id, entry.outputs))
         return False
