@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+
+from lightning_amp_guard._utils.torch_private import OpOverload, hidden_from_dynamo
 
 Kernel = Callable[..., Any]
 """Takes the dispatch key set and then the op's arguments, less any trailing ones that are at their default."""
@@ -32,7 +33,7 @@ class Overrides:
         if op is None:
             return
         kernel = functools.partial(replacement, op, torch.library.get_kernel(op, key).call_boxed)
-        _hide_from_dynamo(kernel.func)
+        hidden_from_dynamo(kernel.func)  # After a graph break, it would compile the kernel as the user's code.
         self._library.impl(op, kernel, key, with_keyset=True, allow_override=True)
         self._ops.append(op)
         op._dispatch_cache.clear()
@@ -73,11 +74,3 @@ def without_autocast() -> AbstractContextManager[None]:
 def is_plain_eager(tensor: torch.Tensor) -> bool:
     """Return whether `tensor` is a real one that no subclass, tracer or `torch.func` transform stands in for."""
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not torch._C._are_functorch_transforms_active()
-
-
-def _hide_from_dynamo(kernel: Kernel) -> None:
-    # After a graph break, Dynamo would compile a kernel's frame as if it were the user's code. Marking the code
-    # object costs nothing per call and, unlike torch.compiler.disable, does not import Dynamo.
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))

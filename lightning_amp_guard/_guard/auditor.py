@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
 from types import CodeType
-from typing import Any
 
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from lightning_amp_guard._diagnosis.audit import promote_early
 from lightning_amp_guard._diagnosis.finding import SEARCH_FLOOR, PrecisionFault
 from lightning_amp_guard._guard.audit import Audit
 from lightning_amp_guard._guard.runner import Runner
+from lightning_amp_guard._guard.step import Arguments
 from lightning_amp_guard._guard.updates import Updates
 from lightning_amp_guard._hooks.clipping import finite_peak
 from lightning_amp_guard._replay.outcome import ReplayError
@@ -51,10 +51,10 @@ class Auditor:
         """Make the next window due. Call it on all ranks."""
         self._updates.progress.schedule.next_step = 0
 
-    def before_window(self, arguments: tuple[Any, ...], how: dict[str, Any]) -> None:
+    def before_window(self, arguments: Arguments) -> None:
         """Decide whether all ranks audit the window that begins with this call. Call it on all ranks."""
         if self.near_limit:
-            self._promote_early(arguments, how)
+            self._promote_early(arguments)
         run, progress = self._run, self._updates.progress
         self.audit, self._failed, self._anomalous, self._audited = None, False, False, False
         # While the scale is known to be too high, an audit could judge nothing.
@@ -173,13 +173,13 @@ class Auditor:
         if self.audit is not None:
             self.end_audit()
 
-    def _promote_early(self, arguments: tuple[Any, ...], how: dict[str, Any]) -> None:
+    def _promote_early(self, arguments: Arguments) -> None:
         """Act on a sample that has shown modules near fp16's limit, ahead of the step. A collective."""
         runner, guard_state = self._runner, self._run.guard_state
         peaks, self.near_limit, own = self.near_limit, {}, None
         if (precautions := guard_state.precautions) is None:
             return
-        window, settings = runner.record(None, arguments, **how), runner.diagnoser.settings()
+        window, settings = runner.record([arguments]), runner.diagnoser.settings()
         with ignoring(ReplayError):
             own = runner.diagnoser.replay(window, lambda replayer: promote_early(replayer, settings, peaks))
         if window is not None:

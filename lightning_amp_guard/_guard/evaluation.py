@@ -13,7 +13,7 @@ from lightning_amp_guard._diagnosis.finding import PrecisionFault, Undiagnosed
 from lightning_amp_guard._distributed.rescue import Unshared
 from lightning_amp_guard._guard.audit import Audit
 from lightning_amp_guard._guard.runner import Runner
-from lightning_amp_guard._guard.step import Call, Step
+from lightning_amp_guard._guard.step import Arguments, Call, Step
 from lightning_amp_guard._incident import AmpGuardError, Incident
 from lightning_amp_guard._report import wording
 from lightning_amp_guard._rollback.effects import stored_tensors
@@ -49,7 +49,7 @@ class Evaluation(Runner):
         """The `_kinds` of the arrays that were not finite in fp32 either."""
         self._schedule = Schedule(step=1, longest_gap=_LONGEST_GAP)
 
-    def call(self, arguments: tuple[Any, ...]) -> Any:
+    def call(self, arguments: Arguments) -> Any:
         """As `Guard.evaluate`."""
         ranks, audits = self.step.ranks, self.run.options.audit
         self.runs, self._failed_here = ranks.evaluation_runs(self.run.attachment), True
@@ -59,7 +59,7 @@ class Evaluation(Runner):
         self._schedule.after_step()
         unusual = audits and ranks.shards.knows_all(self._schedule.is_record(tensors_in(arguments, objects=True)))
         audited = number == 1 or (audits and (scheduled or is_due(number))) or unusual
-        self.window = self.record(None, arguments, full=audited and is_due(number))
+        self.window = self.record([arguments], full=audited and is_due(number))
         try:
             if ranks.shards.any(self.window is None):
                 self.release_window()

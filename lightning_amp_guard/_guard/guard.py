@@ -13,7 +13,7 @@ from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._guard.evaluation import Evaluation
 from lightning_amp_guard._guard.half_weights import HalfWeights
 from lightning_amp_guard._guard.manual import ManualTraining
-from lightning_amp_guard._guard.step import Step
+from lightning_amp_guard._guard.step import Arguments, Step
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._monitors.view import Advisor
 from lightning_amp_guard._ops.upcast import with_casts
@@ -53,7 +53,7 @@ class Guard:
         self.training = self._trainings[step] = kind(self.run, step, scaler, self._half_weights)
         return self.training
 
-    def train(self, step: Step, *calls: tuple[Any, ...], first: bool = False) -> list[Any]:
+    def train(self, step: Step, *calls: Arguments, first: bool = False) -> list[Any]:
         """Call `step` with each tuple of arguments. Call it on all ranks.
 
         The calls join the window that is open, unless they are the `first` of one. Returns the outputs of the whole
@@ -107,7 +107,7 @@ class Guard:
             self._evaluations[step] = Evaluation(self.run, step)
         return self._evaluations[step]
 
-    def evaluate(self, step: Step, arguments: tuple[Any, ...]) -> Any:
+    def evaluate(self, step: Step, arguments: Arguments) -> Any:
         """Return the output of `step`, repaired if need be. For a sharded model this is a collective."""
         evaluation = self.evaluation(step)
         self._switch_to(evaluation, trains=False)

@@ -22,7 +22,7 @@ from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._guard.direct_steps import DirectSteps
 from lightning_amp_guard._guard.half_weights import HalfWeights
 from lightning_amp_guard._guard.stale import StaleUpdates
-from lightning_amp_guard._guard.step import Call, Replay, Step
+from lightning_amp_guard._guard.step import Arguments, Call, Replay, Step
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.overflows import gradients_overflowed
@@ -116,14 +116,14 @@ class ManualTraining(Training):
         ]
         return bool(own) and not own[-1].update.applied
 
-    def call(self, calls: Sequence[tuple[Any, ...]], *, first: bool) -> list[Any]:
+    def call(self, calls: Sequence[Arguments], *, first: bool) -> list[Any]:
         # Ranks must open their windows together, even if one of them has failed to record its own.
         first |= len(self.outputs) >= LONGEST_WINDOW or self.ranks.knows_all(self.window is None)
         self._parts, self.readings, self._harm, self._tried_scale = {}, [], None, math.inf
         self.stale, self._given_up, self._hooked = set(), set(), set()
         return super().call(calls, first=first)
 
-    def _open(self, calls: Sequence[tuple[Any, ...]], **how: Any) -> None:
+    def _open(self, calls: Sequence[Arguments]) -> None:
         weights = weights_of(*self.step.optimizers())
         super()._open(calls)
         self._pending.save(weights, self.scaler.value, learning=bool(self.window and self.window.full))
@@ -382,7 +382,7 @@ class ManualTraining(Training):
         """Going back must leave the state of an optimizer that has stepped."""
         for part in self._parts.values():
             if part.update.applied:
-                window.keep.update(map(id, tensors_in(list(part.optimizer.state.values()))))
+                window.keep |= set(map(id, tensors_in(list(part.optimizer.state.values()))))
 
     def _wants_redo(self, verdict: Apply | Skip) -> bool:
         """Return whether a routine overflow has done harm in the step's own code, which a lower scale will cure.

@@ -5,13 +5,13 @@ from __future__ import annotations
 import abc
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from lightning_amp_guard._diagnosis.finding import Fault, Finding, PrecisionFault, repair_of
 from lightning_amp_guard._distributed.ranks import SOLO
 from lightning_amp_guard._guard.diagnoser import Diagnoser
-from lightning_amp_guard._guard.step import Replay, Step
+from lightning_amp_guard._guard.step import Arguments, Replay, Step
 from lightning_amp_guard._incident import AmpGuardError, Incident
 from lightning_amp_guard._plan.promotions import Promotion
 from lightning_amp_guard._report import messages, wording
@@ -89,11 +89,13 @@ class Runner(abc.ABC):
     def _on_gradients(self, optimizers: Any) -> None:  # noqa: B027
         """As for `Replay`."""
 
-    def record(self, window: Window | None, arguments: tuple[Any, ...], **how: Any) -> Window | None:
-        """Add a call to `window`, or to a new one that is made `how`. Return None if it cannot be recorded."""
+    def record(self, calls: Sequence[Arguments], window: Window | None = None, *, full: bool = False) -> Window | None:
+        """Add calls to `window`, or to a new one that may be `full`. Return None if they cannot be recorded."""
         try:
-            window = Window(self.run.state, self.run.device, **how) if window is None else window
-            window.add((None,) if self.step.unreplayable else arguments)
+            if window is None:
+                window = Window(self.run.state, self.run.device, full=full, one_stream=len(calls) > 1)
+            for arguments in calls:
+                window.add((None,) if self.step.unreplayable else arguments)
         except Exception as error:
             if window is not None:
                 window.close()

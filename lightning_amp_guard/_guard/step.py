@@ -21,11 +21,13 @@ from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._run.guard_state import SHARED
 from lightning_amp_guard._utils.tensors import weights_of
 
+Arguments = tuple[Any, ...]
+
 
 class Call(NamedTuple):
     """One call of a step."""
 
-    arguments: tuple[Any, ...]
+    arguments: Arguments
     position: int = 0
     """Its place in the window. In a replay it is 0."""
     is_last: bool = True

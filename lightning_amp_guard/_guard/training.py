@@ -17,7 +17,7 @@ from lightning_amp_guard._distributed.rescue import Rerun
 from lightning_amp_guard._guard.auditor import Auditor
 from lightning_amp_guard._guard.half_weights import HalfWeights
 from lightning_amp_guard._guard.runner import Runner
-from lightning_amp_guard._guard.step import Call, Replay, Step
+from lightning_amp_guard._guard.step import Arguments, Call, Replay, Step
 from lightning_amp_guard._guard.updates import Updates
 from lightning_amp_guard._hooks.clipping import Clipping
 from lightning_amp_guard._hooks.overflows import Overflows
@@ -62,20 +62,20 @@ class Training(Runner):
         """Whether a rank's failure is being passed to the others through the gradients."""
         return self._signal is not None and self.left_out is None
 
-    def call(self, calls: Sequence[tuple[Any, ...]], *, first: bool) -> list[Any]:
+    def call(self, calls: Sequence[Arguments], *, first: bool) -> list[Any]:
         """As `Guard.train`."""
         calls, outputs = self.begin(calls, first=first), self.outputs
         self._after_calls(self.attempt(self._run_calls, calls, len(outputs) - len(calls)))
         return outputs
 
-    def begin(self, calls: Sequence[tuple[Any, ...]], *, first: bool) -> Sequence[tuple[Any, ...]]:
+    def begin(self, calls: Sequence[Arguments], *, first: bool) -> Sequence[Arguments]:
         """Record calls that are about to be made, and return the arguments to make them with."""
         if self.overflows.leftovers.calls:
             self.overflows.leftovers.before_batch()
         if first or not self.outputs:
-            self._open(calls, one_stream=len(calls) > 1)
+            self._open(calls)
         else:
-            self.window = self.window and self.record(self.window, *calls)
+            self.window = self.window and self.record(calls, self.window)
         window, start = self.window, len(self.outputs)
         self.outputs += [None] * len(calls)
         if window is not None and not self.step.unreplayable:
@@ -87,8 +87,8 @@ class Training(Runner):
         self._repaired, self._back_offs = False, 0
         return calls
 
-    def _open(self, calls: Sequence[tuple[Any, ...]], **how: Any) -> None:
-        """Start a window with these calls, which is made `how`. Call it on all ranks."""
+    def _open(self, calls: Sequence[Arguments]) -> None:
+        """Start a window with these calls. Call it on all ranks."""
         auditor, half_weights = self.auditor, self.half_weights
         self.diagnoser.number += 1
         if self.window is not None:
@@ -97,7 +97,7 @@ class Training(Runner):
         self.stale, self._given_up = set(), set()
         if half_weights.pending:
             half_weights.check()
-        auditor.before_window(calls[0], how)
+        auditor.before_window(calls[0])
         if not self.step.opens_alone:
             self.prepare()
         if auditor.due:
@@ -107,9 +107,7 @@ class Training(Runner):
             self._signal.start()
         if self.others.are_known:
             self.others.save()
-        self.window = self.record(None, calls[0], full=auditor.learns, **how)
-        for arguments in calls[1:]:
-            self.window = self.window and self.record(self.window, arguments)
+        self.window = self.record(calls, full=auditor.learns)
         if auditor.learns and auditor.audit and self.window:
             auditor.audit.follow(half_weights.stalls.follower_for(self.window.start))
 
@@ -146,7 +144,7 @@ class Training(Runner):
             self._signal.stop()
         self.outputs, self.left_out, self._committing, self.graphs.nodes = [], None, (), {}
 
-    def _run_calls(self, calls: Iterable[tuple[Any, ...]], start: int, is_redo: bool = False) -> StepReport:
+    def _run_calls(self, calls: Iterable[Arguments], start: int, is_redo: bool = False) -> StepReport:
         """Make the window's calls from position `start` on, for real. Return what is known of the window by then."""
         without = () if self.step.manual else self.left_out or ()  # Any call of a manual step may step or zero.
         last = len(self.outputs) - 1

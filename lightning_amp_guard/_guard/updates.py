@@ -13,7 +13,7 @@ from lightning_amp_guard._monitors.scale_log import Update
 from lightning_amp_guard._plan.promotions import needs_scale
 from lightning_amp_guard._run.decision import Apply
 from lightning_amp_guard._run.loss_scale import COLLAPSED, LossScale
-from lightning_amp_guard._run.progress import OptimizerProgress, UpdateCount
+from lightning_amp_guard._run.progress import UpdateCount
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 
@@ -21,10 +21,7 @@ from lightning_amp_guard._run.scaler import Scaler
 class Updates:
     def __init__(self, run: Run, step: Step, scaler: Scaler) -> None:
         self._run, self._step, self._scaler = run, step, scaler
-
-    @property
-    def progress(self) -> OptimizerProgress:
-        return self._run.guard_state.progress[self._step.optimizer_key]
+        self.progress = run.guard_state.progress[step.optimizer_key]
 
     @property
     def scale(self) -> LossScale:

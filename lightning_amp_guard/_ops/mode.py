@@ -19,7 +19,7 @@ from lightning_amp_guard._utils.memory import is_out_of_memory
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.torch_private import (
     OpOverload,
-    TorchDispatchMode,
+    UnwrappedMode,
     as_for_caller,
     has_kernel,
     hidden_from_dynamo,
@@ -131,7 +131,7 @@ class BeforeWrite(Observer):
                 callback(tensor)
 
 
-class OpMode(_Pausable, TorchDispatchMode):
+class OpMode(_Pausable, UnwrappedMode):
     """Passes each op of this thread through `handlers`, from the first to the last, and then to its kernel.
 
     Unlike torch's own modes it sets no flags for all threads, which two overlapping uses would leave set for good.

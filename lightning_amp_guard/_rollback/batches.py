@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from lightning_amp_guard._rollback.discover import Node, discover
-from lightning_amp_guard._rollback.kinds import ARRAY, DICT, OBJECT, SEQUENCE, TENSOR, TUPLE
+from lightning_amp_guard._rollback.kinds import ARRAY, DICT, OBJECT, SEQUENCE, TENSOR, TUPLE, Kind
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Targets
 from lightning_amp_guard._utils.memory import to_host
-from lightning_amp_guard._utils.tree import copy_tree, tensors_in
+from lightning_amp_guard._utils.tree import INERT, copy_tree, tensors_in
 
 _DEEPEST = 6
+_FEW = 64
+_USUAL = {Tensor: TENSOR, tuple: TUPLE, list: SEQUENCE, dict: DICT}
 
 
 class Batch:
@@ -28,11 +31,11 @@ class Batch:
     def __init__(self, arguments: tuple[Any, ...], *, edited: bool) -> None:
         self.arguments = arguments
         targets = Targets()
-        for node in discover(dict(enumerate(arguments)), enter=_is_container, limit=math.inf):
-            if node.kind is TENSOR:
-                targets.watched.append(node.value)
-            if edited if node.kind is TENSOR else _is_container(node):
-                targets.add(node.value, node.kind)
+        for value, kind in _parts_of(arguments):
+            if kind is TENSOR:
+                targets.watched.append(value)
+            if edited or kind is not TENSOR:
+                targets.add(value, kind)
         self.tensors = targets.watched
         self.snapshot = Snapshot(targets)
         self._devices: dict[int, torch.device] | None = None
@@ -81,6 +84,22 @@ class Batch:
             self.arguments,
             {id(t): t if t.requires_grad else t.to(devices[id(t)], non_blocking=True, copy=True) for t in self.tensors},
         )
+
+
+def _parts_of(arguments: tuple[Any, ...]) -> Iterable[tuple[Any, Kind]]:
+    """Return the tensors and containers among the arguments, each once and with its kind.
+
+    The usual batch, a few tensors in Python's own containers, needs none of what `discover` knows.
+    """
+    parts, values = {}, list(arguments)
+    for value in values:  # The list grows meanwhile.
+        if (kind := _USUAL.get(type(value))) is not None and len(values) <= _FEW:
+            parts[id(value)] = value, kind
+            values += () if kind is TENSOR else value.values() if kind is DICT else value
+        elif type(value) not in INERT:
+            nodes = discover(dict(enumerate(arguments)), enter=_is_container, limit=math.inf)
+            return [(node.value, node.kind) for node in nodes if node.kind is TENSOR or _is_container(node)]
+    return parts.values()
 
 
 def _is_container(node: Node) -> bool:

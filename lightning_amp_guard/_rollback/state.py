@@ -259,8 +259,8 @@ class ModelState:
             nodes += walk(roots, limit=_MOST_REPLAY_OBJECTS)
             skip.update(id(node.value) for node in nodes)
             # The spaces keep their labels apart from those of classes, and from the paths of the model's modules.
-            modules = sys.modules.copy().items()
-            self._python_modules = {f"{name}  ": module for name, module in modules if not is_installed(name)}
+            modules = sys.modules.copy()
+            self._python_modules = {f"{name}  ": modules[name] for name in itertools.filterfalse(is_installed, modules)}
             for node in filter(_is_data, walk(self._python_modules, enter=_is_data, limit=_MOST_REPLAY_OBJECTS)):
                 if node.kind is ARRAY and node.value.nbytes >= _MOST_MODULE_BYTES:  # Most likely it is the data set.
                     node.kind = kinds.UNSAVED

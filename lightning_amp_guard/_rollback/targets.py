@@ -52,7 +52,7 @@ class Slot(NamedTuple):
         return value
 
 
-@dataclass
+@dataclass(slots=True)
 class Targets:
     """The objects of one snapshot.
 
@@ -70,10 +70,10 @@ class Targets:
         rediscover: Returns the objects that the roots lead to now.
     """
 
-    dicts: list[dict[Any, Any]] = field(default_factory=list)
+    dicts: Sequence[dict[Any, Any]] = ()
     logs: Sequence[dict[Any, Any]] = ()
     objects: dict[int, tuple[Any, Kind]] = field(default_factory=dict)
-    opaque: list[tuple[Any, Kind]] = field(default_factory=list)
+    opaque: Sequence[tuple[Any, Kind]] = ()
     groups: Sequence[list[Tensor]] = ()
     tensors: dict[int, Tensor] = field(default_factory=dict)
     watched: list[Tensor] = field(default_factory=list)
@@ -108,12 +108,13 @@ class Targets:
         """Have all these objects copied, arrays as far as the host has room, and all these tensors watched."""
         for holder in self.dicts:  # Changes are listed in this order, the modules' own before those further off.
             self.add(holder, DICT)
-        self.dicts, self.nodes = [], {id(node.value): node for node in nodes}
+        self.dicts = empty = list[dict[Any, Any]]()
+        self.nodes = {id(node.value): node for node in nodes}
         has_arrays = any(node.kind is ARRAY for node in self.nodes.values())
         budget = min(host_budget() / 2, _MOST_ARRAY_BYTES) if has_arrays else 0
         for node in self.nodes.values():
             if node.kind is DICT and not node.value:  # Most are, as each module has a dozen tables of hooks.
-                self.dicts.append(node.value)
+                empty.append(node.value)
             elif node.kind is TENSOR:
                 if is_dense(local(node.value)):
                     self.watched.append(node.value)

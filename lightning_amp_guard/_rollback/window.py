@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import torch
@@ -38,65 +37,74 @@ class _Gap(NamedTuple):
     """What other code has changed."""
 
 
-@dataclass(eq=False)
 class Window:
     """A snapshot, and the arguments of every call to the user's step since. Call `close` when it is over.
+
+    Nearly all windows end without a replay, so what only a replay or an audit needs has its default on the class.
 
     Args:
         full: Take a deep snapshot, and not only one of what is known to change.
         one_stream: Nothing draws random numbers between the calls, so the generators are restored once.
     """
 
-    state: ModelState
-    device: torch.device
-    _: KW_ONLY
-    full: bool = False
-    one_stream: bool = False
+    keep: frozenset[int] = frozenset()
+    """The `id` of each tensor that going back must leave, such as the weights of an optimizer that has stepped."""
+    lost: Sequence[str] = ()
+    """The names of what the step has been seen to change, and going back does not restore."""
+    is_partial = False
+    """Whether the calls repeat only a part of what the user's code did, as a recording of its torch calls does, or a
+    step of which an update has gone through with its hooks. A redo keeps what the rest has changed."""
+    replayed: frozenset[tuple[int, Any]] = frozenset()
+    """For such calls, what replays have been seen to change, by the `id` of the holder and the key."""
+    losses: Mapping[int, Tensor] = {}
+    """For such calls, by position, the real losses that a replay has yet to reproduce."""
+    retains_graph = False
+    """Whether the loss depends on a graph from before the window, which backward must then not free."""
+    also_tell: Callable[[Tensor], None] | None = None
+    """Is told of each write too."""
+    after_rewind: Callable[[], None] | None = None
+    """Corrects the state that the window began with."""
+    escaped: Sequence[Change] = ()
+    """The `lost` changes, as a replay has made them again. Their `old` states are what the real run has left."""
+    files: Sequence[IO[Any]] = ()
+    """The open files that the step can reach."""
+    appended: dict[str, float] | None = None
+    """How many writes it has appended to each file, once a replay has shown that."""
+    _gaps: Sequence[_Gap] = ()
+    _paused: Snapshot | None = None
+    _recorded: Recorded | None = None
+    _drawn: Sequence[Batch] = ()
+    """The items that the calls have drawn from iterators, which they may edit as they do a batch."""
+    _spare: Sequence[Tensor] = ()
+    """Large buffers that are copied in case the first call writes to them by a kernel, which no op announces."""
+    _indexed = 0
+    _has_noted_writes = False
 
-    def __post_init__(self) -> None:
-        self.keep: set[int] = set()
-        """The `id` of each tensor that going back must leave, such as the weights of an optimizer that has stepped."""
-        self.lost: list[str] = []
-        """The names of what the step has been seen to change, and going back does not restore."""
-        self.is_partial = False
-        """Whether the calls repeat only a part of what the user's code did, as a recording of its torch calls does,
-        or a step of which an update has gone through with its hooks. A redo keeps what the rest has changed."""
-        self.replayed: set[tuple[int, Any]] = set()
-        """For such calls, what replays have been seen to change, by the `id` of the holder and the key."""
-        self.losses: dict[int, Tensor] = {}
-        """For such calls, by position, the real losses that a replay has yet to reproduce."""
-        self.retains_graph = False
-        """Whether the loss depends on a graph from before the window, which backward must then not free."""
-        self.also_tell: Callable[[Tensor], None] | None = None
-        """Is told of each write too."""
-        self.after_rewind: Callable[[], None] | None = None
-        """Corrects the state that the window began with."""
-        self.escaped: list[Change] = []
-        """Those changes, as a replay has made them again. Their `old` states are what the real run has left."""
-        self.files: list[IO[Any]] = []
-        """The open files that the step can reach."""
-        self.appended: dict[str, float] | None = None
-        """How many writes it has appended to each file, once a replay has shown that."""
+    def __init__(self, state: ModelState, device: torch.device, *, full: bool = False, one_stream: bool = False):
+        self.state, self.device, self.full, self._one_stream = state, device, full, one_stream
         self.batches: list[Batch] = []
         """One for each call."""
-        self._by_storage: dict[Any, list[Batch]] = {}
-        self._indexed = 0
-        self._gaps: list[_Gap] = []
-        self._paused: Snapshot | None = None
-        self._has_noted_writes = self.full
-        self.start = self.state.snapshot(self.device, deep=self.full)
-        self._spare: list[Tensor] = []
-        """Large buffers that are copied in case the first call writes to them by a kernel, which no op announces."""
-        if self.full:
+        self.start = state.snapshot(device, deep=full)
+        if full:
             buffers = [t for t in self.start.targets.summed if type(t) is Tensor and id(t) not in self.start.copies]
-            self._spare = buffers if bytes_of(buffers) <= _MOST_SPARE_BYTES else []
+            self._spare = buffers if bytes_of(buffers) <= _MOST_SPARE_BYTES else ()
             for tensor in self._spare:
                 self.start.copy_now(tensor)
-        self._drawn: list[Batch] = []
-        """The items that the calls have drawn from iterators, which they may edit as they do a batch."""
-        self.recorded = Recorded(functools.partial(_keep_item, self._drawn, self.full or self.state.edits_batches))
-        if self.state.iterator_holders:
+        if state.iterator_holders:
             self._record_iterators(late=False)
+
+    @property
+    def recorded(self) -> Recorded:
+        """The recorders of the iterators that the calls draw from."""
+        if self._recorded is None:
+            self._drawn = drawn = list[Batch]()
+            self._recorded = Recorded(functools.partial(_keep_item, drawn, self.full or self.state.edits_batches))
+        return self._recorded
+
+    @functools.cached_property
+    def _by_storage(self) -> dict[Any, list[Batch]]:
+        """The first `_indexed` batches, by the storages for which no write has been announced yet."""
+        return {}
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -104,11 +112,11 @@ class Window:
     def add(self, arguments: tuple[Any, ...]) -> None:
         """Record a call that is about to be made. Make it with `arguments(-1)`."""
         if self.batches:
-            self.escaped, self.appended = [], None
+            self.escaped, self.appended = (), None
             changes, self._paused = self._paused.diff() if self._paused else [], None
             changes = [c._replace(new=c.new.detach().clone()) if c.kind is TENSOR else c for c in changes]
             # The data loader may have drawn random numbers since the last call.
-            self._gaps.append(_Gap(None if self.one_stream else self._global_generators(), changes))
+            self._gaps = [*self._gaps, _Gap(None if self._one_stream else self._global_generators(), changes)]
         if ITERATOR in map(kind_of, arguments):
             arguments = tuple(self.recorded.of(value) if is_plain_iterator(value) else value for value in arguments)
         self.batches.append(Batch(arguments, edited=self.state.edits_batches))
@@ -118,7 +126,7 @@ class Window:
 
     def keep_calls(self, count: int) -> None:
         """Forget all but the first `count` calls, which are at least one."""
-        del self.batches[count:], self._gaps[count - 1 :]
+        self.batches, self._gaps = self.batches[:count], self._gaps[: count - 1]
 
     def before_update(self, weights: Sequence[Tensor]) -> None:
         """Note that the step is about to update these weights, which neither going back nor a redo's end may undo."""
@@ -164,19 +172,20 @@ class Window:
         for item in self._drawn:
             self.state.edits_batches |= bool(item.snapshot.bumped())
         if self.full:
-            self.state.learn(self.start, self.keep, with_hooks=len(self) > 1 and not self.one_stream)
-        self._note_writes()
+            self.state.learn(self.start, self.keep, with_hooks=len(self) > 1 and not self._one_stream)
+        elif self.start.targets.watched:
+            self._note_writes()
 
     def _note_writes(self) -> None:
         """From the next window on, copy the frozen and large tensors that the first call has written to."""
-        if self.start.targets.watched and not self._has_noted_writes:
+        if not (self.full or self._has_noted_writes):
             self.state.written.update({id(t): t for t in self.start.bumped() if not t.requires_grad})
         self._has_noted_writes = True
 
     def close(self) -> None:
         """Put the user's own iterators back in their places."""
-        if self.recorded.iterators:
-            self.recorded.swap_out()
+        if self._recorded is not None:
+            self._recorded.swap_out()
 
     def record_all_iterators(self) -> None:
         """Record every iterator that cannot go back. Call it before replays, so that they use up no item of any."""

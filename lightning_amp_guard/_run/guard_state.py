@@ -141,8 +141,10 @@ class GuardState:
             pins, promotions = _pins_and_promotions(state)
             incidents, widened = list(map(from_record, state["incidents"])), list(state["widened"])
             share, dismissed = float(state["half_flop_share"]), int(state.get("dismissed", 0))
-        self.progress, self.promotions = self._with_defaults(progress), promotions
-        self.incidents, self.widened = incidents, widened
+        loaded = self._with_defaults(progress)
+        for key in [*self.progress, *loaded]:  # In place, since each training step holds its own.
+            vars(self.progress[key]).update(vars(loaded[key]))
+        self.promotions, self.incidents, self.widened = promotions, incidents, widened
         self.half_flop_share, self.dismissed = share, dismissed
         self.pin(pins)
 

@@ -17,7 +17,13 @@ from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, hold, local, weights_of
-from lightning_amp_guard._utils.torch_private import check_and_unscale_
+from lightning_amp_guard._utils.torch_private import (
+    SCALE,
+    check_and_unscale_,
+    start_scaling,
+    take_found_inf,
+    unscaled_in,
+)
 
 _kind_of = operator.attrgetter("__class__", "dtype", "layout", "device", "requires_grad")
 
@@ -40,11 +46,10 @@ class Scaler:
 
     @property
     def tensor(self) -> Tensor:
-        if self.grad_scaler._scale is None:
+        if getattr(self.grad_scaler, SCALE) is None:
             with torch.inference_mode(False):
-                self.grad_scaler._lazy_init_scale_growth_tracker(self._device)
-        assert self.grad_scaler._scale is not None
-        return self.grad_scaler._scale
+                start_scaling(self.grad_scaler, self._device)
+        return getattr(self.grad_scaler, SCALE)
 
     def scale(self, loss: Tensor) -> Tensor:
         """Return `loss` times the scale, as `GradScaler.scale` does."""
@@ -60,19 +65,18 @@ class Scaler:
 
     def unscale(self, optimizer: Optimizer) -> list[Tensor]:
         """Unscale the gradients, unless the user has. Returns a flag for each device: 1 if any is not finite."""
-        scaler, scale = self.grad_scaler, self.tensor
-        if not (scaler._per_optimizer_states and self.has_unscaled(optimizer)):
-            scaler._per_optimizer_states.pop(id(optimizer), None)
-            weights = weights_of(optimizer)
-            gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
-            if set(map(_kind_of, gradients)) == self._usual:
-                return [self._unscale_usual(gradients, scale)]
-            if self._fixed and any(weight.dtype in HALF for weight in weights):
-                return found_inf_in(gradients_of(weights))  # Without a scale there is no need for fp32 weights.
-            if any(map(Tensor.is_complex, weights)):  # GradScaler's kernel takes only real numbers.
-                optimizer = SimpleNamespace(param_groups=[{"params": list(map(_as_real, weights))}])  # type: ignore[assignment]
-            scaler.unscale_(optimizer)
-        return list(scaler._per_optimizer_states.pop(id(optimizer))["found_inf_per_device"].values())
+        if found_inf := take_found_inf(self.grad_scaler, optimizer):
+            return found_inf
+        weights, scale = weights_of(optimizer), self.tensor
+        gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+        if set(map(_kind_of, gradients)) == self._usual:
+            return [self._unscale_usual(gradients, scale)]
+        if self._fixed and any(weight.dtype in HALF for weight in weights):
+            return found_inf_in(gradients_of(weights))  # Without a scale there is no need for fp32 weights.
+        if any(map(Tensor.is_complex, weights)):  # GradScaler's kernel takes only real numbers.
+            optimizer = SimpleNamespace(param_groups=[{"params": list(map(_as_real, weights))}])  # type: ignore[assignment]
+        self.grad_scaler.unscale_(optimizer)
+        return take_found_inf(self.grad_scaler, optimizer)
 
     def overflowed(self, *optimizers: Optimizer) -> bool:
         """Unscale the gradients, and return whether any is not finite. It waits for the device."""
@@ -80,16 +84,16 @@ class Scaler:
 
     def reading_one(self) -> contextlib.AbstractContextManager[None]:
         """A context in which users' code finds a scale of 1. Unlike `set`, it is safe inside a backward pass."""
-        return patched(self.grad_scaler, _scale=torch.ones_like(self.tensor))
+        return patched(self.grad_scaler, **{SCALE: torch.ones_like(self.tensor)})
 
     @property
     def is_driven(self) -> bool:
         """Whether the user has called `unscale_` or `step` for any optimizer, and that has had no update since."""
-        return any(state["found_inf_per_device"] for state in self.grad_scaler._per_optimizer_states.values())
+        return bool(unscaled_in(self.grad_scaler))
 
     def has_unscaled(self, optimizer: Optimizer) -> bool:
         """Whether the user has called `unscale_` for this optimizer since its last update."""
-        return bool(self.grad_scaler._per_optimizer_states.get(id(optimizer), {}).get("found_inf_per_device"))
+        return id(optimizer) in unscaled_in(self.grad_scaler)
 
     def _unscale_usual(self, gradients: list[Tensor], scale: Tensor) -> Tensor:
         """GradScaler's kernel, without the six others that it launches first."""

@@ -52,7 +52,7 @@ def extremes(tensor: Tensor, *, wait: bool) -> Tensor:
     """
     tensor = tensor.detach()
     plain = torch.aminmax(tensor)
-    if wait and (bounds := torch.stack(plain)).isfinite().all():
+    if wait and all(map(math.isfinite, (bounds := torch.stack(plain)).tolist())):
         return bounds
     longest = max(range(tensor.ndim), key=tensor.size, default=None)
     finite: list[Tensor] = []

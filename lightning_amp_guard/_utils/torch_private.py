@@ -70,9 +70,23 @@ CONVERT_TENSORS = "_apply"
 """The method that `.half()`, `.to()` and their like call on every module."""
 
 
-def hidden_from_dynamo(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a dispatch mode's method such that Dynamo does not compile it. After torch 2.9, torch sees to that."""
-    return method if hasattr(TorchDispatchMode, "_should_skip_dynamo") else torch.compiler.disable(method)
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a function that torch calls, so that Dynamo compiles neither it nor what it calls. Return it.
+
+    Unlike `torch.compiler.disable`, that costs nothing per call and does not import Dynamo.
+    """
+    skip = torch._C._dynamo.eval_frame._FrameAction.SKIP
+    strategy = torch._C._dynamo.eval_frame._FrameExecStrategy(skip, skip)
+    torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+class UnwrappedMode(TorchDispatchMode):
+    """The base of a mode whose handler is `hidden_from_dynamo`, in place of the wrapper that each op would pay for."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def set_mode_stack(modes: list[Any]) -> None:
@@ -227,6 +241,26 @@ def enters_compiled_code(frame: FrameType) -> bool:
 def step_post_hooks(optimizer: Any) -> Any:
     """Return the ordered dict of an optimizer's hooks after `step`, or None for a wrapper that has none."""
     return vars(optimizer).get("_optimizer_step_post_hooks")
+
+
+SCALE = "_scale"
+"""The attribute in which a `GradScaler` has its scale, as a tensor. It is None before the first use."""
+
+
+def start_scaling(scaler: Any, device: torch.device) -> None:
+    """Have a `GradScaler` make its tensors, as its first `scale` does."""
+    scaler._lazy_init_scale_growth_tracker(device)
+
+
+def unscaled_in(scaler: Any) -> list[int]:
+    """Return the `id` of each optimizer whose gradients a `GradScaler` has unscaled since its last `update`."""
+    return [key for key, state in scaler._per_optimizer_states.items() if state["found_inf_per_device"]]
+
+
+def take_found_inf(scaler: Any, optimizer: Any) -> list[torch.Tensor]:
+    """Return the flag that `unscale_` has set for an optimizer on each device, and have the scaler forget that call."""
+    state = scaler._per_optimizer_states.pop(id(optimizer), None)
+    return [] if state is None else list(state["found_inf_per_device"].values())
 
 
 def process_groups() -> list[Any]:

@@ -158,8 +158,8 @@ class TapedSteps:
         tape.end(self._player.backward, loss, retain_graph=retain_graph)
         self._hand_over(tape)
         tape.release()
-        if self.training.window is not None:
-            self.training.window.losses[len(self.tapes) - 1] = loss.detach()
+        if (window := self.training.window) is not None:
+            window.losses = {**window.losses, len(self.tapes) - 1: loss.detach()}
         casts = self._run.guard_state.casts
         # A backward pass inside the autocast block would undo a promotion.
         autocast = torch.autocast(self._device, enabled=False) if self._guard.plan else contextlib.nullcontext()
