@@ -2,11 +2,13 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import lightning_amp_guard
 from tests.test_lightning_names import PRIVATE, lightnings_private_names, private_names_in
 from tests.test_torch_private import private_names_in as torch_names_in
+from tests.test_torch_private import torchs_private_words
 
 ROOT = Path(lightning_amp_guard.__file__).parent
 LAYERS = [
@@ -22,6 +24,9 @@ LAYERS = [
     "_tracing",
 ]
 LAYERS += ["_monitors", "_rollback", "_incident", "_plan", "_ops", "_emulation", "_utils", "_migrations"]
+
+IN_COMMON_USE = {"_base", "_values", "_version", "_asdict", "_fields", "_getframe"}
+"""Names with an underscore that torch could not drop, or that are Python's own."""
 
 
 def imports():
@@ -111,8 +116,14 @@ def test_there_is_one_dispatch_mode():
 
 
 def test_one_module_uses_the_private_names_of_torch():
-    used = {name: torch_names_in(source) for name, source in sources_outside_the_emulation().items()}
-    assert used.pop("_utils/torch_private.py")
+    sources = sources_outside_the_emulation()
+    ours = set(re.findall(r"(?:def |self\.)(_\w+)", "".join(sources.values())))
+    torchs = torchs_private_words() - ours - IN_COMMON_USE - lightnings_private_names()
+    used = {
+        name: {*torch_names_in(source), *private_names_in(ROOT / name) & torchs}
+        for name, source in sources.items()
+        if not name.startswith(("_utils/torch_private/", "_migrations"))
+    }
     assert {name: found for name, found in used.items() if found} == {}
 
 

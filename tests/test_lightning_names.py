@@ -54,6 +54,6 @@ def test_fabric_has_its_connector():
 
 
 def test_lightning_has_the_attributes():
-    optional = {"_schedulers", "_pl_static_graph_delay_done"}  # Torch's, and one that older versions lack.
+    optional = {"_pl_static_graph_delay_done"}  # Older versions lack it.
     dropped = private_names_in(PRIVATE) - optional - lightnings_private_names()
     assert not dropped, f"Lightning {lightning.__version__} has dropped {sorted(dropped)}, which {PRIVATE.name} uses"

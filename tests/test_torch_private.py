@@ -1,16 +1,23 @@
-"""This version of torch has the private names that `_utils/torch_private.py` relies on."""
+"""This version of torch has the private names that `_utils/torch_private` relies on."""
 
 import ast
-import inspect
+import functools
 import pkgutil
+import re
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from lightning_amp_guard._utils import torch_private
 
+SOURCE = "".join(file.read_text(encoding="utf-8") for file in sorted(Path(torch_private.__file__).parent.glob("*.py")))
+WHERE_DEFINED = ["_C/*.pyi", "_dynamo/eval_frame.py", "_functorch/config.py", "_ops.py", "_tensor.py", "library.py"]
+WHERE_DEFINED += ["amp/*.py", "autograd/*.py", "nn/modules/module.py", "nn/parallel/distributed.py", "optim/*.py"]
+WHERE_DEFINED += ["distributed/*.py", "distributed/fsdp/_fully_shard/*.py", "distributed/tensor/_api.py"]
+WHERE_DEFINED += ["distributed/algorithms/_checkpoint/*.py", "utils/_python_dispatch.py"]
 # The private attributes that it uses of torch's objects.
 ATTRIBUTES = [
     "torch.ops.aten.add.Tensor._schema",
@@ -42,6 +49,21 @@ def private_names_in(source):
     return sorted(name for name in names if name.startswith("torch.") and any(map(is_private, name.split("."))))
 
 
+def attributes_in(source):
+    """The private names that `source` uses as attributes of anything but `self`, or spells out as a string."""
+    nodes = list(ast.walk(ast.parse(source)))
+    names = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self"}
+    names |= {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    return {name for name in names if name.isidentifier() and is_private(name)}
+
+
+@functools.cache
+def torchs_private_words():
+    """Those in the files of torch that define the objects whose attributes the package uses."""
+    files = (file for pattern in WHERE_DEFINED for file in Path(torch.__file__).parent.glob(pattern))
+    return {word for file in files for word in re.findall(r"\b_[A-Za-z]\w*", file.read_text(encoding="utf-8"))}
+
+
 def is_private(part):
     return part.startswith("_") and not part.startswith(("__", "_foreach_"))
 
@@ -51,12 +73,19 @@ def test_private_names_are_found_under_any_alias():
     assert private_names_in(source) == ["torch._ops.A", "torch.distributed._a", "torch.nn._b"]
 
 
-@pytest.mark.parametrize("name", [*private_names_in(inspect.getsource(torch_private)), *ATTRIBUTES])
+@pytest.mark.parametrize("name", [*private_names_in(SOURCE), *ATTRIBUTES])
 def test_torch_has(name):
     try:
         pkgutil.resolve_name(name)
     except (AttributeError, ImportError):
-        pytest.fail(f"torch {torch.__version__} has dropped {name}. Mend _utils/torch_private.py.", pytrace=False)
+        pytest.fail(f"torch {torch.__version__} has dropped {name}. Mend _utils/torch_private.", pytrace=False)
+
+
+def test_torch_has_the_attributes():
+    of_other_versions = {"_should_skip_dynamo", "_fsdp_param_group", "_fsdp_param_groups"}
+    looked_up = {part for name in (*private_names_in(SOURCE), *ATTRIBUTES) for part in name.split(".")}
+    dropped = attributes_in(SOURCE) - of_other_versions - looked_up - torchs_private_words()
+    assert not dropped, f"torch {torch.__version__} has dropped {sorted(dropped)}. Mend _utils/torch_private."
 
 
 def test_autograd_numbers_its_nodes():

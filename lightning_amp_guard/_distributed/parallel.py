@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_amp_guard._distributed.ranks import Ranks
 from lightning_amp_guard._distributed.wrappers import Combined, Replicated, Sharded, Wrapper, is_sharded
 from lightning_amp_guard._utils.patches import patched
+from lightning_amp_guard._utils.torch_private.ddp import has_join
 from lightning_amp_guard._utils.tree import map_tensors
 
 
@@ -38,7 +39,7 @@ class Parallel:
 
     def may_be_uneven(self) -> bool:
         """Return whether DDP's `join()` has been used. A rank that has joined answers only DDP's own collectives."""
-        return any(map(Replicated.has_join, self._replicas.values()))
+        return any(map(has_join, self._replicas))
 
     def may_reduce_by_hand(self) -> bool:
         """Return whether there are other ranks, and no wrapper says which gradients they share."""

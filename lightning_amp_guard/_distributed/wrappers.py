@@ -1,7 +1,4 @@
-"""The state that DDP and FSDP2 keep between steps, and putting it right after a replay or an exception.
-
-Neither offers a public way to do that, so this file holds the private parts of them that the guard uses.
-"""
+"""The state that DDP and FSDP2 keep between steps, and putting it right after a replay or an exception."""
 
 from __future__ import annotations
 
@@ -13,22 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_amp_guard._plan.gathering import fsdp_state, groups_of
-from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.frameworks import is_framework
-from lightning_amp_guard._utils.torch_private import register_comm_hook
-
-_NEEDED_OF_DDP = (
-    "_build_params_for_reducer",
-    "_check_sync_bufs_pre_fwd",
-    "_comm_hooks",
-    "_ddp_init_helper",
-    "_join_config",
-    "_remove_autograd_hooks",
-    "_sync_buffers",
-)
-_NEEDED_OF_REDUCER = ("_get_local_used_map", "_get_zeros_like_grad_buckets", "_rebuild_buckets", "_reset_state")
+from lightning_amp_guard._utils.torch_private import ddp as private
+from lightning_amp_guard._utils.torch_private import fsdp
 
 
 class Wrapper:
@@ -82,22 +67,10 @@ class Replicated(Wrapper):
         self._ranks = ranks
         self._restarted = restarted
         self._ddp: Any = ddp
-        needed = {ddp: _NEEDED_OF_DDP, ddp.reducer: _NEEDED_OF_REDUCER}
-        missing = [
-            f"{type(o).__name__}.{name}" for o, names in needed.items() for name in names if not hasattr(o, name)
-        ]
-        if missing:
-            raise RuntimeError(
-                f"Under DDP the guard relies on {', '.join(missing)}, which torch {torch.__version__} does not have. "
-                "Upgrade lightning_amp_guard, or install a version that docs/support.md lists."
-            )
-        self._weights, self._sparse = self._ddp._build_params_for_reducer()
+        private.check_available(ddp)
+        self._weights, self._sparse = private.weights_to_reduce(ddp)
         self._ids = set(map(id, self._weights))
         self._learning_graph = ddp.static_graph
-
-    def has_join(self) -> bool:
-        """Return whether the wrapper has been put under `join()`. DDP does not note when that ends."""
-        return self._ddp._join_config.enable
 
     def holds(self, weight: Tensor) -> bool:
         """Return whether this wrapper reduces the gradient of `weight`."""
@@ -109,7 +82,8 @@ class Replicated(Wrapper):
         ddp = self._ddp
         # Local SGD reduces within subgroups, and a communication hook of the user's may do anything.
         hooks = (
-            isinstance(state, PostLocalSGDState) or not is_framework(hook.__module__) for hook, state in ddp._comm_hooks
+            isinstance(state, PostLocalSGDState) or not is_framework(hook.__module__)
+            for hook, state in private.comm_hooks(ddp)
         )
         if any(hooks) or ddp.process_group.size() < self._ranks:
             return False
@@ -120,12 +94,9 @@ class Replicated(Wrapper):
         return self._ddp.require_backward_grad_sync
 
     def before_step(self, *, training: bool) -> None:
-        ddp = self._ddp
         if training:
-            ddp.reducer._rebuild_buckets()
-        if ddp._check_sync_bufs_pre_fwd():
-            ddp._sync_buffers()
-            ddp.require_forward_param_sync = False
+            private.rebuild_buckets(self._ddp)
+        private.sync_buffers(self._ddp)
 
     def after_reduction(self) -> None:
         self._learning_graph = False
@@ -134,7 +105,7 @@ class Replicated(Wrapper):
         if in_backward and self._learning_graph:
             self.new_reducer()
         elif in_backward and self.is_syncing():
-            self._ddp.reducer._reset_state()
+            private.reset_reducer(self._ddp)
         self._ddp.require_forward_param_sync = False
 
     def forget_replays(self) -> None:
@@ -143,51 +114,33 @@ class Replicated(Wrapper):
         if self._learning_graph:
             self.new_reducer()
         elif self._ddp.find_unused_parameters and not self._ddp.static_graph:
-            self._ddp.reducer._reset_state()
+            private.reset_reducer(self._ddp)
 
     def start_over(self) -> None:
         if self._ddp.static_graph:
             self.new_reducer()
         else:
-            self._ddp.reducer._reset_state()
+            private.reset_reducer(self._ddp)
         self._ddp.require_forward_param_sync = True
 
     def reductions(self) -> int | None:
-        ddp = self._ddp
-        if self._learning_graph or ddp._comm_hooks:
+        if self._learning_graph or private.comm_hooks(self._ddp):
             return None
-        return len(ddp.reducer._get_zeros_like_grad_buckets()) + (ddp.find_unused_parameters and not ddp.static_graph)
+        return sum(map(len, private.reduced_like(self._ddp)))
 
     def join_with_nan(self, done: int) -> None:
         ddp = self._ddp
         if self.is_syncing():
-            for bucket in ddp.reducer._get_zeros_like_grad_buckets()[done:]:
-                ddp.process_group.allreduce(bucket.buffer().fill_(math.nan)).wait()
-            if ddp.find_unused_parameters and not ddp.static_graph:
-                ddp.process_group.allreduce(torch.zeros_like(ddp.reducer._get_local_used_map())).wait()
+            buckets, maps = private.reduced_like(ddp)
+            for tensor in [*(bucket.fill_(math.nan) for bucket in buckets[done:]), *maps]:
+                ddp.process_group.allreduce(tensor).wait()
         for weight in self._weights:
             weight.grad = torch.full_like(weight, math.nan)
         ddp.require_forward_param_sync = self.is_syncing()
 
     def new_reducer(self) -> None:
-        # Unlike wrapping the model again, this needs no collective and keeps the user's communication hook.
-        ddp = self._ddp
-        ddp._remove_autograd_hooks()
-        frozen = [weight for weight in self._weights if not weight.requires_grad]
-        for weight in frozen:
-            weight.requires_grad = True
-        names = {}
-        with ignoring(AssertionError, ValueError):  # Weights have been unfrozen since. Only messages use the names.
-            names = ddp._build_debug_param_to_name_mapping(self._weights)
-        ddp._ddp_init_helper(self._weights, self._sparse, names, ddp.static_graph)
-        for weight in frozen:
-            weight.requires_grad = False
-        for hook, state in ddp._comm_hooks:
-            register_comm_hook(ddp.reducer, state, hook)
-        if ddp.static_graph:
-            ddp.reducer._set_static_graph()
-            ddp.logger._set_static_graph()
-            ddp._static_graph_delay_allreduce_enqueued = False
+        private.replace_reducer(self._ddp, self._weights, self._sparse)
+        if self._ddp.static_graph:
             self._restarted()
             self._learning_graph = True
 
@@ -204,7 +157,7 @@ class Sharded(Wrapper):
     sharded = True
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules: list[Any] = [module for module in model.modules() if fsdp_state(module)]
+        self._modules: list[Any] = [module for module in model.modules() if fsdp.unit_of(module)]
         self.before_step(training=False)  # Weights that are still gathered in 16 bits would pass for stored ones.
         if any(weight.dtype in HALF for weight in model.parameters() if hasattr(weight, "device_mesh")):
             raise ValueError(
@@ -230,30 +183,7 @@ class Sharded(Wrapper):
 
     def start_over(self) -> None:
         for module in self._modules:
-            state = fsdp_state(module)
-            if state._is_root and hasattr(module, "reset_iter_state"):
-                module.reset_iter_state()
-            elif state._is_root is not None and not hasattr(module, "reset_iter_state"):
-                _reset_older_fsdp(state)
-            for group in groups_of(state):
-                for weight in group.fsdp_params:  # A backward pass that raised has left these behind.
-                    weight.unsharded_accumulated_grad = None
-                    if hasattr(weight, "_unsharded_param"):
-                        weight._unsharded_param.grad = None
-
-
-def _reset_older_fsdp(state: Any) -> None:
-    """What `reset_iter_state` does in the versions of torch that have it."""
-    idle = type(state._training_state).IDLE
-    state._training_state = idle
-    state._modules_to_run_forward.clear()
-    state._state_ctx.iter_forward_root = None
-    state._state_ctx.post_backward_final_callback_queued = False
-    state._comm_ctx.post_forward_order.clear()
-    if group := state._fsdp_param_group:
-        group._training_state = idle
-        group.finalize_backward()
-        group.reshard()
+            fsdp.reset(module)
 
 
 def _on_each_part(name: str) -> Callable[..., None]:

@@ -21,6 +21,7 @@ from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._utils import frameworks
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import all_finite
+from lightning_amp_guard._utils.torch_private import schedulers_in
 
 NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 FABRIC_NAMESPACES = ("lightning.fabric", "lightning_fabric")
@@ -67,11 +68,6 @@ NEEDED = (
     "trainer.trainer:Trainer._results",
 )
 """What the plugin cannot work without."""
-_NEEDED_OF_TORCH = (
-    "amp:GradScaler._found_inf_per_device",
-    "amp:GradScaler._lazy_init_scale_growth_tracker",
-    "compiler:set_stance",
-)
 
 
 def find(package: str, location: str) -> Any:
@@ -83,13 +79,11 @@ def find(package: str, location: str) -> Any:
 
 
 def check_available() -> None:
-    """Raise an error that names what the installed Lightning and torch lack, if anything."""
-    wanted = [*((NAMESPACES[0], name) for name in NEEDED), *(("torch", name) for name in _NEEDED_OF_TORCH)]
-    missing = [f"{package}.{name.replace(':', '.')}" for package, name in wanted if find(package, name) is None]
-    if missing:
+    """Raise an error that names what the installed Lightning lacks, if anything."""
+    if missing := [f"{NAMESPACES[0]}.{name.replace(':', '.')}" for name in NEEDED if find(NAMESPACES[0], name) is None]:
         raise RuntimeError(
-            f"guarded16 relies on {', '.join(missing)}, which Lightning {lightning.__version__} with torch "
-            f"{torch.__version__} does not have. Upgrade lightning_amp_guard, install versions that "
+            f"guarded16 relies on {', '.join(missing)}, which Lightning {lightning.__version__} does not have. "
+            "Upgrade lightning_amp_guard, install a version that "
             "docs/support.md lists, or use precision='16-mixed'."
         )
 
@@ -180,7 +174,7 @@ def loop_state(trainer: Trainer) -> list[dict[Any, Any]]:
     for optimizer in strategy.optimizers:
         holders += optimizer.param_groups
     for config in strategy.lr_scheduler_configs:
-        holders += map(vars, [config.scheduler, *getattr(config.scheduler, "_schedulers", ())])
+        holders += map(vars, schedulers_in(config.scheduler))
     return holders
 
 

@@ -18,7 +18,7 @@ from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.patches import in_this_thread, patched
 from lightning_amp_guard._utils.tensors import weights_of
-from lightning_amp_guard._utils.torch_private import engine_entry, own_backward
+from lightning_amp_guard._utils.torch_private import backward_hooks_of, engine_entry, hooks_of_tensor, own_backward
 
 Gradients = Sequence[Any]
 """Tensors, and None for each input that needs no gradient."""
@@ -76,7 +76,7 @@ class TensorHooks:
         def register_hook(tensor: Any, hook: Any) -> Any:
             handle = register(tensor, hook)
             # An activation's hook goes with its graph, whose backward pass may come after `stack` has closed.
-            self._wrap(stack if tensor.is_leaf else contextlib.ExitStack(), tensor._backward_hooks, _on_tensor)
+            self._wrap(stack if tensor.is_leaf else contextlib.ExitStack(), hooks_of_tensor(tensor)[0], _on_tensor)
             return handle
 
         def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -109,10 +109,10 @@ class TensorHooks:
     def _tables(self) -> list[_Table]:
         tables: list[Any] = []
         for weight in weights_of(*self._optimizers()):
-            tables += [(weight._backward_hooks, _on_tensor), (weight._post_accumulate_grad_hooks, _on_weight)]
+            tables += zip(hooks_of_tensor(weight), (_on_tensor, _on_weight), strict=True)
         if not self._run.compiled:
             for module in self._run.model.modules():
-                tables += [(module._backward_pre_hooks, _on_module), (module._backward_hooks, _on_module)]
+                tables += [(hooks, _on_module) for hooks in backward_hooks_of(module)]
         return [(hooks, adapter) for hooks, adapter in tables if hooks]
 
     def _wrap(self, stack: contextlib.ExitStack, hooks: dict[int, Any], adapter: Callable[..., Any]) -> None:

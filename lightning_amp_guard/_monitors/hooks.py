@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from lightning_amp_guard._monitors.recorder import RangeRecorder, Sample, detailed_after
 from lightning_amp_guard._ops.mode import OpMode
-from lightning_amp_guard._plan.paths import clean_path, compiles_children, is_call_compiled
+from lightning_amp_guard._plan.paths import clean_path, compiles_children
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.patches import Temporary, uncompiled
 from lightning_amp_guard._utils.tensors import version
-from lightning_amp_guard._utils.torch_private import current_mode, in_func_transform, no_modes
+from lightning_amp_guard._utils.torch_private import current_mode, in_func_transform, is_call_compiled, no_modes
 from lightning_amp_guard._utils.tree import tensors_in
 
 

@@ -158,8 +158,8 @@ def _add(rows: Tensor, facts: Tensor, highs: Tensor, counts: Tensor) -> None:
 def _masks_in(values: Tensor, sizes: Tensor) -> Tensor:
     """Return which finite values were put there to be ignored. Each row is the sketch of one tensor.
 
-    A mask is one huge number, far from everything else. Scores are often added to it, so it need not be exact.
-    `is_mask` alone will not do here: at `LIKELY` it would hide the activations that are about to overflow.
+    A mask is one huge number, far from everything else. Scores are often added to it, so it need not be exact. Each
+    row gets a limit of its own, since `LIKELY` would hide the activations that are about to overflow.
     """
     top = sizes.amax(1, keepdim=True)
     at_top = sizes >= 0.98 * top
@@ -168,11 +168,11 @@ def _masks_in(values: Tensor, sizes: Tensor) -> Tensor:
     decade = 10 ** top.clamp(min=1).log10().floor()
     usual, slack = (FP16.largest, FP16.largest / 2, (top / decade).round() * decade), 0.01 * top
     written = functools.reduce(operator.or_, ((top - value).abs() <= slack for value in usual))
-    lowest = at_top & (values < 0)
-    plateau = _sampled_columns(lowest).sum(1, keepdim=True) >= 8
-    negative = (written | plateau) & apart & lowest
-    # These need no gap. A tensor that has really grown that far has large positive values too.
-    negative |= (values == -FP16.largest) | (is_mask(values, CERTAIN) & (_maximum(values) < 1e6))
+    plateau = _sampled_columns(at_top & (values < 0)).sum(1, keepdim=True) >= 8
+    by_gap = torch.where((written | plateau) & apart, -0.98 * top, -math.inf)
+    # Below `CERTAIN` it takes no gap. A tensor that has really grown that far has large positive values too.
+    limit = torch.where(_maximum(values) < 1e6, by_gap.clamp(min=CERTAIN), by_gap)
+    negative = is_mask(values, limit) | (values == -FP16.largest)
     # The search for a minimum is masked with finfo.max.
     largest = (top == FP16.largest) | (top >= torch.finfo(torch.bfloat16).max)
     return negative | (largest & apart & (values == top))

@@ -1,7 +1,4 @@
-"""Making FSDP2 gather the weights of promoted modules in the dtype that they compute in.
-
-FSDP2 has no public way to change a `MixedPrecisionPolicy`, so this file holds the private parts that doing so takes.
-"""
+"""Making FSDP2 gather the weights of promoted modules in the dtype that they compute in."""
 
 from __future__ import annotations
 
@@ -14,26 +11,15 @@ from torch import nn
 
 from lightning_amp_guard._plan.paths import dtype_at
 from lightning_amp_guard._utils.formats import HALF
-
-_BUFFERS = ("all_gather_outputs", "_unsharded_param", "_unsharded_inner_tensors")
-"""What FSDP2 makes when it first gathers a weight, and fills again each time after."""
-
-
-def fsdp_state(module: nn.Module) -> Any:
-    """Return the state of the unit that `fully_shard` has made of `module`, or None."""
-    return module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None  # type: ignore[operator]
-
-
-def groups_of(state: Any) -> list[Any]:
-    """Return the parameter groups of a unit, of which older versions of torch have only one."""
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return list(filter(None, groups))
+from lightning_amp_guard._utils.torch_private import fsdp
 
 
 def casts_down(module: nn.Module) -> bool:
     """Return whether `module` is a unit that gathers, reduces or returns in 16 bits."""
-    policy = getattr(fsdp_state(module), "_mp_policy", None)
-    return policy is not None and not {policy.param_dtype, policy.reduce_dtype, policy.output_dtype}.isdisjoint(HALF)
+    if (unit := fsdp.unit_of(module)) is None:
+        return False
+    policy = fsdp.policy_of(unit)
+    return not {policy.param_dtype, policy.reduce_dtype, policy.output_dtype}.isdisjoint(HALF)
 
 
 class Gathering:
@@ -51,14 +37,14 @@ class Gathering:
         # A module with several paths gets the one that the plan names, or else its first.
         paths = {id(module): path for path, module in reversed(list(modules.items()))}
         paths |= {id(modules[path]): path for path in plan}
-        for state in dict.fromkeys(fsdp_state(module) for module in modules.values() if casts_down(module)):
-            _reshard(state)  # Gathered weights must not be mistaken for ones that are stored in 16 bits.
-            owners = [weight._module_info.module for group in groups_of(state) for weight in group.fsdp_params]
-            wanted = {dtype_at(plan, paths[id(m)]) for m in (*state._modules, *owners) if id(m) in paths}
+        for unit in dict.fromkeys(fsdp.unit_of(module) for module in modules.values() if casts_down(module)):
+            fsdp.reshard(unit)  # Gathered weights must not be mistaken for ones that are stored in 16 bits.
+            wanted = {dtype_at(plan, paths[id(module)]) for module in fsdp.modules_of(unit) if id(module) in paths}
+            gathered = fsdp.policy_of(unit).param_dtype
             # A strict module undoes every cast that runs inside it, also those of a unit that is only prefetched there.
-            if strict or not wanted <= {None, torch.float16, state._mp_policy.param_dtype}:
-                in_bf16 = wanted == {torch.bfloat16} and state._mp_policy.param_dtype in HALF and not strict
-                self._units.append(_Unit(state, torch.bfloat16 if in_bf16 else None))
+            if strict or not wanted <= {None, torch.float16, gathered}:
+                in_bf16 = wanted == {torch.bfloat16} and gathered in HALF and not strict
+                self._units.append(_Unit(unit, torch.bfloat16 if in_bf16 else None))
 
     def switch(self, *, wide: bool) -> None:
         """Give the units the policies that the plan needs, or without `wide`, their own back."""
@@ -69,11 +55,10 @@ class Gathering:
 
 
 class _Unit:
-    """Holds the policy that a unit does not follow now, and the buffers that go with it. Those hold no memory."""
+    """Holds the policy that a unit does not follow now, and the buffers that go with it."""
 
-    def __init__(self, state: Any, dtype: torch.dtype | None) -> None:
-        self._state = state
-        policy = state._mp_policy
+    def __init__(self, unit: Any, dtype: torch.dtype | None) -> None:
+        self._unit, policy = unit, fsdp.policy_of(unit)
         self._policy = dataclasses.replace(
             policy,
             param_dtype=dtype,
@@ -84,23 +69,4 @@ class _Unit:
 
     def swap(self) -> None:
         """Reshard the unit, and exchange its policy and buffers for the ones that are held here."""
-        state, policy = self._state, self._policy
-        _reshard(state)
-        self._policy, state._mp_policy = state._mp_policy, policy
-        for group in groups_of(state):
-            group.mp_policy = policy
-            for weight in group.fsdp_params:
-                weight.mp_policy = policy
-                weight.init_dtype_attrs(policy)
-                group._reduce_dtype = weight.reduce_dtype
-                spare = self._buffers.get(weight)
-                self._buffers[weight] = {name: vars(weight).pop(name) for name in _BUFFERS if name in vars(weight)}
-                # Training could not write to buffers that an evaluation step has made.
-                if spare is None or any(buffer.is_inference() for buffer in spare["all_gather_outputs"]):
-                    spare = {"all_gather_outputs": [], "_unsharded_inner_tensors": []}
-                vars(weight).update(spare)
-
-
-def _reshard(state: Any) -> None:
-    for group in groups_of(state):
-        group._to_sharded()
+        self._policy = fsdp.swap_policy(self._unit, self._policy, self._buffers)

@@ -6,14 +6,13 @@ They leave out wrappers, such as DDP and that of `torch.compile`, so this file a
 from __future__ import annotations
 
 import difflib
-import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
 from lightning_amp_guard._utils.frameworks import ENTRY_POINTS, WRAPPED
+from lightning_amp_guard._utils.torch_private import COMPILED, is_call_compiled, is_compiled
 
 
 def entry_for(plan: Mapping[str, object], path: str) -> str | None:
@@ -96,25 +95,15 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 def compiled_in(model: nn.Module) -> list[nn.Module]:
     """Return the modules in `model` that a wrapper of `torch.compile` holds."""
-    return [inner for module in model.modules() for name, inner in module.named_children() if name == "_orig_mod"]
-
-
-def is_call_compiled(module: nn.Module) -> bool:
-    """Return whether `module.compile()` has been called."""
-    return getattr(module, "_compiled_call_impl", None) is not None
+    return [inner for module in model.modules() for name, inner in module.named_children() if name == COMPILED]
 
 
 def compiles_children(module: nn.Module) -> bool:
     """Return whether `module` is the wrapper of `torch.compile`, or one of its entry points is compiled."""
     methods = (getattr(module, name, None) for name in ("forward", *ENTRY_POINTS))
-    return "_orig_mod" in module._modules or any(map(_is_compiled, methods))
+    return COMPILED in module._modules or any(map(is_compiled, methods))
 
 
 def has_compiled_parts(model: nn.Module) -> bool:
     """Whether any module is seen to be compiled. A compiled function shows only when it runs."""
     return any(compiles_children(module) or is_call_compiled(module) for module in model.modules())
-
-
-def _is_compiled(function: Any) -> bool:
-    function = inspect.unwrap(function, stop=lambda outer: hasattr(outer, "_torchdynamo_orig_callable"))
-    return hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)

@@ -50,7 +50,7 @@ class ReplayMemory:
                     group[name] = _off_device(values)
         for weight, gradient in self._gradients.items():
             # A gradient that is a view belongs to one of DDP's buckets, and moving it would free nothing.
-            if type(gradient) is Tensor and not gradient._is_view():
+            if type(gradient) is Tensor and gradient._base is None:
                 self._gradients[weight] = moved = _off_device(gradient)
                 if moved is not gradient:
                     self._moved.append(weight)

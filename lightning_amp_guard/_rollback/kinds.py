@@ -23,13 +23,13 @@ from lightning_amp_guard._plan.regions import is_ours
 from lightning_amp_guard._rollback.iterators import Rewindable
 from lightning_amp_guard._utils.functions import variables_of
 from lightning_amp_guard._utils.patches import Temporary
+from lightning_amp_guard._utils.torch_private import hooks_of_tensor
 
 ABSENT = object()
 """Stands for the value of a key that is not there."""
 MOST_OBJECTS = 200_000
 """How many a walk looks at."""
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
-_HOOK_TABLES = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _WRAPPED = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords")
 
 
@@ -210,7 +210,7 @@ def _write_trainable(weights: list[Tensor], flags: list[bool]) -> None:
 
 
 def _read_hooks(weights: Callable[[], Iterable[Tensor]]) -> list[tuple[Any, dict[int, Any]]]:
-    return [(table, dict(table)) for weight in weights() for table in _HOOK_TABLES(weight) if table]
+    return [(table, dict(table)) for weight in weights() for table in hooks_of_tensor(weight) if table]
 
 
 def _write_hooks(weights: Callable[[], Iterable[Tensor]], saved: list[tuple[Any, dict[int, Any]]]) -> None:

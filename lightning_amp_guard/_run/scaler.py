@@ -20,6 +20,7 @@ from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, hold,
 from lightning_amp_guard._utils.torch_private import (
     SCALE,
     check_and_unscale_,
+    foreach_mul_,
     start_scaling,
     take_found_inf,
     unscaled_in,
@@ -121,4 +122,4 @@ def _as_real(weight: Tensor) -> Tensor:
 
 def _multiply(weights: Iterable[Tensor], factor: float | Tensor) -> None:
     if gradients := [local(weight.grad.detach()) for weight in weights if weight.grad is not None]:
-        torch._foreach_mul_(gradients, factor)
+        foreach_mul_(gradients, factor)

@@ -48,8 +48,8 @@ _LOPSIDED = 64
 """Real values spread to both sides of zero. A tensor that goes this many times further down than up holds a mask."""
 
 
-def is_mask(values: Tensor, limit: float) -> Tensor:
-    """Return which of `values` are masks, where `limit` is `LIKELY` or `CERTAIN`."""
+def is_mask(values: Tensor, limit: float | Tensor) -> Tensor:
+    """Return which of `values` are masks, where `limit` is `LIKELY`, `CERTAIN`, or what a gap in them suggests."""
     return values <= limit
 
 

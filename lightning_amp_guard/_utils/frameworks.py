@@ -6,6 +6,8 @@ from types import FrameType
 
 from torch import nn
 
+from lightning_amp_guard._utils.torch_private import CHECKPOINTED, COMPILED
+
 PACKAGES = {"torch", "torchmetrics", "lightning_amp_guard", "builtins", "contextlib", "functools"}
 ENTRY_POINTS: set[str] = set()
 """The methods other than `forward` through which a framework runs a module."""
@@ -13,7 +15,7 @@ BOOKKEEPING = {*vars(nn.Module()), "_defaults", "_reductions", "_persistent"}
 """The attributes of a module that are the framework's business, and no state of the model."""
 OUT_OF_REACH: set[type] = set()
 """The classes of the framework's own objects, which a rollback leaves alone."""
-WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
+WRAPPED = {COMPILED, CHECKPOINTED}
 """The names under which a mere wrapper, such as that of `torch.compile`, holds the real module."""
 
 

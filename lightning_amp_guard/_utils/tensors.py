@@ -19,10 +19,12 @@ from torch.optim import Optimizer
 
 from lightning_amp_guard._utils.formats import unmasked_max
 from lightning_amp_guard._utils.torch_private import (
+    SHARD,
     foreach_mul,
     foreach_norm,
     has_own_dispatch,
     has_storage,
+    is_zero_tensor,
     no_autocast,
 )
 from lightning_amp_guard._utils.tree import numbers_in, tensors_in
@@ -40,7 +42,7 @@ GradientVersion = tuple[int, int, int | None]
 def local(tensor: Tensor) -> Tensor:
     """Return the values that this process holds: a DTensor's shard, or what a sparse tensor stores."""
     if type(tensor) not in _DENSE:
-        tensor = getattr(tensor, "_local_tensor", tensor)
+        tensor = getattr(tensor, SHARD, tensor)
     return tensor._values() if tensor.is_sparse else tensor
 
 
@@ -53,7 +55,7 @@ def is_plain(tensor: Tensor) -> bool:
         tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         and (type(tensor) in _DENSE or not isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer)))
-        and not tensor._is_zerotensor()
+        and not is_zero_tensor(tensor)
     )
 
 
@@ -89,7 +91,7 @@ def holds_numbers(tensor: Tensor) -> bool:
 
     A subclass with its own dispatch may know few ops, and a frozen weight of a subclass may hold packed bytes.
     """
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    tensor = getattr(tensor, SHARD, tensor)
     if type(tensor) in _DENSE:
         return True
     return not has_own_dispatch(tensor) and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))

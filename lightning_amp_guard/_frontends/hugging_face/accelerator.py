@@ -18,6 +18,7 @@ from lightning_amp_guard._plan import CHECKPOINT_KEY, part_of
 from lightning_amp_guard._run.guard_state import SHARED
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.patches import patched
+from lightning_amp_guard._utils.torch_private import takes_found_inf
 
 _REFUSED = {
     "DEEPSPEED": "DeepSpeed, which scales the loss and casts the weights itself",
@@ -95,7 +96,7 @@ class CommittedScaler:
         run = self._parts.run
         if self.applies:
             return self._parts.guard.step(optimizer, *args)
-        if getattr(optimizer, "_step_supports_amp_scaling", False) and not run.options.hold_scheduler_on_skip:
+        if takes_found_inf(optimizer) and not run.options.hold_scheduler_on_skip:
             # GradScaler calls a fused optimizer all the same, and tells it to change nothing.
             with patched(optimizer, grad_scale=None, found_inf=torch.ones((), device=run.device)):
                 return optimizer.step(*args)

@@ -14,9 +14,10 @@ from lightning_amp_guard._frontends.scaler.tape import USE_AMP_GUARD
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._rollback.changes import Change
 from lightning_amp_guard._rollback.kinds import ABSENT, DICT, changed_keys
+from lightning_amp_guard._utils.torch_private import FORWARD_HOOKS
 from lightning_amp_guard._utils.tree import tensors_in
 
-_TABLES = ("__dict__", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks")
+_TABLES = ("__dict__", "_parameters", "_buffers", *FORWARD_HOOKS)
 _Table = dict[Any, Any]
 _Assignment = tuple[_Table, Any, Any]
 """A table, a key, and its value or `ABSENT`."""

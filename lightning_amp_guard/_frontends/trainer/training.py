@@ -24,6 +24,7 @@ from lightning_amp_guard._report.observations import spoiled_weights
 from lightning_amp_guard._rollback.health import non_finite_weights
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.patches import patched
+from lightning_amp_guard._utils.torch_private import count_as_stepped
 
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -173,8 +174,7 @@ class TrainerTraining:
 
         self._skipped = not self._guard.commit(optimizer, update=update)
         if self._skipped:
-            # This spares the user torch's warning that the scheduler stepped before the optimizer.
-            optimizer._opt_called = True  # type: ignore[attr-defined]
+            count_as_stepped(optimizer)
             self.training.overflows.after_skip()
         return results[0]
 

@@ -1,4 +1,6 @@
-"""The private functions and classes of torch that the package relies on. Only `_emulation` uses others.
+"""The private names of torch that the package relies on, with those of its two wrappers in `ddp` and `fsdp`.
+
+Only `_emulation` uses others, apart from the few that all of torch's ecosystem does, such as `Module._buffers`.
 
 `tests/test_torch_private.py` looks up each of them, and says which one a new version of torch has dropped. A name that
 every step needs is bound on import. The rest are looked up when they are used, so that only their feature breaks.
@@ -10,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +25,7 @@ import torch
 try:
     from torch import _amp_foreach_non_finite_check_and_unscale_ as check_and_unscale_
     from torch import _foreach_mul as foreach_mul
+    from torch import _foreach_mul_ as foreach_mul_
     from torch import _foreach_norm as foreach_norm
 
     # Returns the autograd node that is running, or None outside a backward pass.
@@ -68,6 +72,20 @@ _FIRST_KEY = "PythonTLSSnapshot"
 _AHEAD_OF_MODES = threading.Lock()
 CONVERT_TENSORS = "_apply"
 """The method that `.half()`, `.to()` and their like call on every module."""
+COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
+"""The names under which the wrappers of `torch.compile` and of `checkpoint_wrapper` hold the real module."""
+SHARD = "_local_tensor"
+"""The attribute in which a DTensor has this rank's values."""
+SCALE = "_scale"
+"""The attribute in which a `GradScaler` has its scale, as a tensor. It is None before the first use."""
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+"""The attributes in which a module has its hooks before and after `forward`."""
+
+is_zero_tensor = torch.Tensor._is_zerotensor
+hooks_of_tensor = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+"""Returns a tensor's hooks before and after its gradient is accumulated, each as a dict or None."""
+backward_hooks_of = operator.attrgetter("_backward_pre_hooks", "_backward_hooks")
+"""Returns the two dicts of a module's backward hooks."""
 
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -238,13 +256,35 @@ def enters_compiled_code(frame: FrameType) -> bool:
     return frame.f_code.co_name == COMPILE_WRAPPER and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
 
 
+def is_compiled(function: Any) -> bool:
+    """Return whether a function, or one that it decorates, is what `torch.compile` has returned."""
+    function = inspect.unwrap(function, stop=lambda outer: hasattr(outer, "_torchdynamo_orig_callable"))
+    return hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)
+
+
+def is_call_compiled(module: torch.nn.Module) -> bool:
+    """Return whether `module.compile()` has been called, which compiles its hooks too."""
+    return getattr(module, "_compiled_call_impl", None) is not None
+
+
 def step_post_hooks(optimizer: Any) -> Any:
     """Return the ordered dict of an optimizer's hooks after `step`, or None for a wrapper that has none."""
     return vars(optimizer).get("_optimizer_step_post_hooks")
 
 
-SCALE = "_scale"
-"""The attribute in which a `GradScaler` has its scale, as a tensor. It is None before the first use."""
+def count_as_stepped(optimizer: Any) -> None:
+    """Spare the user torch's warning that the scheduler has stepped before the optimizer."""
+    optimizer._opt_called = True
+
+
+def schedulers_in(scheduler: Any) -> list[Any]:
+    """Return a scheduler, and those that it is made of if it is a `SequentialLR` or a `ChainedScheduler`."""
+    return [scheduler, *getattr(scheduler, "_schedulers", ())]
+
+
+def takes_found_inf(optimizer: Any) -> bool:
+    """Return whether `GradScaler` leaves it to this optimizer to skip an update, as it does with a fused one."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
 def start_scaling(scaler: Any, device: torch.device) -> None:
@@ -287,8 +327,3 @@ def finished_work(result: list[torch.Tensor]) -> Any:
 def tells_its_kind(reduce_op: Any) -> bool:
     """Return whether the boxed `ReduceOp` of a c10d op has the method `op`."""
     return reduce_op._has_method("op")
-
-
-def register_comm_hook(reducer: Any, state: Any, hook: Any) -> None:
-    """Give DDP's reducer a communication hook, without DDP's own bookkeeping."""
-    torch.distributed._register_comm_hook(reducer, state, hook)
