@@ -165,7 +165,7 @@ def _masks_in(values: Tensor, sizes: Tensor) -> Tensor:
     at_top = sizes >= 0.98 * top
     apart = ((sizes <= top / 4) | at_top).all(1, keepdim=True) & (top >= 9900)
     # What people write: finfo.min or half of it, -1e4, -5e4, -1e9. Such a mask may cover too few places to be sampled.
-    decade = 10 ** top.clamp(min=1).log10().floor()
+    decade = 10 ** top.log10().floor()
     usual, slack = (FP16.largest, FP16.largest / 2, (top / decade).round() * decade), 0.01 * top
     written = functools.reduce(operator.or_, ((top - value).abs() <= slack for value in usual))
     plateau = _sampled_columns(at_top & (values < 0)).sum(1, keepdim=True) >= 8
