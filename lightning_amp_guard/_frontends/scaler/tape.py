@@ -210,15 +210,18 @@ class Tape:
 
     def idle_among(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Return those of its `inputs` that cannot affect the gradients, such as a running sum for a log."""
-        return [tensor for slot, tensor in zip(self._slots, inputs, strict=False) if not self._steers(slot)]
+        taken = [dict.fromkeys(map(id, tensors_in(entry.arguments, objects=True))) for entry in self.entries]
+        return [tensor for slot, tensor in zip(self._slots, inputs, strict=False) if not self._steers(slot, taken)]
 
-    def _steers(self, slot: Tensor) -> bool:
+    def _steers(self, slot: Tensor, taken: Sequence[dict[int, None]]) -> bool:
+        """`taken` has the `id` of each tensor that each entry takes, in their order."""
         reached = {id(slot)}
-        for entry in self.entries:
-            taken = [id(tensor) in reached for tensor in tensors_in(entry.arguments, objects=True)]
-            if any(taken):
+        for entry, ids in zip(self.entries, taken, strict=True):
+            if not ids.keys().isdisjoint(reached):
                 # The backward pass and a read have no outputs. A write may reach a view that other calls take.
-                if not (entry.name and entry.outputs) or (works_in_place(entry.name) and not taken[0]):
+                if not (entry.name and entry.outputs) or (
+                    works_in_place(entry.name) and next(iter(ids)) not in reached
+                ):
                     return True
                 reached.update(map(id, entry.outputs))
         return False
