@@ -8,7 +8,6 @@ there is a plan, backward passes and updates run outside autocast, which would u
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,19 +15,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amp_guard._diagnosis.finding import Fault, Observation, repair_of
+from lightning_amp_guard._diagnosis.finding import Fault, repair_of
 from lightning_amp_guard._distributed.ranks import SOLO
 from lightning_amp_guard._distributed.rescue import is_final
 from lightning_amp_guard._guard.direct_steps import DirectSteps
 from lightning_amp_guard._guard.half_weights import HalfWeights
+from lightning_amp_guard._guard.overflow_harm import OverflowHarm
 from lightning_amp_guard._guard.stale import StaleUpdates
 from lightning_amp_guard._guard.step import Arguments, Call, Replay, Step
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._hooks.hook import Hook
-from lightning_amp_guard._hooks.overflows import gradients_overflowed
 from lightning_amp_guard._monitors.scale_log import Update
 from lightning_amp_guard._replay.replayer import Replayer
-from lightning_amp_guard._report.observations import overflow_reached
 from lightning_amp_guard._report.wording import Tally
 from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.gradients import PendingGradients
@@ -91,11 +89,7 @@ class ManualTraining(Training):
         self._holding = False
         """Whether the rest of the batch's updates wait for its verdict."""
         self._tries_clipping = False
-        self._aborted: Exception | None = None
-        """What the step raised while its gradients were not finite."""
-        self._harm: Observation | None = None
-        """The first harm that a routine overflow has done in this batch."""
-        self._tried_scale = math.inf
+        self._harm = OverflowHarm(self, self.own_code)
         self._before_bad_batch: Snapshot | None = None
         """In a redo that leaves out the batch at hand, the state before it."""
 
@@ -119,7 +113,7 @@ class ManualTraining(Training):
     def call(self, calls: Sequence[Arguments], *, first: bool) -> list[Any]:
         # Ranks must open their windows together, even if one of them has failed to record its own.
         first |= len(self.outputs) >= LONGEST_WINDOW or self.ranks.knows_all(self.window is None)
-        self._parts, self.readings, self._harm, self._tried_scale = {}, [], None, math.inf
+        self._parts, self.readings, self._harm = {}, [], OverflowHarm(self, self.own_code)
         self.stale, self._given_up, self._hooked = set(), set(), set()
         return super().call(calls, first=first)
 
@@ -147,11 +141,7 @@ class ManualTraining(Training):
 
     def _after_calls(self, report: StepReport) -> None:
         verdict = self.settle(report)
-        if self._aborted is not None:
-            raise self._aborted
-        if self._harm is not None:
-            self.run.resolve(self._harm, self.ranks)
-            self.run.share(self.ranks)
+        self._harm.conclude()
         if self._parts:
             self._after_updates(verdict)
         # A graph that is carried to a later batch's backward pass is part of the window.
@@ -179,7 +169,7 @@ class ManualTraining(Training):
 
     def _run_call(self, call: Call) -> Any:
         self._commits, self._backwards, self._unstepped = 0, 0, []
-        self._inside, self._holding, self._tries_clipping, self._aborted = True, False, False, None
+        self._inside, self._holding, self._tries_clipping, self._harm.raised = True, False, False, None
         left_out, self._before_bad_batch = self.left_out or frozenset(), None
         if call.position in left_out and not left_out.issuperset(range(len(self.outputs))):
             self._before_bad_batch = self.run.state.snapshot(self.run.device)
@@ -187,21 +177,12 @@ class ManualTraining(Training):
             return self.step.call(call)
         except Exception as error:
             self.clipping.end()
-            if is_final(error) or not self._skip_for(error):
+            if is_final(error) or (overflowed := self._harm.blame(error, self._unstepped)) is None:
                 raise
+            self.commit([overflowed], None)  # That skips the update which the step was about to make.
         finally:
             self.clipping.end()
             self._inside = False
-
-    def _skip_for(self, error: Exception) -> bool:
-        """If the step has raised with gradients that overflowed, skip the update that it was about to make."""
-        if self.ranks.raised is not None or self.scaler.value <= 1:
-            return False
-        overflowed = next((one for one in self._unstepped if gradients_overflowed(self.run, weights_of(one))), None)
-        if overflowed is not None:
-            self._aborted = error
-            self.commit([overflowed], None)
-        return overflowed is not None
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], Any]) -> Any:
         self._backwards += 1
@@ -385,34 +366,9 @@ class ManualTraining(Training):
                 window.keep |= set(map(id, tensors_in(list(part.optimizer.state.values()))))
 
     def _wants_redo(self, verdict: Apply | Skip) -> bool:
-        """Return whether a routine overflow has done harm in the step's own code, which a lower scale will cure.
-
-        It lowers the scale for that redo. After a skip for the loss scale, it is a collective.
-        """
-        updates = self.updates
+        """Return whether a routine overflow has done harm. After a skip for the loss scale, it is a collective."""
         if type(verdict) is not Skip or verdict.handling is not None or len(self._parts) == self.applied:
             return False
-        harm = next(filter(None, self.ranks.gather(self._harm_done())), None)
-        if harm is None:
-            return False
-        if updates.scale.value <= updates.scale.minimum or self.ranks.any(not self.can_redo):
-            self.undo(only_damage=True)
-            return False
-        self._harm = self._harm or harm
-        if self._holding or updates.scale.value >= self._tried_scale:  # Else the skipped update has backed off.
-            updates.set_scale(updates.scale.after_overflow())
-        self._tried_scale = updates.scale.value
-        return True
-
-    def _harm_done(self) -> Observation | None:
-        run, window, error = self.run, self.window, self._aborted
-        met = max(part.scale.value for part in self._parts.values())
-        if error is not None and not self.diagnoser.raises_again(window, error, met):
-            raise error
-        is_redone = bool(error or self._holding)
-        names = self.overflows.spoiled_in(window, self.own_code, is_redone=is_redone) if window else []
-        # A loss that depends on the scale is not judged, and that of a step which moves weights along gradients does.
+        scale = max(part.scale.value for part in self._parts.values())
         unjudged = self.scaler.reaches_loss and any(part.health.loss is None for part in self._parts.values())
-        moves_weights = unjudged and any(tensor.requires_grad for tensor in run.state.written.values())
-        harmed = names or is_redone or moves_weights
-        return overflow_reached(self.own_code, names, error, redone=True) if harmed else None
+        return self._harm.wants_redo(scale, held=self._holding, unjudged=unjudged)
