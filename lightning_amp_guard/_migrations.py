@@ -114,6 +114,7 @@ def plan(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def plugin(attributes: dict[str, Any]) -> Upgraded:
+    """Return the options and the state of a plugin from the attributes of its old pickle."""
     own = "_scaling _pinned _session _attached" if "_scaling" in attributes else "_scaler _run"
     old = _take(attributes, f"{own} _options _ledger _forbidden _widened _training")
     options, ledger = dict(vars(old._options)), old._ledger
@@ -131,6 +132,7 @@ def plugin(attributes: dict[str, Any]) -> Upgraded:
 
 
 def _track(scale: Any, schedule: Any, trend: Any, counts: Any) -> dict[str, Any]:
+    """Return the record of an old loss scale, schedule and trend, as a checkpoint has it."""
     return {
         "scaler": {"scale": scale.value, "growth_factor": scale.growth_factor, "_growth_tracker": scale.clean_steps},
         "audit": schedule._asdict(),
@@ -141,6 +143,7 @@ def _track(scale: Any, schedule: Any, trend: Any, counts: Any) -> dict[str, Any]
 
 
 def loss_scale_monitor(attributes: dict[str, Any]) -> Upgraded:
+    """As `plugin`, for a `LossScaleMonitor`."""
     own = "_log _seen" if isinstance(attributes.get("_log"), _Attributes) else "_history _has_scale _step _written"
     old = _take(attributes, f"{own} collapse_below _stock _from_guard _failed_hooks")
     log = _without_underscores(getattr(old, "_log", old))
@@ -149,6 +152,7 @@ def loss_scale_monitor(attributes: dict[str, Any]) -> Upgraded:
 
 
 def activation_range_monitor(attributes: dict[str, Any]) -> Upgraded:
+    """As `plugin`, for an `ActivationRangeMonitor`."""
     names = ("every_n_steps", "min_headroom_bits", "top_k", "eager_samples")
     first = "_taps _metric _step _due _ranges _flagged _suspected _request _charts _resumed _told_of_blindness"
     own = "_log" if isinstance(attributes.get("_log"), _Attributes) else first

@@ -90,6 +90,7 @@ class Reference:
     def _run(
         self, narrowing: Narrowing, *, trace: bool = True, compare: bool = True, alter: Alteration | None = None
     ) -> Outcome:
+        """Replay with all modules strictly in fp32 but those that are spared, which need a loss scale. Return that."""
         spared = self.half_only | narrowing.spared
         inside = [path for path in self._modules if path and parent_of(path) in spared]
         plan = Plan({"": STRICT} | dict.fromkeys(inside, STRICT) | dict.fromkeys(spared, narrowing.half))

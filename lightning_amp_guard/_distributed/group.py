@@ -37,6 +37,7 @@ class Group:
 
     @contextlib.contextmanager
     def _sending_objects(self) -> Iterator[None]:
+        """A context for a collective that pickles Python objects."""
         # NCCL sends objects from the current GPU, which a plain loop may never have set.
         on_gpu = self._device is not None and self._device.type == "cuda"
         # Gloo writes the results from a thread of its own.

@@ -141,6 +141,7 @@ class Progress:
             self._stopped_at = None
 
     def _is_local(self) -> bool:
+        """Count a collective of a step that runs again, and return whether the first run has already made it."""
         assert self._stopped_at is not None
         if self._stretch == self._stopped_at.stretch:
             self._to_repeat -= 1

@@ -67,6 +67,7 @@ def cast_to(dtype: torch.dtype, value: Any) -> Any:
 
 
 def _is_cacheable(dtype: torch.dtype, tensor: torch.Tensor) -> bool:
+    """Return whether autocast would keep this cast until its block ends, as it does for a weight."""
     return (
         tensor.dtype == torch.float32
         and tensor.requires_grad
@@ -138,6 +139,7 @@ def _appending_dtype(op: OpOverload, original: Kernel, keys: Any, *args: Any) ->
 
 
 def _banned(op: OpOverload, original: Kernel, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """Raise, as CUDA's autocast does for `binary_cross_entropy`."""
     # The first sentence is CUDA's, since that is what people search for and what callers match on.
     raise RuntimeError(
         "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.\n"

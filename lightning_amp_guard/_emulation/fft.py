@@ -12,6 +12,7 @@ _NARROWER = {wide: half for half, wide in _WIDER.items()}
 
 
 def install(overrides: Overrides) -> None:
+    """Have the FFTs take and refuse the 16-bit inputs that cuFFT does."""
     # The `torch.fft` functions refuse fp16 on a CPU before they reach a kernel, so they are replaced themselves:
     # above autograd, and again below it for inference mode.
     for family in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):

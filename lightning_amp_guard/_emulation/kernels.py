@@ -49,6 +49,7 @@ _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 def install(overrides: Overrides) -> None:
+    """Replace the CPU's kernels that round 16 bits otherwise than CUDA's, or lack them."""
     for name in (*_MATMULS, *_CONVOLUTIONS, *_MISSING_IN_HALF, *_ACCUMULATING_IN_HALF, _ATTENTION):
         overrides.replace(name, "CPU", _widened)
     for name in _MATMULS:
@@ -140,6 +141,7 @@ def _batch_norm(op: OpOverload, original: Kernel, keys: Any, x: torch.Tensor, *a
 
 
 def _layer_norm(op: OpOverload, original: Kernel, keys: Any, x: torch.Tensor, shape: Any, *args: Any) -> Any:
+    """Compute in fp32 and round the output, but not the statistics, as CUDA does."""
     if x.dtype not in HALF:
         return original(keys, x, shape, *args)
     _require_same_dtype("layer_norm", x, *args[:2])  # The weight and the bias.
@@ -162,6 +164,7 @@ def _norm_backward(weight_position: int, op: OpOverload, original: Kernel, keys:
 
 
 def _require_same_dtype(name: str, x: torch.Tensor, *parameters: torch.Tensor | None) -> None:
+    """Raise CUDA's error if a norm's parameters have another dtype than its input."""
     for parameter in parameters:
         if parameter is not None and parameter.dtype != x.dtype:
             expected, found = (tensor.type().removeprefix("torch.").removesuffix("Tensor") for tensor in (x, parameter))

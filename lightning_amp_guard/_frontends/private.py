@@ -257,6 +257,7 @@ class BatchClosure:
         return loss
 
     def consume_result(self) -> Any:
+        """Return to Lightning's loop the result of the last real call, and let go of the batch."""
         # A hook may have kept the optimizer from calling the closure, which Lightning's own then explains.
         result = (self.closure or self.make(self.arguments)).consume_result()
         if self.outputs:

@@ -96,6 +96,7 @@ class Audit:
             self._run.listener.on_audit(self.reading.errors(), peaks, self._run.now, seconds)
 
     def suspects(self, scale: float = 1.0) -> tuple[Suspect, ...]:
+        """Return the ops that the last `read` has flagged, given the loss scale that the step had."""
         if self.reading is None or not self._run.options.audit:
             return ()
         with self._tolerating():

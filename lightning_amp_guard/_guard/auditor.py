@@ -129,6 +129,7 @@ class Auditor:
         return report._replace(suspects=())
 
     def _judge_overflow(self, report: StepReport, scale: float) -> StepReport:
+        """Return the report of gradients that overflowed, with how far backing off helps if that is known."""
         progress, audit = self._updates.progress, self.audit
         self._unexplained = True
         # Where the loss depends on the scale, only a replay can tell why it is not finite.
@@ -158,6 +159,7 @@ class Auditor:
         return max(read(peaks, self._run.device), default=0.0) * scale < limit
 
     def end_audit(self, *, repaired: bool = False) -> None:
+        """Hand the readings of any audit to the monitors and to `clipping_code`, and drop it."""
         audit, self.audit = self.audit, None
         if audit is not None:
             self.clipping_code |= audit.clipping_code

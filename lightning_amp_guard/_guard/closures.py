@@ -68,6 +68,7 @@ class Closures:
         return losses[0]
 
     def _call_again(self, optimizer: Optimizer, closure: Callable[[], Any], first_loss: Any) -> Any:
+        """Return the loss of a later evaluation, or if that fails, `first_loss` with zero gradients. A collective."""
         training = self._training
         with training.auditor.pause():
             loss = closure()

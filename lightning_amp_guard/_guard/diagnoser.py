@@ -83,6 +83,7 @@ class Diagnoser:
         return self._run.guard_state.training_plan if self._training else self._run.guard_state.plan
 
     def screen(self) -> Screen:
+        """Return what picks the suspects of an audit: above the optimizers' `eps`, and not recently dismissed."""
         groups = [group for optimizer in self._step.optimizers() for group in optimizer.param_groups]
         eps = min((group["eps"] for group in groups if isinstance(group.get("eps"), float)), default=math.inf)
         sizes = {site: size for site, (size, until) in self._dismissed.items() if self.number < until}

@@ -61,7 +61,7 @@ class DirectSteps:
                 self.note_gradients(owner)
 
     def note_gradients(self, owner: Optimizer) -> None:
-        """Note that the guard has just left the gradients of `owner` scaled."""
+        """Keep the norms of gradients that the guard has left scaled, to tell at a first step if they still are."""
         if owner in self._undecided:
             with self._training.auditor.pause():
                 self._undecided[owner] = gradient_norms(weights_of(owner))
@@ -71,6 +71,7 @@ class DirectSteps:
         return get_scale()
 
     def _step(self, owner: Optimizer, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Take the place of `optimizer.step`: commit the update if it is a direct one, and else just make it."""
         training, result = self._training, None
         has_closure = any(value is not None for value in (*args, *kwargs.values()))
         is_direct = not (has_closure or self._is_updating() or training.scaler.is_driven)

@@ -128,6 +128,7 @@ class Evaluation(Runner):
         )
 
     def _is_sound(self, window: Window, results: Any, written: list[Slot]) -> bool:
+        """Return whether all that the batch gave or stored is finite, or is not in the way that earlier ones meant."""
         self._bad = {}
         with self.run.warnings.tolerating("checking the outputs of an evaluation step", "they go unchecked"):
             self._bad = bad_outputs(results, stored_tensors(window.start, written))

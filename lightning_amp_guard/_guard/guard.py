@@ -129,6 +129,7 @@ class Guard:
         return Advisor(auditor.audit_soon, request_promotion)
 
     def _switch_to(self, runner: Training | Evaluation, *, trains: bool) -> None:
+        """Make `runner` the current one, and attach the plan for its stage."""
         run, previous, self._current = self.run, self._current, runner
         if run.guard_state.plan is not self._checked_plan:
             self._drop_missing_modules()

@@ -90,6 +90,7 @@ class HalfWeights:
         self.stalls.after_window(sound=False)
 
     def _widen_trained(self, ranks: Ranks) -> None:
+        """Store in fp32 the weights whose updates round away, and have DDP's buckets follow. A collective."""
         if self._lost.weights:
             self._widen(ranks)
         if self._told is not None and ranks.wrapper not in self._told:  # A loop has a wrapper for each optimizer.
@@ -97,6 +98,7 @@ class HalfWeights:
             ranks.wrapper.new_reducer()
 
     def _widen(self, ranks: Ranks) -> None:
+        """Agree on the remedy for updates that round away, and widen the modules that any rank needs. A collective."""
         run, found = self._run, self._lost.found()
         wide = {parent_of(name) for name, weight in self._lost.weights.items() if weight.dtype == torch.float32}
         # A replay widens weights for a while, after which autograd no longer calls DDP's hooks on them.

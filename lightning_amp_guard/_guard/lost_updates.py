@@ -122,6 +122,7 @@ class LostUpdates:
         return found
 
     def _judge(self, optimizer: Optimizer, watch: _Watch, meter: RoundingMeter) -> dict[str, Rounding]:
+        """Return the readings of the weights whose update or decay has rounded away, by name."""
         if meter.error is not None:
             raise meter.error
         rate, peak = _rate_of(optimizer), _rate_of(optimizer, "initial_lr", "max_lr")

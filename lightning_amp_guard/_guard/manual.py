@@ -140,6 +140,7 @@ class ManualTraining(Training):
         return fault
 
     def _after_calls(self, report: StepReport) -> None:
+        """Settle the batch and count its updates. Close the window, unless gradients are still accumulating."""
         verdict = self.settle(report)
         self._harm.conclude()
         if self._parts:
@@ -152,6 +153,7 @@ class ManualTraining(Training):
             self.pause()
 
     def _after_updates(self, verdict: Apply | Skip) -> None:
+        """Count the batch's updates, and take back what an earlier overflow has left if that does harm."""
         leftovers = self.overflows.leftovers
         skipped = len(self._parts) > self.applied
         self.after_hooks(verdict, skipped=skipped)
@@ -168,6 +170,7 @@ class ManualTraining(Training):
             self.updates.count(update, False if spared else verdict.stalled, self.fault)
 
     def _run_call(self, call: Call) -> Any:
+        """Call the step. One that raises on gradients that have overflowed ends with its update skipped."""
         self._commits, self._backwards, self._unstepped = 0, 0, []
         self._inside, self._holding, self._tries_clipping, self._harm.raised = True, False, False, None
         left_out, self._before_bad_batch = self.left_out or frozenset(), None
@@ -244,6 +247,7 @@ class ManualTraining(Training):
         return applied
 
     def _commit(self, optimizer: Optimizer, update: Callable[[bool], Any] | None) -> bool:
+        """Make, hold back or skip one update, and return whether it was made. A redo makes none a second time."""
         updates, ranks = self.updates, self.ranks
         health = self.read(optimizer)
         number, self._commits = self._commits, self._commits + 1
@@ -299,6 +303,7 @@ class ManualTraining(Training):
             self.updating = False
 
     def _hold_if_needed(self, optimizer: Optimizer, health: Health) -> None:
+        """Hold back this update and the batch's later ones if it needs a verdict. It may be a collective."""
         if not self._inside:
             return
         if self.clipping.checking and health.symptom is None and not self._holding:

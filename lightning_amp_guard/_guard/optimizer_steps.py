@@ -121,6 +121,7 @@ class _Call:
         return starting_with(self._losses[:1], functools.partial(self._evaluate, closure))
 
     def _evaluate(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the closure outside the mode, and note whether it has computed anything. Return its loss."""
         before = gradient_versions(weights_of(self.optimizer))
         if self._mode is not None:
             self._mode.__exit__()
@@ -181,12 +182,14 @@ class OptimizerSteps:
         return None
 
     def _update(self, call: _Call, known: _Known) -> Any:
+        """Make one watched update, and return what `step` gives. The first is a collective."""
         if known.bad_at_start is None:
             known.bad_at_start = non_finite_weights(self._run.model)
             return self._first_update(call, known)
         return call.run(*self._handlers(call.optimizer, known))
 
     def _handlers(self, optimizer: Optimizer, known: _Known) -> list[Rewrite | None]:
+        """Return the handlers for the optimizer's next update, with None for each that it does not need."""
         meter = None
         if known.measures:
             with self._run.warnings.tolerating("measuring an update", "one that rounds away may go unnoticed"):
@@ -223,6 +226,7 @@ class OptimizerSteps:
             return call.run(*self._handlers(optimizer, known))
 
     def _is_cured_by(self, remedy: type[Upcast], call: _Call, known: _Known, saved: SavedOptimizer) -> bool:
+        """Return whether a trial of the update under `remedy` spoils no weight, and undo it. A collective."""
         try:
             return not self._attempt(call, known, remedy(), trial=True)[1]
         except Exception as error:

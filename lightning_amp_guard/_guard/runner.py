@@ -149,6 +149,7 @@ class Runner(abc.ABC):
                 raise
 
     def _settle(self, report: StepReport) -> Apply | Skip:
+        """Diagnose, decide and redo in turn, until the decision is to apply or skip. Return that. A collective."""
         redos_left, finding = MOST_REDOS, None
         while True:
             if report.is_clean:
@@ -171,6 +172,7 @@ class Runner(abc.ABC):
                 report = self.attempt(self._redo, self.window, decision if type(decision) is Redo else Redo())
 
     def _prepare_redo(self, report: StepReport, finding: Finding | None, decision: Redo) -> None:
+        """Adopt the repair or report the fault that `decision` names, ahead of the redo. A collective."""
         if decision.repair is not None:
             assert isinstance(finding, PrecisionFault)
             poisoned = 0 if finding.lost else max(self.peers.gather(len(set(self.poisoned))))
@@ -204,6 +206,7 @@ class Runner(abc.ABC):
         return True
 
     def _raise(self, report: StepReport, finding: Finding | None, handling: Handling | None) -> NoReturn:
+        """Report the finding if there is a `handling`, and raise the step's exception or ours. A collective."""
         error, batch = report.error, self._batch_for(finding)
         if report.symptom != "exception":
             self.undo(only_damage=False)

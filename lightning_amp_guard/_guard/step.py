@@ -116,6 +116,7 @@ class Replay:
             return self._step.call(Call(arguments))
 
     def _evaluate(self, calls: Calls) -> None:
+        """Record the outputs of an evaluation step, or the gradients if `diagnose` was given one that trains."""
         recorder, outputs = self.recorder, [self._call(arguments) for arguments in calls]
         if self._step.stage == "diagnose" and recorder.outcome.losses:  # It has turned out to train.
             recorder.check_gradients(recorder.model.parameters(), 0)

@@ -91,8 +91,7 @@ class Training(Runner):
         """Start a window with these calls. Call it on all ranks."""
         auditor, half_weights = self.auditor, self.half_weights
         self.diagnoser.number += 1
-        if self.window is not None:
-            self.release_window()
+        self.release_window()
         self.outputs, self.losses, self.readings, self.left_out = [], [], [], None
         self.stale, self._given_up = set(), set()
         if half_weights.pending:
@@ -168,6 +167,7 @@ class Training(Runner):
         return stack
 
     def _run_watched(self, call: Call) -> Any:
+        """Call the step, under the audit and the check for clipping if either is on. Return its output."""
         if self.auditor.audit is None and not (self.clipping.checking or self.clipping.given):
             return self._run_call(call)
         with self.watching():
@@ -279,6 +279,7 @@ class Training(Runner):
         return self.read(*optimizers)
 
     def _report_on(self, health: Health) -> StepReport:
+        """Return the report on a window with this health. Call it on all ranks: with a symptom it is a collective."""
         if health.symptom is None and self.left_out is None:
             return self.judged(StepReport(loss=health.loss))
         report = StepReport(

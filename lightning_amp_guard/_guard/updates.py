@@ -78,6 +78,7 @@ class Updates:
                 raise AmpGuardError(fault, f"{reason[0].upper()}{reason[1:]}.")
 
     def _name_of(self, index: int) -> str:
+        """Return what a message calls an optimizer, or "the run" if there is only one."""
         step = self._step
         if step.manual and len(step.optimizers()) > 1:
             return f"optimizer {index}"

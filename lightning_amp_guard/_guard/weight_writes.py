@@ -126,6 +126,7 @@ class RoundingMeter(Observer):
             self._follow(_for_targets(op, [index]), results[index : index + 1])
 
     def _follow(self, op: Op, results: Sequence[Tensor]) -> None:
+        """Note from which weights, and whether from a gradient, the results of one of the optimizer's ops descend."""
         inputs = [tensor for tensor in op.tensors if is_dense(tensor)]
         for result in filter(is_dense, (*results, *op.written)):
             alike = (_address(tensor) for tensor in inputs if tensor.numel() == result.numel())
@@ -138,6 +139,7 @@ class RoundingMeter(Observer):
             self._origins[_address(result)] = origins
 
     def _note_write(self, name: str, op: Op) -> None:
+        """Keep a sample of a weight from before an op writes to it, and what the op gives there in fp32."""
         source = op.tensors[-1]
         if op.info.name.endswith("copy_"):
             if self._read.get(source):
@@ -232,6 +234,7 @@ class ExactWrites(Rewrite):
         return target.dtype == torch.bfloat16 and (_address(target) in self._carries or bool(self._sources.get(target)))
 
     def _write(self, op: Op, target: Tensor) -> None:
+        """Do an op's write in fp32, a piece at a time, and round it with a carry or else stochastically."""
         carry, replaces = self._carries.get(_address(target)), op.info.name.endswith("copy_")
         if replaces and op.tensors[-1].dtype == torch.bfloat16 and _address(target) in self._carries:
             self._sources[op.tensors[-1]] = True

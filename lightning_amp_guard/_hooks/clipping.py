@@ -94,6 +94,7 @@ class Clipping:
         return self._tensor_hooks.wrapped() if wraps else contextlib.nullcontext()
 
     def _run_tensor_hook(self, hook: Hook, gradients: Gradients, call: Call) -> Gradients:
+        """Return what a hook makes of gradients: unscaled ones if it clips, and else measured to see if it does."""
         scaler, needs_unscaled = self._scaler, hook in self.given
         unscaled = _is_for_a_penalty() and not scaler.reaches_loss  # Else a penalty carries the scale too.
         if unscaled or not (needs_unscaled or (self.checking and hook not in self._judged)):
@@ -190,6 +191,7 @@ class Clipping:
         return read(gradient_norms(weights_of(*optimizers)), self._run.device)
 
     def _suspects(self) -> dict[str, float]:
+        """Return by name the hooks that have shrunk gradients by no fixed factor, with the most that each has."""
         seen, self._seen = self._seen, []
         values = read([peak for _, *peaks in seen for peak in peaks], self._run.device)
         suspects: dict[str, float] = {}

@@ -171,6 +171,7 @@ def _places_of(tensors: list[Tensor], hook: Hook) -> set[Pattern]:
 
 
 def _is_handed_on(node: Node) -> bool:
+    """Return whether a node is an fp16 tensor that a step may have left, and no weight or table."""
     value = node.value
     if not isinstance(value, Tensor) or value.dtype != torch.float16 or not is_dense(value) or not value.numel():
         return False

@@ -54,6 +54,7 @@ class Hook:
 
     @classmethod
     def of_function(cls, function: Callable[..., Any]) -> Hook:
+        """Return a hook for a function that has no owner, such as one on a tensor."""
         hook = cls(SimpleNamespace(function=function), "function")
         name = getattr(function, "__name__" if inspect.isbuiltin(function) else "__qualname__", type(function).__name__)
         hook.name = f"{name.replace('.<locals>', '')}()"

@@ -114,7 +114,7 @@ class Leftovers:
         return [change for call in self.calls if hook in (None, call.hook) for change in call.poisoned]
 
     def after_update(self, *, applied: bool, routine: bool) -> None:
-        """Note that an update was `applied` or skipped. `routine` is a skip for the loss scale."""
+        """Count an update that was `applied`. Unless a skip was for the loss scale, its calls are not `routine`."""
         for call in self.calls:
             call.updates_since += applied
             call.routine &= routine or call.step != self._run.now

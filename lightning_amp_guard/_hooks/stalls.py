@@ -107,6 +107,7 @@ class Stalls:
                 self._on_found()
 
     def _widen(self, found: _Found) -> None:
+        """Announce stalled tensors that are new, and if the policy agrees store them in fp32."""
         run, hook = self._run, self._hooks.get(found.finding.hook or "")
         if self._told.issuperset(found.stalled) and not (found.again and run.decide("optional") == APPLY):
             return

@@ -107,6 +107,7 @@ class TensorHooks:
         return hasattr(inner, "__code__") and inner.__code__ in self.clipping_code
 
     def _tables(self) -> list[_Table]:
+        """Return the dicts of backward hooks on the weights and modules, each with its adapter."""
         tables: list[Any] = []
         for weight in weights_of(*self._optimizers()):
             tables += zip(hooks_of_tensor(weight), (_on_tensor, _on_weight), strict=True)
@@ -116,6 +117,7 @@ class TensorHooks:
         return [(hooks, adapter) for hooks, adapter in tables if hooks]
 
     def _wrap(self, stack: contextlib.ExitStack, hooks: dict[int, Any], adapter: Callable[..., Any]) -> None:
+        """Until `stack` closes, have the user's hooks in this dict run through `around`."""
         for key, function in hooks.items():
             if hook := self._hook_for(function):
                 around = functools.partial(self._around, hook)
@@ -183,6 +185,8 @@ def _on_node(around: _Around, function: Callable[..., Any], first: Gradients, *m
 
 
 def _on_weight(around: _Around, function: Callable[..., Any], weight: Tensor) -> None:
+    """Run a hook that follows a weight's accumulation, and so edits `weight.grad`, through `around`."""
+
     def store(gradients: Gradients) -> None:
         if weight.grad is not None and gradients[0] is not weight.grad:
             weight.grad.copy_(gradients[0])  # It may be a view of DDP's bucket.

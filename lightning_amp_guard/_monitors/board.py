@@ -158,6 +158,7 @@ class Board:
         return self._warnings.tolerating(f"writing to {destination}", consequence)
 
     def _to_tensorboard(self, write: Callable[[Any], None]) -> None:
+        """Call `write` with each destination's `SummaryWriter`, and turn its failure into a warning."""
         for writer in self._writers:
             with self.tolerating(writer.name):
                 if (summaries := writer.tensorboard()) is not None:

@@ -225,6 +225,7 @@ class HeatMap:
         self.marks = [*self.marks, (step, path)][-MOST_MARKS:]
 
     def _merge_closest_columns(self) -> None:
+        """Make one column of the two that span the fewest steps, with the least headroom of both."""
         left = min(range(len(self.steps) - 2), key=lambda column: self.steps[column + 2] - self.steps[column])
         del self.steps[left + 1]
         for row in self.rows.values():
@@ -262,6 +263,7 @@ class HeatMap:
         return np.asarray(picture)
 
     def _draw_steps(self, pen: ImageDraw, left: int, bottom: int, width: float) -> None:
+        """Label the columns with their steps, as far as the labels do not overlap."""
         _write(pen, left - _MARGIN - _font().getlength("step"), bottom + 4, "step")
         free = 0.0
         for column, step in enumerate(self.steps):
@@ -272,6 +274,7 @@ class HeatMap:
                 free = x + half + _MARGIN
 
     def _draw_repairs(self, pen: ImageDraw, paths: list[str], left: int, top: int, bottom: int, width: float) -> None:
+        """Draw a line at each step that had a repair, and a dot in the row of the module that failed."""
         columns: dict[int, list[tuple[int, str | None]]] = {}
         for mark in self.marks:
             columns.setdefault(bisect.bisect_left(self.steps, mark[0]), []).append(mark)
@@ -336,6 +339,7 @@ def _label(path: str) -> str:
 
 
 def _color(bits: float | None) -> _Color:
+    """Return the color for so many bits of headroom. None is a module that was not recorded."""
     if bits is None:
         return _UNSEEN_COLOR
     if math.isinf(bits):

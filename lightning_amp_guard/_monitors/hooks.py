@@ -77,6 +77,7 @@ class RangeHooks:
             self.error = self.error or error
 
     def _on_gradient(self, channel: int, gradient: Tensor | None) -> None:
+        """Record a gradient. An exception waits in `error`, so that it does not end the backward pass."""
         try:
             if gradient is not None and not in_func_transform():
                 self._record(channel, gradient)

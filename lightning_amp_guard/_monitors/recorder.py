@@ -101,6 +101,7 @@ class RangeRecorder:
         return {channel for block in blocks for channel, _, _ in block.facts}
 
     def _block_for(self, flat: Tensor) -> _Block:
+        """Return a block with a free row, of this tensor's device and dtype."""
         blocks = self._blocks.setdefault((flat.device, flat.dtype), [])
         if not blocks or len(blocks[-1].facts) == _ROWS_PER_BLOCK:
             with torch.inference_mode(False):

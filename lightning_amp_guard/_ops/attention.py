@@ -26,6 +26,7 @@ class UngroupQueries(Rewrite):
 def _attend(
     _: Any, go_on: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
+    """Run attention, with keys and values repeated for each query head if it is in fp32 under `UngroupQueries`."""
     asked = any(isinstance(handler, UngroupQueries) for mode in mode_stack() for handler in handlers_of(mode))
     if asked and kwargs.get("enable_gqa") and query.dtype == torch.float32 and not query.is_nested:
         key, value = (each.repeat_interleave(query.size(_HEADS) // each.size(_HEADS), _HEADS) for each in (key, value))

@@ -60,6 +60,7 @@ class Narrow(Rewrite):
         return self._cast(output, dtype, op, proceed)
 
     def _cast(self, result: Any, dtype: torch.dtype, op: Op, proceed: Proceed) -> Any:
+        """Return a result cast to `dtype` by an op that the later handlers see, and scaled down first if `tamed`."""
         if not (isinstance(result, Tensor) and is_dense(result) and result.is_floating_point()):
             return result
         if self._narrowing.tamed and result.numel():

@@ -110,6 +110,7 @@ def tensors_of(values: Iterable[Any]) -> list[Tensor]:
 
 
 def _converted(values: Iterable[Any], convert: Callable[[Any], Any], kinds: type | tuple[type, ...]) -> list[Any]:
+    """Return `values` as a list, with `convert` applied to those of these `kinds`, also inside lists."""
     results = []
     for value in values:
         if isinstance(value, kinds):

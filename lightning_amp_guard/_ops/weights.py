@@ -59,6 +59,7 @@ class Alteration(NamedTuple):
         return ReplaceWeights(weights, self._alter, skip=_needs_true_weights)
 
     def _alter(self, weight: Tensor) -> Tensor:
+        """Return an altered copy of a weight. A half matrix is done a few rows at a time."""
         if weight.dtype not in HALF or weight.ndim < 2:
             return self._alter_part(weight)
         # The work takes six times the memory of a half matrix.

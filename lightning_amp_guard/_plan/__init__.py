@@ -244,6 +244,7 @@ def parse_dtype(value: object, owner: object) -> torch.dtype:
 
 
 def _read_json(path: str | os.PathLike[str]) -> Any:
+    """Return the entries of a plan file, or raise `ValueError` with what is wrong with it."""
     if (size := os.path.getsize(path)) > LARGEST_FILE:
         raise ValueError(
             f"it has {size >> 20} MiB, and a plan file at most {LARGEST_FILE >> 20}. Is it a file of weights?"
@@ -261,6 +262,7 @@ def _read_json(path: str | os.PathLike[str]) -> Any:
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object's pairs as a dict, or raise if a key has two different values."""
     entries: dict[str, Any] = {}
     for key, value in pairs:
         if entries.setdefault(key, value) != value:
@@ -269,6 +271,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _read_checkpoint(path: str | os.PathLike[str]) -> Any:
+    """Return the entries of the plan in a checkpoint, without loading its weights or running its code."""
     if not zipfile.is_zipfile(path):
         raise ValueError("the checkpoint is cut short or damaged. Use an earlier one.")
     try:

@@ -58,6 +58,7 @@ def autocast_device() -> str | None:
 
 
 def _call_in_fp32(device: str | None, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call `method` on upcast arguments with autocast off, and hand its writes to them back to the caller."""
     widened = _Widened()
     args, kwargs = widened.of(args), widened.of(kwargs)
     widened.note_values()
@@ -92,6 +93,7 @@ class _Widened:
         return value
 
     def _of_tuple(self, value: tuple[Any, ...], depth: int) -> Any:
+        """As `of`, for a tuple, which is rebuilt only if an item has changed."""
         items = [self.of(item, depth + 1) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
@@ -119,6 +121,7 @@ class _Widened:
                     _assign(container, key, old)
 
     def _narrow(self, tensor: Tensor) -> Tensor:
+        """Return the 16-bit tensor of which `tensor` is the upcast copy, or else `tensor`."""
         for narrow, wide in self._pairs:
             if wide is tensor:
                 return narrow

@@ -158,6 +158,7 @@ class AppliedPlan(Regions):
     def _cover_half_models(
         self, modules: Mapping[str, nn.Module], plan: Mapping[str, torch.dtype], widened: list[str]
     ) -> None:
+        """Keep the plan working when the model is cast to 16 bits or is called with no autocast."""
         self._stored: dict[int, tuple[nn.Module, dict[str, Tensor]]] = {}
         for path, module in modules.items():
             if dtype_at(plan, path) == torch.float32 and (stored := stored_dtypes(module)):

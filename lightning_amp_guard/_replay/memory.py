@@ -118,6 +118,7 @@ class _Offloader:
         self._sent = ByStorage[tuple[Any, weakref.ref[Tensor]]]()
 
     def pack(self, tensor: Tensor) -> Tensor | _Offloaded:
+        """Return a tensor that autograd saves, as a copy on the host if that frees device memory and fits there."""
         movable = is_dense(tensor) and not (tensor.is_cpu or tensor.is_conj() or tensor.is_neg())
         with no_dispatch() if is_dense(tensor) else contextlib.nullcontext():
             copy = self._send(tensor) if movable and tensor.untyped_storage() not in self._resident else None
@@ -138,6 +139,7 @@ class _Offloader:
         return copy
 
     def unpack(self, packed: Tensor | _Offloaded) -> Tensor:
+        """Return the saved tensor on its device, with what the tracer knew of it."""
         if not isinstance(packed, _Offloaded):
             return packed
         with no_dispatch():

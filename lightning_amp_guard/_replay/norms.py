@@ -79,6 +79,7 @@ def _norms(got: Tensor, wanted: Tensor) -> Tensor:
 
 
 def _norms_in_fp64(got: Tensor, wanted: Tensor) -> Tensor:
+    """As `_norms`, in double precision and without the masks and non-finite values of `wanted`."""
     if wanted.is_complex():
         return _norms(got.to(torch.complex128), wanted.to(torch.complex128))
     kept = wanted.isfinite() & (got.isfinite() | ~is_mask(wanted, CERTAIN))

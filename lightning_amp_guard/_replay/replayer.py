@@ -368,7 +368,8 @@ class Replayer:
         spoiled = ["the batch" for batch in window.batches if batch.is_spoiled]
         escaped = out_of_reach(rewound, window.start, self._now, window.keep)
         # A data set that a step can reach may hold the very objects of the batch.
-        escaped = [c for c in escaped if not any(id(c.holder) in batch.snapshot.objects for batch in window.batches)]
+        of_batches = {key for batch in window.batches for key in (*batch.snapshot.objects, *map(id, batch.tensors))}
+        escaped = [change for change in escaped if id(change.holder) not in of_batches]
         window.escaped = [of_whole_dict(change, rewound) for change in escaped]
         drawn = [f"what it drew from {name}" for name in window.recorded.drawn_late()]
         window.lost = list(dict.fromkeys([*window.lost, *describe(escaped), *spoiled, *drawn]))

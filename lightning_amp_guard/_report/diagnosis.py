@@ -81,6 +81,7 @@ class Diagnosis:
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
     def _sections(self) -> Iterator[_Section]:
+        """Yield the parts of the report, which both the text and the HTML show."""
         yield _text(f"amp-guard: {self._verdict()}", self._summary())
         for incident in self.incidents:
             yield _text(incident.headline.partition(": ")[2], incident.details)
@@ -96,6 +97,7 @@ class Diagnosis:
             yield _text(title, self.fix.split("\n"), "code")
 
     def _verdict(self) -> str:
+        """Return the first line: whether the step is sound, and if not whether precision is the cause."""
         name, causes = FORMATS[self.dtype].name, [incident.cause for incident in self.incidents]
         swamped = (self.error or 0.0) > UNVERIFIABLE
         if not causes and swamped:
@@ -111,6 +113,7 @@ class Diagnosis:
         return f"this step has {faults} in {name}, and {fix if self.sound else 'no full fix was found'}"
 
     def _summary(self) -> Iterator[str]:
+        """Yield the lines under the verdict: what was run, how far it is from fp32, and any notes."""
         facts = [self.title]
         if self.trains:
             facts.append("forward and backward")
@@ -139,6 +142,7 @@ def _text(title: str, lines: Iterable[str], kind: Literal["lines", "code"] = "li
 
 
 def _plan_lines(plan: Plan) -> list[str]:
+    """Return the plan as a Python dict, on one line if that is short."""
     entries = encode(plan)
     if len(text := repr(entries)) < 100:
         return [text]

@@ -34,6 +34,7 @@ class ProgressLog:
 
 
 def _activity(plan: Plan, reference: bool) -> str:
+    """Return what a progress line says that a replay is doing."""
     if reference:
         return "running the step in fp32"
     wide = [path or "the step's own code" for path in plan if plan[path] == torch.float32]

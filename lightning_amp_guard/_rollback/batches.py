@@ -109,6 +109,7 @@ def _is_container(node: Node) -> bool:
 
 
 def _on_host(tensor: Tensor) -> Tensor:
+    """Return a copy of a tensor on the host, or raise `MemoryError` if that has no room."""
     copy = tensor.clone() if tensor.is_cpu else to_host(tensor, background=True)
     if copy is None:
         raise MemoryError("the host has too little free memory to keep the batches behind an update")

@@ -122,6 +122,7 @@ def _hides_its_position(iterator: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _kind_of_type(cls: Any) -> Kind | None:
+    """Return the kind of a class's instances. For some, `kind_of` then looks at the instance too."""
     out_of_reach = ITERATOR if hasattr(cls, "__next__") else None
     table: list[tuple[Any, Kind | None]] = [
         (Tensor, TENSOR),

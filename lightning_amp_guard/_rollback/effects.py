@@ -121,7 +121,10 @@ def only_counts(start: Snapshot, keep: Collection[int], slots: Iterable[Slot]) -
 
 
 def _can_undo(start: Snapshot, change: Change) -> bool:
-    if change.kind is POSITION or id(change.holder) in start.copies:  # A window rewinds its iterators itself.
+    """Return whether restoring `start` would undo a change."""
+    if change.kind is TENSOR:
+        return start.can_restore(change.holder)
+    if change.kind is POSITION:  # A window rewinds its iterators itself.
         return True
     _, kind, _ = start.objects.get(id(change.holder), (None, None, None))
     return change.is_append if kind is LONG_LIST else kind not in (None, LOCKED, BINARY_FILE)

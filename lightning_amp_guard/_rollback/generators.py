@@ -47,6 +47,7 @@ _numpy_state = functools.partial(np.random.get_state, legacy=False)
 
 
 def _read_numpy(_: Any) -> Any:
+    """Return the state of NumPy's global generator."""
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is np.random.MT19937:
         state = _state(_numpy_state, _words_of(bits).raw)

@@ -41,6 +41,7 @@ class PendingGradients:
                 self._owners.setdefault(local(gradient), []).append(weight)
 
     def before_write(self, tensor: Tensor) -> None:
+        """Copy the gradients that share memory with `tensor`, now and at the start of each later window."""
         for weight in self._owners.pop(tensor) or ():
             if weight.grad is not None:
                 self._added_to.add(id(weight))

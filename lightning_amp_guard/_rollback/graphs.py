@@ -28,6 +28,7 @@ def leaves(loss: Tensor) -> list[Tensor]:
 
 
 def _nodes(loss: Tensor) -> Iterator[Any]:
+    """Yield each node of the graph of `loss` once, the nearest first."""
     pending, seen = deque([loss.grad_fn]), set()
     while pending:
         node = pending.popleft()
@@ -61,6 +62,7 @@ class EarlierGraphs:
             self.nodes |= {node: name for node, name in self.in_modules() if name not in self._unused}
 
     def reach(self, loss: Tensor) -> bool:
+        """Return whether `loss` depends on any of the `nodes`. If not, their attributes are left out until `rescan`."""
         if reached(loss, self.nodes):
             return True
         self._unused.update(self.nodes.values())  # Such as the last loss, which would cost this walk on every step.

@@ -31,6 +31,7 @@ class Health(NamedTuple):
 
     @property
     def symptom(self) -> Symptom | None:
+        """The worst of what is not finite: the loss, a buffer or a gradient. None if all are finite."""
         if self.loss is not None and not math.isfinite(self.loss):
             return "loss"
         if self.poisoned:
@@ -109,6 +110,7 @@ def poisoned_slots(start: Snapshot, slots: Iterable[Slot]) -> list[Slot]:
 
 
 def _turned_bad(slot: Slot, before: Tensor | None) -> Tensor | None:
+    """Return as a tensor whether a slot has NaN or inf that it had not `before`, or None if it has no numbers."""
     if slot.tensor is None or not is_measurable(tensor := as_real(local(slot.tensor))):
         return None
     before = None if before is None else as_real(local(before))

@@ -49,6 +49,7 @@ class Rewindable:
         return self._draw(self._source.__next__)
 
     def _draw(self, method: Any, *args: Any) -> Any:
+        """Return the next recorded item, or else record and return what `method` gives."""
         if self._position < len(self._draws):
             draw = self._draws[self._position]
             if draw.rng is not None:

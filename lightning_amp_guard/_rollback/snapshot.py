@@ -140,6 +140,7 @@ class Snapshot:
         return [(value, kind, old) for value, kind, old in self.objects.values() if kind is not DICT or value or old]
 
     def _changes_of(self, value: Any, kind: Kind, saved: Any) -> Iterator[Change]:
+        """Yield how one object differs from its `saved` state: key by key if it has keys, and else as a whole."""
         now = kind.read(value)
         if kind.equal(now, saved):
             return
@@ -194,6 +195,10 @@ class Snapshot:
         for tensor in self.targets.watched:
             if tensor.dtype != (data := self._data_of(tensor)).dtype:
                 tensor.grad, tensor.data = None, data
+
+    def can_restore(self, tensor: Tensor) -> bool:
+        """Return whether there is a copy of a tensor, or it has been given other memory and the old one is kept."""
+        return id(tensor) in self.copies or self._was_reassigned(tensor)
 
     def copy_of(self, tensor: Any, default: Any = None) -> Any:
         """Return the values that a tensor had, or `default` if it has not been copied."""

@@ -96,6 +96,7 @@ class ModelState:
         self._group([slot for slot in self.slots if not slot.attribute])
 
     def _scan_module(self, path: str, module: nn.Module) -> None:
+        """Note one module's buffers and parameters, and unless it is torch's own, its attributes and classes."""
         attributes, builtin = vars(module), type(module).__module__.startswith("torch.nn.")
         self._roots[path] = attributes
         # A frozen parameter of the user's, or a frozen embedding, is often a moving average.
@@ -121,6 +122,7 @@ class ModelState:
             self.iterator_holders[(path,)] = None
 
     def _classify(self, slot: Slot, averages: bool) -> None:
+        """File a slot as one to copy before each step, or to watch. Frozen parameters may be moving `averages`."""
         tensor = slot.holder[slot.key]
         if tensor is not None:
             self._devices.add(tensor.device)
@@ -142,6 +144,7 @@ class ModelState:
         self._places[pattern] = whole or self._places.get(pattern, False)
 
     def _group(self, slots: list[Slot]) -> None:
+        """Sort slots into the `groups` that one kernel can copy. The others become `ungrouped`."""
         groups = defaultdict(list)
         self._grouped = []
         for slot in slots:

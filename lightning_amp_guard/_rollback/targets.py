@@ -46,6 +46,7 @@ class Slot(NamedTuple):
 
     @property
     def tensor(self) -> Tensor | None:
+        """The tensor that it holds now, or None if it holds none that counts."""
         value = self.holder.get(self.key)
         if self.attribute and (not isinstance(value, Tensor) or value.requires_grad or is_large(value)):
             return None

@@ -177,7 +177,7 @@ class Window:
             self._note_writes()
 
     def _note_writes(self) -> None:
-        """From the next window on, copy the frozen and large tensors that the first call has written to."""
+        """Add to `state.written` the frozen and large tensors that the first call wrote to, unless this is `full`."""
         if not (self.full or self._has_noted_writes):
             self.state.written.update({id(t): t for t in self.start.bumped() if not t.requires_grad})
         self._has_noted_writes = True
@@ -290,6 +290,7 @@ class Window:
         return self._each_call()
 
     def _each_call(self) -> Iterator[tuple[Any, ...]]:
+        """Yield the arguments of each call, and between two calls repeat what other code did there."""
         for batch, (generators, changes) in zip(self.batches, [*self._gaps, _Gap(None, ())], strict=True):
             with repeating(changes):
                 yield batch.fresh()

@@ -43,6 +43,7 @@ class GuardState:
         self._rebuild()
 
     def _rebuild(self) -> None:
+        """Work out both plans from the pins and promotions, and drop or bring back the loss scale to suit them."""
         self.training_plan = build_plan(self.pins, self.promotions, self._limits, training=True)
         self.plan = build_plan(self.pins, self.promotions, self._limits, training=False)
         """The training plan, and on top of it what only evaluation needs."""
@@ -191,6 +192,7 @@ def limits_in(state: Mapping[str, Any]) -> Limits:
 
 
 def _pins_and_promotions(state: Mapping[str, Any]) -> tuple[Plan, list[Promotion]]:
+    """Return the pins and promotions that give the plans in a saved state."""
     training, evaluation = Plan(state["training_plan"]), Plan(state["plan"])
     pins, promotions = Plan(state.get("pins")), list(map(Promotion.from_record, state.get("promotions", ())))
     limits = limits_in(state)

@@ -33,6 +33,7 @@ class LossScale(NamedTuple):
         return self.growth_factor == 1
 
     def after_update(self) -> LossScale:
+        """Return the scale after a sound update. It grows once `growth_interval` have come in a row."""
         if self.clean_steps + 1 < self.growth_interval:
             return LossScale(*self[:5], self.clean_steps + 1)
         grown = self.value * self.growth_factor

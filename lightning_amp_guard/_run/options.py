@@ -82,6 +82,7 @@ class Options:
 
     @property
     def first_scale(self) -> LossScale:
+        """The loss scale that a run begins with."""
         if self.dtype != torch.float16:
             return NO_SCALE
         factors = float(self.growth_factor), float(self.backoff_factor)
@@ -109,6 +110,7 @@ class Options:
         return has_native_bf16(device) if self.allow_bf16 is None else self.allow_bf16
 
     def check_device(self, device: torch.device) -> None:
+        """Raise if the run is to be in bf16 on a GPU that only emulates it, unless the user has asked for that."""
         if self.dtype == torch.bfloat16 and device.type == "cuda" and not (self.allow_bf16 or has_native_bf16(device)):
             raise ValueError(
                 f"{device} has no bf16 in hardware, which came with Ampere (A100, RTX 30). Train in fp16, with "

@@ -101,6 +101,7 @@ class Run:
         self._announce_or_stop(ranks.share())
 
     def _announce_or_stop(self, incidents: list[Incident]) -> None:
+        """Announce each incident, and raise `AmpGuardError` at the first that ends the run."""
         for incident in incidents:
             self.announce(incident)
             if incident.action == "raised":
@@ -125,6 +126,7 @@ class Run:
         return self.latest
 
     def _print(self, incident: Incident, *, known: bool) -> None:
+        """Print an incident. One that is `known` from another stage gets at most a line."""
         if known:
             if incident.repaired:
                 log.warning("%s", messages.repaired_again(incident))

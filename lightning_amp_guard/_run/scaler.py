@@ -47,6 +47,7 @@ class Scaler:
 
     @property
     def tensor(self) -> Tensor:
+        """The scale on the device. It is the `GradScaler`'s own tensor, which users' code may replace."""
         if getattr(self.grad_scaler, SCALE) is None:
             with torch.inference_mode(False):
                 start_scaling(self.grad_scaler, self._device)

@@ -205,7 +205,7 @@ def _lost_at(inputs: list[ValueStats]) -> Site | None:
 
 
 def _rounded_onto_edge(written: Written, result: ValueStats, lost_before: bool) -> bool:
-    """Return whether an op's extremes are exactly 0 or 1 only in 16 bits, as with `clamp(max=1 - 1e-7)` or `+ 1e-10`.
+    """Return whether an op's extremes are exactly -1, 0 or 1 only in 16 bits, as with `clamp(max=1 - 1e-7)`.
 
     An op that hands on an edge that was `lost_before`, as `1 - p` does, leaves the blame where it is.
     """

@@ -121,6 +121,7 @@ class Samples:
         self._summaries, self._regrets = ([part.cpu() for part in parts] for parts in (self._summaries, self._regrets))
 
     def _summarize(self) -> None:
+        """As `_summarize_block`, on the host if the device has no memory for it."""
         try:
             self._summarize_block()
         except torch.OutOfMemoryError:

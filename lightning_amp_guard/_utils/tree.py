@@ -67,6 +67,7 @@ def copy_tree(tree: Any, replacements: Mapping[int, Tensor]) -> Any:
 
 
 def _map(function: Callable[[Tensor], Tensor], tree: Any, objects: bool, always_copy: bool, depth: int) -> Any:
+    """Return `tree` with `function` applied to its tensors. A container is rebuilt if it changed, or `always_copy`."""
     if isinstance(tree, Tensor):
         return function(tree)
     children = None if type(tree) in INERT or depth >= _DEEPEST else _children(tree, objects)

@@ -5,7 +5,7 @@ import threading
 import torch
 
 from tests.front_ends import in_turn
-from tests.models import Regressor, batches
+from tests.models import Regressor, batches, fit
 
 STEPS = 8
 OPTIONS = {"init_scale": 256}
@@ -57,6 +57,25 @@ def test_state_that_only_the_replays_wrote_is_not_called_lost(front_end):
     model.bank = torch.zeros(100_000)
     assert "not exact" not in str(front_end.train(model, batches(2, hot=[0]), OPTIONS).incident)
     assert model.bank.eq(2).all()
+
+
+def test_a_weight_that_the_first_step_gives_other_memory_is_not_called_lost(front_end):
+    class Averaging(Regressor):
+        def training_step(self, batch, batch_idx):
+            self.teacher.bias.data = self.teacher.bias.data + 1
+            return super().training_step(batch, batch_idx)
+
+    model = Averaging()
+    model.teacher = torch.nn.Linear(1, 1).requires_grad_(False)
+    model.teacher.bias.zero_()
+    assert "not exact" not in str(front_end.train(model, batches(2, hot=[0]), OPTIONS).incident)
+    assert model.teacher.bias.item() == 2
+
+
+def test_nor_is_a_tensor_of_the_data_set_that_a_step_edits_as_its_batch():
+    loader = torch.utils.data.DataLoader(list(batches(STEPS, hot=[6])), batch_size=None)
+    (incident,) = fit(Regressor(), loader, OPTIONS).precision_plugin.incidents
+    assert incident.repaired and "not exact" not in str(incident)
 
 
 @in_turn(("step", "exact"), {"audited": (4, True), "plain": (6, False)})

@@ -119,6 +119,7 @@ class LossScaleMonitor(ChartingMonitor):
         self._log.load_state_dict(state)
 
     def _finish(self, trainer: Trainer) -> None:
+        """Log the updates of a stock run that are still unread, and then the last scalars."""
         if self._stock is not None:
             self._stock.remove()
             self._stock.withdraw(trainer.global_step)  # An exception may have ended the run inside an update.
@@ -212,6 +213,7 @@ class StockScaler:
             self._attempts[-1].asked_scale = None
 
     def _advance(self, attempt: _Attempt, *, last: bool) -> Update:
+        """Work out the stock scaler's scale after an attempt, and return that update. `last` is the newest."""
         before = self._scale
         if self._scaler is not None:
             self._scale = before.after_overflow() if attempt.skipped else before.after_update()

@@ -110,6 +110,7 @@ class NonFiniteDetector(PickledAsState, Monitor):
 
     @harmless
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        """In a stock run, check the window, and report a fault that has not been reported before."""
         found = self._watch and self._watch.check(optimizer)
         if not found:
             return
@@ -122,6 +123,7 @@ class NonFiniteDetector(PickledAsState, Monitor):
         warnings.warn(str(incident), stacklevel=2)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """In a stock run, say so if the exception is a dtype error that fp32 would not have."""
         watch, self._watch = self._watch, None
         if watch is not None:
             with ignoring(Exception), contextlib.closing(watch):  # Nothing may take the place of `exception`.
@@ -135,6 +137,7 @@ class NonFiniteDetector(PickledAsState, Monitor):
         return self.incidents[self._earlier :]
 
     def _incident(self, trainer: Trainer, fault: Fault, action: Action) -> Incident:
+        """Return the incident for a fault of a stock run, which says whether the guard could repair it."""
         view, outcome = view_of(trainer), []
         if isinstance(fault, PrecisionFault):
             outcome.append(f"{view.guarded_precision} can repair this")
@@ -144,6 +147,7 @@ class NonFiniteDetector(PickledAsState, Monitor):
         return wording.incident(fault, action, outcome, step=view.step, stage="train")
 
     def on_guard_incident(self, trainer: Trainer, pl_module: LightningModule, incident: Incident, batch: Any) -> None:
+        """Log an incident, and raise if it is not repaired and this detector is to stop the run."""
         self._write(trainer, incident, batch)
         self._explained |= (incident.op or "").endswith("_epoch_end()") and incident.cause == "overflow"
         if not incident.repaired:
@@ -174,6 +178,7 @@ class NonFiniteDetector(PickledAsState, Monitor):
 
     @harmless
     def _write(self, trainer: Trainer, incident: Incident, batch: Any) -> None:
+        """Save this rank's batch if that is wanted, and on rank 0 log the incident."""
         board, batch_file = board_of(trainer), None
         if self.save_batch and batch is not None:
             with board.tolerating("the file for the failing batch"):

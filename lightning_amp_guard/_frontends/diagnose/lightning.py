@@ -154,6 +154,7 @@ def _start(given: UserFunction, stage: str, hooks: list[str], *, manual: bool) -
 
 
 def _run_hook(model: Any, name: str, *arguments: Any) -> Any:
+    """Return what one of the module's hooks gives, or raise `StepError` if it needs a real run."""
     try:
         return getattr(model, name)(*arguments)
     except Exception as error:

@@ -43,6 +43,8 @@ class Switches:
             yield
 
     def _spy(self, region: Any, path: str, name: str, dtype: torch.dtype) -> Callable[..., Any]:
+        """Return `region` such that each call notes whether it changes the dtype, and whether containers cross that."""
+
         @functools.wraps(region)
         def spy(*args: Any, **kwargs: Any) -> Any:
             switches = dtype != self._dtypes[-1]

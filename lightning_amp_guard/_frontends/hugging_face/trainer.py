@@ -82,6 +82,7 @@ class TrainerGuard(Closing):
             self._stack.enter_context(patched(owner, **{name: shadow}))
 
     def _put_under_autocast(self, path: str) -> None:
+        """Have the `forward` of the module at `path` run under autocast and the plan, unless it does."""
         module = self._modules[path]
         self._run.attachment.attach(None)
         if module.forward is not self._forwards.get(path):
@@ -89,6 +90,7 @@ class TrainerGuard(Closing):
             self._stack.enter_context(patched(module, forward=self._forwards[path]))
 
     def _prepare_model(self, prepare: Any, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        """Wrap `prepare_model`, so that a guarded module gets the guard's autocast and not Accelerate's."""
         paths = [path for path, module in self._modules.items() if module is unwrapped(model)]
         for path in paths:  # The trainer may have replaced `forward` since.
             self._put_under_autocast(path)
@@ -96,6 +98,7 @@ class TrainerGuard(Closing):
             return prepare(model, *args, **kwargs)
 
     def _train(self, train: Any, *args: Any, **kwargs: Any) -> Any:
+        """Wrap `train`: load the guard's part of any checkpoint first, and end the logs however training ends."""
         from transformers.trainer import SCALER_NAME
         from transformers.trainer_utils import get_last_checkpoint
 
@@ -111,12 +114,14 @@ class TrainerGuard(Closing):
                 self._end_training()
 
     def _on_train_begin(self, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run the callbacks, and then set up the guard's step, as the model is wrapped by now."""
         control = callbacks(*args, **kwargs)
         self._steps = TrainingSteps(self._parts, self._trainer, self._own_training_step)
         self._open_logs()
         return control
 
     def _on_train_end(self, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
+        """Check the weights and end the logs, and then run the callbacks. A collective."""
         self._run.now = self._trainer.state.global_step
         self._guard.check_weights(self._run.ranks)
         self._end_training()
@@ -126,6 +131,7 @@ class TrainerGuard(Closing):
         self._monitors.open(self._run, writers_of(self._trainer), None, self._trainer.args.output_dir)
 
     def _end_training(self) -> None:
+        """Close any open window, print the summary and close the logs. A second call does nothing."""
         steps, self._steps = self._steps, None
         if steps is not None:
             if steps.training.outputs:  # Training has stopped within a window.
@@ -135,6 +141,7 @@ class TrainerGuard(Closing):
             self._monitors.close()
 
     def _training_step(self, step: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """Wrap `training_step`, which is guarded only during `train`. Call it on all ranks."""
         if self._steps is None:
             return step(model, *args, **kwargs)
         loss = self._steps(*args, kwargs)
@@ -142,6 +149,7 @@ class TrainerGuard(Closing):
         return loss
 
     def _evaluation_loop(self, loop: Any, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
+        """Wrap `evaluation_loop`: note the stage, and outside training open the logs and the emulation."""
         self._stage = "predict" if description == "Prediction" else "validate"
         if self._steps is not None:
             return loop(dataloader, description, *args, **kwargs)
@@ -154,6 +162,7 @@ class TrainerGuard(Closing):
             return loop(dataloader, description, *args, **kwargs)
 
     def _prediction_step(self, step: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """Wrap `prediction_step` as an evaluation step of the guard's, and return its output."""
         stage, parallel = self._stage, self._parts.parallel
         if stage not in self._evaluations:
             method = lambda *args, **kwargs: step(self._evaluated, *args, **kwargs)  # noqa: E731
@@ -164,6 +173,7 @@ class TrainerGuard(Closing):
         return self._guard.evaluate(self._evaluations[stage], (*args, kwargs))
 
     def _save_model(self, save: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """Wrap `save_model`, so that the plan is saved beside the model."""
         if self._trainer.args.should_save:  # Before the model, since saving that may upload the folder.
             folder = self._trainer.args.output_dir if output_dir is None else output_dir
             os.makedirs(folder, exist_ok=True)

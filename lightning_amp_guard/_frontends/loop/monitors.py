@@ -95,6 +95,7 @@ class Monitors(Monitoring):
             self._scale_log(key).load_state_dict(saved)
 
     def _scale_log(self, key: str) -> ScaleLog:
+        """Return the log of one optimizer's loss scale, which is made on first use."""
         logs = self._scale_logs
         if key not in logs:
             logs[key] = ScaleLog(suffix=f"/optimizer_{len(logs)}" if logs else "")

@@ -70,6 +70,7 @@ class Optimizers:
                 known.hook.remove()
 
     def _check(self, optimizer: Optimizer) -> _Known:
+        """Return what is known of an optimizer. Raise if it cannot be guarded, or has gradients yet to apply."""
         if not hasattr(optimizer, "param_groups"):  # GradScaler asks no more of a wrapper, such as a scheduled one.
             raise TypeError(f"optimizer= must be a torch.optim.Optimizer, or a list of them, got {optimizer!r:.80}.")
         weights, known = weights_of(optimizer), self.known.get(optimizer) or _Known()

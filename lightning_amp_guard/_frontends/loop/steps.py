@@ -103,6 +103,7 @@ class Backward:
             self._function, self._optimizers = None, ()
 
     def _call(self, call: Call) -> Any:
+        """Run the function on one micro-batch and make its backward pass. Return its output, detached."""
         run, training = self._guard.run, self._training
         outside: dict[Any, str] = {}
         if training.graphs.nodes or training.auditor.audit is not None:
@@ -146,6 +147,7 @@ class Backward:
         return not overflowed, outputs
 
     def _run_backward(self, loss: Tensor) -> None:
+        """Make the backward pass with autocast off."""
         if not torch.is_autocast_enabled(self._device_type):
             return self._backward(loss)
         # Autocast around the whole loop would reach into the backward pass, and undo promotions there.

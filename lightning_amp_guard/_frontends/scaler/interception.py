@@ -129,6 +129,7 @@ def _in_this_thread() -> list[Interception]:
 
 
 def _enter_autocast() -> int:
+    """Stand in for `autocast_increment_nesting`, and tell the leading handler of an outermost block."""
     depth = _increment_nesting()
     if depth == 1 and not _passes():
         for interception in _in_this_thread()[:1]:
@@ -137,6 +138,7 @@ def _enter_autocast() -> int:
 
 
 def _intercepted_call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call a module through the handler that takes it, or else as torch does. Return its output."""
     if _passes():
         return _module_call(self, *args, **kwargs)
     interceptions = _in_this_thread()

@@ -80,6 +80,7 @@ class Player:
 
     @boundary
     def _play_entry(self, position: int, undo: contextlib.ExitStack, entry: Entry, args: Any, kwargs: Any) -> Any:
+        """Make one recorded call, with the grad mode, autocast and module attributes that it had."""
         if (settings := self.settings.found[position].get(entry)) is not None:
             settings.apply(undo)
         dtype = entry.autocast or self._run.options.dtype

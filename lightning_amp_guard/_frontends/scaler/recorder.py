@@ -59,7 +59,7 @@ class LoopRecorder:
         self._open: Callable[[], Tape | None] = lambda: None
         """Gives the tape that is being recorded, which lives only as long as its graph or its other outputs."""
         self._starting: Tape | None = None
-        """Holds a tape that has no output yet."""
+        """Holds a tape until it has a graph or a module's output. What comes before may be let go at once."""
         self._holders: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """Gives the open tape for each of its outputs that has no graph, such as a generator's detached samples."""
         self._new_block = False
@@ -206,6 +206,7 @@ class LoopRecorder:
         return tape
 
     def _end_tape(self) -> None:
+        """Let go of the open tape. If its scaled loss has had no backward pass, tell the steps so."""
         tape, scaled = self._open(), self._scaled
         self._open, self._starting, self._scaled = lambda: None, None, []
         self._holders.clear()
@@ -220,5 +221,6 @@ class LoopRecorder:
             if tensor.grad_fn is not None:
                 tensor.grad_fn.metadata[Tape], self._starting = tape, None  # type: ignore[index]
             elif id(tensor) not in map(id, given) and id(tensor) not in tape.own:
-                self._holders[tensor], self._starting = tape, None
+                self._holders[tensor] = tape
+                self._starting = None if isinstance(function, nn.Module) else self._starting
         return output

@@ -35,6 +35,8 @@ class TapedSteps:
         self._parts, self._run, self._guard, self._device = parts, parts.run, parts.guard, parts.run.device.type
         self._optimizer: Any = SimpleNamespace(param_groups=[], state={})
         """Stands for the optimizers, which are not known before `unscale_`."""
+        self._makes_nan = False
+        """Whether the loop has been seen to make NaN or inf of a model's output, and no plan would change that."""
         self._player, self._gradients = Player(parts.guard), GradientWatch()
         self.tapes, self.writes, self.redone = self._player.tapes, self._player.writes, self._player.redone
         reducing = parts.parallel.reducing(list(parts.run.model.parameters()))
@@ -53,6 +55,7 @@ class TapedSteps:
         self.between_windows()
 
     def _scan(self) -> None:
+        """Note the model's modules, weights and buffers as they are now. Walks the whole model."""
         model = self._run.model
         self.modules = {id(part) for given in self._parts.modules for part in given.modules()}
         """The `id` of each module of the model, and of its wrappers."""
@@ -200,8 +203,12 @@ class TapedSteps:
     def before_read(self, tape: Tape, tensor: Tensor) -> None:
         """Repair a micro-batch that has failed, before the loop reads from it. The loop may stop at NaN, or use it."""
         self._guard.resume_training()
-        results = [tensor] if tensor.is_floating_point() and tensor.numel() == 1 else tape.results()
-        bad = list(itertools.compress(results, non_finite(results, masks=[True] * len(results))))
+        is_number = tensor.is_floating_point() and tensor.numel() == 1
+        bad = _non_finite([tensor] if is_number else tape.results())
+        # The loop may have let go of the output. What it has made of that may also hold NaN that it has yet to mask.
+        in_doubt = not (bad or is_number or self._makes_nan)
+        if in_doubt and (nearest := _non_finite(tape.nearest_to_output())) and not _non_finite(tape.inputs):
+            bad = nearest
         if not bad or tape.is_settled:
             return
         loss = min(bad, key=Tensor.numel)
@@ -211,8 +218,9 @@ class TapedSteps:
         self.training.losses.append(loss.detach())
         report = self.training.read_without_update(1)
         self.training.losses.pop()
-        self._settle_unfinished(tape, report._replace(kind="state"))
+        self._settle_unfinished(tape, report if in_doubt else report._replace(kind="state"))
         tape.is_settled = not all_finite(loss)
+        self._makes_nan |= in_doubt and tape.is_settled
 
     def before_late_read(self, tape: Tape) -> None:
         """As `before_read`, for the last micro-batch once it has had its backward pass.
@@ -236,6 +244,7 @@ class TapedSteps:
             self.tapes.pop()
 
     def _settle(self, report: StepReport) -> None:
+        """As `Runner.settle`, from inside one of the loop's calls."""
         try:
             with paused(), torch.inference_mode(False):
                 self.training.settle(report)
@@ -272,3 +281,8 @@ class TapedSteps:
     def _evaluate(self, call: Call) -> Any:
         args, kwargs, module = call.arguments
         return call_under_plan(self._guard.plan, self._run.device, self._run.options.dtype, module, *args, **kwargs)
+
+
+def _non_finite(tensors: list[Tensor]) -> list[Tensor]:
+    """Return those that hold NaN or inf, masks aside."""
+    return list(itertools.compress(tensors, non_finite(tensors, masks=[True] * len(tensors))))

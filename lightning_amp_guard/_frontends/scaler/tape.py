@@ -104,8 +104,17 @@ class Tape:
     def results(self) -> list[Tensor]:
         """Return what the loop still holds of the modules' outputs that have a gradient, and of its latest loss."""
         names = [name for entry in self.entries if isinstance(entry.function, nn.Module) for name in entry.outputs]
-        wanted = set(map(id, [*names, self.loss]))
-        return [tensor for tensor, known in self._held() if known.has_graph and id(known.placeholder) in wanted]
+        return self._held_of([*names, self.loss])
+
+    def nearest_to_output(self) -> list[Tensor]:
+        """Return the first tensor that the loop still holds of the last module's outputs and of the results since."""
+        last = max((i for i, entry in enumerate(self.entries) if isinstance(entry.function, nn.Module)), default=0)
+        return self._held_of([name for entry in self.entries[last:] for name in entry.outputs])[:1]
+
+    def _held_of(self, placeholders: Iterable[Tensor | None]) -> list[Tensor]:
+        """Return in their order the tensors for these placeholders that have a gradient and are still held."""
+        held = {id(known.placeholder): tensor for tensor, known in self._held() if known.has_graph}
+        return [held.pop(key) for key in map(id, placeholders) if key in held]
 
     def begin(self, function: Any, args: Any, kwargs: Any) -> Entry:
         """Return the entry for a call that is about to be made."""
@@ -128,6 +137,7 @@ class Tape:
         return map_tensors(functools.partial(self._placeholder, copy), value, objects=True)
 
     def _placeholder(self, copy: bool, tensor: Tensor) -> Tensor:
+        """Return what stands for a tensor on the tape. A new one becomes an input, kept or with `copy` copied."""
         if id(tensor) in self.own:
             return tensor
         if (known := self._find(tensor)) is None:
@@ -147,6 +157,7 @@ class Tape:
         return known.placeholder
 
     def _name(self, tensor: Tensor, *, is_result: bool) -> _Known:
+        """Give a tensor a new placeholder, and return its record."""
         has_graph = is_result and tensor.grad_fn is not None
         known = _Known(weakref.ref(tensor), _placeholder(next(self._numbers)), has_graph, is_result)
         self._known[id(tensor)] = known
@@ -279,6 +290,8 @@ def _register_hook(tensor: Tensor, hook: Any) -> Any:
 
 
 def _expecting(question: Callable[..., Any], answer: Any) -> Callable[..., None]:
+    """Return a function that raises `ReplayError` unless `question` gives `answer` again."""
+
     def check(*args: Any, **kwargs: Any) -> None:
         if question(*args, **kwargs) != answer:
             raise ReplayError(f"the loop has used a test or a size that comes out otherwise. {USE_AMP_GUARD}")

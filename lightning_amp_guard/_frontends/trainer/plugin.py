@@ -121,6 +121,7 @@ class GuardedMixin(Results, PickledAsState, _Base):
         return self._guard.advisor(self._training.step) if self._guard and self._training else None
 
     def convert_module(self, module: Any) -> nn.Module:
+        """Take over what earlier runs have learned of this module, and store its trainable half weights in fp32."""
         if not self._guard_state.plan.keys() <= dict(named_modules(module, shared=True)).keys():
             self._guard_state = GuardState(self._options.first_scale)  # What was learned is about another model.
         self._guard_state.promote(*resuming.recall(module))
@@ -129,6 +130,7 @@ class GuardedMixin(Results, PickledAsState, _Base):
         return module
 
     def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> Any:
+        """Attach a new guard, once the strategy has wrapped the model and made the optimizers."""
         self._release()
         module: Any = next(module for module in model.modules() if hasattr(type(module), "training_step"))
         device = module.trainer.strategy.root_device
@@ -166,6 +168,7 @@ class GuardedMixin(Results, PickledAsState, _Base):
         self._guard, self._training = guard, training
 
     def teardown(self) -> None:
+        """Take the guard off, keep its plan for the model's next Trainer, and after a fit print the summary."""
         guard, trained = self._guard, self._training is not None
         self._release()
         if guard is not None:
@@ -193,6 +196,7 @@ class GuardedMixin(Results, PickledAsState, _Base):
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
+        """Run the closure, and step the optimizer if the guard agrees. Call it on all ranks."""
         # In fp16 stock Lightning explains why LBFGS cannot work. In bf16 it works, as does a SAM with a closure.
         if self._training is None or (self.scaler is not None and isinstance(optimizer, LBFGS)):
             return super().optimizer_step(optimizer, model=model, closure=closure, **kwargs)
@@ -219,6 +223,7 @@ class GuardedMixin(Results, PickledAsState, _Base):
         return self._guard_state.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what `state_dict` gave, or the state of a stock `GradScaler`."""
         guard_state = self._guard_state
         if "version" not in state_dict and "scale" in state_dict:
             with explaining_damage():
@@ -243,6 +248,7 @@ class GuardedMixin(Results, PickledAsState, _Base):
             checkpoint[resuming.STOCK_KEY] = scale.to_record()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Load the guard's state, or else a stock run's loss scale, and the weights that were saved in fp32."""
         ours = checkpoint.get(CHECKPOINT_KEY)
         state = checkpoint.get(resuming.STOCK_KEY) or None if ours is None else ours
         if state is not None:

@@ -136,6 +136,8 @@ class TrainerTraining:
         return getattr(self._trainer.strategy, "block_backward_sync", contextlib.nullcontext)()
 
     def _send_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Take the place of the strategy's `backward`, which the guard then calls with the scaled loss."""
+
         def run(scaled: Tensor) -> Tensor:
             if not self.step.ranks.repeating:
                 return self._backward(scaled, *args, **kwargs)

@@ -156,7 +156,20 @@ def by_index(outputs, model, x):
         outputs[position] = model(x / (1 + position))
 
 
+def on_own_labels(model, x, y):
+    scores = model(x).float().log_softmax(1)
+    return F.nll_loss(scores, torch.tensor(scores.argmax(1).tolist())) / 8
+
+
+def logging_each_row(model, x, y):
+    rows = F.mse_loss(model(x), y, reduction="none").mean(1)
+    rows.tolist()
+    return rows.mean() / 8
+
+
 REPAIRED = {
+    "reads labels from an output that it has let go of": on_own_labels,
+    "reads each row's loss": logging_each_row,
     "assigns into a new tensor": filling(by_index),
     "copies into a view of one": filling(lambda outputs, model, x: outputs[1].copy_(model(x))),
     "assigns into a tensor from outside": filling(by_index, lambda shape: torch.from_numpy(np.zeros(shape, "f"))),
@@ -190,6 +203,37 @@ def test_such_a_loop_equals_stock_when_healthy_and_fp32_when_repaired(loss_of):
     scaler, result = guarded(loss_of, hot=[0])
     assert [(incident.module, incident.repaired) for incident in scaler.incidents] == [("stem", True)]
     assert_like_fp32(result, loss_of)
+
+
+def masking_targets(model, x, y):
+    gaps = model(x) - y.where(y > 0, torch.nan)
+    return gaps[known].square().mean() / 8 if (known := ~gaps.isnan()).any() else None
+
+
+def mining(model, x, y):
+    rows = F.normalize(model(x).float())
+    others = (rows @ rows.T).masked_fill(torch.eye(len(x), dtype=torch.bool), torch.inf)
+    return others.amin(1).mean() / 8 if (others < 0).any() else None
+
+
+@pytest.mark.parametrize("loss_of", [masking_targets, mining])
+def test_a_read_beside_values_that_are_meant_not_to_be_finite_is_no_fault(loss_of):
+    scaler, result = guarded(loss_of)
+    assert_identical(result, stock(loss_of))
+    assert not scaler.incidents
+
+
+def test_a_bad_batch_that_a_teacher_reads_first_gets_one_incident():
+    def loss_of(model, x, y):
+        with torch.no_grad():
+            model.head.bias.data.mul_(1.0)
+            target = model(x)
+        return error(model(x), target)
+
+    with GuardedScaler(model := Regressor(Gain()), **SCALE) as scaler:
+        update(model, scaler, loss_of, *batches(1, nan=[0]))
+    (incident,) = scaler.incidents
+    assert (incident.stage, incident.cause) == ("train", "data") and "1 value in the batch" in str(incident)
 
 
 REFUSED = {
