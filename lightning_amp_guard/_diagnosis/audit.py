@@ -1,8 +1,10 @@
 """Confirming a fault in a step that has not failed.
 
 Near an optimum the rounding of every layer shows, so there a suspect counts only if the loss is wrong too or the
-gradients are beyond the noise floor, and a cheap plan cures it. The same goes for a step whose fp32 results are only
-noise. A dismissed suspicion of rounding in the gradients alone comes back only if it grows.
+gradients are beyond the noise floor, or wholly off from a forward op, and a cheap plan cures it. The same goes for a
+step whose fp32 results are only noise.
+
+A dismissed suspicion of rounding in the gradients alone comes back only if it grows.
 """
 
 from __future__ import annotations
@@ -50,7 +52,8 @@ def confirm(replayer: Replayer, settings: Settings, *, expected: bool, repair: b
     only_gradients = all(suspect.only_gradients for suspect in half.suspects)
     in_loss = 0.0 if is_noise(reference.outcome) else loss_error(half, reference.outcome)
     on_the_whole_sound = only_gradients and reference.agrees(half) and in_loss < _WRONG_LOSS
-    if on_the_whole_sound and not reference.stands_out(error):
+    in_forward = any(suspect.event.site.phase == "forward" for suspect in half.suspects)
+    if on_the_whole_sound and not reference.stands_out(error, of_forward=in_forward):
         return None
     origin = suspected_origin(half, reference.outcome.trace)
     repairer = Repairer(replayer, reference, half.trace, settings, origin, screened=True)

@@ -212,10 +212,13 @@ class Reference:
         """Whether `agrees` has found that any rounding to 16 bits moves the results far."""
         return (self._floor or 0.0) > _CLOSE
 
-    def stands_out(self, error: float) -> bool:
-        """Return whether this error in one part, such as a small head, is far more than rounding causes in any part."""
-        if error < _WHOLLY:
-            return False
+    def stands_out(self, error: float, *, of_forward: bool = False) -> bool:
+        """Return whether this error in one part, such as a small head, is far more than rounding causes in any part.
+
+        An op `of_forward` that magnifies rounding, as `cos` of a large number does, raises the floor itself.
+        """
+        if error < _WHOLLY or of_forward:
+            return error >= _WHOLLY
         if self._floor is None:
             self._measure_floor()
         return error > _TIMES_ANY_PART * self._floor_of_parts

@@ -38,7 +38,7 @@ class DirectSteps:
         self._scale_was_read = False
 
     def watch(self, stack: contextlib.ExitStack) -> None:
-        """Shadow `step` on the step's optimizers and those that they wrap, until `stack` closes at the latest."""
+        """Intercept `step` of the optimizers and those that they wrap, and `get_scale`, until `stack` closes."""
         training, scaler = self._training, self._training.scaler.grad_scaler
         if training.updates.scale.is_fixed and training.ranks.may_take_other_paths:
             return  # There is no scale to take off, and a rank may step alone.

@@ -180,7 +180,7 @@ class RangeLog:
 
 
 def _origins(peaks: Mapping[str, float], modules: Mapping[str, nn.Module]) -> dict[str, float]:
-    """Return `peaks` without the modules that may only pass on another's large output. A later sample tells if not."""
+    """Return `peaks` without the modules that enclose another of them, or have no weights and may only hand it on."""
     enclosing = {outer for path in peaks for outer in ancestors_of(path)}
     inner = {path: peak for path, peak in peaks.items() if path not in enclosing}
     weighted = {path for path in inner if next(modules[path].parameters(), None) is not None}

@@ -60,6 +60,8 @@ class OpInfo:
         self.foreach = name.startswith("_foreach")
         self.chooses = name in ("argmax", "argmin", "max", "min", "topk", "sort", "median", "kthvalue")
         """It picks among its input's values, and can return their indices."""
+        self.takes_coordinates = "grid_sampler" in name
+        """One of its floating point inputs says where to read, as indices do."""
         self.is_clamp_or_norm = name.rstrip("_") in _CLAMPS | _NORMS
         """It is one of those with which code limits values, or measures them to that end."""
         self.backward_differs_under_mode = name in ("prod", "cumprod", "masked_fill")

@@ -106,7 +106,7 @@ class Observer(Rewrite):
         return proceed(op)
 
     def _call(self, method: Callable[..., Any], *args: Any, has_subclass: bool = False) -> Any:
-        """Return `method(*args)`, hidden from other dispatch modes. If that raises, call `failed`."""
+        """Return `method(*args)`, whose ops on plain tensors no mode sees. Its exception goes to `failed`."""
         try:
             # As a rule there is no other mode to hide from. And only its own class can read a subclass.
             if not mode_count() or has_subclass:

@@ -44,6 +44,7 @@ def what_happened(origin: Event, fault: Fault, half: str, root: str) -> str:
         victim = origin.victim
         place = f"at {victim.source}" if origin.lost_at else f"in {module_name(victim.module, root)}"
         needy = "the cast" if victim.op == "_to_copy" else victim.op
+        needy = needy if victim.phase == "forward" else "the derivative"  # Its ops are not those on the line.
         return f"{where} rounds away digits that {needy} {place} needs"
     if origin.kind == "singular" and not in_fp32_too:
         how = "to zero" if origin.met_zero else "out of its domain"

@@ -175,7 +175,10 @@ class ModelState:
         return self._groups
 
     def targets(self) -> Targets:
-        """Return what steps are known to change, apart from generators that no object holds."""
+        """Return what steps are known to change, apart from what is `ambient`.
+
+        It first takes in any large buffer that has been written to, and any step function that is new.
+        """
         if self._constants and (changed := [s.name for s, old in self._constants if version(s.tensor) != old]):
             self._written_slots.update(changed)
             self.scan()

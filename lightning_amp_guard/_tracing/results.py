@@ -39,7 +39,7 @@ class Result:
     matmul: bool
     pointwise: bool
     indexed: bool
-    """The op took integer indices."""
+    """The op took integer indices, or coordinates."""
     reduces: bool
     unary: bool
     after_unchecked: bool

@@ -152,17 +152,17 @@ def _readers_will_tell(value: Value) -> bool:
     return value.broken and bool(sizes) and all(size == value.size or size <= SAMPLE for size in sizes)
 
 
-def _began_as_exact_zero(value: Value) -> bool:
-    """Return whether the real value at the origin is all zeros.
+def _began_between_equal_runs(value: Value) -> bool:
+    """Return whether the real value at the origin is all zeros, and its shadow may be nothing but rounding.
 
-    Two runs of one network differ by exactly 0, and their shadows by the rounding of one of them.
+    Two runs of one network differ by exactly 0, and their shadows by the rounding of one of them. An op with one
+    tensor, such as `x - 8192` or `1 - p`, has lost a signal if its true result is sizeable or all of one sign.
     """
-    return value.origin is not None and value.origin.kind == "values" and not value.origin.measured.got
-
-
-def _lost_beside_constant(value: Value) -> bool:
-    """Return whether the error began at an op with one tensor, such as `x - 8192`, whose true result is sizeable."""
-    return value.origin is not None and value.origin.unary and value.origin.typical > thresholds.SIZEABLE
+    origin = value.origin
+    if origin is None or origin.kind != "values" or origin.measured.got:
+        return False
+    has_one_sign = origin.measured.low * origin.measured.high > 0
+    return not (origin.unary and origin.typical > (thresholds.NORMAL if has_one_sign else thresholds.SIZEABLE))
 
 
 def _lasts_into_backward(value: Value) -> bool:
@@ -186,7 +186,7 @@ does_harm: Table[[Value], bool] = Table(
         Rule("underflow, kept", True, lambda v: v.cause == "underflow" and v.kept and v.size > 1),
         Rule("underflow", False, lambda value: value.cause == "underflow"),
         Rule("feeds a matmul", True, lambda value: value.feeds_matmul),
-        Rule("two equal runs", False, lambda value: _began_as_exact_zero(value) and not _lost_beside_constant(value)),
+        Rule("two equal runs", False, _began_between_equal_runs),
         Rule("kept", True, lambda value: value.kept),
         Rule("goes into what is kept", True, lambda value: any(child.kept for child in value.children)),
         Rule("lasts into backward", True, _lasts_into_backward),
@@ -219,7 +219,7 @@ gradient_does_harm: Table[[Value, GradientSizes], bool] = Table(
         Rule("overflow", False, lambda value, _: value.cause == "overflow"),
         # Adam moves a weight at full speed however small its gradient is beside the others.
         Rule("underflow", True, lambda value, sizes: value.cause == "underflow" and value.typical > sizes.negligible),
-        Rule("two equal runs", False, lambda value, _: value.cause == "drift" and _began_as_exact_zero(value)),
+        Rule("two equal runs", False, lambda value, _: value.cause == "drift" and _began_between_equal_runs(value)),
         Rule("off by much of the largest", True, _is_off_by_much),
     ],
     otherwise=False,

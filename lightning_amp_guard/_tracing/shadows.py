@@ -263,7 +263,7 @@ class Shadows(KernelObserver):
             kind, index = "test", self._samples.add_test(got, want)
         elif got.dtype in HALF or (got.dtype == torch.float32 and first):  # The rest are a kernel's own statistics.
             # An op that adds into chosen places can saturate in one of them, which a sample would miss.
-            indexed = not call.dtypes.isdisjoint(INDICES)
+            indexed = info.takes_coordinates or not call.dtypes.isdisjoint(INDICES)
             original = call.original_of(got)
             kind = "values"
             index = original.index if original else self._samples.add(got, want, with_peak=indexed)

@@ -1,5 +1,7 @@
 """Runs that start in bf16, or switch to it."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
@@ -39,10 +41,35 @@ def weighs_by_ratio(x):
     return x * (log_probs.to(x.dtype) - log_probs.detach()).exp()
 
 
-@in_turn("middle", [Positions, lambda: Apply(weighs_by_ratio)])
+def adds_noise(x):
+    """Early in a diffusion schedule, all that is left of the signal rounds to 1."""
+    left = torch.linspace(0.9999, 0.9985, x.shape[1]).to(x.dtype)
+    return x + 100 * (1 - left).sqrt()
+
+
+def looks_up(x):
+    """The coordinates need more bits than they have, and the table is larger than the output."""
+    table = torch.arange(8192.0).sin().view(1, 1, 2, -1)
+    points = torch.linspace(-1, 1, 2 * x.numel()).to(x.dtype).view(1, *x.shape, 2)
+    return x * nn.functional.grid_sample(table, points, align_corners=True)[0, 0]
+
+
+@in_turn("middle", [Positions, lambda: Apply(weighs_by_ratio), partial(Apply, adds_noise), partial(Apply, looks_up)])
 def test_collisions_and_ratios_are_repaired_at_once(front_end, middle):
     incident = front_end.train(Regressor(middle()), batches(1), BF16).incident
     assert (incident.module, incident.plan) == ("middle", {"middle": torch.float32})
+
+
+def test_a_fault_that_raises_its_own_noise_floor_is_repaired(front_end):
+    class Timed(Regressor):
+        def training_step(self, batch, batch_idx):
+            x, y = batch
+            phases = self.middle(5000 * x[:, :1].abs())
+            return (self.wide(x) * phases.cos() - y[:, :1]).square().mean() / 1024
+
+    model = Timed(nn.Linear(1, 64))
+    model.wide = nn.Linear(8, 64)
+    assert front_end.train(model, batches(1)).incident.repaired
 
 
 @in_turn("depth", range(4))

@@ -97,6 +97,12 @@ STEPS = {
     "rounding is added to a buffer": (chain(ROUNDED, op("add", "kept")), ["drift at :sub"]),
     "two equal runs are subtracted": (chain(op("sub", "kept", error=1, typical=1e-3, got=0)), []),
     "a constant is subtracted": (chain(op("sub", "unary kept", error=1, got=0)), ["drift at :sub"]),
+    "small values of one sign are lost beside a constant": (
+        chain(op("rsub", "unary kept", error=1, typical=1e-3, got=0, low=1e-4)),
+        ["drift at :rsub"],
+    ),
+    "the ratio of two equal runs, less 1": (chain(op("sub", "unary kept", error=1, typical=1e-3, got=0)), []),
+    "1 less their cosine": (chain(op("rsub", "unary kept", error=1, typical=1e-5, got=0, low=1e-6)), []),
     # Gradients
     "a gradient is off": (chain(matmul_gradient(error=0.5)), ["drift at :bmm, only in gradients"]),
     "a gradient is a little off": (chain(matmul_gradient(error=0.12)), []),

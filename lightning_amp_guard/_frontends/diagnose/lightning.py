@@ -98,6 +98,7 @@ def connect(stack: contextlib.ExitStack, given: UserFunction, hooks: list[str]) 
 
     @contextlib.contextmanager
     def muted(replay: Replay) -> Iterator[None]:
+        """As `Step.muted`, in the mode and with the gradients that Lightning would give this step."""
         if name not in (None, "training_step"):
             model.eval()
         gradients = torch.is_grad_enabled() if name is None else name == "training_step"

@@ -53,7 +53,7 @@ class Leaks(TorchFunctionMode):
         """For each tensor from outside, by `id`, how near any result has come to it before the loop took it in."""
 
     def run(self, position: int, entry: Entry, call: Callable[[], Any]) -> Any:
-        """Return the output of `call`, which plays `entry` of the tape at this position."""
+        """Return the output of `call`, which plays `entry`, and note how near its results come to any later input."""
         self._entry, self._results = entry, list[weakref.ref[Tensor]]()
         with self:
             output = call()

@@ -59,7 +59,7 @@ class LoopRecorder:
         self._open: Callable[[], Tape | None] = lambda: None
         """Gives the tape that is being recorded, which lives only as long as its graph or its other outputs."""
         self._starting: Tape | None = None
-        """Holds a tape until it has a graph or a module's output. What comes before may be let go at once."""
+        """Holds a tape until it has an output with a graph, or any output and a tensor from outside."""
         self._holders: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """Gives the open tape for each of its outputs that has no graph, such as a generator's detached samples."""
         self._new_block = False
@@ -88,7 +88,7 @@ class LoopRecorder:
 
     def on_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         given = list(tensors_in((*args, *kwargs.values()), objects=True))
-        if (tape := self._tape_for(given, is_module=True)) is not None:
+        if (tape := self._tape_for(given, module)) is not None:
             self.has_trained = True
             self._interception.listen()  # One block may be around several updates.
             return self._record(tape, module, args, kwargs, given)
@@ -186,9 +186,13 @@ class LoopRecorder:
         in_block = torch.is_autocast_enabled(self._device)
         return None if in_block and (self._new_block or not tape.can_follow(function, given)) else tape
 
-    def _tape_for(self, given: list[Tensor], *, is_module: bool = False) -> Tape | None:
+    def _tape_for(self, given: list[Tensor], module: nn.Module | None = None) -> Tape | None:
         """Return the tape for a call on these tensors. A block's first starts one, unless it goes on with the last."""
         tape, in_block = self._open(), torch.is_autocast_enabled(self._device)
+        # Entering `no_grad` inside a block opens a tape, on which a teacher belongs and a validation loop does not.
+        if tape is not None and not torch.is_grad_enabled() and tape.is_evaluation(module):
+            self._end_tape()
+            return None
         self._starting = self._starting if in_block else None
         if tape is None or ((self._new_block or not in_block) and not tape.knows(given)):
             if not torch.is_grad_enabled() or self.steps.why_unguarded():
@@ -197,7 +201,7 @@ class LoopRecorder:
                 self._end_tape()
                 self._starting = tape = self.steps.begin(given)
                 self._open = weakref.ref(tape)
-            elif not (is_module or any(tensor.requires_grad for tensor in given)):
+            elif not (module is not None or any(tensor.requires_grad for tensor in given)):
                 if tape is not None:  # It may be loading the next batch, or taking what a module has handed out.
                     tape.aside.extend(given)
                 return None
@@ -222,5 +226,5 @@ class LoopRecorder:
                 tensor.grad_fn.metadata[Tape], self._starting = tape, None  # type: ignore[index]
             elif id(tensor) not in map(id, given) and id(tensor) not in tape.own:
                 self._holders[tensor] = tape
-                self._starting = None if isinstance(function, nn.Module) else self._starting
+                self._starting = None if tape.inputs else self._starting
         return output

@@ -22,7 +22,9 @@ from lightning_amp_guard._guard.step import Call, Step
 from lightning_amp_guard._ops.upcast import with_casts
 from lightning_amp_guard._rollback.batches import Batch
 from lightning_amp_guard._run.decision import StepReport
-from lightning_amp_guard._utils.tensors import all_finite, non_finite, state_of, weights_of
+from lightning_amp_guard._utils.formats import unmasked_max
+from lightning_amp_guard._utils.tensors import all_finite, is_measurable, non_finite, state_of, weights_of
+from lightning_amp_guard._utils.tree import tensors_in
 
 _MOST_DISCARDED = 16
 """After this many backward passes whose gradients are discarded, the loop is taken not to be training."""
@@ -35,8 +37,8 @@ class TapedSteps:
         self._parts, self._run, self._guard, self._device = parts, parts.run, parts.guard, parts.run.device.type
         self._optimizer: Any = SimpleNamespace(param_groups=[], state={})
         """Stands for the optimizers, which are not known before `unscale_`."""
-        self._makes_nan = False
-        """Whether the loop has been seen to make NaN or inf of a model's output, and no plan would change that."""
+        self._reads_arrays = False
+        """Whether the loop has been seen to read more than a loss before a backward pass."""
         self._player, self._gradients = Player(parts.guard), GradientWatch()
         self.tapes, self.writes, self.redone = self._player.tapes, self._player.writes, self._player.redone
         reducing = parts.parallel.reducing(list(parts.run.model.parameters()))
@@ -116,6 +118,9 @@ class TapedSteps:
                 tape.entries.pop()
             output, self._player.output = self._player.output, None
         tape.add(entry, args, output)
+        if is_module and (self._reads_arrays or self.training.auditor.learns):
+            outputs = filter(is_measurable, tensors_in(output, objects=True))
+            tape.peaks = [unmasked_max(tensor.detach()) for tensor in outputs if tensor.requires_grad]
         return output
 
     def evaluate(self, module: nn.Module, args: Any, kwargs: Any, *, within_batch: bool) -> Any:
@@ -205,10 +210,9 @@ class TapedSteps:
         self._guard.resume_training()
         is_number = tensor.is_floating_point() and tensor.numel() == 1
         bad = _non_finite([tensor] if is_number else tape.results())
-        # The loop may have let go of the output. What it has made of that may also hold NaN that it has yet to mask.
-        in_doubt = not (bad or is_number or self._makes_nan)
-        if in_doubt and (nearest := _non_finite(tape.nearest_to_output())) and not _non_finite(tape.inputs):
-            bad = nearest
+        self._reads_arrays |= not is_number
+        if not (bad or is_number) and _non_finite(tape.peaks):  # The loop has let go of an output that has failed.
+            bad, tape.peaks = _non_finite(tape.nearest_to_output()), []
         if not bad or tape.is_settled:
             return
         loss = min(bad, key=Tensor.numel)
@@ -218,9 +222,8 @@ class TapedSteps:
         self.training.losses.append(loss.detach())
         report = self.training.read_without_update(1)
         self.training.losses.pop()
-        self._settle_unfinished(tape, report if in_doubt else report._replace(kind="state"))
+        self._settle_unfinished(tape, report._replace(kind="state"))
         tape.is_settled = not all_finite(loss)
-        self._makes_nan |= in_doubt and tape.is_settled
 
     def before_late_read(self, tape: Tape) -> None:
         """As `before_read`, for the last micro-batch once it has had its backward pass.

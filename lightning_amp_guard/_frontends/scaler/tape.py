@@ -74,6 +74,8 @@ class Tape:
         """Whether the loop has set the gradients of all earlier micro-batches to None."""
         self.loss: Tensor | None = None
         """The placeholder of the latest single number that has a gradient."""
+        self.peaks: list[Tensor] = []
+        """The largest value of each output of the last module, if the loop may read what it makes of those."""
         self.own, self._device, self._learns = own, device, learns
         self._extra_bytes = 0
         self._meets_other_graph = False
@@ -88,6 +90,13 @@ class Tape:
     def knows(self, tensors: Iterable[Tensor]) -> bool:
         """Return whether any of these is on the tape."""
         return any(map(self._find, tensors))
+
+    def is_evaluation(self, module: nn.Module | None) -> bool:
+        """Return whether it has no graph, and has many inputs or is about to call a trained `module` in eval mode."""
+        is_trained = module is not None and not module.training and any(w.requires_grad for w in module.parameters())
+        return (is_trained or len(self._slots) > _USUAL_INPUTS) and not any(
+            known.has_graph for known in self._known.values()
+        )
 
     def has_given(self, tensors: Iterable[Tensor]) -> bool:
         """Return whether any of these is the result of a recorded call."""

@@ -181,7 +181,10 @@ class TrainerTraining:
         return results[0]
 
     def _makes_no_update(self, optimizer: Optimizer) -> bool:
-        """As in stock Lightning, a step that returns None makes no update in fp16, and in bf16 one all the same."""
+        """Settle a step that has returned None. Return True if it makes no update, and then its window is closed.
+
+        As in stock Lightning it makes none in fp16, though the hooks before one run, and in bf16 one all the same.
+        """
         outputs = self.training.outputs
         if outputs:
             self.training.settle(self.training.read_without_update())

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import pickle
+import queue
 import warnings
 import weakref
 
@@ -70,6 +71,10 @@ def guarded(loss_of, hot=(), **options):
 def assert_like_fp32(result, loss_of):
     wanted = update(Regressor(Gain()), torch.amp.GradScaler(enabled=False), in_fp32(loss_of), *batches(1, hot=[0]))
     assert all((got - want).norm() < 0.01 * want.norm() for got, want in zip(result, wanted, strict=True))
+
+
+def half():
+    return torch.autocast("cpu", torch.float16)
 
 
 def in_fp32(function):
@@ -218,9 +223,32 @@ def mining(model, x, y):
 
 @pytest.mark.parametrize("loss_of", [masking_targets, mining])
 def test_a_read_beside_values_that_are_meant_not_to_be_finite_is_no_fault(loss_of):
-    scaler, result = guarded(loss_of)
+    def counting(model):
+        model.head.register_forward_hook(lambda *_: calls.put(None))
+        return model
+
+    calls = queue.SimpleQueue()  # No rollback reaches into it.
+    scaler, result = guarded(lambda model, x, y: loss_of(counting(model), x, y))
     assert_identical(result, stock(loss_of))
-    assert not scaler.incidents
+    assert not scaler.incidents and calls.qsize() == 1
+
+
+@pytest.mark.parametrize("modes", [(torch.no_grad, half), (half, torch.no_grad)])
+def test_validation_is_repaired_and_keeps_no_batch_whichever_block_is_outermost(modes):
+    with GuardedScaler(model := Regressor(Gain()).eval(), **SCALE) as scaler, modes[0](), modes[1]():
+        for x, _ in batches(3, hot=[1]):
+            held = weakref.ref(x)
+            assert model(x * 1).isfinite().all()
+        del x
+        assert held() is None
+    assert [(one.module, one.stage, one.repaired) for one in scaler.incidents] == [("stem", "run", True)]
+
+
+def test_a_long_block_under_no_grad_keeps_no_batch_of_a_model_in_training_mode():
+    with GuardedScaler(model := Regressor(Gain()), **SCALE), half(), torch.no_grad():
+        inputs = list(torch.randn(20, 16, 8))
+        first, outputs = weakref.ref(inputs[0]), [model(inputs.pop(0)) for _ in range(20)]
+        assert first() is None and len(outputs) == 20
 
 
 def test_a_bad_batch_that_a_teacher_reads_first_gets_one_incident():
