@@ -84,6 +84,7 @@ def test_torch_has(name):
 def test_torch_has_the_attributes():
     of_other_versions = {"_should_skip_dynamo", "_fsdp_param_group", "_fsdp_param_groups"}
     looked_up = {part for name in (*private_names_in(SOURCE), *ATTRIBUTES) for part in name.split(".")}
+    looked_up.add("_sequence_nr")  # Only C++ has it in some versions, so the next test calls it.
     dropped = attributes_in(SOURCE) - of_other_versions - looked_up - torchs_private_words()
     assert not dropped, f"torch {torch.__version__} has dropped {sorted(dropped)}. Mend _utils/torch_private."
 
