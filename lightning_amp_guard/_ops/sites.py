@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from lightning_amp_guard._utils.frameworks import is_users_frame
+from lightning_amp_guard._utils.functions import globals_in
 from lightning_amp_guard._utils.torch_private import (
     COMPILE_WRAPPER,
     RUN_BACKWARD,
@@ -27,7 +28,7 @@ from lightning_amp_guard._utils.torch_private import (
 
 F = TypeVar("F", bound=Callable[..., Any])
 Phase = Literal["forward", "backward"]
-_USE_LOCALS = {"locals", "vars", "exec", "eval", "f_locals"}
+_USE_LOCALS = {"locals", "vars", "exec", "eval"}
 _boundaries = {id(RUN_BACKWARD)}
 """By `id`, since the hash of a code object is worked out anew each time."""
 
@@ -49,13 +50,24 @@ class Site(NamedTuple):
     """It ran in a backward pass of the scaled loss, and not in a `torch.autograd.grad` within the step."""
 
 
+class _Code(NamedTuple):
+    """What is known of a function's code."""
+
+    code: CodeType
+    """It is held, so that no other gets its `id`."""
+    is_users: bool
+    owner: str | None
+    """The argument that may hold a module."""
+    reads_locals: bool
+
+
 class Locator:
     """Finds modules by walking frames for a known `self`. Module hooks would switch off the transformer fast path."""
 
     def __init__(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
         self._paths = {id(module): path for path, module in modules}
         self._nodes: dict[int, tuple[Site, str | None]] = {}
-        self._codes: dict[int, tuple[CodeType, bool, str | None]] = {}
+        self._codes: dict[int, _Code] = {}
         self.last: Site | None = None
 
     def locate(self, frame: FrameType | None, name: str, feeder: Callable[[], str | None], *, scaled: bool) -> Site:
@@ -117,32 +129,35 @@ class Locator:
             code = frame.f_code
             if id(code) in _boundaries:
                 break
-            _, users, owner = self._codes.get(id(code)) or self._describe(frame)
+            _, users, owner, reads_locals = self._codes.get(id(code)) or self._describe(frame)
             if module is None and owner is not None:
-                module = self._paths.get(id(_argument(frame, owner)))
+                module = self._paths.get(id(_argument(frame, owner, reads_locals)))
             if source is None and users:
                 source = f"{short_path(code.co_filename)}:{line or frame.f_lineno}"
             if module is not None and source is not None:
                 break
         return module, source
 
-    def _describe(self, frame: FrameType) -> tuple[CodeType, bool, str | None]:
-        """Cache and return a frame's code, whether that is the user's, and the argument that may hold a module."""
+    def _describe(self, frame: FrameType) -> _Code:
+        """Cache and return what is known of a frame's code."""
         code, users = frame.f_code, is_users_frame(frame)
         may_have_module = code.co_argcount and (users or code.co_varnames[0] == "self")
-        self._codes[id(code)] = code, users, code.co_varnames[0] if may_have_module else None
+        owner = code.co_varnames[0] if may_have_module else None
+        # `co_names` has attributes too, such as that of `model.eval()`.
+        uses_builtin = not (_USE_LOCALS.isdisjoint(code.co_names) or _USE_LOCALS.isdisjoint(globals_in(code)))
+        self._codes[id(code)] = _Code(code, users, owner, uses_builtin or "f_locals" in code.co_names)
         return self._codes[id(code)]
 
 
-def _argument(frame: FrameType, name: str) -> Any:
+def _argument(frame: FrameType, name: str, reads_locals: bool) -> Any:
     """Return an argument of a running function.
 
     Before Python 3.13 `f_locals` is a copy, which the frame keeps. In a training loop it would hold one step's tensors
-    for good, so it is emptied unless the function uses it itself, through `locals()` or `exec`.
+    for good, so it is emptied unless the function itself `reads_locals`, through `locals()` or `exec`.
     """
     values = frame.f_locals
     value = values.get(name)
-    if type(values) is dict and _USE_LOCALS.isdisjoint(frame.f_code.co_names) and sys.gettrace() is None:
+    if type(values) is dict and not reads_locals and sys.gettrace() is None:
         values.clear()
     return value
 

@@ -198,22 +198,25 @@ does_harm: Table[[Value], bool] = Table(
 
 @dataclass(frozen=True)
 class GradientSizes:
-    """What a gradient is held against. Both are root mean squares that include the loss scale."""
+    """What a gradient is held against. All are root mean squares that include the loss scale."""
 
     largest: float
     """That of the step's largest result of a matmul in backward."""
+    largest_input: float
+    """That of the largest gradient that goes into one."""
     negligible: float
     """The size below which the optimizer no longer follows a gradient."""
 
 
 def _is_off_by_much(value: Value, sizes: GradientSizes) -> bool:
-    return value.error * value.typical > thresholds.GRADIENT_SHARE * sizes.largest
+    largest = sizes.largest if value.matmul else sizes.largest_input
+    return value.error * value.typical > thresholds.GRADIENT_SHARE * largest
 
 
 gradient_does_harm: Table[[Value, GradientSizes], bool] = Table(
     [
-        # The gradients of weights come out of matmuls.
-        Rule("no matmul", False, lambda value, _: not value.matmul),
+        # The gradients of weights come out of matmuls. One that has not taken its input's shadow cannot show the error.
+        Rule("no matmul", False, lambda value, _: not (value.matmul or (value.feeds_matmul and value.escapes))),
         Rule("a small error", False, lambda value, _: value.error < thresholds.WRONG),
         # The loss scale deals with this. See `backing_off_helps`.
         Rule("overflow", False, lambda value, _: value.cause == "overflow"),

@@ -52,8 +52,9 @@ class Reading:
 
         `negligible` is the size, with the loss scale, below which no gradient counts.
         """
-        gradients = (value.typical for value in self._values if value.scaled and value.matmul)
-        sizes = rules.GradientSizes(max(gradients, default=0.0), negligible)
+        results = (value.typical for value in self._values if value.scaled and value.matmul)
+        inputs = (value.typical for value in self._values if value.scaled and value.feeds_matmul)
+        sizes = rules.GradientSizes(max(results, default=0.0), max(inputs, default=0.0), negligible)
         found: dict[Site, Suspect] = {}
         for value in self._values:
             if (origin := value.origin) is None:

@@ -39,7 +39,7 @@ def variables_of(function: Any) -> dict[str, Any]:
     scope, code = function.__globals__, function.__code__
     arguments, defaults = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
     variables = dict(zip(reversed(arguments), reversed(defaults), strict=False))
-    variables |= {name: scope[name] for name in _names_in(code) if name in scope}
+    variables |= {name: scope[name] for name in globals_in(code) if name in scope}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with ignoring(ValueError):  # It is not assigned yet.
             variables[name] = cell.cell_contents
@@ -47,10 +47,10 @@ def variables_of(function: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def _names_in(code: types.CodeType) -> frozenset[str]:
+def globals_in(code: types.CodeType) -> frozenset[str]:
     """Return the names of the globals that a function, or one nested in it, reads or writes."""
     own = {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname.endswith("_GLOBAL")}
-    return frozenset(own).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+    return frozenset(own).union(*(globals_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
 @functools.cache

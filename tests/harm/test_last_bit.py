@@ -19,6 +19,7 @@ def results(x):
     square = x[:8, :8]
     return {
         "svdvals": linalg.svdvals(x),
+        "affine_grid": torch.nn.functional.affine_grid(x[None, :2, :3], [1, 1, 5, 5], align_corners=True),
         "eigvalsh": linalg.eigvalsh(square + square.T),
         "nuclear": linalg.matrix_norm(x, "nuc"),
         "lstsq": linalg.lstsq(x, x.sin(), driver="gelsd").solution,

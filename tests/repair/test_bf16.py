@@ -72,6 +72,17 @@ def test_a_fault_that_raises_its_own_noise_floor_is_repaired(front_end):
     assert front_end.train(model, batches(1)).incident.repaired
 
 
+@in_turn("depth", range(6))
+def test_rounding_in_the_loss_is_found_at_any_depth(front_end, depth):
+    class Shifted(Regressor):
+        def training_step(self, batch, batch_idx):
+            return nn.functional.mse_loss(self(batch[0]) + 1000, batch[1] + 1000)
+
+    torch.manual_seed(0)
+    model = Shifted(nn.Sequential(*(nn.Linear(16, 16) for _ in range(depth))))
+    assert front_end.train(model, batches(1), BF16).incident.repaired
+
+
 @in_turn("depth", range(4))
 def test_the_rounding_of_a_weight_is_found_at_any_depth(front_end, depth):
     class Offset(nn.Linear):

@@ -107,6 +107,10 @@ STEPS = {
     "a gradient is off": (chain(matmul_gradient(error=0.5)), ["drift at :bmm, only in gradients"]),
     "a gradient is a little off": (chain(matmul_gradient(error=0.12)), []),
     "a gradient is off before any matmul": (chain(SOUND_GRADIENT, op("mul", "scaled", error=0.5)), []),
+    "and that matmul starts again from the real values": (
+        chain(SOUND_GRADIENT, op("mul", "scaled feeds_matmul escapes", error=0.5), SOUND_GRADIENT),
+        ["drift at :mul, only in gradients"],
+    ),
     "a small gradient is off": (chain(SOUND_GRADIENT, matmul_gradient(error=0.5, typical=0.02)), []),
     "a gradient overflows": (chain(matmul_gradient(error=0.5, typical=1e5, broken=3)), [HELPS]),
     "the gradient of two equal runs": (chain(matmul_gradient(error=1, got=0)), []),

@@ -55,7 +55,7 @@ class LoopRecorder:
         self.steps = TapedSteps(parts)
         self.has_trained = False
         """Whether a call of the model has been put on a tape."""
-        self._on_block, self._device = on_block, parts.run.device.type
+        self._on_block, self._device, self._models = on_block, parts.run.device.type, parts.modules
         self._open: Callable[[], Tape | None] = lambda: None
         """Gives the tape that is being recorded, which lives only as long as its graph or its other outputs."""
         self._starting: Tape | None = None
@@ -88,7 +88,7 @@ class LoopRecorder:
 
     def on_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         given = list(tensors_in((*args, *kwargs.values()), objects=True))
-        if (tape := self._tape_for(given, module)) is not None:
+        if (tape := self._tape_for(given, is_module=True)) is not None:
             self.has_trained = True
             self._interception.listen()  # One block may be around several updates.
             return self._record(tape, module, args, kwargs, given)
@@ -186,13 +186,15 @@ class LoopRecorder:
         in_block = torch.is_autocast_enabled(self._device)
         return None if in_block and (self._new_block or not tape.can_follow(function, given)) else tape
 
-    def _tape_for(self, given: list[Tensor], module: nn.Module | None = None) -> Tape | None:
+    def _tape_for(self, given: list[Tensor], *, is_module: bool = False) -> Tape | None:
         """Return the tape for a call on these tensors. A block's first starts one, unless it goes on with the last."""
         tape, in_block = self._open(), torch.is_autocast_enabled(self._device)
         # Entering `no_grad` inside a block opens a tape, on which a teacher belongs and a validation loop does not.
-        if tape is not None and not torch.is_grad_enabled() and tape.is_evaluation(module):
-            self._end_tape()
-            return None
+        if tape is not None and not torch.is_grad_enabled():
+            in_eval_mode = is_module and not any(module.training for module in self._models)
+            if tape.is_evaluation(in_eval_mode=in_eval_mode):
+                self._end_tape()
+                return None
         self._starting = self._starting if in_block else None
         if tape is None or ((self._new_block or not in_block) and not tape.knows(given)):
             if not torch.is_grad_enabled() or self.steps.why_unguarded():
@@ -201,7 +203,7 @@ class LoopRecorder:
                 self._end_tape()
                 self._starting = tape = self.steps.begin(given)
                 self._open = weakref.ref(tape)
-            elif not (module is not None or any(tensor.requires_grad for tensor in given)):
+            elif not (is_module or any(tensor.requires_grad for tensor in given)):
                 if tape is not None:  # It may be loading the next batch, or taking what a module has handed out.
                     tape.aside.extend(given)
                 return None

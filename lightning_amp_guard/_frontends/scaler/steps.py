@@ -39,6 +39,8 @@ class TapedSteps:
         """Stands for the optimizers, which are not known before `unscale_`."""
         self._reads_arrays = False
         """Whether the loop has been seen to read more than a loss before a backward pass."""
+        self._masks_output = False
+        """Whether the model has been seen to give NaN or inf for finite inputs, and no plan would change that."""
         self._player, self._gradients = Player(parts.guard), GradientWatch()
         self.tapes, self.writes, self.redone = self._player.tapes, self._player.writes, self._player.redone
         reducing = parts.parallel.reducing(list(parts.run.model.parameters()))
@@ -211,7 +213,8 @@ class TapedSteps:
         is_number = tensor.is_floating_point() and tensor.numel() == 1
         bad = _non_finite([tensor] if is_number else tape.results())
         self._reads_arrays |= not is_number
-        if not (bad or is_number) and _non_finite(tape.peaks):  # The loop has let go of an output that has failed.
+        # The loop has let go of an output that is not finite, which only a repair would show to be a fault.
+        if in_doubt := bool(not (bad or is_number or self._masks_output) and _non_finite(tape.peaks)):
             bad, tape.peaks = _non_finite(tape.nearest_to_output()), []
         if not bad or tape.is_settled:
             return
@@ -222,8 +225,9 @@ class TapedSteps:
         self.training.losses.append(loss.detach())
         report = self.training.read_without_update(1)
         self.training.losses.pop()
-        self._settle_unfinished(tape, report._replace(kind="state"))
+        self._settle_unfinished(tape, report if in_doubt else report._replace(kind="state"))
         tape.is_settled = not all_finite(loss)
+        self._masks_output |= in_doubt and tape.is_settled and not _non_finite(tape.inputs)
 
     def before_late_read(self, tape: Tape) -> None:
         """As `before_read`, for the last micro-batch once it has had its backward pass.

@@ -91,12 +91,10 @@ class Tape:
         """Return whether any of these is on the tape."""
         return any(map(self._find, tensors))
 
-    def is_evaluation(self, module: nn.Module | None) -> bool:
-        """Return whether it has no graph, and has many inputs or is about to call a trained `module` in eval mode."""
-        is_trained = module is not None and not module.training and any(w.requires_grad for w in module.parameters())
-        return (is_trained or len(self._slots) > _USUAL_INPUTS) and not any(
-            known.has_graph for known in self._known.values()
-        )
+    def is_evaluation(self, *, in_eval_mode: bool) -> bool:
+        """Return whether it has no graph, and either has many inputs or the model is `in_eval_mode`."""
+        has_many = len(self._slots) > _USUAL_INPUTS
+        return (in_eval_mode or has_many) and not any(known.has_graph for known in self._known.values())
 
     def has_given(self, tensors: Iterable[Tensor]) -> bool:
         """Return whether any of these is the result of a recorded call."""

@@ -219,6 +219,7 @@ def test_a_retained_graph_serves_a_second_pass_after_a_repair():
 
 def test_an_audit_keeps_nothing_in_the_frame_of_the_loop():
     def train(model):
+        model.eval()  # It is not Python's `eval`, which reads the frame.
         with torch.autocast("cpu", torch.float16):
             output = model(torch.ones(2, 4))
             loss = output.float().mean()

@@ -233,6 +233,25 @@ def test_a_read_beside_values_that_are_meant_not_to_be_finite_is_no_fault(loss_o
     assert not scaler.incidents and calls.qsize() == 1
 
 
+def test_an_output_that_the_model_masks_with_inf_costs_one_diagnosis_and_no_incident():
+    def loss_of(model, x, y):
+        distances = model(x).float()
+        distances.argmin(1).tolist()
+        return distances[:, 1].mean() / 8
+
+    def mask(module, args, output):
+        calls.put(None)
+        return output.index_fill(1, torch.tensor(0), torch.inf)
+
+    calls, model = queue.SimpleQueue(), Regressor(Gain())
+    model.head.register_forward_hook(mask)
+    with GuardedScaler(model, **SCALE) as scaler:
+        update(model, scaler, loss_of, *batches(1))
+        first = calls.qsize()
+        update(model, scaler, loss_of, *batches(1))
+    assert not scaler.incidents and calls.qsize() == first + 1
+
+
 @pytest.mark.parametrize("modes", [(torch.no_grad, half), (half, torch.no_grad)])
 def test_validation_is_repaired_and_keeps_no_batch_whichever_block_is_outermost(modes):
     with GuardedScaler(model := Regressor(Gain()).eval(), **SCALE) as scaler, modes[0](), modes[1]():
