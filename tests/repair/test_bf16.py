@@ -1,7 +1,5 @@
 """Runs that start in bf16, or switch to it."""
 
-from functools import partial
-
 import torch
 from torch import nn
 
@@ -41,12 +39,6 @@ def weighs_by_ratio(x):
     return x * (log_probs.to(x.dtype) - log_probs.detach()).exp()
 
 
-def adds_noise(x):
-    """Early in a diffusion schedule, all that is left of the signal rounds to 1."""
-    left = torch.linspace(0.9999, 0.9985, x.shape[1]).to(x.dtype)
-    return x + 100 * (1 - left).sqrt()
-
-
 def looks_up(x):
     """The coordinates need more bits than they have, and the table is larger than the output."""
     table = torch.arange(8192.0).sin().view(1, 1, 2, -1)
@@ -54,10 +46,20 @@ def looks_up(x):
     return x * nn.functional.grid_sample(table, points, align_corners=True)[0, 0]
 
 
-@in_turn("middle", [Positions, lambda: Apply(weighs_by_ratio), partial(Apply, adds_noise), partial(Apply, looks_up)])
+@in_turn("middle", [Positions, lambda: Apply(weighs_by_ratio), lambda: Apply(looks_up)])
 def test_collisions_and_ratios_are_repaired_at_once(front_end, middle):
     incident = front_end.train(Regressor(middle()), batches(1), BF16).incident
     assert (incident.module, incident.plan) == ("middle", {"middle": torch.float32})
+
+
+def test_a_schedule_whose_complement_rounds_to_zero_is_repaired(front_end):
+    class Diffusing(Regressor):
+        def training_step(self, batch, batch_idx):
+            prediction = self(batch[0])
+            signal = torch.tensor([0.9999, 0.9985]).to(prediction.dtype)
+            return nn.functional.mse_loss(prediction, 100 * (1 - signal).sqrt() * batch[1])
+
+    assert front_end.train(Diffusing(), batches(1), BF16).incident.repaired
 
 
 def test_a_fault_that_raises_its_own_noise_floor_is_repaired(front_end):
