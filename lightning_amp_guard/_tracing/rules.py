@@ -203,7 +203,7 @@ class GradientSizes:
     largest: float
     """That of the step's largest result of a matmul in backward."""
     largest_input: float
-    """That of the largest gradient that goes into one."""
+    """That of the largest gradient on its way into one. What a norm leaves of a far larger one is only noise."""
     negligible: float
     """The size below which the optimizer no longer follows a gradient."""
 

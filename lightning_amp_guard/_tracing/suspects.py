@@ -7,8 +7,9 @@ This module walks over a step's results, and asks the tables of `rules.py` about
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -52,9 +53,10 @@ class Reading:
 
         `negligible` is the size, with the loss scale, below which no gradient counts.
         """
-        results = (value.typical for value in self._values if value.scaled and value.matmul)
-        inputs = (value.typical for value in self._values if value.scaled and value.feeds_matmul)
-        sizes = rules.GradientSizes(max(results, default=0.0), max(inputs, default=0.0), negligible)
+        scaled = [value for value in self._values if value.scaled]
+        of_loss = itertools.takewhile(lambda value: not value.matmul, scaled)
+        inputs = [*(v for v in of_loss if v.size > 1 and not v.reduces), *(v for v in scaled if v.feeds_matmul)]
+        sizes = rules.GradientSizes(_largest(v for v in scaled if v.matmul), _largest(inputs), negligible)
         found: dict[Site, Suspect] = {}
         for value in self._values:
             if (origin := value.origin) is None:
@@ -111,6 +113,10 @@ class Screen(NamedTuple):
         """Return the suspects of a step that ran at the loss scale `scale`, without those that stay dismissed."""
         found = reading.suspects(self.negligible * scale)
         return [s for s in found if s.size > thresholds.GROWTH * self.dismissed.get(s.event.site, 0.0)]
+
+
+def _largest(values: Iterable[Value]) -> float:
+    return max((value.typical for value in values), default=0.0)
 
 
 def _measure(value: Value, comparisons: list[Comparison], regrets: list[float]) -> None:

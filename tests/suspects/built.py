@@ -111,6 +111,10 @@ STEPS = {
         chain(SOUND_GRADIENT, op("mul", "scaled feeds_matmul escapes", error=0.5), SOUND_GRADIENT),
         ["drift at :mul, only in gradients"],
     ),
+    "unless it is all that is left of the loss's gradient": (
+        chain(op("mul", "scaled"), op("norm", "scaled feeds_matmul escapes", error=0.9, typical=1e-3)),
+        [],
+    ),
     "a small gradient is off": (chain(SOUND_GRADIENT, matmul_gradient(error=0.5, typical=0.02)), []),
     "a gradient overflows": (chain(matmul_gradient(error=0.5, typical=1e5, broken=3)), [HELPS]),
     "the gradient of two equal runs": (chain(matmul_gradient(error=1, got=0)), []),
