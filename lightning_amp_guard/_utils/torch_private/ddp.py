@@ -9,8 +9,16 @@ from torch import Tensor
 
 from lightning_amp_guard._utils.errors import ignoring
 
-_OF_DDP = ("_build_params_for_reducer", "_ddp_init_helper", "_remove_autograd_hooks", "_sync_buffers")
-_OF_REDUCER = ("_get_local_used_map", "_get_zeros_like_grad_buckets", "_reset_state")
+_OF_DDP = (
+    "_build_params_for_reducer",
+    "_check_sync_bufs_pre_fwd",
+    "_comm_hooks",
+    "_ddp_init_helper",
+    "_join_config",
+    "_remove_autograd_hooks",
+    "_sync_buffers",
+)
+_OF_REDUCER = ("_get_local_used_map", "_get_zeros_like_grad_buckets", "_rebuild_buckets", "_reset_state")
 
 
 def check_available(ddp: Any) -> None:
