@@ -135,8 +135,11 @@ class Guard:
             self._drop_missing_modules()
             self._tell_of_limits()
         plan = run.guard_state.training_plan if trains else run.guard_state.plan
-        if previous is None or previous.step.stage != runner.step.stage:
-            run.state.scan()
+        trained = isinstance(previous, Training)
+        if trained and not trains:
+            run.state.was_scanned = False
+        elif trains and not trained and run.state.was_scanned:
+            run.state.scan()  # Evaluation may have had other modules than training has, such as averaged ones.
         if plan is not run.attachment.plan:
             run.attachment.attach(plan)
 

@@ -16,6 +16,7 @@ import threading
 import traceback
 import types
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,7 @@ from lightning_amp_guard._rollback.kinds import (
 )
 from lightning_amp_guard._utils import frameworks
 from lightning_amp_guard._utils.functions import is_installed
+from lightning_amp_guard._utils.tree import INERT
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _LIVE = (*_LOCKS, threading.Thread, socket.socket, io.IOBase)
@@ -73,7 +75,7 @@ def kind_of(value: Any) -> Kind | None:
     if kind is OBJECT:
         if is_iterator(value) and _hides_its_position(value):
             return ITERATOR
-        if not any(isinstance(entry, _LIVE) for entry in getattr(value, "__dict__", {}).values()):
+        if not _is_any_live(getattr(value, "__dict__", {}).values()):
             return kind
         return None if is_installed(type(value).__module__) else _unless_shared(kind)
     if kind is MODULE:
@@ -99,6 +101,11 @@ def kind_of(value: Any) -> Kind | None:
     if isinstance(value, types.BuiltinMethodType):  # A list that is kept only so is often a probe's, and sees replays.
         return kind if isinstance(value.__self__, _GENERATORS) else None
     return None if kind is WRAPPER and is_ours(value) else kind
+
+
+def _is_any_live(values: Iterable[Any]) -> bool:
+    """Return whether any of these is a lock, a thread, a socket or a file."""
+    return any(issubclass(cls, _LIVE) for cls in set(map(type, values)) - INERT)
 
 
 def _unless_shared(kind: Kind) -> Kind:

@@ -80,7 +80,7 @@ def out_of_reach(rewound: Snapshot, start: Snapshot, failed: Snapshot, keep: Col
 
     def was_put_back(change: Change) -> bool:
         """A global is reached through a function and through its module, and `start` needs to have only one."""
-        _, kind, saved = failed.objects.get(id(change.holder), (None, None, {}))
+        kind, saved = failed.saved(change.holder)
         return change.is_assignment and kind is change.kind and saved.get(change.key, ABSENT) is not change.old
 
     def has_escaped(change: Change) -> bool:
@@ -94,7 +94,7 @@ def out_of_reach(rewound: Snapshot, start: Snapshot, failed: Snapshot, keep: Col
 
 def of_whole_dict(change: Change, deep: Snapshot) -> Change:
     """Return a change to a dict as one of all its entries, since another run of the step may use other keys."""
-    return change._replace(old=deep.objects[id(change.holder)][2], key=ABSENT) if change.kind is DICT else change
+    return change._replace(old=deep.saved(change.holder)[1], key=ABSENT) if change.kind is DICT else change
 
 
 def were_spoiled(changes: Sequence[Change]) -> list[bool]:
@@ -126,5 +126,5 @@ def _can_undo(start: Snapshot, change: Change) -> bool:
         return start.can_restore(change.holder)
     if change.kind is POSITION:  # A window rewinds its iterators itself.
         return True
-    _, kind, _ = start.objects.get(id(change.holder), (None, None, None))
+    kind, _ = start.saved(change.holder)
     return change.is_append if kind is LONG_LIST else kind not in (None, LOCKED, BINARY_FILE)

@@ -6,19 +6,21 @@ import functools
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_amp_guard._rollback.changes import Change, address, restore_tensor
+from lightning_amp_guard._rollback.contents import Contents
 from lightning_amp_guard._rollback.kinds import ABSENT, DICT, LONG_LIST, SEQUENCE, TENSOR, Kind, changed_keys
 from lightning_amp_guard._rollback.targets import Slot, Targets, concatenate
-from lightning_amp_guard._utils.tensors import clone_all, hold, inner_tensors, is_dense, local, version
+from lightning_amp_guard._utils.tensors import clone_all, hold, inner_tensors, is_dense, local, versions
 from lightning_amp_guard._utils.torch_private import no_dispatch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NO_CONTENTS = Contents(())
 
 
 class _Copy(NamedTuple):
@@ -48,10 +50,11 @@ class Snapshot:
 
     def __init__(self, targets: Targets) -> None:
         self.targets = targets
-        self._dicts = list(map(dict.copy, (*targets.dicts, *targets.logs)))
+        self._contents = Contents(targets.containers) if targets.containers else _NO_CONTENTS
+        self._logs = list(map(dict.copy, targets.logs))
         self._states = [kind.read(value) for value, kind in (*targets.objects.values(), *targets.opaque)]
         self._groups = list(map(_copy_group, targets.groups))
-        self._versions = list(map(version, targets.watched))
+        self._versions = versions(targets.watched)
         if targets.tensors:
             tensors = [inner for tensor in targets.tensors.values() for inner in inner_tensors(tensor)]
             clones = clone_all(tensors)
@@ -64,12 +67,19 @@ class Snapshot:
 
     @functools.cached_property
     def objects(self) -> dict[int, tuple[Any, Kind, Any]]:
-        """Each object that is no tensor, with its kind and its saved state, by `id`."""
+        """Each of the targets' `objects` and `logs`, with its kind and its saved state, by `id`."""
         targets = self.targets
         objects = zip(targets.objects.values(), self._states, strict=False)
-        dicts = zip((*targets.dicts, *targets.logs), self._dicts, strict=True)
+        dicts = zip(targets.logs, self._logs, strict=True)
         index = {id(value): (value, kind, saved) for (value, kind), saved in objects}
         return index | {id(holder): (holder, DICT, saved) for holder, saved in dicts}
+
+    def saved(self, value: Any) -> tuple[Kind | None, Any]:
+        """Return the kind of an object that is no tensor and the state that it had, or two None if it is not saved."""
+        if id(value) in self.objects:
+            return self.objects[id(value)][1:]
+        state = self._contents.of(value)
+        return None if state is None else _kind_of_copy(state), state
 
     @functools.cached_property
     def copies(self) -> dict[int, _Copy]:
@@ -114,9 +124,9 @@ class Snapshot:
     def bumped(self) -> list[Tensor]:
         """Return the watched tensors whose version counter has moved. This is the part of `diff` that costs least."""
         watched = self.targets.watched
-        if (versions := list(map(version, watched))) == self._versions:
+        if (current := versions(watched)) == self._versions:
             return []
-        return [tensor for tensor, now, old in zip(watched, versions, self._versions, strict=True) if now != old]
+        return [tensor for tensor, now, old in zip(watched, current, self._versions, strict=True) if now != old]
 
     def diff(self, keep: Collection[int] = (), *, by_value: bool = False) -> list[Change]:
         """Return what has changed since: first the objects, then the tensors.
@@ -126,7 +136,7 @@ class Snapshot:
             by_value: Compare every copied tensor with its copy, which waits for the device. Otherwise only the watched
                 tensors are looked at, and one counts if it was written to, whatever the values.
         """
-        changes = [change for entry in self._filled() for change in self._changes_of(*entry)]
+        changes = [change for entry in self._maybe_changed() for change in self._changes_of(*entry)]
         tensors = self._written(keep)
         if by_value:
             for tensor in filter(self._was_reassigned, tensors):
@@ -135,9 +145,10 @@ class Snapshot:
         nodes = self.targets.nodes
         return changes + [Change(t, TENSOR, self.copy_of(t), t, nodes.get(id(t))) for t in tensors]
 
-    def _filled(self) -> list[tuple[Any, Kind, Any]]:
-        """Return the `objects` but for the dicts that were empty and still are."""
-        return [(value, kind, old) for value, kind, old in self.objects.values() if kind is not DICT or value or old]
+    def _maybe_changed(self) -> Iterable[tuple[Any, Kind, Any]]:
+        """Return the `objects`, and in the same form the containers that may have changed."""
+        changed = {id(value): (value, _kind_of_copy(old), old) for value, old in self._contents.maybe_changed()}
+        return (changed | self.objects).values()
 
     def _changes_of(self, value: Any, kind: Kind, saved: Any) -> Iterator[Change]:
         """Yield how one object differs from its `saved` state: key by key if it has keys, and else as a whole."""
@@ -181,7 +192,7 @@ class Snapshot:
                     tensor.data = data
                 if tensor.is_leaf and tensor.requires_grad != requires_grad:
                     tensor.requires_grad = requires_grad
-        for value, kind, saved in self._filled():
+        for value, kind, saved in self._maybe_changed():
             if id(value) not in keep:
                 kind.restore(value, saved)
         for key, copy in self.copies.items():
@@ -206,7 +217,8 @@ class Snapshot:
 
     def held_by(self, slot: Slot) -> Any:
         """Return the object that a slot held, or None if that is not known."""
-        return self.objects[id(slot.holder)][2].get(slot.key) if id(slot.holder) in self.objects else None
+        _, entries = self.saved(slot.holder)
+        return None if entries is None else entries.get(slot.key)
 
     def value_of(self, slot: Slot) -> Tensor | None:
         """Return the values that a slot held, or None if those are not known."""
@@ -219,6 +231,10 @@ class Snapshot:
             slot.holder[slot.key] = tensor
         if id(tensor) in self.copies:
             self.copies[id(tensor)].restore()
+
+
+def _kind_of_copy(copy: Any) -> Kind:
+    return DICT if type(copy) is dict else SEQUENCE
 
 
 def _checksum(tensor: Tensor) -> Tensor:

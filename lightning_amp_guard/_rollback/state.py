@@ -72,6 +72,8 @@ class ModelState:
 
     def scan(self) -> None:
         """Look for new modules and attributes. Walks the whole model."""
+        self.was_scanned = True
+        """Whether there has been a scan since this was last set to False."""
         self.slots: list[Slot] = []
         """The buffers and parameters that are copied before every step, and checked after it."""
         self.attributes: list[Slot] = []
@@ -85,6 +87,9 @@ class ModelState:
         self._outer_labels: set[str] = set()
         self._places = dict(self._learned)
         """Those that are learned, and those that are so near a root that any step may change them."""
+        self._near: tuple[list[dict[str, Any]], list[str]] = [], []
+        """The modules' own attributes among those, as dicts and keys. A model from a library has thousands."""
+        self._shared: set[int] = set()
         unscanned = (nn.modules.lazy.LazyModuleMixin, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
         for path, module in named_modules(self.model):
             if not isinstance(module, unscanned):
@@ -110,12 +115,19 @@ class ModelState:
         self._roots |= {f"{cls.__qualname__} ": cls for cls in type(module).__mro__ if kind_of(cls) is kinds.CLASS}
         self.holders.update({id(attributes): attributes, id(module._buffers): module._buffers})
         own = {key: value for key, value in attributes.items() if key not in BOOKKEEPING}
-        metric_states = attributes.get("_defaults", ())
-        if not metric_states:  # Those feed nothing back.
+        if metric_states := attributes.get("_defaults", ()):
+            self._note((path,), whole=True)  # So that `stored_tensors` finds the metric among a snapshot's objects.
+        else:  # A metric's attributes feed nothing back.
             names = [key for key, value in own.items() if value is None or isinstance(value, Tensor)]
             self.attributes += [Slot(f"{path}.{key}".lstrip("."), attributes, key, attribute=True) for key in names]
-        for pattern in _near_attributes(path, own):
-            self._note(pattern, whole=False)
+        for node in _near_attributes(path, own, self._shared):
+            if node.kind is OBJECT:  # Such as a configuration that all layers hold, which one place is enough to find.
+                self._shared.add(id(node.value))
+            if node.depth == 1 and node.exact:
+                self._near[0].append(attributes)
+                self._near[1].append(node.key)
+            else:
+                self._note(node.pattern, whole=False)
         for key in metric_states:  # A metric's state is there to be written to, however large it is.
             self._note((path, key), whole=isinstance(own.get(key), Tensor))
         if any(map(is_iterator, own.values())):
@@ -192,13 +204,18 @@ class ModelState:
         )
         for optimizer in self.around.optimizers():
             targets.objects[id(optimizer.param_groups)] = optimizer.param_groups, SEQUENCE
+        targets.add_cheap(map(dict.get, *self._near))
         for pattern, whole in self._places.items():
             label = pattern[0]
             if label not in self._roots and label not in outer:  # The rarer roots cost more to list.
                 rarer = {**self._python_modules, **self.around.replay_roots(), **self.around.distant_roots()}
                 outer = {label: None, **rarer, **outer}
-            for value in follow(self._roots[label] if label in self._roots else outer[label], pattern[1:]):
-                (targets.add if whole else targets.add_if_cheap)(value, kind_of(value))
+            values = follow(self._roots[label] if label in self._roots else outer[label], pattern[1:])
+            if whole:
+                for value in values:
+                    targets.add(value, kind_of(value))
+            else:
+                targets.add_cheap(values)
         for slot in self.ungrouped:
             if (tensor := slot.tensor) is not None and is_plain(tensor):
                 targets.tensors[id(tensor)] = tensor
@@ -331,8 +348,8 @@ def _gradients_of(model: nn.Module) -> list[Node]:
     return [Node(weights, kinds.GRADIENTS, GRADIENTS), *nodes]
 
 
-def _near_attributes(path: str, attributes: dict[str, Any]) -> list[Pattern]:
-    """Return the places of the data among a module's attributes, and among the attributes of those."""
+def _near_attributes(path: str, attributes: dict[str, Any], skip: Collection[int]) -> list[Node]:
+    """Return the data among a module's attributes and among the attributes of those, unless its `id` is in `skip`."""
 
     def is_data(node: Node) -> bool:
         return node.kind in (TENSOR, DICT, SEQUENCE, ARRAY, GENERATOR, OBJECT) and not isinstance(node.value, nn.Module)
@@ -340,7 +357,7 @@ def _near_attributes(path: str, attributes: dict[str, Any]) -> list[Pattern]:
     def enter(node: Node) -> bool:
         return node.depth == 0 or (node.depth == 1 and node.kind is OBJECT and is_data(node))
 
-    return [node.pattern for node in discover({path: attributes}, enter=enter) if node.depth and is_data(node)]
+    return [node for node in discover({path: attributes}, skip=skip, enter=enter) if node.depth and is_data(node)]
 
 
 def _near_function(label: str, root: Any) -> list[Pattern]:

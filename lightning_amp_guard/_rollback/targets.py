@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_amp_guard._rollback.classify import kind_of
 from lightning_amp_guard._rollback.discover import Node
 from lightning_amp_guard._rollback.kinds import (
     ARRAY,
@@ -30,6 +31,7 @@ from lightning_amp_guard._utils.tensors import is_dense, is_plain, local
 LARGE_BYTES = 1 << 16
 """Larger tensors and arrays are taken for constants until a step is seen to write to them."""
 _LONG = 256
+_PLAIN = {dict, list, set}
 _MOST_ARRAY_BYTES = 1 << 30
 
 
@@ -58,8 +60,8 @@ class Targets:
     """The objects of one snapshot.
 
     Attributes:
-        dicts: Dicts that are copied with no Python call for each, such as the modules' tables of buffers.
-        logs: More of those, which are the framework's and no state of the model.
+        containers: Dicts, lists and sets that seldom change, such as the modules' tables of buffers. They may be many.
+        logs: The framework's own dicts, which are no state of the model.
         objects: Other objects with their kinds, by `id`.
         opaque: Objects whose state is saved and restored but never compared, such as torch's generators.
         groups: Lists of small tensors, of which each is copied by one `concatenate`.
@@ -71,7 +73,7 @@ class Targets:
         rediscover: Returns the objects that the roots lead to now.
     """
 
-    dicts: Sequence[dict[Any, Any]] = ()
+    containers: list[Any] = field(default_factory=list)
     logs: Sequence[dict[Any, Any]] = ()
     objects: dict[int, tuple[Any, Kind]] = field(default_factory=dict)
     opaque: Sequence[tuple[Any, Kind]] = ()
@@ -95,27 +97,33 @@ class Targets:
         elif kind is not None and kind not in (TUPLE, WRAPPER, WRITER, ITERATOR, FILE, UNSAVED):
             self.objects[id(value)] = value, kind
 
-    def add_if_cheap(self, value: Any, kind: Kind | None) -> None:
-        """Have an object copied if it is small and no weight, or else the length of a list noted."""
-        if kind in (DICT, SEQUENCE) and len(value) > _LONG:
-            if type(value) is list:
-                self.objects.setdefault(id(value), (value, LONG_LIST))
-        elif kind is TENSOR and (value.requires_grad or is_large(value)):
-            pass
-        elif kind is not ARRAY or value.nbytes <= LARGE_BYTES:
-            self.add(value, kind)
+    def add_cheap(self, values: Iterable[Any]) -> None:
+        """Have each object copied if it is small and no weight, or else the length of a list noted."""
+        for value in values:
+            if type(value) in _PLAIN and len(value) <= _LONG:
+                self.containers.append(value)
+            elif (kind := kind_of(value)) is DICT or kind is SEQUENCE:
+                if len(value) <= _LONG:
+                    self.objects[id(value)] = value, kind
+                elif type(value) is list:
+                    self.objects.setdefault(id(value), (value, LONG_LIST))
+            elif kind is TENSOR:
+                if not (value.requires_grad or is_large(value)):
+                    self.add(value, kind)
+            elif kind is not ARRAY or value.nbytes <= LARGE_BYTES:
+                self.add(value, kind)
 
     def deepen(self, nodes: Iterable[Node]) -> None:
         """Have all these objects copied, arrays as far as the host has room, and all these tensors watched."""
-        for holder in self.dicts:  # Changes are listed in this order, the modules' own before those further off.
-            self.add(holder, DICT)
-        self.dicts = empty = list[dict[Any, Any]]()
+        for holder in self.containers:  # Changes are listed in this order, the modules' own before those further off.
+            self.add(holder, kind_of(holder))
+        self.containers = []
         self.nodes = {id(node.value): node for node in nodes}
         has_arrays = any(node.kind is ARRAY for node in self.nodes.values())
         budget = min(host_budget() / 2, _MOST_ARRAY_BYTES) if has_arrays else 0
         for node in self.nodes.values():
             if node.kind is DICT and not node.value:  # Most are, as each module has a dozen tables of hooks.
-                empty.append(node.value)
+                self.containers.append(node.value)
             elif node.kind is TENSOR:
                 if is_dense(local(node.value)):
                     self.watched.append(node.value)

@@ -149,7 +149,7 @@ class Window:
         self._by_storage, self._indexed = {}, len(self.batches)
         known = self.state.targets()
         tensors = known.tensors | {id(tensor): tensor for group in known.groups for tensor in group}
-        self._paused = Snapshot(Targets(known.dicts, known.logs, known.objects, watched=list(tensors.values())))
+        self._paused = Snapshot(Targets(known.containers, known.logs, known.objects, watched=list(tensors.values())))
         self.lost = sorted(self.state.written_by_hooks)
 
     def before_write(self, tensor: Tensor) -> None:

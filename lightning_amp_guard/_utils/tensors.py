@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.formats import unmasked_max
 from lightning_amp_guard._utils.torch_private import (
     SHARD,
@@ -32,6 +34,7 @@ from lightning_amp_guard._utils.tree import numbers_in, tensors_in
 _DENSE = (Tensor, nn.Parameter)
 _FOREACH = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.int32, torch.bool}
 _FEW = 3
+_VERSION = operator.attrgetter("_version")
 
 
 T = TypeVar("T")
@@ -67,6 +70,15 @@ def is_dense(tensor: Tensor) -> bool:
 def version(tensor: Tensor | None) -> int | None:
     """Return the count of in-place writes, or None for an inference tensor. BatchNorm's and `.data`'s do not count."""
     return None if tensor is None or tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int | None]:
+    """Return the `version` of each, as a rule with no Python call for each."""
+    try:
+        return list(map(_VERSION, tensors))
+    except RuntimeError as error:  # An inference tensor has none.
+        raise_if_interrupt(error)
+        return list(map(version, tensors))
 
 
 def fills(tensor: Tensor) -> bool:

@@ -4,12 +4,15 @@ import gc
 import io
 import logging
 import queue
+import sys
+import types
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_amp_guard import AmpGuard
 from tests.front_ends import in_turn, usually_through
 from tests.models import BATCH, Regressor, batches
 
@@ -66,6 +69,72 @@ def test_a_healthy_step_adds_few_ops_and_no_host_read(front_end, layers, fused):
     (stock_ops, stock_reads), (ops, reads) = count(front_end.train_stock), count(front_end.train)
     assert reads == stock_reads + fused
     assert ops <= stock_ops + 20
+
+
+class Configured(nn.Module):
+    """Keeps settings as the layers of a library do: in containers of its own, and in an object that all share."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.active, self.scaling = config, ["default"], {"default": [1.0]}
+
+
+def with_idle_layers(count):
+    model, config = Regressor(), types.SimpleNamespace(layers=[0, 1], rope={"theta": 1e4})
+    model.idle = nn.ModuleList(Configured(config) for _ in range(count))
+    return model
+
+
+class Work:
+    """Counts the package's Python calls, and the most objects that it keeps for the garbage collector to look at."""
+
+    def __init__(self):
+        self.calls = self.objects = 0
+
+    def start(self):
+        gc.collect()
+        gc.disable()
+        sys.setprofile(self._note)
+
+    def stop(self):
+        sys.setprofile(None)
+        gc.enable()
+
+    def _note(self, frame, event, _):
+        if event == "call" and "lightning_amp_guard" in frame.f_globals.get("__name__", ""):
+            self.calls, self.objects = self.calls + 1, max(self.objects, gc.get_count()[0])
+
+
+def test_the_python_of_a_plain_step_hardly_grows_with_the_layers_of_a_library(front_end):
+    def work_with(layers):
+        work = Work()
+        switch = {QUIET_STEP: work.start, QUIET_STEP + 1: work.stop}
+        loader = batches(QUIET_STEP + 2)
+        front_end.train(with_idle_layers(layers), loader, before_batch=lambda index, _: switch.get(index, list)())
+        return work
+
+    few, many = work_with(10), work_with(410)
+    allowed = 1300 if front_end.name == "scaler" else 100  # It compares each layer's attributes around each call.
+    assert many.calls - few.calls < allowed
+    assert many.objects - few.objects < allowed
+
+
+def test_a_loop_that_evaluates_in_every_step_does_not_walk_the_model_each_time():
+    def calls_with(layers):
+        model, work = with_idle_layers(layers), Work()
+        optimizer = model.configure_optimizers()
+        with AmpGuard(model) as guard:
+            for index, (x, _) in enumerate(batches(QUIET_STEP + 1)):
+                if index == QUIET_STEP:
+                    work.start()
+                with torch.no_grad():
+                    guard.run(model.stem, x)
+                guard.backward(lambda x: model(x).float().square().mean() / 8, x, optimizer=optimizer)
+                optimizer.step()
+            work.stop()
+        return work.calls
+
+    assert calls_with(410) - calls_with(10) < 200
 
 
 def live_tensor_bytes():

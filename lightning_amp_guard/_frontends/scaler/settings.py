@@ -13,6 +13,7 @@ from lightning_amp_guard._frontends.scaler.entry import Entry
 from lightning_amp_guard._frontends.scaler.tape import USE_AMP_GUARD
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._rollback.changes import Change
+from lightning_amp_guard._rollback.contents import Contents
 from lightning_amp_guard._rollback.kinds import ABSENT, DICT, changed_keys
 from lightning_amp_guard._utils.torch_private import FORWARD_HOOKS
 from lightning_amp_guard._utils.tree import tensors_in
@@ -28,18 +29,15 @@ class Settings(NamedTuple):
 
     assigned: list[_Assignment]
     """Where the modules keep state: each key that the loop has assigned since the last call, with its value."""
-    others: list[_Table]
+    others: Contents
     """The tables that no snapshot restores: those of hooks, and of torch's own layers."""
-    before: dict[int, _Table]
-    """Copies of the `others`, by `id`."""
     written: set[tuple[int, Any]]
     """The entries of those that calls are known to write themselves, as weight norm does, by `id` and key."""
 
     def apply(self, undo: contextlib.ExitStack) -> None:
         """Set them again until `undo` closes. Raise if one is a tensor, which may stem from the run that failed."""
         assigned = list(self.assigned)
-        for table in self.others:
-            before = self.before.get(id(table), {})
+        for table, before in self.others.maybe_changed():
             for key in changed_keys(table, before):
                 if (id(table), key) not in self.written:
                     assigned.append((table, key, before.get(key, ABSENT)))
@@ -98,15 +96,15 @@ class SettingsWatch:
     def noting(self, entry: Entry, module: nn.Module) -> Iterator[None]:
         """A context for the real call of `module` that `entry` stands for."""
         holders, others = self._tables_of(module)
-        assigned, before = self._assigned(holders), _copies(others)
+        assigned, before = self._assigned(holders), Contents(others)
         try:
             yield
         finally:
             self._left |= _copies(holders)
-            self.found[-1][entry] = Settings(assigned, others, before, self._written)
+            self.found[-1][entry] = Settings(assigned, before, self._written)
             if self._learns:
-                for table in others:
-                    self._written.update((id(table), key) for key in changed_keys(table, before.get(id(table), {})))
+                for table, old in before.maybe_changed():
+                    self._written.update((id(table), key) for key in changed_keys(table, old))
 
     def _assigned(self, holders: Iterable[_Table]) -> list[_Assignment]:
         """Note and return what has been assigned in these since the last call of a module."""
