@@ -70,9 +70,23 @@ def many_modules() -> nn.Module:
     return nn.Sequential(nn.Linear(8, 16), *(nn.BatchNorm1d(16, affine=False) for _ in range(3000)), nn.Linear(16, 4))
 
 
-def tokens() -> Batch:
-    inputs = torch.randint(512, (4, 64))
-    return inputs, torch.where(torch.rand(4, 64) < 0.7, inputs, torch.randint(512, (4, 64)))
+class Llama(nn.Module):
+    """As deep as a real one and so narrow that its step is all Python and launches, as it can be on a GPU."""
+
+    def __init__(self) -> None:
+        from transformers import LlamaConfig, LlamaForCausalLM  # `benchmarks.hardware` runs without it.
+
+        super().__init__()
+        sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "vocab_size": 512}
+        self.model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=32, use_cache=False, **sizes))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.model(inputs).logits
+
+
+def tokens(shape: tuple[int, int] = (4, 64)) -> Batch:
+    inputs = torch.randint(512, shape)
+    return inputs, torch.where(torch.rand(shape) < 0.7, inputs, torch.randint(512, shape))
 
 
 def images() -> Batch:
@@ -109,5 +123,6 @@ WORKLOADS = {
     "mlp": Workload(mlp, vectors, steps_a_turn=20),
     "transformer": Workload(transformer, tokens),
     "resnet": Workload(resnet, images),
+    "llama": Workload(lambda: nn.Sequential(Llama()), lambda: tokens((1, 8))),
     "many_modules": Workload(many_modules, vectors, audit=False),
 }
