@@ -1,10 +1,12 @@
-"""`AmpGuard` remembers the model's parameters between steps, and must see every change to them."""
+"""The guard remembers the model's modules and parameters between steps, and must see every change to them."""
 
 import pytest
 import torch
 from torch import nn
 
 from lightning_amp_guard import AmpGuard
+from tests.front_ends import in_turn
+from tests.models import Regressor, batches, is_finite
 
 CHANGES = {
     "a new module": lambda model: model.append(nn.Linear(4, 4)),
@@ -27,3 +29,15 @@ def test_a_later_weight_outside_the_optimizer_keeps_its_gradient(change):
             optimizer.step()
     assert model[-1].weight.grad is kept
     assert torch.equal(kept, torch.ones(4, 4))
+
+
+@in_turn("cause", ["nan", "hot"])
+def test_a_module_that_arrives_between_two_audits_is_rolled_back(front_end, cause):
+    def swap(batch_idx, guard):
+        if batch_idx == 11:
+            model.middle = nn.BatchNorm1d(16, affine=False)
+
+    model = Regressor(nn.BatchNorm1d(16, affine=False))
+    run = front_end.train(model, batches(15, **{cause: [13]}), before_batch=swap)
+    assert is_finite(model)
+    assert model.middle.num_batches_tracked == 3 + run.incident.repaired

@@ -157,7 +157,7 @@ class AmpGuard(Closing):
         """Finish the logs, print the summary and end the emulation of CUDA. The results stay readable."""
         self._close()
 
-    def _begin(self, function: Callable[..., Any]) -> list[Tensor]:
+    def _begin(self, function: Callable[..., Any]) -> list[nn.Parameter]:
         """Start a call of `function` and return the model's weights. Raise, with nothing changed, on misuse."""
         run, around = self._parts.run, self._parts.around
         if not self._close.alive:
@@ -168,7 +168,8 @@ class AmpGuard(Closing):
             raise TypeError(
                 f"The guard takes the function that computes the step, not its result: got {function!r:.80}."
             )
-        weights = self._backend.weights()
+        outline = run.state.outline
+        weights = list(run.model.parameters()) if outline.has_changed() else outline.weights
         if weights and weights[0].device != run.device and self._backend.device != run.device:
             raise MisuseError(f"The model has left {run.device}. Build AmpGuard after moving the model to its device.")
         run.now, run.latest, around.function = self._parts.updates, None, function

@@ -58,9 +58,7 @@ class Evaluation(Runner):
             self._schedule.after_due_step()
         self._schedule.after_step()
         unusual = audits and ranks.shards.knows_all(self._schedule.is_record(tensors_in(arguments, objects=True)))
-        if due := scheduled or is_due(number):
-            self.run.state.scan()
-        audited = number == 1 or (audits and due) or unusual
+        audited = number == 1 or (audits and (scheduled or is_due(number))) or unusual
         self.window = self.record([arguments], full=audited and is_due(number))
         try:
             if ranks.shards.any(self.window is None):

@@ -25,6 +25,8 @@ from lightning_amp_guard._run.decision import APPLY
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 
+_FEWEST_CALLS = 256
+
 
 class Guard:
     """Guards the steps of one run.
@@ -45,6 +47,7 @@ class Guard:
         self._evaluations: dict[Step, Evaluation] = {}
         self._current: Training | Evaluation | None = None
         self._checked_plan: Plan | None = None
+        self._calls_since_scan = 0
 
     def add(self, step: Step, scaler: Scaler | None = None) -> Training:
         """Make a training step known ahead of its first call. `scaler` is the one that the user's code can reach."""
@@ -135,13 +138,16 @@ class Guard:
             self._drop_missing_modules()
             self._tell_of_limits()
         plan = run.guard_state.training_plan if trains else run.guard_state.plan
-        trained = isinstance(previous, Training)
-        if trained and not trains:
-            run.state.was_scanned = False
-        elif trains and not trained and run.state.was_scanned:
-            run.state.scan()  # Evaluation may have had other modules than training has, such as averaged ones.
+        self._calls_since_scan += 1
+        if previous is None or (previous.step.stage != runner.step.stage and self._is_worth_a_scan(previous, runner)):
+            run.state.scan()
+            self._calls_since_scan = 0
         if plan is not run.attachment.plan:
             run.attachment.attach(plan)
+
+    def _is_worth_a_scan(self, *runners: Training | Evaluation) -> bool:
+        """Return whether to scan the model between two stages. A loop may evaluate a teacher in every step."""
+        return self._calls_since_scan >= _FEWEST_CALLS or all(runner.step.stage != "run" for runner in runners)
 
     def _drop_missing_modules(self) -> None:
         """Fit a stored plan to the model. That waits for a step, since a hook may add modules after the loading."""

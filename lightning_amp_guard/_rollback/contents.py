@@ -67,6 +67,6 @@ def _unpack(group: Sequence[Any], flat: list[Any]) -> list[Any]:
     items = {id(container): list(islice(rest, length)) for container, length in zip(filled, lengths, strict=True)}
     copies = [items.get(id(container), []) for container in group]
     return [
-        dict(zip(keys, rest, strict=False)) if isinstance(container, dict) else keys
+        dict(zip(keys, islice(rest, len(keys)), strict=True)) if isinstance(container, dict) else keys
         for container, keys in zip(group, copies, strict=True)
     ]

@@ -20,7 +20,6 @@ from lightning_amp_guard._utils.tensors import clone_all, hold, inner_tensors, i
 from lightning_amp_guard._utils.torch_private import no_dispatch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_NO_CONTENTS = Contents(())
 
 
 class _Copy(NamedTuple):
@@ -44,17 +43,19 @@ class Snapshot:
     """
 
     is_deep = False
+    _contents = Contents(())
     _alone: Sequence[_Copy] = ()
     _sums: Sequence[Tensor] = ()
     _aliases: Mapping[int, tuple[Tensor, bool]] = {}
 
     def __init__(self, targets: Targets) -> None:
         self.targets = targets
-        self._contents = Contents(targets.containers) if targets.containers else _NO_CONTENTS
         self._logs = list(map(dict.copy, targets.logs))
         self._states = [kind.read(value) for value, kind in (*targets.objects.values(), *targets.opaque)]
         self._groups = list(map(_copy_group, targets.groups))
         self._versions = versions(targets.watched)
+        if targets.containers:
+            self._contents = Contents(targets.containers)
         if targets.tensors:
             tensors = [inner for tensor in targets.tensors.values() for inner in inner_tensors(tensor)]
             clones = clone_all(tensors)
@@ -79,7 +80,7 @@ class Snapshot:
         if id(value) in self.objects:
             return self.objects[id(value)][1:]
         state = self._contents.of(value)
-        return None if state is None else _kind_of_copy(state), state
+        return (None, None) if state is None else (_kind_of_copy(state), state)
 
     @functools.cached_property
     def copies(self) -> dict[int, _Copy]:
@@ -162,7 +163,7 @@ class Snapshot:
             yield Change(value, SEQUENCE, list(value), list(value), node)
         elif kind.keyed and (keys := changed_keys(now, saved)):
             yield from (Change(value, kind, saved.get(key, ABSENT), now.get(key, ABSENT), node, key) for key in keys)
-        elif not kind.keyed or (isinstance(value, OrderedDict) and list(now) != list(saved)):
+        elif not kind.keyed or (isinstance(value, OrderedDict) and _is_reordered(now, saved)):
             yield Change(value, kind, saved, now, node)
 
     def _written(self, keep: Collection[int]) -> list[Tensor]:
@@ -231,6 +232,11 @@ class Snapshot:
             slot.holder[slot.key] = tensor
         if id(tensor) in self.copies:
             self.copies[id(tensor)].restore()
+
+
+def _is_reordered(now: dict[Any, Any], saved: dict[Any, Any]) -> bool:
+    """Return whether the keys that both have are in another order. Any others are the guard's own."""
+    return [key for key in now if key in saved] != [key for key in saved if key in now]
 
 
 def _kind_of_copy(copy: Any) -> Kind:

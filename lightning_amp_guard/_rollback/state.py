@@ -22,10 +22,12 @@ from lightning_amp_guard._rollback.generators import global_generators
 from lightning_amp_guard._rollback.iterators import is_iterator
 from lightning_amp_guard._rollback.kinds import ARRAY, DICT, GENERATOR, OBJECT, SEQUENCE, TENSOR, Kind
 from lightning_amp_guard._rollback.outer import OuterState
+from lightning_amp_guard._rollback.outline import Outline
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot, Targets, group_of, is_large
 from lightning_amp_guard._utils.frameworks import BOOKKEEPING
 from lightning_amp_guard._utils.functions import is_installed
+from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.tensors import is_dense, is_plain, version, weights_of
 
 _MOST_REPLAY_OBJECTS = 20_000
@@ -34,6 +36,7 @@ _OBJECTS_PER_MODULE = len(vars(nn.Module()))
 GRADIENTS = "the gradients"
 """The path of every change to the gradients that a deep snapshot holds."""
 _HUGE_BYTES = 1 << 28
+_LONGEST_GAP = 256
 
 
 class ModelState:
@@ -64,6 +67,7 @@ class ModelState:
         self._hooks = Node(model.parameters, kinds.HOOKS, "the hooks on the weights")
         self._python_modules: dict[str, Any] = {}
         self._written_slots: set[str] = set()
+        self._changes_in_a_row = 0
         self._learned: dict[Pattern, bool] = {}
         """The places that steps have been seen to change, each with whether to copy it even if it is large."""
         self.watch_attributes = watch_attributes
@@ -72,8 +76,7 @@ class ModelState:
 
     def scan(self) -> None:
         """Look for new modules and attributes. Walks the whole model."""
-        self.was_scanned = True
-        """Whether there has been a scan since this was last set to False."""
+        self.outline = Outline(self.model)
         self.slots: list[Slot] = []
         """The buffers and parameters that are copied before every step, and checked after it."""
         self.attributes: list[Slot] = []
@@ -86,10 +89,10 @@ class ModelState:
         self._roots: dict[str, Any] = {}
         self._outer_labels: set[str] = set()
         self._places = dict(self._learned)
-        """Those that are learned, and those that are so near a root that any step may change them."""
-        self._near: tuple[list[dict[str, Any]], list[str]] = [], []
-        """The modules' own attributes among those, as dicts and keys. A model from a library has thousands."""
-        self._shared: set[int] = set()
+        """Those that are learned, the states of metrics, and the containers that a step function names."""
+        self._owners: list[dict[str, Any]] = []
+        self._keys: list[str] = []
+        """With `_owners`, the attributes of the user's modules that hold data. A library's model has thousands."""
         unscanned = (nn.modules.lazy.LazyModuleMixin, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
         for path, module in named_modules(self.model):
             if not isinstance(module, unscanned):
@@ -99,6 +102,12 @@ class ModelState:
         self.ungrouped = [slot for slot in self.slots if slot.attribute]
         """The slots whose tensors are in none of the `groups`."""
         self._group([slot for slot in self.slots if not slot.attribute])
+
+    def refresh(self) -> None:
+        """Scan if a module or a weight has come or gone. While that holds for every call, do so ever more rarely."""
+        self._changes_in_a_row = self._changes_in_a_row + 1 if self.outline.has_changed() else 0
+        if self._changes_in_a_row and is_due(self._changes_in_a_row, _LONGEST_GAP):
+            self.scan()
 
     def _scan_module(self, path: str, module: nn.Module) -> None:
         """Note one module's buffers and parameters, and unless it is torch's own, its attributes and classes."""
@@ -120,14 +129,9 @@ class ModelState:
         else:  # A metric's attributes feed nothing back.
             names = [key for key, value in own.items() if value is None or isinstance(value, Tensor)]
             self.attributes += [Slot(f"{path}.{key}".lstrip("."), attributes, key, attribute=True) for key in names]
-        for node in _near_attributes(path, own, self._shared):
-            if node.kind is OBJECT:  # Such as a configuration that all layers hold, which one place is enough to find.
-                self._shared.add(id(node.value))
-            if node.depth == 1 and node.exact:
-                self._near[0].append(attributes)
-                self._near[1].append(node.key)
-            else:
-                self._note(node.pattern, whole=False)
+        keys = [key for key, value in own.items() if _is_state(value)]
+        self._owners += [attributes] * len(keys)
+        self._keys += keys
         for key in metric_states:  # A metric's state is there to be written to, however large it is.
             self._note((path, key), whole=isinstance(own.get(key), Tensor))
         if any(map(is_iterator, own.values())):
@@ -204,7 +208,10 @@ class ModelState:
         )
         for optimizer in self.around.optimizers():
             targets.objects[id(optimizer.param_groups)] = optimizer.param_groups, SEQUENCE
-        targets.add_cheap(map(dict.get, *self._near))
+        targets.add_cheap(map(dict.get, self._owners, self._keys))
+        for value, kind in list(targets.objects.values()):
+            if kind is OBJECT:  # Such as a configuration, which all layers may share.
+                targets.add_cheap(filter(_is_state, kinds.attributes_of(value).values()))
         for pattern, whole in self._places.items():
             label = pattern[0]
             if label not in self._roots and label not in outer:  # The rarer roots cost more to list.
@@ -226,7 +233,7 @@ class ModelState:
     def ambient(self, device: torch.device) -> list[tuple[Any, Kind]]:
         """Return what any code may change at any time: the global generators, and which weights are trained."""
         if device not in self._ambient:
-            weights = list(dict.fromkeys([*self.model.parameters(), *weights_of(*self.around.optimizers())]))
+            weights = list(dict.fromkeys([*self.outline.weights, *weights_of(*self.around.optimizers())]))
             self._ambient[device] = [*global_generators({device, *self._devices}), (weights, kinds.TRAINABLE)]
         return self._ambient[device]
 
@@ -348,16 +355,9 @@ def _gradients_of(model: nn.Module) -> list[Node]:
     return [Node(weights, kinds.GRADIENTS, GRADIENTS), *nodes]
 
 
-def _near_attributes(path: str, attributes: dict[str, Any], skip: Collection[int]) -> list[Node]:
-    """Return the data among a module's attributes and among the attributes of those, unless its `id` is in `skip`."""
-
-    def is_data(node: Node) -> bool:
-        return node.kind in (TENSOR, DICT, SEQUENCE, ARRAY, GENERATOR, OBJECT) and not isinstance(node.value, nn.Module)
-
-    def enter(node: Node) -> bool:
-        return node.depth == 0 or (node.depth == 1 and node.kind is OBJECT and is_data(node))
-
-    return [node for node in discover({path: attributes}, skip=skip, enter=enter) if node.depth and is_data(node)]
+def _is_state(value: Any) -> bool:
+    """Return whether an attribute holds data that a step may change, as opposed to code, a module or a number."""
+    return kind_of(value) in (TENSOR, DICT, SEQUENCE, ARRAY, GENERATOR, OBJECT) and not isinstance(value, nn.Module)
 
 
 def _near_function(label: str, root: Any) -> list[Pattern]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -102,11 +103,13 @@ class Targets:
         for value in values:
             if type(value) in _PLAIN and len(value) <= _LONG:
                 self.containers.append(value)
+            elif id(value) in self.objects:
+                pass
             elif (kind := kind_of(value)) is DICT or kind is SEQUENCE:
                 if len(value) <= _LONG:
                     self.objects[id(value)] = value, kind
                 elif type(value) is list:
-                    self.objects.setdefault(id(value), (value, LONG_LIST))
+                    self.objects[id(value)] = value, LONG_LIST
             elif kind is TENSOR:
                 if not (value.requires_grad or is_large(value)):
                     self.add(value, kind)
@@ -122,7 +125,9 @@ class Targets:
         has_arrays = any(node.kind is ARRAY for node in self.nodes.values())
         budget = min(host_budget() / 2, _MOST_ARRAY_BYTES) if has_arrays else 0
         for node in self.nodes.values():
-            if node.kind is DICT and not node.value:  # Most are, as each module has a dozen tables of hooks.
+            if (
+                type(node.value) in (dict, OrderedDict) and not node.value
+            ):  # Most are, as each module has a dozen tables of hooks.
                 self.containers.append(node.value)
             elif node.kind is TENSOR:
                 if is_dense(local(node.value)):

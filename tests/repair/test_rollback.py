@@ -279,3 +279,45 @@ class AddsHook(Regressor):
 def test_a_redo_brings_back_no_hook_of_a_monitor(front_end):
     run = front_end.train(AddsHook(), batches(hot=[5]), accumulate=2)
     assert run.incident.repaired and len(run.model.head._forward_hooks) == 1
+
+
+class Holder(nn.Identity):
+    def __init__(self, held):
+        super().__init__()
+        self.held = held
+
+
+class Writer(Holder):
+    def forward(self, x):
+        if self.held.is_on:
+            self.held.means.append(x.detach().float().mean())
+        return x
+
+
+@in_turn("first_holder", ["holds it inside another", "lets go of it"])
+def test_an_object_that_modules_share_is_put_back_through_any_of_them(front_end, first_holder):
+    def switch_on(batch_idx, guard):
+        shared.is_on = batch_idx >= 10
+        if shared.is_on and first_holder == "lets go of it":
+            model.middle[0].held = None
+
+    shared = types.SimpleNamespace(is_on=False, means=[])
+    first = Holder(shared if first_holder == "lets go of it" else types.SimpleNamespace(inner=shared))
+    model = Regressor(nn.Sequential(first, Writer(shared)))
+    assert front_end.train(model, batches(14, hot=[12]), OPTIONS, before_batch=switch_on).incident.repaired
+    assert torch.stack(shared.means).isfinite().tolist() == [True] * 4
+
+
+def test_a_dict_whose_keys_hide_its_methods_is_saved_like_any_other(front_end):
+    class Attributes(dict):
+        def __init__(self):
+            self.__dict__ = self
+
+    class Critic(Holder):
+        def forward(self, x):
+            self.held.values = x.detach()
+            return x
+
+    model = Regressor(Critic(Attributes()))
+    run = front_end.train(model, batches(3, hot=[2]), OPTIONS, before_batch=lambda *_: model.middle.held.clear())
+    assert run.incident.repaired

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import chain
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_amp_guard._plan.paths import unwrapped
-from lightning_amp_guard._rollback.kinds import same_items
 from lightning_amp_guard._utils.checks import MisuseError
 
 
@@ -26,18 +23,6 @@ class Backend:
         """The module at which paths start."""
         if (kind := self.device.type) in ("mps", "xla", "meta"):
             raise MisuseError(f"{caller} runs on CUDA and on the CPU, and this model is on {kind}. Move it first.")
-        self._tables: list[Any] = []
-        self._entries: list[Any] = []
-        self._weights: list[Tensor] = []
-
-    def weights(self) -> list[Tensor]:
-        """Return the root's parameters. It is walked again only if a parameter or a module has come or gone."""
-        if not self._tables or not same_items(list(chain.from_iterable(self._tables)), self._entries):
-            parts = self.root.modules()
-            self._tables = [table.values() for part in parts for table in (part._parameters, part._modules)]
-            self._entries = list(chain.from_iterable(self._tables))
-            self._weights = list(self.root.parameters())
-        return self._weights
 
     @property
     def device(self) -> torch.device:

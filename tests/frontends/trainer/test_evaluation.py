@@ -3,6 +3,7 @@
 import lightning as L
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 
 from tests.layers import FusedAtInference
@@ -45,6 +46,21 @@ def test_a_redone_batch_counts_once_in_the_epoch_mean():
 
     repaired, plan = run({})
     assert_identical(repaired, run({"plan": plan})[0])
+
+
+def test_a_metric_that_is_built_for_each_validation_is_checked():
+    class Fresh(Evaluated):
+        def on_validation_epoch_start(self):
+            self.mean = torchmetrics.MeanSquaredError()
+
+        def validation_step(self, batch, batch_idx):
+            gain = 8000 if (self.current_epoch, batch_idx) == (2, 3) else 1
+            hidden = self.stem(batch[0] * gain).float()
+            self.mean.update(hidden, torch.zeros_like(hidden))
+
+    trainer = fit(Fresh(), batches(2), val=batches(10), max_epochs=3, num_sanity_val_steps=0)
+    assert only_incident(trainer).repaired
+    assert trainer.lightning_module.mean.sum_squared_error.isfinite().all()
 
 
 def test_inference_mode_hides_nothing_from_the_trace():
