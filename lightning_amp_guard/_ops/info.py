@@ -20,7 +20,7 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_
 _CONSTANTS = {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "zero_"}
 _FILLS = ("copy_", "fill_", "zero_")
 # Kernels with opaque workspaces, and those whose failed check would poison a GPU.
-_ONCE_ONLY = ("rnn", "_assert", "binary_cross_entropy", "_fused", "_amp_")
+_ONCE_ONLY = ("rnn", "_assert", "binary_cross_entropy", "_fused_ada", "_fused_sgd", "_fused_moving_avg", "_amp_")
 _CLAMPS = {"clamp", "clamp_min", "clamp_max", "minimum", "maximum", "hardtanh", "tanh", "sign", "gt", "ge", "lt", "le"}
 _NORMS = {"norm", "renorm", "linalg_vector_norm", "_foreach_norm", "abs", "pow", "sqrt", "rsqrt", "std", "max", "amax"}
 # Derivatives that are pointwise, though torch does not tag them so.

@@ -95,7 +95,10 @@ class Op:
                 return value.float()
             return value.clone() if is_written else value
 
-        return self.map_arguments(upcast, (Tensor, torch.dtype))
+        op = self.map_arguments(upcast, (Tensor, torch.dtype))
+        if "half_to_float" in self.info.arguments:  # CUDA's softmax refuses that for an input in fp32.
+            op.args[self.info.arguments.index("half_to_float")] = False
+        return op
 
 
 def tensors_of(values: Iterable[Any]) -> list[Tensor]:

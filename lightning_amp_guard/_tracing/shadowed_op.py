@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_amp_guard._ops.op import Op
 from lightning_amp_guard._ops.sites import Site
+from lightning_amp_guard._ops.twins import TWINS
 from lightning_amp_guard._tracing.results import Result
 from lightning_amp_guard._tracing.shadow_cache import BUDGET, StorageRecord
 from lightning_amp_guard._utils.formats import HALF
@@ -64,9 +65,9 @@ class ShadowedOp:
 
     @property
     def gets_shadow(self) -> bool:
-        """Whether a 16-bit tensor or a shadow goes into the op, and it can run a second time in fp32."""
+        """Whether a 16-bit tensor or a shadow goes into the op, and it or its twin can run in fp32."""
         op, info = self.op, self.op.info
-        if not (self._involved and self._all_dense and op.can_run_twice):
+        if not (self._involved and self._all_dense and (op.can_run_twice or info.name in TWINS)):
             return False
         if 4 * sum(map(Tensor.numel, self.tensors)) > BUDGET:
             return False

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable
@@ -21,6 +22,7 @@ from lightning_amp_guard._ops.kernels import KernelObserver, Launch
 from lightning_amp_guard._ops.mode import OpMode, Proceed, handlers_of
 from lightning_amp_guard._ops.op import Op, tensors_of
 from lightning_amp_guard._ops.sites import Locator, users_frames
+from lightning_amp_guard._ops.twins import TWINS
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._tracing.results import Result
 from lightning_amp_guard._tracing.samples import Samples
@@ -149,7 +151,7 @@ class Shadows(KernelObserver):
         call.site = self._locator.locate(op.frame, op.info.name, call.first_feeder, scaled=call.scaled)
         if call.scaled and op.info.is_clamp_or_norm and current_node() is not None:
             self.clipping_code.update([frame.f_code for frame in users_frames(op.frame)] or [None])
-        if not op.info.moves_no_values and call.gets_shadow:
+        if not (op.info.moves_no_values or op.info.name in TWINS) and call.gets_shadow:
             self._run_shadow(op, call)
         elif op.info.name == _ITEM and call.shadowed:
             call.wanted = call.shadow_of(call.tensors[0])
@@ -208,13 +210,15 @@ class Shadows(KernelObserver):
         """Compare the outputs with their shadows, and note what has become of the inputs."""
         info = op.info
         outputs = output if isinstance(output, (list, tuple)) else (output,)
-        wanted = call.wanted if isinstance(call.wanted, (list, tuple)) else [call.wanted] * len(outputs)
+        if info.name in TWINS and call.gets_shadow:
+            call.wanted = TWINS[info.name](op.in_fp32(on_copies=True, read=call.shadow_of).named, outputs)
+        wanted = call.wanted if isinstance(call.wanted, (list, tuple)) else (call.wanted,)
         compared = False
         for source in call.inputs:
             self._cache.note_use(source)
         if info.name == _ITEM and call.wanted is not None:
             self._follow_number(call, output)
-        for index, (got, want) in enumerate(zip(outputs, wanted, strict=True)):
+        for index, (got, want) in enumerate(itertools.zip_longest(outputs, wanted)):
             if not isinstance(got, Tensor) or not is_dense(got):
                 continue
             record = StorageRecord(scaled=call.scaled, depth=call.depth)
@@ -225,7 +229,7 @@ class Shadows(KernelObserver):
                 if got.is_floating_point():
                     self._cache.add(record, got, want, call.overwritten)
             elif want is None:
-                # Through dropout, say, a wrong tensor is still the same wrong tensor.
+                # Through an op with no shadow, a wrong tensor is still the same wrong tensor.
                 alike = index == 0 and call.inputs and got.shape == call.tensors[0].shape and got.is_floating_point()
                 record.result = call.inputs[0].result if alike else None
                 record.unchecked = got.dtype == torch.float16 or call.after_unchecked

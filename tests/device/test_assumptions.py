@@ -206,6 +206,25 @@ def test_which_kernel_batch_norm_takes(device, shape, kernel):
     assert {kernel, f"{kernel}_backward"} <= ops.seen
 
 
+@pytest.mark.parametrize("kernel", [aten._softmax, aten._log_softmax])
+def test_a_softmax_that_upcasts_takes_only_fp16(device, kernel):
+    """host_softmax in ATen/native/cuda/SoftMax.cu"""
+    values = torch.ones(2, 4, device=device)
+    assert kernel(values.half(), -1, True).dtype == torch.float32
+    with pytest.raises(RuntimeError, match="Half type only"):
+        kernel(values, -1, True)
+
+
+def test_dropout_is_one_kernel_whose_derivative_applies_its_mask(device):
+    """is_fused_kernel_acceptable in ATen/native/Dropout.cpp"""
+    values = torch.randn(64, device=device)
+    with Ops() as ops:
+        F.dropout(values, 0.25)
+    assert "native_dropout" in ops.seen
+    output, mask = aten.native_dropout(values, 0.25, True)
+    torch.testing.assert_close(aten.native_dropout_backward(values, mask, 4 / 3), output)
+
+
 def test_setting_the_generator_reseeds_the_dropout_of_rnns_and_swapping_it_does_not(device):
     """get_dropout_state in ATen/native/cudnn/RNN.cpp, and ATen/cuda/CUDAGeneratorImpl.cpp"""
     module, layer = torch.get_device_module(device), nn.LSTM(8, 8, 2, dropout=0.5).to(device)

@@ -138,3 +138,37 @@ def test_the_search_for_a_loss_scale_replays_nothing_behind_cudnns_batch_norm(gp
     trainer = gpu.fit(conv_net(4, 8), list(torch.randn(12, 4, 3, 8, 8)), GuardedPrecision(init_scale=2.0**26))
     assert_quiet(trainer, 12)
     assert min(count_updates(trainer)[0]) > 0
+
+
+# An offset of 3000 rounds away most of a signal, which shows only once the offset is gone again.
+AROUND_A_KERNEL = {
+    "dropout": lambda x: F.dropout((x + 3000).float() - 3000, 0.1),
+    "softmax": lambda x: (x + 3000).softmax(-1),
+    "log_softmax": lambda x: (x + 3000).log_softmax(-1),
+    "rms_norm": lambda x: 3000 * (F.rms_norm((x + 3000).float(), [WIDTH]) - 1),
+}
+
+
+def assert_rounding_is_repaired(gpu, function, **options):
+    torch.manual_seed(0)
+    model = Stack(nn.Linear(WIDTH, WIDTH), Apply(function), nn.Linear(WIDTH, WIDTH))
+    incident = only_incident(gpu.fit(model, sequences(1), GuardedPrecision(**options)))
+    assert (incident.cause, incident.module, incident.action) == ("rounding", "layers.1", "promoted")
+
+
+@pytest.mark.parametrize("name", AROUND_A_KERNEL)
+def test_an_audit_follows_an_error_through_a_kernel_that_only_a_gpu_has(gpu, name):
+    assert_rounding_is_repaired(gpu, AROUND_A_KERNEL[name], init_scale=256, allow_bf16=False)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("backend", [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION])
+def test_an_audit_sees_rounding_that_fused_attention_magnifies(gpu, backend, is_causal):
+    gpu.require_ampere()
+    with sdpa_kernel([backend, SDPBackend.EFFICIENT_ATTENTION], set_priority=True):
+        assert_rounding_is_repaired(
+            gpu,
+            lambda x: scaled_dot_product_attention(x, x + 3000, x, is_causal=is_causal),
+            dtype="bf16",
+            allow_bf16=True,
+        )

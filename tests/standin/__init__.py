@@ -11,6 +11,7 @@ reach the device through the `gpu` fixture of tests/device/, which also runs the
 | numerics.py | Sums in fp32 for 16-bit operands, and TF32 |
 | attention.py | The fused attention kernels that take only 16 bits |
 | norms.py, recurrent.py | cuDNN's batch norm; its RNNs and the generator of their dropout |
+| softmax.py | The kernels that go from fp16 to fp32 |
 | autocast.py | CUDA's cast lists. Autocast for "cuda" is this device's |
 | backend.py | `torch.standin` and the autograd thread |
 | trainer.py | A Lightning accelerator |

@@ -9,7 +9,7 @@ import types
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.standin import attention, autocast, kernels, memory, norms, recurrent
+from tests.standin import attention, autocast, kernels, memory, norms, recurrent, softmax
 from tests.standin.card import HALVES, NAME, card
 
 
@@ -21,9 +21,10 @@ def install():
     torch.UntypedStorage.clone = memory.clone_storage
 
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    composites = attention.COMPOSITES | norms.COMPOSITES | recurrent.COMPOSITES
+    composites = attention.COMPOSITES | norms.COMPOSITES | recurrent.COMPOSITES | softmax.COMPOSITES
+    own = memory.KERNELS | attention.KERNELS | norms.KERNELS | softmax.KERNELS
     tables = {
-        "PrivateUse1": kernels.all_kernels() | memory.KERNELS | attention.KERNELS | norms.KERNELS | composites,
+        "PrivateUse1": kernels.all_kernels() | own | composites,
         "AutogradPrivateUse1": composites,
         "AutocastPrivateUse1": autocast.all_rules(),
     }

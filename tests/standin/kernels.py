@@ -38,7 +38,7 @@ def all_kernels():
             if op.is_view or name in ("set_", "is_set_to"):
                 kernels[op] = functools.partial(op._op_dk, Key.CPU)  # These touch no values.
             else:
-                kernels[op] = functools.partial(_launch_lists if name.startswith("_foreach") else _launch, op)
+                kernels[op] = functools.partial(_launch_lists if name.startswith("_foreach") else launch, op)
     return kernels
 
 
@@ -46,11 +46,11 @@ def _launch_lists(op, /, *args, **kwargs):
     """A foreach op has a fast path only for tensors of one device and dtype. Otherwise it takes them in turn."""
     kinds = {(tensor.device.type, tensor.dtype) for tensor in tensors_in(args[0])}
     if len(kinds) == 1 and on_card(args[0][0]):
-        return _launch(op, *args, **kwargs)
+        return launch(op, *args, **kwargs)
     return op._op_dk(Key.CompositeExplicitAutograd, *args, **kwargs)
 
 
-def _launch(op, /, *args, **kwargs):
+def launch(op, /, *args, **kwargs):
     originals = {}
 
     def lower(tensor):
