@@ -16,11 +16,8 @@ from lightning_amp_guard._utils.tensors import ByStorage
 from lightning_amp_guard._utils.tree import map_tensors
 
 
-class DrawInFp32(Rewrite):
-    """Draws noise and dropout masks in fp32 whatever the dtype, and switches off the dropout inside attention and RNNs.
-
-    The two dtypes may pick different kernels for those, which draw differently.
-    """
+class NoFusedDropout(Rewrite):
+    """Switches off the dropout inside attention and RNNs, for which two dtypes may pick kernels that draw otherwise."""
 
     def __init__(self, model: nn.Module) -> None:
         self._rnns = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
@@ -39,15 +36,20 @@ class DrawInFp32(Rewrite):
         if in_attention and info.name == "bernoulli_":
             return args[0].fill_(args[1])  # The next op divides it by this probability, which gives ones.
         if in_attention and info.name == "native_dropout":
-            mask = torch.ones_like(args[0], dtype=torch.bool)
+            output, mask = proceed(op.having(train=False))
             self._full_masks[mask] = True
-            return args[0].clone(), mask
+            return output, mask
         if info.name == "native_dropout_backward" and self._full_masks.get(args[1]):
-            return args[0].clone()
-        if "dropout_p" in info.arguments:
-            args = [0.0 if name == "dropout_p" else value for name, value in zip(info.arguments, args, strict=False)]
-            return proceed(op.with_arguments(args, op.kwargs))
-        if torch.Tag.nondeterministic_seeded not in op.func.tags:
+            return proceed(op.having(scale=1.0))
+        return proceed(op.having(dropout_p=0.0) if "dropout_p" in info.arguments else op)
+
+
+class DrawInFp32(Rewrite):
+    """Draws noise and dropout masks in fp32 whatever the dtype."""
+
+    def handle(self, op: Op, proceed: Proceed) -> Any:
+        info, args = op.info, op.args
+        if torch.Tag.nondeterministic_seeded not in op.func.tags or "dropout_p" in info.arguments:
             return proceed(op)
         dtype = op.kwargs.get("dtype")
         if dtype is None and args and isinstance(args[0], Tensor):

@@ -68,6 +68,11 @@ class Op:
     def with_arguments(self, args: Any, kwargs: Any) -> Op:
         return Op(self.func, args, kwargs, self.info, self.mode, self.frame, self.has_subclass)
 
+    def having(self, **values: Any) -> Op:
+        """Return this op with other values for those of these arguments that it was given by position."""
+        args = [values.get(name, value) for name, value in zip(self.info.arguments, self.args, strict=False)]
+        return self.with_arguments(args, self.kwargs)
+
     def map_arguments(self, convert: Callable[[Any], Any], kinds: type | tuple[type, ...] = Tensor) -> Op:
         """Return this op with `convert` applied to each argument of these `kinds`, also inside lists."""
         kwargs = self.kwargs and dict(zip(self.kwargs, _converted(self.kwargs.values(), convert, kinds), strict=True))
@@ -96,9 +101,8 @@ class Op:
             return value.clone() if is_written else value
 
         op = self.map_arguments(upcast, (Tensor, torch.dtype))
-        if "half_to_float" in self.info.arguments:  # CUDA's softmax refuses that for an input in fp32.
-            op.args[self.info.arguments.index("half_to_float")] = False
-        return op
+        # CUDA's softmax refuses to upcast an input that is in fp32.
+        return op.having(half_to_float=False) if "half_to_float" in self.info.arguments else op
 
 
 def tensors_of(values: Iterable[Any]) -> list[Tensor]:

@@ -62,6 +62,12 @@ def _turn_off(undo: contextlib.ExitStack) -> None:
 _tf32_off = SharedPatch(_turn_off)
 
 
+def without_tf32(op: Op) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which `op` keeps all the bits of its fp32 inputs."""
+    rounds = op.info.matmul and rounds_fp32(op.tensors[0].device, op.info.name)
+    return _tf32_off.applied() if rounds else contextlib.nullcontext()
+
+
 class WithoutTF32(Rewrite):
     """Runs ops with TF32 off, and their backward passes too, even if those come after the mode has been left."""
 

@@ -12,14 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_amp_guard._ops.attention import for_each_head
+from lightning_amp_guard._ops.kernel_choice import for_each_head
 
 
 def _dropout(arguments: Mapping[str, Any], outputs: Sequence[Tensor]) -> Tensor | None:
     """Apply the mask that the real op has drawn."""
-    if arguments["train"] is False or arguments["p"] == 1:
-        return None
-    return torch.ops.aten.native_dropout_backward(arguments["input"], outputs[1], 1 / (1 - arguments["p"]))
+    kept = 1.0 if arguments["train"] is False else 1 - arguments["p"]
+    return torch.ops.aten.native_dropout_backward(arguments["input"], outputs[1], 1 / kept) if kept else None
 
 
 def _attention(arguments: Mapping[str, Any], outputs: Sequence[Tensor]) -> Tensor | None:
@@ -38,4 +37,5 @@ TWINS: dict[str, Callable[[Mapping[str, Any], Sequence[Tensor]], Tensor | None]]
     "native_dropout": _dropout,
     "_scaled_dot_product_flash_attention": _attention,
     "_scaled_dot_product_cudnn_attention": _attention,
+    "_scaled_dot_product_efficient_attention": _attention,  # It takes fp32, but an upcast mask has lost its padding.
 }

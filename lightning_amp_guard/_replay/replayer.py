@@ -14,9 +14,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_amp_guard._ops.attention import UngroupQueries
 from lightning_amp_guard._ops.casts import UpcastAndFindCasts
-from lightning_amp_guard._ops.draws import DrawInFp32
+from lightning_amp_guard._ops.draws import DrawInFp32, NoFusedDropout
+from lightning_amp_guard._ops.kernel_choice import ChooseFp32Kernels
 from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
 from lightning_amp_guard._ops.narrowing import Narrow, Narrowing
 from lightning_amp_guard._ops.weights import Alteration, upcast_on_read
@@ -322,11 +322,12 @@ class Replayer:
                 upcast_on_read(regions.left_in_half) if request.lean else None,
                 upcast,
                 Narrow(named_modules(model), reference) if reference and reference.makers else None,
-                UngroupQueries() if reference else None,
+                ChooseFp32Kernels(model) if reference else None,
+                NoFusedDropout(model) if request.compare else None,
                 shadows,
                 tracer,
                 BeforeWrite(*(snapshot.before_write for snapshot in (self._now, rewound) if snapshot)),
-                DrawInFp32(model) if request.compare else None,
+                DrawInFp32() if request.compare else None,
                 CheckedIndices() if is_cut else None,
             )
             resident = (tensor for batch in window.batches for tensor in batch.tensors)

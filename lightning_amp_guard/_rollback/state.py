@@ -29,6 +29,7 @@ from lightning_amp_guard._utils.frameworks import BOOKKEEPING
 from lightning_amp_guard._utils.functions import is_installed
 from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.tensors import is_dense, is_plain, version, weights_of
+from lightning_amp_guard._utils.tree import INERT
 
 _MOST_REPLAY_OBJECTS = 20_000
 _MOST_MODULE_BYTES = 1 << 24
@@ -37,6 +38,8 @@ GRADIENTS = "the gradients"
 """The path of every change to the gradients that a deep snapshot holds."""
 _HUGE_BYTES = 1 << 28
 _LONGEST_GAP = 256
+_QUIET = 16
+"""After this many calls with no change to the model, the next change is taken in at once."""
 
 
 class ModelState:
@@ -67,7 +70,7 @@ class ModelState:
         self._hooks = Node(model.parameters, kinds.HOOKS, "the hooks on the weights")
         self._python_modules: dict[str, Any] = {}
         self._written_slots: set[str] = set()
-        self._changes_in_a_row = 0
+        self._changes = self._quiet_calls = 0
         self._learned: dict[Pattern, bool] = {}
         """The places that steps have been seen to change, each with whether to copy it even if it is large."""
         self.watch_attributes = watch_attributes
@@ -104,10 +107,13 @@ class ModelState:
         self._group([slot for slot in self.slots if not slot.attribute])
 
     def refresh(self) -> None:
-        """Scan if a module or a weight has come or gone. While that holds for every call, do so ever more rarely."""
-        self._changes_in_a_row = self._changes_in_a_row + 1 if self.outline.has_changed() else 0
-        if self._changes_in_a_row and is_due(self._changes_in_a_row, _LONGEST_GAP):
-            self.scan()
+        """Scan if a module or a weight has come or gone. For a step that keeps building one, do so ever more rarely."""
+        self._quiet_calls += 1
+        if self.outline.has_changed():
+            self._changes = 1 if self._quiet_calls > _QUIET else self._changes + 1
+            self._quiet_calls = 0
+            if is_due(self._changes, _LONGEST_GAP):
+                self.scan()
 
     def _scan_module(self, path: str, module: nn.Module) -> None:
         """Note one module's buffers and parameters, and unless it is torch's own, its attributes and classes."""
@@ -211,7 +217,8 @@ class ModelState:
         targets.add_cheap(map(dict.get, self._owners, self._keys))
         for value, kind in list(targets.objects.values()):
             if kind is OBJECT:  # Such as a configuration, which all layers may share.
-                targets.add_cheap(filter(_is_state, kinds.attributes_of(value).values()))
+                held = kinds.attributes_of(value).values()
+                targets.add_cheap([entry for entry in held if type(entry) not in INERT and _is_state(entry)])
         for pattern, whole in self._places.items():
             label = pattern[0]
             if label not in self._roots and label not in outer:  # The rarer roots cost more to list.

@@ -22,7 +22,10 @@ _REACH = 4
 
 
 class ShadowedOp:
-    """An op that is about to run. `records` gives what is known of each storage, and each input is looked up once."""
+    """An op that is about to run. `records` gives what is known of each storage, and each input is looked up once.
+
+    Unless it `may_run` in fp32, it takes no shadow and gets none.
+    """
 
     site: Site
     """Set by whoever locates the op, which takes `feeders` and `scaled`."""
@@ -33,7 +36,7 @@ class ShadowedOp:
     scores: Tensor | None = None
     """For an op that chooses, the fp32 values that it chooses among."""
 
-    def __init__(self, op: Op, records: ByStorage[StorageRecord]) -> None:
+    def __init__(self, op: Op, records: ByStorage[StorageRecord], *, may_run: bool) -> None:
         self.op = op
         self.tensors = op.tensors
         self.dtypes: set[torch.dtype] = set()
@@ -54,10 +57,11 @@ class ShadowedOp:
                 self.after_unchecked |= record.unchecked
                 if record.result is not None:
                     self.feeders.append(record.result.feeder)
-                if record.shadow is not None:
+                if record.shadow is not None and may_run:
                     self.shadowed[id(tensor)] = record
                     self.depth = max(self.depth, record.depth + op.info.matmul)
-        self._involved = bool(self.shadowed) or op.kwargs.get("dtype") in HALF or not self.dtypes.isdisjoint(HALF)
+        has_half = op.kwargs.get("dtype") in HALF or not self.dtypes.isdisjoint(HALF)
+        self._involved = may_run and (has_half or bool(self.shadowed))
         if self.depth > _REACH:
             # What has been through no matmul, such as the cast of a weight, is a start already.
             self.shadowed = {key: record for key, record in self.shadowed.items() if not record.depth}

@@ -10,7 +10,7 @@ import copy
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -22,6 +22,7 @@ from lightning_amp_guard._ops.kernels import KernelObserver, Launch
 from lightning_amp_guard._ops.mode import OpMode, Proceed, handlers_of
 from lightning_amp_guard._ops.op import Op, tensors_of
 from lightning_amp_guard._ops.sites import Locator, users_frames
+from lightning_amp_guard._ops.tf32 import without_tf32
 from lightning_amp_guard._ops.twins import TWINS
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._tracing.results import Result
@@ -83,6 +84,7 @@ class Shadows(KernelObserver):
         self.goes_on = False
         """Whether the mode will be entered again for this step, so that shadows are kept when it exits."""
         self._locator = Locator(named_modules(model))
+        self._device, self._stream = device, _current_stream(device)
         self._samples = Samples(device)
         self._results: list[Result] = []
         self._records = ByStorage[StorageRecord]()
@@ -147,7 +149,8 @@ class Shadows(KernelObserver):
         if self.before_write is not None:
             for tensor in written:
                 self.before_write(tensor)
-        call = ShadowedOp(op, self._records)
+        # On another stream, a sample could be written after its memory has gone to one of the user's tensors.
+        call = ShadowedOp(op, self._records, may_run=_current_stream(self._device) == self._stream)
         call.site = self._locator.locate(op.frame, op.info.name, call.first_feeder, scaled=call.scaled)
         if call.scaled and op.info.is_clamp_or_norm and current_node() is not None:
             self.clipping_code.update([frame.f_code for frame in users_frames(op.frame)] or [None])
@@ -174,8 +177,11 @@ class Shadows(KernelObserver):
             elif type(value) is int and value in self._numbers:
                 self._numbers[value].comes_back = True
 
-    def _run_shadow(self, op: Op, call: ShadowedOp) -> None:
-        """Run the op in fp32 on the shadows of its inputs, and store the output in `call.wanted` unless it raises."""
+    def _run_shadow(self, op: Op, call: ShadowedOp, outputs: Sequence[Tensor] = ()) -> None:
+        """Run the op in fp32 on the shadows of its inputs, and store the output in `call.wanted` unless it raises.
+
+        Given the real op's `outputs`, it runs the op's twin.
+        """
         shadow = op.in_fp32(on_copies=True, read=call.shadow_of)
         self._half = next(iter(call.dtypes.intersection(HALF)), self._half)
         if op.info.is_clamp_or_norm or op.info.name in ("add", "add_"):
@@ -184,7 +190,8 @@ class Shadows(KernelObserver):
             call.wanted = shadow.args[0]  # So that no weight is copied.
             return
         try:
-            call.wanted = shadow.run()
+            with without_tf32(op):  # TF32 has no more digits than fp16.
+                call.wanted = TWINS[op.info.name](shadow.named, outputs) if outputs else shadow.run()
         except (RuntimeError, IndexError) as error:  # A kernel may refuse fp32, or the real op may be about to raise.
             raise_if_interrupt(error)
             if is_out_of_memory(error):
@@ -211,7 +218,7 @@ class Shadows(KernelObserver):
         info = op.info
         outputs = output if isinstance(output, (list, tuple)) else (output,)
         if info.name in TWINS and call.gets_shadow:
-            call.wanted = TWINS[info.name](op.in_fp32(on_copies=True, read=call.shadow_of).named, outputs)
+            self._run_shadow(op, call, outputs)
         wanted = call.wanted if isinstance(call.wanted, (list, tuple)) else (call.wanted,)
         compared = False
         for source in call.inputs:
@@ -333,6 +340,10 @@ def _run_without_mode(func: Any, go_on: Callable[..., Any], *args: Any, **kwargs
         return func(*args, **kwargs)
     finally:
         set_mode_stack(modes)
+
+
+def _current_stream(device: torch.device) -> torch.Stream | None:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
 def _dim_of(op: Op) -> int | None:

@@ -172,3 +172,49 @@ def test_an_audit_sees_rounding_that_fused_attention_magnifies(gpu, backend, is_
             dtype="bf16",
             allow_bf16=True,
         )
+
+
+def test_the_dropout_of_unfused_attention_is_not_blamed_for_a_fault_behind_it(gpu):
+    torch.manual_seed(0)
+    layers = Attention(forcing(SDPBackend.MATH, 0.3)), nn.Linear(WIDTH, WIDTH), Apply(lambda x: (x + 8192) - 8192)
+    plugin = GuardedPrecision(init_scale=256, allow_bf16=False)
+    incident = only_incident(gpu.fit(Stack(*layers, nn.Linear(WIDTH, WIDTH)), sequences(1), plugin))
+    assert incident.module == "layers.2"
+    assert not any(path.startswith("layers.0") for path in plugin.plan)
+
+
+def test_an_rnn_under_the_models_own_autocast_is_repaired(gpu):
+    class Recurrent(nn.LSTM):
+        def forward(self, x):
+            with torch.autocast(gpu.device.type, torch.float16):
+                return super().forward(x)[0]
+
+    torch.manual_seed(0)
+    model = Stack(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), Recurrent(WIDTH, WIDTH))
+    batches, plugin = [1e5 * torch.randn(5, 3, WIDTH)], GuardedPrecision(init_scale=256, allow_bf16=False)
+    incident = only_incident(gpu.fit(model, batches, plugin))
+    assert (incident.module, incident.action) == ("layers.0", "promoted")
+    assert incident.replays == 3  # The reference has run at the first try.
+
+
+@pytest.mark.cuda
+def test_an_audit_leaves_alone_what_runs_on_a_stream_that_lags(gpu):
+    class Aside(nn.Linear):
+        def forward(self, x):
+            side.wait_stream(main := torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(10**9)
+                aside = x.half().tanh()
+            for _ in range(200):
+                x = super().forward(x).tanh()
+            main.wait_stream(side)
+            return x + aside
+
+    def weights_after(plugin):
+        torch.manual_seed(0)
+        return gpu.fit(Stack(Aside(WIDTH, WIDTH)), batches, plugin).model.state_dict()
+
+    side, batches = torch.cuda.Stream(), sequences(1)
+    stock = weights_after(gpu.stock(torch.amp.GradScaler("cuda", 256.0)))
+    assert_identical(weights_after(plugin := GuardedPrecision(init_scale=256)), stock)
+    assert plugin.state_dict()["dismissed"] == 0

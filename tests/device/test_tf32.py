@@ -176,3 +176,16 @@ def test_old_and_new_switches_come_back_exactly(pytestconfig):
     command = [sys.executable, "-c", SETTINGS]
     lines = subprocess.check_output(command, text=True, cwd=pytestconfig.rootpath).splitlines()
     assert [json.loads(line)[1:] for line in lines] == [[True, True]] * 7, lines
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+def test_an_audit_sees_what_tf32_would_round_as_fp16_does(gpu, product):
+    class Differences(nn.Linear):
+        def forward(self, points):
+            matrix = torch.eye(64, device=points.device)
+            return PRODUCTS[product](super().forward(points) + 3000, matrix - matrix.roll(1, 0))
+
+    torch.manual_seed(0)
+    model = Clusters(nn.Sequential(Differences(64, 64), nn.Linear(64, 64)))
+    trainer = gpu.fit(model, [torch.randn(64, 64)], GuardedPrecision(init_scale=256, allow_bf16=False))
+    assert (only_incident(trainer).cause, only_incident(trainer).module) == ("rounding", "layer.0")

@@ -121,17 +121,21 @@ def test_the_python_of_a_plain_step_hardly_grows_with_the_layers_of_a_library(fr
 
 def test_nor_does_it_with_accumulation_or_a_step_that_builds_a_module(front_end):
     class Builds(nn.Module):
+        calls = 0
+
         def forward(self, x):
-            self.activation = nn.ReLU()
+            if self.calls % 4 == 0:
+                self.activation = nn.ReLU()
+            self.calls += 1
             return self.activation(x)
 
     def calls_with(layers):
         model, work = with_idle_layers(layers), Work()
-        model.middle, switch = Builds(), {2 * 26: work.start, 2 * 27: work.stop}
+        model.middle, switch = Builds(), {2 * 25: work.start, 2 * 27: work.stop}
         front_end.train(model, batches(2 * 28), accumulate=2, before_batch=lambda index, _: switch.get(index, list)())
         return work.calls
 
-    assert calls_with(410) - calls_with(10) < (3000 if front_end.name == "scaler" else 600)
+    assert calls_with(410) - calls_with(10) < 2 * (3000 if front_end.name == "scaler" else 600)
 
 
 def test_a_loop_that_evaluates_in_every_step_does_not_walk_the_model_each_time():
