@@ -34,7 +34,7 @@ def test_a_later_weight_outside_the_optimizer_keeps_its_gradient(change):
 @in_turn("cause", ["nan", "hot"])
 def test_a_module_that_arrives_between_two_audits_is_rolled_back(front_end, cause):
     def swap(batch_idx, guard):
-        if batch_idx == 11:
+        if batch_idx in (5, 7, 9, 10, 11):
             model.middle = nn.BatchNorm1d(16, affine=False)
 
     model = Regressor(nn.BatchNorm1d(16, affine=False))

@@ -170,8 +170,8 @@ class AmpGuard(Closing):
             )
         outline = run.state.outline
         weights = list(run.model.parameters()) if outline.has_changed() else outline.weights
-        if weights and weights[0].device != run.device and self._backend.device != run.device:
-            raise MisuseError(f"The model has left {run.device}. Build AmpGuard after moving the model to its device.")
+        if weights:
+            self._backend.check_device(run.device, weights[0])
         run.now, run.latest, around.function = self._parts.updates, None, function
         return weights
 

@@ -93,7 +93,8 @@ class Runner(abc.ABC):
         """Add calls to `window`, or to a new one that may be `full`. Return None if they cannot be recorded."""
         try:
             if window is None:
-                self.run.state.refresh()
+                if self.run.state.outline.has_changed():
+                    self.run.state.scan()
                 window = Window(self.run.state, self.run.device, full=full, one_stream=len(calls) > 1)
             for arguments in calls:
                 window.add((None,) if self.step.unreplayable else arguments)

@@ -19,7 +19,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_amp_guard._utils.formats import CERTAIN, FP16, is_mask
-from lightning_amp_guard._utils.tensors import as_real, in_memory_order, local, sample
+from lightning_amp_guard._utils.tensors import as_real, current_stream, in_memory_order, local, sample
 
 SMALLEST_NORMAL_EXPONENT = -14
 LOWEST_EXPONENT = -56  # Under a loss scale of 2^16, this is still 26 bits below fp16's normal numbers.
@@ -67,7 +67,7 @@ class RangeRecorder:
     def __init__(self, channels: int, exposed: Collection[torch.dtype]) -> None:
         self._channels = channels
         self._exposed = exposed
-        self._blocks: dict[tuple[torch.device, torch.dtype], list[_Block]] = {}
+        self._blocks: dict[tuple[torch.device, torch.dtype, Any], list[_Block]] = {}
 
     def record(self, channel: int, tensor: Tensor, *, only_extremes: bool = False) -> None:
         """Store the extremes of `tensor` and, unless `only_extremes`, a sample of it. It does not wait."""
@@ -101,8 +101,8 @@ class RangeRecorder:
         return {channel for block in blocks for channel, _, _ in block.facts}
 
     def _block_for(self, flat: Tensor) -> _Block:
-        """Return a block with a free row, of this tensor's device and dtype."""
-        blocks = self._blocks.setdefault((flat.device, flat.dtype), [])
+        """Return a block with a free row, for this tensor's device and dtype and for the current stream."""
+        blocks = self._blocks.setdefault((flat.device, flat.dtype, current_stream(flat.device)), [])
         if not blocks or len(blocks[-1].facts) == _ROWS_PER_BLOCK:
             with torch.inference_mode(False):
                 blocks.append(_Block(torch.zeros(_ROWS_PER_BLOCK, _ROW, dtype=flat.dtype, device=flat.device), []))

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_amp_guard._ops.kernel_choice import for_each_head
+from lightning_amp_guard._ops.attention import for_each_head
 
 
 def _dropout(arguments: Mapping[str, Any], outputs: Sequence[Tensor]) -> Tensor | None:

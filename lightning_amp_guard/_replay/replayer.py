@@ -14,9 +14,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_amp_guard._ops.attention import UngroupQueries
 from lightning_amp_guard._ops.casts import UpcastAndFindCasts
 from lightning_amp_guard._ops.draws import DrawInFp32, NoFusedDropout
-from lightning_amp_guard._ops.kernel_choice import ChooseFp32Kernels
 from lightning_amp_guard._ops.mode import BeforeWrite, OpMode
 from lightning_amp_guard._ops.narrowing import Narrow, Narrowing
 from lightning_amp_guard._ops.weights import Alteration, upcast_on_read
@@ -322,7 +322,7 @@ class Replayer:
                 upcast_on_read(regions.left_in_half) if request.lean else None,
                 upcast,
                 Narrow(named_modules(model), reference) if reference and reference.makers else None,
-                ChooseFp32Kernels(model) if reference else None,
+                UngroupQueries() if reference else None,
                 NoFusedDropout(model) if request.compare else None,
                 shadows,
                 tracer,
@@ -379,7 +379,6 @@ class Replayer:
         """Run the step eagerly under `mode`, and store its exception, if any, in the recorder's outcome."""
         # The real step has already printed and warned.
         with silenced(), uncompiled(), replaying(), contextlib.ExitStack() as stack:
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if torch.is_anomaly_enabled():  # It would raise at the very NaN that is being traced.
                 stack.enter_context(torch.autograd.set_detect_anomaly(False))
             stack.enter_context(mode)

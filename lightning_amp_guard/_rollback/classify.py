@@ -13,7 +13,6 @@ import random
 import socket
 import sys
 import threading
-import traceback
 import types
 from collections import deque
 from collections.abc import Iterable
@@ -55,7 +54,7 @@ from lightning_amp_guard._rollback.kinds import (
     slots_of,
 )
 from lightning_amp_guard._utils import frameworks
-from lightning_amp_guard._utils.functions import is_installed
+from lightning_amp_guard._utils.functions import is_installed, other_thread_runs_users_code
 from lightning_amp_guard._utils.tree import INERT
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
@@ -110,9 +109,7 @@ def _is_any_live(values: Iterable[Any]) -> bool:
 
 def _unless_shared(kind: Kind) -> Kind:
     """Return `kind`, or `LOCKED` while another thread runs the user's code."""
-    frames = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
-    stacks = (outer for frame in frames for outer, _ in traceback.walk_stack(frame))
-    return kind if all(is_installed(frame.f_globals.get("__name__")) for frame in stacks) else LOCKED
+    return LOCKED if other_thread_runs_users_code() else kind
 
 
 def _hides_its_position(iterator: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import chain
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_amp_guard._rollback.kinds import same_items
 
@@ -18,5 +18,20 @@ class Outline:
         self._entries = list(chain.from_iterable(self._tables))
 
     def has_changed(self) -> bool:
-        """Return whether any has been added, removed or replaced since. It makes no Python call for each."""
-        return not same_items(list(chain.from_iterable(self._tables)), self._entries)
+        """Return whether any that may hold state has been added, removed or replaced since.
+
+        While all are the same it makes no Python call for each.
+        """
+        entries = list(chain.from_iterable(self._tables))
+        if same_items(entries, self._entries):
+            return False
+        pairs = zip(entries, self._entries, strict=False)
+        replaced = (entry for new, old in pairs if new is not old for entry in (new, old))
+        return len(entries) != len(self._entries) or not all(map(_is_stateless, replaced))
+
+
+def _is_stateless(entry: Tensor | nn.Module | None) -> bool:
+    """Return whether it is one of torch's layers with no tensors, such as a loss that a step builds anew each time."""
+    if not (isinstance(entry, nn.Module) and type(entry).__module__.startswith("torch.nn.")):
+        return False
+    return not entry._modules and all(one is None for one in (*entry._parameters.values(), *entry._buffers.values()))

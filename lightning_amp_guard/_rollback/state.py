@@ -27,7 +27,6 @@ from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot, Targets, group_of, is_large
 from lightning_amp_guard._utils.frameworks import BOOKKEEPING
 from lightning_amp_guard._utils.functions import is_installed
-from lightning_amp_guard._utils.repeats import is_due
 from lightning_amp_guard._utils.tensors import is_dense, is_plain, version, weights_of
 from lightning_amp_guard._utils.tree import INERT
 
@@ -37,9 +36,6 @@ _OBJECTS_PER_MODULE = len(vars(nn.Module()))
 GRADIENTS = "the gradients"
 """The path of every change to the gradients that a deep snapshot holds."""
 _HUGE_BYTES = 1 << 28
-_LONGEST_GAP = 256
-_QUIET = 16
-"""After this many calls with no change to the model, the next change is taken in at once."""
 
 
 class ModelState:
@@ -70,7 +66,6 @@ class ModelState:
         self._hooks = Node(model.parameters, kinds.HOOKS, "the hooks on the weights")
         self._python_modules: dict[str, Any] = {}
         self._written_slots: set[str] = set()
-        self._changes = self._quiet_calls = 0
         self._learned: dict[Pattern, bool] = {}
         """The places that steps have been seen to change, each with whether to copy it even if it is large."""
         self.watch_attributes = watch_attributes
@@ -105,15 +100,6 @@ class ModelState:
         self.ungrouped = [slot for slot in self.slots if slot.attribute]
         """The slots whose tensors are in none of the `groups`."""
         self._group([slot for slot in self.slots if not slot.attribute])
-
-    def refresh(self) -> None:
-        """Scan if a module or a weight has come or gone. For a step that keeps building one, do so ever more rarely."""
-        self._quiet_calls += 1
-        if self.outline.has_changed():
-            self._changes = 1 if self._quiet_calls > _QUIET else self._changes + 1
-            self._quiet_calls = 0
-            if is_due(self._changes, _LONGEST_GAP):
-                self.scan()
 
     def _scan_module(self, path: str, module: nn.Module) -> None:
         """Note one module's buffers and parameters, and unless it is torch's own, its attributes and classes."""

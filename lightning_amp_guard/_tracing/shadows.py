@@ -22,7 +22,7 @@ from lightning_amp_guard._ops.kernels import KernelObserver, Launch
 from lightning_amp_guard._ops.mode import OpMode, Proceed, handlers_of
 from lightning_amp_guard._ops.op import Op, tensors_of
 from lightning_amp_guard._ops.sites import Locator, users_frames
-from lightning_amp_guard._ops.tf32 import without_tf32
+from lightning_amp_guard._ops.tf32 import rounds_fp32, without_tf32
 from lightning_amp_guard._ops.twins import TWINS
 from lightning_amp_guard._plan.paths import named_modules
 from lightning_amp_guard._tracing.results import Result
@@ -32,8 +32,9 @@ from lightning_amp_guard._tracing.shadowed_op import INDICES, ShadowedOp
 from lightning_amp_guard._tracing.suspects import Reading
 from lightning_amp_guard._utils.errors import raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
+from lightning_amp_guard._utils.functions import other_thread_runs_users_code
 from lightning_amp_guard._utils.memory import is_out_of_memory
-from lightning_amp_guard._utils.tensors import ByStorage, is_dense, local
+from lightning_amp_guard._utils.tensors import ByStorage, current_stream, is_dense, local
 from lightning_amp_guard._utils.torch_private import (
     ahead_of_modes,
     as_for_caller,
@@ -84,7 +85,9 @@ class Shadows(KernelObserver):
         self.goes_on = False
         """Whether the mode will be entered again for this step, so that shadows are kept when it exits."""
         self._locator = Locator(named_modules(model))
-        self._device, self._stream = device, _current_stream(device)
+        self._device, self._stream = device, current_stream(device)
+        self._may_switch_tf32 = rounds_fp32(device) and not other_thread_runs_users_code()
+        """TF32 has no more digits than fp16, but its switches hold for all threads."""
         self._samples = Samples(device)
         self._results: list[Result] = []
         self._records = ByStorage[StorageRecord]()
@@ -150,7 +153,7 @@ class Shadows(KernelObserver):
             for tensor in written:
                 self.before_write(tensor)
         # On another stream, a sample could be written after its memory has gone to one of the user's tensors.
-        call = ShadowedOp(op, self._records, may_run=_current_stream(self._device) == self._stream)
+        call = ShadowedOp(op, self._records, may_run=current_stream(self._device) == self._stream)
         call.site = self._locator.locate(op.frame, op.info.name, call.first_feeder, scaled=call.scaled)
         if call.scaled and op.info.is_clamp_or_norm and current_node() is not None:
             self.clipping_code.update([frame.f_code for frame in users_frames(op.frame)] or [None])
@@ -190,7 +193,7 @@ class Shadows(KernelObserver):
             call.wanted = shadow.args[0]  # So that no weight is copied.
             return
         try:
-            with without_tf32(op):  # TF32 has no more digits than fp16.
+            with without_tf32(op) if self._may_switch_tf32 else contextlib.nullcontext():
                 call.wanted = TWINS[op.info.name](shadow.named, outputs) if outputs else shadow.run()
         except (RuntimeError, IndexError) as error:  # A kernel may refuse fp32, or the real op may be about to raise.
             raise_if_interrupt(error)
@@ -340,10 +343,6 @@ def _run_without_mode(func: Any, go_on: Callable[..., Any], *args: Any, **kwargs
         return func(*args, **kwargs)
     finally:
         set_mode_stack(modes)
-
-
-def _current_stream(device: torch.device) -> torch.Stream | None:
-    return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
 def _dim_of(op: Op) -> int | None:

@@ -8,6 +8,8 @@ import inspect
 import os
 import sys
 import sysconfig
+import threading
+import traceback
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -62,3 +64,10 @@ def is_installed(module_name: str | None) -> bool:
     else:
         installed = file.startswith(_STANDARD_LIBRARY) or f"-packages{os.sep}" in file
     return installed or is_framework(module_name)
+
+
+def other_thread_runs_users_code() -> bool:
+    """Return whether any thread but this one is inside code that is not `is_installed`."""
+    frames = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
+    stacks = (outer for frame in frames for outer, _ in traceback.walk_stack(frame))
+    return not all(is_installed(frame.f_globals.get("__name__")) for frame in stacks)

@@ -14,6 +14,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.torch_private import eager_stance
 
@@ -105,9 +107,14 @@ def in_this_thread(owner: object, name: str, replacement: Any) -> Iterator[Any]:
                 setattr(owner, name, proxy._original)
 
 
-def uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """Return a context like `torch.compiler.set_stance("force_eager")`, for the calling thread only."""
-    return in_this_thread(*eager_stance())
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """A context like `torch.compiler.set_stance("force_eager")`, for the calling thread only.
+
+    Backward passes stay in that thread too, where a GPU's would have their own, since a checkpoint recomputes there.
+    """
+    with in_this_thread(*eager_stance()), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 @dataclasses.dataclass(eq=False)

@@ -196,6 +196,11 @@ def as_scalar(loss: Tensor) -> Tensor:
     return loss.detach() if loss.numel() == 1 else loss.detach().sum(dtype=torch.float32)
 
 
+def current_stream(device: torch.device) -> torch.Stream | None:
+    """Return the stream that ops on a GPU go to now. Memory of ours that is reused must be written on only one."""
+    return torch.cuda.current_stream(device) if device.type == "cuda" and torch.cuda.is_initialized() else None
+
+
 def read(scalars: Sequence[Tensor], device: torch.device) -> list[float]:
     """Return the values of one-element tensors, fetched in a single transfer."""
     return stack_on(scalars, device).tolist() if scalars else []

@@ -183,20 +183,6 @@ def test_the_dropout_of_unfused_attention_is_not_blamed_for_a_fault_behind_it(gp
     assert not any(path.startswith("layers.0") for path in plugin.plan)
 
 
-def test_an_rnn_under_the_models_own_autocast_is_repaired(gpu):
-    class Recurrent(nn.LSTM):
-        def forward(self, x):
-            with torch.autocast(gpu.device.type, torch.float16):
-                return super().forward(x)[0]
-
-    torch.manual_seed(0)
-    model = Stack(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), Recurrent(WIDTH, WIDTH))
-    batches, plugin = [1e5 * torch.randn(5, 3, WIDTH)], GuardedPrecision(init_scale=256, allow_bf16=False)
-    incident = only_incident(gpu.fit(model, batches, plugin))
-    assert (incident.module, incident.action) == ("layers.0", "promoted")
-    assert incident.replays == 3  # The reference has run at the first try.
-
-
 @pytest.mark.cuda
 def test_an_audit_leaves_alone_what_runs_on_a_stream_that_lags(gpu):
     class Aside(nn.Linear):

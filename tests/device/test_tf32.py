@@ -4,6 +4,8 @@ import contextlib
 import json
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import lightning as L
 import pytest
@@ -189,3 +191,20 @@ def test_an_audit_sees_what_tf32_would_round_as_fp16_does(gpu, product):
     model = Clusters(nn.Sequential(Differences(64, 64), nn.Linear(64, 64)))
     trainer = gpu.fit(model, [torch.randn(64, 64)], GuardedPrecision(init_scale=256, allow_bf16=False))
     assert (only_incident(trainer).cause, only_incident(trainer).module) == ("rounding", "layer.0")
+
+
+def test_an_audit_leaves_the_switches_alone_while_another_thread_runs_the_users_code(gpu):
+    def poll():
+        while not done.wait(1e-5):
+            seen.add(torch.backends.cuda.matmul.fp32_precision)
+
+    seen, done = set(), threading.Event()
+    model = Clusters(nn.Sequential(*(nn.Linear(64, 64) for _ in range(20))))
+    with ThreadPoolExecutor() as pool:
+        polling = pool.submit(poll)
+        try:
+            gpu.fit(model, [torch.randn(64, 64)], GuardedPrecision(init_scale=256))
+        finally:
+            done.set()
+    polling.result()
+    assert seen == {"tf32"}

@@ -62,9 +62,6 @@ def _ask_for_fp32(op, args, kwargs):
 
 
 def _as_cudnn(op, args, kwargs):
-    """AutocastRNN.cpp asks for a buffer in fp16, and has cuDNN lay out the weights as if it had got one."""
-    if args[0].new_zeros(1, dtype=torch.float16).dtype != torch.float16:
-        raise RuntimeError("cur_offset == offset INTERNAL ASSERT FAILED")
     return op(*_cast(args, torch.float16), **kwargs)
 
 

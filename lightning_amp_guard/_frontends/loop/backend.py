@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_amp_guard._plan.paths import unwrapped
 from lightning_amp_guard._utils.checks import MisuseError
@@ -15,6 +15,7 @@ class Backend:
     """Checks the `model` argument of `caller`, which is a module or a dict of them."""
 
     def __init__(self, caller: str, model: nn.Module | Mapping[str, nn.Module]) -> None:
+        self._caller = caller
         self.modules = list(model.values()) if isinstance(model, Mapping) else [model]
         """As the user passed them, with their wrappers."""
         if not self.modules or not all(isinstance(module, nn.Module) for module in self.modules):
@@ -23,6 +24,13 @@ class Backend:
         """The module at which paths start."""
         if (kind := self.device.type) in ("mps", "xla", "meta"):
             raise MisuseError(f"{caller} runs on CUDA and on the CPU, and this model is on {kind}. Move it first.")
+
+    def check_device(self, device: torch.device, witness: Tensor) -> None:
+        """Raise if the model has left `device`. It is walked only if `witness`, a weight or a loss, is elsewhere."""
+        if witness.device != device and self.device != device:
+            raise MisuseError(
+                f"The model has left {device}. Build {self._caller} after moving the model to its device."
+            )
 
     @property
     def device(self) -> torch.device:

@@ -22,6 +22,7 @@ from lightning_amp_guard._run.guard_state import SHARED, GuardState
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._run.options import Options
 from lightning_amp_guard._utils.checks import MisuseError, flag
+from lightning_amp_guard._utils.torch_private import count_as_stepped, takes_found_inf
 
 VOCABULARY = Vocabulary("the loop", False, "GuardedScaler(..., ", "scaler", "GradScaler")
 
@@ -107,6 +108,7 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
         if not self._enabled:
             return outputs
         if isinstance(outputs, Tensor):
+            self._backend.check_device(self._parts.run.device, outputs)
             return self._recorder.scale(outputs)
         if not isinstance(outputs, Iterable):
             raise ValueError("outputs must be a Tensor or an iterable of Tensors")
@@ -143,7 +145,11 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
         if id(optimizer) not in self._verdicts:
             self.unscale_(optimizer)
         self._stepped.add(id(optimizer))
-        return optimizer.step(*args, **kwargs) if self._verdicts[id(optimizer)] else None
+        if self._verdicts[id(optimizer)]:
+            return optimizer.step(*args, **kwargs)
+        if takes_found_inf(optimizer):  # GradScaler calls a fused optimizer all the same.
+            count_as_stepped(optimizer)
+        return None
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Move the loss scale on, or set it to `new_scale`. Under DDP this may be a collective."""

@@ -438,3 +438,17 @@ def test_a_scaler_that_is_dropped_leaves_torch_as_it_was():
     gc.collect()
     assert (nn.Module.__call__.__code__, torch.autocast_increment_nesting) == (call, increment)
     assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_a_fused_optimizer_that_skips_its_first_update_gets_no_warning_about_the_scheduler():
+    model, (x, y) = Regressor(), next(iter(batches(1)))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    with GuardedScaler(model, init_scale=2.0**26) as scaler:
+        with torch.autocast("cpu", torch.float16):
+            loss = mse(model, x, y)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()  # Warnings are errors here.
+        assert scaler.get_scale() == 2.0**25
