@@ -153,7 +153,8 @@ class TrainerTraining:
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], options: dict[str, Any]) -> Any:
         """Run the closure, and step the optimizer if the guard agrees. Return what that gives. A collective."""
-        manual, results = self.step.manual, list[Any]([None])
+        manual = self.step.manual
+        results: list[Any] = [None]
         self._updating = True
         try:
             loss = closure()
