@@ -6,7 +6,7 @@ from torch import nn
 
 from lightning_amp_guard import AmpGuard
 from tests.front_ends import in_turn
-from tests.models import Regressor, batches, is_finite
+from tests.models import BATCH, Apply, Regressor, batches, is_finite
 
 CHANGES = {
     "a new module": lambda model: model.append(nn.Linear(4, 4)),
@@ -41,3 +41,20 @@ def test_a_module_that_arrives_between_two_audits_is_rolled_back(front_end, caus
     run = front_end.train(model, batches(15, **{cause: [13]}), before_batch=swap)
     assert is_finite(model)
     assert model.middle.num_batches_tracked == 3 + run.incident.repaired
+
+
+def test_a_scan_in_every_step_misses_no_write_to_a_large_buffer(front_end):
+    class Queue(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("bank", torch.zeros(50_000))
+
+        def forward(self, x):
+            self.inner = Apply(torch.tanh)
+            if model.seen >= 10 * BATCH:
+                self.bank.add_(x.detach().float().abs().mean())
+            return self.inner(x)
+
+    model = Regressor(Queue())
+    assert front_end.train(model, batches(14, hot=[13])).incident.repaired
+    assert is_finite(model)

@@ -26,7 +26,8 @@ class Outline:
         if same_items(entries, self._entries):
             return False
         pairs = zip(entries, self._entries, strict=False)
-        replaced = (entry for new, old in pairs if new is not old for entry in (new, old))
+        # A plain tensor has the place of a weight only for the length of a call, as under `functional_call`.
+        replaced = (entry for new, old in pairs if new is not old and type(new) is not Tensor for entry in (new, old))
         return len(entries) != len(self._entries) or not all(map(_is_stateless, replaced))
 
 

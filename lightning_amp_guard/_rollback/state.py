@@ -66,6 +66,8 @@ class ModelState:
         self._hooks = Node(model.parameters, kinds.HOOKS, "the hooks on the weights")
         self._python_modules: dict[str, Any] = {}
         self._written_slots: set[str] = set()
+        self._constants: list[tuple[Slot, int | None]] = []
+        """The large buffers that no step has been seen to write to, each with its version at the last scan."""
         self._learned: dict[Pattern, bool] = {}
         """The places that steps have been seen to change, each with whether to copy it even if it is large."""
         self.watch_attributes = watch_attributes
@@ -74,6 +76,7 @@ class ModelState:
 
     def scan(self) -> None:
         """Look for new modules and attributes. Walks the whole model."""
+        self._written_slots.update(self._written_constants())
         self.outline = Outline(self.model)
         self.slots: list[Slot] = []
         """The buffers and parameters that are copied before every step, and checked after it."""
@@ -82,7 +85,7 @@ class ModelState:
         """The dicts that hold slots or attributes of the user's modules, by `id`."""
         self._ambient: dict[torch.device, list[tuple[Any, Kind]]] = {}
         self._devices: set[torch.device] = set()
-        self._constants: list[tuple[Slot, int | None]] = []
+        self._constants = []
         self._frozen: list[Tensor] = []
         self._roots: dict[str, Any] = {}
         self._outer_labels: set[str] = set()
@@ -100,6 +103,10 @@ class ModelState:
         self.ungrouped = [slot for slot in self.slots if slot.attribute]
         """The slots whose tensors are in none of the `groups`."""
         self._group([slot for slot in self.slots if not slot.attribute])
+
+    def _written_constants(self) -> list[str]:
+        """Return the names of the large buffers that have been written to since the last scan."""
+        return [slot.name for slot, old in self._constants if version(slot.tensor) != old]
 
     def _scan_module(self, path: str, module: nn.Module) -> None:
         """Note one module's buffers and parameters, and unless it is torch's own, its attributes and classes."""
@@ -187,8 +194,7 @@ class ModelState:
 
         It first takes in any large buffer that has been written to, and any step function that is new.
         """
-        if self._constants and (changed := [s.name for s, old in self._constants if version(s.tensor) != old]):
-            self._written_slots.update(changed)
+        if self._constants and self._written_constants():
             self.scan()
         outer = self.around.roots()
         for label in outer.keys() - self._outer_labels:

@@ -94,7 +94,7 @@ class TapedSteps:
             training.pause()
         self._guard.begin(first=is_first)
         training.auditor.before_batch(tensors)
-        if self._run.state.outline is not self._outline:
+        if training.auditor.due or self._run.state.outline is not self._outline:
             self._scan()
         self._player.settings.begin(len(self.tapes), self._run.state.holders, learns=training.auditor.learns)
         return Tape(self._own, self._device, edited=self._run.state.edits_batches, learns=training.auditor.learns)
