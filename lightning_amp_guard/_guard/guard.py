@@ -26,6 +26,7 @@ from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 
 _FEWEST_CALLS = 256
+"""How many calls a loop makes at least between two scans for a change of stage."""
 
 
 class Guard:

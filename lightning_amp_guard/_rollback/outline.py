@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from itertools import chain
+from typing import Any
 
 from torch import Tensor, nn
 
 from lightning_amp_guard._rollback.kinds import same_items
+from lightning_amp_guard._utils.frameworks import is_torch_layer
 
 
 class Outline:
@@ -31,8 +33,8 @@ class Outline:
         return len(entries) != len(self._entries) or not all(map(_is_stateless, replaced))
 
 
-def _is_stateless(entry: Tensor | nn.Module | None) -> bool:
+def _is_stateless(entry: Any) -> bool:
     """Return whether it is one of torch's layers with no tensors, such as a loss that a step builds anew each time."""
-    if not (isinstance(entry, nn.Module) and type(entry).__module__.startswith("torch.nn.")):
+    if not is_torch_layer(entry) or entry._modules:
         return False
-    return not entry._modules and all(one is None for one in (*entry._parameters.values(), *entry._buffers.values()))
+    return all(one is None for one in (*entry._parameters.values(), *entry._buffers.values()))

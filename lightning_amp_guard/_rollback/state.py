@@ -25,7 +25,7 @@ from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._rollback.outline import Outline
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Slot, Targets, group_of, is_large
-from lightning_amp_guard._utils.frameworks import BOOKKEEPING
+from lightning_amp_guard._utils.frameworks import BOOKKEEPING, is_torch_layer
 from lightning_amp_guard._utils.functions import is_installed
 from lightning_amp_guard._utils.tensors import is_dense, is_plain, version, weights_of
 from lightning_amp_guard._utils.tree import INERT
@@ -110,7 +110,7 @@ class ModelState:
 
     def _scan_module(self, path: str, module: nn.Module) -> None:
         """Note one module's buffers and parameters, and unless it is torch's own, its attributes and classes."""
-        attributes, builtin = vars(module), type(module).__module__.startswith("torch.nn.")
+        attributes, builtin = vars(module), is_torch_layer(module)
         self._roots[path] = attributes
         # A frozen parameter of the user's, or a frozen embedding, is often a moving average.
         averages = not builtin or isinstance(module, nn.Embedding)

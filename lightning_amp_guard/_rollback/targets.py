@@ -103,18 +103,18 @@ class Targets:
         for value in values:
             if type(value) in _PLAIN and len(value) <= _LONG:
                 self.containers.append(value)
-            elif id(value) in self.objects:
-                pass
-            elif (kind := kind_of(value)) is DICT or kind is SEQUENCE:
-                if len(value) <= _LONG:
-                    self.objects[id(value)] = value, kind
-                elif type(value) is list:
-                    self.objects[id(value)] = value, LONG_LIST
-            elif kind is TENSOR:
-                if not (value.requires_grad or is_large(value)):
-                    self.add(value, kind)
-            elif kind is not ARRAY or value.nbytes <= LARGE_BYTES:
-                self.add(value, kind)
+            elif id(value) not in self.objects:
+                self._add_if_cheap(value, kind_of(value))
+
+    def _add_if_cheap(self, value: Any, kind: Kind | None) -> None:
+        """As `add_cheap`, for one object that is not among the `containers` or the `objects`."""
+        if kind in (DICT, SEQUENCE) and len(value) > _LONG:
+            if type(value) is list:
+                self.objects[id(value)] = value, LONG_LIST
+        elif kind is TENSOR and (value.requires_grad or is_large(value)):
+            pass
+        elif kind is not ARRAY or value.nbytes <= LARGE_BYTES:
+            self.add(value, kind)
 
     def deepen(self, nodes: Iterable[Node]) -> None:
         """Have all these objects copied, arrays as far as the host has room, and all these tensors watched."""
@@ -125,9 +125,8 @@ class Targets:
         has_arrays = any(node.kind is ARRAY for node in self.nodes.values())
         budget = min(host_budget() / 2, _MOST_ARRAY_BYTES) if has_arrays else 0
         for node in self.nodes.values():
-            if (
-                type(node.value) in (dict, OrderedDict) and not node.value
-            ):  # Most are, as each module has a dozen tables of hooks.
+            # Most nodes are empty dicts, as each module has a dozen tables of hooks.
+            if type(node.value) in (dict, OrderedDict) and not node.value:
                 self.containers.append(node.value)
             elif node.kind is TENSOR:
                 if is_dense(local(node.value)):

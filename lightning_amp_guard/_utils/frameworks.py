@@ -24,6 +24,11 @@ def is_framework(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in PACKAGES
 
 
+def is_torch_layer(value: object) -> bool:
+    """Return whether `value` is a module of one of torch's own classes, and not of a subclass of the user's."""
+    return isinstance(value, nn.Module) and type(value).__module__.startswith("torch.nn.")
+
+
 def is_users_frame(frame: FrameType) -> bool:
     """Return whether `frame` is neither a framework's, nor one by which a tensor subclass passes a call on."""
     return not is_framework(frame.f_globals.get("__name__")) and frame.f_code.co_name != "__torch_function__"
