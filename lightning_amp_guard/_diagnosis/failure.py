@@ -134,7 +134,7 @@ def _is_bookkeeping(reference: Reference) -> bool:
     If so, it is no longer watched. The buffers of torch's own layers always matter, if only in evaluation.
     """
     state, fp32 = reference.replayer.window.state, reference.outcome
-    slots = [slot for slot in state.slots if slot.name in fp32.poisoned]
+    slots = [slot for slot in state.inventory.slots if slot.name in fp32.poisoned]
     if not state.watch_attributes or fp32.symptom != "buffer" or fp32.bad_parts or any(slot.builtin for slot in slots):
         return False
     with patched(reference.replayer, carried=slots):

@@ -168,7 +168,7 @@ class AmpGuard(Closing):
             raise TypeError(
                 f"The guard takes the function that computes the step, not its result: got {function!r:.80}."
             )
-        outline = run.state.outline
+        outline = run.state.inventory.outline
         weights = list(run.model.parameters()) if outline.has_changed() else outline.weights
         if weights:
             self._backend.check_device(run.device, weights[0])

@@ -26,7 +26,7 @@ class AroundModule(OuterState):
         steps = {name: getattr(type(model), name) for name in private.STEP_NAMES}
         self._steps = {f"{name}()": step for name, step in steps.items() if step and not is_framework(step.__module__)}
 
-    def logs(self) -> Iterable[dict[Any, Any]]:
+    def logs(self) -> Sequence[dict[Any, Any]]:
         return (private.logged_values(self._trainer) if self._with_logs else []) + private.loop_state(self._trainer)
 
     def optimizers(self) -> Iterable[Optimizer]:

@@ -86,7 +86,7 @@ class Auditor:
 
     def _read(self, audit: Audit) -> None:
         window = self._runner.window
-        changes = state_tensors(window.start, self._run.state.slots) if window else ()
+        changes = state_tensors(window.start, self._run.state.inventory.slots) if window else ()
         audit.read(new for _, new, _ in changes)
 
     def is_suspicious(self) -> bool:

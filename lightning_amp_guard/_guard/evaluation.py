@@ -101,7 +101,7 @@ class Evaluation(Runner):
         """Run the batch for real, and return how that went. A collective of the ranks that hold shards."""
         shards = self.step.ranks.shards
         audit = Audit(self.run, self.diagnoser, everywhere=False) if audited else None
-        own = [(slot, version(slot.tensor)) for slot in self.run.state.slots if not slot.builtin]
+        own = [(slot, version(slot.tensor)) for slot in self.run.state.inventory.slots if not slot.builtin]
         with audit.watching(window) if audit else contextlib.nullcontext():
             self.output = self.runs.run(lambda: self.step.call(call))
         written = [slot for slot, before in own if before is None or version(slot.tensor) != before]

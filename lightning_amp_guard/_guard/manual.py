@@ -209,7 +209,7 @@ class ManualTraining(Training):
         for weight in weights_of(*self.step.optimizers()):
             if weight.requires_grad:
                 stack.enter_context(weight.register_hook(torch.zeros_like))
-        for slot in self.run.state.slots:
+        for slot in self.run.state.inventory.slots:
             if not slot.attribute:
                 stack.callback(before.restore_slot, slot)
         stack.callback(self.step.drop_bad_logs, before)

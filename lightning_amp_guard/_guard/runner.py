@@ -93,7 +93,7 @@ class Runner(abc.ABC):
         """Add calls to `window`, or to a new one that may be `full`. Return None if they cannot be recorded."""
         try:
             if window is None:
-                if self.run.state.outline.has_changed():
+                if self.run.state.inventory.outline.has_changed():
                     self.run.state.scan()
                 window = Window(self.run.state, self.run.device, full=full, one_stream=len(calls) > 1)
             for arguments in calls:

@@ -81,5 +81,7 @@ class StaleUpdates:
             yield
 
     def _save_statistics(self) -> Snapshot:
-        tensors = [slot.tensor for slot in self._state.slots if slot.builtin and slot.key.startswith("running_")]
+        tensors = [
+            slot.tensor for slot in self._state.inventory.slots if slot.builtin and slot.key.startswith("running_")
+        ]
         return Snapshot(Targets(tensors={id(tensor): tensor for tensor in tensors if tensor is not None}))

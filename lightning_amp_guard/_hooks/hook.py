@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -143,7 +143,7 @@ class HookCall:
 
     def snapshot(self, more: Mapping[str, Any] | None = None, **options: bool) -> Snapshot:
         """Return a deep snapshot of all that the hook can reach, and of `more`."""
-        return self.hook.state(self.run.state, more).snapshot(self.run.device, deep=True, **options)
+        return self.hook.state(self.run.state, more).deep_snapshot(self.run.device, **options)
 
     def try_snapshot(self, *, gradients: bool = False) -> Snapshot | None:
         """As `snapshot`, but warn and return None if that fails."""
@@ -268,7 +268,7 @@ class _AroundHook(OuterState):
     def __post_init__(self) -> None:
         self.stateful = self.around.stateful
 
-    def logs(self) -> Iterable[dict[Any, Any]]:
+    def logs(self) -> Sequence[dict[Any, Any]]:
         return self.around.logs()
 
     def distant_roots(self) -> Mapping[str, Any]:

@@ -128,7 +128,7 @@ class Replayer:
             raise ReplayError("the host has too little free memory to compare gradients")
         window = self.window
         window.state.scan()
-        self._now = window.state.snapshot(window.device, deep=True, for_replay=True)
+        self._now = window.state.deep_snapshot(window.device, for_replay=True)
         window.record_all_iterators()
         self._progress = window.progress()
         for copy in window.start.copies.values():
@@ -300,7 +300,7 @@ class Replayer:
         rewound = None
         reference = request.reference
         if bool(reference) not in self._checked:
-            rewound = window.state.snapshot(window.device, deep=True, for_replay=True)
+            rewound = window.state.deep_snapshot(window.device, for_replay=True)
         is_cut = self.pieces > 1 and (request.compare or request.reference)
         if is_cut:
             calls = in_pieces(calls, self.pieces, recorder)
@@ -340,7 +340,7 @@ class Replayer:
             self.after_run()
             if is_out_of_memory(outcome.error):
                 return outcome
-            watched = [slot for slot in window.state.slots if slot.name not in window.state.unwatched]
+            watched = [slot for slot in window.state.inventory.slots if slot.name not in window.state.unwatched]
             recorder.keep_buffers(window.start, watched)
             if shadows and request.screen and shadows.dtype_error != id(outcome.error):
                 reading = shadows.read(recorder.kept, recorder.ranked)

@@ -49,7 +49,7 @@ class EarlierGraphs:
 
     def in_modules(self) -> Iterator[tuple[Any, str]]:
         """Yield the autograd nodes of the tensors in the modules' attributes, with their names."""
-        for slot in self._state.attributes:
+        for slot in self._state.inventory.attributes:
             if isinstance(value := slot.holder.get(slot.key), Tensor) and value.grad_fn is not None:
                 yield value.grad_fn, slot.name
 
@@ -58,7 +58,7 @@ class EarlierGraphs:
         for tensor in batch.tensors:
             if tensor.grad_fn is not None:
                 self.nodes[tensor.grad_fn] = ""
-        if in_modules and self._state.attributes:
+        if in_modules and self._state.inventory.attributes:
             self.nodes |= {node: name for node, name in self.in_modules() if name not in self._unused}
 
     def reach(self, loss: Tensor) -> bool:

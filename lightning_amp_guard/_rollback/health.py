@@ -74,14 +74,18 @@ class HealthCheck:
 
     def _group_norms(self) -> list[Tensor]:
         """Return numbers on the device that are all finite only if all buffers are, with one for a whole group."""
-        flat = [concatenate(group) for group in self._state.groups() if group[0].dtype.is_floating_point]
+        flat = [concatenate(group) for group in self._state.inventory.groups() if group[0].dtype.is_floating_point]
         norms = list(foreach_norm(flat, math.inf)) if flat else []
-        return [*norms, *self.buffer_norms(self._state.ungrouped)[1]] if self._state.ungrouped else norms
+        return (
+            [*norms, *self.buffer_norms(self._state.inventory.ungrouped)[1]]
+            if self._state.inventory.ungrouped
+            else norms
+        )
 
     def buffer_norms(self, among: Sequence[Slot] | None = None) -> tuple[list[Slot], Sequence[Tensor]]:
         """Return the watched buffers, and for each a number on the device that is finite only if the buffer is."""
         slots, tensors = [], []
-        for slot in self._state.slots if among is None else among:
+        for slot in self._state.inventory.slots if among is None else among:
             if slot.name in self._state.unwatched or (tensor := slot.tensor) is None:
                 continue
             if is_measurable(tensor := as_real(local(tensor))):

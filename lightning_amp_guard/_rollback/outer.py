@@ -14,7 +14,7 @@ class OuterState:
     stateful: Sequence[Any] = ()
     """Objects that are rolled back through `state_dict` and `load_state_dict`."""
 
-    def logs(self) -> Iterable[dict[Any, Any]]:
+    def logs(self) -> Sequence[dict[Any, Any]]:
         """Return the framework's own dicts, whose entries a step rebinds and never edits in place."""
         return ()
 

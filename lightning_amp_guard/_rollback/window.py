@@ -84,7 +84,7 @@ class Window:
         self.state, self.device, self.full, self._one_stream = state, device, full, one_stream
         self.batches: list[Batch] = []
         """One for each call."""
-        self.start = state.snapshot(device, deep=full)
+        self.start = state.deep_snapshot(device) if full else state.snapshot(device)
         if full:
             buffers = [t for t in self.start.targets.summed if type(t) is Tensor and id(t) not in self.start.copies]
             self._spare = buffers if bytes_of(buffers) <= _MOST_SPARE_BYTES else ()
@@ -241,10 +241,10 @@ class Window:
         counters = [
             change
             for change in self.start.diff()
-            if type(change.new) is int and change.is_assignment and id(change.holder) in self.state.holders
+            if type(change.new) is int and change.is_assignment and id(change.holder) in self.state.inventory.holders
             if change.key != "_update_count"  # A metric's count of updates belongs to its states.
         ]
-        if counters and not only_counts(self.start, self.keep, self.state.slots):
+        if counters and not only_counts(self.start, self.keep, self.state.inventory.slots):
             counters = counters if not self.bad_values() and must_advance(counters) else []
         yield
         progress.restore()

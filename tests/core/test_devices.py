@@ -56,4 +56,5 @@ def test_a_healthy_step_stays_on_the_device_until_its_one_transfer(monkeypatch):
     assert [(vector.device, len(vector)) for vector in transfers] == [(CUDA, 6)]
     places = [[tensor.device.type for tensor in window.arguments(index)[0].values()] for index in range(2)]
     assert places == [["cpu", "cpu"], ["cuda", "cpu"]]  # The earlier batches of a window wait on the host.
-    assert [window.start.value_of(slot).device.type for slot in state.slots] == ["cuda", "cuda", "cuda", "cpu"]
+    copies = map(window.start.value_of, state.inventory.slots)
+    assert [copy.device.type for copy in copies] == ["cuda", "cuda", "cuda", "cpu"]

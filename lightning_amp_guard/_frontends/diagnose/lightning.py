@@ -77,7 +77,7 @@ def connect(stack: contextlib.ExitStack, given: UserFunction, hooks: list[str]) 
     manual, has_trainer = name == "training_step" and not model.automatic_optimization, _has_trainer(model)
 
     # The module's hooks run outside the replays, and may draw, or change the module or the batch.
-    before = ModelState(model).snapshot(device, deep=True)
+    before = ModelState(model).deep_snapshot(device)
     stack.callback(before.restore)
     stack.callback(Batch(given.arguments, edited=True).fresh)
     stack.enter_context(keeping_modes(model))

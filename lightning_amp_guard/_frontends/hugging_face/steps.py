@@ -32,7 +32,7 @@ class AroundTrainer(OuterState):
     def __init__(self, trainer: Any, stateful: Sequence[Any]) -> None:
         self._trainer, self.stateful = trainer, stateful
 
-    def logs(self) -> Iterable[dict[Any, Any]]:
+    def logs(self) -> Sequence[dict[Any, Any]]:
         return [vars(self._trainer), vars(self._trainer.state)]  # The trainer counts in them between micro-batches.
 
     def optimizers(self) -> Iterable[Any]:

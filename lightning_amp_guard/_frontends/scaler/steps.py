@@ -60,7 +60,7 @@ class TapedSteps:
 
     def _scan(self) -> None:
         """Note the model's modules, weights and buffers as they are now. Walks the whole model."""
-        model, self._outline = self._run.model, self._run.state.outline
+        model, self._outline = self._run.model, self._run.state.inventory.outline
         self.modules = {id(part) for given in self._parts.modules for part in given.modules()}
         """The `id` of each module of the model, and of its wrappers."""
         self._gradients.weights = weights = list(model.parameters())
@@ -94,9 +94,9 @@ class TapedSteps:
             training.pause()
         self._guard.begin(first=is_first)
         training.auditor.before_batch(tensors)
-        if training.auditor.due or self._run.state.outline is not self._outline:
+        if training.auditor.due or self._run.state.inventory.outline is not self._outline:
             self._scan()
-        self._player.settings.begin(len(self.tapes), self._run.state.holders, learns=training.auditor.learns)
+        self._player.settings.begin(len(self.tapes), self._run.state.inventory.holders, learns=training.auditor.learns)
         return Tape(self._own, self._device, edited=self._run.state.edits_batches, learns=training.auditor.learns)
 
     def call(self, tape: Tape, function: Any, args: Any, kwargs: Any) -> Any:
