@@ -95,8 +95,7 @@ class AmpGuard(Closing):
 
         def evaluate(call: Call) -> Any:  # It must not hold `self`, which closes when the user lets go of it.
             *args, kwargs = call.arguments
-            plan, device = parts.guard.plan, parts.run.device
-            return call_under_plan(plan, device, settings.dtype, parts.around.function, *args, **kwargs)
+            return call_under_plan(parts.guard.plan, parts.run.autocast(), parts.around.function, *args, **kwargs)
 
         self._evaluation = Step(evaluate, contextlib.nullcontext, "run", parts.parallel.ranks)
 

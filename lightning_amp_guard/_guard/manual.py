@@ -114,7 +114,7 @@ class ManualTraining(Training):
         # Ranks must open their windows together, even if one of them has failed to record its own.
         first |= len(self.outputs) >= LONGEST_WINDOW or self.ranks.knows_all(self.window is None)
         self._parts, self.readings, self._harm = {}, [], OverflowHarm(self, self.own_code)
-        self.stale, self._given_up, self._hooked = set(), set(), set()
+        self.stale, self._given_up, self._hooked = frozenset(), frozenset(), set()
         return super().call(calls, first=first)
 
     def _open(self, calls: Sequence[Arguments]) -> None:

@@ -35,6 +35,9 @@ class Call(NamedTuple):
     is_redo: bool = False
 
 
+_AS_IT_IS = contextlib.nullcontext()
+
+
 def _nothing(*_: Any) -> Any:
     return ()
 
@@ -56,9 +59,11 @@ class Step:
     """The key of its loss scale and audit schedule in the `GuardState`."""
     manual: bool = False
     """Whether the user's code steps the optimizers itself. Otherwise it is called once for each micro-batch."""
+    takes_gradient: bool = False
+    """Whether its backward pass takes a `gradient`, as `Tensor.backward` does, and shows the loss to no hook."""
     opens_alone: bool = False
     """Whether one rank may open a window that the others do not. Its front end then calls `Training.prepare`."""
-    around: Callable[[Call], AbstractContextManager[Any]] = contextlib.nullcontext
+    around: Callable[[Call], AbstractContextManager[Any]] = lambda _: _AS_IT_IS
     """Returns the context for a real call, in which the gradients of all but the last micro-batch are not reduced."""
     stand_in: Callable[[Call], Any] | None = None
     """Returns an output of NaN for a call that raised, while the other ranks have yet to learn of that."""

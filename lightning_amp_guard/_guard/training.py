@@ -32,6 +32,8 @@ from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.tensors import as_scalar, fills, is_dense, weights_of
 
+_NONE = frozenset[int]()
+
 
 class Training(Runner):
     """Records a window of batches, and reads its health where GradScaler would: just before an optimizer steps."""
@@ -47,9 +49,9 @@ class Training(Runner):
         self.outputs: list[Any] = []
         """One for each call of the window. It is empty between two windows."""
         self.losses: list[Tensor] = []
-        self.stale: set[int] = set()
+        self.stale = _NONE
         """The numbers of the updates that a redo would get wrong on this rank, as what they read has changed."""
-        self._given_up: set[int] = set()
+        self._given_up = _NONE
         """Those that the redo after a repair leaves out on all ranks."""
         self._health = HealthCheck(run.state, run.device)
         self._signal = step.ranks.failure_signal(self._health)
@@ -93,7 +95,7 @@ class Training(Runner):
         self.diagnoser.number += 1
         self.release_window()
         self.outputs, self.losses, self.readings, self.left_out = [], [], [], None
-        self.stale, self._given_up = set(), set()
+        self.stale = self._given_up = _NONE
         if half_weights.pending:
             half_weights.check()
         auditor.before_window(calls[0])
@@ -192,7 +194,7 @@ class Training(Runner):
         if report is not CLEAN:
             self.settle(report)
 
-    def backward(self, loss: Tensor, run: Callable[[Tensor], Any]) -> Any:
+    def backward(self, loss: Tensor, run: Callable[..., Any]) -> Any:
         """As `Guard.backward`."""
         audit, self.overflows.skipped = self.auditor.audit, False
         self.losses.append(as_scalar(loss))
@@ -206,7 +208,11 @@ class Training(Runner):
                 # A rank that audits alone has only the gradients by which to call the others.
                 alarmed = audit is not None and not audit.everywhere and self.auditor.is_suspicious()
                 loss = self._signal.spread(loss, raised=alarmed or self.ranks.raised is not None)
-        if self.run.options.dtype is torch.float16:
+        is_scaled = self.run.options.dtype is torch.float16
+        if is_scaled and audit is None and self.step.takes_gradient:
+            loss = loss.float()  # To start from the scale gives the same gradients, and spares two kernels.
+            run = functools.partial(run, gradient=torch.full_like(loss, self.scaler.value))
+        elif is_scaled:
             loss = self.scaler.scale(loss)
         elif audit is not None:  # The scale is 1, but shadows know gradients by their descent from it.
             loss = loss * self.scaler.tensor.to(loss.dtype)
@@ -261,6 +267,8 @@ class Training(Runner):
         health = self._health.read(
             self.window.start if self.window is not None else None, losses, found_inf, scaler.tensor
         )
+        if health.gradients_finite:
+            scaler.note_clear(found_inf)
         if health.scale != scaler.value:  # The user has set it.
             scaler.value = health.scale
             self.updates.set_value(health.scale)

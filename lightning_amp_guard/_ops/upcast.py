@@ -84,10 +84,10 @@ class CastIfRefused(Rewrite):
         return proceed(_in_half(op, self._dtype))
 
 
-def with_casts(dtype: torch.dtype, backward: Callable[[Tensor], Any], loss: Tensor) -> Any:
+def with_casts(dtype: torch.dtype, backward: Callable[..., Any], loss: Tensor, **options: Any) -> Any:
     """Return `backward(loss)`. Autocast does not reach into it, so an op there that refuses its inputs gets `dtype`."""
     with OpMode(CastIfRefused(dtype)):
-        return backward(loss)
+        return backward(loss, **options)
 
 
 def upcasting(*, active: bool = True) -> contextlib.AbstractContextManager[Any]:

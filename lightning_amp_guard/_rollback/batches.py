@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from lightning_amp_guard._utils.tree import INERT, copy_tree, tensors_in
 
 _DEEPEST = 6
 _FEW = 64
-_USUAL = {Tensor: TENSOR, tuple: TUPLE, list: SEQUENCE, dict: DICT}
 
 
 class Batch:
@@ -30,13 +28,11 @@ class Batch:
 
     def __init__(self, arguments: tuple[Any, ...], *, edited: bool) -> None:
         self.arguments = arguments
-        targets = Targets()
-        for value, kind in _parts_of(arguments):
-            if kind is TENSOR:
-                targets.watched.append(value)
-            if edited or kind is not TENSOR:
-                targets.add(value, kind)
-        self.tensors = targets.watched
+        self.tensors, containers = _parts_of(arguments)
+        targets = Targets(objects=containers, watched=self.tensors)
+        if edited:
+            for tensor in self.tensors:
+                targets.add(tensor, TENSOR)
         self.snapshot = Snapshot(targets)
         self._devices: dict[int, torch.device] | None = None
         """Once it is offloaded, where each tensor came from."""
@@ -86,20 +82,26 @@ class Batch:
         )
 
 
-def _parts_of(arguments: tuple[Any, ...]) -> Iterable[tuple[Any, Kind]]:
-    """Return the tensors and containers among the arguments, each once and with its kind.
+def _parts_of(arguments: tuple[Any, ...]) -> tuple[list[Tensor], dict[int, tuple[Any, Kind]]]:
+    """Return the tensors among the arguments, and by `id` the containers that can change, with their kinds.
 
     The usual batch, a few tensors in Python's own containers, needs none of what `discover` knows.
     """
-    parts, values = {}, list(arguments)
+    tensors, containers, values = {}, {}, list(arguments)
     for value in values:  # The list grows meanwhile.
-        if (kind := _USUAL.get(type(value))) is not None and len(values) <= _FEW:
-            parts[id(value)] = value, kind
-            values += () if kind is TENSOR else value.values() if kind is DICT else value
-        elif type(value) not in INERT:
+        cls = type(value)
+        if cls is Tensor:
+            tensors[id(value)] = value
+        elif cls in (tuple, list, dict) and len(values) + len(value) <= _FEW:
+            values += value.values() if cls is dict else value
+            if cls is not tuple:
+                containers[id(value)] = value, DICT if cls is dict else SEQUENCE
+        elif cls not in INERT:
             nodes = discover(dict(enumerate(arguments)), enter=_is_container, limit=math.inf)
-            return [(node.value, node.kind) for node in nodes if node.kind is TENSOR or _is_container(node)]
-    return parts.values()
+            tensors = {id(node.value): node.value for node in nodes if node.kind is TENSOR}
+            containers = {id(n.value): (n.value, n.kind) for n in nodes if _is_container(n) and n.kind is not TUPLE}
+            break
+    return list(tensors.values()), containers
 
 
 def _is_container(node: Node) -> bool:

@@ -44,16 +44,24 @@ class Snapshot:
 
     is_deep = False
     _contents = Contents(())
+    _logs: Sequence[dict[Any, Any]] = ()
+    _states: Sequence[Any] = ()
+    _groups: Sequence[tuple[Tensor, list[torch.Size], list[int]]] = ()
+    _versions: Sequence[int | None] = []
     _alone: Sequence[_Copy] = ()
     _sums: Sequence[Tensor] = ()
     _aliases: Mapping[int, tuple[Tensor, bool]] = {}
 
     def __init__(self, targets: Targets) -> None:
         self.targets = targets
-        self._logs = list(map(dict.copy, targets.logs))
-        self._states = [kind.read(value) for value, kind in (*targets.objects.values(), *targets.opaque)]
-        self._groups = list(map(_copy_group, targets.groups))
-        self._versions = versions(targets.watched)
+        if targets.logs:
+            self._logs = list(map(dict.copy, targets.logs))
+        if targets.objects or targets.opaque:
+            self._states = [kind.read(value) for value, kind in (*targets.objects.values(), *targets.opaque)]
+        if targets.groups:
+            self._groups = list(map(_copy_group, targets.groups))
+        if targets.watched:
+            self._versions = versions(targets.watched)
         if targets.containers:
             self._contents = Contents(targets.containers)
         if targets.tensors:
@@ -63,8 +71,11 @@ class Snapshot:
         if targets.nodes:
             self.is_deep, self._aliases = True, {id(t): (t.data, t.requires_grad) for t in targets.watched}
             self._sums = list(map(_checksum, targets.summed))
-        self._announced: set[int] = set()
+
+    @functools.cached_property
+    def _announced(self) -> set[int]:
         """The `id` of each watched tensor for which `before_write` was called."""
+        return set()
 
     @functools.cached_property
     def objects(self) -> dict[int, tuple[Any, Kind, Any]]:

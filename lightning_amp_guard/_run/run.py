@@ -78,6 +78,9 @@ class Run:
             log.warning(messages.EMULATING)
         return cuda_numerics()
 
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.options.dtype)
+
     def decide(self, remedy: Remedy) -> Apply | Raise:
         """Return what `resolve` would do about a fault with this kind of remedy."""
         return decide_observed(remedy, self.options.on_fault)

@@ -44,14 +44,16 @@ class Scaler:
         self._device = device
         self._usual = {(Tensor, torch.float32, torch.strided, device, False)}
         self._fixed = scale.is_fixed
+        self._last_flag: Tensor | None = None
+        self._clear_flag: Tensor | None = None
 
     @property
     def tensor(self) -> Tensor:
         """The scale on the device. It is the `GradScaler`'s own tensor, which users' code may replace."""
-        if getattr(self.grad_scaler, SCALE) is None:
+        if (scale := getattr(self.grad_scaler, SCALE)) is None:
             with torch.inference_mode(False):
-                start_scaling(self.grad_scaler, self._device)
-        return getattr(self.grad_scaler, SCALE)
+                scale = start_scaling(self.grad_scaler, self._device)
+        return scale
 
     def scale(self, loss: Tensor) -> Tensor:
         """Return `loss` times the scale, as `GradScaler.scale` does."""
@@ -80,6 +82,11 @@ class Scaler:
         self.grad_scaler.unscale_(optimizer)
         return take_found_inf(self.grad_scaler, optimizer)
 
+    def note_clear(self, found_inf: list[Tensor]) -> None:
+        """Note that these flags from `unscale` have been read as 0, so that the next call need not make one."""
+        if found_inf and found_inf[-1] is self._last_flag:
+            self._clear_flag = self._last_flag
+
     def overflowed(self, *optimizers: Optimizer) -> bool:
         """Unscale the gradients, and return whether any is not finite. It waits for the device."""
         return any(hold([flag for optimizer in optimizers for flag in self.unscale(optimizer)]))
@@ -98,10 +105,12 @@ class Scaler:
         return id(optimizer) in unscaled_in(self.grad_scaler)
 
     def _unscale_usual(self, gradients: list[Tensor], scale: Tensor) -> Tensor:
-        """GradScaler's kernel, without the six others that it launches first."""
-        if self._inverse is None or self._inverse[0] != (id(scale), scale._version, self.value):
-            self._inverse = (id(scale), scale._version, self.value), scale.double().reciprocal().float()
-        found_inf = torch.zeros_like(scale)
+        """GradScaler's kernel, without the seven others that it launches first."""
+        key = id(scale), scale._version, self.value
+        if self._inverse is None or self._inverse[0] != key:
+            self._inverse = key, scale.double().reciprocal().float()
+        found_inf = torch.zeros_like(scale) if self._clear_flag is None else self._clear_flag
+        self._last_flag, self._clear_flag = found_inf, None
         check_and_unscale_(gradients, found_inf, self._inverse[1])
         return found_inf
 

@@ -92,7 +92,8 @@ class UserFunction:
         # The function may make a backward pass of its own, without the loss scale. That must not add to these.
         of_earlier_pieces = [(weight, weight.grad) for weight in model.parameters()]
         nn.Module.zero_grad(model)
-        output = call_under_plan(replay.recorder.plan, self.device, self.options.dtype, function, *call.arguments)
+        autocast = torch.autocast(self.device.type, self.options.dtype)
+        output = call_under_plan(replay.recorder.plan, autocast, function, *call.arguments)
         if output is None and not self.vocabulary.root_is_module:
             raise MisuseError("The function returned None. Have it return the loss, or for inference the outputs.")
         if (loss := _loss_in(output)) is None:

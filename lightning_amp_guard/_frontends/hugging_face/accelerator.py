@@ -69,7 +69,7 @@ def forward_under_plan(guard: Guard, path: str, module: nn.Module) -> Callable[.
     def forward(*args: Any, **kwargs: Any) -> Any:
         plan = guard.plan
         own = part_of(plan, path) if plan and path else plan
-        return convert_to_fp32(call_under_plan(own, device, dtype, function, *args, **kwargs))
+        return convert_to_fp32(call_under_plan(own, torch.autocast(device.type, dtype), function, *args, **kwargs))
 
     return forward if function is method else MethodType(forward, module)  # A deep copy binds a method anew.
 

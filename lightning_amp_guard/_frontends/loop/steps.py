@@ -39,11 +39,9 @@ def as_root(plan: Plan | None, function: Callable[..., Any]) -> Callable[..., An
 
 
 @boundary
-def call_under_plan(
-    plan: Plan | None, device: torch.device, dtype: torch.dtype, function: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Return what `function` gives under autocast. Its own code follows the plan's entry for `""`."""
-    with torch.autocast(device.type, dtype):
+def call_under_plan(plan: Plan | None, autocast: torch.autocast, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Return what `function` gives under `autocast`. Its own code follows the plan's entry for `""`."""
+    with autocast:
         return as_root(plan, function)(*args, **kwargs)
 
 
@@ -57,9 +55,16 @@ class Backward:
         self, parts: LoopParts, key: str, reducing: Sequence[Any], backward: Callable[[Tensor], None], *, enabled: bool
     ) -> None:
         self._parts, self._guard, self._backward, self._enabled = parts, parts.guard, backward, enabled
-        self._training = parts.add_step(self._call, reducing, optimizers=lambda: self._optimizers, optimizer_key=key)
+        self._training = parts.add_step(
+            self._call,
+            reducing,
+            optimizers=lambda: self._optimizers,
+            optimizer_key=key,
+            takes_gradient=backward is Tensor.backward,
+        )
         self._optimizers: Sequence[Optimizer] = ()
         self._function: Any = None
+        self._autocasts: dict[bool, torch.autocast] = {}
         self._count, self._device_type = 1, parts.run.device.type
 
     def __call__(
@@ -104,15 +109,21 @@ class Backward:
 
     def _call(self, call: Call) -> Any:
         """Run the function on one micro-batch and make its backward pass. Return its output, detached."""
-        run, training = self._guard.run, self._training
+        training = self._training
         outside: dict[Any, str] = {}
         if training.graphs.nodes or training.auditor.audit is not None:
             outside = _graphs_from_outside(self._function, call.arguments)
-        output = call_under_plan(self._guard.plan, run.device, run.options.dtype, self._function, *call.arguments)
+        output = call_under_plan(self._guard.plan, self._autocast(), self._function, *call.arguments)
         loss = loss_in(output)
         if outside and (node := reached(loss, outside)) is not None:
             raise MisuseError(f"The function reads {outside[node]!r}, which {_OUTSIDE}")
         return self._accumulate(output, loss, lambda share: self._guard.backward(share, self._run_backward))
+
+    def _autocast(self) -> torch.autocast:
+        """Return the context for the function. It is kept, since building one takes as long as a small op."""
+        if (cached := torch.is_autocast_cache_enabled()) not in self._autocasts:
+            self._autocasts[cached] = self._guard.run.autocast()
+        return self._autocasts[cached]
 
     def _accumulate(self, output: Any, loss: Tensor, backward: Callable[[Tensor], Any]) -> Any:
         """Add one micro-batch's share to the gradients, and return its output detached."""
@@ -134,7 +145,7 @@ class Backward:
         if self._enabled:
             run.warnings.warn("join", _UNEVEN)
             run.attachment.attach(run.guard_state.training_plan)
-            function = functools.partial(call_under_plan, run.attachment.plan, run.device, run.options.dtype, function)
+            function = functools.partial(call_under_plan, run.attachment.plan, self._autocast(), function)
             scale = training.scaler.scale
         for position, arguments in enumerate(calls):
             with training.step.around(Call(arguments, position, position == len(calls) - 1)):
@@ -146,13 +157,13 @@ class Backward:
         training.updates.move_scale(overflowed=overflowed)
         return not overflowed, outputs
 
-    def _run_backward(self, loss: Tensor) -> None:
+    def _run_backward(self, loss: Tensor, **options: Any) -> None:
         """Make the backward pass with autocast off."""
         if not torch.is_autocast_enabled(self._device_type):
-            return self._backward(loss)
+            return self._backward(loss, **options)
         # Autocast around the whole loop would reach into the backward pass, and undo promotions there.
         with torch.autocast(self._device_type, enabled=False):
-            return self._backward(loss)
+            return self._backward(loss, **options)
 
 
 def _graphs_from_outside(function: Any, arguments: tuple[Any, ...]) -> dict[Any, str]:

@@ -102,7 +102,7 @@ class Player:
             failing = replayer.run(self._guard.training.diagnoser.plan, 1.0, compare=False, trace=not repair)
         own = (*self._run.model.parameters(), *self._run.model.buffers())
         if any(id(tensor) in before.taken and tensor in self.writes for tensor in own):
-            self._guard.training.stale.add(0)
+            self._guard.training.stale |= {0}
         if replayer.on_all_ranks(not before.found):
             return fault
         with patched(self, _leaks=after):

@@ -287,7 +287,7 @@ class TapedSteps:
 
     def _evaluate(self, call: Call) -> Any:
         args, kwargs, module = call.arguments
-        return call_under_plan(self._guard.plan, self._run.device, self._run.options.dtype, module, *args, **kwargs)
+        return call_under_plan(self._guard.plan, self._run.autocast(), module, *args, **kwargs)
 
 
 def _non_finite(tensors: list[Tensor]) -> list[Tensor]:

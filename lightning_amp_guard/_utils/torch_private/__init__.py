@@ -287,9 +287,10 @@ def takes_found_inf(optimizer: Any) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
-def start_scaling(scaler: Any, device: torch.device) -> None:
-    """Have a `GradScaler` make its tensors, as its first `scale` does."""
+def start_scaling(scaler: Any, device: torch.device) -> torch.Tensor:
+    """Have a `GradScaler` make its tensors, as its first `scale` does. Return the scale."""
     scaler._lazy_init_scale_growth_tracker(device)
+    return scaler._scale
 
 
 def unscaled_in(scaler: Any) -> list[int]:
