@@ -118,13 +118,13 @@ class AmpGuard(Closing):
                 optimizers = list(map(private.unwrap_fabric_optimizer, optimizers))
             if self._accelerator is not None:
                 optimizers = list(map(bare_optimizer, optimizers))
-            backward, self._parts.around.stepping = self._backward_for(optimizers), optimizers
-            ok, outputs = backward(function, batches, optimizers, weights)
+            known, self._parts.around.stepping = self._parts.optimizers.check(optimizers), optimizers
+            ok, outputs = self._backward_for(known[0].key, optimizers).run(function, batches, optimizers, weights)
             self._parts.updates += 1
         finally:
             self._end()
-        if ok:
-            self._parts.optimizers.expect_step(optimizers)
+        for one in known:
+            one.waiting = ok
         losses = [out if isinstance(out, Tensor) else out["loss"] for out in outputs if out is not None]
         loss = losses[0] if len(losses) == 1 and not losses[0].ndim else stack_on(losses, losses[0].device).mean()
         return Result(ok, loss, outputs, self._parts.run.latest)
@@ -182,10 +182,9 @@ class AmpGuard(Closing):
         if parts.run.attachment.plan:
             parts.run.attachment.attach(None)
 
-    def _backward_for(self, optimizers: Sequence[Optimizer]) -> Backward:
-        """Return the step for these optimizers, once they have been checked."""
+    def _backward_for(self, key: str, optimizers: Sequence[Optimizer]) -> Backward:
+        """Return the step for these optimizers, whose progress is kept under `key`."""
         parts = self._parts
-        key = parts.optimizers.key_of(optimizers)
         reducing = parts.parallel.reducing(weights_of(*optimizers)) if parts.parallel.wrappers else ()
         if (key, reducing) not in self._backwards:
             run = Tensor.backward if self._fabric is None else self._fabric.backward

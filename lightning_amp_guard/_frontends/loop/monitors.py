@@ -67,7 +67,8 @@ class Monitors(Monitoring):
 
     def before_step(self, guard: Guard, step: Step) -> None:
         """Call before each training step, on all ranks, and `after_batch` after it."""
-        self._latest, self._counting = (guard, step), [self._scale_log(step.optimizer_key)]
+        if self._latest is None or self._latest[1] is not step:
+            self._latest, self._counting = (guard, step), [self._scale_log(step.optimizer_key)]
         self.before_batch(self._run.now)
 
     @harmless
@@ -91,6 +92,7 @@ class Monitors(Monitoring):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._range_log.load_state_dict(state["ranges"])
         self._scale_logs.clear()
+        self._latest = None
         for key, saved in state["scales"].items():
             self._scale_log(key).load_state_dict(saved)
 

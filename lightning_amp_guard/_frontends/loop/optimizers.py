@@ -19,16 +19,17 @@ from lightning_amp_guard._utils.torch_private import step_post_hooks
 
 
 @dataclass
-class _Known:
+class Known:
     """What is known of one optimizer."""
 
     weights: int = 0
     """How many it had when they were last checked."""
-    key: str | None = None
+    key: str = ""
+    """That of its progress in the `GuardState`, once it has been the first of a call's optimizers."""
     hook: RemovableHandle | None = None
     """What tells of its steps. A wrapper that never ran `Optimizer.__init__` takes none."""
     waiting: bool = False
-    """Whether it has been given gradients since it last stepped."""
+    """Whether it has been given gradients since it last stepped, which it must apply or discard before it gets more."""
 
     def on_step(self, *_: Any) -> None:
         self.waiting = False
@@ -39,42 +40,38 @@ class Optimizers:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self.known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+        self.known: weakref.WeakKeyDictionary[Optimizer, Known] = weakref.WeakKeyDictionary()
 
-    def key_of(self, optimizers: Sequence[Optimizer]) -> str:
-        """Return the key of their progress. Raise, with nothing changed, if they cannot be given new gradients now."""
+    def check(self, optimizers: Sequence[Optimizer]) -> list[Known]:
+        """Return what is known of each. Raise, with nothing changed, if they cannot be given new gradients now."""
         if not optimizers:
             raise MisuseError("optimizer= is empty. Pass the optimizer that will step.")
-        leader, *_ = map(self._check, optimizers)
+        known = [self._check(optimizer) for optimizer in optimizers]
         if len(optimizers) > 1 and len(set(map(id, weights := weights_of(*optimizers)))) < len(weights):
             raise MisuseError("Two of the optimizers share a weight, such as a tied embedding. Give it to only one.")
-        if leader.key is None:
-            # A name that a later process gives the same optimizer, in whichever order it calls them.
-            first = weights_of(optimizers[0])[0]
-            name = next(clean_path(name) for name, weight in self._model.named_parameters() if weight is first)
-            name += f" ({type(optimizers[0]).__name__})"
-            while any(name == known.key for known in self.known.values()):
-                name += "'"
-            leader.key = name
-        return leader.key
+        known[0].key = known[0].key or self._name(optimizers[0])
+        return known
 
-    def expect_step(self, optimizers: Sequence[Optimizer]) -> None:
-        """Note that they have been given gradients, which they must apply or discard before they get more."""
-        for optimizer in optimizers:
-            known = self.known[optimizer]
-            known.waiting = known.hook is not None
+    def _name(self, optimizer: Optimizer) -> str:
+        """Return a name that a later process gives the same optimizer, in whichever order it calls them."""
+        first = weights_of(optimizer)[0]
+        name = next(clean_path(name) for name, weight in self._model.named_parameters() if weight is first)
+        name += f" ({type(optimizer).__name__})"
+        while any(name == known.key for known in self.known.values()):
+            name += "'"
+        return name
 
     def close(self) -> None:
         for known in self.known.values():
             if known.hook is not None:
                 known.hook.remove()
 
-    def _check(self, optimizer: Optimizer) -> _Known:
+    def _check(self, optimizer: Optimizer) -> Known:
         """Return what is known of an optimizer. Raise if it cannot be guarded, or has gradients yet to apply."""
         if not hasattr(optimizer, "param_groups"):  # GradScaler asks no more of a wrapper, such as a scheduled one.
             raise TypeError(f"optimizer= must be a torch.optim.Optimizer, or a list of them, got {optimizer!r:.80}.")
-        weights, known = weights_of(optimizer), self.known.get(optimizer) or _Known()
-        if known.waiting and any(weight.grad is not None and weight.grad.any() for weight in weights):
+        weights, known = weights_of(optimizer), self.known.get(optimizer) or Known()
+        if known.waiting and known.hook and any(weight.grad is not None and weight.grad.any() for weight in weights):
             raise MisuseError(
                 "This optimizer has not stepped since the last guard.backward, whose gradients would be lost. To "
                 "accumulate, pass all micro-batches to one call: guard.backward(function, first, second, "

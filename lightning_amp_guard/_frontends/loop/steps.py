@@ -67,7 +67,7 @@ class Backward:
         self._autocasts: dict[bool, torch.autocast] = {}
         self._count, self._device_type = 1, parts.run.device.type
 
-    def __call__(
+    def run(
         self, function: Any, batches: Sequence[Any], optimizers: Sequence[Optimizer], weights: Sequence[Tensor]
     ) -> tuple[bool, list[Any]]:
         """Leave true gradients on the optimizers' weights, or none. The model's other `weights` keep theirs.
@@ -117,7 +117,7 @@ class Backward:
         loss = loss_in(output)
         if outside and (node := reached(loss, outside)) is not None:
             raise MisuseError(f"The function reads {outside[node]!r}, which {_OUTSIDE}")
-        return self._accumulate(output, loss, lambda share: self._guard.backward(share, self._run_backward))
+        return self._accumulate(output, loss, self._guard.backward)
 
     def _autocast(self) -> torch.autocast:
         """Return the context for the function. It is kept, since building one takes as long as a small op."""
@@ -125,14 +125,14 @@ class Backward:
             self._autocasts[cached] = self._guard.run.autocast()
         return self._autocasts[cached]
 
-    def _accumulate(self, output: Any, loss: Tensor, backward: Callable[[Tensor], Any]) -> Any:
-        """Add one micro-batch's share to the gradients, and return its output detached."""
+    def _accumulate(self, output: Any, loss: Tensor, backward: Callable[..., Any]) -> Any:
+        """Add one micro-batch's share to the gradients by `backward(loss, run)`. Return its output, detached."""
         if self._count == 1:
-            backward(loss)
+            backward(loss, self._run_backward)
             return loss.detach() if output is loss else map_tensors(Tensor.detach, output, objects=True)
         # A CUDA graph gives its outputs and its gradients in memory that the next micro-batch writes over.
         empty = [weight for weight in weights_of(*self._optimizers) if weight.grad is None]
-        backward(loss / self._count)
+        backward(loss / self._count, self._run_backward)
         with self._training.auditor.pause():
             for weight in empty:
                 weight.grad = None if weight.grad is None else weight.grad.clone()
@@ -150,7 +150,7 @@ class Backward:
         for position, arguments in enumerate(calls):
             with training.step.around(Call(arguments, position, position == len(calls) - 1)):
                 output = function(*arguments)
-                outputs.append(self._accumulate(output, loss_in(output), lambda loss: self._run_backward(scale(loss))))
+                outputs.append(self._accumulate(output, loss_in(output), lambda loss, run: run(scale(loss))))
         if not self._enabled:
             return True, outputs
         overflowed = training.scaler.overflowed(*self._optimizers)

@@ -122,7 +122,7 @@ class GuardedScaler(Closing, torch.amp.GradScaler):
             return
         if id(optimizer) in self._verdicts:
             raise RuntimeError("unscale_() has already been called on this optimizer since the last update().")
-        self._parts.optimizers.key_of([optimizer])
+        self._parts.optimizers.check([optimizer])
         self._recorder.stop()
         training, before, after = self._steps.training, self._loss_scale, list[LossScale]()
         applies = self._steps.commit(optimizer, lambda _: after.append(self._loss_scale))
