@@ -111,17 +111,14 @@ class HalfWeights:
         self._lost.scan()
         self._told = []
 
-    def before_update(self, optimizers: Sequence[Optimizer]) -> None:
-        """Call before these optimizers' gradients are unscaled, if anything is `pending` or any of them is new."""
+    def before_update(self, optimizer: Optimizer) -> None:
+        """Call before the optimizer's gradients are unscaled, if anything is `pending` or it is new."""
         self.pending = True
         self.check()
-        for optimizer in optimizers:
-            if self._unconverted and (
-                widened := [one for one in weights_of(optimizer) if id(one) in self._unconverted]
-            ):
-                self._unconverted -= set(map(id, widened))
-                _widen_state(optimizer, widened)
-            self.steps.watch(optimizer, self._ranks, audited=self._audited)
+        if self._unconverted and (widened := [one for one in weights_of(optimizer) if id(one) in self._unconverted]):
+            self._unconverted -= set(map(id, widened))
+            _widen_state(optimizer, widened)
+        self.steps.watch(optimizer, self._ranks, audited=self._audited)
 
 
 def _widen_state(optimizer: Optimizer, widened: Sequence[Tensor]) -> None:

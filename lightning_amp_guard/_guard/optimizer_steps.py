@@ -142,9 +142,9 @@ class OptimizerSteps:
         self._known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
         self._blamed = False
 
-    def are_known(self, optimizers: Sequence[Optimizer]) -> bool:
-        """Return whether `watch` has been called for all of these."""
-        return all(map(self._known.__contains__, optimizers))
+    def is_known(self, optimizer: Optimizer) -> bool:
+        """Return whether `watch` has been called for it."""
+        return optimizer in self._known
 
     def are_watched(self) -> bool:
         """Return whether `watch` has to hear of each update, as some optimizer has a remedy or has yet to make one."""

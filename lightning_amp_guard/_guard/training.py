@@ -259,9 +259,9 @@ class Training(Runner):
         scaler, found_inf = self.scaler, []
         if self._signal is not None:
             self._signal.stop()
-        if self.half_weights.pending or not self.half_weights.steps.are_known(optimizers):
-            self.half_weights.before_update(optimizers)
         for optimizer in optimizers:
+            if self.half_weights.pending or not self.half_weights.steps.is_known(optimizer):
+                self.half_weights.before_update(optimizer)
             found_inf += scaler.unscale(optimizer)
         losses, self.losses = self.losses, []
         health = self._health.read(

@@ -24,8 +24,7 @@ class Contents:
 
     def __init__(self, containers: Sequence[Any]) -> None:
         self._containers = containers
-        self._groups = [containers[start : start + _GROUP] for start in range(0, len(containers), _GROUP)]
-        self._flat = list(map(_flatten, self._groups))
+        self._flat = [_flatten(containers[start : start + _GROUP]) for start in range(0, len(containers), _GROUP)]
         self._unpacked: dict[int, list[Any]] = {}
 
     def of(self, container: Any) -> Any:
@@ -36,18 +35,21 @@ class Contents:
 
     def maybe_changed(self) -> Iterator[tuple[Any, Any]]:
         """Yield every container that has changed, and some that have not, each with what it held."""
-        for number, group in enumerate(self._groups):
-            if not same_items(_flatten(group), self._flat[number]):
+        for number, flat in enumerate(self._flat):
+            if not same_items(_flatten(group := self._group(number)), flat):
                 yield from zip(group, self._copies(number), strict=True)
 
     @functools.cached_property
     def _positions(self) -> dict[int, int]:
         return dict(zip(map(id, self._containers), range(len(self._containers)), strict=True))
 
+    def _group(self, number: int) -> Sequence[Any]:
+        return self._containers[number * _GROUP : (number + 1) * _GROUP]
+
     def _copies(self, number: int) -> list[Any]:
         """Return what each container of one group held."""
         if number not in self._unpacked:
-            self._unpacked[number] = _unpack(self._groups[number], self._flat[number])
+            self._unpacked[number] = _unpack(self._group(number), self._flat[number])
         return self._unpacked[number]
 
 

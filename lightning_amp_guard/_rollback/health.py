@@ -74,13 +74,12 @@ class HealthCheck:
 
     def _group_norms(self) -> list[Tensor]:
         """Return numbers on the device that are all finite only if all buffers are, with one for a whole group."""
-        flat = [concatenate(group) for group in self._state.inventory.groups() if group[0].dtype.is_floating_point]
+        inventory = self._state.inventory
+        if not inventory.slots:
+            return []
+        flat = [concatenate(group) for group in inventory.groups() if group[0].dtype.is_floating_point]
         norms = list(foreach_norm(flat, math.inf)) if flat else []
-        return (
-            [*norms, *self.buffer_norms(self._state.inventory.ungrouped)[1]]
-            if self._state.inventory.ungrouped
-            else norms
-        )
+        return [*norms, *self.buffer_norms(inventory.ungrouped)[1]] if inventory.ungrouped else norms
 
     def buffer_norms(self, among: Sequence[Slot] | None = None) -> tuple[list[Slot], Sequence[Tensor]]:
         """Return the watched buffers, and for each a number on the device that is finite only if the buffer is."""
