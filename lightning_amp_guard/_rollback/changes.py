@@ -14,6 +14,9 @@ from lightning_amp_guard._rollback.discover import Node
 from lightning_amp_guard._rollback.kinds import ABSENT, ARRAY, SEQUENCE, TENSOR, Kind, same_items
 from lightning_amp_guard._utils.tensors import is_dense, local, non_finite, version
 
+_DATA_PTR = Tensor.data_ptr
+"""During an audit or a trace the method is replaced by one that walks the stack, to see if a kernel is calling."""
+
 
 class Change(NamedTuple):
     """An entry of `holder` that was assigned, or else the whole of it that went from one state to another.
@@ -135,7 +138,7 @@ def overwritten(change: Change) -> Any:
 
 def address(tensor: Tensor) -> int:
     """Return where a tensor has its values, which changes when `.data` is assigned."""
-    return tensor.data_ptr() if is_dense(tensor) else 0
+    return _DATA_PTR(tensor) if is_dense(tensor) else 0
 
 
 def restore_tensor(tensor: Tensor, saved: Tensor, was_at: int) -> None:

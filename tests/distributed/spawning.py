@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.multiprocessing import ProcessRaisedException
 
-from lightning_amp_guard import ActivationRangeMonitor, LossScaleMonitor
+from lightning_amp_guard import ActivationRangeMonitor, LossScaleMonitor, NonFiniteDetector
 from tests.distributed.launch import be_strict_and_quiet
 from tests.distributed.support import SCALE, Evaluated, Net, batches, guarded, has_a_bug
 
@@ -45,7 +45,8 @@ class LongMemory(LossScaleMonitor):
 
 def check(strategy):
     model, scales, ranges = LoadsItsOwnData(), LongMemory(), ActivationRangeMonitor()
-    trainer = guarded({"growth_interval": 5}, strategy=strategy, callbacks=[scales, ranges], num_sanity_val_steps=0)
+    callbacks = [scales, ranges, NonFiniteDetector(save_batch=True)]
+    trainer = guarded({"growth_interval": 5}, strategy=strategy, callbacks=callbacks, num_sanity_val_steps=0)
     trainer.fit(model)
 
     plugin = pickle.loads(pickle.dumps(trainer.precision_plugin))

@@ -15,7 +15,10 @@ pytestmark = [shares_the_server, pytest.mark.skipif(sys.platform == "win32", rea
 # in the environment.
 MODULES = {
     1: ("one",),
-    2: ("training", "errors", "evaluation", "loops", "hooks", "updates", "sharded", "gathered", "hugging_face"),
+    2: (
+        *("training", "errors", "evaluation", "loops", "hooks", "updates"),
+        *("monitors", "sharded", "gathered", "hugging_face"),
+    ),
     3: ("three",),
 }
 SCENARIOS = [
