@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The libraries of the recipes hold back others, so they get an environment of their own.
 RECIPES := $(VENV)-recipes
+OFFLINE := not (pretrained or recipes or trackers or cuda)
 
-.PHONY: demo docs types test test-cpu test-device test-pretrained test-recipes test-cuda bench scoreboard
+.PHONY: demo docs types test test-cpu test-long test-device test-pretrained test-recipes test-cuda bench scoreboard
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -38,7 +39,10 @@ test: $(VENV)/installed
 	$(MAKE) --no-print-directory --jobs 2 test-cpu types docs test-device
 
 test-cpu: $(VENV)/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not long and $(OFFLINE)"
+
+test-long: $(VENV)/installed
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "long and $(OFFLINE)"
 
 test-device: $(VENV)/installed
 	$(BIN)/pytest tests/device

@@ -3,6 +3,8 @@ import inspect
 import logging
 import os
 import sys
+import zlib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,20 @@ _FOLDERS_APART = ("tests.suspects.", "tests.emulation.", "tests.distributed.", "
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "fails_on(*front_ends, reason): a known fault of the product on these")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the front ends that run the same case, they take turns to be the one that is not marked `long`."""
+    alike = defaultdict(list)
+    for item in items:
+        if "front_end" in getattr(item, "fixturenames", ()):
+            case = [id(value) for name, value in item.callspec.params.items() if name != "front_end"]
+            alike[(item.parent.nodeid, item.originalname, *case)].append(item)
+    for (_, name, *_), runs in alike.items():
+        del runs[zlib.crc32(name.encode()) % len(runs)]
+        for item in runs:
+            item.add_marker("long")
 
 
 def pytest_collection_finish(session):

@@ -18,6 +18,7 @@ def hardware(*flags, python=(), **environment):
     return subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="a device in Python needs torch 2.10")
 def test_the_table(tmp_path):
     run = hardware("--stand-in", "--quick", "--logs", tmp_path / "logs")

@@ -32,7 +32,8 @@ class Overrides:
         op = find_op(name)
         if op is None:
             return
-        kernel = functools.partial(replacement, op, torch.library.get_kernel(op, key).call_boxed)
+        original = torch.library.get_kernel(op, getattr(torch.DispatchKey, key))  # By name it is four times as slow.
+        kernel = functools.partial(replacement, op, original.call_boxed)
         hidden_from_dynamo(kernel.func)  # After a graph break, it would compile the kernel as the user's code.
         self._library.impl(op, kernel, key, with_keyset=True, allow_override=True)
         self._ops.append(op)
@@ -54,6 +55,7 @@ class Overrides:
             op._dispatch_cache.clear()
 
 
+@functools.cache
 def find_op(name: str) -> OpOverload | None:
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)

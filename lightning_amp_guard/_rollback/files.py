@@ -81,9 +81,9 @@ def dropping_appends(held: Iterable[Any], limits: Mapping[str, float] | None = N
     with contextlib.ExitStack() as stack:
         for file in held:
             mute(file)
-        for logger in (logging.root, *logging.root.manager.loggerDict.copy().values()):
-            for handler in getattr(logger, "handlers", ()):
-                drop_records(handler)
+        loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+        for handler in {id(one): one for logger in loggers for one in getattr(logger, "handlers", ())}.values():
+            drop_records(handler)
         real_add_event = stack.enter_context(in_this_thread(FileWriter, "add_event", add_event))
         real_open = stack.enter_context(in_this_thread(builtins, "open", open_file))
         for owner in (io, Path):  # Python 3.10's `Path` has a reference of its own to `io.open`.

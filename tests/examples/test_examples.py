@@ -21,6 +21,8 @@ from example_projects.wgan_gp import loop as wgan_gp_loop
 from example_projects.wgan_gp import train as wgan_gp
 from tests.processes import python, shares_the_server
 
+pytestmark = pytest.mark.long
+
 
 def collapse():
     return pytest.warns(UserWarning, match="the loss scale has collapsed")

@@ -8,6 +8,7 @@ from benchmarks.scoreboard.runs import train
 from benchmarks.scoreboard.tools import Fp32, Guard, Tool
 from tests.models import assert_identical, is_finite
 
+pytestmark = pytest.mark.long
 NOT_PRECISION = {"data", "model", "divergence"}
 
 

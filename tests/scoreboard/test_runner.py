@@ -89,6 +89,7 @@ def test_casts_by_hand_follow_the_dtype_that_is_tried():
     assert train(programs.load("timestep_rounds_past_schedule"), StockFp16())[0].error is None
 
 
+@pytest.mark.long
 def test_the_command_prints_a_row_for_each_tool_and_for_each_program(capsys):
     command.main(["minmax_eps_underflow", "healthy_scaler_calibration", "--by-program", "--processes", "1"])
     by_tool, by_program = (table.splitlines() for table in capsys.readouterr().out.split("\n\n"))

@@ -67,7 +67,7 @@ CALL_MODULE = torch.nn.Module._call_impl.__code__
 WRAPPED_CALL = torch.nn.Module._wrapped_call_impl
 """The function that is `nn.Module.__call__`."""
 COMPILE_WRAPPER = "compile_wrapper"
-_FIRST_KEY = "PythonTLSSnapshot"
+_FIRST_KEY = torch.DispatchKey.PythonTLSSnapshot
 """The dispatch key that sees an op first, and only while a dispatch mode is on."""
 _AHEAD_OF_MODES = threading.Lock()
 CONVERT_TENSORS = "_apply"
@@ -162,8 +162,8 @@ def as_for_caller(func: Any) -> Iterator[None]:
         for device, key in ("cpu", torch.DispatchKey.AutocastCPU), ("cuda", torch.DispatchKey.AutocastCUDA):
             if torch.is_autocast_enabled(device) and _passes(func.name(), key):
                 excluded = excluded.remove(key)
-        for name in _FIRST_KEY, "Conjugate", "Negative":
-            excluded = excluded.remove(getattr(torch.DispatchKey, name))
+        for key in _FIRST_KEY, torch.DispatchKey.Conjugate, torch.DispatchKey.Negative:
+            excluded = excluded.remove(key)
         with torch._C._ForceDispatchKeyGuard(included, excluded):
             yield
 
@@ -189,7 +189,7 @@ def ahead_of_modes(names: Iterable[str], kernel: Callable[..., Any]) -> Iterator
             library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
             for func in (operator.attrgetter(name)(torch.ops.aten) for name in names):
                 own = functools.partial(enter, func, torch.library.get_kernel(func, _FIRST_KEY))
-                library.impl(func, own, _FIRST_KEY, with_keyset=True, allow_override=True)
+                library.impl(func, own, _FIRST_KEY.name, with_keyset=True, allow_override=True)
         yield
 
 
