@@ -22,25 +22,32 @@ def origin_in_fp32(trace: Trace) -> Event | None:
 
 
 def precision_origin(failing: Trace, reference: Trace) -> Event | None:
-    """Return the event at which a 16-bit replay left the path of the reference."""
+    """Return the event that most likely made a 16-bit replay fail, or None if there is no candidate.
+
+    Events that the `reference` lacks come first. In this order: one whose values reached the failure, an op that
+    raised, an overflow that a later op hid, any other that reached the failure, and the first drift from fp32.
+    """
     in_fp32_too = {event.site for event in reference.events if event.kind != "raised"}
 
     def is_new(event: Event) -> bool:
         return event.kind in ("overflow", "singular", "underflow") and event.site not in in_fp32_too
 
-    def is_real(event: Event) -> bool:
-        """Return whether the values are as large in fp32, or only became so after an earlier fault."""
+    def is_large_in_fp32(event: Event) -> bool:
+        """Return whether the reference nears fp16's limit there too, so that no earlier fault is to blame.
+
+        That is taken to hold for all scaled gradients.
+        """
         return event.site.scaled or reference.module_peaks.get(event.site.module, 0.0) >= NEAR_LIMIT
 
     blamed = sorted(filter(is_new, failing.blamed), key=lambda event: (event.masklike, event.order))
     raised = next((event for event in failing.blamed if event.kind == "raised"), None)
-    if blamed and not blamed[0].masklike and (blamed[0].kind != "overflow" or is_real(blamed[0])):
+    if blamed and not blamed[0].masklike and (blamed[0].kind != "overflow" or is_large_in_fp32(blamed[0])):
         return blamed[0]
     if raised and raised.site.op and not any(not event.masklike for event in blamed):
         return raised
     # An argmin, a clamp or a division may have hidden the overflow that started it.
     hidden = [event for event in failing.events if is_new(event) and not event.masklike]
-    overflows = [event for event in hidden if event.kind == "overflow" and is_real(event)]
+    overflows = [event for event in hidden if event.kind == "overflow" and is_large_in_fp32(event)]
     if overflows and not (blamed and blamed[0].masklike):
         return overflows[0]
     if blamed or raised:

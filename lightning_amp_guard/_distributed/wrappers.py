@@ -49,7 +49,7 @@ class Wrapper:
         """Rebuild the gradient buckets, as when weights have changed their dtype. All ranks call this together."""
 
     def start_over(self) -> None:
-        """Some rank's step has raised. All ranks call this together."""
+        """Drop what an unfinished forward or backward pass has left in the wrapper. Under DDP, call it on all ranks."""
 
     def reductions(self) -> int | None:
         """Return how many collectives reduce the gradients, or None if `join_with_nan` cannot stand in for them."""

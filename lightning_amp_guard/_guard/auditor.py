@@ -70,7 +70,7 @@ class Auditor:
     def before_batch(self, batch: Iterable[Tensor]) -> None:
         """Audit an unusual batch on this rank, from here to the end of the window."""
         run, schedule = self._run, self._updates.progress.schedule
-        unusual = schedule.is_record(batch) or (schedule.extra > 0 and not run.compiled)
+        unusual = schedule.is_largest_yet(batch) or (schedule.extra > 0 and not run.compiled)
         if unusual and self.audit is None and run.options.audit:
             everywhere = self._ranks.knows_all(unusual)
             # One rank calls the others through the gradients. A manual step may apply those first.

@@ -14,13 +14,14 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amp_guard._guard.optimizer_steps import name_of, shadow_step
+from lightning_amp_guard._guard.optimizer_steps import name_of, patch_step
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.leftovers import gradient_norms
 from lightning_amp_guard._report.observations import stepped_directly
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import gradient_versions, gradients_of, optimizers_in, read_all, weights_of
+from lightning_amp_guard._utils.tree import INERT
 
 
 class DirectSteps:
@@ -31,7 +32,7 @@ class DirectSteps:
 
     def __init__(self, training: Training, own_code: Hook, is_updating: Callable[[], bool]) -> None:
         self._training, self._own_code, self._is_updating = training, own_code, is_updating
-        self._shadows: dict[Optimizer, contextlib.ExitStack] = {}
+        self._patches: dict[Optimizer, contextlib.ExitStack] = {}
         self._undecided: dict[Optimizer, list[Tensor]] = {}
         """For each optimizer that has yet to step, the norms of its gradients as the guard last left them."""
         self._while_undecided = contextlib.ExitStack()
@@ -43,12 +44,12 @@ class DirectSteps:
         if training.updates.scale.is_fixed and training.ranks.may_take_other_paths:
             return  # There is no scale to take off, and a rank may step alone.
         for owner in training.step.optimizers():
-            self._shadows[owner], self._undecided[owner] = stack.enter_context(contextlib.ExitStack()), []
+            self._patches[owner], self._undecided[owner] = stack.enter_context(contextlib.ExitStack()), []
             for optimizer in optimizers_in(owner):
-                self._shadows[owner].callback(shadow_step(optimizer, functools.partial(self._step, owner, optimizer)))
+                self._patches[owner].callback(patch_step(optimizer, functools.partial(self._step, owner, optimizer)))
         stack.enter_context(self._while_undecided)
         self._while_undecided.enter_context(patched(scaler, get_scale=functools.partial(self._read, scaler.get_scale)))
-        for table in (self._shadows, self._undecided):  # A shadow stays if a scheduler has wrapped it since.
+        for table in (self._patches, self._undecided):  # A patch stays if a scheduler has wrapped it since.
             stack.callback(table.clear)
 
     @contextlib.contextmanager
@@ -71,20 +72,24 @@ class DirectSteps:
         return get_scale()
 
     def _step(self, owner: Optimizer, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Take the place of `optimizer.step`: commit the update if it is a direct one, and else just make it."""
+        """Take the place of `optimizer.step`: unscale and check the gradients of a direct call, and pass any other on.
+
+        `owner` is the user's optimizer, which is `optimizer` or wraps it. Returns what `step` does, or None if skipped.
+        """
         training, result = self._training, None
-        has_closure = any(value is not None for value in (*args, *kwargs.values()))
-        is_direct = not (has_closure or self._is_updating() or training.scaler.is_driven)
+        # Given any other object, such as a closure or a scaler, it may make the gradients or unscale them itself.
+        gets_values = all(type(value) in INERT or isinstance(value, Tensor) for value in (*args, *kwargs.values()))
+        is_direct = gets_values and not (self._is_updating() or training.scaler.is_driven)
         if owner in self._undecided and training.replay is None and (not is_direct or gradients_of(weights_of(owner))):
             self._decide(owner, optimizer, is_direct=is_direct)
-        if not is_direct or owner in self._undecided or owner not in self._shadows:
+        if not is_direct or owner in self._undecided or owner not in self._patches:
             return step(*args, **kwargs)
         if training.replay is not None:
             return training.replay.commit(optimizer)
 
         def update(applies: bool) -> None:
             nonlocal result
-            result = optimizer.step(*args, **kwargs) if applies else None
+            result = optimizer.step(*args, **kwargs) if applies else None  # This comes back here, and is passed on.
 
         training.commit([optimizer], update)
         return result
@@ -97,7 +102,7 @@ class DirectSteps:
         if commits and not training.updates.scale.is_fixed:
             commits = training.run.resolve(stepped_directly(self._own_code, name_of(optimizer), training.scaler.value))
         if not commits:
-            self._shadows.pop(owner).close()
+            self._patches.pop(owner).close()
         if not self._undecided:
             self._while_undecided.close()
 

@@ -45,19 +45,23 @@ class Evaluation(Runner):
         self._failed_here = True
         """Whether the batch failed on this rank, and not only on others that hold shards of the model."""
         self._bad: dict[int, Tensor] = {}
-        self._meant: set[tuple[int, ...]] = set()
+        self._expected: set[tuple[int, ...]] = set()
         """The `_kinds` of the arrays that were not finite in fp32 either."""
         self._schedule = Schedule(step=1, longest_gap=_LONGEST_GAP)
 
     def call(self, arguments: Arguments) -> Any:
-        """As `Guard.evaluate`."""
+        """Run one batch, check it, redo it if it is repaired, and return its output. A collective if sharded.
+
+        A batch that cannot be recorded runs unchecked.
+        """
         ranks, audits = self.step.ranks, self.run.options.audit
         self.runs, self._failed_here = ranks.evaluation_runs(self.run.attachment), True
         self.diagnoser.number = number = self.diagnoser.number + 1
         if scheduled := self._schedule.is_due():
             self._schedule.after_due_step()
         self._schedule.after_step()
-        unusual = audits and ranks.shards.knows_all(self._schedule.is_record(tensors_in(arguments, objects=True)))
+        unusual = audits and ranks.shards.knows_all(self._schedule.is_largest_yet(tensors_in(arguments, objects=True)))
+        # The first batch is watched even with audits off, to learn what the step writes.
         audited = number == 1 or (audits and (scheduled or is_due(number))) or unusual
         self.window = self.record([arguments], full=audited and is_due(number))
         try:
@@ -67,7 +71,7 @@ class Evaluation(Runner):
                 return self.runs.run(lambda: self.step.call(Call(arguments)))
             call = Call(arguments if self.step.unreplayable else self.window.arguments(0))
             if self.settle(self.attempt(self._run_and_check, self.window, call, audited)).handling is None:
-                self._meant |= self._kinds()
+                self._expected |= self._kinds()
             output, self.output = self.output, None
             return output
         except Unshared as unshared:
@@ -132,7 +136,7 @@ class Evaluation(Runner):
         self._bad = {}
         with self.run.warnings.tolerating("checking the outputs of an evaluation step", "they go unchecked"):
             self._bad = bad_outputs(results, stored_tensors(window.start, written))
-        return self._only_arrays_are_bad() and self._kinds() <= self._meant
+        return self._only_arrays_are_bad() and self._kinds() <= self._expected
 
     def _kinds(self) -> set[tuple[int, ...]]:
         """Return for each bad array its position, whether it has NaN or inf, and whether the batch has bad values."""

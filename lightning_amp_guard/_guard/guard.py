@@ -94,7 +94,7 @@ class Guard:
     def step(self, optimizer: Optimizer, *args: Any) -> Any:
         """Return `optimizer.step(*args)`, for a framework that replaces that method between `commit` and the call."""
         if self._half_weights.pending:
-            self._half_weights.steps.shadow(optimizer)
+            self._half_weights.steps.patch(optimizer)
         return optimizer.step(*args)
 
     def follow_scales(self) -> None:

@@ -97,8 +97,8 @@ class LostUpdates:
             return False
         return watch.warming_up or 0 < rate < watch.rate / 2
 
-    def meter_for(self, optimizer: Optimizer) -> RoundingMeter:
-        """Return what measures the update that the optimizer is about to make."""
+    def start_measuring(self, optimizer: Optimizer) -> RoundingMeter:
+        """Return a new meter for the optimizer's next update, and keep it and the learning rate for `found`."""
         own, settled = set(map(id, weights_of(optimizer))), self._reported.union(self._carries)
         meter = RoundingMeter(
             {

@@ -85,7 +85,8 @@ class ManualTraining(Training):
         self._hooked: set[int] = set()
         """The numbers of the batch's updates whose hooks have run."""
         self._unstepped: list[Optimizer] = []
-        self._inside = False
+        self._in_step = False
+        """Whether the user's step is running. A hook outside it may step an optimizer too."""
         self._holding = False
         """Whether the rest of the batch's updates wait for its verdict."""
         self._tries_clipping = False
@@ -172,7 +173,7 @@ class ManualTraining(Training):
     def _run_call(self, call: Call) -> Any:
         """Call the step. One that raises on gradients that have overflowed ends with its update skipped."""
         self._commits, self._backwards, self._unstepped = 0, 0, []
-        self._inside, self._holding, self._tries_clipping, self._harm.raised = True, False, False, None
+        self._in_step, self._holding, self._tries_clipping, self._harm.raised = True, False, False, None
         left_out, self._before_bad_batch = self.left_out or frozenset(), None
         if call.position in left_out and not left_out.issuperset(range(len(self.outputs))):
             self._before_bad_batch = self.run.state.snapshot(self.run.device)
@@ -185,7 +186,7 @@ class ManualTraining(Training):
             self.commit([overflowed], None)  # That skips the update which the step was about to make.
         finally:
             self.clipping.end()
-            self._inside = False
+            self._in_step = False
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], Any]) -> Any:
         self._backwards += 1
@@ -222,7 +223,7 @@ class ManualTraining(Training):
     def _hand_over(self, unstepped: list[Optimizer]) -> None:
         """The step's own code has the gradients of these optimizers from here on, until `Clipping.end`."""
         self._unstepped = unstepped
-        if self._inside and (self.clipping.checking or self.clipping.given):
+        if self._in_step and (self.clipping.checking or self.clipping.given):
             self.clipping.begin(self.own_code, unstepped)
 
     @contextlib.contextmanager
@@ -251,11 +252,11 @@ class ManualTraining(Training):
         updates, ranks = self.updates, self.ranks
         health = self.read(optimizer)
         number, self._commits = self._commits, self._commits + 1
-        if self._inside and number in self._parts and (self._parts[number].update.applied or ranks.repeating):
+        if self._in_step and number in self._parts and (self._parts[number].update.applied or ranks.repeating):
             if not ranks.repeating:  # What the hooks before it did has been rolled back.
                 self._call_update(update, False, health, again=optimizer)
             return False
-        if self._inside and number in self._given_up:
+        if self._in_step and number in self._given_up:
             scale = updates.scale
             skipped = Update(self._index(optimizer), False, scale.value, scale.value)
             self._parts[number] = _Part(optimizer, skipped, health, scale)
@@ -265,7 +266,7 @@ class ManualTraining(Training):
         if applies and self.window is not None:
             self.window.before_update(weights_of(optimizer))
         moved = [weight for weight in weights_of(optimizer) if weight.grad is not None] if applies else []
-        again = optimizer if self._inside and number in self._hooked else None
+        again = optimizer if self._in_step and number in self._hooked else None
         if not self._tries_clipping:
             self._hooked.add(number)
             self._call_update(update, applies, health, again=again)
@@ -276,7 +277,7 @@ class ManualTraining(Training):
         elif not self._holding and self.left_out is None:
             updates.set_scale(scale.after_overflow(), others)
         outcome = Update(self._index(optimizer), applies, scale.value, updates.scale.value)
-        if self._inside:
+        if self._in_step:
             self._parts[number] = _Part(optimizer, outcome, health, scale, moved)
         else:  # Stepped from a hook, where there is nothing to replay.
             self.readings = []
@@ -303,8 +304,12 @@ class ManualTraining(Training):
             self.updating = False
 
     def _hold_if_needed(self, optimizer: Optimizer, health: Health) -> None:
-        """Hold back this update and the batch's later ones if it needs a verdict. It may be a collective."""
-        if not self._inside:
+        """Set `_holding`, which puts off this update and the batch's later ones until the step has been diagnosed.
+
+        The reasons are a fault other than gradients that overflow, an audit's suspect, and code that may clip scaled
+        gradients. It may be a collective.
+        """
+        if not self._in_step:
             return
         if self.clipping.checking and health.symptom is None and not self._holding:
             self._holding = self._tries_clipping = self.clipping.wants_redo(optimizer, can_redo=self.can_redo)

@@ -43,7 +43,7 @@ def name_of(optimizer: Optimizer) -> str:
     return f"{type(optimizer).__name__}.step()"
 
 
-def shadow_step(optimizer: Optimizer, around: Callable[..., Any], watcher: object = None) -> Callable[[], None]:
+def patch_step(optimizer: Optimizer, around: Callable[..., Any], watcher: object = None) -> Callable[[], None]:
     """Have uncompiled calls of `optimizer.step` go to `around(step, *args, **kwargs)`. Return what ends that.
 
     The new method keeps `watcher` as an attribute.
@@ -52,7 +52,7 @@ def shadow_step(optimizer: Optimizer, around: Callable[..., Any], watcher: objec
     before = attributes.get("step")  # A scheduler has put one there.
 
     @functools.wraps(getattr(step, "__func__", step))
-    def shadow(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def patched_step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
         return step(*args, **kwargs) if torch.compiler.is_compiling() else around(step, *args, **kwargs)
 
     def remove() -> None:
@@ -60,8 +60,8 @@ def shadow_step(optimizer: Optimizer, around: Callable[..., Any], watcher: objec
             del attributes["step"]
             attributes.update({"step": before} if before else {})
 
-    shadow.watcher = watcher  # type: ignore[attr-defined]
-    attributes["step"] = method = types.MethodType(shadow, optimizer)
+    patched_step.watcher = watcher  # type: ignore[attr-defined]
+    attributes["step"] = method = types.MethodType(patched_step, optimizer)
     return remove
 
 
@@ -135,7 +135,7 @@ class _Call:
 
 
 class OptimizerSteps:
-    """Shadows `step` on an optimizer, for one call at a time. The user's loop may be what makes that call."""
+    """Patches `step` on an optimizer, for one call at a time. The user's loop may be what makes that call."""
 
     def __init__(self, run: Run, lost: LostUpdates, on_repair: Callable[[], None]) -> None:
         self._run, self._lost, self._on_repair = run, lost, on_repair
@@ -156,10 +156,10 @@ class OptimizerSteps:
             self._known[optimizer] = _Known(ranks, self._earlier_remedy(optimizer))
         known = self._known[optimizer]
         known.measures = self._lost.is_due(optimizer, audited=audited)
-        self.shadow(optimizer)
+        self.patch(optimizer)
 
-    def shadow(self, optimizer: Optimizer) -> None:
-        """Shadow `step` if `watch` has found a reason to. Call it again if other code has replaced `step` since."""
+    def patch(self, optimizer: Optimizer) -> None:
+        """Patch `step` if `watch` has found a reason to. Call it again if other code has replaced `step` since."""
         if (known := self._known.get(optimizer)) is None:
             return
         needed = known.bad_at_start is None or known.remedy or known.measures or self._lost.rewrites
@@ -172,7 +172,7 @@ class OptimizerSteps:
             remove()
             return self._update(_Call(optimizer, step, args, kwargs), known)
 
-        remove = shadow_step(optimizer, watched, watcher=self)
+        remove = patch_step(optimizer, watched, watcher=self)
 
     def _earlier_remedy(self, optimizer: Optimizer) -> type[Upcast] | None:
         """Return what the updates of such an optimizer ran under in the run that this one resumes."""
@@ -193,7 +193,7 @@ class OptimizerSteps:
         meter = None
         if known.measures:
             with self._run.warnings.tolerating("measuring an update", "one that rounds away may go unnoticed"):
-                meter = self._lost.meter_for(optimizer)
+                meter = self._lost.start_measuring(optimizer)
         return [meter, self._lost.rewrite(), known.remedy() if known.remedy else None]
 
     def _first_update(self, call: _Call, known: _Known) -> Any:

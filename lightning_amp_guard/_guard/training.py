@@ -357,6 +357,7 @@ class Training(Runner):
         self.updates.set_scale(self.updates.scale)  # A switch to bf16 has dropped it.
 
     def _conclude(self, report: StepReport, finding: Finding | None, verdict: Apply | Skip) -> bool:
+        """Carry out a verdict, and back off if it says so. Return whether to redo all the same. A collective."""
         backs_off = type(verdict) is Skip and verdict.back_off
         if backs_off:
             self.updates.set_scale(self.updates.scale.after_overflow())

@@ -120,7 +120,7 @@ class RangeCharts:
             self.draw(out, step)
 
     def mark_repair(self, incident: Incident) -> None:
-        """Mark a repair on the heat map, which is drawn with the next sample to show what the repair did."""
+        """Mark a repair on the heat map. After a fault in fp16, have the next sample redraw the map."""
         self._map.mark(incident.step, incident.module, incident.plan)
         self._picture_due = -math.inf
         self._undrawn |= incident.dtype == "fp16"

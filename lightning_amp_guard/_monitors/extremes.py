@@ -74,6 +74,11 @@ class Extremes:
         """Return the peak of each module, the largest first."""
         return sorted(self.peaks.values(), key=lambda seen: -seen.value)
 
+    @property
+    def has_gradients(self) -> bool:
+        """Whether any sample has held a finite gradient."""
+        return bool(self._gradients)
+
     def underflows(self) -> list[Underflow]:
         """Return the modules of whose gradients at least half underflow, the worst first."""
         found = [

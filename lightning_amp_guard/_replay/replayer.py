@@ -217,7 +217,10 @@ class Replayer:
         return outcome
 
     def _check_that_it_recurs(self, error: Exception, failure: Failure, request: _Request) -> None:
-        """Raise `error` unless it is the step's own. Ranks that replay together cannot repeat a replay alone."""
+        """Replay once more, and raise `error` if it does not recur, since it then came from outside the step.
+
+        One that has been seen before is not checked. Nor is any where ranks replay together, as one cannot alone.
+        """
         if self.is_collective or any(map(failure.recurs_as, self._recurring)):
             return
         self.count += 1

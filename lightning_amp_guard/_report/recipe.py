@@ -87,9 +87,12 @@ class Recipe:
     def wrap(
         self, methods: Mapping[tuple[str, str], torch.dtype], step: str | None, *, is_method: bool, nested: bool
     ) -> None:
-        """Have each (path, method) compute in its dtype, and the function named `step`, if any, in that of the root.
+        """Add lines that make each (module path, method name) in `methods` compute in its dtype.
 
-        `nested` says that tensors must be widened inside containers too.
+        Args:
+            step: The name of the step function, which gets the plan's dtype for the root. None if it has no name.
+            is_method: Whether `step` is a method of the model, and not a variable.
+            nested: Whether tensors inside tuples, lists and dicts must be upcast too.
         """
         if not self._plan:
             return

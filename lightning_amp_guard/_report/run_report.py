@@ -130,6 +130,9 @@ class RunReport:
         if extremes.non_finite:
             yield f"The first sampled output with NaN or inf was that of {self._place(extremes.non_finite)}."
         underflows = extremes.underflows()
+        if not extremes.has_gradients:
+            yield "No gradient was sampled, so nothing is known of underflow."
+            return
         if not underflows:
             yield "No sampled module loses half of its gradients to underflow in fp16."
             return

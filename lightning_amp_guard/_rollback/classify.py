@@ -67,7 +67,10 @@ _BY_TYPE_ALONE = {TENSOR, DICT, SEQUENCE, TUPLE, None}
 
 
 def kind_of(value: Any) -> Kind | None:
-    """Return the kind of `value`, or None if it cannot change or is out of reach, as a library's queue is."""
+    """Return the `Kind` that says how a rollback treats `value`, or None if it ignores the value.
+
+    None is for what cannot change, and for what belongs to a library, such as its queue.
+    """
     kind = _kind_of_type(type(value))  # type: ignore[arg-type]
     if kind in _BY_TYPE_ALONE:
         return kind
@@ -86,7 +89,8 @@ def kind_of(value: Any) -> Kind | None:
         )
         return kind if is_output else ITERATOR
     if kind is BINARY_FILE:
-        return kind if not value.closed and value.seekable() and value.fileno() > 2 else None
+        is_open = type(value.raw) is io.FileIO and not value.closed
+        return kind if is_open and value.seekable() and value.fileno() > 2 else None
     if kind is ARRAY:
         if not value.flags.writeable:
             return None
@@ -97,7 +101,8 @@ def kind_of(value: Any) -> Kind | None:
         return None if frameworks.is_framework(value.__module__) or is_installed(value.__module__) else kind
     if kind is FUNCTION and is_installed(value.__globals__.get("__name__")):
         return WRAPPER if hasattr(value, "__wrapped__") else None
-    if isinstance(value, types.BuiltinMethodType):  # A list that is kept only so is often a probe's, and sees replays.
+    if isinstance(value, types.BuiltinMethodType):
+        # A method such as `seen.append` is not followed to its list, which is often meant to log replays too.
         return kind if isinstance(value.__self__, _GENERATORS) else None
     return None if kind is WRAPPER and is_ours(value) else kind
 

@@ -57,7 +57,7 @@ class Schedule:
         """Return whether the step at hand is due. The answer is the same on all ranks."""
         return self.step >= self.next_step or scale * _SCALE_DROP <= self.scale
 
-    def is_record(self, batch: Iterable[Tensor]) -> bool:
+    def is_largest_yet(self, batch: Iterable[Tensor]) -> bool:
         """Return whether a batch is far larger or longer than any before that this was true of."""
         shapes = [tensor.shape for tensor in batch if not tensor.is_nested]
         if not shapes or shapes == self._shapes:

@@ -1,5 +1,6 @@
 """Batches, tensors and buffers as libraries make them."""
 
+import io
 from collections import UserDict
 
 import torch
@@ -34,6 +35,12 @@ def test_a_buffer_that_a_write_gives_a_graph_is_rid_of_it_for_the_redo():
 
     (guard, gradients), (_, wanted) = train(True), train(False)
     assert list(guard.plan) == ["stem"] and (gradients - wanted).norm() < 0.01 * wanted.norm()
+
+
+def test_a_buffered_writer_with_no_file_behind_it_is_no_hindrance():
+    model = Regressor()
+    model.sink = io.BufferedWriter(io.BytesIO())
+    assert only_incident(fit(model, batches(2, hot=[1]), OPTIONS)).repaired
 
 
 def test_a_mapping_with_no_truth_value_serves_as_a_batch():

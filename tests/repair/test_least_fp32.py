@@ -38,12 +38,12 @@ class Hooked(nn.Linear):
 
 @in_turn("how", ["module", "project", "add_up"])
 def test_a_dtype_error_in_a_backward_hook_gets_a_cast(front_end, how):
-    run = front_end.train(Regressor(Hooked(how)), batches(3), {"init_scale": 128})
+    run = front_end.train(Regressor(Hooked(how)), batches(4), {"init_scale": 128})  # The last step is a plain one.
     if front_end.name == "manual" and how != "add_up":
         assert not run.incidents  # As in stock, `manual_backward` runs under autocast, which casts a matmul.
         return
     assert (run.incident.action, run.incident.module, run.incident.phase) == ("widened", "middle", "backward")
-    assert (run.plan, run.updates) == (Plan(), (3, 0))
+    assert (run.plan, run.updates) == (Plan(), (4, 0))
 
 
 def test_a_fault_beside_such_a_hook_is_promoted(front_end):

@@ -56,6 +56,12 @@ def test_a_healthy_run_ends_with_one_line(front_end, caplog):
     assert "\n" not in line
 
 
+def test_a_run_that_was_audited_and_never_sampled_gives_no_all_clear_on_underflow(tmp_path):
+    fit(Model(), [], 1, logs=tmp_path, precision="guarded16")
+    assert "bits of fp16 headroom" in written(tmp_path)
+    assert "nothing is known of underflow" in written(tmp_path)
+
+
 def test_a_repaired_run_gives_its_plan_and_its_cost(tmp_path):
     trainer = fit(Model(around(lambda x: x * 1e6 * 1e-6)), [], 6, logs=tmp_path, precision="guarded16")
     (incident,) = trainer.precision_plugin.incidents

@@ -46,10 +46,10 @@ class TrainerGuard(Closing):
 
         # On a CPU Accelerate ignores fp16=True, and leaves `native_amp` off.
         self._stack.enter_context(patched(accelerator, scaler=self._scaler, native_amp=True))
-        self._shadow(accelerator, self._prepare_model)
-        self._shadow(trainer, self._train, self._training_step, self._save_model)
-        self._shadow(trainer, self._evaluation_loop, self._prediction_step)
-        self._shadow(trainer.callback_handler, self._on_train_begin, self._on_train_end)
+        self._patch(accelerator, self._prepare_model)
+        self._patch(trainer, self._train, self._training_step, self._save_model)
+        self._patch(trainer, self._evaluation_loop, self._prediction_step)
+        self._patch(trainer.callback_handler, self._on_train_begin, self._on_train_end)
         for path, module in self._modules.items():
             if module in accelerator._models and "_original_forward" not in vars(module):  # Prepared, with no autocast.
                 self._put_under_autocast(path)
@@ -74,7 +74,7 @@ class TrainerGuard(Closing):
             self._stack.close()
             self._trainer.optimizer = bare_optimizer(self._trainer.optimizer)
 
-    def _shadow(self, owner: Any, *methods: Callable[..., Any]) -> None:
+    def _patch(self, owner: Any, *methods: Callable[..., Any]) -> None:
         """Put each method in the place of the owner's of that name, which it gets as its first argument."""
         for method in methods:
             original = getattr(owner, name := method.__name__.lstrip("_"))

@@ -56,7 +56,7 @@ class Player:
         self.output = None
 
     def play(self, call: Call) -> None:
-        """Play one micro-batch, in a replay or a redo."""
+        """Make one micro-batch's recorded calls again. A redo keeps the last call's result in `output`."""
         replay = self._guard.training.replay
         tape = self.tapes[position := call.position if replay is None else replay.position]
         if tape.discards:
@@ -68,7 +68,8 @@ class Player:
         if replay is None:
             self.output = output
         elif (last := tape.entries[-1]).function != self.backward:
-            # The real run has got no further. If its last call raised, that call's output is what there is to verify.
+            # The real run stopped before its backward pass, so make one to get gradients to compare. If its last call
+            # raised, that call's output stands in for a loss.
             results = [] if last.outputs else [t for t in tensors_in(output, objects=True) if t.requires_grad]
             loss = stand_in_for_loss(min(results, key=Tensor.numel)) if results else loss
             if loss is not None:

@@ -55,12 +55,12 @@ def train(model, loader, *, parts=1, clip=None, fused=False, loss=squared_error,
     return guard, results, left_behind(model, optimizer)
 
 
-def train_stock(model, loader, *, parts=1, clip=None, fused=False, **options):
+def train_stock(model, loader, *, parts=1, clip=None, fused=False, loss=squared_error, **options):
     optimizer = torch.optim.Adam(model.parameters(), 1e-2, fused=fused)
     scaler = torch.amp.GradScaler("cpu", **options)
     with cuda_numerics():
         for batch in loader:
-            stock_update(squared_error(model), split(batch, parts), optimizer, scaler, clip)
+            stock_update(loss(model), split(batch, parts), optimizer, scaler, clip)
     return left_behind(model, optimizer)
 
 

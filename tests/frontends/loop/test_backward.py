@@ -23,6 +23,48 @@ def test_a_healthy_run_equals_grad_scaler(how):
     assert {result.ok for result in results} == {True, False}
 
 
+def halving_its_gradient_in_place(loss):
+    loss.register_hook(lambda gradient: gradient.mul_(0.5))
+    return loss
+
+
+LOSSES = {
+    "fp16": torch.Tensor.half,
+    "bf16": torch.Tensor.bfloat16,
+    "fp64": torch.Tensor.double,
+    "a vector in fp16": lambda loss: loss.half().view(1),
+    "hooked": halving_its_gradient_in_place,
+}
+
+
+@pytest.mark.parametrize("scale", [2.0**15, 1000.1])
+@pytest.mark.parametrize("convert", LOSSES.values(), ids=LOSSES)
+def test_a_plain_step_scales_any_loss_as_grad_scaler_does(convert, scale):
+    """The scale keeps growing past fp16's limit."""
+
+    def loss(model):
+        return lambda batch: convert(squared_error(model)(batch)) / 64
+
+    options = {"loss": loss, "init_scale": scale, "growth_interval": 3}
+    assert_identical(train(Net(), batches(16), audit=False, **options)[2], train_stock(Net(), batches(16), **options))
+
+
+def test_each_call_follows_the_switch_of_autocasts_cache():
+    model, seen = Net(), []
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+
+    def loss(batch):
+        seen.append(torch.is_autocast_cache_enabled())
+        return squared_error(model)(batch)
+
+    with AmpGuard(model, init_scale=1024) as guard:
+        for cached, batch in zip([True, False, False, True], batches(4), strict=True):
+            with torch.autocast("cpu", enabled=False, cache_enabled=cached):
+                guard.backward(loss, batch, optimizer=optimizer)
+            optimizer.step()
+    assert seen == [True, False, False, True]
+
+
 @pytest.mark.parametrize("how", [{}, {"parts": 4}], ids=str)
 def test_the_result_of_a_repaired_call_has_its_incident(how):
     model = Net()

@@ -52,14 +52,32 @@ class Sharp(Manual):
         return Sam(self.parameters())
 
 
+class Clearing(torch.optim.SGD):
+    def step(self, closure=None, *, loss=None, zero_grad=False):
+        super().step(closure)
+        if zero_grad:
+            self.zero_grad()
+
+
+class WithArguments(Manual):
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(loss := self.loss(batch))
+        self.trainer.optimizers[0].step(loss=loss, zero_grad=True)
+
+    def configure_optimizers(self):
+        return Clearing(self.parameters(), lr=0.02, momentum=0.5)
+
+
 def clipping():
     return Bare(lambda model: model.clip_gradients(model.optimizers(), 0.5))
 
 
-@pytest.mark.parametrize("build", [Bare, Sharp, clipping])
+@pytest.mark.parametrize("build", [Bare, Sharp, WithArguments, clipping])
 def test_the_update_gets_true_gradients(build):
     trainer = fit(build(), options=SOUND)
-    assert "calls SGD.step() past Lightning" in str(only_incident(trainer))
+    assert f"calls {'Clearing' if build is WithArguments else 'SGD'}.step() past Lightning" in str(
+        only_incident(trainer)
+    )
     assert count_updates(trainer) == [(8, 0)]
     assert "step" not in vars(trainer.optimizers[0])
     assert_like_fp32(trainer, build())
