@@ -63,8 +63,8 @@ _tf32_off = SharedPatch(_turn_off)
 
 
 def without_tf32(op: Op) -> contextlib.AbstractContextManager[None]:
-    """Return a context in which `op` keeps all the bits of its fp32 inputs."""
-    rounds = op.info.matmul and rounds_fp32(op.tensors[0].device, op.info.name)
+    """Return a context in which `op` keeps all the bits of its fp32 inputs. Ops such as `cdist` hide a matmul."""
+    rounds = not op.info.pointwise and any(rounds_fp32(tensor.device, op.info.name) for tensor in op.tensors[:1])
     return _tf32_off.applied() if rounds else contextlib.nullcontext()
 
 

@@ -180,12 +180,15 @@ def test_old_and_new_switches_come_back_exactly(pytestconfig):
     assert [json.loads(line)[1:] for line in lines] == [[True, True]] * 7, lines
 
 
-@pytest.mark.parametrize("product", PRODUCTS)
+SUMS = PRODUCTS | {"addbmm": lambda x, w: torch.addbmm(x[0] * 0, x[None], w.T[None])}
+
+
+@pytest.mark.parametrize("product", SUMS)
 def test_an_audit_sees_what_tf32_would_round_as_fp16_does(gpu, product):
     class Differences(nn.Linear):
         def forward(self, points):
             matrix = torch.eye(64, device=points.device)
-            return PRODUCTS[product](super().forward(points) + 3000, matrix - matrix.roll(1, 0))
+            return SUMS[product](super().forward(points) + 3000, matrix - matrix.roll(1, 0))
 
     torch.manual_seed(0)
     model = Clusters(nn.Sequential(Differences(64, 64), nn.Linear(64, 64)))
