@@ -118,7 +118,8 @@ class AmpGuard(Closing):
                 optimizers = list(map(private.unwrap_fabric_optimizer, optimizers))
             if self._accelerator is not None:
                 optimizers = list(map(bare_optimizer, optimizers))
-            known, self._parts.around.stepping = self._parts.optimizers.check(optimizers), optimizers
+            known = self._parts.optimizers.check(optimizers)
+            self._parts.around.stepping = optimizers
             ok, outputs = self._backward_for(known[0].key, optimizers).run(function, batches, optimizers, weights)
             self._parts.updates += 1
         finally:

@@ -23,6 +23,8 @@ from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import gradient_versions, gradients_of, optimizers_in, read_all, weights_of
 from lightning_amp_guard._utils.tree import INERT
 
+_VALUES = (*INERT, Tensor, np.generic)
+
 
 class DirectSteps:
     """Watches each optimizer until its first step. If that is a direct one, it and all later ones are committed.
@@ -35,6 +37,8 @@ class DirectSteps:
         self._patches: dict[Optimizer, contextlib.ExitStack] = {}
         self._undecided: dict[Optimizer, list[Tensor]] = {}
         """For each optimizer that has yet to step, the norms of its gradients as the guard last left them."""
+        self._keep_gradients: set[Optimizer] = set()
+        """The optimizers whose `step` has been seen to leave the gradients as they are."""
         self._while_undecided = contextlib.ExitStack()
         self._scale_was_read = False
 
@@ -76,23 +80,35 @@ class DirectSteps:
 
         `owner` is the user's optimizer, which is `optimizer` or wraps it. Returns what `step` does, or None if skipped.
         """
-        training, result = self._training, None
+        training = self._training
         # Given any other object, such as a closure or a scaler, it may make the gradients or unscale them itself.
-        gets_values = all(type(value) in INERT or isinstance(value, Tensor) for value in (*args, *kwargs.values()))
+        gets_values = all(isinstance(value, _VALUES) for value in (*args, *kwargs.values()))
         is_direct = gets_values and not (self._is_updating() or training.scaler.is_driven)
         if owner in self._undecided and training.replay is None and (not is_direct or gradients_of(weights_of(owner))):
             self._decide(owner, optimizer, is_direct=is_direct)
         if not is_direct or owner in self._undecided or owner not in self._patches:
             return step(*args, **kwargs)
-        if training.replay is not None:
-            return training.replay.commit(optimizer)
+        return self._commit(optimizer, functools.partial(optimizer.step, *args, **kwargs))
+
+    def _commit(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
+        """Return `step()` if the guard agrees to the update. If not, leave no gradients that `step` might clear."""
+        training, results = self._training, []
 
         def update(applies: bool) -> None:
-            nonlocal result
-            result = optimizer.step(*args, **kwargs) if applies else None  # This comes back here, and is passed on.
+            if applies:
+                before = gradient_versions(weights_of(optimizer))
+                results.append(step())  # This comes back to `_step`, and is passed on.
+                if gradient_versions(weights_of(optimizer)) == before:
+                    self._keep_gradients.add(optimizer)
 
-        training.commit([optimizer], update)
-        return result
+        if training.replay is not None:
+            training.replay.commit(optimizer)
+        else:
+            training.commit([optimizer], update)
+        if not results and optimizer not in self._keep_gradients:
+            for gradient in gradients_of(weights_of(optimizer)):
+                gradient.zero_()
+        return next(iter(results), None)
 
     def _decide(self, owner: Optimizer, optimizer: Optimizer, *, is_direct: bool) -> None:
         """Leave `owner` alone for good, unless its first step `is_direct` and no code can have seen to the scale."""

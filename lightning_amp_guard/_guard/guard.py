@@ -77,7 +77,7 @@ class Guard:
         if self._current is not self.training:
             self._switch_to(self.training, trains=True)
 
-    def backward(self, loss: Tensor, run: Callable[[Tensor], Any] = Tensor.backward) -> Any:
+    def backward(self, loss: Tensor, run: Callable[..., Any] = Tensor.backward) -> Any:
         """Scale `loss` and have `run` make its backward pass. In a replay, record it."""
         if self.run.guard_state.casts is not None:
             run = functools.partial(with_casts, self.run.guard_state.casts, run)

@@ -19,6 +19,7 @@ from lightning_amp_guard._replay.recorder import Recorder
 from lightning_amp_guard._rollback.gradients import OtherGradients
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._run.guard_state import SHARED
+from lightning_amp_guard._utils.patches import AS_IT_IS
 from lightning_amp_guard._utils.tensors import weights_of
 
 Arguments = tuple[Any, ...]
@@ -33,9 +34,6 @@ class Call(NamedTuple):
     is_last: bool = True
     """Whether no other follows straight after it. If one does, the gradients need not be reduced yet."""
     is_redo: bool = False
-
-
-_AS_IT_IS = contextlib.nullcontext()
 
 
 def _nothing(*_: Any) -> Any:
@@ -63,7 +61,7 @@ class Step:
     """Whether its backward pass takes a `gradient`, as `Tensor.backward` does, and shows the loss to no hook."""
     opens_alone: bool = False
     """Whether one rank may open a window that the others do not. Its front end then calls `Training.prepare`."""
-    around: Callable[[Call], AbstractContextManager[Any]] = lambda _: _AS_IT_IS
+    around: Callable[[Call], AbstractContextManager[Any]] = lambda _: AS_IT_IS
     """Returns the context for a real call, in which the gradients of all but the last micro-batch are not reduced."""
     stand_in: Callable[[Call], Any] | None = None
     """Returns an output of NaN for a call that raised, while the other ranks have yet to learn of that."""

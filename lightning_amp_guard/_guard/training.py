@@ -32,8 +32,6 @@ from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.tensors import as_scalar, fills, is_dense, weights_of
 
-_NONE = frozenset[int]()
-
 
 class Training(Runner):
     """Records a window of batches, and reads its health where GradScaler would: just before an optimizer steps."""
@@ -49,9 +47,9 @@ class Training(Runner):
         self.outputs: list[Any] = []
         """One for each call of the window. It is empty between two windows."""
         self.losses: list[Tensor] = []
-        self.stale = _NONE
+        self.stale = frozenset[int]()
         """The numbers of the updates that a redo would get wrong on this rank, as what they read has changed."""
-        self._given_up = _NONE
+        self._given_up = frozenset[int]()
         """Those that the redo after a repair leaves out on all ranks."""
         self._health = HealthCheck(run.state, run.device)
         self._signal = step.ranks.failure_signal(self._health)
@@ -95,7 +93,7 @@ class Training(Runner):
         self.diagnoser.number += 1
         self.release_window()
         self.outputs, self.losses, self.readings, self.left_out = [], [], [], None
-        self.stale = self._given_up = _NONE
+        self.stale = self._given_up = frozenset()
         if half_weights.pending:
             half_weights.check()
         auditor.before_window(calls[0])

@@ -25,12 +25,11 @@ from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._utils.errors import Failure, raise_if_interrupt
-from lightning_amp_guard._utils.patches import silenced
+from lightning_amp_guard._utils.patches import AS_IT_IS, silenced
 from lightning_amp_guard._utils.repeats import is_due
 
 LONGEST_GAP = 1024
 """The most calls between two at which a hook is watched closely."""
-_AS_IT_IS = contextlib.nullcontext()
 
 
 @dataclass(eq=False, repr=False)
@@ -161,7 +160,7 @@ class HookCall:
         self,
         first: Result,
         *preparations: Callable[[], None],
-        under: contextlib.AbstractContextManager[Any] = _AS_IT_IS,
+        under: contextlib.AbstractContextManager[Any] = AS_IT_IS,
         passes: Callable[[Result], Any] = Result.succeeded,
         keep: bool = False,
     ) -> Result | None:

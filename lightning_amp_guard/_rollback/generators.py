@@ -42,9 +42,10 @@ class _HostGenerators:
             python = self._python = words, random.getstate()
         bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
         raw = _words_of(bits).raw if type(bits) is np.random.MT19937 else None
-        # Drawing a normal number that was put by moves no word.
-        if raw is None or raw != numpy[0] or numpy[1]["has_gauss"]:
+        if raw is None or raw != numpy[0]:
             numpy = self._numpy = raw, np.random.get_state(legacy=False)
+        elif numpy[1]["has_gauss"]:  # Drawing a normal number that was put by moves no word.
+            numpy = raw, np.random.get_state(legacy=False)
         return torch.default_generator.clone_state(), python[1], numpy[1]
 
     def write(self, states: tuple[Any, ...]) -> None:

@@ -18,7 +18,7 @@ from lightning_amp_guard._rollback.kinds import ARRAY, CLASS, DICT, GENERATOR, O
 from lightning_amp_guard._rollback.outline import Outline
 from lightning_amp_guard._rollback.targets import Slot, group_of, is_large
 from lightning_amp_guard._utils.frameworks import BOOKKEEPING, is_torch_layer
-from lightning_amp_guard._utils.tensors import is_dense, version
+from lightning_amp_guard._utils.tensors import is_dense, is_plain
 
 _UNSCANNED = (nn.modules.lazy.LazyModuleMixin, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
 
@@ -37,8 +37,8 @@ class Inventory:
         """The buffers and parameters that are copied before every step, and checked after it."""
         self.attributes: list[Slot] = []
         """The plain attributes of the user's modules that hold a tensor or None."""
-        self.constants: list[tuple[Slot, int | None]] = []
-        """The large buffers that no step has been seen to write to, each with its version."""
+        self.constants: list[Slot] = []
+        """The large buffers that no step has been seen to write to."""
         self.frozen: list[Tensor] = []
         """The frozen weights that are not among the `slots`."""
         self.holders: dict[int, dict[str, Any]] = {}
@@ -62,13 +62,12 @@ class Inventory:
         """The slots whose tensors are in none of the `groups`."""
         self._group([slot for slot in self.slots if not slot.attribute])
 
-    def written_constants(self) -> list[str]:
-        """Return the names of the `constants` that have been written to since."""
-        return [slot.name for slot, old in self.constants if version(slot.tensor) != old]
-
     def large_tensors(self) -> list[Tensor]:
-        """Return the frozen weights and large attributes, which a step may begin to write to, as after warm-up."""
+        """Return what is too large to copy, and a step may begin to write to all the same, as after warm-up."""
         large = list(self.frozen)
+        for slot in self.constants:
+            if (tensor := slot.holder.get(slot.key)) is not None and is_plain(tensor):
+                large.append(tensor)
         for slot in self.attributes:
             if type(value := slot.holder.get(slot.key)) is Tensor and is_large(value) and is_dense(value):
                 large.append(value)
@@ -147,7 +146,7 @@ class Inventory:
                 self.slots.append(slot)
                 self.holders[id(slot.holder)] = slot.holder
         elif not is_parameter:
-            self.constants.append((slot, version(tensor)))
+            self.constants.append(slot)
         elif not tensor.requires_grad and is_dense(tensor):
             self.frozen.append(tensor)
 

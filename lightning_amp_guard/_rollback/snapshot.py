@@ -47,21 +47,19 @@ class Snapshot:
     _logs: Sequence[dict[Any, Any]] = ()
     _states: Sequence[Any] = ()
     _groups: Sequence[tuple[Tensor, list[torch.Size], list[int]]] = ()
-    _versions: Sequence[int | None] = []
     _alone: Sequence[_Copy] = ()
     _sums: Sequence[Tensor] = ()
     _aliases: Mapping[int, tuple[Tensor, bool]] = {}
 
     def __init__(self, targets: Targets) -> None:
         self.targets = targets
+        self._versions = versions(targets.watched)
         if targets.logs:
             self._logs = list(map(dict.copy, targets.logs))
         if targets.objects or targets.opaque:
             self._states = [kind.read(value) for value, kind in (*targets.objects.values(), *targets.opaque)]
         if targets.groups:
             self._groups = list(map(_copy_group, targets.groups))
-        if targets.watched:
-            self._versions = versions(targets.watched)
         if targets.containers:
             self._contents = Contents(targets.containers)
         if targets.tensors:

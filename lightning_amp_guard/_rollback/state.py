@@ -65,14 +65,10 @@ class ModelState:
         """The places that steps have been seen to change, each with whether to copy it even if it is large."""
         self.watch_attributes = watch_attributes
         """Whether this process may choose what to watch. Otherwise all ranks watch the same: the buffers."""
-        self._take_stock()
+        self.scan()
 
     def scan(self) -> None:
         """Look for new modules and attributes. Walks the whole model."""
-        self._written_slots.update(self.inventory.written_constants())
-        self._take_stock()
-
-    def _take_stock(self) -> None:
         self.inventory = Inventory(self.model, self._written_slots, watch_attributes=self.watch_attributes)
         self.iterator_holders |= dict.fromkeys(self.inventory.iterator_holders)
         self._ambient: dict[torch.device, list[tuple[Any, Kind]]] = {}
@@ -87,12 +83,7 @@ class ModelState:
         self._places[pattern] = whole or self._places.get(pattern, False)
 
     def targets(self) -> Targets:
-        """Return what steps are known to change, apart from what is `ambient`.
-
-        It first takes in any large buffer that has been written to, and any step function that is new.
-        """
-        if self.inventory.constants and self.inventory.written_constants():
-            self.scan()
+        """Return what steps are known to change, apart from what is `ambient`. It takes in any new step function."""
         inventory, around = self.inventory, self.around
         outer = around.roots()
         for label in outer:
@@ -165,7 +156,7 @@ class ModelState:
         nodes = _gradients_of(self.model) if gradients else []
         targets.deepen([*self.reachable(for_replay=for_replay), *nodes, self._hooks])
         self.too_large.update(node.path for node in targets.nodes.values() if node.kind is kinds.UNSAVED)
-        large = inventory.large_tensors() + [slot.tensor for slot, _ in inventory.constants if slot.tensor is not None]
+        large = inventory.large_tensors()
         if for_replay:
             # A slot may have been learned since the window began, and a replay has to show that its write has escaped.
             large += [tensor for slot in inventory.slots if (tensor := slot.tensor) is not None and is_large(tensor)]
@@ -231,9 +222,7 @@ class ModelState:
                 changed[change.node] = not (change.is_append and type(change.holder) is list)
         names = {node.path for node in changed if node.kind is TENSOR}
         names |= {node.path_to(key) for node in changed if node.key == "_buffers" for key in node.value}
-        if not names <= self._written_slots:
-            self._written_slots |= names
-            self.scan()
+        self._copy_slots(names)
         # The buffers of torch's own layers can be thousands, and their slots cover them.
         builtin = (slot.tensor for slot in self.inventory.slots if slot.builtin)
         covered = {id(tensor) for tensor in builtin if not isinstance(tensor, nn.Parameter)}
@@ -243,6 +232,17 @@ class ModelState:
                 self._note(node.pattern, whole=whole)
                 if node.kind is TENSOR:
                     self.written[id(node.value)] = node.value
+
+    def learn_buffers(self, start: Snapshot) -> None:
+        """Have later snapshots hold the large buffers that have been written to since `start`, which may be cheap."""
+        bumped = set(map(id, start.bumped()))
+        self._copy_slots({slot.name for slot in self.inventory.constants if id(slot.tensor) in bumped})
+
+    def _copy_slots(self, names: set[str]) -> None:
+        """Have these slots copied before each step and checked after it, however large they are."""
+        if not names <= self._written_slots:
+            self._written_slots |= names
+            self.scan()
 
 
 def _may_be_on_disk(tensor: Tensor) -> bool:

@@ -175,6 +175,8 @@ class Window:
             self.state.learn(self.start, self.keep, with_hooks=len(self) > 1 and not self._one_stream)
         elif self.start.targets.watched:
             self._note_writes()
+        if self.state.inventory.constants:
+            self.state.learn_buffers(self.start)
 
     def _note_writes(self) -> None:
         """Add to `state.written` the frozen and large tensors that the first call wrote to, unless this is `full`."""

@@ -19,12 +19,14 @@ import torch
 from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.torch_private import eager_stance
 
+AS_IT_IS = contextlib.nullcontext()
+"""The context for when nothing needs replacing."""
 _lock = threading.Lock()
 
 
 @contextlib.contextmanager
 def patched(owner: object, **replacements: Any) -> Iterator[None]:
-    """Shadow attributes on one instance. Afterwards its `__dict__` is as before, so it still pickles."""
+    """Set attributes on one instance. Afterwards its `__dict__` is as before, so it still pickles."""
     attributes = vars(owner)
     before = {name: attributes[name] for name in replacements if name in attributes}
     attributes.update(replacements)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-INERT = frozenset({int, float, bool, str, bytes, complex, type(None)})
+INERT: frozenset[type] = frozenset({int, float, bool, str, bytes, complex, type(None)})
 """The types whose values cannot change and hold no other object."""
 _SEQUENCES = (list, tuple)
 _FEW = 16

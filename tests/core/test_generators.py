@@ -19,3 +19,15 @@ def test_a_snapshot_goes_back_by_one_draw(draw):
         first = draw()
         snapshot.restore()
         assert draw() == first
+
+
+def test_a_normal_number_that_was_put_by_is_saved_each_time_that_it_is_back():
+    np.random.seed(0)
+    np.random.randn()
+    state, targets = np.random.get_state(), Targets(opaque=global_generators([]))
+    for _ in range(2):
+        np.random.set_state(state)
+        snapshot, first = Snapshot(targets), np.random.randn()
+        Snapshot(targets)
+        snapshot.restore()
+        assert np.random.randn() == first

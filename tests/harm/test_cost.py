@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from lightning_amp_guard import AmpGuard
 from tests.front_ends import in_turn, usually_through
@@ -69,6 +70,29 @@ def test_a_healthy_step_adds_few_ops_and_no_host_read(front_end, layers, fused):
     (stock_ops, stock_reads), (ops, reads) = count(front_end.train_stock), count(front_end.train)
     assert reads == stock_reads + fused
     assert ops <= stock_ops + 20
+
+
+@in_turn("loaded_at", [0, 5])
+def test_a_large_buffer_that_is_loaded_between_steps_is_not_copied_in_each(front_end, loaded_at):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.size = max([self.size, *(arg.numel() for arg in tree_leaves(args) if isinstance(arg, torch.Tensor))])
+            return op(*args, **kwargs or {})
+
+    def before_batch(batch_idx, guard):
+        if batch_idx == loaded_at:
+            model.load_state_dict(model.state_dict())
+        elif batch_idx == QUIET_STEP:
+            largest.__enter__()
+        elif batch_idx == QUIET_STEP + 1:
+            largest.__exit__(None, None, None)
+
+    model, largest = Regressor(), Largest()
+    model.register_buffer("mask", torch.ones(50_000))
+    front_end.train(model, batches(QUIET_STEP + 2), {"init_scale": 1024}, before_batch=before_batch)
+    assert 0 < largest.size < len(model.mask)
 
 
 class Configured(nn.Module):

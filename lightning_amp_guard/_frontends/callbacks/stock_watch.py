@@ -89,6 +89,7 @@ class StockWatch:
         losses, self._losses = self._losses, []
         # This is the one transfer to the host.
         health = self._watch.read(self._window.start, losses, found_inf, scaler.scale(scale) if scaler else scale)
+        self._window.learn()
         if health.symptom in (None, "gradient") and health.loss is not None:
             self._trend.note(health.loss / health.scale)
         self._searching &= health.symptom is not None

@@ -23,10 +23,8 @@ from lightning_amp_guard._guard.step import Call
 from lightning_amp_guard._report.observations import spoiled_weights
 from lightning_amp_guard._rollback.health import non_finite_weights
 from lightning_amp_guard._run.scaler import Scaler
-from lightning_amp_guard._utils.patches import patched
+from lightning_amp_guard._utils.patches import AS_IT_IS, patched
 from lightning_amp_guard._utils.torch_private import count_as_stepped
-
-_AS_IT_IS = contextlib.nullcontext()
 
 
 class TrainerTraining:
@@ -129,10 +127,10 @@ class TrainerTraining:
     def _around(self, call: Call) -> contextlib.AbstractContextManager[Any]:
         """Do for a redo what Lightning's loop does around the first call."""
         if not call.is_redo:
-            return _AS_IT_IS
+            return AS_IT_IS
         private.begin_batch(self._model, call.arguments[0], "training_step" if self.step.manual else "optimizer_step")
         if self.step.manual or (call.is_last and not private.is_accumulating(self._trainer)):
-            return _AS_IT_IS
+            return AS_IT_IS
         return getattr(self._trainer.strategy, "block_backward_sync", contextlib.nullcontext)()
 
     def _send_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:

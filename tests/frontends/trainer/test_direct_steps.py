@@ -1,5 +1,6 @@
 """Manual steps that call an optimizer's `step` past Lightning."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -62,7 +63,7 @@ class Clearing(torch.optim.SGD):
 class WithArguments(Manual):
     def training_step(self, batch, batch_idx):
         self.manual_backward(loss := self.loss(batch))
-        self.trainer.optimizers[0].step(loss=loss, zero_grad=True)
+        self.trainer.optimizers[0].step(loss=loss, zero_grad=np.bool_(True))
 
     def configure_optimizers(self):
         return Clearing(self.parameters(), lr=0.02, momentum=0.5)
@@ -83,7 +84,7 @@ def test_the_update_gets_true_gradients(build):
     assert_like_fp32(trainer, build())
 
 
-@pytest.mark.parametrize("build", [Bare, Sharp])
+@pytest.mark.parametrize("build", [Bare, Sharp, WithArguments])
 @pytest.mark.parametrize(("options", "bad"), [(TOO_HIGH, []), (SOUND, [0]), (SOUND, [3]), (BF16, [3])])
 def test_an_overflow_or_a_bad_batch_reaches_no_momentum(build, options, bad):
     trainer = fit(build(), batches(nan=bad), options)
