@@ -369,7 +369,7 @@ class Replayer:
         replay.
         """
         window = self.window
-        spoiled = ["the batch" for batch in window.batches if batch.is_spoiled]
+        spoiled = ["the batch" for batch in window.batches if batch.is_spoiled()]
         escaped = out_of_reach(rewound, window.start, self._now, window.keep)
         # A data set that a step can reach may hold the very objects of the batch.
         of_batches = {key for batch in window.batches for key in (*batch.snapshot.objects, *map(id, batch.tensors))}

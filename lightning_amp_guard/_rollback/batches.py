@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -14,6 +15,7 @@ from lightning_amp_guard._rollback.kinds import ARRAY, DICT, OBJECT, SEQUENCE, T
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.targets import Targets
 from lightning_amp_guard._utils.memory import to_host
+from lightning_amp_guard._utils.tensors import bumped, versions
 from lightning_amp_guard._utils.tree import INERT, copy_tree, tensors_in
 
 _DEEPEST = 6
@@ -26,23 +28,34 @@ class Batch:
     Tensors are copied only if steps are known to write to them, `edited`, or if a write is announced.
     """
 
+    _devices: dict[int, torch.device] | None = None
+    """Once it is offloaded, where each tensor came from."""
+    _was_spoiled = False
+
     def __init__(self, arguments: tuple[Any, ...], *, edited: bool) -> None:
         self.arguments = arguments
         self.tensors, containers = _parts_of(arguments)
-        targets = Targets(objects=containers, watched=self.tensors)
-        if edited:
-            for tensor in self.tensors:
-                targets.add(tensor, TENSOR)
-        self.snapshot = Snapshot(targets)
-        self._devices: dict[int, torch.device] | None = None
-        """Once it is offloaded, where each tensor came from."""
-        self._was_spoiled = False
+        self._versions = versions(self.tensors)
+        if containers or edited:
+            targets = Targets(objects=containers, watched=self.tensors)
+            if edited:
+                for tensor in self.tensors:
+                    targets.add(tensor, TENSOR)
+            self.snapshot = Snapshot(targets)
 
-    @property
+    @functools.cached_property
+    def snapshot(self) -> Snapshot:
+        """With nothing to save ahead of the call, it is made only when it is needed."""
+        return Snapshot(Targets(watched=self.tensors))
+
+    def written(self) -> list[Tensor]:
+        """Return the tensors that have been written to."""
+        return bumped(self.tensors, self._versions)
+
     def is_spoiled(self) -> bool:
-        """Whether a tensor has been written to that there is no copy of."""
-        bumped = self.snapshot.bumped()
-        return self._was_spoiled or (bool(bumped) and not self.snapshot.copies.keys() >= set(map(id, bumped)))
+        """Return whether a tensor has been written to that there is no copy of."""
+        written = self.written()
+        return self._was_spoiled or (bool(written) and not self.snapshot.copies.keys() >= set(map(id, written)))
 
     def originals(self) -> list[Tensor]:
         """Return the values that the tensors had before the call, and as tensors those of the arrays of floats."""
@@ -58,7 +71,7 @@ class Batch:
 
         Raises MemoryError if the host has no room for them. The batch is then of no more use.
         """
-        start, self._was_spoiled = self.snapshot, self.is_spoiled
+        start, self._was_spoiled = self.snapshot, self.is_spoiled()
         after_call = Snapshot(Targets(objects=start.targets.objects))
         start.restore(keep=start.copies)
         try:
@@ -67,6 +80,7 @@ class Batch:
             self.arguments, self.tensors = copy_tree(self.arguments, moved), list(moved.values())
             arrays = {key: (value, kind) for key, (value, kind) in start.targets.objects.items() if kind is ARRAY}
             self.snapshot = Snapshot(Targets(objects=arrays, watched=self.tensors))
+            self._versions = versions(self.tensors)
         finally:
             after_call.restore()
         self._devices = {id(moved[key]): tensor.device for key, tensor in found.items()}

@@ -16,7 +16,7 @@ from lightning_amp_guard._rollback.changes import Change, address, restore_tenso
 from lightning_amp_guard._rollback.contents import Contents
 from lightning_amp_guard._rollback.kinds import ABSENT, DICT, LONG_LIST, SEQUENCE, TENSOR, Kind, changed_keys
 from lightning_amp_guard._rollback.targets import Slot, Targets, concatenate
-from lightning_amp_guard._utils.tensors import clone_all, hold, inner_tensors, is_dense, local, versions
+from lightning_amp_guard._utils.tensors import bumped, clone_all, hold, inner_tensors, is_dense, local, versions
 from lightning_amp_guard._utils.torch_private import no_dispatch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -133,10 +133,7 @@ class Snapshot:
 
     def bumped(self) -> list[Tensor]:
         """Return the watched tensors whose version counter has moved. This is the part of `diff` that costs least."""
-        watched = self.targets.watched
-        if (current := versions(watched)) == self._versions:
-            return []
-        return [tensor for tensor, now, old in zip(watched, current, self._versions, strict=True) if now != old]
+        return bumped(self.targets.watched, self._versions)
 
     def diff(self, keep: Collection[int] = (), *, by_value: bool = False) -> list[Change]:
         """Return what has changed since: first the objects, then the tensors.
@@ -178,12 +175,12 @@ class Snapshot:
     def _written(self, keep: Collection[int]) -> list[Tensor]:
         """Return the watched tensors that were written to or given other memory. A new dtype is no such change."""
         differ = hold([_checksum(tensor) != old for tensor, old in zip(self.targets.summed, self._sums, strict=True)])
-        bumped = set(map(id, [*self.bumped(), *itertools.compress(self.targets.summed, differ)]))
+        changed = set(map(id, [*self.bumped(), *itertools.compress(self.targets.summed, differ)]))
 
         def is_written(tensor: Tensor) -> bool:
             if id(tensor) in self._announced:
                 return True
-            moved = id(tensor) in bumped or self._was_reassigned(tensor)
+            moved = id(tensor) in changed or self._was_reassigned(tensor)
             return moved and id(tensor) not in keep and tensor.dtype == self._data_of(tensor).dtype
 
         return list(filter(is_written, self.targets.watched))

@@ -168,9 +168,9 @@ class Window:
     def learn(self) -> None:
         """Have later windows copy what these calls changed. Call it before updating weights that are not in `keep`."""
         for batch in self.batches:
-            self.state.edits_batches |= batch.is_spoiled
+            self.state.edits_batches |= batch.is_spoiled()
         for item in self._drawn:
-            self.state.edits_batches |= bool(item.snapshot.bumped())
+            self.state.edits_batches |= bool(item.written())
         if self.full:
             self.state.learn(self.start, self.keep, with_hooks=len(self) > 1 and not self._one_stream)
         elif self.start.targets.watched:

@@ -81,6 +81,13 @@ def versions(tensors: Sequence[Tensor]) -> list[int | None]:
         return list(map(version, tensors))
 
 
+def bumped(tensors: Sequence[Tensor], before: list[int | None]) -> list[Tensor]:
+    """Return the tensors that have been written to since `versions` gave `before`."""
+    if (current := versions(tensors)) == before:
+        return []
+    return [tensor for tensor, now, old in zip(tensors, current, before, strict=True) if now != old]
+
+
 def fills(tensor: Tensor) -> bool:
     """Return whether `tensor` has as many values as its storage."""
     return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
