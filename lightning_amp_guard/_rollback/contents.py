@@ -16,6 +16,8 @@ from lightning_amp_guard._rollback.kinds import same_items
 
 _GROUP = 128
 """How many containers share one flat list. If any of them changes, all are unpacked."""
+_FEW = 32
+"""Up to this many are copied one by one, which is quicker."""
 _VALUES = operator.methodcaller("values")
 
 
@@ -24,8 +26,12 @@ class Contents:
 
     def __init__(self, containers: Sequence[Any]) -> None:
         self._containers = containers
-        self._flat = [_flatten(containers[start : start + _GROUP]) for start in range(0, len(containers), _GROUP)]
         self._unpacked: dict[int, list[Any]] = {}
+        if len(containers) > _FEW:
+            self._flat = [_flatten(containers[start : start + _GROUP]) for start in range(0, len(containers), _GROUP)]
+        else:
+            self._flat = [[]]  # It equals no flat list, so each of them may have changed.
+            self._unpacked[0] = [dict(one) if isinstance(one, dict) else list(one) for one in containers]
 
     def of(self, container: Any) -> Any:
         """Return what a container held, or None if it is not one of these."""

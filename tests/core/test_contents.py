@@ -17,13 +17,13 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("before", [0, 125, 300])
+@pytest.mark.parametrize("before", [0, 40, 125, 300])
 @pytest.mark.parametrize("edit", EDITS)
 def test_it_gives_back_what_each_container_held(edit, before):
     held = [{"a": torch.ones(2), "b": 1}, [torch.ones(2)], [], {1}, OrderedDict(x=1, y=2), {}]
     wanted = [list(one.items() if isinstance(one, dict) else one) for one in held]
     contents = Contents([*([index] for index in range(before)), *held])
-    assert list(contents.maybe_changed()) == []
+    assert [one for one, _ in contents.maybe_changed()] == ([] if before else held)  # A few are not compared.
 
     EDITS[edit](held)
     reported = {id(container) for container, _ in contents.maybe_changed()}
