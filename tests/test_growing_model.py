@@ -58,3 +58,21 @@ def test_a_scan_in_every_step_misses_no_write_to_a_large_buffer(front_end):
     model = Regressor(Queue())
     assert front_end.train(model, batches(14, hot=[13])).incident.repaired
     assert is_finite(model)
+
+
+@in_turn("shift", [lambda bank: bank.roll(1), lambda bank: torch.cat([bank[-1:], bank[:-1]])])
+def test_a_large_buffer_that_steps_begin_to_replace_is_checked(front_end, shift):
+    class Queue(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("bank", torch.zeros(50_000))
+
+        def forward(self, x):
+            if model.seen >= 10 * BATCH:
+                self.bank = shift(self.bank)
+                self.bank[0] = x.detach().abs().max() * (1e5 if model.seen >= 13 * BATCH else 1)
+            return x
+
+    model = Regressor(Queue())
+    assert front_end.train(model, batches(15), {"init_scale": 1024}).incident.repaired
+    assert is_finite(model)

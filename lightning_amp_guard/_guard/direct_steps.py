@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -20,10 +20,18 @@ from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.leftovers import gradient_norms
 from lightning_amp_guard._report.observations import stepped_directly
 from lightning_amp_guard._utils.patches import patched
-from lightning_amp_guard._utils.tensors import gradient_versions, gradients_of, optimizers_in, read_all, weights_of
+from lightning_amp_guard._utils.tensors import (
+    gradient_versions,
+    gradients_of,
+    hold,
+    optimizers_in,
+    read_all,
+    weights_of,
+)
 from lightning_amp_guard._utils.tree import INERT
 
 _VALUES = (*INERT, Tensor, np.generic)
+_Left = Literal["gradients", "zeros", "none"]
 
 
 class DirectSteps:
@@ -37,8 +45,8 @@ class DirectSteps:
         self._patches: dict[Optimizer, contextlib.ExitStack] = {}
         self._undecided: dict[Optimizer, list[Tensor]] = {}
         """For each optimizer that has yet to step, the norms of its gradients as the guard last left them."""
-        self._keep_gradients: set[Optimizer] = set()
-        """The optimizers whose `step` has been seen to leave the gradients as they are."""
+        self._leaves: dict[Optimizer, _Left] = {}
+        """What each optimizer's `step` has left of the gradients, the first time or in the last audit."""
         self._while_undecided = contextlib.ExitStack()
         self._scale_was_read = False
 
@@ -91,23 +99,22 @@ class DirectSteps:
         return self._commit(optimizer, functools.partial(optimizer.step, *args, **kwargs))
 
     def _commit(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
-        """Return `step()` if the guard agrees to the update. If not, leave no gradients that `step` might clear."""
-        training, results = self._training, []
+        """Return `step()` if the guard agrees to the update. If not, clear the gradients as that call would have."""
+        training, weights, results = self._training, weights_of(optimizer), []
 
         def update(applies: bool) -> None:
             if applies:
-                before = gradient_versions(weights_of(optimizer))
                 results.append(step())  # This comes back to `_step`, and is passed on.
-                if gradient_versions(weights_of(optimizer)) == before:
-                    self._keep_gradients.add(optimizer)
+                if optimizer not in self._leaves or training.auditor.audit is not None:
+                    self._leaves[optimizer] = _what_is_left(weights)
 
         if training.replay is not None:
             training.replay.commit(optimizer)
         else:
             training.commit([optimizer], update)
-        if not results and optimizer not in self._keep_gradients:
-            for gradient in gradients_of(weights_of(optimizer)):
-                gradient.zero_()
+        if not results and (left := self._leaves.get(optimizer, "zeros")) != "gradients":
+            for weight in weights:
+                weight.grad = None if left == "none" or weight.grad is None else weight.grad.detach().zero_()
         return next(iter(results), None)
 
     def _decide(self, owner: Optimizer, optimizer: Optimizer, *, is_direct: bool) -> None:
@@ -121,6 +128,13 @@ class DirectSteps:
             self._patches.pop(owner).close()
         if not self._undecided:
             self._while_undecided.close()
+
+
+def _what_is_left(weights: list[Tensor]) -> _Left:
+    """Return whether the weights have gradients, only zeros, or none. It waits for the device."""
+    if not (gradients := gradients_of(weights)):
+        return "none"
+    return "gradients" if any(hold([gradient.any() for gradient in gradients])) else "zeros"
 
 
 def _are_equal(norms: list[Tensor], others: list[Tensor]) -> bool:

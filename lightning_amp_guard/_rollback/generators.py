@@ -52,6 +52,7 @@ class _HostGenerators:
         torch.default_generator.set_state(states[0].get_state())
         random.setstate(states[1])
         np.random.set_state(states[2])
+        self._numpy = None, None
 
 
 _ON_HOST = _HostGenerators(), Kind(_HostGenerators.read, write=_HostGenerators.write)

@@ -61,6 +61,7 @@ class ModelState:
         self._hooks = Node(model.parameters, kinds.HOOKS, "the hooks on the weights")
         self._python_modules: dict[str, Any] = {}
         self._written_slots: set[str] = set()
+        self._replaced: set[str] = set()
         self._learned: dict[Pattern, bool] = {}
         """The places that steps have been seen to change, each with whether to copy it even if it is large."""
         self.watch_attributes = watch_attributes
@@ -234,9 +235,15 @@ class ModelState:
                     self.written[id(node.value)] = node.value
 
     def learn_buffers(self, start: Snapshot) -> None:
-        """Have later snapshots hold the large buffers that have been written to since `start`, which may be cheap."""
-        bumped = set(map(id, start.bumped()))
-        self._copy_slots({slot.name for slot in self.inventory.constants if id(slot.tensor) in bumped})
+        """Have later snapshots hold the large buffers that steps have written to since `start`, cheap or deep.
+
+        One that they have replaced counts the second time in a row: a queue always is, and a cache only as it grows.
+        """
+        now = {slot.name: slot.tensor for slot in self.inventory.constants}
+        watched, bumped = set(map(id, start.targets.watched)), set(map(id, start.bumped()))
+        replaced = {name for name, new in now.items() if id(new) not in watched and new is not None and is_dense(new)}
+        self._copy_slots({name for name, new in now.items() if id(new) in bumped} | (replaced & self._replaced))
+        self._replaced = replaced
 
     def _copy_slots(self, names: set[str]) -> None:
         """Have these slots copied before each step and checked after it, however large they are."""

@@ -72,8 +72,14 @@ def test_a_healthy_step_adds_few_ops_and_no_host_read(front_end, layers, fused):
     assert ops <= stock_ops + 20
 
 
-@in_turn("loaded_at", [0, 5])
-def test_a_large_buffer_that_is_loaded_between_steps_is_not_copied_in_each(front_end, loaded_at):
+@in_turn(("loaded_at", "grows_at"), [(0, None), (5, None), (None, 5)])
+def test_a_large_buffer_that_is_loaded_or_grows_once_is_not_copied_in_each_step(front_end, loaded_at, grows_at):
+    class Model(Regressor):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == grows_at:
+                self.mask = torch.ones(60_000)
+            return super().training_step(batch, batch_idx)
+
     class Largest(TorchDispatchMode):
         size = 0
 
@@ -89,7 +95,7 @@ def test_a_large_buffer_that_is_loaded_between_steps_is_not_copied_in_each(front
         elif batch_idx == QUIET_STEP + 1:
             largest.__exit__(None, None, None)
 
-    model, largest = Regressor(), Largest()
+    model, largest = Model(), Largest()
     model.register_buffer("mask", torch.ones(50_000))
     front_end.train(model, batches(QUIET_STEP + 2), {"init_scale": 1024}, before_batch=before_batch)
     assert 0 < largest.size < len(model.mask)

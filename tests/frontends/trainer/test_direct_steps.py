@@ -180,3 +180,26 @@ def test_a_redo_leaves_out_the_batches_that_a_hook_has_applied(through_lightning
     trainer = fit(build(), options=SOUND)
     assert count_updates(trainer) == [(8, 0)]
     assert_like_fp32(trainer, build())
+
+
+def zero_data(optimizer):
+    for weight in optimizer.param_groups[0]["params"]:
+        weight.grad.data.zero_()
+
+
+@pytest.mark.parametrize("clear", [zero_data, lambda optimizer: optimizer.zero_grad(set_to_none=False)])
+def test_a_skipped_step_clears_what_it_would_have(clear):
+    class Zeroing(torch.optim.SGD):
+        def step(self, closure=None):
+            super().step(closure)
+            clear(self)
+
+    class Model(Manual):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            self.trainer.optimizers[0].step()
+
+        def configure_optimizers(self):
+            return Zeroing(self.parameters(), lr=0.02, foreach=True)
+
+    assert count_updates(fit(Model(), batches(nan=[3]), SOUND)) == [(7, 1)]
