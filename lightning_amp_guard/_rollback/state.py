@@ -1,4 +1,4 @@
-"""Choosing what to copy before a step: buffers, metric states, counters, containers, and objects of any library."""
+"""Choosing what to copy before a step, and learning that from what steps are seen to change."""
 
 from __future__ import annotations
 
