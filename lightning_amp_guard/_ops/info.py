@@ -66,6 +66,8 @@ class OpInfo:
         """It is one of those with which code limits values, or measures them to that end."""
         self.backward_differs_under_mode = name in ("prod", "cumprod", "masked_fill")
         """Where any dispatch mode is on, torch differentiates it by another formula, which rounds differently."""
+        self.autocasts_inside = name == "affine_grid_generator"
+        """Its kernel calls ops that autocast knows. Called by a mode, it would do so with autocast off."""
         self.misreads_fp32 = "cudnn_attention" in name
         """It takes only 16 bits, and given fp32 returns noise instead of raising."""
 

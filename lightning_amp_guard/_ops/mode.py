@@ -182,9 +182,9 @@ class OpMode(_Pausable, UnwrappedMode):
                 return NotImplemented  # A DTensor comes back here as ops on its shard, and as collectives.
             handlers = [handler for handler in handlers if handler.takes_subclasses]
         op = Op(func, args, kwargs, info_of(func), self, sys._getframe().f_back, has_subclass=bool(types))
-        if _is_composite(op) and any(handler.needs_decomposition for handler in handlers):
+        if (key := _key_to_decompose(op, handlers)) is not None:
             with as_for_caller(func):
-                return self.decompose(op, DispatchKey.CompositeImplicitAutograd)
+                return self.decompose(op, key)
         if self._until_compiled and in_compiled_code(op.frame):
             self.met_compiled_code = True
             return op.run()
@@ -230,6 +230,15 @@ def suspended(kind: type[Rewrite]) -> Iterator[None]:
         yield
     finally:
         set_mode_stack([*taken, *mode_stack()])
+
+
+def _key_to_decompose(op: Op, handlers: list[Rewrite]) -> DispatchKey | None:
+    """Return the key of the op's composite kernel if the handlers are to get its parts, or else None."""
+    if op.info.autocasts_inside:
+        return DispatchKey.CompositeExplicitAutograd
+    if _is_composite(op) and any(handler.needs_decomposition for handler in handlers):
+        return DispatchKey.CompositeImplicitAutograd
+    return None
 
 
 def _is_composite(op: Op) -> bool:

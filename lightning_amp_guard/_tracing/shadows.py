@@ -59,8 +59,8 @@ _FP32_LIMITS = {
 """Code that takes a bound or an offset from `torch.finfo` of a 16-bit dtype would take these in fp32."""
 _DIFFER_UNDER_MODES = (
     *("linalg_svdvals.default", "linalg_eigvalsh.default", "linalg_lstsq.default", "linalg_pinv.atol_rtol_tensor"),
-    *("linalg_matrix_exp.default", "_trilinear.default", "affine_grid_generator.default", "ldexp.Tensor"),
-    *("mvlgamma.default", "embedding_renorm_.default"),
+    *("linalg_matrix_exp.default", "_trilinear.default", "ldexp.Tensor", "mvlgamma.default"),
+    "embedding_renorm_.default",
 )
 """Under any dispatch mode these take another routine, or lose autocast for the ops inside their kernels."""
 

@@ -46,7 +46,14 @@ def looks_up(x):
     return x * nn.functional.grid_sample(table, points, align_corners=True)[0, 0]
 
 
-@in_turn("middle", [Positions, lambda: Apply(weighs_by_ratio), lambda: Apply(looks_up)])
+def warps(x):
+    """The transform is in fp32, and the matmul inside `affine_grid` rounds the coordinates."""
+    image = torch.arange(8192.0).sin().view(1, 1, 2, -1)
+    grid = nn.functional.affine_grid(0.9 * torch.eye(2, 3)[None], [1, 1, *x.shape], align_corners=True)
+    return x * nn.functional.grid_sample(image, grid, align_corners=True)[0, 0]
+
+
+@in_turn("middle", [Positions, lambda: Apply(weighs_by_ratio), lambda: Apply(looks_up), lambda: Apply(warps)])
 def test_collisions_and_ratios_are_repaired_at_once(front_end, middle):
     incident = front_end.train(Regressor(middle()), batches(1), BF16).incident
     assert (incident.module, incident.plan) == ("middle", {"middle": torch.float32})
