@@ -196,7 +196,7 @@ def check_a_transformer_that_gathers_in_fp16():
     assert trainer.precision_plugin.half_flop_share > 0.5
     (incident,) = trainer.precision_plugin.incidents
     assert incident.error < 0.01
-    assert "moved the LightningModule to fp32, except for " in str(incident)
+    assert "moved everything to fp32, except for " in str(incident)
 
 
 def check_a_cast_by_hand_among_gathered_weights():
