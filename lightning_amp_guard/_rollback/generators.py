@@ -17,10 +17,18 @@ import torch
 
 from lightning_amp_guard._rollback.kinds import Kind
 
+
+def _fields_of(generator: Any, cls: type) -> Any:
+    """Return a view of the bytes that the C class `cls` adds to an object."""
+    size = cls.__basicsize__ - object.__basicsize__
+    return (ctypes.c_char * size).from_address(id(generator) + object.__basicsize__)
+
+
 _PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
-_PYTHON_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
-"""What the C base class of `random.Random` adds to an object: its words, and its position among them."""
-_PYTHON_WORDS = (ctypes.c_char * _PYTHON_BYTES).from_address(id(_PYTHON) + object.__basicsize__)
+_PYTHON_WORDS = _fields_of(_PYTHON, random.Random.__mro__[1])
+"""Its words, and its position among them."""
+_NUMPY_SPARE = _fields_of(np.random.get_state.__self__, np.random.RandomState)  # type: ignore[attr-defined]
+"""They hold the normal number that NumPy has put by. Drawing that moves no word."""
 
 
 @functools.lru_cache(maxsize=1)
@@ -41,18 +49,15 @@ class _HostGenerators:
         if (words := (_PYTHON_WORDS.raw, _PYTHON.gauss_next)) != python[0]:
             python = self._python = words, random.getstate()
         bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        raw = _words_of(bits).raw if type(bits) is np.random.MT19937 else None
+        raw = (_words_of(bits).raw, _NUMPY_SPARE.raw) if type(bits) is np.random.MT19937 else None
         if raw is None or raw != numpy[0]:
             numpy = self._numpy = raw, np.random.get_state(legacy=False)
-        elif numpy[1]["has_gauss"]:  # Drawing a normal number that was put by moves no word.
-            numpy = raw, np.random.get_state(legacy=False)
         return torch.default_generator.clone_state(), python[1], numpy[1]
 
     def write(self, states: tuple[Any, ...]) -> None:
         torch.default_generator.set_state(states[0].get_state())
         random.setstate(states[1])
         np.random.set_state(states[2])
-        self._numpy = None, None
 
 
 _ON_HOST = _HostGenerators(), Kind(_HostGenerators.read, write=_HostGenerators.write)

@@ -31,3 +31,13 @@ def test_a_normal_number_that_was_put_by_is_saved_each_time_that_it_is_back():
         Snapshot(targets)
         snapshot.restore()
         assert np.random.randn() == first
+
+
+def test_the_same_words_with_and_without_a_number_put_by_are_told_apart():
+    targets = Targets(opaque=global_generators([]))
+    for draws in (2, 1):
+        np.random.seed(0)
+        np.random.randn(draws)
+        snapshot, first = Snapshot(targets), np.random.randn()
+    snapshot.restore()
+    assert np.random.randn() == first
