@@ -8,30 +8,24 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard._guard.optimizer_steps import name_of, patch_step
-from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.leftovers import gradient_norms
 from lightning_amp_guard._report.observations import stepped_directly
 from lightning_amp_guard._utils.patches import patched
-from lightning_amp_guard._utils.tensors import (
-    gradient_versions,
-    gradients_of,
-    hold,
-    optimizers_in,
-    read_all,
-    weights_of,
-)
+from lightning_amp_guard._utils.tensors import gradient_versions, gradients_of, optimizers_in, read_all, weights_of
 from lightning_amp_guard._utils.tree import INERT
 
+if TYPE_CHECKING:
+    from lightning_amp_guard._guard.manual import ManualTraining
+
 _VALUES = (*INERT, Tensor, np.generic)
-_Left = Literal["gradients", "zeros", "none"]
 
 
 class DirectSteps:
@@ -40,13 +34,11 @@ class DirectSteps:
     `is_updating` returns whether the guard itself is making an update.
     """
 
-    def __init__(self, training: Training, own_code: Hook, is_updating: Callable[[], bool]) -> None:
+    def __init__(self, training: ManualTraining, own_code: Hook, is_updating: Callable[[], bool]) -> None:
         self._training, self._own_code, self._is_updating = training, own_code, is_updating
         self._patches: dict[Optimizer, contextlib.ExitStack] = {}
         self._undecided: dict[Optimizer, list[Tensor]] = {}
         """For each optimizer that has yet to step, the norms of its gradients as the guard last left them."""
-        self._leaves: dict[Optimizer, _Left] = {}
-        """What each optimizer's `step` has left of the gradients, the first time or in the last audit."""
         self._while_undecided = contextlib.ExitStack()
         self._scale_was_read = False
 
@@ -65,8 +57,8 @@ class DirectSteps:
             stack.callback(table.clear)
 
     @contextlib.contextmanager
-    def around_backward(self) -> Iterator[None]:
-        """A context for a backward pass of the guard's. One that the user makes by `loss.backward()` has no scale."""
+    def changing_gradients(self) -> Iterator[None]:
+        """A context in which the guard leaves scaled gradients. Those of the user's `loss.backward()` have no scale."""
         before = {owner: gradient_versions(weights_of(owner)) for owner in self._undecided}
         yield
         for owner in self._undecided:
@@ -96,25 +88,34 @@ class DirectSteps:
             self._decide(owner, optimizer, is_direct=is_direct)
         if not is_direct or owner in self._undecided or owner not in self._patches:
             return step(*args, **kwargs)
-        return self._commit(optimizer, functools.partial(optimizer.step, *args, **kwargs))
+        return self._commit(owner, optimizer, functools.partial(optimizer.step, *args, **kwargs))
 
-    def _commit(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
-        """Return `step()` if the guard agrees to the update. If not, clear the gradients as that call would have."""
+    def _commit(self, owner: Optimizer, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
+        """Return `step()` if the guard agrees to the update, and else None.
+
+        What the call leaves of the gradients gets the loss scale back, since a later pass may add to it. If the call is
+        not made they are zeroed, as it may have been the one to clear them, unless another optimizer waits for them.
+        """
         training, weights, results = self._training, weights_of(optimizer), []
 
         def update(applies: bool) -> None:
             if applies:
                 results.append(step())  # This comes back to `_step`, and is passed on.
-                if optimizer not in self._leaves or training.auditor.audit is not None:
-                    self._leaves[optimizer] = _what_is_left(weights)
 
         if training.replay is not None:
             training.replay.commit(optimizer)
         else:
-            training.commit([optimizer], update)
-        if not results and (left := self._leaves.get(optimizer, "zeros")) != "gradients":
+            with self.changing_gradients():
+                training.commit([optimizer], update)
+                if training.scaler.value != 1:
+                    with training.auditor.pause():
+                        training.scaler.rescale(weights)
+        if not results:
+            waiting = (other for other in (training.replay or training).unstepped if other is not owner)
+            shared = set(map(id, weights_of(*waiting)))
             for weight in weights:
-                weight.grad = None if left == "none" or weight.grad is None else weight.grad.detach().zero_()
+                if weight.grad is not None and id(weight) not in shared:
+                    weight.grad.detach().zero_()
         return next(iter(results), None)
 
     def _decide(self, owner: Optimizer, optimizer: Optimizer, *, is_direct: bool) -> None:
@@ -128,13 +129,6 @@ class DirectSteps:
             self._patches.pop(owner).close()
         if not self._undecided:
             self._while_undecided.close()
-
-
-def _what_is_left(weights: list[Tensor]) -> _Left:
-    """Return whether the weights have gradients, only zeros, or none. It waits for the device."""
-    if not (gradients := gradients_of(weights)):
-        return "none"
-    return "gradients" if any(hold([gradient.any() for gradient in gradients])) else "zeros"
 
 
 def _are_equal(norms: list[Tensor], others: list[Tensor]) -> bool:

@@ -84,7 +84,8 @@ class ManualTraining(Training):
         self._stale_updates = StaleUpdates(run.state)
         self._hooked: set[int] = set()
         """The numbers of the batch's updates whose hooks have run."""
-        self._unstepped: list[Optimizer] = []
+        self.unstepped: list[Optimizer] = []
+        """The optimizers that have not stepped since the last backward pass."""
         self._in_step = False
         """Whether the user's step is running. A hook outside it may step an optimizer too."""
         self._holding = False
@@ -172,7 +173,7 @@ class ManualTraining(Training):
 
     def _run_call(self, call: Call) -> Any:
         """Call the step. One that raises on gradients that have overflowed ends with its update skipped."""
-        self._commits, self._backwards, self._unstepped = 0, 0, []
+        self._commits, self._backwards, self.unstepped = 0, 0, []
         self._in_step, self._holding, self._tries_clipping, self._harm.raised = True, False, False, None
         left_out, self._before_bad_batch = self.left_out or frozenset(), None
         if call.position in left_out and not left_out.issuperset(range(len(self.outputs))):
@@ -181,7 +182,7 @@ class ManualTraining(Training):
             return self.step.call(call)
         except Exception as error:
             self.clipping.end()
-            if is_final(error) or (overflowed := self._harm.blame(error, self._unstepped)) is None:
+            if is_final(error) or (overflowed := self._harm.blame(error, self.unstepped)) is None:
                 raise
             self.commit([overflowed], None)  # That skips the update which the step was about to make.
         finally:
@@ -195,7 +196,7 @@ class ManualTraining(Training):
             if self.auditor.audit is None:
                 self.auditor.audit_soon()
         self.clipping.end()
-        with self.direct_steps.around_backward(), contextlib.ExitStack() as stack:
+        with self.direct_steps.changing_gradients(), contextlib.ExitStack() as stack:
             if self._before_bad_batch is not None and not self._commits:
                 self._leave_out(stack, self._before_bad_batch)
             result = super().backward(loss, run)
@@ -222,7 +223,7 @@ class ManualTraining(Training):
 
     def _hand_over(self, unstepped: list[Optimizer]) -> None:
         """The step's own code has the gradients of these optimizers from here on, until `Clipping.end`."""
-        self._unstepped = unstepped
+        self.unstepped = unstepped
         if self._in_step and (self.clipping.checking or self.clipping.given):
             self.clipping.begin(self.own_code, unstepped)
 
@@ -243,7 +244,7 @@ class ManualTraining(Training):
         self.clipping.end()
         with self.auditor.pause():
             applied = self._commit(optimizer, update)
-        self._hand_over([other for other in self._unstepped if optimizer not in optimizers_in(other)])
+        self._hand_over([other for other in self.unstepped if optimizer not in optimizers_in(other)])
         self.ranks.after_optimizer_step()
         return applied
 

@@ -103,7 +103,8 @@ class Replay:
         """That of the call at hand in the window."""
         self._part = 0
         self._updated = False
-        self._unstepped: list[Optimizer] = []
+        self.unstepped: list[Optimizer] = []
+        """The optimizers that have not stepped since the last backward pass."""
 
     def __call__(self, calls: Calls, recorder: Recorder) -> None:
         self.recorder, self._part, self._updated = recorder, 0, False
@@ -155,8 +156,8 @@ class Replay:
         self._on_gradients(())
         self._others.find(loss)
         self.recorder.backward(loss, run)
-        self._unstepped = list(self._step.optimizers())
-        self._on_gradients(self._unstepped)
+        self.unstepped = list(self._step.optimizers())
+        self._on_gradients(self.unstepped)
         return loss.detach()
 
     def commit(self, optimizer: Optimizer) -> None:
@@ -166,5 +167,5 @@ class Replay:
         self.recorder.keep_gradients(weights_of(optimizer))
         self.on_update()
         self._updated = True
-        self._unstepped = [other for other in self._unstepped if other is not optimizer]
-        self._on_gradients(self._unstepped)
+        self.unstepped = [other for other in self.unstepped if other is not optimizer]
+        self._on_gradients(self.unstepped)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -114,9 +114,9 @@ class Scaler:
         check_and_unscale_(gradients, found_inf, self._inverse[1])
         return found_inf
 
-    def rescale(self, weights: Iterable[Tensor], found_inf: list[Tensor]) -> None:
-        """Undo `unscale`. Gradients that had overflowed become non-finite again, even if they were clipped since."""
-        overflowed = torch.stack([flag.to(self._device) for flag in found_inf]).amax()
+    def rescale(self, weights: Iterable[Tensor], found_inf: Sequence[Tensor] = ()) -> None:
+        """Undo `unscale`. If its flags show an overflow the gradients become non-finite, even if clipped since."""
+        overflowed = torch.stack([flag.to(self._device) for flag in found_inf]).amax() if found_inf else 0
         _multiply(weights, self.tensor / (1 - overflowed))
 
 

@@ -203,3 +203,44 @@ def test_a_skipped_step_clears_what_it_would_have(clear):
             return Zeroing(self.parameters(), lr=0.02, foreach=True)
 
     assert count_updates(fit(Model(), batches(nan=[3]), SOUND)) == [(7, 1)]
+
+
+class EverySecond(torch.optim.SGD):
+    def step(self, closure=None, *, applies=True):
+        if applies:
+            super().step(closure)
+            self.zero_grad()
+
+
+class Carrying(Manual):
+    """Every second call leaves the gradients for the next backward pass to add to."""
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        self.trainer.optimizers[0].step(applies=batch_idx % 2 == 1)
+
+    def configure_optimizers(self):
+        return EverySecond(self.parameters(), lr=0.02)
+
+
+class Sharing(Manual):
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.trainer.optimizers:
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.parameters(), lr=0.02) for _ in range(2)]
+
+
+@pytest.mark.parametrize("build", [Carrying, Sharing])
+@pytest.mark.parametrize("growth_interval", [3, 2000])
+def test_gradients_that_a_step_leaves_are_unscaled_once(build, growth_interval):
+    assert_like_fp32(fit(build(), options={"init_scale": 64, "growth_interval": growth_interval}), build())
+
+
+@pytest.mark.parametrize(("build", "optimizers"), [(Carrying, 1), (Sharing, 2)])
+@pytest.mark.parametrize("bad", [0, 5, 6])
+def test_a_bad_batch_costs_each_optimizer_one_update(build, optimizers, bad):
+    assert count_updates(fit(build(), batches(nan=[bad]), BF16)) == [(7, 1)] * optimizers
