@@ -60,16 +60,16 @@ def test_a_scan_in_every_step_misses_no_write_to_a_large_buffer(front_end):
     assert is_finite(model)
 
 
-@in_turn("shift", [lambda bank: bank.roll(1), lambda bank: torch.cat([bank[-1:], bank[:-1]])])
-def test_a_large_buffer_that_steps_begin_to_replace_is_checked(front_end, shift):
+@in_turn("first", [10, 13])
+def test_a_large_buffer_is_checked_in_each_step_that_replaces_it(front_end, first):
     class Queue(nn.Module):
         def __init__(self):
             super().__init__()
             self.register_buffer("bank", torch.zeros(50_000))
 
         def forward(self, x):
-            if model.seen >= 10 * BATCH:
-                self.bank = shift(self.bank)
+            if model.seen >= first * BATCH:
+                self.bank = self.bank.roll(1)
                 self.bank[0] = x.detach().abs().max() * (1e5 if model.seen >= 13 * BATCH else 1)
             return x
 

@@ -54,13 +54,18 @@ class HealthCheck:
         # While all buffers are finite, which nearly always holds, they need not be told apart.
         together = not (self._known or self._state.unwatched)
         slots, norms = ([], self._group_norms()) if together else self.buffer_norms()
-        values = read([scale, *found_inf, *losses, *norms], self._device)
+        replaced = self._replaced(start) if start and self._state.inventory.constants else []
+        tops = [unmasked_max(slot.holder[slot.key]) for slot in replaced] if replaced else ()
+        values = read([scale, *found_inf, *losses, *tops, *norms], self._device)
         first_loss, count = 1 + len(found_inf), len(losses)
         first_norm = first_loss + count
         sizes = values[first_norm:]
         poisoned: list[Slot] = []
         if self._known or not math.isfinite(sum(sizes)):
-            if together:
+            if start and replaced:
+                bad = [slot for slot, top in zip(replaced, sizes, strict=False) if not top < math.inf]
+                self._state.check_from(start, bad)
+            if together or replaced:
                 slots, norms = self.buffer_norms()
                 sizes = read(norms, self._device)
             pairs = [(slot, norm) for slot, norm in zip(slots, sizes, strict=True) if not norm < math.inf]
@@ -71,6 +76,15 @@ class HealthCheck:
             self._known = {slot.name: str(norm) for slot, norm in pairs if slot.name not in names}
         loss = sum(values[first_loss:first_norm]) / count if losses else None
         return Health(values[0], loss, not any(values[1:first_loss]), tuple(poisoned))
+
+    def _replaced(self, start: Snapshot) -> list[Slot]:
+        """Return the large buffers that hold another tensor than at `start`. Going back needs no copy of those."""
+        earlier = set(map(id, start.targets.watched))
+        return [
+            slot
+            for slot in self._state.inventory.constants
+            if (tensor := slot.tensor) is not None and id(tensor) not in earlier and is_measurable(tensor)
+        ]
 
     def _group_norms(self) -> list[Tensor]:
         """Return numbers on the device that are all finite only if all buffers are, with one for a whole group."""

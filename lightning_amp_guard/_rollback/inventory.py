@@ -147,6 +147,7 @@ class Inventory:
                 self.holders[id(slot.holder)] = slot.holder
         elif not is_parameter:
             self.constants.append(slot)
+            self.holders[id(slot.holder)] = slot.holder
         elif not tensor.requires_grad and is_dense(tensor):
             self.frozen.append(tensor)
 

@@ -20,7 +20,7 @@ from lightning_amp_guard._rollback.inventory import Inventory, is_state
 from lightning_amp_guard._rollback.kinds import ARRAY, DICT, GENERATOR, OBJECT, SEQUENCE, TENSOR, Kind
 from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._rollback.snapshot import Snapshot
-from lightning_amp_guard._rollback.targets import Targets, is_large
+from lightning_amp_guard._rollback.targets import Slot, Targets, is_large
 from lightning_amp_guard._utils.functions import is_installed
 from lightning_amp_guard._utils.tensors import is_dense, is_plain, weights_of
 from lightning_amp_guard._utils.tree import INERT
@@ -61,7 +61,6 @@ class ModelState:
         self._hooks = Node(model.parameters, kinds.HOOKS, "the hooks on the weights")
         self._python_modules: dict[str, Any] = {}
         self._written_slots: set[str] = set()
-        self._replaced: set[str] = set()
         self._learned: dict[Pattern, bool] = {}
         """The places that steps have been seen to change, each with whether to copy it even if it is large."""
         self.watch_attributes = watch_attributes
@@ -234,16 +233,17 @@ class ModelState:
                 if node.kind is TENSOR:
                     self.written[id(node.value)] = node.value
 
-    def learn_buffers(self, start: Snapshot) -> None:
-        """Have later snapshots hold the large buffers that steps have written to since `start`, cheap or deep.
+    def learn_writes(self, tensors: list[Tensor]) -> None:
+        """Have later snapshots hold these large or frozen tensors, to which a step has written."""
+        self.written.update({id(tensor): tensor for tensor in tensors if not tensor.requires_grad})
+        self._copy_slots({slot.name for slot in self.inventory.constants if id(slot.tensor) in self.written})
 
-        One that they have replaced counts the second time in a row: a queue always is, and a cache only as it grows.
-        """
-        now = {slot.name: slot.tensor for slot in self.inventory.constants}
-        watched, bumped = set(map(id, start.targets.watched)), set(map(id, start.bumped()))
-        replaced = {name for name, new in now.items() if id(new) not in watched and new is not None and is_dense(new)}
-        self._copy_slots({name for name, new in now.items() if id(new) in bumped} | (replaced & self._replaced))
-        self._replaced = replaced
+    def check_from(self, start: Snapshot, replaced: list[Slot]) -> None:
+        """Check these large buffers like any other, from `start` on. Their tensors have been `replaced` since."""
+        for slot in replaced:
+            if (before := start.held_by(slot)) is not None and is_plain(before):
+                start.copy_now(before)
+        self._copy_slots({slot.name for slot in replaced})
 
     def _copy_slots(self, names: set[str]) -> None:
         """Have these slots copied before each step and checked after it, however large they are."""

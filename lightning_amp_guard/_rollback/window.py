@@ -23,7 +23,7 @@ from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.targets import Targets
 from lightning_amp_guard._utils.formats import CERTAIN, is_mask
 from lightning_amp_guard._utils.memory import bytes_of
-from lightning_amp_guard._utils.tensors import as_real, is_measurable, non_finite, read
+from lightning_amp_guard._utils.tensors import as_real, bumped, is_measurable, non_finite, read, versions
 from lightning_amp_guard._utils.torch_private import no_modes
 
 _MOST_SPARE_BYTES = 1 << 24
@@ -78,7 +78,8 @@ class Window:
     _spare: Sequence[Tensor] = ()
     """Large buffers that are copied in case the first call writes to them by a kernel, which no op announces."""
     _indexed = 0
-    _has_noted_writes = False
+    _versions: list[int | None] | None = None
+    """From the second call on, those that the watched tensors had when the latest began."""
 
     def __init__(self, state: ModelState, device: torch.device, *, full: bool = False, one_stream: bool = False):
         self.state, self.device, self.full, self._one_stream = state, device, full, one_stream
@@ -115,6 +116,7 @@ class Window:
             self.escaped, self.appended = (), None
             changes, self._paused = self._paused.diff() if self._paused else [], None
             changes = [c._replace(new=c.new.detach().clone()) if c.kind is TENSOR else c for c in changes]
+            self._versions = versions(self.start.targets.watched)
             # The data loader may have drawn random numbers since the last call.
             self._gaps = [*self._gaps, _Gap(None if self._one_stream else self._global_generators(), changes)]
         if ITERATOR in map(kind_of, arguments):
@@ -144,7 +146,8 @@ class Window:
             self.state.learn(self.start, self.keep)
             for key in set(map(id, self._spare)).difference(self.state.written):
                 self.start.copies.pop(key, None)
-        self._note_writes()
+        elif not self.full:
+            self._learn_writes()
         self.batches[-1].offload()
         self._by_storage, self._indexed = {}, len(self.batches)
         known = self.state.targets()
@@ -174,15 +177,13 @@ class Window:
         if self.full:
             self.state.learn(self.start, self.keep, with_hooks=len(self) > 1 and not self._one_stream)
         elif self.start.targets.watched:
-            self._note_writes()
-        if self.state.inventory.constants:
-            self.state.learn_buffers(self.start)
+            self._learn_writes()
 
-    def _note_writes(self) -> None:
-        """Add to `state.written` the frozen and large tensors that the first call wrote to, unless this is `full`."""
-        if not (self.full or self._has_noted_writes):
-            self.state.written.update({id(t): t for t in self.start.bumped() if not t.requires_grad})
-        self._has_noted_writes = True
+    def _learn_writes(self) -> None:
+        """Have later windows copy the frozen and large tensors that the latest call wrote to."""
+        watched = self.start.targets.watched
+        if written := self.start.bumped() if self._versions is None else bumped(watched, self._versions):
+            self.state.learn_writes(written)
 
     def close(self) -> None:
         """Put the user's own iterators back in their places."""

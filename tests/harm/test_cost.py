@@ -7,15 +7,16 @@ import queue
 import sys
 import types
 
+import pytest
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_amp_guard import AmpGuard
+from lightning_amp_guard import AmpGuard, NonFiniteDetector
 from tests.front_ends import in_turn, usually_through
-from tests.models import BATCH, Regressor, batches
+from tests.models import BATCH, Regressor, batches, fit, fit_plain
 
 QUIET_STEP = 11  # Neither audited nor sampled.
 
@@ -72,20 +73,23 @@ def test_a_healthy_step_adds_few_ops_and_no_host_read(front_end, layers, fused):
     assert ops <= stock_ops + 20
 
 
-@in_turn(("loaded_at", "grows_at"), [(0, None), (5, None), (None, 5)])
-def test_a_large_buffer_that_is_loaded_or_grows_once_is_not_copied_in_each_step(front_end, loaded_at, grows_at):
+class Largest(TorchDispatchMode):
+    """Notes the size of the largest tensor that an op takes."""
+
+    size = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.size = max([self.size, *(arg.numel() for arg in tree_leaves(args) if isinstance(arg, torch.Tensor))])
+        return op(*args, **kwargs or {})
+
+
+@in_turn(("loaded_at", "grows_at"), [(0, ()), (5, ()), (None, (5, 6))])
+def test_a_large_buffer_that_is_loaded_or_grows_is_not_copied_in_each_step(front_end, loaded_at, grows_at):
     class Model(Regressor):
         def training_step(self, batch, batch_idx):
-            if batch_idx == grows_at:
-                self.mask = torch.ones(60_000)
+            if batch_idx in grows_at:
+                self.mask = torch.full([60_000], -torch.inf).index_fill(0, torch.arange(batch_idx), 0.0)
             return super().training_step(batch, batch_idx)
-
-    class Largest(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            self.size = max([self.size, *(arg.numel() for arg in tree_leaves(args) if isinstance(arg, torch.Tensor))])
-            return op(*args, **kwargs or {})
 
     def before_batch(batch_idx, guard):
         if batch_idx == loaded_at:
@@ -99,6 +103,27 @@ def test_a_large_buffer_that_is_loaded_or_grows_once_is_not_copied_in_each_step(
     model.register_buffer("mask", torch.ones(50_000))
     front_end.train(model, batches(QUIET_STEP + 2), {"init_scale": 1024}, before_batch=before_batch)
     assert 0 < largest.size < len(model.mask)
+
+
+@pytest.mark.parametrize("guards", [True, False])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_large_buffer_that_a_hook_has_written_to_is_not_copied_in_each_step(guards, accumulate):
+    class Averaging(Regressor):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx in (10, 11):
+                self.average.mul_(0.9)
+            elif batch_idx == 2 * QUIET_STEP - 1:
+                largest.__enter__()
+            elif batch_idx == 2 * QUIET_STEP + 1:
+                largest.__exit__(None, None, None)
+
+    model, largest, loader = Averaging(), Largest(), batches(2 * QUIET_STEP + 2)
+    model.register_buffer("average", torch.ones(50_000))
+    if guards:
+        fit(model, loader, {"init_scale": 1024}, accumulate_grad_batches=accumulate)
+    else:
+        fit_plain(model, loader, "bf16-mixed", callbacks=[NonFiniteDetector()], accumulate_grad_batches=accumulate)
+    assert 0 < largest.size < len(model.average)
 
 
 class Configured(nn.Module):

@@ -63,8 +63,6 @@ class StockWatch:
     def begin_batch(self, batch: Any, batch_idx: int) -> None:
         """Record a batch, in a new window if an optimizer has stepped since the last one."""
         if self._stepped or self._window is None or len(self._window) >= LONGEST_WINDOW:
-            if self._window is not None:
-                self._window.learn()
             self.close()
             if is_due(batch_idx):
                 self._state.scan()
@@ -91,6 +89,7 @@ class StockWatch:
         losses, self._losses = self._losses, []
         # This is the one transfer to the host.
         health = self._watch.read(self._window.start, losses, found_inf, scaler.scale(scale) if scaler else scale)
+        self._window.learn()
         if health.symptom in (None, "gradient") and health.loss is not None:
             self._trend.note(health.loss / health.scale)
         self._searching &= health.symptom is not None
