@@ -8,13 +8,14 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amp_guard._guard.optimizer_steps import name_of, patch_step
+from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.leftovers import gradient_norms
 from lightning_amp_guard._report.observations import stepped_directly
@@ -22,20 +23,25 @@ from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import gradient_versions, gradients_of, optimizers_in, read_all, weights_of
 from lightning_amp_guard._utils.tree import INERT
 
-if TYPE_CHECKING:
-    from lightning_amp_guard._guard.manual import ManualTraining
-
 _VALUES = (*INERT, Tensor, np.generic)
 
 
 class DirectSteps:
     """Watches each optimizer until its first step. If that is a direct one, it and all later ones are committed.
 
-    `is_updating` returns whether the guard itself is making an update.
+    `is_updating` returns whether the guard itself is making an update, and `unstepped` the optimizers that have
+    not stepped since the last backward pass.
     """
 
-    def __init__(self, training: ManualTraining, own_code: Hook, is_updating: Callable[[], bool]) -> None:
-        self._training, self._own_code, self._is_updating = training, own_code, is_updating
+    def __init__(
+        self,
+        training: Training,
+        own_code: Hook,
+        is_updating: Callable[[], bool],
+        unstepped: Callable[[], list[Optimizer]],
+    ) -> None:
+        self._training, self._own_code = training, own_code
+        self._is_updating, self._unstepped = is_updating, unstepped
         self._patches: dict[Optimizer, contextlib.ExitStack] = {}
         self._undecided: dict[Optimizer, list[Tensor]] = {}
         """For each optimizer that has yet to step, the norms of its gradients as the guard last left them."""
@@ -111,7 +117,7 @@ class DirectSteps:
                     with training.auditor.pause():
                         training.scaler.rescale(weights)
         if not results:
-            waiting = (other for other in (training.replay or training).unstepped if other is not owner)
+            waiting = (other for other in self._unstepped() if other is not owner)
             shared = set(map(id, weights_of(*waiting)))
             for weight in weights:
                 if weight.grad is not None and id(weight) not in shared:

@@ -75,7 +75,12 @@ class ManualTraining(Training):
         self.updating = False
         """Whether the hooks before an update are running, which see unscaled gradients."""
         self.clipping.add(self.own_code)
-        self.direct_steps = DirectSteps(self, self.own_code, lambda: self.updating)
+        self.direct_steps = DirectSteps(
+            self,
+            self.own_code,
+            lambda: self.updating,
+            lambda: self.replay.unstepped if self.replay else self._unstepped,
+        )
         self._pending = PendingGradients()
         self._parts: dict[int, _Part] = {}
         self._commits = self._backwards = 0
@@ -84,7 +89,7 @@ class ManualTraining(Training):
         self._stale_updates = StaleUpdates(run.state)
         self._hooked: set[int] = set()
         """The numbers of the batch's updates whose hooks have run."""
-        self.unstepped: list[Optimizer] = []
+        self._unstepped: list[Optimizer] = []
         """The optimizers that have not stepped since the last backward pass."""
         self._in_step = False
         """Whether the user's step is running. A hook outside it may step an optimizer too."""
@@ -173,7 +178,7 @@ class ManualTraining(Training):
 
     def _run_call(self, call: Call) -> Any:
         """Call the step. One that raises on gradients that have overflowed ends with its update skipped."""
-        self._commits, self._backwards, self.unstepped = 0, 0, []
+        self._commits, self._backwards, self._unstepped = 0, 0, []
         self._in_step, self._holding, self._tries_clipping, self._harm.raised = True, False, False, None
         left_out, self._before_bad_batch = self.left_out or frozenset(), None
         if call.position in left_out and not left_out.issuperset(range(len(self.outputs))):
@@ -182,7 +187,7 @@ class ManualTraining(Training):
             return self.step.call(call)
         except Exception as error:
             self.clipping.end()
-            if is_final(error) or (overflowed := self._harm.blame(error, self.unstepped)) is None:
+            if is_final(error) or (overflowed := self._harm.blame(error, self._unstepped)) is None:
                 raise
             self.commit([overflowed], None)  # That skips the update which the step was about to make.
         finally:
@@ -223,7 +228,7 @@ class ManualTraining(Training):
 
     def _hand_over(self, unstepped: list[Optimizer]) -> None:
         """The step's own code has the gradients of these optimizers from here on, until `Clipping.end`."""
-        self.unstepped = unstepped
+        self._unstepped = unstepped
         if self._in_step and (self.clipping.checking or self.clipping.given):
             self.clipping.begin(self.own_code, unstepped)
 
@@ -244,7 +249,7 @@ class ManualTraining(Training):
         self.clipping.end()
         with self.auditor.pause():
             applied = self._commit(optimizer, update)
-        self._hand_over([other for other in self.unstepped if optimizer not in optimizers_in(other)])
+        self._hand_over([other for other in self._unstepped if optimizer not in optimizers_in(other)])
         self.ranks.after_optimizer_step()
         return applied
 
