@@ -8,12 +8,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_amp_guard._guard.left_gradients import LeftGradients
 from lightning_amp_guard._guard.optimizer_steps import name_of, patch_step
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._hooks.hook import Hook
@@ -29,22 +30,17 @@ _VALUES = (*INERT, Tensor, np.generic)
 class DirectSteps:
     """Watches each optimizer until its first step. If that is a direct one, it and all later ones are committed.
 
-    `is_updating` returns whether the guard itself is making an update, and `unstepped` the optimizers that have
-    not stepped since the last backward pass.
+    `is_updating` returns whether the guard itself is making an update.
     """
 
-    def __init__(
-        self,
-        training: Training,
-        own_code: Hook,
-        is_updating: Callable[[], bool],
-        unstepped: Callable[[], list[Optimizer]],
-    ) -> None:
-        self._training, self._own_code = training, own_code
-        self._is_updating, self._unstepped = is_updating, unstepped
+    def __init__(self, training: Training, own_code: Hook, is_updating: Callable[[], bool]) -> None:
+        self._training, self._own_code, self._is_updating = training, own_code, is_updating
         self._patches: dict[Optimizer, contextlib.ExitStack] = {}
         self._undecided: dict[Optimizer, list[Tensor]] = {}
         """For each optimizer that has yet to step, the norms of its gradients as the guard last left them."""
+        self._leaves: dict[Optimizer, Literal["gradients", "zeros", "none"]] = {}
+        """What each optimizer's latest `step` has left of the gradients. Any that it wrote to count as zeros."""
+        self.left = LeftGradients(training.auditor)
         self._while_undecided = contextlib.ExitStack()
         self._scale_was_read = False
 
@@ -63,10 +59,11 @@ class DirectSteps:
             stack.callback(table.clear)
 
     @contextlib.contextmanager
-    def changing_gradients(self) -> Iterator[None]:
-        """A context in which the guard leaves scaled gradients. Those of the user's `loss.backward()` have no scale."""
+    def around_backward(self) -> Iterator[None]:
+        """A context for a backward pass of the guard's. One that the user makes by `loss.backward()` has no scale."""
         before = {owner: gradient_versions(weights_of(owner)) for owner in self._undecided}
-        yield
+        with self.left.accumulating():
+            yield
         for owner in self._undecided:
             if gradient_versions(weights_of(owner)) != before[owner]:
                 self.note_gradients(owner)
@@ -94,39 +91,33 @@ class DirectSteps:
             self._decide(owner, optimizer, is_direct=is_direct)
         if not is_direct or owner in self._undecided or owner not in self._patches:
             return step(*args, **kwargs)
-        return self._commit(owner, optimizer, functools.partial(optimizer.step, *args, **kwargs))
+        return self._commit(optimizer, functools.partial(optimizer.step, *args, **kwargs))
 
-    def _commit(self, owner: Optimizer, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
-        """Return `step()` if the guard agrees to the update, and else None.
-
-        What the call leaves of the gradients gets the loss scale back, since a later pass may add to it. If the call is
-        not made they are zeroed, as it may have been the one to clear them, unless another optimizer waits for them.
-        """
+    def _commit(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
+        """Return `step()` if the guard agrees to the update. If not, clear the gradients as the last call did."""
         training, weights, results = self._training, weights_of(optimizer), []
 
         def update(applies: bool) -> None:
             if applies:
+                before = gradient_versions(weights)
                 results.append(step())  # This comes back to `_step`, and is passed on.
+                after = gradient_versions(weights)
+                self._leaves[optimizer] = "gradients" if after == before else "zeros" if after else "none"
 
         if training.replay is not None:
             training.replay.commit(optimizer)
         else:
-            with self.changing_gradients():
-                training.commit([optimizer], update)
-                if training.scaler.value != 1:
-                    with training.auditor.pause():
-                        training.scaler.rescale(weights)
-        if not results:
-            waiting = (other for other in self._unstepped() if other is not owner)
-            shared = set(map(id, weights_of(*waiting)))
+            training.commit([optimizer], update)
+            self.left.add(weights, training.scaler.value, overflowed=training.overflows.skipped)
+        if not results and (left := self._leaves.get(optimizer, "gradients")) != "gradients":
             for weight in weights:
-                if weight.grad is not None and id(weight) not in shared:
-                    weight.grad.detach().zero_()
+                weight.grad = None if left == "none" or weight.grad is None else weight.grad.detach().zero_()
         return next(iter(results), None)
 
     def _decide(self, owner: Optimizer, optimizer: Optimizer, *, is_direct: bool) -> None:
         """Leave `owner` alone for good, unless its first step `is_direct` and no code can have seen to the scale."""
         training, left = self._training, self._undecided.pop(owner)
+        self.left.rescale(weights_of(owner))
         with training.auditor.pause():
             commits = is_direct and not self._scale_was_read and _are_equal(left, gradient_norms(weights_of(owner)))
         if commits and not training.updates.scale.is_fixed:

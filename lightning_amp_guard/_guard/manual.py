@@ -75,12 +75,7 @@ class ManualTraining(Training):
         self.updating = False
         """Whether the hooks before an update are running, which see unscaled gradients."""
         self.clipping.add(self.own_code)
-        self.direct_steps = DirectSteps(
-            self,
-            self.own_code,
-            lambda: self.updating,
-            lambda: self.replay.unstepped if self.replay else self._unstepped,
-        )
+        self.direct_steps = DirectSteps(self, self.own_code, lambda: self.updating)
         self._pending = PendingGradients()
         self._parts: dict[int, _Part] = {}
         self._commits = self._backwards = 0
@@ -90,7 +85,6 @@ class ManualTraining(Training):
         self._hooked: set[int] = set()
         """The numbers of the batch's updates whose hooks have run."""
         self._unstepped: list[Optimizer] = []
-        """The optimizers that have not stepped since the last backward pass."""
         self._in_step = False
         """Whether the user's step is running. A hook outside it may step an optimizer too."""
         self._holding = False
@@ -128,11 +122,13 @@ class ManualTraining(Training):
         weights = weights_of(*self.step.optimizers())
         super()._open(calls)
         self._pending.save(weights, self.scaler.value, learning=bool(self.window and self.window.full))
+        self.direct_steps.left.save()
         if self.window is not None:
             self.window.also_tell = self._pending.before_write
 
     def _reset_gradients(self) -> None:
         self._pending.restore(self.run.model, self.scaler.value)
+        self.direct_steps.left.restore()
 
     @contextlib.contextmanager
     def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
@@ -201,7 +197,7 @@ class ManualTraining(Training):
             if self.auditor.audit is None:
                 self.auditor.audit_soon()
         self.clipping.end()
-        with self.direct_steps.changing_gradients(), contextlib.ExitStack() as stack:
+        with self.direct_steps.around_backward(), contextlib.ExitStack() as stack:
             if self._before_bad_batch is not None and not self._commits:
                 self._leave_out(stack, self._before_bad_batch)
             result = super().backward(loss, run)
@@ -237,6 +233,7 @@ class ManualTraining(Training):
         """A context in which the optimizer's gradients are true ones."""
         scaler = self.scaler
         with self.clipping.unwatched():
+            self.direct_steps.left.rescale(weights_of(optimizer))
             found_inf = scaler.unscale(optimizer)
             yield
             if found_inf:
@@ -256,6 +253,7 @@ class ManualTraining(Training):
     def _commit(self, optimizer: Optimizer, update: Callable[[bool], Any] | None) -> bool:
         """Make, hold back or skip one update, and return whether it was made. A redo makes none a second time."""
         updates, ranks = self.updates, self.ranks
+        self.direct_steps.left.rescale(weights_of(optimizer))
         health = self.read(optimizer)
         number, self._commits = self._commits, self._commits + 1
         if self._in_step and number in self._parts and (self._parts[number].update.applied or ranks.repeating):

@@ -103,8 +103,7 @@ class Replay:
         """That of the call at hand in the window."""
         self._part = 0
         self._updated = False
-        self.unstepped: list[Optimizer] = []
-        """The optimizers that have not stepped since the last backward pass."""
+        self._unstepped: list[Optimizer] = []
 
     def __call__(self, calls: Calls, recorder: Recorder) -> None:
         self.recorder, self._part, self._updated = recorder, 0, False
@@ -156,8 +155,8 @@ class Replay:
         self._on_gradients(())
         self._others.find(loss)
         self.recorder.backward(loss, run)
-        self.unstepped = list(self._step.optimizers())
-        self._on_gradients(self.unstepped)
+        self._unstepped = list(self._step.optimizers())
+        self._on_gradients(self._unstepped)
         return loss.detach()
 
     def commit(self, optimizer: Optimizer) -> None:
@@ -167,5 +166,5 @@ class Replay:
         self.recorder.keep_gradients(weights_of(optimizer))
         self.on_update()
         self._updated = True
-        self.unstepped = [other for other in self.unstepped if other is not optimizer]
-        self._on_gradients(self.unstepped)
+        self._unstepped = [other for other in self._unstepped if other is not optimizer]
+        self._on_gradients(self._unstepped)

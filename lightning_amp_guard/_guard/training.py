@@ -30,7 +30,7 @@ from lightning_amp_guard._rollback.window import Window
 from lightning_amp_guard._run.decision import APPLY, CLEAN, Apply, Redo, Skip, StepReport
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
-from lightning_amp_guard._utils.tensors import as_scalar, fills, is_dense, weights_of
+from lightning_amp_guard._utils.tensors import as_scalar, clear_gradients, weights_of
 
 
 class Training(Runner):
@@ -403,11 +403,7 @@ class Training(Runner):
 
     def _reset_gradients(self) -> None:
         """Leave the weights with the gradients that the window began with."""
-        for weight in weights_of(*self.step.optimizers()):
-            if weight.grad is not None and is_dense(weight.grad) and not fills(weight.grad):
-                weight.grad.zero_()  # It is part of a flat buffer, through which its owner clears and reads it.
-            else:
-                weight.grad = None
+        clear_gradients(weights_of(*self.step.optimizers()))
 
     def undo(self, *, only_damage: bool) -> None:
         self.half_weights.stalls.after_window(sound=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,11 +16,10 @@ from torch.optim import Optimizer
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.patches import patched
-from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, hold, local, weights_of
+from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, hold, multiply_gradients, weights_of
 from lightning_amp_guard._utils.torch_private import (
     SCALE,
     check_and_unscale_,
-    foreach_mul_,
     start_scaling,
     take_found_inf,
     unscaled_in,
@@ -64,7 +63,7 @@ class Scaler:
         """The gradients of the `pending` weights carry the old scale, and are brought along."""
         if value != self.value:
             self.tensor.data.fill_(value)  # A loss that awaits its backward pass has saved the tensor.
-            _multiply(pending, value / self.value)
+            multiply_gradients(pending, value / self.value)
             self.value = value
 
     def unscale(self, optimizer: Optimizer) -> list[Tensor]:
@@ -114,10 +113,10 @@ class Scaler:
         check_and_unscale_(gradients, found_inf, self._inverse[1])
         return found_inf
 
-    def rescale(self, weights: Iterable[Tensor], found_inf: Sequence[Tensor] = ()) -> None:
-        """Undo `unscale`. If its flags show an overflow the gradients become non-finite, even if clipped since."""
-        overflowed = torch.stack([flag.to(self._device) for flag in found_inf]).amax() if found_inf else 0
-        _multiply(weights, self.tensor / (1 - overflowed))
+    def rescale(self, weights: Iterable[Tensor], found_inf: list[Tensor]) -> None:
+        """Undo `unscale`. Gradients that had overflowed become non-finite again, even if they were clipped since."""
+        overflowed = torch.stack([flag.to(self._device) for flag in found_inf]).amax()
+        multiply_gradients(weights, self.tensor / (1 - overflowed))
 
 
 def _as_real(weight: Tensor) -> Tensor:
@@ -128,8 +127,3 @@ def _as_real(weight: Tensor) -> Tensor:
     real = torch.view_as_real(weight.detach())
     real.grad = torch.view_as_real(weight.grad)
     return real
-
-
-def _multiply(weights: Iterable[Tensor], factor: float | Tensor) -> None:
-    if gradients := [local(weight.grad.detach()) for weight in weights if weight.grad is not None]:
-        foreach_mul_(gradients, factor)

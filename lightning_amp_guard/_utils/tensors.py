@@ -23,6 +23,7 @@ from lightning_amp_guard._utils.formats import unmasked_max
 from lightning_amp_guard._utils.torch_private import (
     SHARD,
     foreach_mul,
+    foreach_mul_,
     foreach_norm,
     has_own_dispatch,
     has_storage,
@@ -179,6 +180,21 @@ def gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
     """Return this rank's gradients of `weights` as real numbers, leaving out those that cannot be measured."""
     gradients = (as_real(local(weight.grad.detach())) for weight in weights if weight.grad is not None)
     return list(filter(is_measurable, gradients))
+
+
+def multiply_gradients(weights: Iterable[Tensor], factor: float | Tensor) -> None:
+    """Multiply the gradients of `weights` in place."""
+    if gradients := [local(weight.grad.detach()) for weight in weights if weight.grad is not None]:
+        foreach_mul_(gradients, factor)
+
+
+def clear_gradients(weights: Iterable[Tensor]) -> None:
+    """Set the gradients of `weights` to None. One that is part of a flat buffer is zeroed, as its owner reads that."""
+    for weight in weights:
+        if weight.grad is not None and is_dense(weight.grad) and not fills(weight.grad):
+            weight.grad.zero_()
+        else:
+            weight.grad = None
 
 
 def gradient_versions(weights: Iterable[Tensor]) -> set[GradientVersion]:

@@ -6,7 +6,18 @@ import torch
 from torch import nn
 
 from tests.hooks import SOUND, TOO_HIGH, Manual, assert_like_fp32
-from tests.models import BF16, Apply, assert_identical, batches, count_updates, fit, fit_plain, only_incident, outcome
+from tests.models import (
+    BF16,
+    Apply,
+    assert_identical,
+    batches,
+    count_updates,
+    fit,
+    fit_plain,
+    is_finite,
+    only_incident,
+    outcome,
+)
 
 
 class Bare(Manual):
@@ -242,5 +253,98 @@ def test_gradients_that_a_step_leaves_are_unscaled_once(build, growth_interval):
 
 @pytest.mark.parametrize(("build", "optimizers"), [(Carrying, 1), (Sharing, 2)])
 @pytest.mark.parametrize("bad", [0, 5, 6])
-def test_a_bad_batch_costs_each_optimizer_one_update(build, optimizers, bad):
-    assert count_updates(fit(build(), batches(nan=[bad]), BF16)) == [(7, 1)] * optimizers
+@pytest.mark.parametrize("options", [BF16, SOUND])
+def test_a_bad_batch_costs_each_optimizer_one_update(build, optimizers, bad, options):
+    assert count_updates(fit(build(), batches(nan=[bad]), options)) == [(7, 1)] * optimizers
+
+
+class TwoHeads(Manual):
+    """Each optimizer has the trunk and one head, and clears the gradients in its step."""
+
+    def __init__(self):
+        super().__init__()
+        self.other = nn.Linear(16, 2)
+
+    def training_step(self, batch, batch_idx):
+        for head, optimizer in zip((self.net[2], self.other), self.trainer.optimizers, strict=True):
+            self.manual_backward(4 * nn.functional.mse_loss(head(self.net[:2](batch[0])), batch[1]))
+            optimizer.step(zero_grad=True)
+
+    def configure_optimizers(self):
+        return [Clearing([*self.net[0].parameters(), *head.parameters()], 0.02) for head in (self.net[2], self.other)]
+
+
+@pytest.mark.parametrize(("options", "bad"), [(TOO_HIGH, []), (BF16, [0]), (BF16, [3])])
+def test_optimizers_with_a_common_trunk_recover_from_a_skipped_step(options, bad):
+    trainer = fit(TwoHeads(), batches(nan=bad), options)
+    assert all(skipped == 1 if bad else applied > 1 for applied, skipped in count_updates(trainer))
+    assert is_finite(trainer.model)
+
+
+class Reading(Bare):
+    """Weighs each weight by its gradient and its update, as synaptic intelligence does."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("importance", torch.zeros(16, 8))
+
+    def training_step(self, batch, batch_idx):
+        weight = self.net[0].weight
+        before = weight.detach().clone()
+        super().training_step(batch, batch_idx)
+        self.importance -= weight.grad * (weight.detach() - before)
+
+
+class Optimistic(torch.optim.SGD):
+    """Keeps each gradient itself for the next step."""
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for weight in self.param_groups[0]["params"]:
+            weight -= 0.02 * (2 * weight.grad - self.state[weight].get("last", weight.grad))
+            self.state[weight]["last"] = weight.grad
+
+
+class Keeping(Bare):
+    def configure_optimizers(self):
+        return Optimistic(self.parameters())
+
+
+@pytest.mark.parametrize("build", [Reading, Keeping])
+def test_code_that_reads_gradients_after_the_step_gets_true_ones(build):
+    assert_like_fp32(fit(build(), options=SOUND), build())
+
+
+def test_a_skipped_step_gives_momentum_no_zeros_to_run_on():
+    class Model(WithArguments):
+        def loss(self, batch):
+            return super().loss(batch) + (self.extra.sum() if len(seen) < 4 else 0)
+
+        def on_train_batch_end(self, *_):
+            seen.append(self.extra.item())
+
+    model, seen = Model(), []
+    model.extra = nn.Parameter(torch.ones(1))
+    fit(model, batches(nan=[3]), SOUND)
+    assert seen[1] > seen[2] == seen[-1]
+
+
+@pytest.mark.parametrize("hot", [2, 3])
+def test_gradients_that_one_optimizer_carries_outlast_the_repair_of_another(hot):
+    class Model(Carrying):
+        def __init__(self):
+            super().__init__()
+            self.other = nn.Sequential(nn.Linear(8, 2), Apply(torch.clone))
+
+        def training_step(self, batch, batch_idx):
+            super().training_step(batch, batch_idx)
+            self.other[1].function = (lambda x: x * 1e7 / 1e7) if batch_idx == hot else torch.clone
+            self.manual_backward(nn.functional.mse_loss(self.other(batch[0]), batch[1]))
+            self.trainer.optimizers[1].step(zero_grad=True)
+
+        def configure_optimizers(self):
+            return [EverySecond(self.net.parameters(), lr=0.02), Clearing(self.other.parameters(), lr=0.02)]
+
+    trainer = fit(Model(), options=SOUND)
+    assert list(trainer.precision_plugin.plan) == ["other.1"]
+    assert_like_fp32(trainer, Model())
