@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_amp_guard import AmpGuard
+from lightning_amp_guard import AmpGuard, NonFiniteDetector
 from tests.front_ends import in_turn
-from tests.models import BATCH, Apply, Regressor, batches, is_finite
+from tests.models import BATCH, Apply, Regressor, batches, fit_plain, is_finite
 
 CHANGES = {
     "a new module": lambda model: model.append(nn.Linear(4, 4)),
@@ -60,8 +60,8 @@ def test_a_scan_in_every_step_misses_no_write_to_a_large_buffer(front_end):
     assert is_finite(model)
 
 
-@in_turn("first", [10, 13])
-def test_a_large_buffer_is_checked_in_each_step_that_replaces_it(front_end, first):
+@in_turn(("first", "factor"), [(10, 1e5), (13, 1e5), (13, -1e5)])
+def test_a_large_buffer_is_checked_in_each_step_that_replaces_it(front_end, first, factor):
     class Queue(nn.Module):
         def __init__(self):
             super().__init__()
@@ -70,9 +70,40 @@ def test_a_large_buffer_is_checked_in_each_step_that_replaces_it(front_end, firs
         def forward(self, x):
             if model.seen >= first * BATCH:
                 self.bank = self.bank.roll(1)
-                self.bank[0] = x.detach().abs().max() * (1e5 if model.seen >= 13 * BATCH else 1)
+                self.bank[0] = x.detach().abs().max() * (factor if model.seen >= 13 * BATCH else 1)
             return x
 
     model = Regressor(Queue())
     assert front_end.train(model, batches(15), {"init_scale": 1024}).incident.repaired
     assert is_finite(model)
+
+
+class Bank(nn.Module):
+    """Writes to a large buffer in the calls that `writes`, and hands it to `then`. Call 14 overflows there."""
+
+    def __init__(self, writes, then=lambda bank: bank):
+        super().__init__()
+        self.register_buffer("bank", torch.ones(50_000))
+        self.calls, self.writes, self.then = 0, writes, then
+
+    def forward(self, x):
+        if self.calls in self.writes:
+            self.bank[:2].add_(x.detach().abs().max() * (1e5 if self.calls == 14 else 1))
+            self.bank = self.then(self.bank)
+        self.calls += 1
+        return x
+
+
+@in_turn("then", [lambda bank: bank / bank.norm(), torch.Tensor.detach])
+def test_a_large_buffer_that_is_written_to_and_then_replaced_is_repaired(front_end, then):
+    model = Regressor(Bank(range(10, 16), then))
+    assert front_end.train(model, batches(16), {"init_scale": 1024}).incident.repaired
+    assert is_finite(model)
+
+
+def test_the_detector_learns_of_a_write_in_an_earlier_micro_batch():
+    model, detector = Regressor(Bank(range(10, 16, 2))), NonFiniteDetector()
+    scaler = torch.amp.GradScaler("cpu", 256)
+    with pytest.warns(UserWarning, match="fp16 overflow in middle"):
+        fit_plain(model, batches(16), scaler=scaler, callbacks=[detector], accumulate_grad_batches=2)
+    assert len(detector.incidents) == 1

@@ -61,6 +61,7 @@ class ModelState:
         self._hooks = Node(model.parameters, kinds.HOOKS, "the hooks on the weights")
         self._python_modules: dict[str, Any] = {}
         self._written_slots: set[str] = set()
+        self._spoiled_slots: set[str] = set()
         self._learned: dict[Pattern, bool] = {}
         """The places that steps have been seen to change, each with whether to copy it even if it is large."""
         self.watch_attributes = watch_attributes
@@ -69,7 +70,8 @@ class ModelState:
 
     def scan(self) -> None:
         """Look for new modules and attributes. Walks the whole model."""
-        self.inventory = Inventory(self.model, self._written_slots, watch_attributes=self.watch_attributes)
+        copied = self._written_slots | (self._spoiled_slots - self.unwatched)
+        self.inventory = Inventory(self.model, copied, watch_attributes=self.watch_attributes)
         self.iterator_holders |= dict.fromkeys(self.inventory.iterator_holders)
         self._ambient: dict[torch.device, list[tuple[Any, Kind]]] = {}
         self._outer_labels: set[str] = set()
@@ -221,8 +223,10 @@ class ModelState:
             elif change.node is not None and change.node is not self._hooks:
                 changed[change.node] = not (change.is_append and type(change.holder) is list)
         names = {node.path for node in changed if node.kind is TENSOR}
-        names |= {node.path_to(key) for node in changed if node.key == "_buffers" for key in node.value}
-        self._copy_slots(names)
+        assigned = {node.path_to(key) for node in changed if node.key == "_buffers" for key in node.value}
+        # A large buffer that is replaced needs no copy: going back puts the old tensor in its place.
+        large = self._spoiled_slots.union(slot.name for slot in self.inventory.constants)
+        self._copy_slots(names | (assigned - large))
         # The buffers of torch's own layers can be thousands, and their slots cover them.
         builtin = (slot.tensor for slot in self.inventory.slots if slot.builtin)
         covered = {id(tensor) for tensor in builtin if not isinstance(tensor, nn.Parameter)}
@@ -233,17 +237,16 @@ class ModelState:
                 if node.kind is TENSOR:
                     self.written[id(node.value)] = node.value
 
-    def learn_writes(self, tensors: list[Tensor]) -> None:
-        """Have later snapshots hold these large or frozen tensors, to which a step has written."""
+    def learn_writes(self, start: Snapshot, tensors: list[Tensor]) -> None:
+        """Have later snapshots hold these large or frozen tensors, to which a step has written since `start`."""
         self.written.update({id(tensor): tensor for tensor in tensors if not tensor.requires_grad})
-        self._copy_slots({slot.name for slot in self.inventory.constants if id(slot.tensor) in self.written})
+        self._copy_slots({slot.name for slot in self.inventory.constants if id(start.held_by(slot)) in self.written})
 
-    def check_from(self, start: Snapshot, replaced: list[Slot]) -> None:
-        """Check these large buffers like any other, from `start` on. Their tensors have been `replaced` since."""
-        for slot in replaced:
-            if (before := start.held_by(slot)) is not None and is_plain(before):
-                start.copy_now(before)
-        self._copy_slots({slot.name for slot in replaced})
+    def learn_spoiled(self, slots: list[Slot]) -> None:
+        """Copy and check these large buffers, which a step has made non-finite, unless they become `unwatched`."""
+        if slots:
+            self._spoiled_slots.update(slot.name for slot in slots)
+            self.scan()
 
     def _copy_slots(self, names: set[str]) -> None:
         """Have these slots copied before each step and checked after it, however large they are."""

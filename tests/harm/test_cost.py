@@ -83,12 +83,20 @@ class Largest(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-@in_turn(("loaded_at", "grows_at"), [(0, ()), (5, ()), (None, (5, 6))])
-def test_a_large_buffer_that_is_loaded_or_grows_is_not_copied_in_each_step(front_end, loaded_at, grows_at):
+@in_turn(
+    ("loaded_at", "grows_at", "padding"),
+    [
+        (0, (), None),
+        (5, (), None),
+        (None, (0, 1), -torch.inf),  # These steps are audited.
+        *((None, (5, 6), padding) for padding in (-torch.inf, torch.inf, torch.nan)),
+    ],
+)
+def test_a_large_buffer_that_is_loaded_or_grows_is_not_copied_in_each_step(front_end, loaded_at, grows_at, padding):
     class Model(Regressor):
         def training_step(self, batch, batch_idx):
             if batch_idx in grows_at:
-                self.mask = torch.full([60_000], -torch.inf).index_fill(0, torch.arange(batch_idx), 0.0)
+                self.mask = torch.full([60_000], padding).index_fill(0, torch.arange(batch_idx), 0.0)
             return super().training_step(batch, batch_idx)
 
     def before_batch(batch_idx, guard):
