@@ -142,7 +142,6 @@ def _is_bookkeeping(reference: Reference) -> bool:
     if carried_on.symptom not in (None, "buffer") or carried_on.bad_parts:
         return False
     state.unwatched.update(fp32.poisoned)
-    state.scan()
     return True
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -38,8 +38,8 @@ class DirectSteps:
         self._patches: dict[Optimizer, contextlib.ExitStack] = {}
         self._undecided: dict[Optimizer, list[Tensor]] = {}
         """For each optimizer that has yet to step, the norms of its gradients as the guard last left them."""
-        self._leaves: dict[Optimizer, Literal["gradients", "zeros", "none"]] = {}
-        """What each optimizer's latest `step` has left of the gradients. Any that it wrote to count as zeros."""
+        self._norms_after: dict[Optimizer, list[Tensor]] = {}
+        """The norms of the gradients after each optimizer's latest `step`, which tell whether it clears them."""
         self.left = LeftGradients(training.auditor)
         self._while_undecided = contextlib.ExitStack()
         self._scale_was_read = False
@@ -99,19 +99,19 @@ class DirectSteps:
 
         def update(applies: bool) -> None:
             if applies:
-                before = gradient_versions(weights)
                 results.append(step())  # This comes back to `_step`, and is passed on.
-                after = gradient_versions(weights)
-                self._leaves[optimizer] = "gradients" if after == before else "zeros" if after else "none"
+                with training.auditor.pause():
+                    self._norms_after[optimizer] = gradient_norms(weights)
 
         if training.replay is not None:
             training.replay.commit(optimizer)
         else:
             training.commit([optimizer], update)
             self.left.add(weights, training.scaler.value, overflowed=training.overflows.skipped)
-        if not results and (left := self._leaves.get(optimizer, "gradients")) != "gradients":
+        norms = self._norms_after.get(optimizer)
+        if not results and norms is not None and not np.any(read_all(norms)):
             for weight in weights:
-                weight.grad = None if left == "none" or weight.grad is None else weight.grad.detach().zero_()
+                weight.grad = weight.grad.detach().zero_() if norms and weight.grad is not None else None
         return next(iter(results), None)
 
     def _decide(self, owner: Optimizer, optimizer: Optimizer, *, is_direct: bool) -> None:

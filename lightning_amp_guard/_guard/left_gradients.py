@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -11,11 +10,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lightning_amp_guard._guard.auditor import Auditor
-from lightning_amp_guard._utils.tensors import clear_gradients, multiply_gradients, version
+from lightning_amp_guard._utils.tensors import gradient_versions, multiply_gradients
 
 
 class _Left(NamedTuple):
-    gradient: weakref.ref[Tensor]
     scale: float
     """The factor that it lacks."""
     overflowed: bool
@@ -32,7 +30,14 @@ class LeftGradients:
     def add(self, weights: Iterable[Tensor], scale: float, *, overflowed: bool) -> None:
         """Note that the gradients of `weights` have been divided by `scale`."""
         if overflowed or scale != 1:
-            self._left |= {w: _Left(weakref.ref(w.grad), scale, overflowed) for w in weights if w.grad is not None}
+            self._left |= {w: _Left(scale, overflowed) for w in weights if w.grad is not None}
+
+    def __contains__(self, weight: Tensor) -> bool:
+        return weight in self._left
+
+    def follow(self, scale: float) -> None:
+        """Note that the loss scale has changed, and these gradients have not been brought along."""
+        self._left = {weight: left._replace(scale=scale) for weight, left in self._left.items()}
 
     def rescale(self, weights: Iterable[Tensor]) -> None:
         """Give any such gradients of `weights` the scale back, since they are about to be unscaled."""
@@ -41,19 +46,21 @@ class LeftGradients:
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
-        """A context for a backward pass. Those that it adds to get the scale back, and those that overflowed go."""
+        """A context for a backward pass. Those that it adds to get the scale back. Any that overflowed are zeroed."""
         if not self._standing():
             yield
             return
         with self._auditor.pause():
-            clear_gradients([weight for weight, left in self._left.items() if left.overflowed])
+            for weight, left in self._left.items():
+                if left.overflowed and weight.grad is not None:
+                    weight.grad.detach().zero_()
         self._left = {weight: left for weight, left in self._left.items() if not left.overflowed}
         self._multiply(self._left)
-        before = {weight: version(weight.grad) for weight in self._left}
+        before = {weight: gradient_versions([weight]) for weight in self._left}
         try:
             yield
         finally:
-            self._left = {w: left for w, left in self._standing().items() if version(w.grad) == before[w]}
+            self._left = {w: left for w, left in self._standing().items() if gradient_versions([w]) == before[w]}
             self._multiply(self._left, power=-1)
 
     def save(self) -> None:
@@ -67,8 +74,8 @@ class LeftGradients:
             self.add([weight], left.scale, overflowed=left.overflowed)
 
     def _standing(self) -> dict[Tensor, _Left]:
-        """Forget those that their weights no longer have, and return the others."""
-        self._left = {w: left for w, left in self._left.items() if w.grad is not None and w.grad is left.gradient()}
+        """Forget the weights that have no gradient any more, and return the others."""
+        self._left = {w: left for w, left in self._left.items() if w.grad is not None}
         return self._left
 
     def _multiply(self, some: dict[Tensor, _Left], power: int = 1) -> None:

@@ -252,8 +252,8 @@ class ManualTraining(Training):
 
     def _commit(self, optimizer: Optimizer, update: Callable[[bool], Any] | None) -> bool:
         """Make, hold back or skip one update, and return whether it was made. A redo makes none a second time."""
-        updates, ranks = self.updates, self.ranks
-        self.direct_steps.left.rescale(weights_of(optimizer))
+        updates, ranks, left = self.updates, self.ranks, self.direct_steps.left
+        left.rescale(weights_of(optimizer))
         health = self.read(optimizer)
         number, self._commits = self._commits, self._commits + 1
         if self._in_step and number in self._parts and (self._parts[number].update.applied or ranks.repeating):
@@ -275,11 +275,14 @@ class ManualTraining(Training):
             self._hooked.add(number)
             self._call_update(update, applies, health, again=again)
         own = set(map(id, weights_of(optimizer)))
-        others = [weight for weight in weights_of(*self.step.optimizers()) if id(weight) not in own]
+        others = [
+            weight for weight in weights_of(*self.step.optimizers()) if id(weight) not in own and weight not in left
+        ]
         if applies:
             updates.grow_scale(others)
         elif not self._holding and self.left_out is None:
             updates.set_scale(scale.after_overflow(), others)
+        left.follow(self.scaler.value)
         outcome = Update(self._index(optimizer), applies, scale.value, updates.scale.value)
         if self._in_step:
             self._parts[number] = _Part(optimizer, outcome, health, scale, moved)

@@ -14,7 +14,7 @@ from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.state import ModelState
 from lightning_amp_guard._rollback.targets import Slot, concatenate
 from lightning_amp_guard._utils.formats import unmasked_max
-from lightning_amp_guard._utils.tensors import all_finite, as_real, hold, is_measurable, is_plain, local, read, read_all
+from lightning_amp_guard._utils.tensors import all_finite, as_real, hold, is_measurable, local, read, read_all
 from lightning_amp_guard._utils.torch_private import foreach_norm
 from lightning_amp_guard._utils.tree import numbers_in
 
@@ -50,25 +50,17 @@ class HealthCheck:
     def read(
         self, start: Snapshot | None, losses: Sequence[Tensor], found_inf: Sequence[Tensor], scale: Tensor
     ) -> Health:
-        """Return the health of the step that began at `start`. If all is finite, that takes one transfer.
-
-        A large buffer that the step has replaced by a non-finite one is copied and checked in later steps too.
-        """
+        """Return the health of the step that began at `start`. If all is finite, that takes one transfer."""
         # While all buffers are finite, which nearly always holds, they need not be told apart.
         together = not (self._known or self._state.unwatched)
         slots, norms = ([], self._group_norms()) if together else self.buffer_norms()
-        replaced = self._replaced(start) if start and self._state.inventory.constants else []
-        if replaced:
-            norms = [*norms, *self.buffer_norms(replaced)[1]]
         values = read([scale, *found_inf, *losses, *norms], self._device)
         first_loss, count = 1 + len(found_inf), len(losses)
         first_norm = first_loss + count
         sizes = values[first_norm:]
         poisoned: list[Slot] = []
         if self._known or not math.isfinite(sum(sizes)):
-            if start and replaced:
-                self._take_in(start, replaced)
-            if together or replaced:
+            if together:
                 slots, norms = self.buffer_norms()
                 sizes = read(norms, self._device)
             pairs = [(slot, norm) for slot, norm in zip(slots, sizes, strict=True) if not norm < math.inf]
@@ -79,22 +71,6 @@ class HealthCheck:
             self._known = {slot.name: str(norm) for slot, norm in pairs if slot.name not in names}
         loss = sum(values[first_loss:first_norm]) / count if losses else None
         return Health(values[0], loss, not any(values[1:first_loss]), tuple(poisoned))
-
-    def _replaced(self, start: Snapshot) -> list[Slot]:
-        """Return the large buffers that hold another tensor than at `start`. Going back needs no copy of those."""
-        state, earlier = self._state, set(map(id, start.targets.watched))
-        now = ((slot, slot.tensor) for slot in state.inventory.constants if slot.name not in state.unwatched)
-        return [slot for slot, tensor in now if id(tensor) not in earlier and tensor is not None and is_plain(tensor)]
-
-    def _take_in(self, start: Snapshot, replaced: list[Slot]) -> None:
-        """Have those of these large buffers that have gained a non-finite value checked like any other."""
-        slots, norms = self.buffer_norms(replaced)
-        bad = [slot for slot, norm in zip(slots, read(norms, self._device), strict=True) if not norm < math.inf]
-        written = set(map(id, start.bumped()))
-        for before in map(start.held_by, bad):
-            if is_plain(before) and id(before) not in written:
-                start.copy_now(before)
-        self._state.learn_spoiled(poisoned_slots(start, bad))
 
     def _group_norms(self) -> list[Tensor]:
         """Return numbers on the device that are all finite only if all buffers are, with one for a whole group."""

@@ -348,3 +348,63 @@ def test_gradients_that_one_optimizer_carries_outlast_the_repair_of_another(hot)
     trainer = fit(Model(), options=SOUND)
     assert list(trainer.precision_plugin.plan) == ["other.1"]
     assert_like_fp32(trainer, Model())
+
+
+class InTurn(Manual):
+    """Updates `net` and calls `between`, then updates `other`, which overflows in batch 3 if it is `hot`."""
+
+    def __init__(self, between, *, hot=False):
+        super().__init__(between)
+        self.other, self.hot = nn.Sequential(nn.Linear(8, 2), Apply(torch.clone)), hot
+
+    def training_step(self, batch, batch_idx):
+        self.other[1].function = (lambda x: x * 1e7 / 1e7) if self.hot and batch_idx == 3 else torch.clone
+        self.manual_backward(self.loss(batch))
+        self.trainer.optimizers[0].step()
+        self.between(self)
+        self.manual_backward(nn.functional.mse_loss(self.other(batch[0]), batch[1]))
+        self.trainer.optimizers[1].step(zero_grad=True)
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.net.parameters(), lr=0.02), Clearing(self.other.parameters(), lr=0.02)]
+
+
+def test_a_redo_clears_the_gradients_of_an_update_that_has_been_made():
+    class Zeroing(torch.optim.SGD):
+        def step(self, closure=None):
+            super().step(closure)
+            zero_data(self)
+
+    class Model(InTurn):
+        def configure_optimizers(self):
+            return [Zeroing(self.net.parameters(), lr=0.02), super().configure_optimizers()[1]]
+
+    assert_like_fp32(fit(Model(id, hot=True), options=SOUND), Model(id, hot=True))
+
+
+def test_a_gradient_that_is_assigned_after_the_step_is_a_true_one():
+    def decay(model):
+        for weight in model.net.parameters():
+            weight.grad = 0.5 * weight.grad
+
+    assert_like_fp32(fit(InTurn(decay), options=SOUND), InTurn(decay))
+
+
+class ReadingAtTheEnd(InTurn):
+    def __init__(self):
+        super().__init__(id)
+        self.register_buffer("total", torch.zeros(16, 8))
+
+    def on_train_batch_end(self, *_):
+        self.total += self.net[0].weight.grad
+        self.zero_grad()
+
+
+def test_left_gradients_stay_true_as_another_optimizer_grows_the_scale():
+    assert_like_fp32(fit(ReadingAtTheEnd(), options={"init_scale": 64, "growth_interval": 4}), ReadingAtTheEnd())
+
+
+def test_gradients_that_overflowed_can_be_read_after_another_backward_pass():
+    trainer = fit(ReadingAtTheEnd(), options=TOO_HIGH)
+    assert count_updates(trainer)[0][1] > 0
+    assert is_finite(trainer.model)
