@@ -60,16 +60,17 @@ def test_a_scan_in_every_step_misses_no_write_to_a_large_buffer(front_end):
     assert is_finite(model)
 
 
-@in_turn(("first", "factor"), [(10, 1e5), (13, 1e5), (13, -1e5)])
-def test_a_large_buffer_is_checked_in_each_step_that_replaces_it(front_end, first, factor):
+@in_turn("factor", [1e5, -1e5])
+@pytest.mark.parametrize("shift", [lambda bank: bank.roll(1), lambda bank: torch.cat([bank[-1:], bank[:-1]])])
+def test_a_large_buffer_that_steps_begin_to_replace_is_checked(front_end, factor, shift):
     class Queue(nn.Module):
         def __init__(self):
             super().__init__()
             self.register_buffer("bank", torch.zeros(50_000))
 
         def forward(self, x):
-            if model.seen >= first * BATCH:
-                self.bank = self.bank.roll(1)
+            if model.seen >= 10 * BATCH:
+                self.bank = shift(self.bank)
                 self.bank[0] = x.detach().abs().max() * (factor if model.seen >= 13 * BATCH else 1)
             return x
 
@@ -107,3 +108,22 @@ def test_the_detector_learns_of_a_write_in_an_earlier_micro_batch():
     with pytest.warns(UserWarning, match="fp16 overflow in middle"):
         fit_plain(model, batches(16), scaler=scaler, callbacks=[detector], accumulate_grad_batches=2)
     assert len(detector.incidents) == 1
+
+
+@in_turn("first", [0, 9])
+def test_a_large_average_with_a_rare_write_is_rolled_back(front_end, first):
+    class Codebook(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("codes", torch.ones(50_000))
+
+        def forward(self, x):
+            if x.isnan().any():  # No audit has seen this write, and it moves no version counter.
+                self.codes.data[0] += x.detach().sum()
+            if model.seen >= first * BATCH:
+                self.codes = 0.99 * self.codes
+            return x
+
+    model = Regressor(Codebook())
+    front_end.train(model, batches(15, nan=[13]), {"init_scale": 1024})
+    assert is_finite(model)

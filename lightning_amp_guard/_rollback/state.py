@@ -20,7 +20,7 @@ from lightning_amp_guard._rollback.inventory import Inventory, is_state
 from lightning_amp_guard._rollback.kinds import ARRAY, DICT, GENERATOR, OBJECT, SEQUENCE, TENSOR, Kind
 from lightning_amp_guard._rollback.outer import OuterState
 from lightning_amp_guard._rollback.snapshot import Snapshot
-from lightning_amp_guard._rollback.targets import Slot, Targets, is_large
+from lightning_amp_guard._rollback.targets import Targets, is_large
 from lightning_amp_guard._utils.functions import is_installed
 from lightning_amp_guard._utils.tensors import is_dense, is_plain, weights_of
 from lightning_amp_guard._utils.tree import INERT
@@ -61,7 +61,7 @@ class ModelState:
         self._hooks = Node(model.parameters, kinds.HOOKS, "the hooks on the weights")
         self._python_modules: dict[str, Any] = {}
         self._written_slots: set[str] = set()
-        self._spoiled_slots: set[str] = set()
+        self._replaced_slots: set[str] = set()
         self._learned: dict[Pattern, bool] = {}
         """The places that steps have been seen to change, each with whether to copy it even if it is large."""
         self.watch_attributes = watch_attributes
@@ -70,8 +70,7 @@ class ModelState:
 
     def scan(self) -> None:
         """Look for new modules and attributes. Walks the whole model."""
-        copied = self._written_slots | (self._spoiled_slots - self.unwatched)
-        self.inventory = Inventory(self.model, copied, watch_attributes=self.watch_attributes)
+        self.inventory = Inventory(self.model, self._written_slots, watch_attributes=self.watch_attributes)
         self.iterator_holders |= dict.fromkeys(self.inventory.iterator_holders)
         self._ambient: dict[torch.device, list[tuple[Any, Kind]]] = {}
         self._outer_labels: set[str] = set()
@@ -223,10 +222,8 @@ class ModelState:
             elif change.node is not None and change.node is not self._hooks:
                 changed[change.node] = not (change.is_append and type(change.holder) is list)
         names = {node.path for node in changed if node.kind is TENSOR}
-        assigned = {node.path_to(key) for node in changed if node.key == "_buffers" for key in node.value}
-        # A large buffer that is replaced needs no copy: going back puts the old tensor in its place.
-        large = self._spoiled_slots.union(slot.name for slot in self.inventory.constants)
-        self._copy_slots(names | (assigned - large))
+        names |= {node.path_to(key) for node in changed if node.key == "_buffers" for key in node.value}
+        self._copy_slots(names)
         # The buffers of torch's own layers can be thousands, and their slots cover them.
         builtin = (slot.tensor for slot in self.inventory.slots if slot.builtin)
         covered = {id(tensor) for tensor in builtin if not isinstance(tensor, nn.Parameter)}
@@ -242,11 +239,14 @@ class ModelState:
         self.written.update({id(tensor): tensor for tensor in tensors if not tensor.requires_grad})
         self._copy_slots({slot.name for slot in self.inventory.constants if id(start.held_by(slot)) in self.written})
 
-    def learn_spoiled(self, slots: list[Slot]) -> None:
-        """Copy and check these large buffers, which a step has made non-finite, unless they become `unwatched`."""
-        if slots:
-            self._spoiled_slots.update(slot.name for slot in slots)
-            self.scan()
+    def learn_replacements(self, start: Snapshot) -> None:
+        """Have later snapshots hold the large buffers that have been replaced since `start`, and in the window before.
+
+        A queue or a moving average is replaced in every step, and a cache only as it grows.
+        """
+        replaced = {slot.name for slot in self.inventory.constants if start.held_by(slot) is not slot.tensor}
+        self._copy_slots(replaced & self._replaced_slots)
+        self._replaced_slots = replaced
 
     def _copy_slots(self, names: set[str]) -> None:
         """Have these slots copied before each step and checked after it, however large they are."""

@@ -147,7 +147,7 @@ class Window:
             for key in set(map(id, self._spare)).difference(self.state.written):
                 self.start.copies.pop(key, None)
         elif not self.full:
-            self.learn_writes()
+            self.learn_from_call()
         self.batches[-1].offload()
         self._by_storage, self._indexed = {}, len(self.batches)
         known = self.state.targets()
@@ -177,12 +177,13 @@ class Window:
         if self.full:
             self.state.learn(self.start, self.keep, with_hooks=len(self) > 1 and not self._one_stream)
         elif self.start.targets.watched:
-            self.learn_writes()
+            self.learn_from_call()
+            self.state.learn_replacements(self.start)
 
-    def learn_writes(self) -> None:
+    def learn_from_call(self) -> None:
         """Have later windows copy the frozen and large tensors that the latest call wrote to."""
-        watched = self.start.targets.watched
-        if written := self.start.bumped() if self._versions is None else bumped(watched, self._versions):
+        written = self.start.bumped() if self._versions is None else bumped(self.start.targets.watched, self._versions)
+        if written:
             self.state.learn_writes(self.start, written)
 
     def close(self) -> None:

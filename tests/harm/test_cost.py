@@ -85,12 +85,7 @@ class Largest(TorchDispatchMode):
 
 @in_turn(
     ("loaded_at", "grows_at", "padding"),
-    [
-        (0, (), None),
-        (5, (), None),
-        (None, (0, 1), -torch.inf),  # These steps are audited.
-        *((None, (5, 6), padding) for padding in (-torch.inf, torch.inf, torch.nan)),
-    ],
+    [(0, (), None), (5, (), None), *((None, (5, 7), padding) for padding in (-torch.inf, torch.inf, torch.nan))],
 )
 def test_a_large_buffer_that_is_loaded_or_grows_is_not_copied_in_each_step(front_end, loaded_at, grows_at, padding):
     class Model(Regressor):

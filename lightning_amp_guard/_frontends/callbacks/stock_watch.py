@@ -78,7 +78,7 @@ class StockWatch:
     def note_loss(self, loss: Tensor) -> None:
         self._losses.append(as_scalar(loss))
         if self._window is not None:
-            self._window.learn_writes()
+            self._window.learn_from_call()
 
     def check(self, optimizer: Optimizer) -> tuple[Fault, Any] | None:
         """Return the fault in the update that is about to be made, if there is one, and its batch."""
