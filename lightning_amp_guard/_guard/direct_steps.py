@@ -21,7 +21,15 @@ from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.leftovers import gradient_norms
 from lightning_amp_guard._report.observations import stepped_directly
 from lightning_amp_guard._utils.patches import patched
-from lightning_amp_guard._utils.tensors import gradient_versions, gradients_of, optimizers_in, read_all, weights_of
+from lightning_amp_guard._utils.tensors import (
+    clear_gradients,
+    gradient_versions,
+    gradients_of,
+    optimizers_in,
+    read_all,
+    weights_of,
+    zero_gradients,
+)
 from lightning_amp_guard._utils.tree import INERT
 
 _VALUES = (*INERT, Tensor, np.generic)
@@ -74,6 +82,14 @@ class DirectSteps:
             with self._training.auditor.pause():
                 self._undecided[owner] = gradient_norms(weights_of(owner))
 
+    def follow_scale(self, old: float) -> None:
+        """Call when an update has moved the loss scale from `old`, and the scaled gradients with it."""
+        if (new := self._training.scaler.value) != old:
+            self.left.follow(new)
+            with self._training.auditor.pause():
+                for norms in self._undecided.values():
+                    norms[:] = [norm * (new / old) for norm in norms]
+
     def _read(self, get_scale: Callable[[], float]) -> float:
         self._scale_was_read = True
         return get_scale()
@@ -99,9 +115,11 @@ class DirectSteps:
 
         def update(applies: bool) -> None:
             if applies:
+                had_gradients = any(weight.grad is not None for weight in weights)
                 results.append(step())  # This comes back to `_step`, and is passed on.
-                with training.auditor.pause():
-                    self._norms_after[optimizer] = gradient_norms(weights)
+                if had_gradients:
+                    with training.auditor.pause():
+                        self._norms_after[optimizer] = gradient_norms(weights)
 
         if training.replay is not None:
             training.replay.commit(optimizer)
@@ -110,8 +128,8 @@ class DirectSteps:
             self.left.add(weights, training.scaler.value, overflowed=training.overflows.skipped)
         norms = self._norms_after.get(optimizer)
         if not results and norms is not None and not np.any(read_all(norms)):
-            for weight in weights:
-                weight.grad = weight.grad.detach().zero_() if norms and weight.grad is not None else None
+            clear = zero_gradients if norms else clear_gradients
+            clear(weights)
         return next(iter(results), None)
 
     def _decide(self, owner: Optimizer, optimizer: Optimizer, *, is_direct: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -10,17 +11,18 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lightning_amp_guard._guard.auditor import Auditor
-from lightning_amp_guard._utils.tensors import gradient_versions, multiply_gradients
+from lightning_amp_guard._utils.tensors import multiply_gradients, version, zero_gradients
 
 
 class _Left(NamedTuple):
+    gradient: weakref.ref[Tensor]
     scale: float
     """The factor that it lacks."""
     overflowed: bool
 
 
 class LeftGradients:
-    """Knows which gradients have lost the loss scale. One that the user sets to None is forgotten."""
+    """Knows which gradients have lost the loss scale. One that the user drops or replaces is forgotten."""
 
     def __init__(self, auditor: Auditor) -> None:
         self._auditor = auditor
@@ -30,7 +32,7 @@ class LeftGradients:
     def add(self, weights: Iterable[Tensor], scale: float, *, overflowed: bool) -> None:
         """Note that the gradients of `weights` have been divided by `scale`."""
         if overflowed or scale != 1:
-            self._left |= {w: _Left(scale, overflowed) for w in weights if w.grad is not None}
+            self._left |= {w: _Left(weakref.ref(w.grad), scale, overflowed) for w in weights if w.grad is not None}
 
     def __contains__(self, weight: Tensor) -> bool:
         return weight in self._left
@@ -51,16 +53,14 @@ class LeftGradients:
             yield
             return
         with self._auditor.pause():
-            for weight, left in self._left.items():
-                if left.overflowed and weight.grad is not None:
-                    weight.grad.detach().zero_()
+            zero_gradients(weight for weight, left in self._left.items() if left.overflowed)
         self._left = {weight: left for weight, left in self._left.items() if not left.overflowed}
         self._multiply(self._left)
-        before = {weight: gradient_versions([weight]) for weight in self._left}
+        before = {weight: version(weight.grad) for weight in self._left}
         try:
             yield
         finally:
-            self._left = {w: left for w, left in self._standing().items() if gradient_versions([w]) == before[w]}
+            self._left = {w: left for w, left in self._standing().items() if version(w.grad) == before[w]}
             self._multiply(self._left, power=-1)
 
     def save(self) -> None:
@@ -74,8 +74,8 @@ class LeftGradients:
             self.add([weight], left.scale, overflowed=left.overflowed)
 
     def _standing(self) -> dict[Tensor, _Left]:
-        """Forget the weights that have no gradient any more, and return the others."""
-        self._left = {w: left for w, left in self._left.items() if w.grad is not None}
+        """Forget those that their weights no longer have, and return the others."""
+        self._left = {w: left for w, left in self._left.items() if w.grad is not None and w.grad is left.gradient()}
         return self._left
 
     def _multiply(self, some: dict[Tensor, _Left], power: int = 1) -> None:

@@ -282,7 +282,7 @@ class ManualTraining(Training):
             updates.grow_scale(others)
         elif not self._holding and self.left_out is None:
             updates.set_scale(scale.after_overflow(), others)
-        left.follow(self.scaler.value)
+        self.direct_steps.follow_scale(scale.value)
         outcome = Update(self._index(optimizer), applies, scale.value, updates.scale.value)
         if self._in_step:
             self._parts[number] = _Part(optimizer, outcome, health, scale, moved)

@@ -188,6 +188,13 @@ def multiply_gradients(weights: Iterable[Tensor], factor: float | Tensor) -> Non
         foreach_mul_(gradients, factor)
 
 
+def zero_gradients(weights: Iterable[Tensor]) -> None:
+    """Zero the gradients of `weights`, dense or sparse."""
+    for weight in weights:
+        if weight.grad is not None:
+            weight.grad = weight.grad.detach().zero_()
+
+
 def clear_gradients(weights: Iterable[Tensor]) -> None:
     """Set the gradients of `weights` to None. One that is part of a flat buffer is zeroed, as its owner reads that."""
     for weight in weights:

@@ -382,12 +382,61 @@ def test_a_redo_clears_the_gradients_of_an_update_that_has_been_made():
     assert_like_fp32(fit(Model(id, hot=True), options=SOUND), Model(id, hot=True))
 
 
-def test_a_gradient_that_is_assigned_after_the_step_is_a_true_one():
+def test_a_gradient_can_be_changed_in_place_after_the_step():
     def decay(model):
         for weight in model.net.parameters():
-            weight.grad = 0.5 * weight.grad
+            weight.grad.mul_(0.5)
 
     assert_like_fp32(fit(InTurn(decay), options=SOUND), InTurn(decay))
+
+
+def test_a_scaled_gradient_that_was_put_by_is_unscaled():
+    class Twice(Bare):
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            self.manual_backward(self.loss(batch))
+            kept = {weight: weight.grad.clone() for weight in self.parameters()}
+            self.trainer.optimizers[0].step()
+            for weight, gradient in kept.items():
+                weight.grad = gradient
+            self.trainer.optimizers[0].step()
+
+    assert_like_fp32(fit(Twice(), options=SOUND), Twice())
+
+
+@pytest.mark.parametrize("options", [TOO_HIGH, {"init_scale": 64, "growth_interval": 1}])
+def test_a_second_optimizer_is_taken_in_though_the_first_has_moved_the_scale(options):
+    class Halves(Sharing):
+        def configure_optimizers(self):
+            return [torch.optim.SGD(self.net[index].parameters(), lr=0.02) for index in (0, 2)]
+
+    trainer = fit(Halves(), options=options)
+    assert all(applied > 1 and applied + skipped == 8 for applied, skipped in count_updates(trainer))
+    assert len(count_updates(trainer)) == 2 and trainer.model.net[2].weight.abs().max() < 1
+
+
+def test_a_step_without_gradients_is_not_taken_to_clear_them():
+    class Idling(Bare):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 2:
+                self.zero_grad()
+                self.trainer.optimizers[0].step()
+            else:
+                super().training_step(batch, batch_idx)
+                assert self.net[0].weight.grad is not None
+
+    assert count_updates(fit(Idling(), batches(nan=[3]), SOUND)) == [(7, 1)]
+
+
+def test_a_sparse_gradient_that_overflowed_is_zeroed():
+    class Sparse(WithArguments):
+        def loss(self, batch):
+            return super().loss(batch) + self.table(torch.arange(2)).half().sum()
+
+    model = Sparse()
+    model.table = nn.Embedding(4, 2, sparse=True)
+    ((applied, skipped),) = count_updates(fit(model, options=TOO_HIGH))
+    assert applied > 1 and skipped > 0
 
 
 class ReadingAtTheEnd(InTurn):
