@@ -198,20 +198,25 @@ def zero_data(optimizer):
         weight.grad.data.zero_()
 
 
+class Zeroing(torch.optim.SGD):
+    def __init__(self, weights, clear, **options):
+        super().__init__(weights, lr=0.02, **options)
+        self.clear = clear
+
+    def step(self, closure=None):
+        super().step(closure)
+        self.clear(self)
+
+
 @pytest.mark.parametrize("clear", [zero_data, lambda optimizer: optimizer.zero_grad(set_to_none=False)])
 def test_a_skipped_step_clears_what_it_would_have(clear):
-    class Zeroing(torch.optim.SGD):
-        def step(self, closure=None):
-            super().step(closure)
-            clear(self)
-
     class Model(Manual):
         def training_step(self, batch, batch_idx):
             self.manual_backward(self.loss(batch))
             self.trainer.optimizers[0].step()
 
         def configure_optimizers(self):
-            return Zeroing(self.parameters(), lr=0.02, foreach=True)
+            return Zeroing(self.parameters(), clear, foreach=True)
 
     assert count_updates(fit(Model(), batches(nan=[3]), SOUND)) == [(7, 1)]
 
@@ -370,14 +375,9 @@ class InTurn(Manual):
 
 
 def test_a_redo_clears_the_gradients_of_an_update_that_has_been_made():
-    class Zeroing(torch.optim.SGD):
-        def step(self, closure=None):
-            super().step(closure)
-            zero_data(self)
-
     class Model(InTurn):
         def configure_optimizers(self):
-            return [Zeroing(self.net.parameters(), lr=0.02), super().configure_optimizers()[1]]
+            return [Zeroing(self.net.parameters(), zero_data), super().configure_optimizers()[1]]
 
     assert_like_fp32(fit(Model(id, hot=True), options=SOUND), Model(id, hot=True))
 
