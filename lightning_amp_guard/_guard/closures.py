@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_amp_guard._guard.optimizer_steps import Escape, name_of, starting_with
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._report import observations
-from lightning_amp_guard._utils.tensors import clone_all, gradients_of, local, non_finite, weights_of
+from lightning_amp_guard._utils.tensors import clone_all, gradients_of, local, non_finite, weights_of, zero_gradients
 
 
 class Closures:
@@ -36,7 +36,7 @@ class Closures:
             outputs = training.outputs  # A redo replaces the loss there.
             is_sound = training.check_again(optimizer)
             if not is_sound:
-                _zero_gradients(optimizer)
+                zero_gradients(weights_of(optimizer))
             self._before_update(optimizer)
             return outputs[-1] if is_sound else loss
 
@@ -75,13 +75,7 @@ class Closures:
             losses, training.losses = training.losses, []
             if training.ranks.any(any(non_finite([losses, gradients_of(weights_of(optimizer))]))):
                 training.run.resolve(observations.closure_failed(name_of(optimizer)))
-                _zero_gradients(optimizer)
+                zero_gradients(weights_of(optimizer))
                 loss = first_loss
             self._before_update(optimizer)
         return loss
-
-
-def _zero_gradients(optimizer: Optimizer) -> None:
-    for weight in weights_of(optimizer):
-        if weight.grad is not None:
-            weight.grad = torch.zeros_like(weight.grad)

@@ -1,6 +1,8 @@
 """Calls of an optimizer's `step` that go past the framework, which would have unscaled and checked the gradients.
 
-A manual step makes such a call on the bare optimizer, or through a method such as SAM's `second_step`.
+A manual step makes such a call on the bare optimizer, or through a method such as SAM's `second_step`. Such code
+knows of no loss scale. So after the first call, gradients carry the scale only during the guard's backward pass, and
+whatever the code reads, copies or adds to them is true.
 """
 
 from __future__ import annotations
@@ -14,11 +16,11 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amp_guard._guard.left_gradients import LeftGradients
 from lightning_amp_guard._guard.optimizer_steps import name_of, patch_step
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.leftovers import gradient_norms
+from lightning_amp_guard._hooks.overflows import gradients_overflowed
 from lightning_amp_guard._report.observations import stepped_directly
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tensors import (
@@ -38,17 +40,23 @@ _VALUES = (*INERT, Tensor, np.generic)
 class DirectSteps:
     """Watches each optimizer until its first step. If that is a direct one, it and all later ones are committed.
 
-    `is_updating` returns whether the guard itself is making an update.
+    Args:
+        is_updating: Returns whether the guard itself is making an update.
+        hide_scale: Is called ahead of the first direct step on scaled gradients.
     """
 
-    def __init__(self, training: Training, own_code: Hook, is_updating: Callable[[], bool]) -> None:
-        self._training, self._own_code, self._is_updating = training, own_code, is_updating
+    def __init__(
+        self, training: Training, own_code: Hook, is_updating: Callable[[], bool], hide_scale: Callable[[], None]
+    ) -> None:
+        self._training, self._own_code = training, own_code
+        self._is_updating, self._hide_scale = is_updating, hide_scale
         self._patches: dict[Optimizer, contextlib.ExitStack] = {}
-        self._undecided: dict[Optimizer, list[Tensor]] = {}
-        """For each optimizer that has yet to step, the norms of its gradients as the guard last left them."""
+        self._undecided: dict[Optimizer, tuple[list[Tensor], float]] = {}
+        """For each optimizer that has yet to step, the norms of its gradients from the guard, and their scale."""
         self._norms_after: dict[Optimizer, list[Tensor]] = {}
         """The norms of the gradients after each optimizer's latest `step`, which tell whether it clears them."""
-        self.left = LeftGradients(training.auditor)
+        self._overflowed: list[Optimizer] = []
+        """Those whose latest call was skipped, as their gradients were not finite."""
         self._while_undecided = contextlib.ExitStack()
         self._scale_was_read = False
 
@@ -58,7 +66,7 @@ class DirectSteps:
         if training.updates.scale.is_fixed and training.ranks.may_take_other_paths:
             return  # There is no scale to take off, and a rank may step alone.
         for owner in training.step.optimizers():
-            self._patches[owner], self._undecided[owner] = stack.enter_context(contextlib.ExitStack()), []
+            self._patches[owner], self._undecided[owner] = stack.enter_context(contextlib.ExitStack()), ([], 1.0)
             for optimizer in optimizers_in(owner):
                 self._patches[owner].callback(patch_step(optimizer, functools.partial(self._step, owner, optimizer)))
         stack.enter_context(self._while_undecided)
@@ -69,8 +77,9 @@ class DirectSteps:
     @contextlib.contextmanager
     def around_backward(self) -> Iterator[None]:
         """A context for a backward pass of the guard's. One that the user makes by `loss.backward()` has no scale."""
+        self.drop_overflowed()
         before = {owner: gradient_versions(weights_of(owner)) for owner in self._undecided}
-        with self.left.accumulating():
+        with self._training.scaler.shown(self._training.step.optimizers()):
             yield
         for owner in self._undecided:
             if gradient_versions(weights_of(owner)) != before[owner]:
@@ -80,15 +89,15 @@ class DirectSteps:
         """Keep the norms of gradients that the guard has left scaled, to tell at a first step if they still are."""
         if owner in self._undecided:
             with self._training.auditor.pause():
-                self._undecided[owner] = gradient_norms(weights_of(owner))
+                self._undecided[owner] = gradient_norms(weights_of(owner)), self._training.scaler.value
 
-    def follow_scale(self, old: float) -> None:
-        """Call when an update has moved the loss scale from `old`, and the scaled gradients with it."""
-        if (new := self._training.scaler.value) != old:
-            self.left.follow(new)
+    def drop_overflowed(self) -> None:
+        """Zero what a skipped call has left of an overflow, which would spoil all that is added to it."""
+        while self._overflowed:
+            weights = weights_of(self._overflowed.pop())
             with self._training.auditor.pause():
-                for norms in self._undecided.values():
-                    norms[:] = [norm * (new / old) for norm in norms]
+                if gradients_overflowed(self._training.run, weights):
+                    zero_gradients(weights)
 
     def _read(self, get_scale: Callable[[], float]) -> float:
         self._scale_was_read = True
@@ -125,7 +134,8 @@ class DirectSteps:
             training.replay.commit(optimizer)
         else:
             training.commit([optimizer], update)
-            self.left.add(weights, training.scaler.value, overflowed=training.overflows.skipped)
+            if training.overflows.skipped:
+                self._overflowed.append(optimizer)
         norms = self._norms_after.get(optimizer)
         if not results and norms is not None and not np.any(read_all(norms)):
             clear = zero_gradients if norms else clear_gradients
@@ -133,18 +143,28 @@ class DirectSteps:
         return next(iter(results), None)
 
     def _decide(self, owner: Optimizer, optimizer: Optimizer, *, is_direct: bool) -> None:
-        """Leave `owner` alone for good, unless its first step `is_direct` and no code can have seen to the scale."""
-        training, left = self._training, self._undecided.pop(owner)
-        self.left.rescale(weights_of(owner))
-        with training.auditor.pause():
-            commits = is_direct and not self._scale_was_read and _are_equal(left, gradient_norms(weights_of(owner)))
-        if commits and not training.updates.scale.is_fixed:
-            commits = training.run.resolve(stepped_directly(self._own_code, name_of(optimizer), training.scaler.value))
+        """Leave `owner` alone for good, unless its first step `is_direct` and no code can have seen to the scale.
+
+        For a direct step it is a collective.
+        """
+        training, scaler = self._training, self._training.scaler
+        commits = is_direct and (scaler.is_hidden or not training.ranks.any(self._may_know_of_scale(owner)))
+        del self._undecided[owner]
+        if commits and not (scaler.is_hidden or training.updates.scale.is_fixed):
+            commits = training.run.resolve(stepped_directly(self._own_code, name_of(optimizer), scaler.value))
+            if commits:
+                self._hide_scale()
         if not commits:
             self._patches.pop(owner).close()
         if not self._undecided:
             self._while_undecided.close()
 
-
-def _are_equal(norms: list[Tensor], others: list[Tensor]) -> bool:
-    return np.array_equal(read_all(norms), read_all(others), equal_nan=True)
+    def _may_know_of_scale(self, owner: Optimizer) -> bool:
+        """Return whether any code has asked for the scale, or has changed the gradients since the guard left them."""
+        if self._scale_was_read:
+            return True
+        norms, scale = self._undecided[owner]
+        with self._training.auditor.pause():
+            left = np.divide(read_all(norms), scale)
+            found = np.divide(read_all(gradient_norms(weights_of(owner))), self._training.scaler.value)
+        return left.shape != found.shape or not np.allclose(left, found, atol=0, equal_nan=True)

@@ -75,7 +75,7 @@ class ManualTraining(Training):
         self.updating = False
         """Whether the hooks before an update are running, which see unscaled gradients."""
         self.clipping.add(self.own_code)
-        self.direct_steps = DirectSteps(self, self.own_code, lambda: self.updating)
+        self.direct_steps = DirectSteps(self, self.own_code, lambda: self.updating, self._hide_scale)
         self._pending = PendingGradients()
         self._parts: dict[int, _Part] = {}
         self._commits = self._backwards = 0
@@ -89,7 +89,8 @@ class ManualTraining(Training):
         """Whether the user's step is running. A hook outside it may step an optimizer too."""
         self._holding = False
         """Whether the rest of the batch's updates wait for its verdict."""
-        self._tries_clipping = False
+        self._starts_over = False
+        """Whether they wait for a redo, in which some code gets true gradients."""
         self._harm = OverflowHarm(self, self.own_code)
         self._before_bad_batch: Snapshot | None = None
         """In a redo that leaves out the batch at hand, the state before it."""
@@ -116,23 +117,23 @@ class ManualTraining(Training):
         first |= len(self.outputs) >= LONGEST_WINDOW or self.ranks.knows_all(self.window is None)
         self._parts, self.readings, self._harm = {}, [], OverflowHarm(self, self.own_code)
         self.stale, self._given_up, self._hooked = frozenset(), frozenset(), set()
+        self.direct_steps.drop_overflowed()
         return super().call(calls, first=first)
 
     def _open(self, calls: Sequence[Arguments]) -> None:
         weights = weights_of(*self.step.optimizers())
         super()._open(calls)
-        self._pending.save(weights, self.scaler.value, learning=bool(self.window and self.window.full))
-        self.direct_steps.left.save()
+        self._pending.save(weights, self.scaler.carried, learning=bool(self.window and self.window.full))
         if self.window is not None:
             self.window.also_tell = self._pending.before_write
 
     def _reset_gradients(self) -> None:
-        self._pending.restore(self.run.model, self.scaler.value)
-        self.direct_steps.left.restore()
+        self._pending.restore(self.run.model, self.scaler.carried)
 
     @contextlib.contextmanager
     def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
         with super()._replaying(window, scale) as replay, self._stale_updates.altering(replay):
+            replay.scaled = lambda: self.scaler.shown(self.step.optimizers())
             yield replay
 
     def _find_stale(self, replayer: Replayer, fault: Fault) -> Fault:
@@ -175,7 +176,7 @@ class ManualTraining(Training):
     def _run_call(self, call: Call) -> Any:
         """Call the step. One that raises on gradients that have overflowed ends with its update skipped."""
         self._commits, self._backwards, self._unstepped = 0, 0, []
-        self._in_step, self._holding, self._tries_clipping, self._harm.raised = True, False, False, None
+        self._in_step, self._holding, self._starts_over, self._harm.raised = True, False, False, None
         left_out, self._before_bad_batch = self.left_out or frozenset(), None
         if call.position in left_out and not left_out.issuperset(range(len(self.outputs))):
             self._before_bad_batch = self.run.state.snapshot(self.run.device)
@@ -183,6 +184,8 @@ class ManualTraining(Training):
             return self.step.call(call)
         except Exception as error:
             self.clipping.end()
+            if self.ranks.knows_all(self._starts_over) and not is_final(error):
+                return None  # It may have missed the update that was held back. If not, the redo raises too.
             if is_final(error) or (overflowed := self._harm.blame(error, self._unstepped)) is None:
                 raise
             self.commit([overflowed], None)  # That skips the update which the step was about to make.
@@ -228,12 +231,19 @@ class ManualTraining(Training):
         if self._in_step and (self.clipping.checking or self.clipping.given):
             self.clipping.begin(self.own_code, unstepped)
 
+    def _hide_scale(self) -> None:
+        """Give the user's code true gradients for good, and redo what may have kept scaled ones. A collective."""
+        self.clipping.end()
+        self.scaler.hide(self.step.optimizers())
+        if self._in_step and not (self.applied or self._holding or self.ranks.any(not self.can_redo)):
+            self._holding = True
+            self._starts_over = not self.auditor.is_suspicious()  # A suspect is diagnosed first, and then redone.
+
     @contextlib.contextmanager
     def unscaled(self, optimizer: Optimizer) -> Iterator[None]:
         """A context in which the optimizer's gradients are true ones."""
         scaler = self.scaler
         with self.clipping.unwatched():
-            self.direct_steps.left.rescale(weights_of(optimizer))
             found_inf = scaler.unscale(optimizer)
             yield
             if found_inf:
@@ -252,8 +262,7 @@ class ManualTraining(Training):
 
     def _commit(self, optimizer: Optimizer, update: Callable[[bool], Any] | None) -> bool:
         """Make, hold back or skip one update, and return whether it was made. A redo makes none a second time."""
-        updates, ranks, left = self.updates, self.ranks, self.direct_steps.left
-        left.rescale(weights_of(optimizer))
+        updates, ranks = self.updates, self.ranks
         health = self.read(optimizer)
         number, self._commits = self._commits, self._commits + 1
         if self._in_step and number in self._parts and (self._parts[number].update.applied or ranks.repeating):
@@ -271,18 +280,15 @@ class ManualTraining(Training):
             self.window.before_update(weights_of(optimizer))
         moved = [weight for weight in weights_of(optimizer) if weight.grad is not None] if applies else []
         again = optimizer if self._in_step and number in self._hooked else None
-        if not self._tries_clipping:
+        if not self._starts_over:
             self._hooked.add(number)
             self._call_update(update, applies, health, again=again)
         own = set(map(id, weights_of(optimizer)))
-        others = [
-            weight for weight in weights_of(*self.step.optimizers()) if id(weight) not in own and weight not in left
-        ]
+        others = [weight for weight in weights_of(*self.step.optimizers()) if id(weight) not in own]
         if applies:
             updates.grow_scale(others)
         elif not self._holding and self.left_out is None:
             updates.set_scale(scale.after_overflow(), others)
-        self.direct_steps.follow_scale(scale.value)
         outcome = Update(self._index(optimizer), applies, scale.value, updates.scale.value)
         if self._in_step:
             self._parts[number] = _Part(optimizer, outcome, health, scale, moved)
@@ -319,7 +325,7 @@ class ManualTraining(Training):
         if not self._in_step:
             return
         if self.clipping.checking and health.symptom is None and not self._holding:
-            self._holding = self._tries_clipping = self.clipping.wants_redo(optimizer, can_redo=self.can_redo)
+            self._holding = self._starts_over = self.clipping.wants_redo(optimizer, can_redo=self.can_redo)
         # Gradients alone may overflow in a healthy run, and there the other optimizers must step as in stock.
         if health.symptom is not None and self.left_out is None:
             self._holding |= self.ranks.any(health.symptom != "gradient" or self.ranks.raised is not None)
@@ -333,7 +339,7 @@ class ManualTraining(Training):
     def _check(self) -> StepReport:
         """Return what the updates of the batch have shown. Call it on all ranks."""
         window = self.window
-        if self._tries_clipping:
+        if self._starts_over:
             return StepReport(needs_redo=True)
         if not self._parts:
             report = self.read_without_update(self._backwards)

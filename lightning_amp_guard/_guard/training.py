@@ -267,7 +267,7 @@ class Training(Runner):
         )
         if health.gradients_finite:
             scaler.note_clear(found_inf)
-        if health.scale != scaler.value:  # The user has set it.
+        if health.scale != scaler.value and not scaler.is_hidden:  # The user has set it.
             scaler.value = health.scale
             self.updates.set_value(health.scale)
         if scaler.reaches_loss and health.symptom == "loss" and not (health.gradients_finite or health.poisoned):

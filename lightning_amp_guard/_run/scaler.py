@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +20,7 @@ from lightning_amp_guard._utils.tensors import found_inf_in, gradients_of, hold,
 from lightning_amp_guard._utils.torch_private import (
     SCALE,
     check_and_unscale_,
+    foreach_add_,
     start_scaling,
     take_found_inf,
     unscaled_in,
@@ -36,6 +37,8 @@ class Scaler:
     def __init__(self, device: torch.device, scale: LossScale) -> None:
         self.value = scale.value
         """The scale as it was last set or read."""
+        self.is_hidden = False
+        """Whether users' code now finds true gradients and a scale of 1. See `hide`."""
         self.reaches_loss = False
         """Whether shadows have shown the loss itself to depend on the loss scale, as a gradient penalty may."""
         self.grad_scaler = GradScaler(device.type)
@@ -61,10 +64,43 @@ class Scaler:
 
     def set(self, value: float, pending: Iterable[Tensor] = ()) -> None:
         """The gradients of the `pending` weights carry the old scale, and are brought along."""
-        if value != self.value:
-            self.tensor.data.fill_(value)  # A loss that awaits its backward pass has saved the tensor.
-            multiply_gradients(pending, value / self.value)
-            self.value = value
+        before, self.value = self.carried, value
+        self._bring_along(pending, before)
+
+    @property
+    def carried(self) -> float:
+        """The scale that gradients have now, and that the `GradScaler` tells."""
+        return 1.0 if self.is_hidden else self.value
+
+    def hide(self, optimizers: Sequence[Optimizer]) -> None:
+        """Unscale the optimizers' gradients. From now on gradients carry the scale only inside `shown`."""
+        before, self.is_hidden = self.carried, True
+        self._bring_along(weights := self._not_unscaled(optimizers), before)
+        if gradients := gradients_of(weights):
+            foreach_add_(gradients, gradients, alpha=0)  # inf becomes NaN, which no clipping hides.
+
+    @contextlib.contextmanager
+    def shown(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+        """A context for a backward pass, in which the optimizers' gradients carry the scale even if it `is_hidden`."""
+        if not self.is_hidden:
+            yield
+            return
+        self.is_hidden = False
+        self._bring_along(self._not_unscaled(optimizers), 1.0)
+        try:
+            yield
+        finally:
+            self.hide(optimizers)
+
+    def _not_unscaled(self, optimizers: Sequence[Optimizer]) -> Iterable[Tensor]:
+        """Return each weight once, of the optimizers for which the user has not called `unscale_`."""
+        return dict.fromkeys(weights_of(*(one for one in optimizers if not self.has_unscaled(one))))
+
+    def _bring_along(self, weights: Iterable[Tensor], before: float) -> None:
+        """Give the `GradScaler` and the gradients of `weights` the scale that is `carried`, in place of `before`."""
+        if self.carried != before:
+            self.tensor.data.fill_(self.carried)  # A loss that awaits its backward pass has saved the tensor.
+            multiply_gradients(weights, self.carried / before)
 
     def unscale(self, optimizer: Optimizer) -> list[Tensor]:
         """Unscale the gradients, unless the user has. Returns a flag for each device: 1 if any is not finite."""
@@ -105,7 +141,7 @@ class Scaler:
 
     def _unscale_usual(self, gradients: list[Tensor], scale: Tensor) -> Tensor:
         """GradScaler's kernel, without the seven others that it launches first."""
-        key = id(scale), scale._version, self.value
+        key = id(scale), scale._version, self.value, self.is_hidden
         if self._inverse is None or self._inverse[0] != key:
             self._inverse = key, scale.double().reciprocal().float()
         found_inf = torch.zeros_like(scale) if self._clear_flag is None else self._clear_flag

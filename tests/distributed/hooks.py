@@ -53,6 +53,30 @@ def check_an_overflow_in_a_callback_that_one_rank_has():
     assert "it arose on rank 1" in str(incident)
 
 
+class Bare(Manual):
+    def training_step(self, batch, batch_idx):
+        self.zero_grad(set_to_none=False)
+        self.manual_backward(self.loss(batch))
+        self.between(self, batch)
+        self.trainer.optimizers[0].step()
+
+
+def check_steps_past_lightning():
+    for ddp in ({}, {"gradient_as_bucket_view": True}):
+        trainer = fit(Bare(lambda *_: None), batches(), {"init_scale": 1024}, ddp)
+        (incident,) = agreed(trainer)
+        assert "past Lightning" in str(incident) and updates(trainer) == [(6, 0)]
+        assert_like_fp32(trainer, Bare(lambda *_: None))
+    trainer = fit(Bare(lambda *_: None), batches(12), TOO_HIGH)
+    ((applied, skipped),) = updates(trainer)
+    assert len(agreed(trainer)) == 1 and applied > 1 and skipped > 0
+
+
+def check_a_step_past_lightning_where_one_rank_asks_for_the_scale():
+    model = Bare(lambda model, _: rank() or model.trainer.scaler.get_scale())
+    assert not agreed(fit(model, batches(), {"init_scale": 2}))
+
+
 def check_an_overflow_in_a_manual_step():
     for between in (sharpens, lambda model, _: insists(model), lambda model, _: rank() or insists(model)):
         trainer = fit(Manual(between), batches(), TOO_HIGH)

@@ -24,6 +24,7 @@ import torch
 
 try:
     from torch import _amp_foreach_non_finite_check_and_unscale_ as check_and_unscale_
+    from torch import _foreach_add_ as foreach_add_
     from torch import _foreach_mul as foreach_mul
     from torch import _foreach_mul_ as foreach_mul_
     from torch import _foreach_norm as foreach_norm

@@ -457,3 +457,138 @@ def test_gradients_that_overflowed_can_be_read_after_another_backward_pass():
     trainer = fit(ReadingAtTheEnd(), options=TOO_HIGH)
     assert count_updates(trainer)[0][1] > 0
     assert is_finite(trainer.model)
+
+
+def backward_past_lightning(model, batch):
+    model.loss(batch).backward()
+
+
+def add_a_second_loss(model, batch):
+    model.manual_backward(model.loss(batch) / 2)
+    (model.loss(batch) / 2).backward()
+
+
+def assign_gradients(model, batch):
+    weights = list(model.parameters())
+    for weight, gradient in zip(weights, torch.autograd.grad(model.loss(batch), weights), strict=True):
+        weight.grad = gradient
+
+
+def add_weight_decay(model, batch):
+    model.manual_backward(model.loss(batch))
+    for weight in model.parameters():
+        weight.grad = weight.grad + 0.5 * weight.detach()
+
+
+def clip_by_value(model, batch):
+    model.manual_backward(model.loss(batch))
+    nn.utils.clip_grad_value_(model.parameters(), 0.1)
+
+
+def divide_by_the_scale(model, batch):
+    model.manual_backward(model.loss(batch))
+    for weight in model.parameters():
+        weight.grad /= model.trainer.scaler.get_scale() if model.trainer.scaler else 1
+
+
+class Changing(Bare):
+    """Makes its gradients in the `later` way from the third batch on."""
+
+    def __init__(self, later):
+        super().__init__()
+        self.later = later
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        if batch_idx < 2:
+            self.manual_backward(self.loss(batch))
+        else:
+            self.later(self, batch)
+        self.trainer.optimizers[0].step()
+
+
+LATER = [
+    backward_past_lightning,
+    add_a_second_loss,
+    assign_gradients,
+    add_weight_decay,
+    clip_by_value,
+    divide_by_the_scale,
+]
+
+
+@pytest.mark.parametrize("later", LATER)
+def test_code_may_come_by_its_gradients_in_any_way_after_the_first_step(later):
+    trainer = fit(Changing(later), options={"init_scale": 1024, "growth_interval": 3})
+    assert "past Lightning" in str(only_incident(trainer))
+    assert count_updates(trainer) == [(8, 0)]
+    assert_like_fp32(trainer, Changing(later))
+
+
+def test_clipping_by_value_hides_no_overflow():
+    class Overflowing(Changing):
+        def loss(self, batch):
+            self.net[0].bias.register_hook(lambda gradient: gradient / (self.trainer.fit_loop.batch_idx != 5))
+            return super().loss(batch)
+
+    assert count_updates(fit(Overflowing(clip_by_value), options=SOUND)) == [(7, 1)]
+
+
+@pytest.mark.parametrize("later", [add_a_second_loss, add_weight_decay])
+def test_a_later_fault_is_repaired_beside_gradients_of_another_origin(later):
+    class Hot(Changing):
+        def training_step(self, batch, batch_idx):
+            self.net[-1].function = (lambda x: x * 1e7 / 1e7) if batch_idx >= 3 else torch.clone
+            super().training_step(batch, batch_idx)
+
+    def build():
+        model = Hot(later)
+        model.net.append(Apply(torch.clone))
+        return model
+
+    trainer = fit(build(), options=SOUND)
+    assert list(trainer.precision_plugin.plan) == ["net.3"]
+    assert count_updates(trainer) == [(8, 0)]
+    assert_like_fp32(trainer, build())
+
+
+class Fisher(Bare):
+    """Sums the squares of the gradients ahead of each update, and reads the optimizer's state after it."""
+
+    def __init__(self):
+        super().__init__(lambda model: model.fisher.add_(model.net[2].bias.grad.square()))
+        self.register_buffer("fisher", torch.zeros(2))
+        self.register_buffer("speed", torch.zeros(()))
+
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)
+        self.speed += self.trainer.optimizers[0].state[self.net[2].bias]["momentum_buffer"].norm() / 8
+
+
+def test_what_the_first_step_keeps_of_its_gradients_is_true():
+    trainer = fit(Fisher(), options=SOUND)
+    assert count_updates(trainer) == [(8, 0)]
+    wanted = fit_plain(Fisher(), batches(), "32-true").model.state_dict()
+    torch.testing.assert_close(trainer.model.state_dict(), wanted, rtol=2e-3, atol=2e-3)
+
+
+def test_an_exception_after_the_first_step_goes_up():
+    class Failing(Bare):
+        def training_step(self, batch, batch_idx):
+            super().training_step(batch, batch_idx)
+            raise KeyError("the user's own")
+
+    with pytest.raises(KeyError, match="the user's own"):
+        fit(Failing(), options=SOUND)
+
+
+@pytest.mark.parametrize("build", [Bare, Carrying])
+def test_a_fault_that_stays_finite_is_repaired(build):
+    def faulty():
+        model = build()
+        model.net.insert(2, Apply(lambda x: (x + 1000) - 1000))
+        return model
+
+    trainer = fit(faulty(), options=SOUND)
+    assert list(trainer.precision_plugin.plan) == ["net.2"]
+    assert_like_fp32(trainer, faulty())
