@@ -127,3 +127,19 @@ def test_a_large_average_with_a_rare_write_is_rolled_back(front_end, first):
     model = Regressor(Codebook())
     front_end.train(model, batches(15, nan=[13]), {"init_scale": 1024})
     assert is_finite(model)
+
+
+def test_a_large_buffer_that_only_some_steps_replace_is_checked(front_end):
+    class Bank(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("bank", torch.zeros(50_000))
+
+        def forward(self, x):
+            if (step := model.seen // BATCH) in (10, 13, 16):
+                self.bank = self.bank + x.detach().abs().max() * (1e5 if step == 16 else 1)
+            return x
+
+    model = Regressor(Bank())
+    assert front_end.train(model, batches(18), {"init_scale": 1024}).incident.repaired
+    assert is_finite(model)

@@ -135,18 +135,16 @@ class Inventory:
     def _add_slot(self, slot: Slot, averages: bool) -> None:
         """File a slot as one to copy before each step, or to watch. Frozen parameters may be moving `averages`."""
         tensor = slot.holder[slot.key]
-        if tensor is not None:
-            self.devices.add(tensor.device)
-            if vars(tensor):  # Such as the scales of a quantized weight.
-                self.holders[id(vars(tensor))] = vars(tensor)
+        if tensor is None:
+            return
+        self.devices.add(tensor.device)
+        if vars(tensor):  # Such as the scales of a quantized weight.
+            self.holders[id(vars(tensor))] = vars(tensor)
         is_parameter = isinstance(tensor, nn.Parameter)
         may_change = not is_large(tensor) and (not is_parameter or (averages and not tensor.requires_grad))
-        if may_change or slot.name in self._written:
-            if tensor is not None:
-                self.slots.append(slot)
-                self.holders[id(slot.holder)] = slot.holder
-        elif not is_parameter:
-            self.constants.append(slot)
+        is_copied = may_change or slot.name in self._written
+        if is_copied or not is_parameter:
+            (self.slots if is_copied else self.constants).append(slot)
             self.holders[id(slot.holder)] = slot.holder
         elif not tensor.requires_grad and is_dense(tensor):
             self.frozen.append(tensor)

@@ -61,7 +61,9 @@ class ModelState:
         self._hooks = Node(model.parameters, kinds.HOOKS, "the hooks on the weights")
         self._python_modules: dict[str, Any] = {}
         self._written_slots: set[str] = set()
-        self._replaced_slots: set[str] = set()
+        self._just_replaced: set[str] = set()
+        self._replaced_shapes: dict[str, torch.Size] = {}
+        """For each large buffer that a step has replaced, the shape of the latest replacement."""
         self._learned: dict[Pattern, bool] = {}
         """The places that steps have been seen to change, each with whether to copy it even if it is large."""
         self.watch_attributes = watch_attributes
@@ -240,13 +242,16 @@ class ModelState:
         self._copy_slots({slot.name for slot in self.inventory.constants if id(start.held_by(slot)) in self.written})
 
     def learn_replacements(self, start: Snapshot) -> None:
-        """Have later snapshots hold the large buffers that have been replaced since `start`, and in the window before.
+        """Have later snapshots hold the large buffers that have been replaced since `start`, and not as a cache is.
 
-        A queue or a moving average is replaced in every step, and a cache only as it grows.
+        A cache is replaced now and then, as it grows. A queue or an average keeps its shape, or grows in every step.
         """
-        replaced = {slot.name for slot in self.inventory.constants if start.held_by(slot) is not slot.tensor}
-        self._copy_slots(replaced & self._replaced_slots)
-        self._replaced_slots = replaced
+        replaced = (slot for slot in self.inventory.constants if start.held_by(slot) is not slot.tensor)
+        shapes = {slot.name: tensor.shape for slot in replaced if (tensor := slot.tensor) is not None}
+        refilled = {name for name, shape in shapes.items() if self._replaced_shapes.get(name) == shape}
+        self._copy_slots(refilled | (self._just_replaced & shapes.keys()))
+        self._just_replaced = set(shapes)
+        self._replaced_shapes |= shapes
 
     def _copy_slots(self, names: set[str]) -> None:
         """Have these slots copied before each step and checked after it, however large they are."""

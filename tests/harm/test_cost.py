@@ -91,7 +91,7 @@ def test_a_large_buffer_that_is_loaded_or_grows_is_not_copied_in_each_step(front
     class Model(Regressor):
         def training_step(self, batch, batch_idx):
             if batch_idx in grows_at:
-                self.mask = torch.full([60_000], padding).index_fill(0, torch.arange(batch_idx), 0.0)
+                self.mask = torch.full([60_000 + batch_idx], padding).index_fill(0, torch.arange(batch_idx), 0.0)
             return super().training_step(batch, batch_idx)
 
     def before_batch(batch_idx, guard):
