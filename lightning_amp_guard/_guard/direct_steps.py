@@ -79,8 +79,7 @@ class DirectSteps:
         """A context for a backward pass of the guard's. One that the user makes by `loss.backward()` has no scale."""
         self.drop_overflowed()
         before = {owner: gradient_versions(weights_of(owner)) for owner in self._undecided}
-        with self._training.scaler.shown(self._training.step.optimizers()):
-            yield
+        yield
         for owner in self._undecided:
             if gradient_versions(weights_of(owner)) != before[owner]:
                 self.note_gradients(owner)

@@ -11,6 +11,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -25,11 +26,13 @@ from lightning_amp_guard._guard.stale import StaleUpdates
 from lightning_amp_guard._guard.step import Arguments, Call, Replay, Step
 from lightning_amp_guard._guard.training import Training
 from lightning_amp_guard._hooks.hook import Hook
+from lightning_amp_guard._hooks.leftovers import gradient_norms
 from lightning_amp_guard._monitors.scale_log import Update
 from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._report.wording import Tally
 from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.gradients import PendingGradients
+from lightning_amp_guard._rollback.graphs import leaves
 from lightning_amp_guard._rollback.health import Health, Symptom
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.window import Window
@@ -37,7 +40,8 @@ from lightning_amp_guard._run.decision import APPLY, Apply, Skip, StepReport
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
-from lightning_amp_guard._utils.tensors import optimizers_in, weights_of
+from lightning_amp_guard._utils.patches import AS_IT_IS
+from lightning_amp_guard._utils.tensors import GradientVersion, gradient_versions, optimizers_in, read_all, weights_of
 from lightning_amp_guard._utils.torch_private import step_post_hooks
 from lightning_amp_guard._utils.tree import tensors_in
 
@@ -90,7 +94,11 @@ class ManualTraining(Training):
         self._holding = False
         """Whether the rest of the batch's updates wait for its verdict."""
         self._starts_over = False
-        """Whether they wait for a redo, in which some code gets true gradients."""
+        """Whether the batch is to be redone as it is, but with true gradients for some code."""
+        self.backward_pass = contextlib.ExitStack()
+        """What lasts for a real backward pass. The front end closes it ahead of the hooks that follow the pass."""
+        self._accumulated: set[GradientVersion] = set()
+        """The gradients that the last batch has left, if its window is still open."""
         self._harm = OverflowHarm(self, self.own_code)
         self._before_bad_batch: Snapshot | None = None
         """In a redo that leaves out the batch at hand, the state before it."""
@@ -115,10 +123,16 @@ class ManualTraining(Training):
     def call(self, calls: Sequence[Arguments], *, first: bool) -> list[Any]:
         # Ranks must open their windows together, even if one of them has failed to record its own.
         first |= len(self.outputs) >= LONGEST_WINDOW or self.ranks.knows_all(self.window is None)
+        first |= bool(self.losses) and self._were_cleared()
         self._parts, self.readings, self._harm = {}, [], OverflowHarm(self, self.own_code)
         self.stale, self._given_up, self._hooked = frozenset(), frozenset(), set()
         self.direct_steps.drop_overflowed()
         return super().call(calls, first=first)
+
+    def _were_cleared(self) -> bool:
+        """Return whether the accumulated gradients have been cleared between two batches, as ahead of validation."""
+        weights = weights_of(*self.step.optimizers())
+        return gradient_versions(weights) != self._accumulated and not np.any(read_all(gradient_norms(weights)))
 
     def _open(self, calls: Sequence[Arguments]) -> None:
         weights = weights_of(*self.step.optimizers())
@@ -133,7 +147,7 @@ class ManualTraining(Training):
     @contextlib.contextmanager
     def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
         with super()._replaying(window, scale) as replay, self._stale_updates.altering(replay):
-            replay.scaled = lambda: self.scaler.shown(self.step.optimizers())
+            replay.scaled = self.scaled
             yield replay
 
     def _find_stale(self, replayer: Replayer, fault: Fault) -> Fault:
@@ -155,6 +169,7 @@ class ManualTraining(Training):
             self.close()
         else:
             self.pause()
+            self._accumulated = gradient_versions(weights_of(*self.step.optimizers()))
 
     def _after_updates(self, verdict: Apply | Skip) -> None:
         """Count the batch's updates, and take back what an earlier overflow has left if that does harm."""
@@ -200,12 +215,19 @@ class ManualTraining(Training):
             if self.auditor.audit is None:
                 self.auditor.audit_soon()
         self.clipping.end()
-        with self.direct_steps.around_backward(), contextlib.ExitStack() as stack:
+        with self.direct_steps.around_backward(), self.backward_pass, contextlib.ExitStack() as stack:
+            self.backward_pass.enter_context(self.scaled(loss))
             if self._before_bad_batch is not None and not self._commits:
                 self._leave_out(stack, self._before_bad_batch)
             result = super().backward(loss, run)
         self._hand_over(list(self.step.optimizers()))
         return result
+
+    def scaled(self, loss: Tensor | None) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which gradients carry the loss scale: the optimizers', and any that `loss` reaches."""
+        if not self.scaler.is_hidden:
+            return AS_IT_IS
+        return self.scaler.shown({*weights_of(*self.step.optimizers()), *(() if loss is None else leaves(loss))})
 
     def _leave_out(self, stack: contextlib.ExitStack, before: Snapshot) -> None:
         """Until `stack` closes, add nothing to the accumulated gradients. Then put the buffers back as `before`.
@@ -234,8 +256,8 @@ class ManualTraining(Training):
     def _hide_scale(self) -> None:
         """Give the user's code true gradients for good, and redo what may have kept scaled ones. A collective."""
         self.clipping.end()
-        self.scaler.hide(self.step.optimizers())
-        if self._in_step and not (self.applied or self._holding or self.ranks.any(not self.can_redo)):
+        self.scaler.hide(set(weights_of(*self.step.optimizers())))
+        if self._in_step and not (self._holding or self.ranks.any(not self.can_redo)):
             self._holding = True
             self._starts_over = not self.auditor.is_suspicious()  # A suspect is diagnosed first, and then redone.
 

@@ -97,8 +97,8 @@ class Replay:
         """Fills with the values that the step logs."""
         self.recorder: Recorder
         self.on_update: Callable[[], Any] = _nothing
-        self.scaled: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
-        """Returns a context in which gradients carry the loss scale, if they do not always."""
+        self.scaled: Callable[[Tensor | None], AbstractContextManager[Any]] = contextlib.nullcontext
+        """As `ManualTraining.scaled`."""
         self._step, self._start, self._on_gradients = step, start, on_gradients
         self._others = others or OtherGradients(step.optimizers)
         self.position = 0
@@ -145,7 +145,7 @@ class Replay:
                 for weight in weights:  # So that the later parts are judged on their own.
                     weight.grad = None
         if not self._updated:
-            with self.scaled():
+            with self.scaled(None):
                 recorder.keep_gradients(weights)
 
     def _end_part(self, weights: Sequence[Tensor]) -> bool:
@@ -157,7 +157,7 @@ class Replay:
         """Scale `loss` and have `run` make its backward pass. Return the loss, unscaled and detached."""
         self._on_gradients(())
         self._others.find(loss)
-        with self.scaled():
+        with self.scaled(loss):
             self.recorder.backward(loss, run)
         self._unstepped = list(self._step.optimizers())
         self._on_gradients(self._unstepped)
@@ -167,7 +167,7 @@ class Replay:
         """Record the gradients that `optimizer` would apply now."""
         self._on_gradients(())
         self._end_part(weights_of(optimizer))
-        with self.scaled():
+        with self.scaled(None):
             self.recorder.keep_gradients(weights_of(optimizer))
         self.on_update()
         self._updated = True

@@ -97,7 +97,7 @@ class Clipping:
         """Return what a hook makes of gradients: unscaled ones if it clips, and else measured to see if it does."""
         scaler, needs_unscaled = self._scaler, hook in self.given
         unscaled = _is_for_a_penalty() and not scaler.reaches_loss  # Else a penalty carries the scale too.
-        if unscaled or not (needs_unscaled or (self.checking and hook not in self._judged)):
+        if unscaled or scaler.is_hidden or not (needs_unscaled or (self.checking and hook not in self._judged)):
             return call(gradients)
         measure = _peak if needs_unscaled else finite_peak
         peaks = {index: measure(gradient) for index, gradient in enumerate(gradients) if _is_plain(gradient)}
@@ -132,7 +132,7 @@ class Clipping:
 
     def begin(self, hook: Hook, optimizers: Sequence[Optimizer]) -> None:
         """The code of `hook` is about to have the gradients of these optimizers."""
-        if not (optimizers := self._still_scaled(optimizers)):
+        if self._scaler.is_hidden or not (optimizers := self._still_scaled(optimizers)):
             return
         if hook in self.given and self._scaler.value != 1:
             self._rescale = _unscale_for_now(self._scaler, optimizers)

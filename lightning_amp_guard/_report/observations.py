@@ -86,7 +86,7 @@ def clipped_scaled(code: Code, shrink: float, scale: float, *, redone: bool, ins
 def stepped_directly(code: Code, step: str, scale: float) -> Observation:
     """Return the finding for a call of an optimizer's `step` on scaled gradients."""
     found = f"it calls {step} past Lightning, on gradients that carry the loss scale of {figure(scale)}"
-    done = "from now on they are unscaled and checked before that call"
+    done = "from now on your code finds true gradients and a loss scale of 1, and that call is checked"
     return _fault_in(
         code, "overflow", "rescaled", found, done, "to do without this, call self.optimizers().step()", once=True
     )

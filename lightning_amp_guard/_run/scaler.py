@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -72,29 +72,22 @@ class Scaler:
         """The scale that gradients have now, and that the `GradScaler` tells."""
         return 1.0 if self.is_hidden else self.value
 
-    def hide(self, optimizers: Sequence[Optimizer]) -> None:
-        """Unscale the optimizers' gradients. From now on gradients carry the scale only inside `shown`."""
+    def hide(self, leaves: Collection[Tensor]) -> None:
+        """Unscale the gradients of `leaves`, and have the `GradScaler` tell a scale of 1 except inside `shown`."""
         before, self.is_hidden = self.carried, True
-        self._bring_along(weights := self._not_unscaled(optimizers), before)
-        if gradients := gradients_of(weights):
+        self._bring_along(leaves, before)
+        if gradients := gradients_of(leaves):
             foreach_add_(gradients, gradients, alpha=0)  # inf becomes NaN, which no clipping hides.
 
     @contextlib.contextmanager
-    def shown(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-        """A context for a backward pass, in which the optimizers' gradients carry the scale even if it `is_hidden`."""
-        if not self.is_hidden:
-            yield
-            return
+    def shown(self, leaves: Collection[Tensor]) -> Iterator[None]:
+        """A context in which the gradients of `leaves` carry the scale, for a scaler that `is_hidden`."""
         self.is_hidden = False
-        self._bring_along(self._not_unscaled(optimizers), 1.0)
+        self._bring_along(leaves, 1.0)
         try:
             yield
         finally:
-            self.hide(optimizers)
-
-    def _not_unscaled(self, optimizers: Sequence[Optimizer]) -> Iterable[Tensor]:
-        """Return each weight once, of the optimizers for which the user has not called `unscale_`."""
-        return dict.fromkeys(weights_of(*(one for one in optimizers if not self.has_unscaled(one))))
+            self.hide(leaves)
 
     def _bring_along(self, weights: Iterable[Tensor], before: float) -> None:
         """Give the `GradScaler` and the gradients of `weights` the scale that is `carried`, in place of `before`."""
@@ -107,6 +100,8 @@ class Scaler:
         if found_inf := take_found_inf(self.grad_scaler, optimizer):
             return found_inf
         weights, scale = weights_of(optimizer), self.tensor
+        if self.is_hidden:
+            scale.data.fill_(1.0)  # The user's `update` may have moved it.
         gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
         if set(map(_kind_of, gradients)) == self._usual:
             return [self._unscale_usual(gradients, scale)]

@@ -186,11 +186,12 @@ class GuardedMixin(Results, PickledAsState, _Base):
         return Precision.pre_backward(self, tensor, module)  # The guard has scaled it.
 
     def backward(self, tensor: Tensor, model: LightningModule, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        window = self._training.training.window if self._training else None
+        training = self._training and self._training.training
+        window = training.window if training else None
         options = retaining(model, kwargs) if window is not None and window.retains_graph else kwargs
-        if self._training is None or not self._training.step.manual:
+        if self._training is None or not isinstance(training, ManualTraining):
             return super().backward(tensor, model, *args, **options)
-        with self._training.outside_autocast():
+        with training.backward_pass, self._training.outside_autocast():
             return super().backward(tensor, model, *args, **options)
 
     def optimizer_step(  # type: ignore[override]

@@ -491,12 +491,34 @@ def divide_by_the_scale(model, batch):
         weight.grad /= model.trainer.scaler.get_scale() if model.trainer.scaler else 1
 
 
+def cut_the_graph(model, batch):
+    hidden = model.net[:2](batch[0])
+    leaf = hidden.detach().requires_grad_()
+    model.manual_backward(4 * nn.functional.mse_loss(model.net[2](leaf), batch[1]))
+    hidden.backward(leaf.grad)
+
+
+def take_them_from_a_hook(model, batch):
+    model.manual_backward(model.loss(batch))
+    for weight, gradient in model.after_backward.items():
+        weight.grad = gradient
+
+
+def keep_a_lowest_scale(model, batch):
+    model.manual_backward(model.loss(batch))
+    if model.trainer.scaler and model.trainer.scaler.get_scale() < 128:
+        model.trainer.scaler.update(128.0)
+
+
 class Changing(Bare):
     """Makes its gradients in the `later` way from the third batch on."""
 
     def __init__(self, later):
         super().__init__()
         self.later = later
+
+    def on_after_backward(self):
+        self.after_backward = {weight: weight.grad.clone() for weight in self.parameters() if weight.grad is not None}
 
     def training_step(self, batch, batch_idx):
         self.zero_grad()
@@ -514,6 +536,9 @@ LATER = [
     add_weight_decay,
     clip_by_value,
     divide_by_the_scale,
+    cut_the_graph,
+    take_them_from_a_hook,
+    keep_a_lowest_scale,
 ]
 
 
@@ -592,3 +617,29 @@ def test_a_fault_that_stays_finite_is_repaired(build):
     trainer = fit(faulty(), options=SOUND)
     assert list(trainer.precision_plugin.plan) == ["net.2"]
     assert_like_fp32(trainer, faulty())
+
+
+@pytest.mark.parametrize("through_lightning", [True, False])
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("hot", [2, 4])
+def test_a_redo_leaves_out_the_batches_whose_gradients_a_hook_has_cleared(through_lightning, set_to_none, hot):
+    class Accumulating(Manual):
+        def training_step(self, batch, batch_idx):
+            self.net[-1].function = (lambda x: x * 1e7 / 1e7) if batch_idx == hot else torch.clone
+            self.manual_backward(self.loss(batch))
+            if batch_idx % 3 == 2:
+                self.optimizers(through_lightning).step()
+                self.zero_grad()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx % 2:  # Lightning does so ahead of validation.
+                self.zero_grad(set_to_none)
+
+    def build():
+        model = Accumulating()
+        model.net.append(Apply(torch.clone))
+        return model
+
+    trainer = fit(build(), options=SOUND)
+    assert list(trainer.precision_plugin.plan) == ["net.3"]
+    assert_like_fp32(trainer, build())
