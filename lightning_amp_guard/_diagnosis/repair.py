@@ -215,6 +215,11 @@ class Repairer:
         if repair is None and (casting := still_half.intersection(self.reference.outcome.casts, wide) - self._strict):
             self._strict |= casting
             return self._probe(wide)
+        if repair is not None and scale < self.settings.top_scale:
+            # A step that failed ahead of its backward pass has not shown which gradients are in fp16. This one has.
+            peaks = gradient_peaks(outcome.trace, self._fp32, self.reference.outcome.scale)
+            if (higher := fitting_scale(peaks, wide, self.settings.top_scale)) > scale:
+                repair = self._try(plan, higher)[0] or repair
         origin = None if repair else suspected_origin(outcome, self._fp32)
         if origin and origin.site.scaled and origin.kind == "overflow" and scale > self._lowest:
             # The forecast missed a gradient that only exists in 16 bits.

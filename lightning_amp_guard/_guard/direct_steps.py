@@ -59,9 +59,11 @@ class DirectSteps:
         """Those whose latest call was skipped, as their gradients were not finite."""
         self._while_undecided = contextlib.ExitStack()
         self._scale_was_read = False
+        self.has_scaled = False
+        """Whether the guard or the user's code has made any use of the loss scale."""
 
     def watch(self, stack: contextlib.ExitStack) -> None:
-        """Intercept `step` of the optimizers and those that they wrap, and `get_scale`, until `stack` closes."""
+        """Intercept `step` of the optimizers and those that they wrap, and the scaler, until `stack` closes."""
         training, scaler = self._training, self._training.scaler.grad_scaler
         if training.updates.scale.is_fixed and training.ranks.may_take_other_paths:
             return  # There is no scale to take off, and a rank may step alone.
@@ -70,13 +72,15 @@ class DirectSteps:
             for optimizer in optimizers_in(owner):
                 self._patches[owner].callback(patch_step(optimizer, functools.partial(self._step, owner, optimizer)))
         stack.enter_context(self._while_undecided)
-        self._while_undecided.enter_context(patched(scaler, get_scale=functools.partial(self._read, scaler.get_scale)))
+        reads = {name: functools.partial(self._read, getattr(scaler, name)) for name in ("get_scale", "scale")}
+        self._while_undecided.enter_context(patched(scaler, **reads))
         for table in (self._patches, self._undecided):  # A patch stays if a scheduler has wrapped it since.
             stack.callback(table.clear)
 
     @contextlib.contextmanager
     def around_backward(self) -> Iterator[None]:
         """A context for a backward pass of the guard's. One that the user makes by `loss.backward()` has no scale."""
+        self.has_scaled = True
         self.drop_overflowed()
         before = {owner: gradient_versions(weights_of(owner)) for owner in self._undecided}
         yield
@@ -98,9 +102,10 @@ class DirectSteps:
                 if gradients_overflowed(self._training.run, weights):
                     zero_gradients(weights)
 
-    def _read(self, get_scale: Callable[[], float]) -> float:
-        self._scale_was_read = True
-        return get_scale()
+    def _read(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.has_scaled = True
+        self._scale_was_read |= method.__name__ == "get_scale"
+        return method(*args, **kwargs)
 
     def _step(self, owner: Optimizer, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Take the place of `optimizer.step`: unscale and check the gradients of a direct call, and pass any other on.
@@ -155,7 +160,7 @@ class DirectSteps:
                 self._hide_scale()
         if not commits:
             self._patches.pop(owner).close()
-        if not self._undecided:
+        if self.has_scaled and not self._undecided:
             self._while_undecided.close()
 
     def _may_know_of_scale(self, owner: Optimizer) -> bool:

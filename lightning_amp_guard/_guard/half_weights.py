@@ -69,6 +69,11 @@ class HalfWeights:
             self._note_widened(paths)
             run.resolve(observations.half_weights(paths, run.options.dtype, run.vocabulary))
 
+    def check_again(self) -> None:
+        """As `check`, for weights that a step has given 16-bit values, as an initialisation from the data does."""
+        self._frozen, self.pending = self._untrainable(), True
+        self.check()
+
     def _note_widened(self, paths: list[str]) -> None:
         known, modules = self._run.guard_state.widened, dict(named_modules(self._run.model))
         known += [path for path in paths if path not in known]

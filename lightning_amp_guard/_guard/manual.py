@@ -40,8 +40,16 @@ from lightning_amp_guard._run.decision import APPLY, Apply, Skip, StepReport
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
+from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.patches import AS_IT_IS
-from lightning_amp_guard._utils.tensors import GradientVersion, gradient_versions, optimizers_in, read_all, weights_of
+from lightning_amp_guard._utils.tensors import (
+    GradientVersion,
+    gradient_versions,
+    gradients_of,
+    optimizers_in,
+    read_all,
+    weights_of,
+)
 from lightning_amp_guard._utils.torch_private import step_post_hooks
 from lightning_amp_guard._utils.tree import tensors_in
 
@@ -50,6 +58,11 @@ LONGEST_WINDOW = 128
 _BY_HAND = (
     "training_step moves the weights with no call of self.optimizers().step(), so nothing checks the gradients before "
     "they are applied, and in fp16 they still carry the loss scale. Make the update in the optimizer's step()."
+)
+_NEVER_SCALED = (
+    "An optimizer is about to step on gradients that were made without the loss scale, and dividing them by it would "
+    "leave next to nothing. Make them by self.manual_backward(loss), or from self.trainer.scaler.scale(loss), or train "
+    'with precision="guarded-bf16", which has no scale.'
 )
 
 
@@ -265,6 +278,9 @@ class ManualTraining(Training):
     def unscaled(self, optimizer: Optimizer) -> Iterator[None]:
         """A context in which the optimizer's gradients are true ones."""
         scaler = self.scaler
+        if not self.direct_steps.has_scaled:
+            yield
+            return
         with self.clipping.unwatched():
             found_inf = scaler.unscale(optimizer)
             yield
@@ -275,6 +291,8 @@ class ManualTraining(Training):
     def commit(self, optimizers: Sequence[Optimizer], update: Callable[[bool], Any] | None) -> bool:
         """As `Guard.commit`. An update that is not sound is held back, and the verdict comes when the call ends."""
         (optimizer,) = optimizers
+        if not (self.direct_steps.has_scaled or self.updates.scale.is_fixed) and gradients_of(weights_of(optimizer)):
+            raise MisuseError(_NEVER_SCALED)
         self.clipping.end()
         with self.auditor.pause():
             applied = self._commit(optimizer, update)

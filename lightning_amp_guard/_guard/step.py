@@ -146,7 +146,7 @@ class Replay:
                     weight.grad = None
         if not self._updated:
             with self.scaled(None):
-                recorder.keep_gradients(weights)
+                recorder.keep_gradients(weights, scaled=bool(recorder.outcome.losses))
 
     def _end_part(self, weights: Sequence[Tensor]) -> bool:
         """Return whether the gradients of `weights` are finite. If not, the part that ends here is marked as bad."""

@@ -49,12 +49,17 @@ def call_spared(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, *
 
 def autocast_device() -> str | None:
     """Return the device type that is under autocast or inside an fp32 region, or None."""
-    # An fp32 region is autocast switched off with its dtype set to float32. That tells it from code that runs
-    # without autocast, where a plan leaves it off, and activation checkpointing restores it along with the rest.
     for device in _DEVICE_TYPES:
-        if torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) == torch.float32:
+        if in_autocast(device):
             return device
     return None
+
+
+def in_autocast(device: str) -> bool:
+    """Return whether a device type is under autocast or inside an fp32 region."""
+    # An fp32 region is autocast switched off with its dtype set to float32. That tells it from code that runs
+    # without autocast, where a plan leaves it off, and activation checkpointing restores it along with the rest.
+    return torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) == torch.float32
 
 
 def _call_in_fp32(device: str | None, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:

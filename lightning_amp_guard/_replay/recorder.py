@@ -102,13 +102,13 @@ class Recorder:
         # The step drops gradients that are not finite, and gathering those that one rank has dropped would hang.
         return self.on_all_ranks(not bad)
 
-    def keep_gradients(self, parameters: Iterable[Tensor]) -> None:
-        """Record the gradients that an optimizer would now apply."""
+    def keep_gradients(self, parameters: Iterable[Tensor], *, scaled: bool = True) -> None:
+        """Record the gradients that an optimizer would now apply, which are `scaled` or else true."""
         if self.keep_values:
             with self._unobserved():
                 known = [weight for weight in parameters if id(weight) in self._names]
                 gradients = {self._names[id(weight)]: weight.grad for weight in known if weight.grad is not None}
-                scale = self.outcome.scale
+                scale = self.outcome.scale if scaled else 1.0
                 self.outcome.results.append({name: self.copy(value).div_(scale) for name, value in gradients.items()})
 
     def keep_outputs(self, outputs: Any, start: Snapshot) -> None:
@@ -156,8 +156,9 @@ class Recorder:
         with self._unobserved():
             for name, new, old in state_tensors(start, slots):
                 self.kept.append(new)
-                new = local(new)
-                if self.keep_values and is_plain(new) and holds_numbers(new):
+                # A write to a trained weight, as by an initialisation, counts by what it does to the results.
+                is_trained, new = isinstance(new, nn.Parameter) and new.requires_grad, local(new)
+                if self.keep_values and is_plain(new) and holds_numbers(new) and not is_trained:
                     change = self.copy(new)
                     if old is not None and local(old).shape == new.shape:
                         change = change.to(at_least_fp32(change.dtype))

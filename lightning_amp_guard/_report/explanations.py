@@ -78,7 +78,8 @@ def change_made(repair: Repair, before: Plan, dtype: torch.dtype, root: str) -> 
     elif moved:
         spared = [path for path in after if after[path] != torch.float32]
         spared = [path for path in spared if any(is_within(path, outer) for outer in moved)]
-        names = listing(path or ("everything" if spared else "the whole model") for path in moved)
+        whole = "everything" if spared else "the whole model"
+        names = listing(f"module {path}" if path.isdigit() else path or whole for path in moved)
         changes.append(f"moved {names} to fp32" + (f", except for {listing(spared)}" if spared else ""))
     if after.strict - before.strict - repair.without_tf32:
         changes.append("that cast is undone")

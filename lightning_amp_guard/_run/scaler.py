@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,6 +41,8 @@ class Scaler:
         """Whether users' code now finds true gradients and a scale of 1. See `hide`."""
         self.reaches_loss = False
         """Whether shadows have shown the loss itself to depend on the loss scale, as a gradient penalty may."""
+        self.widen: Callable[[], None] = lambda: None
+        """Stores in fp32 the weights that have turned to fp16, whose gradients cannot be unscaled."""
         self.grad_scaler = GradScaler(device.type)
         self.grad_scaler.load_state_dict(scale.to_record())
         self._device = device
@@ -107,6 +109,8 @@ class Scaler:
             return [self._unscale_usual(gradients, scale)]
         if self._fixed and any(weight.dtype in HALF for weight in weights):
             return found_inf_in(gradients_of(weights))  # Without a scale there is no need for fp32 weights.
+        if any(gradient.dtype is torch.float16 for gradient in gradients):
+            self.widen()
         if any(map(Tensor.is_complex, weights)):  # GradScaler's kernel takes only real numbers.
             optimizer = SimpleNamespace(param_groups=[{"params": list(map(_as_real, weights))}])  # type: ignore[assignment]
         self.grad_scaler.unscale_(optimizer)

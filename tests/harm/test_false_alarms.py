@@ -128,3 +128,29 @@ def test_masked_predictions_are_no_fault(front_end):
             return self(batch[0]) + torch.tensor([0.0, -torch.inf])
 
     assert not front_end.evaluate(Masking(), batches(2)).incidents
+
+
+@in_turn("dtype", ["fp16", "bf16"])
+def test_a_weight_that_is_initialised_to_next_to_nothing_raises_no_alarm(front_end, dtype):
+    class ActNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.log_std, self.is_set = nn.Parameter(torch.zeros(8)), False
+
+        def forward(self, x):
+            if not self.is_set:
+                self.log_std.data, self.is_set = (x.std(0) + 1e-6).log().data, True
+            return x * (-self.log_std).exp()
+
+    class Flow(Regressor):
+        def __init__(self):
+            super().__init__(nn.Linear(8, 8))
+            self.first, self.second, self.stem = ActNorm(), ActNorm(), nn.Linear(8, 2)
+            self.middle.requires_grad_(False).bias.zero_()
+            self.middle.weight.mul_(1e-6)
+
+        def forward(self, x):
+            x = self.first(x)
+            return self.stem(self.second(x + self.middle(x)))
+
+    assert not front_end.train(Flow(), batches(3), {"dtype": dtype, "init_scale": 1024}).incidents

@@ -104,3 +104,20 @@ def test_in_a_hook_a_half_part_with_a_plan_keeps_its_own_fp32():
 def test_a_buffer_in_float8_does_not_hinder_a_repair(front_end):
     (model := Regressor()).register_buffer("table", torch.ones(4).to(torch.float8_e4m3fn))
     assert front_end.train(model, batches(3, hot=[2])).incident.repaired
+
+
+@in_turn("at", [0, 5])
+def test_a_weight_that_a_step_sets_from_its_activations_is_widened(front_end, at):
+    class Shift(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift = nn.Parameter(torch.zeros(16))
+
+        def forward(self, x):
+            if len(model.losses) == at:
+                self.shift.data = x.mean(0).data
+            return x - self.shift
+
+    run = front_end.train(model := Regressor(Shift()), options={"init_scale": 1024})
+    assert (run.incident.action, run.incident.module, run.incident.step) == ("widened", "middle", at)
+    assert (model.middle.shift.dtype, run.updates) == (torch.float32, (8, 0))

@@ -128,3 +128,15 @@ def test_a_promoted_modules_writes_reach_the_caller(name, mode):
         return part.tolist(), state[2].item()
 
     assert values(Plan({"0": "fp32"})) == values(Plan())
+
+
+def test_a_step_that_raises_ahead_of_its_backward_pass_keeps_its_loss_scale(front_end):
+    class Checking(Regressor):
+        def training_step(self, batch, batch_idx):
+            output = self(batch[0]).tanh()
+            if not output.isfinite().all():
+                raise ValueError("not finite")
+            return (output.float() * 1e-5 * 1e5).square().mean()  # Only gradients in fp32 are large.
+
+    run = front_end.train(Checking(), batches(4, hot=[3]), {"init_scale": 1024})
+    assert (run.plan, run.scale) == (STEM, 1024)

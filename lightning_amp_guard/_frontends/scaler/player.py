@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_amp_guard._diagnosis.finding import Fault, PrecisionFault, repair_of
 from lightning_amp_guard._diagnosis.origin import cause_of, precision_origin
@@ -26,23 +26,26 @@ from lightning_amp_guard._ops.sites import boundary, short_path
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._replay.replayer import Replayer
+from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.patches import patched
 from lightning_amp_guard._utils.tree import tensors_in
 
 _ABOUT_THE_TENSOR = ("__get__", "__set__", "_register_hook", "retain_grad", "requires_grad_")
 """The calls that need the very tensor that they are given, and not a copy in fp32."""
+_UNFINISHED = "the loop had not come to its backward pass, so the figures below are for its calls so far"
 
 
 class Player:
     """Holds the window's tapes. Its `play` is the step that the guard replays and redoes."""
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, models: Sequence[nn.Module]) -> None:
         self.tapes: list[Tape] = []
         """Those that have had their backward pass."""
         self.settings, self.writes, self.redone = SettingsWatch(), WriteWatch(), Redone()
         self.output: Any = None
         """That of the last call of a redo."""
         self._guard, self._run, self._device = guard, guard.run, guard.run.device.type
+        self._models = models
         self._leaks: Leaks | None = None
 
     def clear(self) -> None:
@@ -84,8 +87,8 @@ class Player:
         """Make one recorded call, with the grad mode, autocast and module attributes that it had."""
         if (settings := self.settings.found[position].get(entry)) is not None:
             settings.apply(undo)
-        dtype = entry.autocast or self._run.options.dtype
-        with torch.set_grad_enabled(entry.grad_enabled), torch.autocast(self._device, dtype, bool(entry.autocast)):
+        dtype, casts = entry.autocast or self._run.options.dtype, entry.autocast in HALF
+        with torch.set_grad_enabled(entry.grad_enabled), torch.autocast(self._device, dtype, casts):
             if entry.function == self.backward:
                 return entry(*args, **kwargs)
             call = functools.partial(self.under_plan(entry.function, entry), *args, **kwargs)
@@ -99,6 +102,9 @@ class Player:
         if repair and (line := next((tape.taken_at for tape in self.tapes if tape.taken_at), None)):
             note = f"what the loop had made of the failed results at {short_path(line[0])}:{line[1]} was not redone"
             fault = dataclasses.replace(fault, notes=(*fault.notes, note))
+        called = [entry.function for entry in self.tapes[-1].entries]
+        if repair and self.backward not in called and not any(model in called for model in self._models):
+            fault = dataclasses.replace(fault, notes=(*fault.notes, _UNFINISHED))
         with patched(self, _leaks=before):
             failing = replayer.run(self._guard.training.diagnoser.plan, 1.0, compare=False, trace=not repair)
         own = (*self._run.model.parameters(), *self._run.model.buffers())

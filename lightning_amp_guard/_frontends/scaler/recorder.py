@@ -23,6 +23,7 @@ from lightning_amp_guard._frontends.scaler.interception import Interception, pau
 from lightning_amp_guard._frontends.scaler.steps import TapedSteps
 from lightning_amp_guard._frontends.scaler.tape import OTHER_GRAPH, USED_NON_FINITE, Tape
 from lightning_amp_guard._ops.info import BACKWARD
+from lightning_amp_guard._plan.calls import in_autocast
 from lightning_amp_guard._plan.paths import unwrapped
 from lightning_amp_guard._utils.checks import MisuseError
 from lightning_amp_guard._utils.tensors import all_finite
@@ -183,12 +184,12 @@ class LoopRecorder:
         """Return the tape that has had its backward pass, if a call takes a result of it and starts no other."""
         if not self.steps.tapes or self._open() is not None or not (tape := self.steps.tapes[-1]).has_given(given):
             return None
-        in_block = torch.is_autocast_enabled(self._device)
+        in_block = in_autocast(self._device)
         return None if in_block and (self._new_block or not tape.can_follow(function, given)) else tape
 
     def _tape_for(self, given: list[Tensor], *, is_module: bool = False) -> Tape | None:
         """Return the tape for a call on these tensors. A block's first starts one, unless it goes on with the last."""
-        tape, in_block = self._open(), torch.is_autocast_enabled(self._device)
+        tape, in_block = self._open(), in_autocast(self._device)
         # Entering `no_grad` inside a block opens a tape, on which a teacher belongs and a validation loop does not.
         if tape is not None and not torch.is_grad_enabled():
             in_eval_mode = is_module and not any(module.training for module in self._models)

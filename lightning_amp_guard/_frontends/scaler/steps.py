@@ -41,7 +41,7 @@ class TapedSteps:
         """Whether the loop has been seen to read more than a loss before a backward pass."""
         self._masks_output = False
         """Whether the model has been seen to give NaN or inf for finite inputs, and no plan would change that."""
-        self._player, self._gradients = Player(parts.guard), GradientWatch()
+        self._player, self._gradients = Player(parts.guard, parts.modules), GradientWatch()
         self.tapes, self.writes, self.redone = self._player.tapes, self._player.writes, self._player.redone
         reducing = parts.parallel.reducing(list(parts.run.model.parameters()))
         self.training = parts.add_step(

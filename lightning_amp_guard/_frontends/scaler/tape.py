@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from lightning_amp_guard._frontends.scaler.entry import TO_PYTHON, Entry, GeneratorState, draws, name_of, users_line
 from lightning_amp_guard._ops.info import works_in_place
+from lightning_amp_guard._plan.calls import in_autocast
 from lightning_amp_guard._replay.outcome import ReplayError
 from lightning_amp_guard._utils.errors import ignoring
 from lightning_amp_guard._utils.tensors import is_dense, version
@@ -126,7 +127,7 @@ class Tape:
     def begin(self, function: Any, args: Any, kwargs: Any) -> Entry:
         """Return the entry for a call that is about to be made."""
         device, self._meets_other_graph = self._device, False
-        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        autocast = torch.get_autocast_dtype(device) if in_autocast(device) else None
         convert = functools.partial(self._with_placeholders, self.edited or works_in_place(name_of(function)))
         arguments = tuple(map(convert, args)), dict(zip(kwargs, map(convert, kwargs.values()), strict=True))
         if function is Tensor.register_hook:  # A check for clipping has its own for a while.

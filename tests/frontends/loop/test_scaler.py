@@ -452,3 +452,22 @@ def test_a_fused_optimizer_that_skips_its_first_update_gets_no_warning_about_the
         scaler.update()
         scheduler.step()  # Warnings are errors here.
         assert scaler.get_scale() == 2.0**25
+
+
+class WithMethod(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bank", torch.zeros(64, 2))
+
+    def loss(self, x, y):
+        output = self.head(self.norm(self.stem(x)))
+        self.bank[torch.arange(len(x))] = output.detach()  # This raises unless the method runs in fp32.
+        return F.mse_loss(output, y) / 8
+
+
+def test_a_method_of_a_promoted_module_is_still_recorded():
+    scaler, losses = guarded(model := WithMethod(), batches(8, hot=[6]), lambda model, x, y: model.loss(x, y))
+    first, second = scaler.incidents
+    assert "the figures below are for its calls so far" in str(first)
+    assert (second.action, second.module) == ("promoted", "stem")
+    assert is_finite(model) and all(map(math.isfinite, losses))

@@ -127,6 +127,21 @@ class Unscaled(Manual):
         self.trainer.optimizers[0].step()
 
 
+class UnscaledAndClipped(Manual):
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.loss(batch).backward()
+        self.clip_gradients(self.optimizers(), 0.1)
+        self.trainer.optimizers[0].step()
+
+
+class ScaledByHand(Manual):
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.trainer.scaler.scale(self.loss(batch)).backward()
+        self.optimizers().step()
+
+
 class WithScaler(Manual):
     def training_step(self, batch, batch_idx):
         self.zero_grad()
@@ -144,7 +159,7 @@ class Cancelling(Bare):
         return super().loss(batch) / self.trainer.scaler.get_scale()
 
 
-@pytest.mark.parametrize("build", [Unscaled, WithScaler, dividing, Cancelling])
+@pytest.mark.parametrize("build", [Unscaled, UnscaledAndClipped, ScaledByHand, WithScaler, dividing, Cancelling])
 def test_code_that_sees_to_the_scale_itself_runs_as_in_stock(build):
     stock = outcome(fit_plain(build(), scaler=torch.amp.GradScaler("cpu", 256)))
     trainer = fit(build(), options={"init_scale": 256})
@@ -642,4 +657,37 @@ def test_a_redo_leaves_out_the_batches_whose_gradients_a_hook_has_cleared(throug
 
     trainer = fit(build(), options=SOUND)
     assert list(trainer.precision_plugin.plan) == ["net.3"]
+    assert_like_fp32(trainer, build())
+
+
+def test_gradients_that_never_had_the_scale_are_refused_by_lightnings_step():
+    class Model(Manual):
+        def training_step(self, batch, batch_idx):
+            self.loss(batch).backward()
+            self.optimizers().step()
+
+    with pytest.raises(AssertionError, match="_scale is None"):
+        fit_plain(Model(), scaler=torch.amp.GradScaler("cpu"))
+    with pytest.raises(ValueError, match=r"without the loss scale.*self\.manual_backward"):
+        fit(model := Model())
+    assert_identical(model.state_dict(), Model().state_dict())
+
+
+@pytest.mark.parametrize("momentum", [0, 0.5])
+def test_a_step_that_goes_wholly_past_lightning_is_repaired(momentum):
+    class Hot(Unscaled):
+        def training_step(self, batch, batch_idx):
+            self.net[-1].function = (lambda x: x * 1e7 / 1e7) if batch_idx >= 5 else torch.clone
+            super().training_step(batch, batch_idx)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.02, momentum=momentum)
+
+    def build():
+        model = Hot()
+        model.net.append(Apply(torch.clone))
+        return model
+
+    trainer = fit(build())
+    assert only_incident(trainer).repaired
     assert_like_fp32(trainer, build())
