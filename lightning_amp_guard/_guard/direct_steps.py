@@ -22,7 +22,9 @@ from lightning_amp_guard._hooks.hook import Hook
 from lightning_amp_guard._hooks.leftovers import gradient_norms
 from lightning_amp_guard._hooks.overflows import gradients_overflowed
 from lightning_amp_guard._report.observations import stepped_directly
-from lightning_amp_guard._utils.patches import patched
+from lightning_amp_guard._rollback.graphs import leaves
+from lightning_amp_guard._utils.checks import MisuseError
+from lightning_amp_guard._utils.patches import AS_IT_IS, patched
 from lightning_amp_guard._utils.tensors import (
     clear_gradients,
     gradient_versions,
@@ -35,6 +37,11 @@ from lightning_amp_guard._utils.tensors import (
 from lightning_amp_guard._utils.tree import INERT
 
 _VALUES = (*INERT, Tensor, np.generic)
+_NEVER_SCALED = (
+    "An optimizer is about to step on gradients that were made without the loss scale, and dividing them by it would "
+    "leave next to nothing. Make them by self.manual_backward(loss), or from self.trainer.scaler.scale(loss), or train "
+    'with precision="guarded-bf16", which has no scale.'
+)
 
 
 class DirectSteps:
@@ -59,6 +66,8 @@ class DirectSteps:
         """Those whose latest call was skipped, as their gradients were not finite."""
         self._while_undecided = contextlib.ExitStack()
         self._scale_was_read = False
+        self.backward_pass = contextlib.ExitStack()
+        """Holds `scaled` for a real backward pass. The front end closes it ahead of the hooks that follow the pass."""
         self.has_scaled = False
         """Whether the guard or the user's code has made any use of the loss scale."""
 
@@ -78,15 +87,29 @@ class DirectSteps:
             stack.callback(table.clear)
 
     @contextlib.contextmanager
-    def around_backward(self) -> Iterator[None]:
+    def around_backward(self, loss: Tensor) -> Iterator[None]:
         """A context for a backward pass of the guard's. One that the user makes by `loss.backward()` has no scale."""
         self.has_scaled = True
         self.drop_overflowed()
         before = {owner: gradient_versions(weights_of(owner)) for owner in self._undecided}
-        yield
+        with self.backward_pass:
+            self.backward_pass.enter_context(self.scaled(loss))
+            yield
         for owner in self._undecided:
             if gradient_versions(weights_of(owner)) != before[owner]:
                 self.note_gradients(owner)
+
+    def scaled(self, loss: Tensor | None) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which gradients carry the loss scale: the optimizers', and any that `loss` reaches."""
+        scaler, optimizers = self._training.scaler, self._training.step.optimizers()
+        if not scaler.is_hidden:
+            return AS_IT_IS
+        return scaler.shown({*weights_of(*optimizers), *(() if loss is None else leaves(loss))})
+
+    def check_scaled(self, optimizer: Optimizer) -> None:
+        """Raise, as `GradScaler` does, if the optimizer has gradients to unscale and no loss has ever been scaled."""
+        if not (self.has_scaled or self._training.updates.scale.is_fixed) and gradients_of(weights_of(optimizer)):
+            raise MisuseError(_NEVER_SCALED)
 
     def note_gradients(self, owner: Optimizer) -> None:
         """Keep the norms of gradients that the guard has left scaled, to tell at a first step if they still are."""

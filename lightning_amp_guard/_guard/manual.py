@@ -32,7 +32,6 @@ from lightning_amp_guard._replay.replayer import Replayer
 from lightning_amp_guard._report.wording import Tally
 from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.gradients import PendingGradients
-from lightning_amp_guard._rollback.graphs import leaves
 from lightning_amp_guard._rollback.health import Health, Symptom
 from lightning_amp_guard._rollback.snapshot import Snapshot
 from lightning_amp_guard._rollback.window import Window
@@ -40,12 +39,9 @@ from lightning_amp_guard._run.decision import APPLY, Apply, Skip, StepReport
 from lightning_amp_guard._run.loss_scale import LossScale
 from lightning_amp_guard._run.run import Run
 from lightning_amp_guard._run.scaler import Scaler
-from lightning_amp_guard._utils.checks import MisuseError
-from lightning_amp_guard._utils.patches import AS_IT_IS
 from lightning_amp_guard._utils.tensors import (
     GradientVersion,
     gradient_versions,
-    gradients_of,
     optimizers_in,
     read_all,
     weights_of,
@@ -58,11 +54,6 @@ LONGEST_WINDOW = 128
 _BY_HAND = (
     "training_step moves the weights with no call of self.optimizers().step(), so nothing checks the gradients before "
     "they are applied, and in fp16 they still carry the loss scale. Make the update in the optimizer's step()."
-)
-_NEVER_SCALED = (
-    "An optimizer is about to step on gradients that were made without the loss scale, and dividing them by it would "
-    "leave next to nothing. Make them by self.manual_backward(loss), or from self.trainer.scaler.scale(loss), or train "
-    'with precision="guarded-bf16", which has no scale.'
 )
 
 
@@ -108,8 +99,6 @@ class ManualTraining(Training):
         """Whether the rest of the batch's updates wait for its verdict."""
         self._starts_over = False
         """Whether the batch is to be redone as it is, but with true gradients for some code."""
-        self.backward_pass = contextlib.ExitStack()
-        """What lasts for a real backward pass. The front end closes it ahead of the hooks that follow the pass."""
         self._accumulated: set[GradientVersion] = set()
         """The gradients that the last batch has left, if its window is still open."""
         self._harm = OverflowHarm(self, self.own_code)
@@ -160,7 +149,7 @@ class ManualTraining(Training):
     @contextlib.contextmanager
     def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
         with super()._replaying(window, scale) as replay, self._stale_updates.altering(replay):
-            replay.scaled = self.scaled
+            replay.scaled = self.direct_steps.scaled
             yield replay
 
     def _find_stale(self, replayer: Replayer, fault: Fault) -> Fault:
@@ -228,19 +217,12 @@ class ManualTraining(Training):
             if self.auditor.audit is None:
                 self.auditor.audit_soon()
         self.clipping.end()
-        with self.direct_steps.around_backward(), self.backward_pass, contextlib.ExitStack() as stack:
-            self.backward_pass.enter_context(self.scaled(loss))
+        with self.direct_steps.around_backward(loss), contextlib.ExitStack() as stack:
             if self._before_bad_batch is not None and not self._commits:
                 self._leave_out(stack, self._before_bad_batch)
             result = super().backward(loss, run)
         self._hand_over(list(self.step.optimizers()))
         return result
-
-    def scaled(self, loss: Tensor | None) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which gradients carry the loss scale: the optimizers', and any that `loss` reaches."""
-        if not self.scaler.is_hidden:
-            return AS_IT_IS
-        return self.scaler.shown({*weights_of(*self.step.optimizers()), *(() if loss is None else leaves(loss))})
 
     def _leave_out(self, stack: contextlib.ExitStack, before: Snapshot) -> None:
         """Until `stack` closes, add nothing to the accumulated gradients. Then put the buffers back as `before`.
@@ -291,8 +273,7 @@ class ManualTraining(Training):
     def commit(self, optimizers: Sequence[Optimizer], update: Callable[[bool], Any] | None) -> bool:
         """As `Guard.commit`. An update that is not sound is held back, and the verdict comes when the call ends."""
         (optimizer,) = optimizers
-        if not (self.direct_steps.has_scaled or self.updates.scale.is_fixed) and gradients_of(weights_of(optimizer)):
-            raise MisuseError(_NEVER_SCALED)
+        self.direct_steps.check_scaled(optimizer)
         self.clipping.end()
         with self.auditor.pause():
             applied = self._commit(optimizer, update)

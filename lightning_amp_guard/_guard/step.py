@@ -98,7 +98,7 @@ class Replay:
         self.recorder: Recorder
         self.on_update: Callable[[], Any] = _nothing
         self.scaled: Callable[[Tensor | None], AbstractContextManager[Any]] = contextlib.nullcontext
-        """As `ManualTraining.scaled`."""
+        """As `DirectSteps.scaled`."""
         self._step, self._start, self._on_gradients = step, start, on_gradients
         self._others = others or OtherGradients(step.optimizers)
         self.position = 0

@@ -191,7 +191,7 @@ class GuardedMixin(Results, PickledAsState, _Base):
         options = retaining(model, kwargs) if window is not None and window.retains_graph else kwargs
         if self._training is None or not isinstance(training, ManualTraining):
             return super().backward(tensor, model, *args, **options)
-        with training.backward_pass, self._training.outside_autocast():
+        with training.direct_steps.backward_pass, self._training.outside_autocast():
             return super().backward(tensor, model, *args, **options)
 
     def optimizer_step(  # type: ignore[override]
