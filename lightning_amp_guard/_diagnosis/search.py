@@ -146,8 +146,9 @@ def search(tree: ModuleTree, failure: Trial, required: Modules, probe: Callable[
             return _shrink(tree, attempt, attempt - needed, agrees, _PROBES_TO_TRIM, _NEGLIGIBLE)
         if moved_on or failure.culprit in attempt:
             wide, failure = attempt, trials[attempt]
-    everything = tree.below("")
-    if not everything or not agrees(everything):
+    # A module that seems idle may run as a copy, whose ops are put down to its caller.
+    widest = (tree.below(""), tree.below("") | tree.promotable(tree.heavy))
+    if (everything := next((option for option in widest if option and agrees(option)), None)) is None:
         return None
     wide = _shrink(tree, everything, everything - needed, agrees, _PROBES_TO_BISECT, 0.0)
     # The culprits go last, or each would cost a bisection to be found again.

@@ -69,7 +69,7 @@ class DirectSteps:
         self.backward_pass = contextlib.ExitStack()
         """Holds `scaled` for a real backward pass. The front end closes it ahead of the hooks that follow the pass."""
         self.has_scaled = False
-        """Whether the guard or the user's code has made any use of the loss scale."""
+        """Whether the guard or the user's code has scaled any loss yet."""
 
     def watch(self, stack: contextlib.ExitStack) -> None:
         """Intercept `step` of the optimizers and those that they wrap, and the scaler, until `stack` closes."""
@@ -81,8 +81,8 @@ class DirectSteps:
             for optimizer in optimizers_in(owner):
                 self._patches[owner].callback(patch_step(optimizer, functools.partial(self._step, owner, optimizer)))
         stack.enter_context(self._while_undecided)
-        reads = {name: functools.partial(self._read, getattr(scaler, name)) for name in ("get_scale", "scale")}
-        self._while_undecided.enter_context(patched(scaler, **reads))
+        get_scale, scale = functools.partial(self._read, scaler.get_scale), functools.partial(self._scale, scaler.scale)
+        self._while_undecided.enter_context(patched(scaler, get_scale=get_scale, scale=scale))
         for table in (self._patches, self._undecided):  # A patch stays if a scheduler has wrapped it since.
             stack.callback(table.clear)
 
@@ -125,10 +125,13 @@ class DirectSteps:
                 if gradients_overflowed(self._training.run, weights):
                     zero_gradients(weights)
 
-    def _read(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _read(self, get_scale: Callable[[], float]) -> float:
+        self._scale_was_read = True
+        return get_scale()
+
+    def _scale(self, scale: Callable[[Any], Any], outputs: Any) -> Any:
         self.has_scaled = True
-        self._scale_was_read |= method.__name__ == "get_scale"
-        return method(*args, **kwargs)
+        return scale(outputs)
 
     def _step(self, owner: Optimizer, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Take the place of `optimizer.step`: unscale and check the gradients of a direct call, and pass any other on.

@@ -66,13 +66,19 @@ class HalfWeights:
             self._frozen = self._untrainable()
             run.state.scan()
         if paths:
+            new = [path for path in paths if path not in run.guard_state.widened]
             self._note_widened(paths)
-            run.resolve(observations.half_weights(paths, run.options.dtype, run.vocabulary))
+            if new:
+                run.resolve(observations.half_weights(new, run.options.dtype, run.vocabulary))
 
-    def check_again(self) -> None:
-        """As `check`, for weights that a step has given 16-bit values, as an initialisation from the data does."""
-        self._frozen, self.pending = self._untrainable(), True
-        self.check()
+    def widen_narrowed(self) -> None:
+        """Widen the weights that the step has given 16-bit values, as an initialisation from the data does.
+
+        Among several ranks their gradients have not been reduced, so it leaves them for `GradScaler` to refuse.
+        """
+        if self._ranks.knows_all(True):
+            self._frozen, self._told, self.pending = self._untrainable(), [], True
+            self.check()
 
     def _note_widened(self, paths: list[str]) -> None:
         known, modules = self._run.guard_state.widened, dict(named_modules(self._run.model))

@@ -149,7 +149,7 @@ class ManualTraining(Training):
     @contextlib.contextmanager
     def _replaying(self, window: Window, scale: float) -> Iterator[Replay]:
         with super()._replaying(window, scale) as replay, self._stale_updates.altering(replay):
-            replay.scaled = self.direct_steps.scaled
+            replay.scaled, replay.has_scaled = self.direct_steps.scaled, self.direct_steps.has_scaled
             yield replay
 
     def _find_stale(self, replayer: Replayer, fault: Fault) -> Fault:

@@ -21,6 +21,7 @@ from lightning_amp_guard._guard.first_update import (
     ahead_of_post_hooks,
 )
 from lightning_amp_guard._guard.lost_updates import LostUpdates
+from lightning_amp_guard._incident import listing
 from lightning_amp_guard._ops.mode import OpMode, Rewrite
 from lightning_amp_guard._ops.upcast import Upcast
 from lightning_amp_guard._plan.paths import clean_path
@@ -29,7 +30,7 @@ from lightning_amp_guard._rollback.files import dropping_appends
 from lightning_amp_guard._rollback.health import non_finite_weights
 from lightning_amp_guard._rollback.outputs import holding_outputs
 from lightning_amp_guard._run.run import Run
-from lightning_amp_guard._utils.errors import ignoring, raise_if_interrupt
+from lightning_amp_guard._utils.errors import add_note, ignoring, raise_if_interrupt
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.frameworks import is_framework
 from lightning_amp_guard._utils.tensors import gradient_versions, weights_of
@@ -209,8 +210,16 @@ class OptimizerSteps:
         result, names = self._attempt(call, known, *self._handlers(optimizer, known))
         if not names:
             return result
+        try:
+            return self._update_again(call, known, saved, names)
+        except Exception as error:
+            add_note(error, f"amp-guard: {name_of(optimizer)} had made {listing(names)} non-finite, and was run again")
+            raise
+
+    def _update_again(self, call: _Call, known: _Known, saved: SavedOptimizer, names: list[str]) -> Any:
+        """Undo an update that has spoiled these weights, and make it under any remedy that helps. A collective."""
+        optimizer, run, origin = call.optimizer, self._run, FirstNonFinite()
         saved.restore()
-        origin = FirstNonFinite()
         with holding_outputs(saved.files, run.state.repeated):
             self._attempt(call, known, origin, trial=True)
             saved.restore()

@@ -99,6 +99,8 @@ class Replay:
         self.on_update: Callable[[], Any] = _nothing
         self.scaled: Callable[[Tensor | None], AbstractContextManager[Any]] = contextlib.nullcontext
         """As `DirectSteps.scaled`."""
+        self.has_scaled = True
+        """Whether the gradients of a backward pass that the step makes by itself may carry the loss scale."""
         self._step, self._start, self._on_gradients = step, start, on_gradients
         self._others = others or OtherGradients(step.optimizers)
         self.position = 0
@@ -146,7 +148,7 @@ class Replay:
                     weight.grad = None
         if not self._updated:
             with self.scaled(None):
-                recorder.keep_gradients(weights, scaled=bool(recorder.outcome.losses))
+                recorder.keep_gradients(weights, scaled=self.has_scaled or bool(recorder.outcome.losses))
 
     def _end_part(self, weights: Sequence[Tensor]) -> bool:
         """Return whether the gradients of `weights` are finite. If not, the part that ends here is marked as bad."""

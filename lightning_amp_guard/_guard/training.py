@@ -39,7 +39,7 @@ class Training(Runner):
     def __init__(self, run: Run, step: Step, scaler: Scaler, half_weights: HalfWeights) -> None:
         super().__init__(run, step)
         self.ranks, self.scaler, self.half_weights = step.ranks, scaler, half_weights
-        scaler.widen = half_weights.check_again
+        scaler.widen = half_weights.widen_narrowed
         self.updates = Updates(run, step, scaler)
         self.auditor = Auditor(self, self.updates, scaler)
         self.clipping = Clipping(run, step.ranks, scaler, step.optimizers)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._plan.calls import call_in, call_spared, call_strictly
+from lightning_amp_guard._plan.calls import call_in, call_method, call_spared, call_strictly
 from lightning_amp_guard._plan.compiled import compiled_backward
 from lightning_amp_guard._plan.gathering import Gathering
 from lightning_amp_guard._plan.paths import ancestors_of, dtype_at, is_within, named_modules, near_names
@@ -29,7 +29,16 @@ from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.frameworks import ENTRY_POINTS, is_framework
 from lightning_amp_guard._utils.torch_private import CONVERT_TENSORS
 
-CALLS = (call_in, call_strictly, call_spared, call_half_model, call_served, call_recurrent, convert_promoted)
+CALLS = (
+    call_in,
+    call_method,
+    call_strictly,
+    call_spared,
+    call_half_model,
+    call_served,
+    call_recurrent,
+    convert_promoted,
+)
 """A model with a plan holds partials of these in the place of its methods, so users' pickles name them."""
 
 
@@ -116,7 +125,9 @@ class Regions(AbstractContextManager["Regions"]):
         for name in _entry_points(module, named):
             covered = self._entries.get((id(module), name))
             method = covered[1] if covered else getattr(module, name)
-            region = functools.partial(call.func, *call.args, method)
+            is_own = inspect.ismethod(method) and name not in vars(module) and method.__name__ == name
+            inner = functools.partial(call_method, method) if is_own else method
+            region = functools.partial(call.func, *call.args, inner)
             vars(region).update(__wrapped__=method, __name__=name)
             self._set(module, name, region)
 

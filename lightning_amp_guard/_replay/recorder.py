@@ -38,6 +38,9 @@ from lightning_amp_guard._utils.tensors import (
 )
 from lightning_amp_guard._utils.tree import numbers_in
 
+_ALL_BUT_EQUAL = 1e-4
+"""The step of Adam at a low learning rate."""
+
 
 @dataclass(eq=False, repr=False)
 class Recorder:
@@ -156,9 +159,8 @@ class Recorder:
         with self._unobserved():
             for name, new, old in state_tensors(start, slots):
                 self.kept.append(new)
-                # A write to a trained weight, as by an initialisation, counts by what it does to the results.
-                is_trained, new = isinstance(new, nn.Parameter) and new.requires_grad, local(new)
-                if self.keep_values and is_plain(new) and holds_numbers(new) and not is_trained:
+                if self.keep_values and is_plain(local(new)) and holds_numbers(new) and not _is_at_its_start(new):
+                    new = local(new)
                     change = self.copy(new)
                     if old is not None and local(old).shape == new.shape:
                         change = change.to(at_least_fp32(change.dtype))
@@ -202,3 +204,12 @@ class Recorder:
             for observer in filter(None, (self.tracer, self.shadows)):
                 stack.enter_context(observer.pause())
             yield
+
+
+def _is_at_its_start(tensor: Tensor) -> bool:
+    """Return whether it is a trained weight whose values are all but equal, as after an initialisation to 0 or 1.
+
+    What a step has written there is next to nothing, so it can be far off in proportion and do no harm.
+    """
+    is_trained = isinstance(tensor, nn.Parameter) and tensor.requires_grad and is_measurable(local(tensor))
+    return is_trained and local(tensor).numel() > 1 and float(local(tensor).std()) < _ALL_BUT_EQUAL

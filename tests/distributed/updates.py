@@ -3,6 +3,7 @@
 import functools
 from unittest import mock
 
+import pytest
 import torch
 
 from tests.distributed import sharded
@@ -43,3 +44,14 @@ def check_a_first_update_is_made_again_on_all_ranks():
 def check_a_bad_batch_on_one_rank_under_lbfgs():
     model = _with(Net(), functools.partial(torch.optim.LBFGS, lr=0.1, max_iter=2))
     assert [one.cause for one in agreed(fit(model, batches(3, nan=[(1, 1)]), IN_BF16))] == ["data"]
+
+
+def check_a_weight_that_a_step_turns_to_fp16_is_refused_as_in_stock():
+    def narrows(x, signal):
+        if model.global_step == 3:
+            model.head.bias.data = model.head.bias.data.half()
+        return x
+
+    model = Net(narrows)
+    with pytest.raises(ValueError, match="unscale FP16 gradients"):
+        fit(model, batches(), ddp={"find_unused_parameters": True})

@@ -141,3 +141,46 @@ def test_the_steps_own_code_is_promoted(front_end):
     if not front_end.has_trainer:
         assert run.incident.headline == "step 0: fp16 overflow in the step's own code, forward"
         assert "Lightning" not in str(run.incident)
+
+
+def shallow_copy(module):
+    """A copy whose weights are functions of the original's, as libraries for meta-learning make it."""
+    twin = module.__new__(type(module))
+    twin.__dict__ = module.__dict__ | {
+        "_parameters": {name: weight.clone() for name, weight in module._parameters.items()},
+        "_modules": {name: shallow_copy(child) for name, child in module._modules.items()},
+    }
+    return twin
+
+
+class Doubling(Regressor):
+    """From the batch `start` on, it computes with copies of its layers that have twice the weights."""
+
+    def __init__(self, start):
+        super().__init__(optimizer=torch.optim.SGD)
+        self.norm, self.drop, self.start = nn.LayerNorm(16), nn.Identity(), start
+
+    def forward(self, x):
+        layers = [self.stem, self.head]
+        if len(self.losses) >= self.start:
+            layers = list(map(shallow_copy, layers))
+            for layer in layers:
+                layer._parameters["weight"] = 2 * layer.weight
+        return layers[1](self.norm(layers[0](x)))
+
+
+@pytest.mark.parametrize("start", [0, 4])
+def test_a_shallow_copy_of_a_promoted_module_uses_its_own_weights(front_end, start):
+    wanted = front_end.train_fp32(Doubling(start), batches(hot=[2]))
+    run = front_end.train(Doubling(start), batches(hot=[2]), {"init_scale": 1024})
+    assert run.updates == (8, 0)
+    torch.testing.assert_close(run.weights, wanted.weights, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float32-strict"])
+def test_a_shallow_copy_follows_an_applied_plan(dtype):
+    model, x = nn.Sequential(nn.Linear(4, 4, bias=True)), torch.randn(3, 4)
+    with Plan({"0": dtype}).apply(model), torch.autocast("cpu", torch.bfloat16):
+        twin = shallow_copy(model)
+        twin[0]._parameters["bias"] = model[0].bias + 1
+        torch.testing.assert_close(twin(x), model(x) + 1)

@@ -225,3 +225,18 @@ def test_rounding_that_spoils_only_a_small_term_of_the_loss(front_end, offset):
     model = Auxiliary()
     model.side, model.shift = nn.Linear(8, 2), Apply(lambda x: (x + offset) - offset)
     assert front_end.train(model, batches(1), OPTIONS).incident.module == "shift"
+
+
+def test_a_fault_in_an_average_that_is_kept_in_a_trained_weight(front_end):
+    class Average(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.level = nn.Parameter(torch.ones(16))
+
+        def forward(self, x):
+            output = x * self.level.clone()
+            self.level.data.lerp_(((x.detach() + 2048) - 2048).abs().mean(0).float(), 0.2)
+            return output
+
+    run = front_end.train(Regressor(Average()), batches(8), {"init_scale": 1024})
+    assert "middle" in run.plan and run.incident.step == 0

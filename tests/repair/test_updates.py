@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import queue
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_amp_guard import AmpGuardError
 from tests.front_ends import in_turn, through
-from tests.models import BF16, assert_identical, fit, is_finite, only_incident
+from tests.models import BF16, Regressor, assert_identical, batches, fit, is_finite, only_incident
 
 X = torch.randn(32, 16, generator=torch.Generator().manual_seed(0))
 QUIET_SCALE = {"init_scale": 1.0}
@@ -355,3 +356,16 @@ def test_a_weight_that_is_rounded_in_pieces_gets_the_same_update(monkeypatch):
     monkeypatch.setattr("lightning_amp_guard._guard.weight_writes._PIECE", 200)
     fit(pieces := Net(ADAM).bfloat16(), repeated(6), BF16)
     assert_identical(pieces.state_dict(), whole.state_dict())
+
+
+def test_an_optimizer_that_refuses_a_second_first_update_gets_a_note(front_end):
+    class Once(torch.optim.SGD):
+        def step(self, closure=None):
+            if not calls.empty():
+                raise ValueError("these gradients have been used")
+            calls.put(None)
+            self.param_groups[0]["params"][0].detach().fill_(torch.nan)
+
+    calls = queue.SimpleQueue()  # No rollback reaches into it.
+    with pytest.raises(ValueError, match=r"Once.step\(\) had made stem.weight non-finite, and was run again"):
+        front_end.train(Regressor(optimizer=Once), batches(2), {"init_scale": 128})

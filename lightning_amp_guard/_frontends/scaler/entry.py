@@ -29,7 +29,7 @@ class Entry:
     line: tuple[str, int]
     """The user's file and line."""
     autocast: torch.dtype | None
-    """float32 inside a method of a promoted module."""
+    """The dtype of the autocast around it, which is float32 inside a method of a promoted module."""
     grad_enabled: bool
     inputs_seen: int
     """How many of the tape's inputs this call and the earlier ones take."""

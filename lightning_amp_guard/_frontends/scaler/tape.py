@@ -129,7 +129,11 @@ class Tape:
         device, self._meets_other_graph = self._device, False
         autocast = torch.get_autocast_dtype(device) if in_autocast(device) else None
         convert = functools.partial(self._with_placeholders, self.edited or works_in_place(name_of(function)))
-        arguments = tuple(map(convert, args)), dict(zip(kwargs, map(convert, kwargs.values()), strict=True))
+        arguments: Any = None
+        with ignoring(Exception):  # A container may check what is put into it, as a TensorDict does.
+            arguments = tuple(map(convert, args)), dict(zip(kwargs, map(convert, kwargs.values()), strict=True))
+        if arguments is None:
+            arguments, self.flaw = ((), {}), "an argument of one of its calls cannot be recorded"
         if function is Tensor.register_hook:  # A check for clipping has its own for a while.
             function = _register_hook
         return Entry(function, arguments, users_line(), autocast, torch.is_grad_enabled(), len(self._slots), [])

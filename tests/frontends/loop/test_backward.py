@@ -239,3 +239,21 @@ def test_micro_batches_whose_results_share_their_memory_add_up():
     with AmpGuard(model, init_scale=4.0, audit=False) as guard:
         result = guard.backward(lambda x: Graph.apply(model[0], x), *parts, optimizer=torch.optim.SGD(model))
     assert (result.loss.item(), model[0].grad.tolist()) == (9, pytest.approx([3, 3, 3]))
+
+
+def test_an_optimizers_own_zero_grad_is_called():
+    class PerSample(torch.optim.SGD):
+        def zero_grad(self, set_to_none=True):
+            super().zero_grad(set_to_none)
+            model.weight.samples = 0
+
+    def loss_of(x):
+        model.weight.samples += len(x)
+        return model(x).square().mean()
+
+    optimizer = PerSample((model := nn.Linear(4, 2)).parameters(), 0.1)
+    with AmpGuard(model, init_scale=128) as guard:
+        for _ in range(3):
+            guard.backward(loss_of, torch.randn(8, 4), optimizer=optimizer)
+            assert model.weight.samples == 8
+            optimizer.step()

@@ -1,5 +1,6 @@
 """`GuardedScaler` in the textbook loop."""
 
+import collections
 import contextlib
 import copy
 import gc
@@ -471,3 +472,24 @@ def test_a_method_of_a_promoted_module_is_still_recorded():
     assert "the figures below are for its calls so far" in str(first)
     assert (second.action, second.module) == ("promoted", "stem")
     assert is_finite(model) and all(map(math.isfinite, losses))
+
+
+def test_an_argument_that_cannot_be_recorded_leaves_the_step_as_in_stock():
+    class Rows(collections.UserDict):
+        def __setitem__(self, key, value):
+            assert len(value) > 1
+            super().__setitem__(key, value)
+
+    class Model(Regressor):
+        def forward(self, rows):
+            return super().forward(rows["x"])
+
+    def loss_of(model, x, y):
+        return mse(model, Rows(x=x), y)
+
+    with cuda_numerics():
+        wanted = train(Model(), torch.amp.GradScaler("cpu", **OPTIONS), batches(6), loss_of)
+    scaler, losses = guarded(Model(), batches(6), loss_of)
+    assert (losses, scaler.incidents) == (wanted, [])
+    (incident,) = guarded(Model(), batches(6, hot=[5]), loss_of)[0].incidents
+    assert "cannot be recorded" in str(incident)

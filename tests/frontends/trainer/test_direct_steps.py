@@ -664,6 +664,7 @@ def test_gradients_that_never_had_the_scale_are_refused_by_lightnings_step():
     class Model(Manual):
         def training_step(self, batch, batch_idx):
             self.loss(batch).backward()
+            self.log("scale", self.trainer.scaler.get_scale())
             self.optimizers().step()
 
     with pytest.raises(AssertionError, match="_scale is None"):
@@ -690,4 +691,25 @@ def test_a_step_that_goes_wholly_past_lightning_is_repaired(momentum):
 
     trainer = fit(build())
     assert only_incident(trainer).repaired
+    assert_like_fp32(trainer, build())
+
+
+def test_gradients_that_are_scaled_by_hand_and_applied_in_a_hook_are_repaired():
+    class Model(Manual):
+        def training_step(self, batch, batch_idx):
+            self.net[-1].function = (lambda x: x * 1e7 / 1e7) if batch_idx >= 3 else torch.clone
+            loss = self.loss(batch)
+            (self.trainer.scaler.scale(loss) if self.trainer.scaler else loss).backward()
+
+        def on_train_batch_end(self, *_):
+            self.optimizers().step()
+            self.zero_grad()
+
+    def build():
+        model = Model()
+        model.net.append(Apply(torch.clone))
+        return model
+
+    trainer = fit(build(), options=SOUND)
+    assert count_updates(trainer) == [(8, 0)]
     assert_like_fp32(trainer, build())
