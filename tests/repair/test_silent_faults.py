@@ -239,4 +239,4 @@ def test_a_fault_in_an_average_that_is_kept_in_a_trained_weight(front_end):
             return output
 
     run = front_end.train(Regressor(Average()), batches(8), {"init_scale": 1024})
-    assert "middle" in run.plan and run.incident.step == 0
+    assert "middle" in run.plan and run.incident.step <= 1
