@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
-import sys
 from collections import deque
 from collections.abc import Callable, MutableMapping
 from typing import Any
@@ -20,8 +18,6 @@ from lightning_amp_guard._utils.tree import map_tensors, once
 
 _DEVICE_TYPES = ("cuda", "mps", "cpu")
 _DEEPEST = 4
-_AROUND_A_METHOD = (__package__, "torch._dynamo")
-"""The packages whose frames lie between a module's caller and its method."""
 
 
 def call_in(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -49,23 +45,6 @@ def call_spared(dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, *
     """Call `method` in 16 bits, inside a module that is called strictly."""
     with upcasting(active=False):
         return call_in(dtype, method, *args, **kwargs)
-
-
-def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a module's bound `method`, or that of the shallow copy through which it has been reached.
-
-    Such a copy, as meta-learning makes for other weights, shares the original's regions. Only the calling frame tells
-    the two apart: it is `nn.Module.__call__`, or another method of the copy.
-    """
-    if not torch.compiler.is_compiling():
-        frame: Any = sys._getframe(1)
-        while frame.f_globals.get("__package__") in _AROUND_A_METHOD:
-            frame = frame.f_back
-        called, name = frame.f_locals.get("self"), method.__name__
-        is_alike = called is not method.__self__ and isinstance(called, type(method.__self__))
-        if is_alike and inspect.unwrap(getattr(called, name)) is method:
-            return getattr(type(called), name)(called, *args, **kwargs)
-    return method(*args, **kwargs)
 
 
 def autocast_device() -> str | None:

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_amp_guard._plan.calls import call_in, call_method, call_spared, call_strictly
+from lightning_amp_guard._plan.calls import call_in, call_spared, call_strictly
 from lightning_amp_guard._plan.compiled import compiled_backward
+from lightning_amp_guard._plan.copies import call_method
 from lightning_amp_guard._plan.gathering import Gathering
 from lightning_amp_guard._plan.paths import ancestors_of, dtype_at, is_within, named_modules, near_names
 from lightning_amp_guard._plan.serving import (

@@ -39,7 +39,7 @@ from lightning_amp_guard._utils.tensors import (
 from lightning_amp_guard._utils.tree import numbers_in
 
 _ALL_BUT_EQUAL = 1e-4
-"""The step of Adam at a low learning rate."""
+"""The standard deviation below which a weight's values count as equal. It is one step of Adam at a low rate."""
 
 
 @dataclass(eq=False, repr=False)

@@ -1,9 +1,12 @@
 """A promotion changes precision only, and only upwards."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_amp_guard import Plan, cuda_numerics
 from tests.front_ends import in_turn
@@ -184,3 +187,30 @@ def test_a_shallow_copy_follows_an_applied_plan(dtype):
         twin = shallow_copy(model)
         twin[0]._parameters["bias"] = model[0].bias + 1
         torch.testing.assert_close(twin(x), model(x) + 1)
+
+
+class Encoder(nn.Linear):
+    @torch.enable_grad()
+    def forward(self, x):
+        return checkpoint(self.encode, x, use_reentrant=False)
+
+    def encode(self, x):
+        return x * self.bias
+
+
+def test_a_shallow_copy_uses_its_own_weights_in_decorated_methods_and_callbacks():
+    model, x = Encoder(4, 4), torch.randn(4)
+    with Plan([""]).apply(model):
+        twin = shallow_copy(model)
+        twin._parameters["bias"] = torch.full((4,), 5.0)
+        assert torch.equal(twin(x), 5 * x) and torch.equal(twin.encode(x), 5 * x)
+        assert torch.equal(model(x), model.bias * x)
+
+
+def test_a_promoted_method_keeps_no_tensor_of_its_caller_alive():
+    model, x = Encoder(4, 4).requires_grad_(False), torch.randn(4)
+    with Plan([""]).apply(model):
+        model.encode(x)
+        reference = weakref.ref(x)
+        del x
+        assert reference() is None

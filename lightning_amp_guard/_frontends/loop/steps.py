@@ -81,13 +81,13 @@ class Backward:
             ids = set(map(id, own))
             kept = [(weight, weight.grad) for weight in weights if id(weight) not in ids and weight.requires_grad]
         try:
-            for optimizer in optimizers:
-                if getattr(type(optimizer), "zero_grad", Optimizer.zero_grad) is not Optimizer.zero_grad:
-                    optimizer.zero_grad()  # It may clear more than `.grad`, such as the gradients of each sample.
             for weight in own:
                 weight.grad = None
             for weight, _ in kept:
                 weight.grad = None
+            for optimizer in optimizers:
+                if getattr(type(optimizer), "zero_grad", Optimizer.zero_grad) is not Optimizer.zero_grad:
+                    optimizer.zero_grad()  # It may clear more than `.grad`, such as the gradients of each sample.
             calls: list[tuple[Any, ...]] = list(zip(batches)) or [()]
             if not self._enabled or self._parts.parallel.may_be_uneven():
                 ok, outputs = self._as_stock(calls)

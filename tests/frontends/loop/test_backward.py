@@ -244,16 +244,17 @@ def test_micro_batches_whose_results_share_their_memory_add_up():
 def test_an_optimizers_own_zero_grad_is_called():
     class PerSample(torch.optim.SGD):
         def zero_grad(self, set_to_none=True):
-            super().zero_grad(set_to_none)
+            model.zero_grad(set_to_none=False)
             model.weight.samples = 0
 
     def loss_of(x):
         model.weight.samples += len(x)
         return model(x).square().mean()
 
-    optimizer = PerSample((model := nn.Linear(4, 2)).parameters(), 0.1)
+    optimizer = PerSample([(model := nn.Linear(4, 2)).weight], 0.1)
+    model.bias.grad = torch.ones(2)
     with AmpGuard(model, init_scale=128) as guard:
         for _ in range(3):
             guard.backward(loss_of, torch.randn(8, 4), optimizer=optimizer)
-            assert model.weight.samples == 8
+            assert model.weight.samples == 8 and model.bias.grad.eq(1).all()
             optimizer.step()
