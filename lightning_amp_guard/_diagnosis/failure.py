@@ -59,7 +59,7 @@ def diagnose(
     reference = Reference(replayer, settings, raised=symptom == "exception")
     if reference.outcome.symptom == "output" and _more_outputs_fail(replayer, settings, reference.outcome):
         reference = Reference(replayer, settings)
-    if reference.overflows_for_a_kernel:
+    if reference.overflows_in_fp16:
         origin = origin_in_fp32(replayer.run(settings.plan, scale, trace=True, compare=False).trace)
         notes = reference.kernel_note(origin.site.module) if origin else ()
         return PrecisionFault(cause="overflow", origin=origin, notes=notes)

@@ -118,9 +118,9 @@ class Reference:
             self._narrowing, self.outcome = in_bf16, outcome
 
     @property
-    def overflows_for_a_kernel(self) -> bool:
-        """Whether it fails only where a kernel keeps it in fp16, and so says nothing against the model."""
-        if self.outcome.symptom in (None, "exception") or not self.half_kernels:
+    def overflows_in_fp16(self) -> bool:
+        """Whether it fails only where it stays in fp16, as for a kernel, and so says nothing against the model."""
+        if self.outcome.symptom in (None, "exception"):
             return False
         for event in self.outcome.trace.events:
             if event.kind == "constant" and event.site in self.outcome.trace.refusals:

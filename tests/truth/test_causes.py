@@ -9,6 +9,7 @@ import traceback
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 from benchmarks.scoreboard.programs import learning_rate_divergence
@@ -201,3 +202,15 @@ def test_a_failure_that_a_replay_cannot_reproduce_is_skipped_and_explained(front
     assert run.incident.cause == "unknown"
     assert "does not fail as the step did" in str(run.incident)
     assert run.updates == (7, 1)
+
+
+def test_an_overflow_in_a_backward_pass_under_the_users_autocast_is_not_blamed_on_the_model():
+    def loss_of(x):
+        with torch.autocast("cpu", torch.float16):
+            model(x).float().square().mean().backward()
+        return torch.zeros((), requires_grad=True)
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 2))
+    with AmpGuard(model) as guard:
+        guard.backward(loss_of, 1e5 * torch.randn(8, 8), optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    assert [(incident.cause, incident.module) for incident in guard.incidents] == [("overflow", "0")]
