@@ -135,7 +135,8 @@ class Guard:
     def _switch_to(self, runner: Training | Evaluation, *, trains: bool) -> None:
         """Make `runner` the current one, and attach the plan for its stage."""
         run, previous, self._current = self.run, self._current, runner
-        if run.guard_state.plan is not self._checked_plan:
+        has_changed = bool(run.guard_state.plan) and run.attachment.follow_model()
+        if has_changed or run.guard_state.plan is not self._checked_plan:
             self._drop_missing_modules()
             self._tell_of_limits()
         plan = run.guard_state.training_plan if trains else run.guard_state.plan
@@ -151,7 +152,7 @@ class Guard:
         return self._calls_since_scan >= _FEWEST_CALLS or all(runner.step.stage != "run" for runner in runners)
 
     def _drop_missing_modules(self) -> None:
-        """Fit a stored plan to the model. That waits for a step, since a hook may add modules after the loading."""
+        """Fit the plan to the model. A stored one waits for a step, since a hook may add modules after the loading."""
         run = self.run
         if (gone := run.guard_state.keep_only(dict(named_modules(run.model, shared=True)))) and run.prints:
             log.warning("%s", messages.dropped(gone))

@@ -1,4 +1,4 @@
-"""Shallow copies of a module that has regions, such as those that meta-learning makes for other weights.
+"""Calling the method behind a region, also for a shallow copy of its module, as meta-learning makes for other weights.
 
 A copy of the module's `__dict__` holds the original's regions, which are bound to the original. Nothing tells of the
 copying, so the copy gets regions of its own when it is first called.
@@ -19,16 +19,16 @@ _AROUND_A_METHOD = (__package__, "torch._dynamo")
 
 
 def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a module's bound `method`, or that of the shallow copy whose `__call__` has led here."""
-    if torch.compiler.is_dynamo_compiling() or (called := _called_module()) is method.__self__:
-        return method(*args, **kwargs)
+    """Call what a module's class now has under the name of its bound `method`, on it or on a shallow copy of it."""
     owner: nn.Module = method.__self__
-    if not isinstance(called, type(owner)) or _method_in(vars(called).get(method.__name__)) != method:
-        return method(*args, **kwargs)
-    for name, value in vars(called).items():
+    name = method.__name__
+    called: Any = owner if torch.compiler.is_dynamo_compiling() else _called_module()
+    if called is owner or not isinstance(called, type(owner)) or _method_in(vars(called).get(name)) != method:
+        return getattr(type(owner), name)(owner, *args, **kwargs)
+    for key, value in vars(called).items():
         if getattr(_method_in(value), "__self__", None) is owner:
-            vars(called)[name] = _rebound(value, owner, called)
-    return _rebound(method, owner, called)(*args, **kwargs)
+            vars(called)[key] = _rebound(value, owner, called)
+    return getattr(type(called), name)(called, *args, **kwargs)
 
 
 def _called_module() -> Any:

@@ -126,8 +126,8 @@ class Regions(AbstractContextManager["Regions"]):
         for name in _entry_points(module, named):
             covered = self._entries.get((id(module), name))
             method = covered[1] if covered else getattr(module, name)
-            is_own = inspect.ismethod(method) and name not in vars(module) and method.__name__ == name
-            inner = functools.partial(call_method, method) if is_own else method
+            is_bound = getattr(method, "__self__", None) is module and method.__name__ == name
+            inner = functools.partial(call_method, method) if is_bound and name not in vars(module) else method
             region = functools.partial(call.func, *call.args, inner)
             vars(region).update(__wrapped__=method, __name__=name)
             self._set(module, name, region)
@@ -143,6 +143,13 @@ class Regions(AbstractContextManager["Regions"]):
             compiled_backward.switch(self, promoted=True)
         for (_, name), (module, region, _) in self._entries.items():
             vars(module)[name] = region
+
+    def are_displaced(self, *, attached: bool) -> bool:
+        """Return whether other code has assigned or deleted a covered method since they were made."""
+        return any(
+            vars(module).get(name) is not (region if attached else previous)
+            for (_, name), (module, region, previous) in self._entries.items()
+        )
 
     def detach(self, *, exactly: bool = True) -> None:
         """Take the regions off. With `exactly`, widened weights go back to 16 bits only if that loses nothing."""
@@ -246,6 +253,8 @@ def _state_without_plan(module: nn.Module) -> dict[str, Any]:
 
 def _copy_with_plan(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     """Return a deep copy that keeps the plan, since a moving average, say, has to compute as the model does."""
+    if own := getattr(type(module), "__deepcopy__", None):  # A parametrization has changed its class since.
+        return own(module, memo)
     memo[id(module)] = twin = type(module).__new__(type(module))
     twin.__setstate__(copy.deepcopy(type(module).__getstate__(module), memo))
     return twin

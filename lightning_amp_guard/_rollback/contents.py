@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from lightning_amp_guard._rollback.kinds import same_items
+from lightning_amp_guard._utils.tree import same_items
 
 _GROUP = 128
 """How many containers share one flat list. If any of them changes, all are unpacked."""

@@ -15,9 +15,9 @@ from lightning_amp_guard._rollback.classify import kind_of
 from lightning_amp_guard._rollback.discover import Pattern
 from lightning_amp_guard._rollback.iterators import is_iterator
 from lightning_amp_guard._rollback.kinds import ARRAY, CLASS, DICT, GENERATOR, OBJECT, SEQUENCE, TENSOR
-from lightning_amp_guard._rollback.outline import Outline
 from lightning_amp_guard._rollback.targets import Slot, group_of, is_large
 from lightning_amp_guard._utils.frameworks import BOOKKEEPING, is_torch_layer
+from lightning_amp_guard._utils.outline import Outline
 from lightning_amp_guard._utils.tensors import is_dense, is_plain
 
 _UNSCANNED = (nn.modules.lazy.LazyModuleMixin, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)

@@ -24,6 +24,7 @@ from lightning_amp_guard._rollback.iterators import Rewindable
 from lightning_amp_guard._utils.functions import variables_of
 from lightning_amp_guard._utils.patches import Temporary
 from lightning_amp_guard._utils.torch_private import hooks_of_tensor
+from lightning_amp_guard._utils.tree import same_items
 
 ABSENT = object()
 """Stands for the value of a key that is not there."""
@@ -86,11 +87,6 @@ def changed_keys(now: dict[Any, Any], saved: dict[Any, Any]) -> list[Any]:
 
 def _is_the_guards(value: Any) -> bool:
     return is_ours(value) or isinstance(value, Temporary)
-
-
-def same_items(now: list[Any], saved: list[Any]) -> bool:
-    """Return whether two lists hold the very same objects."""
-    return len(now) == len(saved) and all(map(operator.is_, now, saved))
 
 
 def _same_entries(now: dict[Any, Any], saved: dict[Any, Any]) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -92,6 +93,11 @@ def once(function: Callable[[Tensor], Tensor], tensor: Tensor, seen: list[Any]) 
     new = function(tensor)
     seen.append((tensor, new))
     return new
+
+
+def same_items(now: list[Any], saved: list[Any]) -> bool:
+    """Return whether two lists hold the very same objects."""
+    return len(now) == len(saved) and all(map(operator.is_, now, saved))
 
 
 def _children(tree: Any, objects: bool) -> Mapping[Any, Any] | None:

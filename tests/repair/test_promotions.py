@@ -214,3 +214,50 @@ def test_a_promoted_method_keeps_no_tensor_of_its_caller_alive():
         reference = weakref.ref(x)
         del x
         assert reference() is None
+
+
+class Halved(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).abs() / 2
+
+
+def patch_forward(model):
+    forward = model.stem.forward
+    model.stem.forward = lambda x: forward(x).abs()
+
+
+def remove_a_patch(model):
+    del model.stem.forward
+
+
+def change_the_class(model):
+    model.stem.__class__ = Halved
+
+
+def replace_the_module(model):
+    old, model.stem = model.stem, Halved(8, 16)
+    model.stem.weight, model.stem.bias = old.weight, old.bias
+
+
+def wrap_the_module(model):
+    model.moved = nn.Sequential(model.stem)
+    del model.stem
+    model.stem = model.moved.forward
+
+
+@in_turn("change", [patch_forward, remove_a_patch, change_the_class, replace_the_module, wrap_the_module])
+def test_the_plan_follows_a_change_to_a_promoted_module(front_end, change):
+    def train(how, *options):
+        def before_batch(batch_idx, guard):
+            if batch_idx == 0 and change is remove_a_patch:
+                patch_forward(model)
+            if batch_idx == 5:
+                change(model)
+
+        model = Regressor(optimizer=torch.optim.SGD)
+        model.norm, model.drop = nn.LayerNorm(16), nn.Identity()
+        return how(model, batches(10, hot=[2, 5, 8]), *options, before_batch=before_batch)
+
+    wanted, run = train(front_end.train_fp32), train(front_end.train, {"init_scale": 1024})
+    assert run.updates == (10, 0)
+    torch.testing.assert_close(run.weights, wanted.weights, rtol=0, atol=1e-4)

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_amp_guard._rollback.kinds import same_items
 from lightning_amp_guard._utils.frameworks import is_torch_layer
+from lightning_amp_guard._utils.tree import same_items
 
 
 class Outline:
