@@ -34,6 +34,7 @@ _SYMPTOMS: dict[Symptom, str] = {
     "gradient": "the gradients are not finite, even at the lowest loss scale",
     "output": "an output or a logged value is not finite",
 }
+_UNTESTED = ("fp32 could not be tried, since a part stays in fp16, such as a backward pass inside your own autocast",)
 
 
 def diagnose(
@@ -62,7 +63,7 @@ def diagnose(
     if reference.overflows_in_fp16:
         origin = origin_in_fp32(replayer.run(settings.plan, scale, trace=True, compare=False).trace)
         notes = reference.kernel_note(origin.site.module) if origin else ()
-        return PrecisionFault(cause="overflow", origin=origin, notes=notes)
+        return PrecisionFault(cause="overflow", origin=origin, notes=notes if reference.half_kernels else _UNTESTED)
     if reference.outcome.symptom is not None:
         fault = _fails_in_fp32(reference.outcome, bad_values, runaway)
         if replayer.pieces > 1:

@@ -119,7 +119,7 @@ class Reference:
 
     @property
     def overflows_in_fp16(self) -> bool:
-        """Whether it fails only where it stays in fp16, as for a kernel, and so says nothing against the model."""
+        """Whether it fails only where it stays in fp16, and so says nothing against the model."""
         if self.outcome.symptom in (None, "exception"):
             return False
         for event in self.outcome.trace.events:

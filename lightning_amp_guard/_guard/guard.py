@@ -47,7 +47,8 @@ class Guard:
         self._trainings: dict[Step, Training] = {}
         self._evaluations: dict[Step, Evaluation] = {}
         self._current: Training | Evaluation | None = None
-        self._checked_plan: Plan | None = None
+        self._is_loaded = True
+        """Whether the plan may come from another run, and no training step has been made since."""
         self._calls_since_scan = 0
 
     def add(self, step: Step, scaler: Scaler | None = None) -> Training:
@@ -97,8 +98,9 @@ class Guard:
             self._half_weights.steps.patch(optimizer)
         return optimizer.step(*args)
 
-    def follow_scales(self) -> None:
-        """Scale later losses as the `GuardState` says. Call it when that has been loaded."""
+    def after_loading(self) -> None:
+        """Follow the loss scales and the plan of a `GuardState` that has been loaded."""
+        self._is_loaded = True
         for training in self._trainings.values():
             training.scaler.set(training.updates.scale.value)
 
@@ -135,16 +137,17 @@ class Guard:
     def _switch_to(self, runner: Training | Evaluation, *, trains: bool) -> None:
         """Make `runner` the current one, and attach the plan for its stage."""
         run, previous, self._current = self.run, self._current, runner
-        has_changed = bool(run.guard_state.plan) and run.attachment.follow_model()
-        if has_changed or run.guard_state.plan is not self._checked_plan:
-            self._drop_missing_modules()
+        if self._is_loaded:
+            if trains:
+                self._is_loaded = False
+                self._drop_missing_modules()
             self._tell_of_limits()
         plan = run.guard_state.training_plan if trains else run.guard_state.plan
         self._calls_since_scan += 1
         if previous is None or (previous.step.stage != runner.step.stage and self._is_worth_a_scan(previous, runner)):
             run.state.scan()
             self._calls_since_scan = 0
-        if plan is not run.attachment.plan:
+        if plan is not run.attachment.plan or plan:  # The model may have changed.
             run.attachment.attach(plan)
 
     def _is_worth_a_scan(self, *runners: Training | Evaluation) -> bool:
@@ -152,7 +155,7 @@ class Guard:
         return self._calls_since_scan >= _FEWEST_CALLS or all(runner.step.stage != "run" for runner in runners)
 
     def _drop_missing_modules(self) -> None:
-        """Fit the plan to the model. A stored one waits for a step, since a hook may add modules after the loading."""
+        """Fit a stored plan to the model. That waits for training, since hooks may add or swap modules until then."""
         run = self.run
         if (gone := run.guard_state.keep_only(dict(named_modules(run.model, shared=True)))) and run.prints:
             log.warning("%s", messages.dropped(gone))
@@ -160,6 +163,6 @@ class Guard:
     def _tell_of_limits(self) -> None:
         """Say so if the options have overruled a plan that came from a checkpoint or an earlier run."""
         run = self.run
-        self._checked_plan, stored = run.guard_state.plan, run.guard_state.unlimited_plan
-        if stored != self._checked_plan and run.prints and run.warnings.is_new("limits"):
-            log.warning("%s", messages.overruled(stored, self._checked_plan))
+        allowed, stored = run.guard_state.plan, run.guard_state.unlimited_plan
+        if stored != allowed and run.prints and run.warnings.is_new("limits"):
+            log.warning("%s", messages.overruled(stored, allowed))

@@ -13,7 +13,6 @@ from lightning_amp_guard._ops.upcast import CastIfRefused
 from lightning_amp_guard._plan import Plan
 from lightning_amp_guard._plan.gathering import Gathering, casts_down
 from lightning_amp_guard._plan.regions import Regions
-from lightning_amp_guard._utils.outline import Outline
 from lightning_amp_guard._utils.patches import uncompiled
 
 ALL_FP32 = Plan({"": torch.float32})
@@ -29,30 +28,17 @@ class Attachment:
         self._model = model
         self._regions: dict[Plan, Regions] = {}
         self._current: Regions | None = None
-        self._outline = Outline(model)
-        """The model as it was before the first of those that promotes anything was made."""
-
-    def follow_model(self) -> bool:
-        """Take the plan off if its regions no longer fit the model. Return whether modules or weights have changed."""
-        if has_changed := self._outline.has_changed():
-            self.attach(None)
-            self._regions, self._outline = {}, Outline(self._model)
-        elif self._current is not None and self._current.are_displaced(attached=True):
-            self.attach(None)
-        return has_changed
 
     def attach(self, plan: Plan | None) -> None:
-        """Make the model follow `plan`. None takes the plan off."""
-        if plan is self.plan:
+        """Make the model follow `plan`, also if it has changed since the last call. None takes the plan off."""
+        if plan is self.plan and (self._current is None or self._current.fit_model()):
             return
         if self._current is not None:
             self._current.detach()
         self.plan = self._current = None
         if plan is not None:
-            if plan and not any(self._regions):
-                self._outline = Outline(self._model)
             regions = self._regions.pop(plan, None)
-            if regions is None or regions.are_displaced(attached=False):
+            if regions is None or not regions.fit_model():
                 regions = Regions(self._model, plan, plan.strict, private=True)
             self._regions = dict([*self._regions.items(), (plan, regions)][-_KEPT:])
             regions.attach()

@@ -16,7 +16,15 @@ from lightning_amp_guard._plan.calls import call_in, call_spared, call_strictly
 from lightning_amp_guard._plan.compiled import compiled_backward
 from lightning_amp_guard._plan.copies import call_method
 from lightning_amp_guard._plan.gathering import Gathering
-from lightning_amp_guard._plan.paths import ancestors_of, dtype_at, is_within, named_modules, near_names
+from lightning_amp_guard._plan.paths import (
+    ancestors_of,
+    dtype_at,
+    is_within,
+    named_modules,
+    near_names,
+    parent_of,
+    unwrapped,
+)
 from lightning_amp_guard._plan.serving import (
     call_half_model,
     call_recurrent,
@@ -28,6 +36,7 @@ from lightning_amp_guard._plan.serving import (
 from lightning_amp_guard._plan.weights import WidenedWeights, own_tensors
 from lightning_amp_guard._utils.formats import HALF
 from lightning_amp_guard._utils.frameworks import ENTRY_POINTS, is_framework
+from lightning_amp_guard._utils.outline import Outline
 from lightning_amp_guard._utils.torch_private import CONVERT_TENSORS
 
 CALLS = (
@@ -48,7 +57,7 @@ class Regions(AbstractContextManager["Regions"]):
 
     Each covered method is replaced on the instance by a `functools.partial`. Hooks would be ignored by a model that
     is already compiled, a closure would make a deep copy use the original's weights, and a bound method or a swapped
-    class would break pickle.
+    class would break pickle. An entry whose module the model lacks for now is passed over.
 
     Args:
         strict: The entries of the plan that also undo the code's own casts to 16 bits.
@@ -71,11 +80,14 @@ class Regions(AbstractContextManager["Regions"]):
         gathering: Gathering | None = None,
     ) -> None:
         modules = dict(named_modules(model, shared=True))
-        for path in plan:
-            if path not in modules:
-                raise ValueError(
-                    f"The plan names {path!r}, which {type(model).__name__} does not have. {near_names(path, modules)}"
-                )
+        paths = {*plan, *(outer for path in plan for outer in ancestors_of(path))} - {""}
+        links = [(unwrapped(modules[parent_of(p)]), p.rpartition(".")[2]) for p in paths if parent_of(p) in modules]
+        self._links = [(parent._modules, name, parent._modules.get(name)) for parent, name in links]
+        """The way to each module that the plan names, as far as the model has that now."""
+        plan = {path: dtype for path, dtype in plan.items() if path in modules}
+        outermost = [path for path in plan if private and not plan.keys() & set(ancestors_of(path))]
+        self._outlines = [Outline(modules[path]) for path in outermost]
+        self._is_private, self._is_attached = private, False
         self._entries: dict[tuple[int, str], tuple[nn.Module, Any, Any]] = {}
         self.gathering = gathering or Gathering(modules, plan, strict)
         self._weights = WidenedWeights()
@@ -126,14 +138,16 @@ class Regions(AbstractContextManager["Regions"]):
         for name in _entry_points(module, named):
             covered = self._entries.get((id(module), name))
             method = covered[1] if covered else getattr(module, name)
-            is_bound = getattr(method, "__self__", None) is module and method.__name__ == name
-            inner = functools.partial(call_method, method) if is_bound and name not in vars(module) else method
+            is_own = inspect.ismethod(method) and name not in vars(module) and method.__self__ is module
+            inner = functools.partial(call_method, method) if is_own and method.__name__ == name else method
             region = functools.partial(call.func, *call.args, inner)
             vars(region).update(__wrapped__=method, __name__=name)
             self._set(module, name, region)
 
     def _set(self, module: nn.Module, name: str, value: Any) -> None:
         self._entries[id(module), name] = module, value, vars(module).get(name)
+        if self._is_private:  # Code that patches a method for a while may put this back when others have its place.
+            value.replaces = vars(module).get(name)
 
     def attach(self) -> None:
         """Put the same regions back after `detach()`. New ones would make `torch.compile` compile again."""
@@ -143,20 +157,27 @@ class Regions(AbstractContextManager["Regions"]):
             compiled_backward.switch(self, promoted=True)
         for (_, name), (module, region, _) in self._entries.items():
             vars(module)[name] = region
+        self._is_attached = True
 
-    def are_displaced(self, *, attached: bool) -> bool:
-        """Return whether other code has assigned or deleted a covered method since they were made."""
-        return any(
-            vars(module).get(name) is not (region if attached else previous)
-            for (_, name), (module, region, previous) in self._entries.items()
+    def fit_model(self) -> bool:
+        """Return whether the modules, weights and methods that they cover are still the model's."""
+        return (
+            all(children.get(name) is child for children, name, child in self._links)
+            and not any(outline.has_changed() for outline in self._outlines)
+            and all(
+                vars(module).get(name) is (region if self._is_attached else previous)
+                for (_, name), (module, region, previous) in self._entries.items()
+            )
         )
 
     def detach(self, *, exactly: bool = True) -> None:
         """Take the regions off. With `exactly`, widened weights go back to 16 bits only if that loses nothing."""
+        self._is_attached = False
         for (_, name), (module, region, previous) in self._entries.items():
-            if vars(module).get(name) is region:
+            found: Any = vars(module).get(name)
+            if found is region or (self._is_private and is_ours(found) and hasattr(found, "replaces")):
                 del vars(module)[name]
-                if previous is not None:
+                if (previous := getattr(found, "replaces", previous)) is not None:
                     vars(module)[name] = previous
         if self._promotes:
             compiled_backward.switch(self, promoted=False)
@@ -173,6 +194,15 @@ class Regions(AbstractContextManager["Regions"]):
 
 class AppliedPlan(Regions):
     """The regions of `Plan.apply`. No replay checks them, and the user may convert the model at any time."""
+
+    def __init__(self, model: nn.Module, plan: Mapping[str, torch.dtype], strict: Collection[str]) -> None:
+        modules = dict(named_modules(model, shared=True))
+        for path in plan:
+            if path not in modules:
+                raise ValueError(
+                    f"The plan names {path!r}, which {type(model).__name__} does not have. {near_names(path, modules)}"
+                )
+        super().__init__(model, plan, strict)
 
     def _cover_half_models(
         self, modules: Mapping[str, nn.Module], plan: Mapping[str, torch.dtype], widened: list[str]

@@ -27,8 +27,8 @@ def repaired_again(incident: Incident) -> str:
 
 
 def dropped(paths: Collection[str]) -> str:
-    """Return the line for entries of a plan whose modules are gone."""
-    return f"amp-guard: the plan names {listing(paths)}, which the model no longer has, so that is dropped"
+    """Return the line for entries of a stored plan whose modules are gone."""
+    return f"amp-guard: the stored plan names {listing(paths)}, which the model no longer has, so that is dropped"
 
 
 def overruled(stored: Plan, allowed: Plan) -> str:

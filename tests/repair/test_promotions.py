@@ -1,6 +1,10 @@
 """A promotion changes precision only, and only upwards."""
 
+import functools
+import queue
 import weakref
+from collections import OrderedDict
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_amp_guard import Plan, cuda_numerics
 from tests.front_ends import in_turn
-from tests.models import Apply, Regressor, batches, is_finite
+from tests.models import Apply, Evaluated, Regressor, batches, count_updates, fit, is_finite
 
 
 def test_a_promoted_module_edits_the_containers_of_its_caller():
@@ -261,3 +265,51 @@ def test_the_plan_follows_a_change_to_a_promoted_module(front_end, change):
     wanted, run = train(front_end.train_fp32), train(front_end.train, {"init_scale": 1024})
     assert run.updates == (10, 0)
     torch.testing.assert_close(run.weights, wanted.weights, rtol=0, atol=1e-4)
+
+
+def test_a_patch_that_comes_and_goes_leaves_no_region_behind():
+    class Patching(Evaluated):
+        def on_validation_start(self):
+            self.patch = mock.patch.object(self.stem, "forward", wraps=self.stem.forward)
+            self.patch.start()
+
+        def on_validation_end(self):
+            self.patch.stop()
+            del self.patch
+
+    trainer = fit(model := Patching(), batches(6, hot=[1, 4]), val=batches(1), val_check_interval=2)
+    assert (len(trainer.precision_plugin.incidents), count_updates(trainer)) == (1, [(6, 0)])
+    assert "forward" not in vars(model.stem)
+
+
+def test_an_entry_outlasts_a_validation_without_its_module():
+    class Swapping(Evaluated):
+        def on_validation_start(self):
+            self.middle = nn.Sequential(nn.Sequential(self.middle))
+
+        def on_validation_end(self):
+            self.middle = self.middle[0][0]
+
+    model, dtypes = Swapping(nn.Sequential(OrderedDict(inner=nn.Linear(16, 16)))), []
+    model.middle.inner.register_forward_hook(lambda _, x, out: dtypes.append(out.dtype) if model.training else None)
+    fit(model, batches(6), {"plan": ["middle.inner"], "init_scale": 1024}, val=batches(1), val_check_interval=2)
+    assert dtypes == [torch.float32] * 6
+
+
+def test_a_change_outside_the_plan_keeps_its_regions(front_end):
+    def before_batch(batch_idx, guard):
+        model.middle = Apply(torch.clone)
+
+    model, regions = Regressor(), queue.SimpleQueue()
+    model.stem.register_forward_hook(lambda module, *_: regions.put(module.forward))
+    front_end.train(model, batches(4), {"plan": ["stem"], "init_scale": 1024}, before_batch=before_batch)
+    assert len({regions.get() for _ in range(4)}) == 1  # New ones would make torch.compile compile again.
+
+
+def test_a_forward_that_is_a_partial_method_is_repaired(front_end):
+    class Stem(nn.Linear):
+        forward = functools.partialmethod(nn.Linear.forward)
+
+    model = Regressor()
+    model.stem.__class__ = Stem
+    assert list(front_end.train(model, batches(hot=[3])).plan) == ["stem"]

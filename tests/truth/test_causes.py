@@ -214,3 +214,4 @@ def test_an_overflow_in_a_backward_pass_under_the_users_autocast_is_not_blamed_o
     with AmpGuard(model) as guard:
         guard.backward(loss_of, 1e5 * torch.randn(8, 8), optimizer=torch.optim.SGD(model.parameters(), 0.1))
     assert [(incident.cause, incident.module) for incident in guard.incidents] == [("overflow", "0")]
+    assert "fp32 could not be tried" in str(guard.incidents[0])
