@@ -22,7 +22,6 @@ from lightning_amp_guard._plan.paths import (
     is_within,
     named_modules,
     near_names,
-    parent_of,
     unwrapped,
 )
 from lightning_amp_guard._plan.serving import (
@@ -80,10 +79,7 @@ class Regions(AbstractContextManager["Regions"]):
         gathering: Gathering | None = None,
     ) -> None:
         modules = dict(named_modules(model, shared=True))
-        paths = {*plan, *(outer for path in plan for outer in ancestors_of(path))} - {""}
-        links = [(unwrapped(modules[parent_of(p)]), p.rpartition(".")[2]) for p in paths if parent_of(p) in modules]
-        self._links = [(parent._modules, name, parent._modules.get(name)) for parent, name in links]
-        """The way to each module that the plan names, as far as the model has that now."""
+        self._links = list(_links_to(plan, modules))
         plan = {path: dtype for path, dtype in plan.items() if path in modules}
         outermost = [path for path in plan if private and not plan.keys() & set(ancestors_of(path))]
         self._outlines = [Outline(modules[path]) for path in outermost]
@@ -245,6 +241,14 @@ def caller(
 def is_ours(value: object) -> bool:
     """Return whether `value` is something that a plan puts among a module's attributes."""
     return isinstance(value, functools.partial) and value.func in (*CALLS, _state_without_plan, _copy_with_plan)
+
+
+def _links_to(paths: Collection[str], modules: Mapping[str, nn.Module]) -> Iterator[tuple[Any, str, Any]]:
+    """Yield each step on the way to `paths`: a module's children, a name, and the child of that name or None."""
+    for path in {*paths, *(outer for path in paths for outer in ancestors_of(path))} - {""}:
+        parent, _, name = path.rpartition(".")
+        if parent in modules and not isinstance(module := unwrapped(modules[parent]), torch.jit.ScriptModule):
+            yield module._modules, name, module._modules.get(name)
 
 
 def _is_matrix(module: nn.Module, tensor: Tensor) -> bool:
