@@ -47,8 +47,7 @@ class Guard:
         self._trainings: dict[Step, Training] = {}
         self._evaluations: dict[Step, Evaluation] = {}
         self._current: Training | Evaluation | None = None
-        self._is_loaded = True
-        """Whether the plan may come from another run, and no training step has been made since."""
+        run.guard_state.is_unchecked = True
         self._calls_since_scan = 0
 
     def add(self, step: Step, scaler: Scaler | None = None) -> Training:
@@ -98,9 +97,8 @@ class Guard:
             self._half_weights.steps.patch(optimizer)
         return optimizer.step(*args)
 
-    def after_loading(self) -> None:
-        """Follow the loss scales and the plan of a `GuardState` that has been loaded."""
-        self._is_loaded = True
+    def follow_scales(self) -> None:
+        """Scale later losses as the `GuardState` says. Call it when that has been loaded."""
         for training in self._trainings.values():
             training.scaler.set(training.updates.scale.value)
 
@@ -137,17 +135,16 @@ class Guard:
     def _switch_to(self, runner: Training | Evaluation, *, trains: bool) -> None:
         """Make `runner` the current one, and attach the plan for its stage."""
         run, previous, self._current = self.run, self._current, runner
-        if self._is_loaded:
-            if trains:
-                self._is_loaded = False
-                self._drop_missing_modules()
+        if run.guard_state.is_unchecked and runner.step.stage != "sanity_check":
+            run.guard_state.is_unchecked = False
+            self._drop_missing_modules()
             self._tell_of_limits()
         plan = run.guard_state.training_plan if trains else run.guard_state.plan
         self._calls_since_scan += 1
         if previous is None or (previous.step.stage != runner.step.stage and self._is_worth_a_scan(previous, runner)):
             run.state.scan()
             self._calls_since_scan = 0
-        if plan is not run.attachment.plan or plan:  # The model may have changed.
+        if plan is not run.attachment.plan or plan:  # Its regions may no longer fit the model.
             run.attachment.attach(plan)
 
     def _is_worth_a_scan(self, *runners: Training | Evaluation) -> bool:
@@ -155,7 +152,7 @@ class Guard:
         return self._calls_since_scan >= _FEWEST_CALLS or all(runner.step.stage != "run" for runner in runners)
 
     def _drop_missing_modules(self) -> None:
-        """Fit a stored plan to the model. That waits for training, since hooks may add or swap modules until then."""
+        """Fit a stored plan to the model. That waits for a step, since a hook may add modules after the loading."""
         run = self.run
         if (gone := run.guard_state.keep_only(dict(named_modules(run.model, shared=True)))) and run.prints:
             log.warning("%s", messages.dropped(gone))

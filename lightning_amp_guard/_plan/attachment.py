@@ -31,14 +31,14 @@ class Attachment:
 
     def attach(self, plan: Plan | None) -> None:
         """Make the model follow `plan`, also if it has changed since the last call. None takes the plan off."""
-        if plan is self.plan and (self._current is None or self._current.fit_model()):
+        if plan is self.plan and (self._current is None or self._current.still_fit()):
             return
         if self._current is not None:
             self._current.detach()
         self.plan = self._current = None
         if plan is not None:
             regions = self._regions.pop(plan, None)
-            if regions is None or not regions.fit_model():
+            if regions is None or not regions.still_fit():
                 regions = Regions(self._model, plan, plan.strict, private=True)
             self._regions = dict([*self._regions.items(), (plan, regions)][-_KEPT:])
             regions.attach()

@@ -21,7 +21,6 @@ from lightning_amp_guard._plan.paths import (
     dtype_at,
     is_within,
     named_modules,
-    near_names,
     unwrapped,
 )
 from lightning_amp_guard._plan.serving import (
@@ -142,7 +141,7 @@ class Regions(AbstractContextManager["Regions"]):
 
     def _set(self, module: nn.Module, name: str, value: Any) -> None:
         self._entries[id(module), name] = module, value, vars(module).get(name)
-        if self._is_private:  # Code that patches a method for a while may put this back when others have its place.
+        if self._is_private:  # A temporary patch may put this region back later, or be removed from under it.
             value.replaces = vars(module).get(name)
 
     def attach(self) -> None:
@@ -155,10 +154,10 @@ class Regions(AbstractContextManager["Regions"]):
             vars(module)[name] = region
         self._is_attached = True
 
-    def fit_model(self) -> bool:
+    def still_fit(self) -> bool:
         """Return whether the modules, weights and methods that they cover are still the model's."""
         return (
-            all(children.get(name) is child for children, name, child in self._links)
+            all(parent._modules.get(name) is child for parent, name, child in self._links)
             and not any(outline.has_changed() for outline in self._outlines)
             and all(
                 vars(module).get(name) is (region if self._is_attached else previous)
@@ -171,10 +170,13 @@ class Regions(AbstractContextManager["Regions"]):
         self._is_attached = False
         for (_, name), (module, region, previous) in self._entries.items():
             found: Any = vars(module).get(name)
-            if found is region or (self._is_private and is_ours(found) and hasattr(found, "replaces")):
-                del vars(module)[name]
-                if (previous := getattr(found, "replaces", previous)) is not None:
-                    vars(module)[name] = previous
+            if self._is_private and is_ours(found) and hasattr(found, "replaces"):
+                previous = found.replaces
+            elif region is not found and region is not getattr(found, "replaces", None):
+                continue
+            del vars(module)[name]
+            if previous is not None:
+                vars(module)[name] = previous
         if self._promotes:
             compiled_backward.switch(self, promoted=False)
         self.gathering.switch(wide=False)
@@ -190,15 +192,6 @@ class Regions(AbstractContextManager["Regions"]):
 
 class AppliedPlan(Regions):
     """The regions of `Plan.apply`. No replay checks them, and the user may convert the model at any time."""
-
-    def __init__(self, model: nn.Module, plan: Mapping[str, torch.dtype], strict: Collection[str]) -> None:
-        modules = dict(named_modules(model, shared=True))
-        for path in plan:
-            if path not in modules:
-                raise ValueError(
-                    f"The plan names {path!r}, which {type(model).__name__} does not have. {near_names(path, modules)}"
-                )
-        super().__init__(model, plan, strict)
 
     def _cover_half_models(
         self, modules: Mapping[str, nn.Module], plan: Mapping[str, torch.dtype], widened: list[str]
@@ -243,12 +236,12 @@ def is_ours(value: object) -> bool:
     return isinstance(value, functools.partial) and value.func in (*CALLS, _state_without_plan, _copy_with_plan)
 
 
-def _links_to(paths: Collection[str], modules: Mapping[str, nn.Module]) -> Iterator[tuple[Any, str, Any]]:
-    """Yield each step on the way to `paths`: a module's children, a name, and the child of that name or None."""
-    for path in {*paths, *(outer for path in paths for outer in ancestors_of(path))} - {""}:
+def _links_to(paths: Collection[str], modules: Mapping[str, nn.Module]) -> Iterator[tuple[nn.Module, str, Any]]:
+    """Yield each step on the way to `paths`: a module, a name, and its child of that name or None."""
+    for path in {*paths, *(outer for inner in paths for outer in ancestors_of(inner))} - {""}:
         parent, _, name = path.rpartition(".")
         if parent in modules and not isinstance(module := unwrapped(modules[parent]), torch.jit.ScriptModule):
-            yield module._modules, name, module._modules.get(name)
+            yield module, name, module._modules.get(name)
 
 
 def _is_matrix(module: nn.Module, tensor: Tensor) -> bool:

@@ -31,6 +31,8 @@ class GuardState:
         """The promotions of this process that no step had failed for. None once they have had to be withdrawn."""
         self.casts: torch.dtype | None = None
         """The dtype for ops that refuse their inputs in a backward pass. It is not saved, but found again."""
+        self.is_unchecked = True
+        """Whether the plan may come from another run, and has yet to be held against the model."""
         self.half_flop_share = 1.0
         self.incidents: list[Incident] = []
         self.widened: list[str] = []
@@ -146,7 +148,7 @@ class GuardState:
         for key in [*self.progress, *loaded]:  # In place, since each training step holds its own.
             vars(self.progress[key]).update(vars(loaded[key]))
         self.promotions, self.incidents, self.widened = promotions, incidents, widened
-        self.half_flop_share, self.dismissed = share, dismissed
+        self.half_flop_share, self.dismissed, self.is_unchecked = share, dismissed, True
         self.pin(pins)
 
 

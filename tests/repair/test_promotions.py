@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_amp_guard import Plan, cuda_numerics
 from tests.front_ends import in_turn
-from tests.models import Apply, Evaluated, Regressor, batches, count_updates, fit, is_finite
+from tests.models import Apply, Evaluated, Regressor, batches, count_updates, fit, guarded, is_finite
 
 
 def test_a_promoted_module_edits_the_containers_of_its_caller():
@@ -313,3 +313,40 @@ def test_a_forward_that_is_a_partial_method_is_repaired(front_end):
     model = Regressor()
     model.stem.__class__ = Stem
     assert list(front_end.train(model, batches(hot=[3])).plan) == ["stem"]
+
+
+def test_a_plan_that_is_applied_around_each_validation_leaves_no_region_behind():
+    class Serving(Evaluated):
+        def on_validation_start(self):
+            self.applied = self.trainer.precision_plugin.plan.apply(self)
+
+        def on_validation_end(self):
+            self.applied.remove()
+            del self.applied
+
+    trainer = fit(model := Serving(), batches(6, hot=[1, 4]), val=batches(1), val_check_interval=2)
+    assert (len(trainer.precision_plugin.incidents), count_updates(trainer)) == (1, [(6, 0)])
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_layer_that_is_replaced_in_a_shortened_sequential_gets_the_plan(front_end):
+    def before_batch(batch_idx, guard):
+        if batch_idx == 4:
+            del model.stem[-1]
+        if batch_idx == 5:
+            old, model.stem[0] = model.stem[0], nn.Linear(8, 16)
+            model.stem[0].weight, model.stem[0].bias = old.weight, old.bias
+
+    model = Regressor()
+    model.stem = nn.Sequential(model.stem, nn.Identity())
+    run = front_end.train(model, batches(hot=[2, 6]), {"init_scale": 1024}, before_batch=before_batch)
+    assert (run.incident.step, run.updates) == (2, (8, 0))
+
+
+def test_evaluating_a_checkpoint_drops_only_the_entry_whose_module_is_gone():
+    pins = {"plan": ["stem", "middle.0"], "init_scale": 1024}
+    fit(Evaluated(nn.Sequential(nn.Tanh())), batches(2), pins).save_checkpoint("run.ckpt")
+    trainer, model = guarded(), Evaluated()
+    trainer.validate(model, batches(1), ckpt_path="run.ckpt", verbose=False)
+    trainer.test(model, batches(1), verbose=False)
+    assert list(trainer.precision_plugin.plan) == ["stem"]

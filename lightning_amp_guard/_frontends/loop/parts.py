@@ -108,7 +108,7 @@ class LoopParts:
         """Load what `state_dict` gave, or the state of a Trainer's plugin."""
         self.run.attachment.attach(None)
         self.run.guard_state.load_state_dict(state)
-        self.guard.after_loading()
+        self.guard.follow_scales()
         widen_modules(self.run.model, set(self.run.guard_state.widened))
         if "monitors" in state:
             self.monitors.load_state_dict(state["monitors"])
