@@ -29,6 +29,7 @@ from lightning_amp_guard._utils.tensors import (
     clear_gradients,
     gradient_versions,
     gradients_of,
+    hold,
     optimizers_in,
     read_all,
     weights_of,
@@ -167,7 +168,7 @@ class DirectSteps:
             if training.overflows.skipped:
                 self._overflowed.append(optimizer)
         norms = self._norms_after.get(optimizer)
-        if not results and norms is not None and not np.any(read_all(norms)):
+        if not results and norms is not None and not any(hold(norms)):
             clear = zero_gradients if norms else clear_gradients
             clear(weights)
         return next(iter(results), None)

@@ -11,7 +11,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -42,8 +41,8 @@ from lightning_amp_guard._run.scaler import Scaler
 from lightning_amp_guard._utils.tensors import (
     GradientVersion,
     gradient_versions,
+    hold,
     optimizers_in,
-    read_all,
     weights_of,
 )
 from lightning_amp_guard._utils.torch_private import step_post_hooks
@@ -134,7 +133,7 @@ class ManualTraining(Training):
     def _were_cleared(self) -> bool:
         """Return whether the accumulated gradients have been cleared between two batches, as ahead of validation."""
         weights = weights_of(*self.step.optimizers())
-        return gradient_versions(weights) != self._accumulated and not np.any(read_all(gradient_norms(weights)))
+        return gradient_versions(weights) != self._accumulated and not any(hold(gradient_norms(weights)))
 
     def _open(self, calls: Sequence[Arguments]) -> None:
         weights = weights_of(*self.step.optimizers())

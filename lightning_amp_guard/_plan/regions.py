@@ -16,13 +16,7 @@ from lightning_amp_guard._plan.calls import call_in, call_spared, call_strictly
 from lightning_amp_guard._plan.compiled import compiled_backward
 from lightning_amp_guard._plan.copies import call_method
 from lightning_amp_guard._plan.gathering import Gathering
-from lightning_amp_guard._plan.paths import (
-    ancestors_of,
-    dtype_at,
-    is_within,
-    named_modules,
-    unwrapped,
-)
+from lightning_amp_guard._plan.paths import ancestors_of, dtype_at, is_within, named_modules, unwrapped
 from lightning_amp_guard._plan.serving import (
     call_half_model,
     call_recurrent,
@@ -59,7 +53,7 @@ class Regions(AbstractContextManager["Regions"]):
 
     Args:
         strict: The entries of the plan that also undo the code's own casts to 16 bits.
-        private: Keep the plan out of pickles of the model.
+        private: They are a guard's: keep them out of pickles of the model, and note what `still_fit` compares.
         by_op: An `Upcast` around the whole step does most of the work. So cover only the modules that the plan
             names, and leave large frozen weights as they are.
         lean: Leave frozen matrices as they are, for `upcast_on_read`.
@@ -78,7 +72,7 @@ class Regions(AbstractContextManager["Regions"]):
         gathering: Gathering | None = None,
     ) -> None:
         modules = dict(named_modules(model, shared=True))
-        self._links = list(_links_to(plan, modules))
+        self._links = list(_links_to(plan, modules)) if private else []
         plan = {path: dtype for path, dtype in plan.items() if path in modules}
         outermost = [path for path in plan if private and not plan.keys() & set(ancestors_of(path))]
         self._outlines = [Outline(modules[path]) for path in outermost]

@@ -17,7 +17,7 @@ from lightning_amp_guard._frontends.scaler.entry import TO_PYTHON, Entry, Genera
 from lightning_amp_guard._ops.info import works_in_place
 from lightning_amp_guard._plan.calls import in_autocast
 from lightning_amp_guard._replay.outcome import ReplayError
-from lightning_amp_guard._utils.errors import ignoring
+from lightning_amp_guard._utils.errors import ignoring, raise_if_interrupt
 from lightning_amp_guard._utils.tensors import is_dense, version
 from lightning_amp_guard._utils.tree import INERT, map_tensors, tensors_in
 
@@ -129,10 +129,10 @@ class Tape:
         device, self._meets_other_graph = self._device, False
         autocast = torch.get_autocast_dtype(device) if in_autocast(device) else None
         convert = functools.partial(self._with_placeholders, self.edited or works_in_place(name_of(function)))
-        arguments: Any = None
-        with ignoring(Exception):  # A container may check what is put into it, as a TensorDict does.
+        try:
             arguments = tuple(map(convert, args)), dict(zip(kwargs, map(convert, kwargs.values()), strict=True))
-        if arguments is None:
+        except Exception as error:  # A container may check what is put into it, as a TensorDict does.
+            raise_if_interrupt(error)
             arguments, self.flaw = ((), {}), "an argument of one of its calls cannot be recorded"
         if function is Tensor.register_hook:  # A check for clipping has its own for a while.
             function = _register_hook

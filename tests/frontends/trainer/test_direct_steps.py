@@ -20,6 +20,16 @@ from tests.models import (
 )
 
 
+def overflow(x):
+    return x * 1e7 / 1e7
+
+
+def with_last_layer(model):
+    """Append a layer whose `function` a step can swap for `overflow`."""
+    model.net.append(Apply(torch.clone))
+    return model
+
+
 class Bare(Manual):
     def training_step(self, batch, batch_idx):
         self.zero_grad()
@@ -111,7 +121,7 @@ def test_an_overflow_or_a_bad_batch_reaches_no_momentum(build, options, bad):
 def test_a_fault_is_repaired(build):
     def faulty():
         model = build()
-        model.net = nn.Sequential(*model.net, Apply(lambda x: x * 1e7 / 1e7))
+        model.net = nn.Sequential(*model.net, Apply(overflow))
         return model
 
     trainer = fit(faulty(), options=SOUND)
@@ -191,21 +201,16 @@ def test_a_scheduler_that_is_made_later_keeps_nothing_of_the_run():
 def test_a_redo_leaves_out_the_batches_that_a_hook_has_applied(through_lightning):
     class InHook(Manual):
         def training_step(self, batch, batch_idx):
-            self.net[-1].function = (lambda x: x * 1e7 / 1e7) if batch_idx == 3 else torch.clone
+            self.net[-1].function = overflow if batch_idx == 3 else torch.clone
             self.manual_backward(self.loss(batch))
 
         def on_train_batch_end(self, *_):
             self.optimizers(through_lightning).step()
             self.zero_grad()
 
-    def build():
-        model = InHook()
-        model.net.append(Apply(torch.clone))
-        return model
-
-    trainer = fit(build(), options=SOUND)
+    trainer = fit(with_last_layer(InHook()), options=SOUND)
     assert count_updates(trainer) == [(8, 0)]
-    assert_like_fp32(trainer, build())
+    assert_like_fp32(trainer, with_last_layer(InHook()))
 
 
 def zero_data(optimizer):
@@ -358,7 +363,7 @@ def test_gradients_that_one_optimizer_carries_outlast_the_repair_of_another(hot)
 
         def training_step(self, batch, batch_idx):
             super().training_step(batch, batch_idx)
-            self.other[1].function = (lambda x: x * 1e7 / 1e7) if batch_idx == hot else torch.clone
+            self.other[1].function = overflow if batch_idx == hot else torch.clone
             self.manual_backward(nn.functional.mse_loss(self.other(batch[0]), batch[1]))
             self.trainer.optimizers[1].step(zero_grad=True)
 
@@ -378,7 +383,7 @@ class InTurn(Manual):
         self.other, self.hot = nn.Sequential(nn.Linear(8, 2), Apply(torch.clone)), hot
 
     def training_step(self, batch, batch_idx):
-        self.other[1].function = (lambda x: x * 1e7 / 1e7) if self.hot and batch_idx == 3 else torch.clone
+        self.other[1].function = overflow if self.hot and batch_idx == 3 else torch.clone
         self.manual_backward(self.loss(batch))
         self.trainer.optimizers[0].step()
         self.between(self)
@@ -578,18 +583,13 @@ def test_clipping_by_value_hides_no_overflow():
 def test_a_later_fault_is_repaired_beside_gradients_of_another_origin(later):
     class Hot(Changing):
         def training_step(self, batch, batch_idx):
-            self.net[-1].function = (lambda x: x * 1e7 / 1e7) if batch_idx >= 3 else torch.clone
+            self.net[-1].function = overflow if batch_idx >= 3 else torch.clone
             super().training_step(batch, batch_idx)
 
-    def build():
-        model = Hot(later)
-        model.net.append(Apply(torch.clone))
-        return model
-
-    trainer = fit(build(), options=SOUND)
+    trainer = fit(with_last_layer(Hot(later)), options=SOUND)
     assert list(trainer.precision_plugin.plan) == ["net.3"]
     assert count_updates(trainer) == [(8, 0)]
-    assert_like_fp32(trainer, build())
+    assert_like_fp32(trainer, with_last_layer(Hot(later)))
 
 
 class Fisher(Bare):
@@ -640,7 +640,7 @@ def test_a_fault_that_stays_finite_is_repaired(build):
 def test_a_redo_leaves_out_the_batches_whose_gradients_a_hook_has_cleared(through_lightning, set_to_none, hot):
     class Accumulating(Manual):
         def training_step(self, batch, batch_idx):
-            self.net[-1].function = (lambda x: x * 1e7 / 1e7) if batch_idx == hot else torch.clone
+            self.net[-1].function = overflow if batch_idx == hot else torch.clone
             self.manual_backward(self.loss(batch))
             if batch_idx % 3 == 2:
                 self.optimizers(through_lightning).step()
@@ -650,14 +650,9 @@ def test_a_redo_leaves_out_the_batches_whose_gradients_a_hook_has_cleared(throug
             if batch_idx % 2:  # Lightning does so ahead of validation.
                 self.zero_grad(set_to_none)
 
-    def build():
-        model = Accumulating()
-        model.net.append(Apply(torch.clone))
-        return model
-
-    trainer = fit(build(), options=SOUND)
+    trainer = fit(with_last_layer(Accumulating()), options=SOUND)
     assert list(trainer.precision_plugin.plan) == ["net.3"]
-    assert_like_fp32(trainer, build())
+    assert_like_fp32(trainer, with_last_layer(Accumulating()))
 
 
 def test_gradients_that_never_had_the_scale_are_refused_by_lightnings_step():
@@ -678,26 +673,21 @@ def test_gradients_that_never_had_the_scale_are_refused_by_lightnings_step():
 def test_a_step_that_goes_wholly_past_lightning_is_repaired(momentum):
     class Hot(Unscaled):
         def training_step(self, batch, batch_idx):
-            self.net[-1].function = (lambda x: x * 1e7 / 1e7) if batch_idx >= 5 else torch.clone
+            self.net[-1].function = overflow if batch_idx >= 5 else torch.clone
             super().training_step(batch, batch_idx)
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.02, momentum=momentum)
 
-    def build():
-        model = Hot()
-        model.net.append(Apply(torch.clone))
-        return model
-
-    trainer = fit(build())
+    trainer = fit(with_last_layer(Hot()))
     assert only_incident(trainer).repaired
-    assert_like_fp32(trainer, build())
+    assert_like_fp32(trainer, with_last_layer(Hot()))
 
 
 def test_gradients_that_are_scaled_by_hand_and_applied_in_a_hook_are_repaired():
     class Model(Manual):
         def training_step(self, batch, batch_idx):
-            self.net[-1].function = (lambda x: x * 1e7 / 1e7) if batch_idx >= 3 else torch.clone
+            self.net[-1].function = overflow if batch_idx >= 3 else torch.clone
             loss = self.loss(batch)
             (self.trainer.scaler.scale(loss) if self.trainer.scaler else loss).backward()
 
@@ -705,11 +695,6 @@ def test_gradients_that_are_scaled_by_hand_and_applied_in_a_hook_are_repaired():
             self.optimizers().step()
             self.zero_grad()
 
-    def build():
-        model = Model()
-        model.net.append(Apply(torch.clone))
-        return model
-
-    trainer = fit(build(), options=SOUND)
+    trainer = fit(with_last_layer(Model()), options=SOUND)
     assert count_updates(trainer) == [(8, 0)]
-    assert_like_fp32(trainer, build())
+    assert_like_fp32(trainer, with_last_layer(Model()))
